@@ -1,0 +1,1 @@
+"""Everything between a model's name and its reply. Internal."""

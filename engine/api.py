@@ -1,0 +1,100 @@
+"""The public API: a thin face on the service, kept small because it is kept for good."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Self
+
+from .errors import BadSetting, brief
+from .events import Delta
+from .families.model import Model, open_model
+from .planning.advice import fitting_plan
+from .planning.plan import Plan
+from .planning.solver import pose
+from .sampling import Sampling
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .service import Request
+    from .text.messages import Messages
+
+_DEFAULTS = Sampling()
+
+
+def _model(settings: Settings) -> Model:
+    if not isinstance(settings, Settings):
+        raise BadSetting(f"settings is {brief(settings)}.", "Give Settings(model=...).")
+    return open_model(str(settings.model))
+
+
+def plan(settings: Settings) -> Plan:
+    """What `Engine(settings)` would allocate, without torch or weights. Raises if it does not fit."""
+    return fitting_plan(pose(_model(settings), settings, "serve"))
+
+
+class Engine:
+    """A loaded model. Any thread or event loop may use it, and replies are batched together.
+
+    A reply starts when its iterator is first read, and is cancelled when the iterator is closed or dropped.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        from .service import Service
+
+        self._service = Service(_model(settings), settings, "serve")
+        self._service.start()
+
+    @classmethod
+    async def aopen(cls, settings: Settings) -> Self:
+        """Load without blocking the event loop."""
+        return await asyncio.to_thread(cls, settings)
+
+    @property
+    def plan(self) -> Plan:
+        return self._service.plan
+
+    def chat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
+        return self._service.stream(self._service.chat_request(messages, sampling))
+
+    def complete(self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
+        return self._service.stream(self._service.completion_request(prompt, sampling))
+
+    def achat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> AsyncGenerator[Delta, None]:
+        return self._astream(lambda: self._service.chat_request(messages, sampling))
+
+    def acomplete(self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS) -> AsyncGenerator[Delta, None]:
+        return self._astream(lambda: self._service.completion_request(prompt, sampling))
+
+    async def _astream(self, prepare: Callable[[], "Request"]) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._service.astream(await asyncio.to_thread(prepare))) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    def close(self) -> None:
+        """End any replies under way with an error, and give the memory back."""
+        self._service.close()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def create_app(
+    engine: Engine, *, served_model_names: Sequence[str] = (), api_key: str | None = None
+) -> Callable[[Any, Any, Any], Awaitable[None]]:
+    """The routes of `llm serve`, as an ASGI app. The engine stays the caller's to close."""
+    from .server.app import build_app
+
+    names = [served_model_names] if isinstance(served_model_names, str) else served_model_names
+    return build_app(engine._service, names, api_key)

@@ -1,0 +1,101 @@
+"""A model's config and tensor headers, and which of its files are needed."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from ..errors import BadCheckpoint, Error, Unsupported
+from .config import Config
+from .headers import StoredTensor, read_header
+from .source import Source, read_config
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+_COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # what to call it, and what finds it again
+    source: Source
+    config: Config
+    tensors: dict[str, StoredTensor]  # empty if there is only a config
+
+    @property
+    def shard_bytes(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for tensor in self.tensors.values():
+            sizes[tensor.file] = max(sizes.get(tensor.file, 0), tensor.offset + tensor.size_bytes)
+        return sizes
+
+    @property
+    def small_files(self) -> list[str]:
+        """Everything needed but the weights."""
+        return [*(file for file in _COMPANIONS if file in self.source.files), *vocabulary_files(self.source)]
+
+
+def vocabulary_files(source: Source) -> tuple[str, ...]:
+    return next((files for files in _VOCABULARIES if source.files.issuperset(files)), ())
+
+
+def shards(source: Source) -> list[str]:
+    """Only these: a repository may hold the same weights again in another format."""
+    if _SINGLE in source.files:
+        return [_SINGLE]
+    if _INDEX not in source.files:
+        return sorted(f for f in source.files if f.endswith(".safetensors") and not f.startswith(".") and "/" not in f)
+    index = read_config(source, _INDEX)
+    names = index.section("weight_map").values.values()
+    if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
+        raise index.complaint("weight_map", "a map from tensors to files in the same folder")
+    return sorted(set(names))
+
+
+def is_complete(source: Source) -> bool:
+    needed = shards(source)
+    return bool(needed and vocabulary_files(source)) and source.files >= {"config.json", *needed}
+
+
+def read_config_and_headers(name: str, source: Source) -> Checkpoint:
+    files = shards(source)
+    if not files and (refusal := foreign_format(name, source.files)):
+        raise refusal
+    if "config.json" not in source.files:
+        raise BadCheckpoint(
+            f"{name} has no config.json.", "Give the model in Hugging Face's format: config.json and safetensors."
+        )
+    if missing := [file for file in files if file not in source.files]:
+        raise BadCheckpoint(f"{source.describe(missing[0])} is missing, though {_INDEX} lists it.", "Download it.")
+    with ThreadPoolExecutor(16) as pool:
+        config = pool.submit(read_config, source, "config.json")
+        headers = list(pool.map(lambda file: read_header(source, file), files))
+    tensors = {key: tensor for header in headers for key, tensor in header.items()}
+    if len(tensors) < sum(map(len, headers)):
+        raise BadCheckpoint(f"{name} holds the same tensor in several files.", "Keep one set of safetensors files.")
+    return Checkpoint(name, source, config.result(), tensors)
+
+
+def foreign_format(name: str, files: frozenset[str]) -> Error | None:
+    suffixes = {PurePosixPath(file).suffix.lower() for file in files if file != "training_args.bin"}
+    if ".gguf" in suffixes:
+        return Unsupported(
+            f"{name} is in llama.cpp's GGUF format, and snugllm reads safetensors.",
+            "Use the original model; its hub id is usually this one's without -GGUF.",
+        )
+    if suffixes.intersection(_PICKLES):
+        return Unsupported(
+            f"{name} has its weights as a pickle, which can run code when it is opened.",
+            "Use a safetensors copy; transformers' save_pretrained writes one.",
+        )
+    return None

@@ -1,0 +1,138 @@
+"""A repository on the Hugging Face hub. Planning reads a few kilobytes of it and stores nothing."""
+
+import errno
+import io
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm
+
+from ..errors import DoesNotFit, HubFailure, ModelNotFound
+from ..events import OnProgress, Progress
+from ..units import MIB, format_size
+from .cache import cache_root, repository_folder
+from .source import Folder
+from .suggestions import suggest_id
+
+_TIMEOUT_SECONDS = 20
+_SPARE_DISK_BYTES = 64 * MIB  # for the tokenizer and configs
+
+
+@dataclass(frozen=True)
+class Repository:
+    id: str
+    revision: str
+
+    @cached_property
+    def _info(self) -> Any:
+        with self._explained():
+            return hub.HfApi().model_info(self.id, revision=self.revision, timeout=_TIMEOUT_SECONDS)
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        return frozenset(sibling.rfilename for sibling in self._info.siblings or ())
+
+    def describe(self, file: str) -> str:
+        return f"{self.id}/{file}"
+
+    def read(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
+        url = hub.hf_hub_url(self.id, file, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{most_bytes - 1}", "Accept-Encoding": "identity"}
+        options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
+        with self._explained(), get_session().stream("GET", url, **options) as response:
+            if response.is_error:
+                response.read()
+            hf_raise_for_status(response)
+            content = bytearray()
+            # A server may ignore the range and send the whole file.
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) >= most_bytes:
+                    break
+            size = response.headers.get("content-range" if response.status_code == 206 else "content-length", "")
+        size = size.rpartition("/")[2]
+        return bytes(content[:most_bytes]), int(size) if size.isdigit() else None
+
+    def check_room(self, sizes: dict[str, int]) -> int:
+        snapshot = repository_folder(self.id) / "snapshots" / str(self._info.sha)
+        needed = sum(size for file, size in sizes.items() if not (snapshot / file).exists())
+        existing = next(path for path in (cache_root(), *cache_root().parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        if needed and needed + _SPARE_DISK_BYTES > free:
+            raise _disk_full(f"needs {format_size(needed + _SPARE_DISK_BYTES)} but has {format_size(free)} free")
+        return needed
+
+    def fetch(self, files: Sequence[str], on_progress: OnProgress) -> Folder:
+        path = ""
+        for file in files:
+            with self._explained():
+                bar = _progress_bar(f"Downloading {file}", on_progress)
+                path = hub.hf_hub_download(self.id, file, revision=self.revision, tqdm_class=bar)
+        return Folder(Path(path).parent)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise HubFailure(
+                f"{self.id} is gated, and this machine has no token with access to it.",
+                f"Accept its terms at {constants.ENDPOINT}/{self.id}, then run `hf auth login` or set HF_TOKEN.",
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Check the URL.") from None
+        except errors.OfflineModeIsEnabled:
+            raise ModelNotFound(
+                f"{self.id} is not fully downloaded, and HF_HUB_OFFLINE is set.",
+                f"{suggest_id(self.id)} Unset HF_HUB_OFFLINE to download it.".strip(),
+            ) from None
+        except errors.HfHubHTTPError as error:
+            raise self._refusal(error.response.status_code) from None
+        except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
+            raise self._failure(error) from error
+
+    def _refusal(self, status: int) -> Exception:
+        if status in (401, 403, 404):
+            private = "If it is private, run `hf auth login` or set HF_TOKEN."
+            return ModelNotFound(
+                f"{self.id} is not a folder here, and the hub has no such model or will not show it (HTTP {status}).",
+                f"{suggest_id(self.id) or 'Check the spelling.'} {private}",
+            )
+        return HubFailure(f"The hub answered HTTP {status} for {self.id}.", "Try again in a few minutes.")
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _disk_full("has run out of room")
+        if isinstance(error, OSError) and error.filename:
+            return HubFailure(
+                f"Cannot write {error.filename}: {error.strerror}.", "Set HF_HOME to a folder that you can write."
+            )
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return HubFailure(
+            f"Cannot reach {constants.ENDPOINT} for {self.id}, which is not fully downloaded ({cause}).",
+            f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
+        )
+
+
+def _disk_full(state: str) -> DoesNotFit:
+    return DoesNotFit(
+        f"The disk that holds {cache_root()} {state}.", "Free some space, or set HF_HOME to a folder on another disk."
+    )
+
+
+def _progress_bar(stage: str, on_progress: OnProgress) -> Any:
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": False, "file": io.StringIO()})
+
+        def display(self, *_: object, **__: object) -> None:
+            on_progress(Progress(stage, int(self.n), self.total))
+
+    return Bar

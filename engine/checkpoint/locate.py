@@ -1,0 +1,62 @@
+"""From what the user typed to a checkpoint: a folder, a hub id or a hub URL."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from ..errors import BadCheckpoint, ModelNotFound
+from .cache import cached_ids, cached_snapshot
+from .checkpoint import Checkpoint, foreign_format, is_complete, read_config_and_headers
+from .source import Folder
+from .suggestions import suggest_id, suggest_path
+
+_PART = r"\w[\w.-]{0,95}"
+_HUB_ID = re.compile(rf"(?!.*(\.\.|--))({_PART}/)?{_PART}", re.ASCII)
+_HUB_URL = re.compile(
+    rf"(?:(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)(?P<id>{_PART}(?:/{_PART})?)"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?:[/?#].*)?",
+    re.ASCII | re.IGNORECASE,
+)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    typed = model if os.path.exists(model) else model.strip()
+    path = Path(os.path.expanduser(typed))
+    if os.path.exists(path):
+        return _local(typed, path)
+    if url := _HUB_URL.fullmatch(typed):
+        return _hub(url["id"].removesuffix(".git"), unquote(url["revision"] or "main"))
+    if "://" in typed:
+        raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
+    if _HUB_ID.fullmatch(typed.rstrip("/")) and not typed.lower().endswith(_FILE_SUFFIXES):
+        return _hub(typed.rstrip("/"), "main")
+    raise ModelNotFound(
+        f"There is no folder {typed}.",
+        suggest_path(path) or suggest_id(typed) or "Check the path, or give a hub id such as owner/name.",
+    )
+
+
+def _local(typed: str, path: Path) -> Checkpoint:
+    if path.is_dir():
+        return read_config_and_headers(typed, Folder(path.absolute()))
+    if path.suffix.lower() in (".json", ".safetensors"):
+        return _local(str(path.parent), path.parent)
+    raise foreign_format(typed, frozenset([path.name])) or BadCheckpoint(
+        f"{typed} is a file, not a model.", "Give the folder that holds config.json."
+    )
+
+
+def _hub(repository: str, revision: str) -> Checkpoint:
+    # The hub ignores letter case, but its cache would download a second copy.
+    twins = [known for known in cached_ids() if known.lower() == repository.lower()]
+    repository = twins[0] if twins and repository not in twins else repository
+    name = repository if revision == "main" else f"https://huggingface.co/{repository}/tree/{revision}"
+    snapshot = cached_snapshot(repository, revision)
+    if snapshot and is_complete(snapshot):
+        return read_config_and_headers(name, snapshot)
+
+    from .hub import Repository
+
+    return read_config_and_headers(name, Repository(repository, revision))

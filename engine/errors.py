@@ -1,0 +1,64 @@
+"""One family of errors. Each says what went wrong and what to do about it."""
+
+
+class Error(Exception):
+    """Something that the user can put right. `code` names the kind."""
+
+    code = "error"
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message, self.fix = message, fix
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
+
+
+class BadSetting(Error, ValueError):
+    code = "bad_setting"
+
+
+class BadCheckpoint(Error):
+    code = "bad_checkpoint"
+
+
+class Unsupported(Error):
+    code = "unsupported"
+
+
+class ModelNotFound(Error):
+    code = "model_not_found"
+
+
+class HubFailure(Error):
+    code = "hub_failure"
+
+
+class DoesNotFit(Error):
+    code = "does_not_fit"
+
+
+class BadRequest(Error, ValueError):
+    code = "invalid_value"
+
+    def __init__(self, message: str, fix: str = "", parameter: str | None = None) -> None:
+        super().__init__(message, fix)
+        self.parameter = parameter
+
+
+class ContextExceeded(BadRequest):
+    code = "context_length_exceeded"
+
+
+class EngineFailure(Error):
+    code = "engine_failure"
+
+
+class EngineClosed(EngineFailure):
+    code = "engine_closed"
+
+
+def brief(value: object) -> str:
+    """A foreign value, short enough to quote in a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

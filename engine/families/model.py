@@ -1,0 +1,67 @@
+"""A checkpoint together with what it turns out to be."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import Config
+from ..checkpoint.headers import FLOAT_TYPES
+from ..checkpoint.locate import open_checkpoint
+from ..errors import Unsupported, brief
+from .llama import llama
+from .mistral import mistral
+from .qwen2 import qwen2
+from .qwen3 import qwen3
+from .spec import ModelSpec
+from .weights import check_tensors
+
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    family.__name__: family for family in (llama, mistral, qwen2, qwen3)
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    stored_dtype: str
+
+
+def open_model(name: str) -> Model:
+    checkpoint = open_checkpoint(name)
+    spec = describe(checkpoint.name, checkpoint.config)
+    if checkpoint.tensors:
+        check_tensors(spec, checkpoint)
+    return Model(checkpoint, spec, _stored_dtype(checkpoint))
+
+
+def describe(name: str, config: Config) -> ModelSpec:
+    family = config.text("model_type")
+    if family not in FAMILIES:
+        raise Unsupported(
+            f"{name} has the architecture {brief(family)}, which snugllm cannot run.",
+            f"Choose a model of one of these families: {', '.join(FAMILIES)}.",
+        )
+    for key in ("quantization_config", "compression_config"):
+        if config.values.get(key):
+            method = config.section(key).text("quant_method", "an unnamed method")
+            raise Unsupported(
+                f"{name} is quantised with {method}, which snugllm cannot read.", "Use its 16-bit original."
+            )
+    return FAMILIES[family](config)
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> str:
+    """The headers know better than the config."""
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        if tensor.dtype in FLOAT_TYPES:
+            sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
+    if sizes:
+        return sizes.most_common(1)[0][0]
+    key = "dtype" if checkpoint.config.has("dtype") else "torch_dtype"
+    stated = checkpoint.config.text(key, "bfloat16")
+    if stated not in FLOAT_TYPES.values():
+        raise checkpoint.config.complaint(key, "bfloat16, float16 or float32")
+    return stated

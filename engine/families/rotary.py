@@ -1,0 +1,107 @@
+"""Rotary embeddings and the ways of stretching them, in every spelling of the config."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..checkpoint.config import Config
+from ..errors import Unsupported
+from .spec import Rotary
+
+
+def _parameters(config: Config, layer_type: str) -> Config:
+    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    if section.has(layer_type):
+        section = section.section(layer_type)
+    # The section's own values beat those at the top level, except for the original length.
+    outer = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
+    inner = {key: value for key, value in section.values.items() if value is not None}
+    original = "original_max_position_embeddings"
+    values = {original: config.values.get("max_position_embeddings"), **outer, **inner}
+    if config.has(original):
+        values[original] = config.values[original]
+    return replace(section, values=values, prefix=section.prefix if inner else "")
+
+
+def _kind(parameters: Config) -> str:
+    return parameters.text("rope_type", parameters.text("type", "default"))
+
+
+def _original_length(parameters: Config) -> int:
+    return parameters.integer("original_max_position_embeddings", most=1 << 30)
+
+
+def _theta(parameters: Config) -> float:
+    return parameters.number("rope_theta", 10_000, above=1)
+
+
+def _blend(frequencies: list[float], factor: float, shares: list[float]) -> tuple[float, ...]:
+    """Slow each frequency by `factor`, to the extent of its share, clipped to [0, 1]."""
+    shares = [min(1, max(0, share)) for share in shares]
+    return tuple(f * (1 - share) + f / factor * share for f, share in zip(frequencies, shares, strict=True))
+
+
+def _linear(frequencies: list[float], parameters: Config) -> Rotary:
+    return Rotary(tuple(frequency / parameters.number("factor") for frequency in frequencies))
+
+
+def _llama3(frequencies: list[float], parameters: Config) -> Rotary:
+    low = parameters.number("low_freq_factor")
+    high = parameters.number("high_freq_factor", above=low)
+    turns = [_original_length(parameters) * frequency / math.tau for frequency in frequencies]
+    return Rotary(_blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns]))
+
+
+def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
+    factor, size = parameters.number("factor"), 2 * len(frequencies)
+
+    def channel_that_turns(key: str, default: float) -> float:
+        turns = parameters.number(key, above=-1, default=0) or default
+        return size * math.log(_original_length(parameters) / (turns * math.tau)) / (2 * math.log(_theta(parameters)))
+
+    first, last = channel_that_turns("beta_fast", 32), channel_that_turns("beta_slow", 1)
+    if parameters.boolean("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    shares = [(channel - first) / (last - first or 0.001) for channel in range(len(frequencies))]
+
+    def boost(strength: float) -> float:
+        return 0.1 * strength * math.log(max(factor, 1)) + 1
+
+    over, under = (parameters.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
+    magnitude = parameters.number("attention_factor", boost(over) / boost(under) if over and under else boost(1))
+    return Rotary(_blend(frequencies, factor, shares), magnitude)
+
+
+_KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
+    "default": lambda frequencies, _: Rotary(tuple(frequencies)),
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def rotary(config: Config, head_size: int, layer_type: str) -> Rotary:
+    parameters = _parameters(config, layer_type)
+    kind = _kind(parameters)
+    if kind not in _KINDS:
+        raise Unsupported(
+            f"{config.file} asks for {kind!r} rotary scaling, which snugllm cannot run.",
+            f"It runs {', '.join(_KINDS)}.",
+        )
+    if parameters.number("partial_rotary_factor", 1) != 1:
+        raise Unsupported(f"{config.file} sets partial_rotary_factor, which snugllm cannot run.", "Use another model.")
+    if kind == "yarn" and not parameters.has("factor"):
+        parameters = parameters.with_defaults(factor=_trained_length(config) / _original_length(parameters))
+    return _KINDS[kind]([_theta(parameters) ** (-j / head_size) for j in range(0, head_size, 2)], parameters)
+
+
+def _trained_length(config: Config) -> int:
+    return config.integer("max_position_embeddings", most=1 << 30)
+
+
+def context_limit(config: Config) -> int:
+    """Model cards say to lengthen the context by adding YaRN alone, leaving the stated maximum as it was."""
+    parameters = _parameters(config, "full_attention")
+    stretched = _original_length(parameters) * parameters.number("factor", 1) if _kind(parameters) == "yarn" else 0
+    return max(_trained_length(config), min(int(stretched), 1 << 30), 2)

@@ -1,0 +1,1 @@
+"""Every buffer that the engine will hold, and the settings under which they fit. No torch."""

@@ -1,0 +1,107 @@
+"""Whether the settings fit, why not, and settings that do."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ..errors import DoesNotFit
+from ..settings import Settings, flag
+from ..units import MIB, format_size
+from .plan import Plan
+from .solver import Problem, solve
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    settings: Settings  # with the context and the budget spelled out
+    plan: Plan  # what those settings give
+    gpu_memory_utilization: float
+    longest_model_len: int
+    command: str
+
+
+def fitting_plan(problem: Problem) -> Plan:
+    plan = solve(problem)
+    if not problem.fits(plan):
+        raise refusal(problem, plan, recommend(problem))
+    return plan
+
+
+def refusal(problem: Problem, plan: Plan, recommendation: Recommendation | None) -> DoesNotFit:
+    fix = f"This fits: {recommendation.command}" if recommendation else "Choose a smaller model, or free some memory."
+    return DoesNotFit(_cause(problem, plan), fix)
+
+
+def _cause(problem: Problem, plan: Plan) -> str:
+    device, limit, budget = problem.device, problem.spec.max_model_len, format_size(problem.budget_bytes)
+    free = f"{format_size(device.free_bytes)} free in {device.limited_by}"
+    if plan.max_model_len > limit:
+        return f"--max-model-len is {plan.max_model_len:,}, but {problem.name} can attend to only {limit:,} tokens."
+    if problem.budget_bytes > device.free_bytes:
+        return f"The budget of {budget} is more than the {free}."
+    needs = (
+        f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} tokens "
+        f"({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
+    )
+    room = f"the budget of {budget}" if problem.set_budget_bytes else f"the {budget} to spare of the {free}"
+    return f"{needs}, which is {format_size(plan.total_bytes - problem.budget_bytes)} more than {room}."
+
+
+def _alternatives(problem: Problem) -> Iterator[Settings]:
+    """The settings asked for, then with more and more given up."""
+    no_budget: dict[str, Any] = {"gpu_memory_utilization": None, "memory_limit": None}
+    nearly_all = no_budget | {"memory_limit": max(MIB, problem.device.free_bytes * 95 // 100 // MIB * MIB)}
+    shorter: dict[str, Any] = {"max_model_len": "auto" if problem.settings.max_model_len else None}
+    leaner: dict[str, Any] = {"max_num_seqs": None, "max_num_batched_tokens": None}
+    narrower: dict[str, Any] = {"dtype": "bfloat16", "kv_cache_dtype": "auto"}
+    for precision in ({}, narrower):
+        for budget in ({}, no_budget, nearly_all):
+            for sizes in ({}, shorter, leaner, shorter | leaner):
+                yield replace(problem.settings, **precision, **budget, **sizes)
+
+
+def recommend(problem: Problem) -> Recommendation | None:
+    for settings in dict.fromkeys(_alternatives(problem)):
+        candidate = replace(problem, settings=settings)
+        if candidate.fits(plan := solve(candidate)):
+            return _spelled_out(candidate, plan)
+    return None
+
+
+def _spelled_out(problem: Problem, plan: Plan) -> Recommendation:
+    settings, device = problem.settings, problem.device
+    utilization = settings.gpu_memory_utilization or _share_holding(
+        problem.set_budget_bytes or plan.total_bytes, device.total_bytes, device.free_bytes
+    )
+    pinned = replace(settings, model=problem.name, max_model_len=plan.max_model_len)
+    if settings.memory_limit is None:
+        pinned = replace(pinned, gpu_memory_utilization=utilization)
+    longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
+    return Recommendation(
+        settings=pinned,
+        plan=solve(replace(problem, settings=pinned)),
+        gpu_memory_utilization=utilization,
+        longest_model_len=max(longest, plan.max_model_len),
+        command=_command(problem.purpose, pinned),
+    )
+
+
+def _share_holding(needed_bytes: int, total_bytes: int, free_bytes: int) -> float:
+    """Rounded up, to as few digits as stay within the free memory."""
+    for digits in range(3, 16):
+        share = math.ceil(needed_bytes * 10**digits / total_bytes) / 10**digits
+        if needed_bytes <= int(share * total_bytes) <= free_bytes:
+            break
+    return share
+
+
+def _command(purpose: str, settings: Settings) -> str:
+    words = ["llm", purpose, str(settings.model)]
+    for field in fields(settings)[1:]:
+        value = getattr(settings, field.name)
+        if value != field.default:
+            in_mib = field.name == "memory_limit" and value % MIB == 0
+            words += [flag(field.name), f"{value // MIB}MiB" if in_mib else str(value)]
+    return shlex.join(words)

@@ -1,0 +1,104 @@
+"""The plan: the list that the engine allocates, and the one estimate beside it."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
+
+Arena = Literal["weights", "cache", "workspace"]
+ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace")
+ARENA_ALIGNMENT = 4096
+_BUFFER_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    arena: Arena
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+    @property
+    def span_bytes(self) -> int:
+        """From its start to the next buffer's."""
+        return round_up(self.size_bytes, _BUFFER_ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The four numbers that the solver trades against each other."""
+
+    context_tokens: int
+    sequences: int
+    step_tokens: int
+    pages: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Public: the properties, `model`, `dtype`, `kv_cache_dtype`, `runtime_bytes` and `kv_bytes_per_token`."""
+
+    model: str
+    device: str
+    backend: str
+    threads: int
+    dtype: str
+    kv_cache_dtype: str
+    kv_bytes_per_token: int
+    runtime_bytes: int
+    runtime_measured: bool
+    capacity: Capacity
+    buffers: tuple[Buffer, ...] = field(repr=False)
+
+    @cached_property
+    def _arena_bytes(self) -> dict[Arena, int]:
+        sizes = dict.fromkeys(ARENAS, 0)
+        for buffer in self.buffers:
+            sizes[buffer.arena] += buffer.span_bytes
+        return {arena: round_up(size, ARENA_ALIGNMENT) for arena, size in sizes.items()}
+
+    @property
+    def weights_bytes(self) -> int:
+        return self._arena_bytes["weights"]
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        return self._arena_bytes["cache"]
+
+    @property
+    def activation_bytes(self) -> int:
+        return self._arena_bytes["workspace"]
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self._arena_bytes.values()) + self.runtime_bytes
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self.capacity.pages * PAGE_TOKENS
+
+    @property
+    def sequence_bytes(self) -> int:
+        return round_up(self.max_model_len, PAGE_TOKENS) * self.kv_bytes_per_token
+
+    @property
+    def max_model_len(self) -> int:
+        return self.capacity.context_tokens
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.capacity.sequences
+
+    @property
+    def max_num_batched_tokens(self) -> int:
+        return self.capacity.step_tokens
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

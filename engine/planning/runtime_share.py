@@ -1,0 +1,58 @@
+"""The one part of a plan that is not a list of buffers: the process itself.
+
+Its size at rest is estimated until a start-up on this machine has measured it. To that come allowances
+for what no start-up can see.
+"""
+
+import hashlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..families.spec import ModelSpec
+from ..home import cache_folder, recall, remember
+from ..units import GIB, MIB
+from .plan import Capacity
+from .torch_build import torch_build
+
+# Python with torch, LLVM and the server imported. A GPU build of torch is larger even when it is idle.
+_LIBRARIES_BYTES = {False: 330 * MIB, True: 640 * MIB}
+_TOKENIZER_BYTES_PER_ENTRY = 900
+# Starts differ, mostly by whether kernels have to be compiled.
+DRIFT_BYTES = 64 * MIB
+# Requests in flight, and recorded steps.
+_REQUESTS_BYTES = 96 * MIB
+_TOKENISING_BYTES_PER_TOKEN = 1024
+_BOOKKEEPING_BYTES_PER_PAGE = 400
+
+
+@dataclass(frozen=True)
+class RuntimeShare:
+    resting_bytes: int
+    measured: bool
+
+
+def allowance_bytes(capacity: Capacity) -> int:
+    """What serving requests may add to the process at rest."""
+    return (
+        _REQUESTS_BYTES
+        + capacity.context_tokens * _TOKENISING_BYTES_PER_TOKEN
+        + capacity.pages * _BOOKKEEPING_BYTES_PER_PAGE
+    )
+
+
+def _note(spec: ModelSpec, backend: str, purpose: str) -> Path:
+    identity = (sys.prefix, sys.version, torch_build(), spec.architecture, spec.vocabulary, backend, purpose)
+    return cache_folder() / "runtime" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
+
+
+def expected_share(spec: ModelSpec, backend: str, purpose: str) -> RuntimeShare:
+    measured = recall(_note(spec, backend, purpose)).get("resting_bytes")
+    if isinstance(measured, int) and MIB < measured < 8 * GIB:
+        return RuntimeShare(measured, measured=True)
+    estimate = _LIBRARIES_BYTES[torch_build().for_gpu] + spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+    return RuntimeShare(estimate, measured=False)
+
+
+def remember_share(spec: ModelSpec, backend: str, purpose: str, resting_bytes: int) -> None:
+    remember(_note(spec, backend, purpose), {"resting_bytes": resting_bytes})

@@ -1,0 +1,56 @@
+"""One reply's side of sampling: its random numbers, and the logits that it changes."""
+
+import random
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+
+from ..sampling import Sampling
+
+_GREEDY_BELOW = 1e-5
+
+
+class Sampler:
+    """Its lists grow by at most one entry a token, so a step's cost does not grow with the reply."""
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int], vocabulary: int) -> None:
+        self._sampling = sampling
+        self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
+        self.top_k = sampling.top_k if sampling.top_k and 0 < sampling.top_k < vocabulary else 0
+        self.top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        self.min_p = sampling.min_p or 0.0
+        self.top_count = min(sampling.logprobs or 0, vocabulary)
+
+        self.edit_ids, self.edit_penalties, self.edit_offsets = array("i"), array("f"), array("f")
+        self._places: dict[int, int] = {}
+        self._counts: Counter[int] = Counter()
+        self._penalty = sampling.repetition_penalty or 1.0
+        for token, bias in (sampling.logit_bias or {}).items():
+            self.edit_offsets[self._place(token)] = bias
+        # As in transformers and vLLM, the repetition penalty covers the prompt; the other two do not.
+        if self._penalty != 1:
+            for token in prompt:
+                self.edit_penalties[self._place(token)] = self._penalty
+
+    def _place(self, token: int) -> int:
+        if token not in self._places:
+            self._places[token] = len(self.edit_ids)
+            self.edit_ids.append(token)
+            self.edit_penalties.append(1.0)
+            self.edit_offsets.append(0.0)
+        return self._places[token]
+
+    def uniform(self) -> float:
+        """One a token, so that a seed means the same however the tokens were scheduled. Exact in float32."""
+        return self._random.getrandbits(24) / 2**24
+
+    def observe(self, token: int) -> None:
+        sampling = self._sampling
+        presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
+        if presence or frequency or self._penalty != 1:
+            self._counts[token] += 1
+            place, bias = self._place(token), (sampling.logit_bias or {}).get(token, 0.0)
+            self.edit_penalties[place] = self._penalty
+            self.edit_offsets[place] = bias - presence - frequency * self._counts[token]

@@ -1,0 +1,205 @@
+"""A model from its name to its replies. The command, the server and the public API all go through this.
+
+It starts in stages, cheapest first, so that whatever can be refused is refused before weights are read:
+the plan (on construction), the tokenizer (on first use), then `start`.
+"""
+
+import asyncio
+import contextlib
+import queue
+import sys
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import psutil
+
+from .checkpoint.checkpoint import read_config_and_headers
+from .checkpoint.source import Folder
+from .errors import BadCheckpoint, BadRequest, EngineClosed, Error, brief
+from .events import Delta, OnProgress, Progress, ignore
+from .families.model import Model
+from .families.weights import check_tensors
+from .planning.advice import fitting_plan
+from .planning.runtime_share import RuntimeShare, allowance_bytes, remember_share
+from .planning.solver import Purpose, pose
+from .sampling import Sampling, with_defaults
+from .scheduling.sequence import Sequence as TokenSequence
+from .settings import Settings
+from .text.generation import Generation, read_generation
+from .text.messages import Messages
+from .text.prompts import Prompts
+from .text.stream import TextStream
+
+if TYPE_CHECKING:
+    from .engine import Job, Loop
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked, and known to fit. Every protocol translates to this."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    begins_text: bool  # rather than continuing the prompt's
+
+
+class Service:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        purpose: Purpose,
+        *,
+        owns_process: bool = False,
+        on_progress: OnProgress = ignore,
+    ) -> None:
+        """In another program's process, only the growth from here on is the runtime's."""
+        self._host_bytes = 0 if owns_process else psutil.Process().memory_info().rss
+        self.model, self._on_progress = model, on_progress
+        self._problem = pose(model, settings, purpose)
+        self.plan = fitting_plan(self._problem)
+        self.measured_runtime_bytes = 0
+        self.loop: Loop | None = None
+        checkpoint = model.checkpoint
+        if not checkpoint.tensors:
+            raise BadCheckpoint(
+                f"{checkpoint.name} has a config but no safetensors weights.",
+                "`llm doctor` can plan it; to run it, add the weights or give its hub id.",
+            )
+        self.download_bytes = checkpoint.source.check_room(checkpoint.shard_bytes)
+
+    @cached_property
+    def _small_files(self) -> Folder:
+        return self.model.checkpoint.source.fetch(self.model.checkpoint.small_files, self._on_progress)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.plan.model, self._small_files, self.model.spec.vocabulary)
+
+    @cached_property
+    def _generation(self) -> Generation:
+        return read_generation(self._small_files, self.model.checkpoint.config, self.prompts)
+
+    def start(self) -> None:
+        checkpoint, spec = self.model.checkpoint, self.model.spec
+        _ = self._generation
+        folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), self._on_progress)
+        if folder is not checkpoint.source:  # the repository may have moved on since it was planned
+            checkpoint = read_config_and_headers(checkpoint.name, folder)
+            check_tensors(spec, checkpoint)
+
+        self._on_progress(Progress("Starting"))
+        from .engine import Loop
+        from .runtime.runner import Runner
+
+        self._profile()
+        runner = Runner(spec, self.plan, self._on_progress)
+        try:
+            runner.load(folder, checkpoint.tensors)
+        except BaseException:
+            runner.close()
+            raise
+        self.loop = Loop(runner, self.plan)
+        # Also at exit: the interpreter must not unmap the arenas under a running step.
+        weakref.finalize(self, self.loop.close)
+
+    def _profile(self) -> None:
+        """If the process is larger than planned for, solve again with the true figure."""
+        from .runtime.profile import profile
+
+        self._on_progress(Progress("Measuring memory"))
+        spec, plan = self.model.spec, self.plan
+        measured = profile(spec, plan, self._on_progress)
+        resting = max(0, measured.resting_bytes - self._host_bytes)
+        self.measured_runtime_bytes = resting + measured.transient_bytes
+        # What a download or another tokenizer's libraries left behind says nothing of the next start.
+        if not self._host_bytes and not self.download_bytes and "transformers" not in sys.modules:
+            remember_share(spec, plan.backend, self._problem.purpose, resting)
+        if self.measured_runtime_bytes + allowance_bytes(plan.capacity) > plan.runtime_bytes:
+            share = RuntimeShare(self.measured_runtime_bytes, measured=True)
+            self.plan = fitting_plan(replace(self._problem, share=share))
+
+    @property
+    def ready(self) -> bool:
+        return self.loop is not None and self.loop.ended is None
+
+    def close(self) -> None:
+        if self.loop:
+            self.loop.close()
+
+    def chat_request(self, messages: Messages, sampling: Sampling) -> Request:
+        return Request(self.prompts.chat(messages, self.plan.max_model_len), self._completed(sampling), True)
+
+    def completion_request(self, prompt: str | Sequence[int], sampling: Sampling) -> Request:
+        return Request(self.prompts.completion(prompt, self.plan.max_model_len), self._completed(sampling), False)
+
+    def _completed(self, sampling: Sampling) -> Sampling:
+        if not isinstance(sampling, Sampling):
+            raise BadRequest(f"sampling is {brief(sampling)}.", "Give a Sampling.", "sampling")
+        vocabulary = self.model.spec.vocabulary
+        if (token := max(sampling.logit_bias or (), default=0)) >= vocabulary:
+            fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+            raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
+        return with_defaults(sampling, self._generation.defaults)
+
+    def stream(self, request: Request) -> Generator[Delta, None, None]:
+        """Starts when first read. Closing it cancels the reply."""
+        events: queue.SimpleQueue[Delta | Error] = queue.SimpleQueue()
+        with self._running(request, events.put):
+            while True:
+                yield (delta := _unwrapped(events.get()))
+                if delta.finish_reason:
+                    return
+
+    async def astream(self, request: Request) -> AsyncGenerator[Delta, None]:
+        events: asyncio.Queue[Delta | Error] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def emit(event: Delta | Error) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                event_loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._running(request, emit):
+            while True:
+                yield (delta := _unwrapped(await events.get()))
+                if delta.finish_reason:
+                    return
+
+    @contextlib.contextmanager
+    def _running(self, request: Request, emit: Callable[[Delta | Error], None]) -> Generator[None, None, None]:
+        if self.loop is None:
+            raise EngineClosed("The model is still loading.", "Wait until it is ready.")
+        job = self._job(request, emit)
+        try:
+            self.loop.submit(job)
+            yield
+        finally:
+            self.loop.cancel(job)
+
+    def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> "Job":
+        from .engine import Job
+        from .runtime.sampler import Sampler
+
+        sampling, tokenizer = request.sampling, self.prompts.tokenizer
+        room = self.plan.max_model_len - len(request.prompt)
+        if room < 1:  # the profile shrank the context after this request was checked
+            self.prompts.completion(request.prompt, self.plan.max_model_len)
+        return Job(
+            sequence=TokenSequence(request.prompt),
+            sampler=Sampler(sampling, request.prompt, self.model.spec.vocabulary),
+            text=TextStream(sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space),
+            bytes_of=tokenizer.shown_bytes_of,
+            end_ids=frozenset() if sampling.ignore_eos else self._generation.end_ids,
+            max_tokens=min(room, sampling.max_tokens or room),
+            wants_logprobs=sampling.logprobs is not None,
+            emit=emit,
+        )
+
+
+def _unwrapped(event: Delta | Error) -> Delta:
+    if isinstance(event, Error):
+        raise type(event)(event.message, event.fix)  # a copy: one failure may end many replies
+    return event

@@ -1,0 +1,120 @@
+"""What the user asked for. None means unset: the planner chooses."""
+
+import os
+import re
+from dataclasses import KW_ONLY, dataclass
+
+from ..kernels.layouts import LAYOUTS
+from .errors import BadSetting, Unsupported, brief
+from .units import MIB, parse_length, parse_size
+
+_DTYPES = {
+    "auto": "auto",
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Plain data, checked and put in one spelling as it is made. The fields are the command's options."""
+
+    model: str | os.PathLike[str]
+    _: KW_ONLY
+    gpu_memory_utilization: float | None = None
+    memory_limit: int | str | None = None
+    max_model_len: int | str | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | str | None = None
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    device: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        backends = {name: name for name in ("auto", *LAYOUTS)}
+        checked = {
+            "model": _model(self.model),
+            "gpu_memory_utilization": _share(self.gpu_memory_utilization),
+            "memory_limit": _memory_limit(self.memory_limit),
+            "max_model_len": _context(self.max_model_len),
+            "max_num_seqs": _count("max_num_seqs", self.max_num_seqs, 1, 4096),
+            "max_num_batched_tokens": _count("max_num_batched_tokens", self.max_num_batched_tokens, 1, 1 << 20),
+            "dtype": _choice("dtype", self.dtype, _DTYPES),
+            "kv_cache_dtype": _choice("kv_cache_dtype", self.kv_cache_dtype, _DTYPES),
+            "device": _device(self.device),
+            "backend": _choice("backend", self.backend, backends),
+            "threads": _count("threads", self.threads, 1, 1024),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.gpu_memory_utilization is not None and self.memory_limit is not None:
+            raise BadSetting("--gpu-memory-utilization and --memory-limit both set the budget.", "Give one.")
+        step = self.max_num_batched_tokens
+        if self.max_num_seqs and isinstance(step, int) and step < self.max_num_seqs:
+            raise BadSetting(
+                f"A step of {step} tokens cannot advance {self.max_num_seqs} sequences.",
+                "Make --max-num-batched-tokens at least --max-num-seqs.",
+            )
+
+
+def _model(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise BadSetting(f"{brief(value)} does not name a model.", "Give a hub id, a hub URL or a folder.")
+    return name
+
+
+def _share(value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise BadSetting(
+            f"--gpu-memory-utilization is {brief(value)}.", "Give a share above 0 and at most 1, such as 0.9."
+        )
+    return float(value)
+
+
+def _memory_limit(value: object) -> int | None:
+    size = parse_size(value) if isinstance(value, str) else value
+    if size is not None and (not isinstance(size, int) or size < MIB):
+        raise BadSetting(f"--memory-limit is {brief(value)}, less than 1 MiB.", "Give a size such as 6GiB.")
+    return size
+
+
+def _context(value: object) -> int | str | None:
+    if str(value).strip().lower() in ("auto", "-1"):
+        return "auto"
+    return _count("max_model_len", value, 2, 1 << 30)
+
+
+def _count(name: str, value: object, least: int, most: int) -> int | None:
+    if value is None:
+        return None
+    try:
+        count = parse_length(value) if isinstance(value, str) else value
+    except BadSetting as error:
+        raise BadSetting(f"{flag(name)}: {error.message}", error.fix) from None
+    if isinstance(count, bool) or not isinstance(count, int) or not least <= count <= most:
+        raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Give a whole number from {least} to {most:,}.")
+    return count
+
+
+def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
+    spelling = str(value).strip().lower().removeprefix("torch.")
+    if spelling not in spellings:
+        choices = ", ".join(dict.fromkeys(spellings.values()))
+        raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Choose from {choices}.")
+    return spellings[spelling]
+
+
+def _device(value: object) -> str:
+    if re.fullmatch(r"cuda(:\d+)?", str(value).strip().lower()):
+        raise Unsupported("This version of snugllm runs on the CPU only.", "Use --device cpu.")
+    return _choice("device", value, {"auto": "auto", "cpu": "cpu"})

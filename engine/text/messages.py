@@ -1,0 +1,69 @@
+"""Messages as clients send them, checked and reduced to a role and a text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import BadRequest, brief
+
+Messages = Sequence[Mapping[str, Any]]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+def check_unicode(text: str, parameter: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = f"{parameter} has half of a surrogate pair at character {error.start}."
+        raise BadRequest(found, "Send valid Unicode.", parameter) from None
+    return text
+
+
+def plain_messages(messages: object) -> list[dict[str, str]]:
+    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
+        raise BadRequest(f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages")
+    plain: list[dict[str, str]] = []
+    for index, message in enumerate(messages):
+        role, content = _message(message, f"messages[{index}]")
+        if role == "system" and [earlier["role"] for earlier in plain] == ["system"]:
+            plain[0]["content"] += f"\n\n{content}"  # many templates take only one
+        else:
+            plain.append({"role": role, "content": content})
+    return plain
+
+
+def _message(message: object, where: str) -> tuple[str, str]:
+    if not isinstance(message, Mapping):
+        raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
+    role, content = message.get("role"), message.get("content")
+    if role in ("tool", "function") or message.get("tool_calls"):
+        raise BadRequest(f"{where} is part of a tool call, and this version has no tools.", "Send it as text.", where)
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadRequest(f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role")
+    where = f"{where}.content"
+    if content is None and role == "assistant":
+        content = ""
+    if isinstance(content, list | tuple):
+        content = "\n".join(_text_part(part, where) for part in content)
+    if not isinstance(content, str):
+        raise BadRequest(f"{where} is {brief(content)}.", "Give a string, or a list of text parts.", where)
+    return _ROLES[role], check_unicode(content, where)
+
+
+def _text_part(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise BadRequest(f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where)
+
+
+def alternating(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """For templates that take nothing but user and assistant in turn."""
+    merged: list[dict[str, str]] = []
+    for message in messages:
+        role = "user" if message["role"] == "system" else message["role"]
+        if merged and merged[-1]["role"] == role:
+            merged[-1]["content"] += f"\n\n{message['content']}"
+        else:
+            merged.append({"role": role, "content": message["content"]})
+    return merged

@@ -1,0 +1,80 @@
+"""From what a caller sends to token ids that are known to fit."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ..checkpoint.source import Folder, read_config
+from ..errors import BadRequest, ContextExceeded, brief
+from .messages import Messages, alternating, check_unicode, plain_messages
+from .template import ChatTemplate, named_tokens, template_source
+from .tokenizer import Tokenizer, defuse, defuser
+
+
+class Prompts:
+    def __init__(self, name: str, folder: Folder, vocabulary: int) -> None:
+        self._name, self._vocabulary = name, vocabulary
+        self.tokenizer = tokenizer = Tokenizer(folder)
+        config = read_config(folder, "tokenizer_config.json")
+        self.named_tokens = named_tokens(folder, config)
+        self._source = template_source(folder, config)
+        # Markers such as <think> are not flagged as special, but a template that writes one gives it
+        # power. Only the assistant may use those.
+        markers = {text for text in tokenizer.added_texts if text[:1] in "<[" and text in (self._source or "")}
+        self._in_replies = defuser(tokenizer.special_texts)
+        self._in_others = defuser(tokenizer.special_texts | markers)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self._source is None:
+            raise BadRequest(
+                f"{self._name} has no chat template, so it is probably a base model.",
+                "Use its instruct version, or ask `llm serve` for /v1/completions.",
+                "messages",
+            )
+        return ChatTemplate(self._source, self.named_tokens)
+
+    def chat(self, messages: Messages, context_tokens: int) -> list[int]:
+        """Only the template can write a control token."""
+        template, plain = self.template, plain_messages(messages)
+        for message in plain:
+            pattern = self._in_replies if message["role"] == "assistant" else self._in_others
+            message["content"] = defuse(message["content"], pattern)
+        try:
+            text = template.render(plain)
+        except BadRequest:
+            text = template.render(alternating(plain))
+        return self._encode(text, context_tokens, "messages")
+
+    def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:
+        """A raw prompt is the caller's own template, so control tokens in it count."""
+        if isinstance(prompt, str):
+            return self._encode(check_unicode(prompt, "prompt"), context_tokens, "prompt")
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+            raise BadRequest(f"prompt is {brief(prompt)}.", "Give a text, or a list of token ids.", "prompt")
+        return self._checked(list(prompt), context_tokens, "prompt")
+
+    def _encode(self, text: str, context_tokens: int, parameter: str) -> list[int]:
+        if self.tokenizer.surely_exceeds(text, context_tokens):
+            raise _too_long(context_tokens, "more than that", parameter)
+        ids = self.tokenizer.encode(text, add_special_tokens=parameter == "prompt")
+        return self._checked(ids, context_tokens, parameter)
+
+    def _checked(self, ids: list[int], context_tokens: int, parameter: str) -> list[int]:
+        if not ids:
+            raise BadRequest("The prompt is empty.", "Give at least one token.", parameter)
+        if len(ids) >= context_tokens:
+            raise _too_long(context_tokens, f"{len(ids)} and the reply needs at least one", parameter)
+        for token in ids:
+            if type(token) is not int or not 0 <= token < self._vocabulary:
+                fix = f"This model's token ids run from 0 to {self._vocabulary - 1}."
+                raise BadRequest(f"The prompt holds the token {brief(token)}.", fix, parameter)
+        return ids
+
+
+def _too_long(context_tokens: int, found: str, parameter: str) -> ContextExceeded:
+    # Agents recognise OpenAI's opening words, and shorten their history when they see them.
+    return ContextExceeded(
+        f"This model's maximum context length is {context_tokens} tokens, but the prompt has {found}.",
+        "Shorten it, or start with a larger --max-model-len if the model has one.",
+        parameter,
+    )

@@ -1,0 +1,139 @@
+"""A checkpoint's tokenizer, exactly as its `tokenizer.json` defines it."""
+
+import json
+import re
+import threading
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+from ..checkpoint.checkpoint import vocabulary_files
+from ..checkpoint.config import refuse_lfs_pointer
+from ..checkpoint.source import Folder
+from ..errors import BadCheckpoint
+
+# Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
+# the normaliser then deletes them; so the text is encoded just as if no such token existed.
+_BREAK = "\ufdd0\ufdee\ufde3\ufdd7"
+_PIECE_CHARACTERS = 1 << 14
+_MOST_FILE_BYTES = 256 << 20
+
+
+class Tokenizer:
+    def __init__(self, folder: Folder) -> None:
+        self._inner = inner = _load(folder)
+        inner.no_truncation()
+        inner.no_padding()
+        added = inner.get_added_tokens_decoder()
+        self.added_texts = frozenset(token.content for token in added.values())
+        self.special_texts = frozenset(token.content for token in added.values() if token.special)
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._added_ids = frozenset(added)
+        for token in added.values():
+            if token.special and token.normalized:  # or it would be looked for after the break is gone
+                token.normalized = False
+                inner.add_special_tokens([token])
+        mend = normalizers.Replace(_BREAK, "")
+        inner.normalizer = normalizers.Sequence([mend, inner.normalizer]) if inner.normalizer else mend
+
+        decoders = _decoder_kinds(inner)
+        self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
+        # SentencePiece marks the start of a text with a space that is not part of it.
+        self.adds_leading_space = not self._byte_level
+        self._bytes: dict[int, bytes] = {}
+        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+
+    def id_of(self, text: str) -> int | None:
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        with self._lock:
+            ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts piece by piece and stops early, so a huge text costs neither time nor memory."""
+        if len(text) <= _PIECE_CHARACTERS:
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            # A cut can split a word or a control token, which adds a few.
+            count += len(self.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)) - 32
+            if count > tokens:
+                return True
+        return False
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's part of the text. It may be part of a character; an id with no token gives nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        """Special tokens are no part of a reply's text."""
+        return b"" if token in self._special_ids else self.bytes_of(token)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._inner.id_to_token(token) or ""
+        if token in self._added_ids or not piece:
+            return piece.encode()
+        if self._byte_level:
+            alphabet = _byte_alphabet()
+            return b"".join(alphabet.get(character) or character.encode() for character in piece)
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        # What the token adds in the middle of a text, where no leading space is dropped.
+        once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+
+def defuser(control_texts: Iterable[str]) -> "re.Pattern[str]":
+    """Matches just after the first character of each control token, overlapping ones too."""
+    rests: dict[str, list[str]] = {}
+    for text in control_texts:
+        if len(text) > 1:
+            rests.setdefault(text[0], []).append(re.escape(text[1:]))
+    options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(options) or r"(?!)")
+
+
+def defuse(text: str, pattern: "re.Pattern[str]") -> str:
+    return pattern.sub(rf"\g<0>{_BREAK}", text)
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    spelled = [*((byte, byte) for byte in printable), *enumerate(others, start=0x100)]
+    return {chr(code): bytes([byte]) for code, byte in spelled}
+
+
+def _decoder_kinds(inner: Any) -> set[str]:
+    state = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
+    return {part.get("type") for part in (state, *state.get("decoders", ()))}
+
+
+def _load(folder: Folder) -> Any:
+    files = vocabulary_files(folder)
+    if not files:
+        raise BadCheckpoint(f"{folder.path} has no tokenizer.", "Copy the model's tokenizer.json into it.")
+    name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
+    refuse_lfs_pointer(name, content)
+    try:
+        if files == ("tokenizer.json",):
+            return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
+        from transformers import AutoTokenizer  # seconds to import, but it converts the older formats
+
+        return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False).backend_tokenizer
+    except Exception as error:  # both libraries raise bare exceptions
+        cause = str(error).strip().partition("\n")[0]
+        raise BadCheckpoint(
+            f"Cannot read the tokenizer {name} ({cause}).", "Download the model's tokenizer.json again."
+        ) from None

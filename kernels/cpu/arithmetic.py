@@ -1,0 +1,64 @@
+"""Reductions and elementary functions for kernels."""
+
+import math
+from collections.abc import Callable
+
+from .tracer import Span, Tracer
+from .values import Value, suffix
+
+LOWEST = -3.0e38
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce a vector whose lanes are a power of two, always in the same order."""
+    while vector.lanes and vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector.lane(0)
+
+
+def row_fold(
+    k: Tracer,
+    width: Value | int,
+    term: Callable[[Span], Value],
+    combine: Callable[[Value, Value], Value] = Value.__add__,
+    first: Value | float = 0.0,
+) -> Value:
+    """Reduce `term` over a row: a sum, by default. Two registers at a time hide the adder's latency."""
+    lanes = 2 * k.isa.lanes
+    running = k.variable(first, lanes)
+    k.across(width, lambda span: running.set(combine(term(span), running.get())), lanes)
+    return fold(running.get(), combine)
+
+
+def exp(x: Value) -> Value:
+    """Within two units in the last place. Exactly 1 at 0, and 0 below -87."""
+    bounded = x.where(x <= 88.0, 88.0).at_least(-87.0)
+    # Adding 1.5 * 2**23 rounds to an integer n and leaves it in the low bits.
+    magic = x.code.value(12582912.0)
+    shifted = magic.plus_product(bounded, 1 / math.log(2))
+    n = shifted - magic
+    # x - n ln 2, with ln 2 in two parts so that the first product is exact.
+    rest = bounded.plus_product(n, -0.693359375).plus_product(n, 0.693359375 - math.log(2))
+    series = x.code.value(1 / math.factorial(7))
+    for power in range(6, -1, -1):
+        series = x.code.value(1 / math.factorial(power)).plus_product(rest, series)
+    # Clamping lost any NaN; `x - x` is NaN only for NaN or infinity, and 0 otherwise.
+    result = series * ((shifted.bits() + 127) << 23).from_bits() + (x - x)
+    return x.code.value(0.0).where(x < -87.0, result)
+
+
+def log(x: Value) -> Value:
+    """Of a scalar that is at least 1."""
+    exponent = (x.bits() >> 23) - 127
+    mantissa = (x.bits() - (exponent << 23)).from_bits()
+    # ln m = 2 atanh(s), where s = (m - 1) / (m + 1) is at most 1/3.
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = x.code.value(2 / 15)
+    for power in range(13, 0, -2):
+        series = x.code.value(2 / power).plus_product(s * s, series)
+    return (series * s).plus_product(exponent.real(), math.log(2)) + (x - x)
+
+
+def sqrt(x: Value) -> Value:
+    return Value(x.code, x.code.call(f"llvm.sqrt.{suffix(x.raw.type)}", x.raw.type, x.raw))

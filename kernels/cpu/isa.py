@@ -1,0 +1,84 @@
+"""Instruction sets, and the register tiles that suit each."""
+
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+VARIABLE = "SNUGLLM_CPU_ISA"
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # float32 values in a register
+    registers: int
+    bfloat_dot: bool = False  # multiplies pairs of bfloat16 in one instruction
+    converts_half: bool = True
+
+    @property
+    def panel(self) -> int:
+        """A matmul's tile is `tile_rows` by `panel` sums, all held in registers."""
+        return min(32, self.lanes * self.vectors)
+
+    @property
+    def tile_rows(self) -> int:
+        return 12 if self.lanes == 16 else 5 if self.lanes == 4 else 6
+
+    @property
+    def vectors(self) -> int:
+        """Registers across a tile of six rows, leaving some for the operands."""
+        return self.registers // 8
+
+
+_X86 = {
+    # name: (the features it needs, lanes, registers)
+    "avx512-bf16": ("avx512bf16 avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
+    "avx512": ("avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
+    "avx2": ("avx2 fma f16c", 8, 16),
+    "sse2": ("sse2", 4, 16),
+}
+
+
+def neon(triple: str) -> Isa:
+    return Isa("neon", triple, "generic", "+neon", lanes=4, registers=32)
+
+
+def available() -> list[Isa]:
+    """What this CPU can run, best first."""
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return [neon(triple)]
+    if not triple.startswith("x86_64"):
+        return [Isa("generic", triple, "", "", lanes=4, registers=16, converts_half=False)]
+    present = llvm.get_host_cpu_features()
+    return [
+        Isa(
+            name,
+            triple,
+            "x86-64",
+            ",".join(f"+{feature}" for feature in needs.split()),
+            lanes,
+            registers,
+            bfloat_dot="avx512bf16" in needs,
+            converts_half="f16c" in needs,
+        )
+        for name, (needs, lanes, registers) in _X86.items()
+        if all(present.get(feature) for feature in needs.split())
+    ]
+
+
+class UnknownIsa(ValueError):
+    pass
+
+
+def chosen() -> Isa:
+    """The best instruction set here, unless the environment names a lesser one."""
+    options = {isa.name: isa for isa in available()}
+    name = os.environ.get(VARIABLE, "").strip().lower() or next(iter(options))
+    if name not in options:
+        raise UnknownIsa(f"{VARIABLE} is {name!r}, but this CPU offers only {', '.join(options)}.")
+    return options[name]

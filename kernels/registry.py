@@ -1,0 +1,14 @@
+"""Back ends by name. Each is imported only when it is asked for."""
+
+from importlib import import_module
+from typing import Any
+
+from .interface import Backend, Resources
+
+_CLASSES = {"cpu": (".cpu.backend", "CpuBackend"), "reference": (".reference", "ReferenceBackend")}
+
+
+def open_backend(name: str, resources: Resources) -> Backend[Any]:
+    module, attribute = _CLASSES[name]
+    backend: Backend[Any] = getattr(import_module(module, __package__), attribute)(resources)
+    return backend
