@@ -42,6 +42,7 @@ class Engine:
         from .service import Service
 
         self._service = Service(_model(settings), settings, "serve")
+        self._service.open_text()
         self._service.start()
 
     @classmethod
@@ -56,13 +57,17 @@ class Engine:
     def chat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
         return self._service.stream(self._service.chat_request(messages, sampling))
 
-    def complete(self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
+    def complete(
+        self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS
+    ) -> Generator[Delta, None, None]:
         return self._service.stream(self._service.completion_request(prompt, sampling))
 
     def achat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> AsyncGenerator[Delta, None]:
         return self._astream(lambda: self._service.chat_request(messages, sampling))
 
-    def acomplete(self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS) -> AsyncGenerator[Delta, None]:
+    def acomplete(
+        self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS
+    ) -> AsyncGenerator[Delta, None]:
         return self._astream(lambda: self._service.completion_request(prompt, sampling))
 
     async def _astream(self, prepare: Callable[[], "Request"]) -> AsyncGenerator[Delta, None]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .errors import EngineClosed, EngineFailure, Error
+from .errors import EngineFailure, Error, NotReady
 from .events import Delta, FinishReason
 from .planning.plan import Plan
 from .runtime.runner import Pick, Runner
@@ -64,9 +64,10 @@ class Loop:
     def submit(self, job: Job) -> None:
         with self._mail:
             if self.ended:
-                raise self.ended.with_traceback(None)
-            self._arrived.append(job)
-            self._mail.notify()
+                job.emit(self.ended)
+            else:
+                self._arrived.append(job)
+                self._mail.notify()
 
     def cancel(self, job: Job) -> None:
         """Harmless if the job is over."""
@@ -76,7 +77,7 @@ class Loop:
 
     def close(self) -> None:
         with self._mail:
-            self.ended = self.ended or EngineClosed("The engine has been shut down.", "Start it again.")
+            self.ended = self.ended or NotReady("The engine has been shut down.", "Start it again.")
             self._mail.notify()
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -100,9 +101,11 @@ class Loop:
         except Exception as error:
             _log.exception("The engine stopped")
             with self._mail:
-                self.ended = EngineFailure(f"The engine stopped: {error!r}.", "Start it again, and report this.")
+                self.ended = EngineFailure(
+                    f"The engine stopped: {error!r}.", "Start it again, and report this."
+                )
         for job in (*self._jobs.values(), *self._arrived):
-            job.emit(self.ended)  # type: ignore[arg-type]
+            self.submit(job)  # which now only tells it why it ends
         self.runner.close()
 
     def _read_mail(self) -> bool:

@@ -38,6 +38,10 @@ class DoesNotFit(Error):
     code = "does_not_fit"
 
 
+class DiskFull(DoesNotFit):
+    code = "disk_full"
+
+
 class BadRequest(Error, ValueError):
     code = "invalid_value"
 
@@ -54,8 +58,8 @@ class EngineFailure(Error):
     code = "engine_failure"
 
 
-class EngineClosed(EngineFailure):
-    code = "engine_closed"
+class NotReady(Error):
+    code = "not_ready"
 
 
 def brief(value: object) -> str:

@@ -1,7 +1,7 @@
 """A model from its name to its replies. The command, the server and the public API all go through this.
 
 It starts in stages, cheapest first, so that whatever can be refused is refused before weights are read:
-the plan (on construction), the tokenizer (on first use), then `start`.
+the plan (on construction), `open_text`, then `start`.
 """
 
 import asyncio
@@ -11,14 +11,12 @@ import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import psutil
 
 from .checkpoint.checkpoint import read_config_and_headers
-from .checkpoint.source import Folder
-from .errors import BadCheckpoint, BadRequest, EngineClosed, Error, brief
+from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnProgress, Progress, ignore
 from .families.model import Model
 from .families.weights import check_tensors
@@ -28,7 +26,7 @@ from .planning.solver import Purpose, pose
 from .sampling import Sampling, with_defaults
 from .scheduling.sequence import Sequence as TokenSequence
 from .settings import Settings
-from .text.generation import Generation, read_generation
+from .text.generation import read_generation
 from .text.messages import Messages
 from .text.prompts import Prompts
 from .text.stream import TextStream
@@ -54,49 +52,37 @@ class Service:
         purpose: Purpose,
         *,
         owns_process: bool = False,
-        on_progress: OnProgress = ignore,
     ) -> None:
         """In another program's process, only the growth from here on is the runtime's."""
         self._host_bytes = 0 if owns_process else psutil.Process().memory_info().rss
-        self.model, self._on_progress = model, on_progress
+        self.model = model
         self._problem = pose(model, settings, purpose)
         self.plan = fitting_plan(self._problem)
         self.measured_runtime_bytes = 0
         self.loop: Loop | None = None
-        checkpoint = model.checkpoint
-        if not checkpoint.tensors:
-            raise BadCheckpoint(
-                f"{checkpoint.name} has a config but no safetensors weights.",
-                "`llm doctor` can plan it; to run it, add the weights or give its hub id.",
-            )
-        self.download_bytes = checkpoint.source.check_room(checkpoint.shard_bytes)
+        model.checkpoint.check_runnable()
+        self.download_bytes = model.checkpoint.download_bytes()
 
-    @cached_property
-    def _small_files(self) -> Folder:
-        return self.model.checkpoint.source.fetch(self.model.checkpoint.small_files, self._on_progress)
+    def open_text(self, on_progress: OnProgress = ignore) -> None:
+        """After this, requests can be made and checked, though not yet run."""
+        checkpoint = self.model.checkpoint
+        folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
+        self.prompts = Prompts(checkpoint.name, folder, self.model.spec.vocabulary)
+        self._generation = read_generation(folder, checkpoint.config, self.prompts)
 
-    @cached_property
-    def prompts(self) -> Prompts:
-        return Prompts(self.plan.model, self._small_files, self.model.spec.vocabulary)
-
-    @cached_property
-    def _generation(self) -> Generation:
-        return read_generation(self._small_files, self.model.checkpoint.config, self.prompts)
-
-    def start(self) -> None:
+    def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint, spec = self.model.checkpoint, self.model.spec
-        _ = self._generation
-        folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), self._on_progress)
+        folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
             checkpoint = read_config_and_headers(checkpoint.name, folder)
             check_tensors(spec, checkpoint)
 
-        self._on_progress(Progress("Starting"))
+        on_progress(Progress("Starting"))
         from .engine import Loop
         from .runtime.runner import Runner
 
-        self._profile()
-        runner = Runner(spec, self.plan, self._on_progress)
+        self._profile(on_progress)
+        runner = Runner(spec, self.plan, on_progress)
         try:
             runner.load(folder, checkpoint.tensors)
         except BaseException:
@@ -106,13 +92,13 @@ class Service:
         # Also at exit: the interpreter must not unmap the arenas under a running step.
         weakref.finalize(self, self.loop.close)
 
-    def _profile(self) -> None:
+    def _profile(self, on_progress: OnProgress) -> None:
         """If the process is larger than planned for, solve again with the true figure."""
         from .runtime.profile import profile
 
-        self._on_progress(Progress("Measuring memory"))
+        on_progress(Progress("Measuring memory"))
         spec, plan = self.model.spec, self.plan
-        measured = profile(spec, plan, self._on_progress)
+        measured = profile(spec, plan, on_progress)
         resting = max(0, measured.resting_bytes - self._host_bytes)
         self.measured_runtime_bytes = resting + measured.transient_bytes
         # What a download or another tokenizer's libraries left behind says nothing of the next start.
@@ -122,9 +108,12 @@ class Service:
             share = RuntimeShare(self.measured_runtime_bytes, measured=True)
             self.plan = fitting_plan(replace(self._problem, share=share))
 
-    @property
-    def ready(self) -> bool:
-        return self.loop is not None and self.loop.ended is None
+    def check_ready(self) -> "Loop":
+        if self.loop is None:
+            raise NotReady("The model is still loading.", "Wait until /health answers 200.")
+        if self.loop.ended:
+            raise NotReady(self.loop.ended.message, self.loop.ended.fix)
+        return self.loop
 
     def close(self) -> None:
         if self.loop:
@@ -134,7 +123,9 @@ class Service:
         return Request(self.prompts.chat(messages, self.plan.max_model_len), self._completed(sampling), True)
 
     def completion_request(self, prompt: str | Sequence[int], sampling: Sampling) -> Request:
-        return Request(self.prompts.completion(prompt, self.plan.max_model_len), self._completed(sampling), False)
+        return Request(
+            self.prompts.completion(prompt, self.plan.max_model_len), self._completed(sampling), False
+        )
 
     def _completed(self, sampling: Sampling) -> Sampling:
         if not isinstance(sampling, Sampling):
@@ -169,15 +160,15 @@ class Service:
                     return
 
     @contextlib.contextmanager
-    def _running(self, request: Request, emit: Callable[[Delta | Error], None]) -> Generator[None, None, None]:
-        if self.loop is None:
-            raise EngineClosed("The model is still loading.", "Wait until it is ready.")
-        job = self._job(request, emit)
+    def _running(
+        self, request: Request, emit: Callable[[Delta | Error], None]
+    ) -> Generator[None, None, None]:
+        loop, job = self.check_ready(), self._job(request, emit)
         try:
-            self.loop.submit(job)
+            loop.submit(job)
             yield
         finally:
-            self.loop.cancel(job)
+            loop.cancel(job)
 
     def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> "Job":
         from .engine import Job
@@ -190,7 +181,9 @@ class Service:
         return Job(
             sequence=TokenSequence(request.prompt),
             sampler=Sampler(sampling, request.prompt, self.model.spec.vocabulary),
-            text=TextStream(sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space),
+            text=TextStream(
+                sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space
+            ),
             bytes_of=tokenizer.shown_bytes_of,
             end_ids=frozenset() if sampling.ignore_eos else self._generation.end_ids,
             max_tokens=min(room, sampling.max_tokens or room),

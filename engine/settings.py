@@ -45,7 +45,9 @@ class Settings:
             "memory_limit": _memory_limit(self.memory_limit),
             "max_model_len": _context(self.max_model_len),
             "max_num_seqs": _count("max_num_seqs", self.max_num_seqs, 1, 4096),
-            "max_num_batched_tokens": _count("max_num_batched_tokens", self.max_num_batched_tokens, 1, 1 << 20),
+            "max_num_batched_tokens": _count(
+                "max_num_batched_tokens", self.max_num_batched_tokens, 1, 1 << 20
+            ),
             "dtype": _choice("dtype", self.dtype, _DTYPES),
             "kv_cache_dtype": _choice("kv_cache_dtype", self.kv_cache_dtype, _DTYPES),
             "device": _device(self.device),

@@ -44,6 +44,22 @@ class Checkpoint:
         """Everything needed but the weights."""
         return [*(file for file in _COMPANIONS if file in self.source.files), *vocabulary_files(self.source)]
 
+    def check_runnable(self) -> None:
+        """A config is enough to plan from, but not to run."""
+        if not self.tensors:
+            raise BadCheckpoint(
+                f"{self.name} has a config but no safetensors weights.",
+                "To run it, add them or give its hub id.",
+            )
+        if not vocabulary_files(self.source):
+            raise BadCheckpoint(
+                f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json."
+            )
+
+    def download_bytes(self) -> int:
+        """Raises if the disk cannot hold them."""
+        return self.source.check_room(self.shard_bytes)
+
 
 def vocabulary_files(source: Source) -> tuple[str, ...]:
     return next((files for files in _VOCABULARIES if source.files.issuperset(files)), ())
@@ -54,7 +70,9 @@ def shards(source: Source) -> list[str]:
     if _SINGLE in source.files:
         return [_SINGLE]
     if _INDEX not in source.files:
-        return sorted(f for f in source.files if f.endswith(".safetensors") and not f.startswith(".") and "/" not in f)
+        return sorted(
+            f for f in source.files if f.endswith(".safetensors") and not f.startswith(".") and "/" not in f
+        )
     index = read_config(source, _INDEX)
     names = index.section("weight_map").values.values()
     if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
@@ -73,16 +91,21 @@ def read_config_and_headers(name: str, source: Source) -> Checkpoint:
         raise refusal
     if "config.json" not in source.files:
         raise BadCheckpoint(
-            f"{name} has no config.json.", "Give the model in Hugging Face's format: config.json and safetensors."
+            f"{name} has no config.json.",
+            "Give the model in Hugging Face's format: config.json and safetensors.",
         )
     if missing := [file for file in files if file not in source.files]:
-        raise BadCheckpoint(f"{source.describe(missing[0])} is missing, though {_INDEX} lists it.", "Download it.")
+        raise BadCheckpoint(
+            f"{source.describe(missing[0])} is missing, though {_INDEX} lists it.", "Download it."
+        )
     with ThreadPoolExecutor(16) as pool:
         config = pool.submit(read_config, source, "config.json")
         headers = list(pool.map(lambda file: read_header(source, file), files))
     tensors = {key: tensor for header in headers for key, tensor in header.items()}
     if len(tensors) < sum(map(len, headers)):
-        raise BadCheckpoint(f"{name} holds the same tensor in several files.", "Keep one set of safetensors files.")
+        raise BadCheckpoint(
+            f"{name} holds the same tensor in several files.", "Keep one set of safetensors files."
+        )
     return Checkpoint(name, source, config.result(), tensors)
 
 

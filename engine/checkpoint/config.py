@@ -50,7 +50,9 @@ class Config:
 
     def complaint(self, key: str, expected: str) -> BadCheckpoint:
         found = f"is {brief(self.values[key])}" if key in self.values else "is missing"
-        return BadCheckpoint(f"In {self.file}, {self.prefix}{key} {found}; it should be {expected}.", _RESTORE)
+        return BadCheckpoint(
+            f"In {self.file}, {self.prefix}{key} {found}; it should be {expected}.", _RESTORE
+        )
 
     def _get(self, key: str, default: object) -> Any:
         return self.values[key] if self.has(key) else default

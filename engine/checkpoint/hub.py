@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm
 
-from ..errors import DoesNotFit, HubFailure, ModelNotFound
+from ..errors import DiskFull, HubFailure, ModelNotFound
 from ..events import OnProgress, Progress
 from ..units import MIB, format_size
 from .cache import cache_root, repository_folder
@@ -56,7 +56,9 @@ class Repository:
                 content += chunk
                 if len(content) >= most_bytes:
                     break
-            size = response.headers.get("content-range" if response.status_code == 206 else "content-length", "")
+            size = response.headers.get(
+                "content-range" if response.status_code == 206 else "content-length", ""
+            )
         size = size.rpartition("/")[2]
         return bytes(content[:most_bytes]), int(size) if size.isdigit() else None
 
@@ -66,7 +68,9 @@ class Repository:
         existing = next(path for path in (cache_root(), *cache_root().parents) if path.exists())
         free = shutil.disk_usage(existing).free
         if needed and needed + _SPARE_DISK_BYTES > free:
-            raise _disk_full(f"needs {format_size(needed + _SPARE_DISK_BYTES)} but has {format_size(free)} free")
+            raise _disk_full(
+                f"needs {format_size(needed + _SPARE_DISK_BYTES)} but has {format_size(free)} free"
+            )
         return needed
 
     def fetch(self, files: Sequence[str], on_progress: OnProgress) -> Folder:
@@ -112,7 +116,8 @@ class Repository:
             return _disk_full("has run out of room")
         if isinstance(error, OSError) and error.filename:
             return HubFailure(
-                f"Cannot write {error.filename}: {error.strerror}.", "Set HF_HOME to a folder that you can write."
+                f"Cannot write {error.filename}: {error.strerror}.",
+                "Set HF_HOME to a folder that you can write.",
             )
         cause = str(error).partition("\n")[0] or type(error).__name__
         return HubFailure(
@@ -121,9 +126,10 @@ class Repository:
         )
 
 
-def _disk_full(state: str) -> DoesNotFit:
-    return DoesNotFit(
-        f"The disk that holds {cache_root()} {state}.", "Free some space, or set HF_HOME to a folder on another disk."
+def _disk_full(state: str) -> DiskFull:
+    return DiskFull(
+        f"The disk that holds {cache_root()} {state}.",
+        "Free some space, or set HF_HOME to a folder on another disk.",
     )
 
 

@@ -32,7 +32,9 @@ class Source(Protocol):
 def read_config(source: Source, file: str) -> Config:
     """A JSON file. One that is absent reads as empty."""
     name = source.describe(file)
-    return Config(name, parse_json(name, source.read(file, MAX_JSON_BYTES + 1)[0]) if file in source.files else {})
+    return Config(
+        name, parse_json(name, source.read(file, MAX_JSON_BYTES + 1)[0]) if file in source.files else {}
+    )
 
 
 @dataclass(frozen=True)

@@ -25,14 +25,18 @@ def _nearest(typed: str, spellings: dict[str, str]) -> str:
 
 def _nearest_id(typed: str) -> str:
     known = (*_WELL_KNOWN, *cached_ids())
-    return _nearest(typed, {(name if "/" in typed else name.rpartition("/")[2]).lower(): name for name in known})
+    return _nearest(
+        typed, {(name if "/" in typed else name.rpartition("/")[2]).lower(): name for name in known}
+    )
 
 
 def _nearest_path(typed: Path) -> str:
     """Correct one part of the path at a time."""
     found = Path(typed.anchor)
     for part in typed.parts[bool(typed.anchor) :]:
-        name = part if os.path.exists(found / part) else _nearest(part, {n.lower(): n for n in _folders(found)})
+        name = (
+            part if os.path.exists(found / part) else _nearest(part, {n.lower(): n for n in _folders(found)})
+        )
         if not name:
             return ""
         found /= name

@@ -15,7 +15,9 @@ def grouped_query(config: Config) -> Attention:
     queries = config.integer("num_attention_heads", most=1024)
     kv = config.integer("num_key_value_heads", queries)
     if queries % kv or queries // kv > 128:
-        raise config.complaint("num_key_value_heads", f"a divisor of the {queries} attention heads, at most 128 to one")
+        raise config.complaint(
+            "num_key_value_heads", f"a divisor of the {queries} attention heads, at most 128 to one"
+        )
     size = config.integer("head_dim", config.integer("hidden_size") // queries, least=2, most=512)
     if size % 2:
         raise config.complaint("head_dim", "even")
@@ -54,6 +56,10 @@ def decoder(
 
 def _layer_types(config: Config, count: int, slides: Callable[[int], bool]) -> list[str]:
     kinds = config.values.get("layer_types") or [_SLIDING if slides(i) else _FULL for i in range(count)]
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (_FULL, _SLIDING) for kind in kinds):
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != count
+        or any(kind not in (_FULL, _SLIDING) for kind in kinds)
+    ):
         raise config.complaint("layer_types", f"{_FULL} or {_SLIDING} for each of {count} layers")
     return kinds

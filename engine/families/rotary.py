@@ -49,7 +49,9 @@ def _llama3(frequencies: list[float], parameters: Config) -> Rotary:
     low = parameters.number("low_freq_factor")
     high = parameters.number("high_freq_factor", above=low)
     turns = [_original_length(parameters) * frequency / math.tau for frequency in frequencies]
-    return Rotary(_blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns]))
+    return Rotary(
+        _blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns])
+    )
 
 
 def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
@@ -57,7 +59,11 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
 
     def channel_that_turns(key: str, default: float) -> float:
         turns = parameters.number(key, above=-1, default=0) or default
-        return size * math.log(_original_length(parameters) / (turns * math.tau)) / (2 * math.log(_theta(parameters)))
+        return (
+            size
+            * math.log(_original_length(parameters) / (turns * math.tau))
+            / (2 * math.log(_theta(parameters)))
+        )
 
     first, last = channel_that_turns("beta_fast", 32), channel_that_turns("beta_slow", 1)
     if parameters.boolean("truncate", True):
@@ -69,7 +75,9 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
         return 0.1 * strength * math.log(max(factor, 1)) + 1
 
     over, under = (parameters.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
-    magnitude = parameters.number("attention_factor", boost(over) / boost(under) if over and under else boost(1))
+    magnitude = parameters.number(
+        "attention_factor", boost(over) / boost(under) if over and under else boost(1)
+    )
     return Rotary(_blend(frequencies, factor, shares), magnitude)
 
 
@@ -90,7 +98,9 @@ def rotary(config: Config, head_size: int, layer_type: str) -> Rotary:
             f"It runs {', '.join(_KINDS)}.",
         )
     if parameters.number("partial_rotary_factor", 1) != 1:
-        raise Unsupported(f"{config.file} sets partial_rotary_factor, which snugllm cannot run.", "Use another model.")
+        raise Unsupported(
+            f"{config.file} sets partial_rotary_factor, which snugllm cannot run.", "Use another model."
+        )
     if kind == "yarn" and not parameters.has("factor"):
         parameters = parameters.with_defaults(factor=_trained_length(config) / _original_length(parameters))
     return _KINDS[kind]([_theta(parameters) ** (-j / head_size) for j in range(0, head_size, 2)], parameters)
@@ -103,5 +113,7 @@ def _trained_length(config: Config) -> int:
 def context_limit(config: Config) -> int:
     """Model cards say to lengthen the context by adding YaRN alone, leaving the stated maximum as it was."""
     parameters = _parameters(config, "full_attention")
-    stretched = _original_length(parameters) * parameters.number("factor", 1) if _kind(parameters) == "yarn" else 0
+    stretched = (
+        _original_length(parameters) * parameters.number("factor", 1) if _kind(parameters) == "yarn" else 0
+    )
     return max(_trained_length(config), min(int(stretched), 1 << 30), 2)

@@ -76,11 +76,14 @@ def check_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> None:
             raise BadCheckpoint(f"{checkpoint.name} lacks the tensor {name}.", fix)
         if stored.dtype not in FLOAT_TYPES:
             raise Unsupported(
-                f"In {checkpoint.name}, {name} is stored as {stored.dtype}.", "Use a 16- or 32-bit float checkpoint."
+                f"In {checkpoint.name}, {name} is stored as {stored.dtype}.",
+                "Use a 16- or 32-bit float checkpoint.",
             )
         if stored.shape != shape:
             found = f"{name} has the shape {list(stored.shape)}"
             raise BadCheckpoint(f"In {checkpoint.name}, {found}, but the config implies {list(shape)}.", fix)
     for name in checkpoint.tensors:
         if name not in expected and not _REDUNDANT.fullmatch(name):
-            raise BadCheckpoint(f"{checkpoint.name} has the tensor {name}, which its config has no use for.", fix)
+            raise BadCheckpoint(
+                f"{checkpoint.name} has the tensor {name}, which its config has no use for.", fix
+            )

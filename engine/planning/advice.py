@@ -30,7 +30,11 @@ def fitting_plan(problem: Problem) -> Plan:
 
 
 def refusal(problem: Problem, plan: Plan, recommendation: Recommendation | None) -> DoesNotFit:
-    fix = f"This fits: {recommendation.command}" if recommendation else "Choose a smaller model, or free some memory."
+    fix = (
+        f"This fits: {recommendation.command}"
+        if recommendation
+        else "Choose a smaller model, or free some memory."
+    )
     return DoesNotFit(_cause(problem, plan), fix)
 
 

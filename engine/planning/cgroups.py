@@ -40,7 +40,10 @@ def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
             for limit in _numbers(folder / limit_file):
                 words = _words(folder / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
-                files = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+                files = sum(
+                    int(stat.get(f"total_{key}", stat.get(key, 0)))
+                    for key in ("active_file", "inactive_file")
+                )
                 yield limit, max(0, limit - max(0, sum(_numbers(folder / usage_file)) - files))
 
 

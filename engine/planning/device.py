@@ -41,7 +41,10 @@ def find_device(threads: int | None = None) -> Device:
     reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
     shared = [_Limit("RAM", ram.total, ram.available, reserve)]
     # A container's limit is all ours, so it needs only a margin.
-    shared += [_Limit("the cgroup limit", total, free, min(GIB, total // 10)) for total, free in cgroups.memory_limits()]
+    shared += [
+        _Limit("the cgroup limit", total, free, min(GIB, total // 10))
+        for total, free in cgroups.memory_limits()
+    ]
     limits = [*shared, *_resource_limits(threads or cores)]
     tightest = min(limits, key=lambda limit: limit.free_bytes)
     return Device(

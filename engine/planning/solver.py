@@ -61,7 +61,9 @@ class Problem:
     def plan(self, capacity: Capacity) -> Plan:
         spec, settings, layout = self.spec, self.settings, LAYOUTS[backend_name(self.settings)]
         cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        beyond_rest = DRIFT_BYTES + allowance_bytes(capacity) + layout.transient_bytes(largest_work(spec, capacity))
+        beyond_rest = (
+            DRIFT_BYTES + allowance_bytes(capacity) + layout.transient_bytes(largest_work(spec, capacity))
+        )
         return Plan(
             model=self.name,
             device=self.device.kind,
@@ -69,7 +71,8 @@ class Problem:
             threads=settings.threads or self.device.cores,
             dtype=self.dtype,
             kv_cache_dtype=cache_dtype,
-            kv_bytes_per_token=sum(2 * layer.mixer.kv_width for layer in spec.layers) * DTYPE_BYTES[cache_dtype],
+            kv_bytes_per_token=sum(2 * layer.mixer.kv_width for layer in spec.layers)
+            * DTYPE_BYTES[cache_dtype],
             runtime_bytes=self.share.resting_bytes + beyond_rest,
             runtime_measured=self.share.measured,
             capacity=capacity,

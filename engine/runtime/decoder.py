@@ -29,7 +29,9 @@ class Decoder:
         for weight in weights(spec):
             name = weight.name
             if weight.columns:
-                matrices[name] = Matrix(buffers[name], weight.rows, weight.columns, buffers.get(f"{name}.bias"))
+                matrices[name] = Matrix(
+                    buffers[name], weight.rows, weight.columns, buffers.get(f"{name}.bias")
+                )
             elif name.endswith("norm"):
                 norms[name] = Norm(buffers[name], spec.norm_epsilon)
         self._embedding, self._norm = matrices["embedding"], norms["norm"]
@@ -63,7 +65,12 @@ class Decoder:
         """From `ids` to each token's final state in `hidden`, through the first `depth` layers or all."""
         buffers, backend = self._buffers, self._backend
         residual, hidden = buffers["residual"][:tokens], buffers["hidden"][:tokens]
-        batch = Batch(buffers["positions"][:tokens], buffers["owners"][:tokens], buffers["starts"], buffers["page_table"])
+        batch = Batch(
+            buffers["positions"][:tokens],
+            buffers["owners"][:tokens],
+            buffers["starts"],
+            buffers["page_table"],
+        )
 
         @cache
         def rows(name: str, width: int) -> Tensor:
@@ -93,7 +100,9 @@ class Decoder:
         most = buffers["logits"].shape[0]
         for first in range(0, count, most):
             turn = slice(first, min(count, first + most))
-            hidden, logits, scratch = (buffers[n][: turn.stop - first] for n in ("last_hidden", "logits", "sampler"))
+            hidden, logits, scratch = (
+                buffers[n][: turn.stop - first] for n in ("last_hidden", "logits", "sampler")
+            )
             draws = Draws(*(buffers[field.name][turn] for field in fields(Draws)))
             picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)

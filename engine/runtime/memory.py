@@ -20,7 +20,9 @@ def allocate(plan: Plan) -> dict[str, Tensor]:
         buffers = [buffer for buffer in plan.buffers if buffer.arena == arena]
         memory = _map(arena, round_up(sum(buffer.span_bytes for buffer in buffers), ARENA_ALIGNMENT))
         for buffer in buffers:
-            tensors[buffer.name] = memory[: buffer.size_bytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
+            tensors[buffer.name] = (
+                memory[: buffer.size_bytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
+            )
             memory = memory[buffer.span_bytes :]
     return tensors
 

@@ -116,5 +116,7 @@ class Runner:
 
     def _read_pick(self, row: int, top_count: int) -> Pick:
         first = row * self.buffers["picked_ids"].shape[1]
-        ids, logprobs = (self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs"))
+        ids, logprobs = (
+            self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")
+        )
         return Pick(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))

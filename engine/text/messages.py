@@ -21,7 +21,9 @@ def check_unicode(text: str, parameter: str) -> str:
 
 def plain_messages(messages: object) -> list[dict[str, str]]:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-        raise BadRequest(f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages")
+        raise BadRequest(
+            f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages"
+        )
     plain: list[dict[str, str]] = []
     for index, message in enumerate(messages):
         role, content = _message(message, f"messages[{index}]")
@@ -37,9 +39,13 @@ def _message(message: object, where: str) -> tuple[str, str]:
         raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
     role, content = message.get("role"), message.get("content")
     if role in ("tool", "function") or message.get("tool_calls"):
-        raise BadRequest(f"{where} is part of a tool call, and this version has no tools.", "Send it as text.", where)
+        raise BadRequest(
+            f"{where} is part of a tool call, and this version has no tools.", "Send it as text.", where
+        )
     if not isinstance(role, str) or role not in _ROLES:
-        raise BadRequest(f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role")
+        raise BadRequest(
+            f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role"
+        )
     where = f"{where}.content"
     if content is None and role == "assistant":
         content = ""
@@ -54,7 +60,9 @@ def _text_part(part: object, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-    raise BadRequest(f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where)
+    raise BadRequest(
+        f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where
+    )
 
 
 def alternating(messages: list[dict[str, str]]) -> list[dict[str, str]]:

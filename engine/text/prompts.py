@@ -19,7 +19,9 @@ class Prompts:
         self._source = template_source(folder, config)
         # Markers such as <think> are not flagged as special, but a template that writes one gives it
         # power. Only the assistant may use those.
-        markers = {text for text in tokenizer.added_texts if text[:1] in "<[" and text in (self._source or "")}
+        markers = {
+            text for text in tokenizer.added_texts if text[:1] in "<[" and text in (self._source or "")
+        }
         self._in_replies = defuser(tokenizer.special_texts)
         self._in_others = defuser(tokenizer.special_texts | markers)
 

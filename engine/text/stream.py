@@ -20,7 +20,11 @@ class TextStream:
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = (
+            len(text)
+            if last
+            else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        )
         self._held = text[safe:]
         return text[:safe]
 

@@ -53,10 +53,14 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
         except Exception as error:  # a template is foreign code, and may fail in any way
             raise BadRequest(
-                f"The model's chat template refused these messages: {error}", "Change them to suit it.", "messages"
+                f"The model's chat template refused these messages: {error}",
+                "Change them to suit it.",
+                "messages",
             ) from None
 
 

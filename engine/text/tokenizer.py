@@ -53,7 +53,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         with self._lock:
-            ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         return ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
@@ -122,8 +124,6 @@ def _decoder_kinds(inner: Any) -> set[str]:
 
 def _load(folder: Folder) -> Any:
     files = vocabulary_files(folder)
-    if not files:
-        raise BadCheckpoint(f"{folder.path} has no tokenizer.", "Copy the model's tokenizer.json into it.")
     name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
     refuse_lfs_pointer(name, content)
     try:

@@ -124,10 +124,17 @@ def attend(
         count = (starts[owner + 1] - token).at_most(most_tokens)
         rows = count * group
         queries = _Queries(
-            size, k.array(most * size), k.array(most * size), k.array(most), k.array(most), k.array(most, "int32")
+            size,
+            k.array(most * size),
+            k.array(most * size),
+            k.array(most),
+            k.array(most),
+            k.array(most, "int32"),
         )
         with k.loop(0, rows) as row:
-            source = qkv + ((token + row // group) * kv_heads * (group + 2) + head * group + row % group) * size
+            source = (
+                qkv + ((token + row // group) * kv_heads * (group + 2) + head * group + row % group) * size
+            )
 
             def begin(span: Span) -> None:
                 span.store(queries.scaled + row * size, span.load(source) * scale)

@@ -36,7 +36,9 @@ class CpuBackend(Backend[Program]):
         self._isa = isa.chosen()
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads = resources.threads
-        self._scratch = {name: resources.scratch.view(getattr(torch, name)) for name in ("bfloat16", "float32")}
+        self._scratch = {
+            name: resources.scratch.view(getattr(torch, name)) for name in ("bfloat16", "float32")
+        }
         self._team = Team(self._compiler, resources.threads)
         self._program = Program()
 
@@ -57,7 +59,9 @@ class CpuBackend(Backend[Program]):
         self._team.close()
         self._scratch.clear()
 
-    def _launch(self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: int) -> None:
+    def _launch(
+        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: int
+    ) -> None:
         kinds, words = zip(*map(self._encode, arguments), strict=True)
         address = self._compiler.address(Variant(kernel, kinds, tuple(constants.items())))
         self._program.words.extend((HEADER_WORDS + len(words), address, items, *words))
@@ -103,7 +107,13 @@ class CpuBackend(Backend[Program]):
         self._launch_paged(attention.attend, tokens * heads.kv, qkv, heads, batch, *rest)
 
     def _launch_paged(
-        self, kernel: Callable[..., None], items: int, qkv: Tensor, heads: Heads, batch: Batch, *rest: Argument
+        self,
+        kernel: Callable[..., None],
+        items: int,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        *rest: Argument,
     ) -> None:
         tensors = (qkv, heads.keys, heads.values, batch.positions, batch.owners, batch.page_table)
         sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv)
@@ -120,4 +130,6 @@ class CpuBackend(Backend[Program]):
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
         edits = (draws.edit_count, draws.edit_ids, draws.edit_penalties, draws.edit_offsets)
         sizes = (draws.edit_ids.shape[1],)
-        self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, *sizes, out.ids, out.logprobs)
+        self._launch(
+            sampling.sample, rows, logits, scratch, width, *rules, *edits, *sizes, out.ids, out.logprobs
+        )

@@ -71,9 +71,7 @@ def regroup(
     with k.loop(0, (rows - tile * height).at_most(height)) as row:
         source = x + (tile * height + row) * width
         target = out + tile * height * depth + row * BLOCK_COLUMNS
-        k.across(
-            width, lambda span: (target + span.start * height).store(span.load(source)), BLOCK_COLUMNS
-        )
+        k.across(width, lambda span: (target + span.start * height).store(span.load(source)), BLOCK_COLUMNS)
 
 
 def multiply(

@@ -1,0 +1,110 @@
+"""`llm chat`: one answer, or a conversation line by line."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+
+from ..engine.errors import BadRequest
+from ..engine.sampling import Sampling
+from ..engine.service import Request, Service
+from . import reading
+from .conversation import Conversation
+from .launch import load, planned
+from .options import Options
+from .terminal import complain, counted, note, printable
+
+_HELP = """\
+/clear     start a new conversation
+/help      show this
+/exit      leave (or Ctrl-D)
+Ctrl-C     stop a reply and keep the conversation
+Alt-Enter  break the line; a paste is one message"""
+
+
+def run(
+    model: str | None,
+    options: Options,
+    prompt: str | None,
+    plain: bool,
+    system: str | None,
+    sampling: Sampling,
+) -> None:
+    conversing = prompt is None and (plain or reading.is_interactive())
+    question = "" if conversing else "\n\n".join(filter(None, (reading.piped_text(), prompt)))
+    if not conversing and not question.strip():
+        raise BadRequest(
+            "There is nothing to answer.", "Give -p PROMPT, pipe some text in, or run in a terminal."
+        )
+
+    with closing(planned(model, options, "chat")) as service:
+        conversation = Conversation(service, system, sampling)
+        conversation.ask(
+            question
+        )  # an over-long prompt or a base model is refused before the weights are read
+        load(service)
+        if not conversing:
+            _reply(service, conversation.ask(question)[0], [])
+        elif reading.is_interactive():
+            note(("Type a message, or /help.", "dim"))
+            _converse(service, conversation, reading.typed_messages())
+        else:
+            _converse(service, conversation, reading.piped_lines())
+
+
+def _converse(service: Service, conversation: Conversation, messages: Iterator[str]) -> None:
+    for message in messages:
+        match message.strip().lower():
+            case "":
+                pass
+            case "/exit" | "/quit" | "/bye":
+                return
+            case "/help" | "/?":
+                note(_HELP)
+            case "/clear":
+                conversation.turns.clear()
+                note(("Started a new conversation.", "dim"))
+            case command if re.fullmatch(r"/[a-z]+", command):
+                note(f"There is no command {command}. Try /help.")
+            case _:
+                _turn(service, conversation, message)
+
+
+def _turn(service: Service, conversation: Conversation, question: str) -> None:
+    said: list[str] = []
+    try:
+        request, dropped = conversation.ask(question)
+        if dropped:
+            note(
+                (
+                    f"The context is full: the model no longer sees the oldest {counted(dropped, 'turn')}.",
+                    "yellow",
+                )
+            )
+        _reply(service, request, said)
+    except BadRequest as error:
+        complain(error)
+        return
+    except KeyboardInterrupt:
+        note(("Stopped.", "dim"))
+    conversation.turns.append((question, "".join(said)))
+    if reading.is_interactive():
+        note()
+
+
+def _reply(service: Service, request: Request, said: list[str]) -> None:
+    """Print the reply as it comes. `said` keeps what was printed, even if this is interrupted."""
+    try:
+        with closing(service.stream(request)) as deltas:
+            for delta in deltas:
+                said.append(delta.text)
+                sys.stdout.write(printable(delta.text))
+                sys.stdout.flush()
+    finally:
+        if not "".join(said).endswith("\n"):
+            print(flush=True)
+    if delta.finish_reason == "length":
+        limited = len(said) == request.sampling.max_tokens
+        note(
+            (f"The reply was cut off by {'--max-tokens' if limited else 'the end of the context'}.", "yellow")
+        )

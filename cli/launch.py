@@ -1,0 +1,85 @@
+"""What `chat` and `serve` do first: choose the model, announce the plan, load, and report the profile."""
+
+import os
+from pathlib import Path
+
+from ..engine.checkpoint.suggestions import DEFAULT_MODELS
+from ..engine.errors import DoesNotFit, ModelNotFound
+from ..engine.families.model import open_model
+from ..engine.home import data_folder, recall, remember
+from ..engine.planning.plan import Plan
+from ..engine.planning.solver import Purpose
+from ..engine.service import Service
+from ..engine.settings import Settings
+from ..engine.units import format_size
+from .options import Options
+from .terminal import ProgressLine, counted, note
+
+
+def _last_model_note() -> Path:
+    return data_folder() / "last-model.json"
+
+
+def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
+    """Planned and announced, with its tokenizer open but no weight downloaded or read."""
+
+    def service_for(name: str) -> Service:
+        settings = Settings(name, **options)
+        return Service(open_model(name), settings, purpose, owns_process=True)
+
+    if model is not None:
+        service = service_for(model)
+    elif isinstance(last := recall(_last_model_note()).get("model"), str):
+        try:
+            service = service_for(last)
+        except ModelNotFound as error:
+            fix = f"That was the last model used; name another, as in `llm {purpose} {DEFAULT_MODELS[0]}`."
+            raise ModelNotFound(error.message, fix) from None
+    else:
+        try:
+            service = service_for(DEFAULT_MODELS[0])
+        except DoesNotFit:
+            note(f"{DEFAULT_MODELS[0]} does not fit, so trying a smaller one.")
+            service = service_for(DEFAULT_MODELS[1])
+    plan = service.plan
+    note((plan.model, "bold"), f" in {plan.dtype}, on {counted(plan.threads, 'CPU thread')}")
+    _announce(plan)
+    with ProgressLine() as progress:
+        service.open_text(progress)
+    return service
+
+
+def _announce(plan: Plan) -> None:
+    sharing = f"; up to {plan.max_num_seqs} replies share a cache of {plan.kv_cache_tokens:,}"
+    total = format_size(plan.total_bytes)
+    note(
+        "Plan: ",
+        (total, "bold"),
+        f" for a context of {plan.max_model_len:,} tokens",
+        sharing * (plan.max_num_seqs > 1),
+    )
+    parts = {
+        "weights": plan.weights_bytes,
+        "cache": plan.kv_cache_bytes,
+        "activations": plan.activation_bytes,
+        "runtime": plan.runtime_bytes,
+    }
+    note(("  " + " + ".join(f"{name} {format_size(size)}" for name, size in parts.items()), "dim"))
+
+
+def load(service: Service) -> None:
+    announced = service.plan
+    with ProgressLine() as progress:
+        service.start(progress)
+    plan = service.plan
+    if plan is not announced:
+        note(("The runtime measured larger than expected, so the plan was made again.", "yellow"))
+        _announce(plan)
+    runtime = service.measured_runtime_bytes
+    measured = plan.total_bytes - plan.runtime_bytes + runtime
+    note(
+        f"Measured: {format_size(measured)} with a full cache, of {format_size(plan.total_bytes)} planned",
+        (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
+    )
+    folder = os.path.expanduser(plan.model)
+    remember(_last_model_note(), {"model": os.path.abspath(folder) if os.path.isdir(folder) else plan.model})

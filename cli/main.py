@@ -1,0 +1,121 @@
+"""The commands and their options. Each imports its work only when it runs, so `--help` is quick."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ..engine.errors import DoesNotFit, EngineFailure, Error
+from .options import ModelArgument, Options, with_shared_options
+from .terminal import complain
+
+app = typer.Typer(
+    help="Know what fits before you load it, then chat with or serve a language model in exactly that memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"snugllm {version('snugllm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@with_shared_options
+def chat(
+    options: Options,
+    model: ModelArgument = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, with any piped input, and exit."),
+    ] = None,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Converse line by line, even on piped input.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="From 0 (always the likeliest) to 2.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", help="The longest reply.")] = None,
+) -> None:
+    """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
+    from ..engine.sampling import Sampling
+    from .chat import run
+
+    run(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))
+
+
+@app.command()
+@with_shared_options
+def serve(
+    options: Options,
+    model: ModelArgument = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Require this bearer token.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(metavar="NAME...", help="What clients call the model.")
+    ] = None,
+) -> None:
+    """Serve a model over OpenAI's HTTP API. With no MODEL: the last one used, or else SmolLM2."""
+    from .serve import run
+
+    run(model, options, host, port, api_key, served_model_name or [])
+
+
+@app.command()
+@with_shared_options
+def doctor(
+    options: Options,
+    model: ModelArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Say whether a model fits, and with which settings, without downloading it."""
+    from .doctor import run
+
+    run(model, options, as_json)
+
+
+def _repeat_flag(arguments: list[str], flag: str) -> list[str]:
+    """vLLM takes `--served-model-name a b`, where Typer wants the flag before each value."""
+    result: list[str] = []
+    listing = False
+    for argument in arguments:
+        if argument.startswith("-"):
+            listing = argument == flag
+        elif listing and result[-1] != flag:
+            result.append(flag)
+        result.append(argument)
+    return result
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    # The hub's client would log the failures that we go on to explain.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
+    try:
+        app(_repeat_flag(sys.argv[1:], "--served-model-name"))
+    except Error as error:
+        complain(error)
+        sys.exit(1 if isinstance(error, DoesNotFit | EngineFailure) else 2)
+    except KeyboardInterrupt:
+        sys.exit(130)

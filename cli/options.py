@@ -1,0 +1,58 @@
+"""The options that all the commands share, defined once. Each is a field of `Settings`."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from ..engine.settings import flag
+
+Options = dict[str, Any]
+
+# name: (type, placeholder, help)
+_SHARED: dict[str, tuple[type, str, str]] = {
+    "gpu_memory_utilization": (float, "F", "The budget, as a share of RAM or of the cgroup limit."),
+    "memory_limit": (str, "SIZE", "The budget as a size, such as 6GiB."),
+    "max_model_len": (str, "N", "The context: 8192, 8k (8,000), 8K (8,192), or auto for the longest."),
+    "max_num_seqs": (int, "N", "How many replies may run at once."),
+    "max_num_batched_tokens": (str, "N", "Tokens in one step."),
+    "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
+    "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), bfloat16, float16 or float32."),
+    "device": (str, "NAME", "auto or cpu."),
+    "backend": (str, "NAME", "auto, cpu (tuned kernels) or reference (plain torch)."),
+    "threads": (int, "N", "CPU threads. By default, one a usable core."),
+}
+
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a hub URL or a folder.", show_default=False)
+]
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `options` parameter by the shared options, and passes it those that were set."""
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        given = {name: arguments.pop(name) for name in _SHARED}
+        command(options={name: value for name, value in given.items() if value is not None}, **arguments)
+
+    own = [
+        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"
+    ]
+    shared = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                kind | None,
+                typer.Option(flag(name), metavar=placeholder, help=text, rich_help_panel="Memory and device"),
+            ],
+        )
+        for name, (kind, placeholder, text) in _SHARED.items()
+    ]
+    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return wrapper

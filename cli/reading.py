@@ -1,0 +1,96 @@
+"""What the user types, pastes or pipes."""
+
+import codecs
+import select
+import sys
+from collections.abc import Iterator
+
+from ..engine.errors import BadRequest
+from .terminal import note
+
+MAX_INPUT_BYTES = 16 << 20
+
+
+def _decoded(content: bytes) -> str:
+    if len(content) > MAX_INPUT_BYTES:
+        raise BadRequest(
+            f"The input is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Pipe a part of it."
+        )
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", "replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = _damaged_or_legacy(content)
+    if "\0" in text:
+        raise BadRequest("The input is binary, not text.", "Convert it to UTF-8 text first.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _damaged_or_legacy(content: bytes) -> str:
+    text = content.decode("utf-8-sig", "replace")
+    if b"\0" in content:
+        return text
+    # Text in another encoding almost never forms a valid multi-byte character by chance.
+    if sum(character > "\x7f" for character in text) >= 2 * text.count("\ufffd"):
+        note(("The input has bytes that are not UTF-8; they were replaced by \ufffd.", "yellow"))
+        return text
+    note(("The input is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.", "yellow"))
+    return content.decode("cp1252", "replace")
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _input_waiting(seconds: float) -> bool:
+    return sys.platform != "win32" and bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
+def piped_text() -> str:
+    if sys.stdin is None or is_interactive():
+        return ""
+    if sys.platform != "win32" and not _input_waiting(1):
+        note(("Waiting for standard input to end. If there is none, add </dev/null.", "dim"))
+    return _decoded(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)).strip("\n")
+
+
+def piped_lines() -> Iterator[str]:
+    while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
+        yield _decoded(line).rstrip("\n")
+
+
+def typed_messages() -> Iterator[str]:
+    """Until Ctrl-D. A paste, however many lines it has, is one message."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    @keys.add("c-j")
+    def send_unless_pasting(event: KeyPressEvent) -> None:
+        # Terminals that do not bracket a paste give it away by speed: more is already waiting.
+        if event.key_processor.input_queue or _input_waiting(0.02):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def break_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    output = create_output(sys.stderr)
+    output.enable_cpr = False  # type: ignore[attr-defined]  # no menus, so no need to ask where the cursor is
+    session: PromptSession[str] = PromptSession(
+        [("bold", ">>> ")], multiline=True, prompt_continuation="... ", key_bindings=keys, output=output
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            note(("/exit or Ctrl-D leaves.", "dim"))
+        except EOFError:
+            return

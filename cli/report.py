@@ -1,0 +1,71 @@
+"""The doctor's findings as plain data: what `--json` prints. Keys may be added, and never removed."""
+
+from typing import Any
+
+from ..engine.errors import Error
+from ..engine.families.model import open_model
+from ..engine.families.weights import parameter_count
+from ..engine.planning.advice import recommend, refusal
+from ..engine.planning.device import Device, find_device
+from ..engine.planning.solver import pose, solve
+from ..engine.settings import Settings
+
+Report = dict[str, Any]
+
+_PLAN_KEYS = (
+    *("weights_bytes", "kv_cache_bytes", "activation_bytes", "runtime_bytes", "total_bytes"),
+    *("kv_bytes_per_token", "kv_cache_tokens", "sequence_bytes"),
+    *(
+        "max_model_len",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+        "dtype",
+        "kv_cache_dtype",
+        "runtime_measured",
+    ),
+)
+
+
+def finding(error: Error, severity: str = "error") -> dict[str, str]:
+    return {"code": error.code, "severity": severity, "message": error.message, "fix": error.fix}
+
+
+def machine_report(device: Device | None = None) -> Report:
+    device = device or find_device()
+    return {
+        "schema": 1,
+        "device": {key: getattr(device, key) for key in ("kind", "name", "total_bytes", "free_bytes")},
+        **dict.fromkeys(("model", "fits", "plan", "recommended")),
+        "findings": [],
+    }
+
+
+def model_report(settings: Settings) -> Report:
+    model = open_model(str(settings.model))
+    problem, checkpoint = pose(model, settings, "serve"), model.checkpoint
+    plan, advice = solve(problem), recommend(problem)
+    report = machine_report(problem.device)
+    report["model"] = {
+        "name": checkpoint.name,
+        "architecture": model.spec.architecture,
+        "parameters": parameter_count(model.spec),
+        "max_model_len": model.spec.max_model_len,
+    }
+    report["fits"] = problem.fits(plan)
+    report["plan"] = {key: getattr(plan, key) for key in _PLAN_KEYS}
+    if advice:
+        report["recommended"] = {
+            "gpu_memory_utilization": advice.gpu_memory_utilization,
+            "max_model_len": advice.plan.max_model_len,
+            "max_num_seqs": advice.plan.max_num_seqs,
+            "longest_model_len": advice.longest_model_len,
+            "command": advice.command,
+        }
+    if not report["fits"]:
+        report["findings"].append(finding(refusal(problem, plan, advice)))
+    for check, severity in ((checkpoint.check_runnable, "warning"), (checkpoint.download_bytes, "error")):
+        try:
+            check()
+        except Error as error:
+            report["findings"].append(finding(error, severity))
+    return report

@@ -1,0 +1,81 @@
+"""Output. Results go to stdout and all else to stderr, and foreign text is only ever text."""
+
+import re
+import sys
+import time
+
+from rich.console import Console
+from rich.text import Text
+
+from ..engine.errors import Error
+from ..engine.events import Progress
+from ..engine.units import format_size
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LOG_LINES = 10
+
+
+def printable(text: str) -> str:
+    """Control characters as their pictures (ESC is ␛), so that they cannot drive the terminal."""
+    return _CONTROLS.sub(
+        lambda match: chr(0x2400 + ord(match[0])) if match[0] < " " else "\ufffd", text.replace("\r", "")
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Soft wrapping leaves long lines whole, so a command can be pasted.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def styled(*parts: str | tuple[str, str]) -> Text:
+    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+
+
+def note(*parts: str | tuple[str, str]) -> None:
+    console(stderr=True).print(styled(*parts))
+
+
+def complain(error: Error) -> None:
+    note(("Error: ", "bold red"), error.message, f"\n{error.fix}" if error.fix else "")
+
+
+class ProgressLine:
+    """One line that is redrawn on a terminal. A log gets a line a stage, and now and then another."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._stage, self._shown_at = "", 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        pause = 0.1 if self._live else _SECONDS_BETWEEN_LOG_LINES
+        if progress.stage == self._stage and time.monotonic() - self._shown_at < pause:
+            return
+        self._stage, self._shown_at = progress.stage, time.monotonic()
+        line = styled(
+            progress.stage, (f" {progress.detail}" if progress.detail and self._live else "", "dim")
+        )
+        if progress.total:
+            filled = 20 * progress.done // progress.total
+            line += styled((f" {'━' * filled}", "cyan"), ("─" * (20 - filled), "dim")) if self._live else ":"
+            line += f" {format_size(progress.done)} of {format_size(progress.total)}"
+        if self._live:
+            self._erase()
+            line.truncate(self._console.width - 1)
+        self._console.print(line, end="" if self._live else "\n")
+
+    def _erase(self) -> None:
+        sys.stderr.write("\r\x1b[K")
+        sys.stderr.flush()
+
+    def __enter__(self) -> "ProgressLine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live and self._stage:
+            self._erase()
+        self._stage = ""
