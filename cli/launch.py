@@ -1,5 +1,6 @@
 """What `chat` and `serve` do first: choose the model, announce the plan, load, and report the profile."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -71,6 +72,8 @@ def load(service: Service) -> None:
     announced = service.plan
     with ProgressLine() as progress:
         service.start(progress)
+    # What start-up made never dies, so the collector need not walk it in the middle of replies or at exit.
+    gc.freeze()
     plan = service.plan
     if plan is not announced:
         note(("The runtime measured larger than expected, so the plan was made again.", "yellow"))

@@ -13,7 +13,7 @@ from .options import ModelArgument, Options, with_shared_options
 from .terminal import complain
 
 app = typer.Typer(
-    help="Know what fits before you load it, then chat with or serve a language model in exactly that memory.",
+    help="Know what fits before you load it, then run a language model in exactly that memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

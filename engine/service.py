@@ -11,11 +11,11 @@ import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import psutil
 
 from .checkpoint.checkpoint import read_config_and_headers
+from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnProgress, Progress, ignore
 from .families.model import Model
@@ -23,6 +23,9 @@ from .families.weights import check_tensors
 from .planning.advice import fitting_plan
 from .planning.runtime_share import RuntimeShare, allowance_bytes, remember_share
 from .planning.solver import Purpose, pose
+from .runtime.profile import profile
+from .runtime.runner import Runner
+from .runtime.sampler import Sampler
 from .sampling import Sampling, with_defaults
 from .scheduling.sequence import Sequence as TokenSequence
 from .settings import Settings
@@ -30,9 +33,6 @@ from .text.generation import read_generation
 from .text.messages import Messages
 from .text.prompts import Prompts
 from .text.stream import TextStream
-
-if TYPE_CHECKING:
-    from .engine import Job, Loop
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,6 @@ class Service:
             checkpoint = read_config_and_headers(checkpoint.name, folder)
             check_tensors(spec, checkpoint)
 
-        on_progress(Progress("Starting"))
-        from .engine import Loop
-        from .runtime.runner import Runner
-
         self._profile(on_progress)
         runner = Runner(spec, self.plan, on_progress)
         try:
@@ -94,8 +90,6 @@ class Service:
 
     def _profile(self, on_progress: OnProgress) -> None:
         """If the process is larger than planned for, solve again with the true figure."""
-        from .runtime.profile import profile
-
         on_progress(Progress("Measuring memory"))
         spec, plan = self.model.spec, self.plan
         measured = profile(spec, plan, on_progress)
@@ -108,7 +102,7 @@ class Service:
             share = RuntimeShare(self.measured_runtime_bytes, measured=True)
             self.plan = fitting_plan(replace(self._problem, share=share))
 
-    def check_ready(self) -> "Loop":
+    def check_ready(self) -> Loop:
         if self.loop is None:
             raise NotReady("The model is still loading.", "Wait until /health answers 200.")
         if self.loop.ended:
@@ -170,10 +164,7 @@ class Service:
         finally:
             loop.cancel(job)
 
-    def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> "Job":
-        from .engine import Job
-        from .runtime.sampler import Sampler
-
+    def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> Job:
         sampling, tokenizer = request.sampling, self.prompts.tokenizer
         room = self.plan.max_model_len - len(request.prompt)
         if room < 1:  # the profile shrank the context after this request was checked

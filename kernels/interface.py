@@ -9,17 +9,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from torch import Tensor
-
+# The back end's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
+# axis and `reshape` it.
+Array: TypeAlias = Any
 Recording = TypeVar("Recording")
 
 
 @dataclass(frozen=True)
 class Resources:
     threads: int
-    scratch: Tensor
     cache_folder: Path
     on_compile: Callable[[str], None]
 
@@ -28,15 +28,15 @@ class Resources:
 class Matrix:
     """A `[rows, columns]` weight. The order of `data` is the back end's own business."""
 
-    data: Tensor
+    data: Array
     rows: int
     columns: int
-    bias: Tensor | None = None
+    bias: Array | None = None
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Tensor
+    weight: Array
     epsilon: float
 
 
@@ -49,9 +49,9 @@ class Heads:
     size: int
     scale: float
     window: int | None
-    rotary: Tensor  # [positions, size]: the cosines, then the sines
-    keys: Tensor  # [kv, pages, PAGE_TOKENS, size]; the back end chooses the order inside a page
-    values: Tensor
+    rotary: Array  # [positions, size]: the cosines, then the sines
+    keys: Array  # [kv, pages, PAGE_TOKENS, size]; the back end chooses the order inside a page
+    values: Array
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -63,10 +63,10 @@ class Batch:
     With 16-token pages and the table row [7, 2], position 19 lives in slot 3 of page 2.
     """
 
-    positions: Tensor  # [tokens]
-    owners: Tensor  # [tokens]: which sequence of the batch each token belongs to
-    starts: Tensor  # [sequences + 1]: where each sequence's tokens begin
-    page_table: Tensor  # [sequences, pages of the longest context]
+    positions: Array  # [tokens]
+    owners: Array  # [tokens]: which sequence of the batch each token belongs to
+    starts: Array  # [sequences + 1]: where each sequence's tokens begin
+    page_table: Array  # [sequences, pages of the longest context]
 
 
 @dataclass(frozen=True)
@@ -78,30 +78,46 @@ class Draws:
     a cut are kept. The token is where `uniform` falls among the survivors, in order of id.
     """
 
-    temperature: Tensor  # [rows]; 0 is greedy
-    top_k: Tensor  # [rows] int32; 0 is off
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor  # [rows], in [0, 1)
-    top_count: Tensor  # [rows] int32: how many of the likeliest tokens to report
-    edit_count: Tensor  # [rows] int32
-    edit_ids: Tensor  # [rows, edits] int32, distinct within a row
-    edit_penalties: Tensor  # [rows, edits]
-    edit_offsets: Tensor  # [rows, edits]
+    temperature: Array  # [rows]; 0 is greedy
+    top_k: Array  # [rows] int32; 0 is off
+    top_p: Array
+    min_p: Array
+    uniform: Array  # [rows], in [0, 1)
+    top_count: Array  # [rows] int32: how many of the likeliest tokens to report
+    edit_count: Array  # [rows] int32
+    edit_ids: Array  # [rows, edits] int32, distinct within a row
+    edit_penalties: Array  # [rows, edits]
+    edit_offsets: Array  # [rows, edits]
 
 
 @dataclass(frozen=True)
 class Picks:
     """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's, before any edit."""
 
-    ids: Tensor  # [rows, 1 + MAX_TOP_LOGPROBS] int32
-    logprobs: Tensor
+    ids: Array  # [rows, 1 + MAX_TOP_LOGPROBS] int32
+    logprobs: Array
 
 
 class Backend(ABC, Generic[Recording]):
     @abstractmethod
-    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        """Convert some rows of a weight into its zeroed buffer, allocating nothing. Never recorded."""
+    def allocate(self, size_bytes: int, *, sparse: bool) -> Array:
+        """Zeroed bytes, or a MemoryError. `sparse` says that most of them may never be used."""
+
+    @abstractmethod
+    def view(self, raw: Array, dtype: str, shape: tuple[int, ...]) -> Array:
+        """The same bytes as another type."""
+
+    @abstractmethod
+    def host_view(self, array: Array) -> "memoryview[Any]":
+        """The items in one row, for Python to read and write without giving up the GIL."""
+
+    @abstractmethod
+    def copy(self, source: Array, *, out: Array) -> None:
+        """Convert from one real type to another, now."""
+
+    @abstractmethod
+    def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
+        """Convert some rows of a weight into its buffer, now."""
 
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Recording:
@@ -114,29 +130,30 @@ class Backend(ABC, Generic[Recording]):
     def close(self) -> None: ...
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: Matrix, *, out: Tensor) -> None: ...
+    def embed(self, ids: Array, table: Matrix, *, out: Array) -> None: ...
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, *, out: Tensor) -> None:
+    def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
         """Add `update` to `residual` in place, and write the sum's RMSNorm. `out` may be `update`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Matrix, *, out: Tensor) -> None: ...
+    def linear(self, x: Array, weight: Matrix, *, scratch: Array, out: Array) -> None:
+        """`scratch` is bytes, as many as the back end's layout asked for."""
 
     @abstractmethod
-    def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
         """Normalise and rotate queries and keys in place, then write keys and values to their pages."""
 
     @abstractmethod
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, out: Tensor) -> None: ...
+    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, out: Array) -> None: ...
 
     @abstractmethod
-    def gate(self, x: Tensor, *, out: Tensor) -> None:
+    def gate(self, x: Array, *, out: Array) -> None:
         """SiLU of the first half of each row, times the second half."""
 
     @abstractmethod
-    def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None: ...
+    def select(self, x: Array, rows: Array, *, out: Array) -> None: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
+    def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
         """`scratch` has the shape of `logits`, which is left as it was."""

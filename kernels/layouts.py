@@ -32,17 +32,21 @@ class Work:
 
 
 class Layout(Protocol):
+    needs_torch: bool
+
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         """The shape of the buffer that holds a `[rows, columns]` weight."""
 
     def scratch_bytes(self, work: Work) -> int:
-        """The size of the one buffer that the back end may use as it likes."""
+        """The size of the buffer that a matmul may use as it likes."""
 
     def transient_bytes(self, work: Work) -> int:
         """A bound on what the back end allocates for itself during a step."""
 
 
 class CpuLayout:
+    needs_torch = False
+
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return round_up(rows, PANEL_MULTIPLE), round_up(columns, PANEL_MULTIPLE)
 
@@ -55,6 +59,8 @@ class CpuLayout:
 
 
 class ReferenceLayout:
+    needs_torch = True
+
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return rows, columns
 

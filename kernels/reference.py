@@ -4,10 +4,12 @@ It allocates, within the bound that `ReferenceLayout` declares, so it works in t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .host_memory import map_arena
 from .interface import Backend, Batch, Draws, Heads, Matrix, Norm, Picks, Resources
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS
 
@@ -16,8 +18,19 @@ Operations = Callable[[], None]
 
 class ReferenceBackend(Backend[Operations]):
     def __init__(self, resources: Resources) -> None:
-        self._scratch = resources.scratch.view(torch.float32)
         self._threads = resources.threads
+
+    def allocate(self, size_bytes: int, *, sparse: bool) -> Tensor:
+        return torch.frombuffer(map_arena(size_bytes, sparse=sparse), dtype=torch.uint8)
+
+    def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        return raw.view(getattr(torch, dtype)).view(shape)
+
+    def host_view(self, array: Tensor) -> "memoryview[Any]":
+        return array.view(-1).numpy().data
+
+    def copy(self, source: Tensor, *, out: Tensor) -> None:
+        out.copy_(source)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         matrix.data[first_row : first_row + len(rows)].copy_(rows)
@@ -42,11 +55,12 @@ class ReferenceBackend(Backend[Operations]):
             residual.add_(update)
         out.copy_(_normalised(residual, norm))
 
-    def linear(self, x: Tensor, weight: Matrix, *, out: Tensor) -> None:
-        tile_rows = len(self._scratch) // weight.columns
+    def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
+        scratch = scratch.view(torch.float32)
+        tile_rows = len(scratch) // weight.columns
         for first in range(0, weight.rows, tile_rows):
             stored = weight.data[first : first + tile_rows]
-            tile = self._scratch[: stored.numel()].view_as(stored).copy_(stored)
+            tile = scratch[: stored.numel()].view_as(stored).copy_(stored)
             out[:, first : first + tile_rows] = x @ tile.T
         if weight.bias is not None:
             out.add_(weight.bias)

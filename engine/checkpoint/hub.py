@@ -21,6 +21,7 @@ from .cache import cache_root, repository_folder
 from .source import Folder
 from .suggestions import suggest_id
 
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _TIMEOUT_SECONDS = 20
 _SPARE_DISK_BYTES = 64 * MIB  # for the tokenizer and configs
 
@@ -88,7 +89,7 @@ class Repository:
         except errors.GatedRepoError:
             raise HubFailure(
                 f"{self.id} is gated, and this machine has no token with access to it.",
-                f"Accept its terms at {constants.ENDPOINT}/{self.id}, then run `hf auth login` or set HF_TOKEN.",
+                f"Accept its terms at {constants.ENDPOINT}/{self.id}, then {_LOG_IN}.",
             ) from None
         except errors.RevisionNotFoundError:
             raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Check the URL.") from None
@@ -104,10 +105,9 @@ class Repository:
 
     def _refusal(self, status: int) -> Exception:
         if status in (401, 403, 404):
-            private = "If it is private, run `hf auth login` or set HF_TOKEN."
             return ModelNotFound(
-                f"{self.id} is not a folder here, and the hub has no such model or will not show it (HTTP {status}).",
-                f"{suggest_id(self.id) or 'Check the spelling.'} {private}",
+                f"There is no folder {self.id}, and the hub shows no such model (HTTP {status}).",
+                f"{suggest_id(self.id) or 'Check the spelling.'} If it is private, {_LOG_IN}.",
             )
         return HubFailure(f"The hub answered HTTP {status} for {self.id}.", "Try again in a few minutes.")
 

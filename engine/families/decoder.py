@@ -31,7 +31,7 @@ def decoder(
     mlp_bias: bool = False,
     slides: Callable[[int], bool] | None = None,
 ) -> ModelSpec:
-    """`slides` says which layers have a window when the config does not list them; None means that none can."""
+    """`slides` says which layers have a window if the config does not list them. With None, none can."""
     if config.text("hidden_act", "silu") not in ("silu", "swish"):
         raise Unsupported(
             f"{config.file} asks for the activation {config.text('hidden_act')!r}.", "snugllm runs only silu."

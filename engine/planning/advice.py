@@ -42,12 +42,12 @@ def _cause(problem: Problem, plan: Plan) -> str:
     device, limit, budget = problem.device, problem.spec.max_model_len, format_size(problem.budget_bytes)
     free = f"{format_size(device.free_bytes)} free in {device.limited_by}"
     if plan.max_model_len > limit:
-        return f"--max-model-len is {plan.max_model_len:,}, but {problem.name} can attend to only {limit:,} tokens."
+        return f"--max-model-len is {plan.max_model_len:,}, but the model's own limit is {limit:,} tokens."
     if problem.budget_bytes > device.free_bytes:
         return f"The budget of {budget} is more than the {free}."
     needs = (
-        f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} tokens "
-        f"({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
+        f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} "
+        f"tokens ({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
     )
     room = f"the budget of {budget}" if problem.set_budget_bytes else f"the {budget} to spare of the {free}"
     return f"{needs}, which is {format_size(plan.total_bytes - problem.budget_bytes)} more than {room}."

@@ -35,7 +35,7 @@ class _Limit:
     reserve_bytes: int
 
 
-def find_device(threads: int | None = None) -> Device:
+def find_device(threads: int | None = None, *, needs_torch: bool = False) -> Device:
     cores = _usable_cores()
     ram = psutil.virtual_memory()
     reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
@@ -45,7 +45,7 @@ def find_device(threads: int | None = None) -> Device:
         _Limit("the cgroup limit", total, free, min(GIB, total // 10))
         for total, free in cgroups.memory_limits()
     ]
-    limits = [*shared, *_resource_limits(threads or cores)]
+    limits = [*shared, *_resource_limits(threads or cores, needs_torch)]
     tightest = min(limits, key=lambda limit: limit.free_bytes)
     return Device(
         kind="cpu",
@@ -58,17 +58,17 @@ def find_device(threads: int | None = None) -> Device:
     )
 
 
-def _resource_limits(threads: int) -> Iterator[_Limit]:
+def _resource_limits(threads: int, needs_torch: bool) -> Iterator[_Limit]:
     """These count address space, of which a good deal is reserved but never resident."""
     if sys.platform != "linux":
         return
     import resource
 
     used = psutil.Process().memory_info()
-    # A thread has an 8 MiB stack, and may get a 64 MiB heap of its own. Besides ours, torch and
-    # numpy each start one a core, and the server a few.
-    count = threads + 2 * (os.cpu_count() or 1) + 6
-    libraries = 0 if "torch" in sys.modules else (3 * GIB if torch_build().for_gpu else 512 * MIB)
+    # A thread has an 8 MiB stack, and may get a 64 MiB heap of its own. Besides the kernels' threads,
+    # numpy starts one a core, as torch does, and the engine and the server have a few.
+    count = threads + (1 + needs_torch) * (os.cpu_count() or 1) + 4
+    libraries = 192 * MIB + (torch_build().mapped_bytes if needs_torch and "torch" not in sys.modules else 0)
     for name, kind, taken, unused in (
         ("ulimit -v", resource.RLIMIT_AS, used.vms, libraries + count * 72 * MIB),
         ("ulimit -d", resource.RLIMIT_DATA, used.data, libraries // 4 + count * 24 * MIB),

@@ -42,7 +42,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Plan:
-    """Public: the properties, `model`, `dtype`, `kv_cache_dtype`, `runtime_bytes` and `kv_bytes_per_token`."""
+    """The attributes that docs/python.md lists are public; the others are internal."""
 
     model: str
     device: str

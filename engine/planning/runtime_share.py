@@ -9,14 +9,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...kernels.layouts import LAYOUTS
 from ..families.spec import ModelSpec
 from ..home import cache_folder, recall, remember
 from ..units import GIB, MIB
 from .plan import Capacity
 from .torch_build import torch_build
 
-# Python with torch, LLVM and the server imported. A GPU build of torch is larger even when it is idle.
-_LIBRARIES_BYTES = {False: 330 * MIB, True: 640 * MIB}
+# Python with numpy, LLVM and the server imported.
+_LIBRARIES_BYTES = 130 * MIB
 _TOKENIZER_BYTES_PER_ENTRY = 900
 # Starts differ, mostly by whether kernels have to be compiled.
 DRIFT_BYTES = 64 * MIB
@@ -42,7 +43,8 @@ def allowance_bytes(capacity: Capacity) -> int:
 
 
 def _note(spec: ModelSpec, backend: str, purpose: str) -> Path:
-    identity = (sys.prefix, sys.version, torch_build(), spec.architecture, spec.vocabulary, backend, purpose)
+    torch = LAYOUTS[backend].needs_torch and torch_build()
+    identity = (sys.prefix, sys.version, torch, spec.architecture, spec.vocabulary, backend, purpose)
     return cache_folder() / "runtime" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
 
 
@@ -50,7 +52,9 @@ def expected_share(spec: ModelSpec, backend: str, purpose: str) -> RuntimeShare:
     measured = recall(_note(spec, backend, purpose)).get("resting_bytes")
     if isinstance(measured, int) and MIB < measured < 8 * GIB:
         return RuntimeShare(measured, measured=True)
-    estimate = _LIBRARIES_BYTES[torch_build().for_gpu] + spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+    estimate = _LIBRARIES_BYTES + spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+    if LAYOUTS[backend].needs_torch:
+        estimate += torch_build().resident_bytes
     return RuntimeShare(estimate, measured=False)
 
 

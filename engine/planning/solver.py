@@ -96,7 +96,7 @@ class Problem:
 def pose(model: Model, settings: Settings, purpose: Purpose) -> Problem:
     """The problem on this machine, now."""
     share = expected_share(model.spec, backend_name(settings), purpose)
-    device = find_device(settings.threads)
+    device = find_device(settings.threads, needs_torch=LAYOUTS[backend_name(settings)].needs_torch)
     return Problem(model.checkpoint.name, model.spec, model.stored_dtype, settings, device, purpose, share)
 
 

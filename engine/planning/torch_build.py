@@ -7,12 +7,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import Error
+from ..units import MIB
 
 
 @dataclass(frozen=True)
 class TorchBuild:
     version: str
     for_gpu: bool
+
+    @property
+    def resident_bytes(self) -> int:
+        """What importing it costs. A GPU build is larger even when no GPU is used."""
+        return (490 if self.for_gpu else 210) * MIB
+
+    @property
+    def mapped_bytes(self) -> int:
+        return (3200 if self.for_gpu else 600) * MIB
 
 
 @cache

@@ -1,12 +1,10 @@
 """The one decoder: a spec's layers as calls to a back end, over the plan's buffers."""
 
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from torch import Tensor
-
-from ...kernels.interface import Backend, Batch, Draws, Heads, Matrix, Norm, Picks
+from ...kernels.interface import Array, Backend, Batch, Draws, Heads, Matrix, Norm, Picks
 from ..families.spec import ModelSpec
 from ..families.weights import weights
 
@@ -23,8 +21,9 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, buffers: dict[str, Tensor], backend: Backend[Any]) -> None:
+    def __init__(self, spec: ModelSpec, buffers: dict[str, Array], backend: Backend[Any]) -> None:
         self._buffers, self._backend = buffers, backend
+        self._linear = partial(backend.linear, scratch=buffers["scratch"])
         matrices, norms = {}, {}
         for weight in weights(spec):
             name = weight.name
@@ -73,24 +72,24 @@ class Decoder:
         )
 
         @cache
-        def rows(name: str, width: int) -> Tensor:
-            return buffers[name][: tokens * width].view(tokens, width)
+        def rows(name: str, width: int) -> Array:
+            return buffers[name][: tokens * width].reshape(tokens, width)
 
         backend.embed(buffers["ids"][:tokens], self._embedding, out=residual)
         update = None
         for layer in self._layers[:depth]:
             qkv, mixed = rows("wide", layer.mixer_in.rows), rows("narrow", layer.mixer_out.columns)
             backend.add_norm(residual, update, layer.mixer_norm, out=hidden)
-            backend.linear(hidden, layer.mixer_in, out=qkv)
+            self._linear(hidden, layer.mixer_in, out=qkv)
             backend.rotate_and_cache(qkv, layer.heads, batch)
             backend.attend(qkv, layer.heads, batch, out=mixed)
-            backend.linear(mixed, layer.mixer_out, out=hidden)
+            self._linear(mixed, layer.mixer_out, out=hidden)
 
             both, gated = rows("wide", layer.mlp_in.rows), rows("narrow", layer.mlp_out.columns)
             backend.add_norm(residual, hidden, layer.mlp_norm, out=hidden)
-            backend.linear(hidden, layer.mlp_in, out=both)
+            self._linear(hidden, layer.mlp_in, out=both)
             backend.gate(both, out=gated)
-            backend.linear(gated, layer.mlp_out, out=hidden)
+            self._linear(gated, layer.mlp_out, out=hidden)
             update = hidden
         backend.add_norm(residual, update, self._norm, out=hidden)
 
@@ -106,5 +105,5 @@ class Decoder:
             draws = Draws(*(buffers[field.name][turn] for field in fields(Draws)))
             picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)
-            backend.linear(hidden, self._head, out=logits)
+            self._linear(hidden, self._head, out=logits)
             backend.sample(logits, draws, scratch=scratch, out=picks)

@@ -1,45 +1,27 @@
 """The plan's buffers, as views of a few arenas."""
 
-import contextlib
-import mmap
-import sys
+from typing import Any
 
-import torch
-from torch import Tensor
-
+from ...kernels.interface import Array, Backend
 from ...kernels.layouts import round_up
 from ..errors import DoesNotFit
-from ..planning.plan import ARENA_ALIGNMENT, ARENAS, Arena, Plan
+from ..planning.plan import ARENA_ALIGNMENT, ARENAS, Plan
 from ..units import format_size
 
 
-def allocate(plan: Plan) -> dict[str, Tensor]:
-    """Zeroed, and resident only once written. An arena goes back to the system with its last view."""
-    tensors = {}
+def allocate(plan: Plan, backend: Backend[Any]) -> dict[str, Array]:
+    arrays = {}
     for arena in ARENAS:
         buffers = [buffer for buffer in plan.buffers if buffer.arena == arena]
-        memory = _map(arena, round_up(sum(buffer.span_bytes for buffer in buffers), ARENA_ALIGNMENT))
+        size_bytes = round_up(sum(buffer.span_bytes for buffer in buffers), ARENA_ALIGNMENT)
+        try:
+            rest = backend.allocate(size_bytes, sparse=arena == "cache")
+        except MemoryError as error:
+            raise DoesNotFit(
+                f"The system refused {format_size(size_bytes)} for the {arena} ({error}).",
+                "Free some memory, or set a lower --memory-limit.",
+            ) from None
         for buffer in buffers:
-            tensors[buffer.name] = (
-                memory[: buffer.size_bytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
-            )
-            memory = memory[buffer.span_bytes :]
-    return tensors
-
-
-def _map(arena: Arena, size_bytes: int) -> Tensor:
-    try:
-        if sys.platform == "win32":
-            memory = mmap.mmap(-1, size_bytes)
-        else:
-            memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise DoesNotFit(
-            f"The system refused {format_size(size_bytes)} for the {arena} ({error.strerror}).",
-            "Free some memory, or set a lower --memory-limit.",
-        ) from None
-    if sys.platform == "linux":
-        # Huge pages make weights quicker to load and to stream, but would make an unused cache resident.
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_NOHUGEPAGE if arena == "cache" else mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+            arrays[buffer.name] = backend.view(rest[: buffer.size_bytes], buffer.dtype, buffer.shape)
+            rest = rest[buffer.span_bytes :]
+    return arrays

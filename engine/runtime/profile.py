@@ -4,7 +4,6 @@ One layer of the largest step and the sampler run on the plan's real, still empt
 compiles the kernels while almost nothing is resident.
 """
 
-import gc
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +49,6 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
         transient = max(0, peak - resident_bytes()) if peak > earlier_peak else 0
     finally:
         runner.close()
-    gc.collect(1)
     return Profile(resident_bytes(), transient)
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from ...kernels.interface import Resources
 from ...kernels.registry import open_backend
 from ..checkpoint.headers import StoredTensor
@@ -19,7 +17,7 @@ from ..home import cache_folder
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .decoder import Decoder
-from .loader import fill_rotary_tables, load_weights
+from .loader import Loader
 from .memory import allocate
 from .sampler import Sampler
 
@@ -36,32 +34,29 @@ class Pick:
 class Runner:
     def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
         self._spec, self._on_progress = spec, on_progress
-        self.buffers = allocate(plan)
         resources = Resources(
             threads=plan.threads,
-            scratch=self.buffers["scratch"],
             cache_folder=cache_folder() / "kernels",
             on_compile=lambda kernel: on_progress(Progress("Compiling kernels for this CPU", detail=kernel)),
         )
         self._backend = open_backend(plan.backend, resources)
+        try:
+            self.buffers = allocate(plan, self._backend)
+        except BaseException:
+            self._backend.close()
+            raise
         self._decoder = Decoder(spec, self.buffers, self._backend)
-        self._threads = plan.threads
         self._recordings: OrderedDict[tuple[object, ...], object] = OrderedDict()
-        # Every torch call gives up the GIL and must win it back. These views never do.
         self._host: dict[str, Any] = {
-            buffer.name: self.buffers[buffer.name].view(-1).numpy().data
+            buffer.name: self._backend.host_view(self.buffers[buffer.name])
             for buffer in plan.buffers
             if buffer.arena == "workspace"
         }
 
     def load(self, folder: Folder, stored: dict[str, StoredTensor]) -> None:
-        usual_threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads)
-        try:
-            fill_rotary_tables(self._spec, self.buffers)
-            load_weights(self._spec, folder, stored, self.buffers, self._backend, self._on_progress)
-        finally:
-            torch.set_num_threads(usual_threads)
+        loader = Loader(self._spec, self.buffers, self._backend)
+        loader.fill_rotary_tables()
+        loader.load_weights(folder, stored, self._on_progress)
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
         """One sampler, and one pick, for each chunk that reaches its sequence's end."""

@@ -47,7 +47,7 @@ async def read_body(request: Request, schema: type[Body], limit_bytes: int) -> B
             content += piece
             if len(content) > limit_bytes:
                 raise BodyTooLarge(
-                    f"The request is larger than {limit_bytes:,} bytes, far beyond the model's maximum context length.",
+                    f"The request is over {limit_bytes:,} bytes, far past the maximum context length.",
                     "Shorten the prompt.",
                 )
     except ClientDisconnect:

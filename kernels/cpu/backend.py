@@ -1,20 +1,30 @@
-"""Each operation as a launch or two of a compiled kernel."""
+"""Each operation as a launch or two of a compiled kernel.
+
+Its arrays are numpy's: importing torch would take longer than all the rest of a start-up.
+"""
 
 import struct
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
+from ..host_memory import map_arena
 from ..interface import Backend, Batch, Draws, Heads, Matrix, Norm, Picks, Resources
+from ..layouts import DTYPE_BYTES
 from . import attention, isa, matmul, rowwise, sampling
 from .compiler import Compiler, Variant
 from .team import HEADER_WORDS, Team
 
-Argument = Tensor | int | float | None
+Array = NDArray[Any]
+Argument = Array | int | float | None
 
+# numpy has no bfloat16. It only ever slices these arrays, so any type of that size will do.
+_TYPES = {name: np.dtype("uint16" if name == "bfloat16" else name) for name in DTYPE_BYTES}
+_TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 _NO_WINDOW = 1 << 30
 # Enough shares of a matmul that a slow thread is made up for; few enough that each is one long stream.
 _SHARES_PER_THREAD = 8
@@ -24,11 +34,7 @@ _SHARES_PER_THREAD = 8
 class Program:
     words: "array[int]" = field(default_factory=lambda: array("q"))
     # The words hold bare addresses, so the program keeps what they point into alive.
-    tensors: dict[int, Tensor] = field(default_factory=dict)
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    arrays: dict[int, Array] = field(default_factory=dict)
 
 
 class CpuBackend(Backend[Program]):
@@ -36,14 +42,25 @@ class CpuBackend(Backend[Program]):
         self._isa = isa.chosen()
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads = resources.threads
-        self._scratch = {
-            name: resources.scratch.view(getattr(torch, name)) for name in ("bfloat16", "float32")
-        }
         self._team = Team(self._compiler, resources.threads)
         self._program = Program()
 
-    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        matmul.pack(matrix.data, first_row, rows, self._isa.panel)
+    def allocate(self, size_bytes: int, *, sparse: bool) -> Array:
+        return np.frombuffer(map_arena(size_bytes, sparse=sparse), np.uint8)
+
+    def view(self, raw: Array, dtype: str, shape: tuple[int, ...]) -> Array:
+        return raw.view(_TYPES[dtype]).reshape(shape)
+
+    def host_view(self, array: Array) -> "memoryview[Any]":
+        return array.reshape(-1).data
+
+    def copy(self, source: Array, *, out: Array) -> None:
+        self.replay(self.record(lambda: self._launch(rowwise.copy, 1, source, out, out.size)))
+
+    def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
+        panels = (first_row + len(rows) - 1) // self._isa.panel - first_row // self._isa.panel + 1
+        sizes = (first_row, len(rows), matrix.columns, matrix.data.shape[1])
+        self.replay(self.record(lambda: self._launch(matmul.pack, panels, rows, matrix.data, *sizes)))
 
     def record(self, operations: Callable[[], None]) -> Program:
         self._program = program = Program()
@@ -57,7 +74,6 @@ class CpuBackend(Backend[Program]):
 
     def close(self) -> None:
         self._team.close()
-        self._scratch.clear()
 
     def _launch(
         self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: int
@@ -73,21 +89,21 @@ class CpuBackend(Backend[Program]):
             return "int", argument
         if isinstance(argument, float):
             return "float", struct.unpack("i", struct.pack("f", argument))[0]
-        if not argument.is_contiguous():
-            raise ValueError("The CPU kernels take contiguous tensors.")
-        self._program.tensors[id(argument)] = argument
-        return _dtype_name(argument), argument.data_ptr()
+        if not argument.flags.c_contiguous:
+            raise ValueError("The CPU kernels take contiguous arrays.")
+        self._program.arrays[id(argument)] = argument
+        return _TYPE_NAMES[argument.dtype], argument.ctypes.data
 
-    def embed(self, ids: Tensor, table: Matrix, *, out: Tensor) -> None:
+    def embed(self, ids: Array, table: Matrix, *, out: Array) -> None:
         self._launch(matmul.embed, out.shape[0], ids, table.data, out, table.columns, table.data.shape[1])
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, *, out: Tensor) -> None:
+    def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
         rows, width = out.shape
         self._launch(rowwise.add_norm, rows, residual, update, norm.weight, out, width, norm.epsilon)
 
-    def linear(self, x: Tensor, weight: Matrix, *, out: Tensor) -> None:
+    def linear(self, x: Array, weight: Matrix, *, scratch: Array, out: Array) -> None:
         rows, depth = x.shape[0], weight.data.shape[1]
-        grouped = self._scratch[matmul.input_dtype(self._isa, _dtype_name(weight.data))]
+        grouped = scratch.view(_TYPES[matmul.input_dtype(self._isa, _TYPE_NAMES[weight.data.dtype])])
         self._launch(matmul.regroup, -(-rows // self._isa.tile_rows), x, grouped, rows, weight.columns, depth)
         panels = -(-weight.rows // self._isa.panel)
         # Several tiles of rows reuse a panel from the cache, so there the finest shares balance best.
@@ -95,13 +111,13 @@ class CpuBackend(Backend[Program]):
         operands = (grouped, weight.data, weight.bias, out)
         self._launch(matmul.multiply, items, *operands, rows, weight.rows, depth, items)
 
-    def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
         norms: list[Argument] = []
         for norm in (heads.query_norm, heads.key_norm):
             norms += (norm.weight, norm.epsilon) if norm else (None, 0.0)
         self._launch_paged(attention.rotate_and_cache, qkv.shape[0], qkv, heads, batch, heads.rotary, *norms)
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, out: Tensor) -> None:
+    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, out: Array) -> None:
         tokens, window = qkv.shape[0], min(heads.window or _NO_WINDOW, _NO_WINDOW)
         rest = (batch.starts, out, tokens, heads.scale, window)
         self._launch_paged(attention.attend, tokens * heads.kv, qkv, heads, batch, *rest)
@@ -110,22 +126,22 @@ class CpuBackend(Backend[Program]):
         self,
         kernel: Callable[..., None],
         items: int,
-        qkv: Tensor,
+        qkv: Array,
         heads: Heads,
         batch: Batch,
         *rest: Argument,
     ) -> None:
-        tensors = (qkv, heads.keys, heads.values, batch.positions, batch.owners, batch.page_table)
+        arrays = (qkv, heads.keys, heads.values, batch.positions, batch.owners, batch.page_table)
         sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv)
-        self._launch(kernel, items, *tensors, *sizes, *rest, size=heads.size, group=heads.queries // heads.kv)
+        self._launch(kernel, items, *arrays, *sizes, *rest, size=heads.size, group=heads.queries // heads.kv)
 
-    def gate(self, x: Tensor, *, out: Tensor) -> None:
+    def gate(self, x: Array, *, out: Array) -> None:
         self._launch(rowwise.gate, out.shape[0], x, out, out.shape[1])
 
-    def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
+    def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
 
-    def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
+    def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
         rows, width = logits.shape
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
         edits = (draws.edit_count, draws.edit_ids, draws.edit_penalties, draws.edit_offsets)

@@ -8,13 +8,11 @@ number of input rows, so a row's result does not depend on the others.
 
 from typing import Any
 
-import torch
 from llvmlite import ir
-from torch import Tensor
 
 from ..layouts import DTYPE_BYTES
 from .isa import Isa
-from .tracer import Tracer
+from .tracer import Span, Tracer
 from .values import Pointer, Value
 
 # Inputs are regrouped as [tile, block, row, BLOCK_COLUMNS], so a tile's rows lie at fixed offsets.
@@ -30,28 +28,30 @@ def input_dtype(isa: Isa, weight_dtype: str) -> str:
     return "bfloat16" if isa.bfloat_dot and weight_dtype == "bfloat16" else "float32"
 
 
-def pack(data: Tensor, first_row: int, rows: Tensor, panel: int) -> None:
-    """Copy `rows` into the panels of `data`, with no temporary."""
-    if data.dtype != torch.bfloat16:
-        _pack_steps(data.view(-1, data.shape[1], panel), first_row, rows)
-    elif rows.dtype == data.dtype and rows.shape[1] % 2 == 0:
-        words = data.view(torch.int32)
-        _pack_steps(words.view(-1, words.shape[1], panel), first_row, rows.view(torch.int32))
-    else:
-        pairs = data.view(-1, data.shape[1] // 2, panel, 2)
-        for half in range(2):
-            _pack_steps(pairs[..., half], first_row, rows[:, half::2])
+def pack(
+    k: Tracer,
+    item: Value,
+    rows: Pointer,
+    out: Pointer,
+    first: Value,
+    count: Value,
+    width: Value,
+    depth: Value,
+) -> None:
+    """Convert and transpose those of `rows` that belong to one panel. They are a weight's from `first` on."""
+    panel, step = k.isa.panel, columns_per_step(out.dtype)
+    top = (first // panel + item) * panel
+    converted = k.array(BLOCK_COLUMNS, out.dtype)
+    unit = "int32" if step == 2 else out.dtype
 
+    def block(span: Span) -> None:
+        with k.loop(top.at_least(first), (top + panel).at_most(first + count)) as row:
+            converted.store(span.load(rows + (row - first) * width))
+            target = (out + top * depth + span.start * panel + (row - top) * step).viewed_as(unit)
+            for index in range(BLOCK_COLUMNS // step):
+                (target + index * panel).copy_item(converted.viewed_as(unit) + index)
 
-def _pack_steps(panels: Tensor, first_row: int, rows: Tensor) -> None:
-    panel, steps = panels.shape[2], rows.shape[1]
-    while len(rows):
-        index, offset = divmod(first_row, panel)
-        count = 1 if offset else max(1, len(rows) // panel)
-        height = min(len(rows), panel - offset)
-        source = rows[: count * height].unflatten(0, (count, height)).transpose(1, 2)
-        panels[index : index + count, :steps, offset : offset + height].copy_(source)
-        first_row, rows = first_row + count * height, rows[count * height :]
+    k.across(width, block, BLOCK_COLUMNS)
 
 
 def embed(

@@ -40,6 +40,10 @@ def gate(k: Tracer, row: Value, x: Pointer, out: Pointer, width: Value) -> None:
     k.across(width, activate)
 
 
+def copy(k: Tracer, _: Value, x: Pointer, out: Pointer, count: Value) -> None:
+    k.across(count, lambda span: span.store(out, span.load(x)))
+
+
 def select(k: Tracer, row: Value, x: Pointer, rows: Pointer, out: Pointer, width: Value) -> None:
     source = x + rows[row] * width
     k.across(width, lambda span: span.store(out + row * width, span.load(source)))

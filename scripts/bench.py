@@ -1,0 +1,219 @@
+"""snugllm beside transformers: the same weights, threads and token counts, sides alternated, medians.
+
+    .venv/bin/python scripts/bench.py speed [--model ID] [--rounds N]
+    .venv/bin/python scripts/bench.py memory [--model ID] [--max-model-len N]
+
+Every measurement runs in a process of its own, so that neither side's threads or memory touch the other.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+LLM = [sys.executable, "-P", "-m", "snugllm"]
+QUESTION = "Name a river."
+PREFILL_TOKENS, DECODE_TOKENS, SHORT_PROMPT_TOKENS = 512, 64, 16
+MIB = 1 << 20
+
+# From a prompt and a number of tokens to generate, to the time at which each of them was ready.
+Generate = Callable[[list[int], int], list[float]]
+
+
+def random_prompt(tokens: int) -> list[int]:
+    """Never the same twice, so that nothing is served from the prefix cache."""
+    return [random.randrange(100, 10_000) for _ in range(tokens)]
+
+
+def our_generator(options: argparse.Namespace) -> Generate:
+    from snugllm import Engine, Sampling, Settings
+
+    engine = Engine(Settings(options.model, dtype=options.dtype, threads=options.threads))
+
+    def generate(prompt: list[int], tokens: int) -> list[float]:
+        sampling = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
+        return [time.perf_counter() for _ in engine.complete(prompt, sampling)]
+
+    return generate
+
+
+def their_generator(options: argparse.Namespace) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(options.threads)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+
+    class Clock(list[float]):
+        def put(self, _: object) -> None:
+            self.append(time.perf_counter())
+
+        def end(self) -> None:
+            pass
+
+    def generate(prompt: list[int], tokens: int) -> list[float]:
+        clock, ids = Clock(), torch.tensor([prompt])
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=clock, **lengths)
+        return clock[1:]  # the first call is for the prompt
+
+    return generate
+
+
+def rates(options: argparse.Namespace) -> None:
+    generate = (our_generator if options.side == "snugllm" else their_generator)(options)
+    generate(random_prompt(PREFILL_TOKENS), 4)
+    start = time.perf_counter()
+    prefill = PREFILL_TOKENS / (generate(random_prompt(PREFILL_TOKENS), 1)[0] - start)
+    times = generate(random_prompt(SHORT_PROMPT_TOKENS), DECODE_TOKENS + 1)
+    print(json.dumps([DECODE_TOKENS / (times[-1] - times[0]), prefill]))
+
+
+def their_first_token(options: argparse.Namespace) -> None:
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": QUESTION}]
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    their_generator(options)(
+        tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"], 1
+    )
+    print("token", flush=True)
+
+
+def speed(options: argparse.Namespace) -> None:
+    shared = ["--dtype", options.dtype, "--threads", str(options.threads)]
+    child = [sys.executable, __file__, "--model", options.model, *shared]
+    launches = {
+        "snugllm": [
+            *LLM,
+            "chat",
+            options.model,
+            *shared,
+            "-p",
+            QUESTION,
+            "--temperature",
+            "0",
+            "--max-tokens",
+            "1",
+        ],
+        "transformers": [*child, "their-first-token"],
+    }
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+    def measure(side: str) -> list[float]:
+        start = time.perf_counter()
+        with subprocess.Popen(launches[side], stdout=subprocess.PIPE, **quiet) as process:
+            process.stdout.read(1)
+            launch = time.perf_counter() - start
+            process.stdout.read()
+        if process.returncode:
+            sys.exit(f"This failed: {' '.join(launches[side])}")
+        return [*json.loads(subprocess.check_output([*child, "rates", "--side", side], **quiet)), launch]
+
+    for side in launches:  # downloads, compiles and warms the file cache
+        measure(side)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # transformers is not charged for asking the hub
+    results: dict[str, list[list[float]]] = {side: [] for side in launches}
+    for index in range(options.rounds):
+        for side in sorted(launches, reverse=index % 2 == 1):
+            results[side].append(measure(side))
+
+    print(
+        f"{options.model}, {options.dtype}, {options.threads} threads: median (range) of {options.rounds}\n"
+    )
+    print("| | snugllm | transformers | Ratio |\n|---|---|---|---|")
+    labels = ("Decode, tokens/s", f"Prefill of {PREFILL_TOKENS}, tokens/s", "Launch to first token, s")
+    for column, label in enumerate(labels):
+        ours, theirs = ([run[column] for run in results[side]] for side in launches)
+        cells = [
+            f"{statistics.median(runs):.3g} ({min(runs):.3g}–{max(runs):.3g})" for runs in (ours, theirs)
+        ]
+        print(
+            f"| {label} | {' | '.join(cells)} | {statistics.median(ours) / statistics.median(theirs):.2f} |"
+        )
+
+
+def worst_case(url: str, plan: dict[str, int]) -> None:
+    """Full steps and a full cache, then every sequence sampling at once with everything switched on."""
+
+    def complete(prompt_tokens: int) -> None:
+        body = {"prompt": random_prompt(prompt_tokens), "max_tokens": 24, "ignore_eos": True, "logprobs": 20}
+        body |= {
+            "temperature": 1,
+            "top_k": 100,
+            "top_p": 0.9,
+            "repetition_penalty": 1.1,
+            "presence_penalty": 0.1,
+        }
+        urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode(), timeout=7200).read()
+
+    # Finished prompts stay cached, so more tokens than the cache holds will touch every page.
+    each = min(512, plan["max_model_len"] - 24)
+    lengths = [
+        plan["max_model_len"] - 24,
+        *[each] * ((plan["kv_cache_tokens"] - plan["max_model_len"]) // each + 1),
+    ]
+    with ThreadPoolExecutor(plan["max_num_seqs"]) as clients:
+        list(clients.map(complete, lengths))
+        list(clients.map(complete, [8] * plan["max_num_seqs"]))
+
+
+def memory(options: argparse.Namespace) -> None:
+    flags = [options.model, "--dtype", options.dtype, "--backend", options.backend]
+    flags += ["--max-model-len", options.max_model_len] if options.max_model_len else []
+    print(f"{' '.join(flags)}\n\n| Start | Planned, MiB | Peak resident, MiB | Unused |\n|---|---|---|---|")
+    within = True
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["SNUGLLM_HOME"] = home
+        for label in ("First: compiles, runtime estimated", "Second: cached, runtime remembered"):
+            plan = json.loads(subprocess.check_output([*LLM, "doctor", *flags, "--json"]))["plan"]
+            with subprocess.Popen(
+                [*LLM, "serve", *flags, "--port", "0"], stderr=subprocess.PIPE, text=True
+            ) as server:
+                try:
+                    worst_case(
+                        next(line.split()[-1] for line in server.stderr if line.startswith("Ready")), plan
+                    )
+                    status = Path(f"/proc/{server.pid}/status").read_text()
+                finally:
+                    server.terminate()
+            peak, total = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024, plan["total_bytes"]
+            within &= peak <= total
+            unused = f"{(total - peak) / MIB:.0f} MiB, {1 - peak / total:.1%}"
+            print(f"| {label} | {total / MIB:.0f} | {peak / MIB:.0f} | {unused} |", flush=True)
+    sys.exit(None if within else "The peak passed the plan.")
+
+
+def main() -> None:
+    tasks = {"speed": speed, "memory": memory, "rates": rates, "their-first-token": their_first_token}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("task", nargs="?", default="speed", choices=tasks, metavar="speed|memory")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--threads", type=int, help="speed: by default, one a usable core")
+    parser.add_argument("--rounds", type=int, default=5, help="speed")
+    parser.add_argument("--backend", default="auto", help="memory")
+    parser.add_argument("--max-model-len", help="memory")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.threads:
+        from snugllm.engine.planning.device import find_device
+
+        options.threads = find_device().cores
+    tasks[options.task](options)
+
+
+if __name__ == "__main__":
+    main()
