@@ -111,6 +111,9 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     # The hub's client would log the failures that we go on to explain.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Neither pool would have any work, and each thread takes address space.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("asyncio").setLevel(logging.ERROR)
     try:
         app(_repeat_flag(sys.argv[1:], "--served-model-name"))

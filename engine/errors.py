@@ -62,6 +62,15 @@ class NotReady(Error):
     code = "not_ready"
 
 
+def check_unicode(text: str, parameter: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = f"{parameter} has half of a surrogate pair at character {error.start}."
+        raise BadRequest(found, "Send valid Unicode.", parameter) from None
+    return text
+
+
 def brief(value: object) -> str:
     """A foreign value, short enough to quote in a message."""
     text = repr(value)

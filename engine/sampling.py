@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..kernels.layouts import MAX_TOP_LOGPROBS
-from .errors import BadRequest, brief
+from .errors import BadRequest, brief, check_unicode
 
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_STRINGS = 64
@@ -75,7 +75,7 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     ):
         fix = f"Give up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARACTERS} characters each."
         raise BadRequest(f"stop is {brief(stop)}.", fix, "stop")
-    return tuple(filter(None, strings))
+    return tuple(check_unicode(string, "stop") for string in strings if string)
 
 
 def _biases(biases: object) -> dict[int, float]:

@@ -146,4 +146,4 @@ def _draw(logits: Tensor, draws: Draws, row: int) -> Tensor:
     mass = ranked.cumsum(0)
     nucleus = ranked[int((mass < draws.top_p[row] * mass[-1]).sum())]
     mass = weights.where((weights >= nucleus) & (weights >= draws.min_p[row]), 0).cumsum(0)
-    return (mass <= draws.uniform[row] * mass[-1]).sum()
+    return (mass <= draws.uniform[row] * mass[-1]).sum() % len(mass)  # NaN logits leave no mass at all

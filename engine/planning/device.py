@@ -66,12 +66,13 @@ def _resource_limits(threads: int, needs_torch: bool) -> Iterator[_Limit]:
 
     used = psutil.Process().memory_info()
     # A thread has an 8 MiB stack, and may get a 64 MiB heap of its own. Besides the kernels' threads,
-    # numpy starts one a core, as torch does, and the engine and the server have a few.
-    count = threads + (1 + needs_torch) * (os.cpu_count() or 1) + 4
-    libraries = 192 * MIB + (torch_build().mapped_bytes if needs_torch and "torch" not in sys.modules else 0)
+    # the engine and the server have a few, and torch has a set of its own.
+    count = threads * (1 + needs_torch) + 6
+    libraries = 256 * MIB + (torch_build().mapped_bytes if needs_torch and "torch" not in sys.modules else 0)
     for name, kind, taken, unused in (
-        ("ulimit -v", resource.RLIMIT_AS, used.vms, libraries + count * 72 * MIB),
-        ("ulimit -d", resource.RLIMIT_DATA, used.data, libraries // 4 + count * 24 * MIB),
+        # The floors make the doctor, which has imported less by now, agree with the other commands.
+        ("ulimit -v", resource.RLIMIT_AS, max(used.vms, 320 * MIB), libraries + count * 72 * MIB),
+        ("ulimit -d", resource.RLIMIT_DATA, max(used.data, 96 * MIB), libraries // 4 + count * 8 * MIB),
     ):
         limit = resource.getrlimit(kind)[0]
         if limit != resource.RLIM_INFINITY:

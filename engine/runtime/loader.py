@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...kernels.interface import Array, Backend, Matrix
 from ..checkpoint.headers import FLOAT_TYPES, StoredTensor
 from ..checkpoint.source import Folder, unreadable
@@ -61,6 +59,8 @@ class Loader:
 
     def fill_rotary_tables(self) -> None:
         """With angles in float32, as the models were trained."""
+        import numpy as np  # not before the plan: under a tight ulimit, importing it aborts the process
+
         for index, rotary in enumerate(self._spec.rotaries):
             table, frequencies = self._buffers[f"rotary.{index}"], np.array(rotary.frequencies, np.float32)
             for first in range(0, len(table), _ROTARY_ROWS):

@@ -42,7 +42,7 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     runner = Runner(spec, plan, on_progress)
     try:
         earlier_peak = peak_resident_bytes()
-        chunks = _largest_step(plan)
+        chunks = largest_step(plan)
         sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
         runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=1)
         peak = peak_resident_bytes()
@@ -52,7 +52,7 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     return Profile(resident_bytes(), transient)
 
 
-def _largest_step(plan: Plan) -> list[Chunk]:
+def largest_step(plan: Plan) -> list[Chunk]:
     """As many sequences and tokens as a step can hold. They all write to page 0: only sizes matter."""
     each, extra = divmod(plan.max_num_batched_tokens, plan.max_num_seqs)
     chunks = []

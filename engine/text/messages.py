@@ -3,20 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import BadRequest, brief
+from ..errors import BadRequest, brief, check_unicode
 
 Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-
-
-def check_unicode(text: str, parameter: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        found = f"{parameter} has half of a surrogate pair at character {error.start}."
-        raise BadRequest(found, "Send valid Unicode.", parameter) from None
-    return text
 
 
 def plain_messages(messages: object) -> list[dict[str, str]]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ..checkpoint.source import Folder, read_config
-from ..errors import BadRequest, ContextExceeded, brief
-from .messages import Messages, alternating, check_unicode, plain_messages
+from ..errors import BadRequest, ContextExceeded, brief, check_unicode
+from .messages import Messages, alternating, plain_messages
 from .template import ChatTemplate, named_tokens, template_source
-from .tokenizer import Tokenizer, defuse, defuser
+from .tokenizer import Tokenizer
 
 
 class Prompts:
@@ -19,11 +19,8 @@ class Prompts:
         self._source = template_source(folder, config)
         # Markers such as <think> are not flagged as special, but a template that writes one gives it
         # power. Only the assistant may use those.
-        markers = {
-            text for text in tokenizer.added_texts if text[:1] in "<[" and text in (self._source or "")
-        }
-        self._in_replies = defuser(tokenizer.special_texts)
-        self._in_others = defuser(tokenizer.special_texts | markers)
+        self._defuse_reply = tokenizer.defuser(lambda _: False)
+        self._defuse = tokenizer.defuser(lambda text: text[:1] in "<[" and text in (self._source or ""))
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -39,8 +36,8 @@ class Prompts:
         """Only the template can write a control token."""
         template, plain = self.template, plain_messages(messages)
         for message in plain:
-            pattern = self._in_replies if message["role"] == "assistant" else self._in_others
-            message["content"] = defuse(message["content"], pattern)
+            defuse = self._defuse_reply if message["role"] == "assistant" else self._defuse
+            message["content"] = defuse(message["content"])
         try:
             text = template.render(plain)
         except BadRequest:

@@ -3,12 +3,12 @@
 import json
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from ..checkpoint.checkpoint import vocabulary_files
 from ..checkpoint.config import refuse_lfs_pointer
@@ -16,8 +16,10 @@ from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint
 
 # Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
-# the normaliser then deletes them; so the text is encoded just as if no such token existed.
-_BREAK = "\ufdd0\ufdee\ufde3\ufdd7"
+# are deleted afterwards. Most tokens are looked for before the normaliser, which deletes the first
+# break, so that their text is encoded just as if they did not exist. The rest are looked for after it,
+# and the pre-tokenizer deletes the second.
+_BREAKS = {False: "\ufdd0\ufdee\ufde3\ufdd7", True: "\ufdd1\ufdee\ufde3\ufdd7"}
 _PIECE_CHARACTERS = 1 << 14
 _MOST_FILE_BYTES = 256 << 20
 
@@ -28,16 +30,13 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         added = inner.get_added_tokens_decoder()
-        self.added_texts = frozenset(token.content for token in added.values())
-        self.special_texts = frozenset(token.content for token in added.values() if token.special)
+        self._added = added
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
-        self._added_ids = frozenset(added)
-        for token in added.values():
-            if token.special and token.normalized:  # or it would be looked for after the break is gone
-                token.normalized = False
-                inner.add_special_tokens([token])
-        mend = normalizers.Replace(_BREAK, "")
-        inner.normalizer = normalizers.Sequence([mend, inner.normalizer]) if inner.normalizer else mend
+        early, late = normalizers.Replace(_BREAKS[False], ""), pre_tokenizers.Split(_BREAKS[True], "removed")
+        inner.normalizer = normalizers.Sequence([early, inner.normalizer]) if inner.normalizer else early
+        inner.pre_tokenizer = (
+            pre_tokenizers.Sequence([late, inner.pre_tokenizer]) if inner.pre_tokenizer else late
+        )
 
         decoders = _decoder_kinds(inner)
         self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
@@ -57,6 +56,21 @@ class Tokenizer:
                 0
             ].ids
         return ids
+
+    def defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
+        """A function after which special tokens in a text, and markers, encode as ordinary text."""
+        controls = [token for token in self._added.values() if token.special or is_marker(token.content)]
+        patterns = {
+            mark: _first_characters(token.content for token in controls if token.normalized == normalised)
+            for normalised, mark in _BREAKS.items()
+        }
+
+        def defuse(text: str) -> str:
+            for mark, pattern in patterns.items():
+                text = pattern.sub(rf"\g<0>{mark}", text)
+            return text
+
+        return defuse
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Counts piece by piece and stops early, so a huge text costs neither time nor memory."""
@@ -82,7 +96,7 @@ class Tokenizer:
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._inner.id_to_token(token) or ""
-        if token in self._added_ids or not piece:
+        if token in self._added or not piece:
             return piece.encode()
         if self._byte_level:
             alphabet = _byte_alphabet()
@@ -94,18 +108,14 @@ class Tokenizer:
         return twice[len(once) :].encode()
 
 
-def defuser(control_texts: Iterable[str]) -> "re.Pattern[str]":
-    """Matches just after the first character of each control token, overlapping ones too."""
+def _first_characters(control_texts: Iterable[str]) -> "re.Pattern[str]":
+    """Matches the first character of each control token, overlapping ones too."""
     rests: dict[str, list[str]] = {}
     for text in control_texts:
         if len(text) > 1:
             rests.setdefault(text[0], []).append(re.escape(text[1:]))
     options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
     return re.compile("|".join(options) or r"(?!)")
-
-
-def defuse(text: str, pattern: "re.Pattern[str]") -> str:
-    return pattern.sub(rf"\g<0>{_BREAK}", text)
 
 
 @cache

@@ -1,0 +1,130 @@
+import json
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from snugllm import Settings, plan
+from snugllm.cli.terminal import printable
+from support import LLAMA_8B, REAL_MODEL, edit_json, llm
+
+GREEDY = ("--temperature", "0", "--max-tokens", "12")
+
+
+def imported(done):
+    return set(re.findall(r"\| +(\w+)$", done, re.MULTILINE))
+
+
+def test_help_planning_and_the_cpu_engine_import_no_torch(tiny):
+    timed = {"PYTHONPROFILEIMPORTTIME": "1"}
+    for arguments in (["--help"], ["doctor", tiny], ["chat", tiny, "-p", "Hi", *GREEDY]):
+        modules = imported(llm(*arguments, environment=timed).stderr)
+        assert "typer" in modules and not modules & {"torch", "transformers", "fastapi"}
+    script = f"import snugllm, sys; snugllm.plan(snugllm.Settings({str(tiny)!r})); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert not {"torch", "numpy", "llvmlite"}.intersection(modules)
+
+
+def test_the_doctors_json_keeps_the_contract(tiny):
+    report = json.loads(llm("doctor", tiny, "--json").stdout)
+    expected = {
+        "device": "kind name total_bytes free_bytes",
+        "model": "name architecture parameters max_model_len",
+        "plan": "weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes "
+        "kv_bytes_per_token kv_cache_tokens sequence_bytes",
+        "recommended": "gpu_memory_utilization max_model_len max_num_seqs longest_model_len command",
+    }
+    assert all(set(keys.split()) <= set(report[section]) for section, keys in expected.items())
+    assert (report["schema"], report["fits"], report["findings"]) == (1, True, [])
+    assert report["plan"]["total_bytes"] == plan(Settings(tiny)).total_bytes
+    bare = json.loads(llm("doctor", "--json").stdout)
+    assert [bare[key] for key in ("model", "fits", "plan", "recommended")] == [None] * 4
+
+
+def test_a_config_alone_can_be_planned_but_not_run(tmp_path):
+    edit_json(tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 1000})
+    assert llm("doctor", tmp_path).returncode == 0
+    done = llm("chat", tmp_path, "-p", "Hi")
+    assert done.returncode == 2 and "no safetensors weights" in done.stderr
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["chat", "-p", "Hi"], ["serve", "--port", "0"]])
+def test_a_context_that_cannot_fit_exits_1_with_a_command_that_does(real_engine, command):
+    done = llm(
+        *command,
+        REAL_MODEL,
+        "--memory-limit",
+        "800MiB",
+        "--max-model-len",
+        "8K",
+        "--kv-cache-dtype",
+        "float32",
+    )
+    assert done.returncode == 1 and "Loading" not in done.stderr
+    advised = re.search(r"llm \w+ (.*--max-model-len \d+.*)", done.stdout + done.stderr)[1]
+    assert json.loads(llm("doctor", *advised.split(), "--json").stdout)["fits"]
+
+
+def test_bad_input_with_json_is_still_json(tmp_path):
+    done = llm("doctor", tmp_path / "nothing", "--json")
+    assert done.returncode == 2 and json.loads(done.stdout)["findings"][0]["code"] == "model_not_found"
+
+
+def test_a_port_in_use_is_found_first(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = llm("serve", tiny, "--port", taken.getsockname()[1])
+    assert done.returncode == 2 and re.fullmatch(
+        r"Error: Port \d+ is already in use.*\n.*--port.*\n", done.stderr
+    )
+
+
+def test_only_the_reply_goes_to_stdout_and_the_model_and_runtime_are_remembered(real_engine, tmp_path):
+    home, ask = {"SNUGLLM_HOME": str(tmp_path)}, ("-p", "What is the capital of France?", *GREEDY)
+    first = llm("chat", REAL_MODEL, *ask, environment=home)
+    assert (first.returncode, first.stdout) == (0, "The capital of France is Paris.\n")
+    assert re.search(r"Plan: .*Compiling.*Loading weights.*Measured: .* planned", first.stderr, re.DOTALL)
+    second = llm("chat", *ask, environment=home)
+    assert second.stdout == first.stdout and "Compiling" not in second.stderr
+    measured, planned = re.search(r"runtime (\d+) MiB of (\d+)", first.stderr).groups()
+    replanned = re.search(r"\+ runtime (\d+)", second.stderr)[1]
+    assert replanned != planned and int(replanned) - int(measured) == pytest.approx(64 + 96 + 8, abs=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_piped_text_comes_before_the_prompt_however_it_was_saved(tiny, encoding):
+    piped = llm("chat", tiny, "-p", "Summarise", *GREEDY, stdin="café\r\nnotes\r\n".encode(encoding))
+    assert piped.stdout == llm("chat", tiny, "-p", "café\nnotes\n\nSummarise", *GREEDY).stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("stdin", "words"),
+    [(b"", "nothing to answer"), (b"\x89PNG\0\0", "binary"), (b"word " * 999, "maximum context length")],
+    ids=["empty", "binary", "long"],
+)
+def test_unusable_input_is_refused_before_loading(tiny, stdin, words):
+    done = llm("chat", tiny, stdin=stdin)
+    assert (done.returncode, done.stdout) == (2, "") and words in done.stderr and "Loading" not in done.stderr
+
+
+def test_a_base_model_is_refused_for_chat_before_loading(copy):
+    (copy / "chat_template.jinja").unlink()
+    done = llm("chat", copy, "-p", "Hi")
+    assert done.returncode == 2 and "no chat template" in done.stderr and "Loading" not in done.stderr
+
+
+def test_a_full_context_drops_old_turns_aloud_and_a_huge_message_loses_nothing(tiny):
+    lines = [b"red"] * 12 + [b"word " * 999, b"/nonsense", b"/help", b"/CLEAR", b"blue", b"/exit", b"green"]
+    done = llm("chat", tiny, "--plain", "--max-model-len", "256", *GREEDY, stdin=b"\r\n".join(lines))
+    assert done.returncode == 0
+    assert re.search(
+        "no longer sees.*maximum context.*no command /nonsense.*/exit.*new conv", done.stderr, re.DOTALL
+    )
+    assert done.stdout.endswith(llm("chat", tiny, "-p", "blue", *GREEDY).stdout)
+
+
+def test_foreign_text_is_never_markup_or_an_escape_sequence(tmp_path):
+    assert printable("a\x1b[2J\x9b\x07\r\n\tb") == "a␛[2J\ufffd␇\n\tb"
+    done = llm("doctor", tmp_path / "[bold]\x1b[31m[/]", environment={"FORCE_COLOR": "1"})
+    assert "[bold]␛[31m[/]" in done.stderr

@@ -1,0 +1,144 @@
+"""The real hub client against a small hub on loopback."""
+
+import hashlib
+import json
+import re
+import shutil
+import socket
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from snugllm import Error
+from snugllm.engine.checkpoint.hub import Repository
+from support import llm, write_model
+
+COMMIT = "a" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, byte_range = self.server, self.headers.get("Range")
+        hub.requests.append((self.command, self.path, byte_range))
+        if not re.match(r"(/api/models)?/acme/(tiny-chat|gated)/", self.path):
+            return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        if self.path.startswith("/api/"):
+            siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            return self.answer(
+                200, json.dumps({"id": "acme/tiny-chat", "sha": COMMIT, "siblings": siblings}).encode()
+            )
+        if "/gated/" in self.path:
+            return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        content = (hub.folder / self.path.rpartition("/")[2]).read_bytes()
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if byte_range and hub.honours_ranges:
+            part = content[: int(byte_range.rpartition("-")[2]) + 1]
+            return self.answer(
+                206, part, headers | {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}
+            )
+        return self.answer(200, content, headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder = write_model(tmp_path / "repository", shard_size="200KB")
+        for decoy in ("consolidated.safetensors", "pytorch_model.bin", "README.md"):
+            (server.folder / decoy).write_text("not needed")
+        server.requests, server.honours_ranges, server.cache = [], True, tmp_path / "cache"
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_the_doctor_plans_from_remote_headers_and_stores_nothing(hub, honours_ranges):
+    hub.honours_ranges = honours_ranges
+    remote, local = (
+        json.loads(llm("doctor", name, "--json").stdout) for name in ("acme/tiny-chat", hub.folder)
+    )
+    assert remote["fits"] and remote["plan"] == local["plan"]
+    assert all(byte_range for _, path, byte_range in hub.requests if "/resolve/" in path)
+    assert not hub.cache.exists()
+
+
+def test_only_needed_files_are_downloaded_and_a_cached_model_asks_the_hub_nothing(hub):
+    ask = ("-p", "Hello", "--temperature", "0", "--max-tokens", "5")
+    first = llm("chat", "https://huggingface.co/acme/tiny-chat/tree/main", *ask)
+    assert first.returncode == 0
+    assert first.stderr.index("Plan:") < first.stderr.index("Downloading model-00001")
+    downloaded = {path.name for path in hub.cache.glob("*/snapshots/*/*")}
+    unneeded = {path.name for path in hub.folder.iterdir()} - downloaded
+    assert unneeded == {"consolidated.safetensors", "pytorch_model.bin", "README.md"}
+
+    hub.requests.clear()
+    assert llm("chat", "Acme/Tiny-Chat", *ask).stdout == first.stdout
+    assert hub.requests == []
+
+    next(hub.cache.glob("*/snapshots/*/model-00002*")).unlink()  # as if the download had been interrupted
+    assert llm("chat", "acme/tiny-chat", *ask).stdout == first.stdout
+    assert "Did you mean acme/tiny-chat?" in llm("chat", "acme/tiny-caht", *ask).stderr
+
+
+def test_nothing_is_downloaded_unless_it_fits(hub):
+    assert llm("chat", "acme/tiny-chat", "-p", "Hi", "--memory-limit", "10MiB").returncode == 1
+    assert not hub.cache.exists()
+
+
+def test_a_full_disk_is_found_before_the_download(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+    repository, free = Repository("acme/tiny-chat", "main"), shutil.disk_usage(hub.folder).free
+    assert repository.check_room({"model.safetensors": 1000}) == 1000
+    with pytest.raises(Error, match="disk that holds .* needs .* HF_HOME"):
+        repository.check_room({"model.safetensors": 2 * free})
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("acme/gated", "is gated.*\n.*hf auth login"),
+        (
+            "HuggingFaceTB/SmolLM2-135M-Instrct",
+            "no such model.*\nDid you mean HuggingFaceTB/SmolLM2-135M-Instruct",
+        ),
+        ("qwen3-8b", "Did you mean Qwen/Qwen3-8B"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(hub, model, words):
+    done = llm("chat", model, "-p", "Hi")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert re.search(words, done.stderr)
+
+
+def test_an_unreachable_or_forbidden_hub_is_explained(hub):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = llm(
+            "doctor",
+            "acme/tiny-chat",
+            environment={"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"},
+        )
+    assert done.returncode == 2 and "Cannot reach" in done.stderr
+    assert (
+        "HF_HUB_OFFLINE is set" in llm("doctor", "acme/tiny-chat", environment={"HF_HUB_OFFLINE": "1"}).stderr
+    )

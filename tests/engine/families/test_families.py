@@ -1,0 +1,124 @@
+"""Each family and rotary spelling against transformers, on checkpoints that it wrote."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from snugllm import Error, Settings, plan
+from snugllm.engine.families.model import open_model
+from snugllm.engine.families.weights import parameter_count
+from support import LLAMA_8B, edit_json, our_logits, random_tokens, their_logits, write_model
+
+TOKENS = random_tokens(150)
+MODELS = {
+    "llama": ("llama", {}),
+    "llama tied, biased, sharded": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "shard_size": "90KB"},
+    ),
+    "llama with one head each": ("llama", {"num_key_value_heads": 6, "head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 20}),
+    "mistral windowed": ("mistral", {"sliding_window": 23}),
+    "qwen2 with its window off": ("qwen2", {"sliding_window": 8, "use_sliding_window": False}),
+    "qwen2 windowed above": (
+        "qwen2",
+        {"sliding_window": 23, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3 biased": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+}
+YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ROTARY = {
+    "nothing": {},
+    "old theta": {"rope_theta": 500, "rope_scaling": None},
+    "inner theta wins": {"rope_theta": 7, "rope_parameters": {"rope_type": "default", "rope_theta": 500}},
+    "linear as type": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "scaling beats parameters": {
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "rope_parameters": {"rope_type": "linear", "factor": 9.0},
+    },
+    "llama3, old": {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "llama3, new": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500, **LLAMA3}},
+    "yarn": {"rope_scaling": {"type": "yarn", **YARN}},
+    "yarn, no original": {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+    "yarn, no factor": {"rope_scaling": {"type": "yarn", **YARN, "factor": None}},
+    "yarn, outer original": {
+        "original_max_position_embeddings": 32,
+        "rope_scaling": {"type": "yarn", **YARN},
+    },
+    "yarn, mscale": {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **YARN}},
+    "yarn, tuned": {
+        "rope_scaling": {
+            "type": "yarn",
+            "attention_factor": 1.3,
+            "beta_fast": 4,
+            "beta_slow": 2,
+            "truncate": False,
+            **YARN,
+        }
+    },
+}
+
+
+def check(folder, **options):
+    ours = our_logits(folder, TOKENS, 140, **options)
+    assert_close(ours, their_logits(folder, TOKENS)[139:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", MODELS)
+def test_family_matches_transformers(tmp_path, name, backend):
+    family, changes = MODELS[name]
+    check(write_model(tmp_path, family, **changes), backend=backend, max_num_batched_tokens=64)
+
+
+@pytest.mark.parametrize("name", ROTARY)
+def test_rotary_spelling_matches_transformers(copy, name):
+    edit_json(copy / "config.json", remove=["rope_parameters"], **ROTARY[name])
+    check(copy)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_a_16_bit_checkpoint_widens_exactly_and_runs_as_stored_by_default(tmp_path, stored, backend):
+    write_model(tmp_path, dtype=stored)
+    check(tmp_path, dtype="float32", backend=backend)
+    assert f"torch.{plan(Settings(tmp_path)).dtype}" == str(stored)
+    exact = their_logits(tmp_path, TOKENS)
+    ours, theirs = our_logits(tmp_path, TOKENS, 1, backend=backend), their_logits(tmp_path, TOKENS, stored)
+    assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+
+
+def test_llama_8b_from_its_config_alone(tmp_path):
+    edit_json(tmp_path / "config.json", **LLAMA_8B)
+    assert parameter_count(open_model(str(tmp_path)).spec) == 8_030_261_248
+
+
+def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 131_072}
+    edit_json(tmp_path / "config.json", **LLAMA_8B | {"model_type": "mistral", "rope_scaling": yarn})
+    spec = open_model(str(tmp_path)).spec
+    assert ({layer.mixer.window for layer in spec.layers}, spec.max_model_len) == ({4096}, 524_288)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rotary scaling"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"hidden_size": "72"}, "config.json, hidden_size is '72'"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
+        ({"num_key_value_heads": 4}, "divisor of the 6"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
+        ({"intermediate_size": 100}, r"gate_proj.weight has the shape \[101, 72\]"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(copy, changes, words):
+    edit_json(copy / "config.json", **changes)
+    with pytest.raises(Error, match=words):
+        open_model(str(copy))

@@ -1,0 +1,112 @@
+import shlex
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugllm import Error, Settings
+from snugllm.engine.checkpoint.config import Config
+from snugllm.engine.families.model import describe
+from snugllm.engine.planning.advice import fitting_plan, recommend
+from snugllm.engine.planning.device import Device
+from snugllm.engine.planning.runtime_share import RuntimeShare
+from snugllm.engine.planning.solver import Problem, solve
+from support import GIB, LLAMA_8B, MIB
+
+
+def problem(free_bytes=60 * GIB, purpose="serve", layers=32, **options):
+    spec = describe("m", Config("config.json", LLAMA_8B | {"num_hidden_layers": layers}))
+    device = Device("cpu", "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
+    return Problem(
+        "m", spec, "bfloat16", Settings("m", **options), device, purpose, RuntimeShare(200 * MIB, False)
+    )
+
+
+def test_llama_8b_has_the_known_sizes():
+    plan = fitting_plan(problem(max_model_len="64K"))
+    assert 0 <= plan.weights_bytes - 2 * 8_030_261_248 < 4096
+    assert (plan.kv_bytes_per_token, plan.sequence_bytes) == (128 * 1024, 8 * GIB)
+
+
+def test_unset_values_follow_the_contract():
+    chat, serve = fitting_plan(problem(purpose="chat")), fitting_plan(problem())
+    assert (chat.max_model_len, chat.kv_cache_tokens, chat.max_num_batched_tokens) == (32_768, 32_768, 256)
+    assert serve.kv_cache_tokens == 4 * 32_768
+    longest = fitting_plan(problem(max_model_len="auto"))
+    assert longest.max_model_len == 131_072
+    assert 0 <= longest.weights_bytes - (longest.kv_cache_bytes - longest.sequence_bytes) < 2 * MIB
+
+
+def test_what_a_set_budget_leaves_goes_to_the_cache():
+    plan = fitting_plan(problem(gpu_memory_utilization=0.5, max_model_len=1000))
+    assert 0 <= 32 * GIB - plan.total_bytes < 3 * MIB
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            {"max_model_len": "128K", "memory_limit": "20GiB"},
+            r"more than the budget of 20.00 GiB.*--max-model-len 3\d{4}",
+        ),
+        ({"max_model_len": 200_000}, "own limit is 131,072.*--max-model-len 131072"),
+        ({"gpu_memory_utilization": 0.99}, "more than the 60.00 GiB free.*--gpu-memory-utilization 0.4"),
+        ({"free_bytes": 8 * GIB}, "Choose a smaller model"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_settings_that_fit(options, words):
+    with pytest.raises(Error, match=words):
+        fitting_plan(problem(**options))
+
+
+OPTIONS = st.builds(
+    lambda sizes, budget: sizes | budget,
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "max_model_len": st.integers(2, 140_000) | st.just("auto"),
+            "max_num_seqs": st.integers(1, 64),
+            "max_num_batched_tokens": st.integers(64, 4096),
+            "dtype": st.just("float32"),
+            "backend": st.just("reference"),
+            "purpose": st.just("chat"),
+        },
+    ),
+    st.just({})
+    | st.fixed_dictionaries({"gpu_memory_utilization": st.floats(0.01, 0.2)})
+    | st.fixed_dictionaries({"memory_limit": st.integers(2 * GIB, 9 * GIB)}),
+)
+FREE = st.integers(3 * 1024, 8 * 1024).map(lambda mib: mib * MIB)
+
+
+@settings(max_examples=150)
+@given(FREE, OPTIONS)
+def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options):
+    posed = problem(free_bytes, layers=2, **options)
+    plan = solve(posed)
+    assert (
+        plan.weights_bytes + plan.kv_cache_bytes + plan.activation_bytes + plan.runtime_bytes
+        == plan.total_bytes
+    )
+    assert plan.kv_cache_tokens >= plan.max_model_len and plan.max_num_batched_tokens >= plan.max_num_seqs
+    for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+        assert options.get(name, "auto") in ("auto", getattr(plan, name))
+    advice = recommend(posed)
+    if posed.fits(plan):
+        assert plan.total_bytes <= free_bytes and advice.plan.max_model_len == plan.max_model_len
+    if advice:
+        words = shlex.split(advice.command)[3:]
+        typed = {
+            flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)
+        }
+        if "gpu_memory_utilization" in typed:
+            typed["gpu_memory_utilization"] = float(typed["gpu_memory_utilization"])
+        assert fitting_plan(replace(posed, settings=Settings("m", **typed))) == advice.plan
+
+
+@given(st.integers(4700, 5600), st.integers(1, 200))
+def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib):
+    less, more = (problem(mib * MIB, layers=2) for mib in (free_mib, free_mib + more_mib))
+    assert solve(more).max_model_len >= solve(less).max_model_len
+    assert more.fits(solve(more)) >= less.fits(solve(less))

@@ -1,0 +1,107 @@
+"""The plan is what gets allocated, and the process stays inside it."""
+
+import ctypes
+import mmap
+import re
+import subprocess
+import sys
+import tracemalloc
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from snugllm import Engine, Error, Sampling, Settings
+from snugllm.engine import service as service_module
+from snugllm.engine.families.model import open_model
+from snugllm.engine.planning.buffers import largest_work
+from snugllm.engine.runtime.profile import Profile, largest_step, peak_resident_bytes, resident_bytes
+from snugllm.engine.runtime.runner import Runner
+from snugllm.engine.runtime.sampler import Sampler
+from snugllm.engine.service import Service
+from snugllm.kernels.layouts import LAYOUTS
+from support import GIB, MIB, REAL_MODEL, loaded_runner
+
+BENCH = Path(__file__).parents[3] / "scripts" / "bench.py"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_buffers_are_exactly_the_plans(tiny, backend, monkeypatch):
+    mapped, real = [], mmap.mmap
+    monkeypatch.setattr(
+        mmap, "mmap", lambda file, size, **options: mapped.append(size) or real(file, size, **options)
+    )
+    with loaded_runner(tiny, backend=backend) as (runner, plan):
+        assert mapped == [plan.weights_bytes, plan.kv_cache_bytes, plan.activation_bytes]
+        found = {name: (tuple(array.shape), array.nbytes) for name, array in runner.buffers.items()}
+        assert found == {buffer.name: (buffer.shape, buffer.size_bytes) for buffer in plan.buffers}
+        spans = sorted((torch.as_tensor(array).data_ptr(), array.nbytes) for array in runner.buffers.values())
+        assert all(start + size <= after for (start, size), (after, _) in pairwise(spans))
+
+
+def growth_during_the_largest_step(backend):
+    """At their peaks: resident memory, which sees native allocations, and what Python and numpy allocate."""
+    with loaded_runner(REAL_MODEL, backend=backend, max_model_len=512) as (runner, plan):
+        chunks, spec = largest_step(plan), open_model(REAL_MODEL).spec
+        samplers = [Sampler(Sampling(top_k=9, top_p=0.9, logprobs=20), [], spec.vocabulary) for _ in chunks]
+        runner.run(chunks, samplers)
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident_bytes()
+        tracemalloc.start()
+        runner.run(chunks, samplers)
+        traced = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        bound = LAYOUTS[backend].transient_bytes(largest_work(spec, plan.capacity))
+        return peak_resident_bytes() - before, traced, bound
+
+
+def test_a_step_allocates_nothing_large_outside_the_plan(real_engine):
+    resident, traced, bound = growth_during_the_largest_step("cpu")
+    assert bound == 0 and resident < MIB and traced < 64 * 1024  # one row of logits is 192 KiB
+
+
+def test_the_reference_allocates_within_its_declared_bound(real_engine):
+    resident, _, bound = growth_during_the_largest_step("reference")
+    assert MIB < resident <= bound
+
+
+def test_a_server_under_the_worst_load_stays_inside_its_plan(real_engine):
+    command = [sys.executable, BENCH, "memory", "--model", REAL_MODEL, "--max-model-len", "1024"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    cold, warm = [tuple(map(int, row)) for row in re.findall(r"\| (\d+) \| (\d+) \|", table)]
+    assert cold[1] <= cold[0] and warm[0] - 300 <= warm[1] <= warm[0]
+
+
+def test_closing_returns_the_memory_and_the_threads(real_engine):
+    before, threads = resident_bytes(), psutil.Process().num_threads()
+    with Engine(Settings(REAL_MODEL, threads=3)) as engine:
+        assert resident_bytes() > before + engine.plan.weights_bytes * 0.9
+    assert resident_bytes() < before + 100 * MIB
+    assert psutil.Process().num_threads() <= threads
+
+
+def started_with_a_runtime_of(size_bytes, monkeypatch, tmp_path, **options):
+    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
+    monkeypatch.setattr(service_module, "profile", lambda *_: Profile(size_bytes, 0))
+    service = Service(open_model(REAL_MODEL), Settings(REAL_MODEL, **options), "chat", owns_process=True)
+    announced = service.plan
+    service.open_text()
+    with closing(service):
+        service.start()
+    return announced, service.plan
+
+
+def test_a_larger_runtime_shrinks_only_what_was_left_unset(real_engine, monkeypatch, tmp_path):
+    announced, final = started_with_a_runtime_of(560 * MIB, monkeypatch, tmp_path, memory_limit="1GiB")
+    assert final.max_model_len < announced.max_model_len == 8192
+    assert final.runtime_bytes > 560 * MIB and final.total_bytes <= GIB
+
+
+def test_a_larger_runtime_is_refused_before_any_weight_is_read(real_engine, monkeypatch, tmp_path):
+    monkeypatch.setattr(Runner, "load", lambda *_: pytest.fail("weights were read"))
+    with pytest.raises(Error, match="more than the budget"):
+        started_with_a_runtime_of(560 * MIB, monkeypatch, tmp_path, memory_limit="1GiB", max_model_len=8192)

@@ -1,0 +1,75 @@
+"""The scheduler against a model of the cache that records which tokens each slot was computed from."""
+
+import random
+
+import pytest
+
+from snugllm.engine.planning.plan import Capacity
+from snugllm.engine.scheduling.scheduler import Scheduler
+from snugllm.engine.scheduling.sequence import Sequence
+
+
+def step(scheduler):
+    chunks = scheduler.next_batch()
+    scheduler.commit(chunks)
+    for chunk in chunks:
+        if chunk.samples:
+            chunk.sequence.tokens.append(7)
+    return chunks
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
+    chance = random.Random(seed)
+    capacity = Capacity(96, chance.randint(1, 6), chance.choice([6, 17, 64]), chance.randint(6, 14))
+    scheduler, slots, limits = Scheduler(capacity), {}, {}
+    pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
+    for _ in range(20_000):
+        if arrivals and chance.random() < 0.3:
+            sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)])
+            limits[sequence], arrivals = chance.randint(len(sequence.tokens) + 1, 96), arrivals - 1
+            scheduler.add(sequence)
+        if limits and chance.random() < 0.02:
+            del limits[cancelled := chance.choice(list(limits))]
+            scheduler.remove(cancelled)
+        chunks = scheduler.next_batch()
+        assert bool(chunks) == bool(limits) and len(chunks) <= capacity.sequences
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.step_tokens
+        for chunk in chunks:
+            for at in range(chunk.start, chunk.end):
+                slots[chunk.sequence.pages[at // 16], at % 16] = chunk.sequence.tokens[: at + 1]
+        scheduler.commit(chunks)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            assert all(
+                slots[sequence.pages[at // 16], at % 16] == sequence.tokens[: at + 1]
+                for at in range(chunk.end)
+            )
+            if chunk.samples:
+                sequence.tokens.append(chance.randrange(2))
+                if len(sequence.tokens) == limits[sequence]:
+                    del limits[sequence]
+                    scheduler.remove(sequence)
+        assert pool.free + pool.reusable + pool.held == pool.capacity
+        assert pool.held == len({page for sequence in scheduler.running for page in sequence.pages})
+        if not arrivals and not limits:
+            break
+    assert (arrivals, limits, pool.held) == (0, {}, 0)
+
+
+def test_a_long_prompt_does_not_hold_up_a_stream():
+    scheduler, stream = Scheduler(Capacity(1024, 4, 32, 128)), Sequence([1])
+    scheduler.add(stream)
+    step(scheduler)
+    scheduler.add(Sequence(range(1000)))
+    assert [[chunk.end - chunk.start for chunk in step(scheduler)] for _ in range(3)] == [[1, 31]] * 3
+
+
+def test_a_later_turn_computes_only_its_new_tokens_on_the_lowest_pages():
+    scheduler, first = Scheduler(Capacity(1024, 4, 256, 128)), Sequence(range(70))
+    scheduler.add(first)
+    step(scheduler)
+    scheduler.remove(first)
+    scheduler.add(second := Sequence(range(90)))
+    [chunk] = step(scheduler)
+    assert (chunk.start, second.cached_tokens, list(second.pages)) == (64, 64, [0, 1, 2, 3, 4, 5])

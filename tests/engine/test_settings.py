@@ -1,0 +1,63 @@
+import copy
+import pickle
+
+import pytest
+
+from snugllm import Error, Sampling, Settings
+from support import GIB
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        *(("memory_limit", typed, 6 * GIB) for typed in ("6GiB", "6g", "6 gib", "6144MiB", str(6 * GIB))),
+        ("memory_limit", "6GB", 6 * 10**9),
+        ("memory_limit", "1.5 GiB", 3 * GIB // 2),
+        *(("max_model_len", typed, 8192) for typed in ("8192", "8K", "8,192", " 8192 ")),
+        ("max_model_len", "8k", 8000),
+        ("max_model_len", "25.6k", 25_600),
+        *(("max_model_len", typed, "auto") for typed in ("auto", "AUTO", "-1", -1)),
+        ("dtype", "Half", "float16"),
+        ("device", "CPU", "cpu"),
+    ],
+)
+def test_spellings(name, typed, value):
+    settings = Settings("m", **{name: typed})
+    assert getattr(settings, name) == value
+    assert pickle.loads(pickle.dumps(settings)) == copy.deepcopy(settings) == settings
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"memory_limit": value} for value in ("lots", "6", "-1g", "nan", 1.5)),
+        *({"max_model_len": value} for value in ("8x", "0", 1.5, True, "1.5", "9" * 5000)),
+        *({"gpu_memory_utilization": value} for value in (0, 90, float("nan"), "0.9")),
+        {"gpu_memory_utilization": 0.5, "memory_limit": "1g"},
+        {"max_num_seqs": 9, "max_num_batched_tokens": 8},
+        {"dtype": "int3"},
+        {"threads": 0},
+        {"backend": "vulkan"},
+        {"device": "cuda:0"},
+    ],
+)
+def test_a_bad_setting_says_how_to_put_it_right(options):
+    with pytest.raises(Error) as caught:
+        Settings("m", **options)
+    assert caught.value.fix and str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": float("nan")},
+        {"top_p": 1.1},
+        {"max_tokens": 0},
+        {"seed": 1.5},
+        {"stop": [1]},
+        {"logit_bias": {"1": 1}},
+    ],
+)
+def test_a_bad_sampling_value_is_named(options):
+    with pytest.raises(Error, match=next(iter(options))):
+        Sampling(**options)

@@ -1,0 +1,267 @@
+"""Each CPU kernel against the reference, on every instruction set that this machine can run."""
+
+import re
+from contextlib import closing
+from dataclasses import fields, replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from snugllm.engine.home import cache_folder
+from snugllm.kernels.cpu import compiler, isa
+from snugllm.kernels.interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources
+from snugllm.kernels.layouts import LAYOUTS
+from snugllm.kernels.registry import open_backend
+
+NATIVE = isa.available()
+# Arm's tile shapes, run with this machine's instructions.
+ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, bfloat_dot=False)]
+DTYPES = ["bfloat16", "float16", "float32"]
+
+
+class Side:
+    """A back end that is handed torch tensors, whatever its own arrays are."""
+
+    def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None):
+        self.name = name
+        self.backend = open_backend(
+            name, Resources(threads, folder or cache_folder() / "kernels", on_compile)
+        )
+        self.close = self.backend.close
+
+    def own(self, value):
+        if self.name == "reference" or value is None or isinstance(value, int | float):
+            return value
+        if isinstance(value, torch.Tensor):
+            return (value.view(torch.uint16) if value.dtype == torch.bfloat16 else value).numpy()
+        return type(value)(*(self.own(getattr(value, field.name)) for field in fields(value)))
+
+    def run(self, operation, *arguments, **named):
+        arguments, named = [*map(self.own, arguments)], {key: self.own(value) for key, value in named.items()}
+        self.backend.replay(
+            self.backend.record(lambda: getattr(self.backend, operation)(*arguments, **named))
+        )
+
+    def matrix(self, weight, dtype, bias=None):
+        data = torch.zeros(LAYOUTS[self.name].matrix_shape(*weight.shape), dtype=getattr(torch, dtype))
+        matrix = Matrix(data, *weight.shape, bias)
+        for first in range(0, len(weight), 37):  # pieces that start and end inside panels
+            self.backend.store(self.own(matrix), first, self.own(weight[first : first + 37]))
+        return matrix
+
+    def linear(self, x, matrix):
+        guarded = torch.full((len(x) + 1, matrix.rows), torch.nan)
+        self.run(
+            "linear", x, matrix, scratch=torch.full((4 << 20,), 255, dtype=torch.uint8), out=guarded[:-1]
+        )
+        assert guarded[-1].isnan().all()
+        return guarded[:-1]
+
+
+@pytest.fixture(params=ISAS, ids=lambda option: option.name)
+def cpu(request, monkeypatch):
+    monkeypatch.setattr(isa, "chosen", lambda: request.param)
+    torch.manual_seed(0)
+    with closing(Side("cpu")) as side:
+        yield side
+
+
+@pytest.fixture
+def reference():
+    return Side("reference", torch.get_num_threads())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_matches_torch_and_gives_a_row_the_same_bits_in_any_batch(cpu, dtype):
+    for outputs, inputs in [(1, 1), (70, 33), (129, 256)]:
+        weight, bias = torch.randn(outputs, inputs), torch.randn(outputs).to(getattr(torch, dtype))
+        x = torch.randn(27, inputs).bfloat16().float()  # exact in every input type
+        matrix = cpu.matrix(weight, dtype, bias)
+        whole = cpu.linear(x, matrix)
+        expected = x.double() @ weight.to(bias.dtype).double().T + bias
+        assert_close(whole, expected.float(), atol=5e-5, rtol=1e-5)
+        for rows in range(1, 14):
+            assert torch.equal(cpu.linear(x[-rows:], matrix), whole[-rows:])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_conversions_are_torchs_for_every_value(cpu, dtype):
+    narrow = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(getattr(torch, dtype))
+    wide = torch.empty(len(narrow))
+    cpu.backend.copy(cpu.own(narrow), out=cpu.own(wide))
+    assert_close(wide, narrow.float(), atol=0, rtol=0, equal_nan=True)
+    ties = (wide[:-1] + wide[1:]) / 2
+    for values in (wide[1:], ties, torch.randn(len(ties)) * 3e4):
+        cpu.backend.copy(cpu.own(values), out=cpu.own(narrow[1:]))
+        assert_close(narrow[1:], values.to(narrow.dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed_reads_the_packed_table(cpu, dtype):
+    table, ids, out = (
+        torch.randn(75, 45),
+        torch.tensor([74, 0, 33, 33], dtype=torch.int32),
+        torch.empty(4, 45),
+    )
+    cpu.run("embed", ids, cpu.matrix(table, dtype), out=out)
+    assert torch.equal(out, table.to(getattr(torch, dtype)).float()[ids])
+
+
+@pytest.mark.parametrize("width", [3, 64, 107])
+def test_small_operations_match_the_reference(cpu, reference, width):
+    residual, update, both = torch.randn(5, width), torch.randn(5, width), torch.randn(5, 2 * width) * 40
+    norm, results = Norm(torch.randn(width).bfloat16(), 1e-2), []
+    for side in (cpu, reference):
+        total, normed, gated, chosen = (
+            residual.clone(),
+            update.clone(),
+            torch.empty(5, width),
+            torch.empty(2, width),
+        )
+        side.run("add_norm", total, normed, norm, out=normed)
+        side.run("gate", both, out=gated)
+        side.run("select", residual, torch.tensor([4, 1], dtype=torch.int32), out=chosen)
+        results.append((total, normed, gated, chosen))
+    assert_close(*results)
+
+
+def attention(side, qkv, heads, table, spans):
+    """Runs the given (sequence, start, end) spans as one batch."""
+    positions = torch.cat([torch.arange(start, end) for _, start, end in spans]).int()
+    lengths = torch.tensor([end - start for _, start, end in spans])
+    owners = torch.arange(len(spans)).repeat_interleave(lengths).int()
+    starts = torch.cat((torch.zeros(1), lengths.cumsum(0))).int()
+    batch = Batch(positions, owners, starts, table[[sequence for sequence, _, _ in spans]])
+    rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
+    out = torch.empty(len(rows), heads.queries * heads.size)
+    side.run("rotate_and_cache", rows, heads, batch)
+    side.run("attend", rows, heads, batch, out=out)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "window", "dtype", "tolerance"),
+    [
+        (64, 3, None, "bfloat16", 2e-2),
+        (80, 7, 37, "float32", 2e-5),
+        (6, 1, 1, "float16", 4e-3),
+        (128, 4, 100, "float32", 2e-5),
+    ],
+)
+def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
+    cpu, reference, size, group, window, dtype, tolerance
+):
+    qkv, angles = torch.randn(3, 300, 2 * (group + 2) * size), torch.randn(300, size // 2)
+    table, norm = (
+        torch.randperm(57).view(3, 19).int(),
+        Norm(torch.rand(size) + 0.5, 1e-6) if group > 3 else None,
+    )
+
+    def fresh():
+        cache = torch.full((2, 2, 57, 16, size), torch.nan, dtype=getattr(torch, dtype))
+        return Heads(
+            2 * group,
+            2,
+            size,
+            size**-0.5,
+            window,
+            torch.cat((angles.cos(), angles.sin()), 1),
+            *cache,
+            norm,
+            norm,
+        )
+
+    steps = [[(0, 0, 70), (1, 0, 1), (2, 0, 17)], [(2, 17, 18), (0, 70, 299), (1, 1, 6)], [(0, 299, 300)]]
+    results = []
+    for side in (cpu, reference):
+        heads = fresh()
+        results.append(torch.cat([attention(side, qkv, heads, table, spans) for spans in steps]))
+    # A 16-bit cache may round a key either way when the two differ in float32's last bit.
+    assert_close(*results, atol=tolerance, rtol=0)
+    assert (results[0] - results[1]).abs().median() < 1e-6
+
+    heads = fresh()
+    alone = torch.cat([attention(cpu, qkv, heads, table, [(0, at, at + 1)]) for at in range(300)])
+    assert torch.equal(alone, attention(cpu, qkv, fresh(), table, [(1, 0, 9), (0, 0, 300)])[9:])
+
+
+def test_sampling_matches_the_reference(cpu, reference):
+    rows, width = 240, 1003
+    logits = (torch.randn(rows, width) * 3).bfloat16().float()  # coarse, so that there are ties
+
+    def among(*values):
+        return torch.tensor(values)[torch.randint(len(values), (rows,))]
+
+    draws = Draws(
+        temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
+        top_k=among(0, 0, 1, 40, 1002).int(),
+        top_p=among(1.0, 1.0, 0.9, 0.3, 0.0),
+        min_p=among(0.0, 0.0, 0.05, 1.0),
+        uniform=torch.cat((torch.zeros(8), torch.rand(rows - 8))),
+        top_count=among(0, 1, 20).int(),
+        edit_count=among(0, 1, 300).int(),
+        edit_ids=torch.stack([torch.randperm(width)[:300] for _ in range(rows)]).int(),
+        edit_penalties=torch.rand(rows, 300) + 0.5,
+        edit_offsets=torch.randn(rows, 300),
+    )
+    picks = [Picks(torch.zeros(rows, 21, dtype=torch.int32), torch.zeros(rows, 21)) for _ in range(2)]
+    for side, out in zip((cpu, reference), picks, strict=True):
+        side.run("sample", logits, draws, scratch=torch.empty_like(logits), out=out)
+    assert torch.equal(picks[0].ids, picks[1].ids)
+    assert_close(picks[0].logprobs, picks[1].logprobs)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (isa.neon("aarch64-unknown-linux-gnu"), r"fmla\s+v\d+\.4s"),
+        (
+            isa.Isa("avx2", "x86_64-unknown-linux-gnu", "x86-64", "+avx2,+fma,+f16c", 8, 16),
+            r"vfmadd\w+ps.*ymm",
+        ),
+    ],
+    ids=["neon", "avx2"],
+)
+def test_every_kernel_compiles_to_vectors_for_other_processors(target, instruction, tiny):
+    from support import our_logits
+
+    for dtype in DTYPES:
+        our_logits(tiny, [5, 6], 1, dtype=dtype)
+    variants = {variant.name + str(variant.kinds[1:2]): variant for _, variant in compiler._LOADED}
+    machine = compiler.target_machine(target)
+    for variant in variants.values():
+        if variant.function.__name__ == "multiply":  # only the bfloat16 dot instruction takes other inputs
+            variant = replace(variant, kinds=("float32", *variant.kinds[1:]))
+        assembly = machine.emit_assembly(compiler.optimised(variant, target, machine))
+        assert "zmm" not in assembly
+        assert not re.search(r"__(extend|trunc|gnu)|\bfmaf\b", assembly), "calls a compiler's helper library"
+        if variant.function.__name__ in ("multiply", "attend", "gate", "sample"):
+            assert re.search(instruction, assembly), variant
+
+
+def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
+    def start():
+        compiled, x, out = [], torch.randn(1, 8), torch.empty(1, 4)
+        kept.append(compiler._LOADED)
+        monkeypatch.setattr(compiler, "_LOADED", {})
+        with closing(Side("cpu", folder=tmp_path, on_compile=compiled.append)) as side:
+            side.run("gate", x, out=out)
+        assert_close(out, torch.nn.functional.silu(x[:, :4]) * x[:, 4:])
+        return compiled
+
+    kept = []
+    assert "gate" in start()
+    assert start() == []
+    path = next(tmp_path.glob("gate-*"))
+    path.write_bytes(path.read_bytes()[:-40])
+    assert start() == ["gate"]
+
+
+def test_more_threads_than_cores_lose_no_item():
+    x, rows = torch.arange(64.0).view(64, 1), torch.randperm(64).int()
+    with closing(Side("cpu", threads=9)) as side:
+        for _ in range(2000):
+            out = torch.zeros(64, 1)
+            side.run("select", x, rows, out=out)
+            assert torch.equal(out, x[rows])

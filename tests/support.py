@@ -1,0 +1,146 @@
+"""Tiny checkpoints written by transformers, and ways to run the product on them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from snugllm import Sampling, Settings, plan
+from snugllm.engine.families.model import open_model
+from snugllm.engine.runtime.runner import Runner
+from snugllm.engine.runtime.sampler import Sampler
+from snugllm.engine.scheduling.scheduler import Scheduler
+from snugllm.engine.scheduling.sequence import Sequence
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLM = str(Path(sys.executable).with_name("llm"))
+MIB, GIB = 1 << 20, 1 << 30
+VOCABULARY = 331
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "torch_dtype": "bfloat16",
+}
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(
+        ["the user and the assistant talk of red green blue and black things"], trainer
+    )
+    tokenizer.add_tokens(["<think>"])
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<|start|>", eos_token="<|end|>"
+    )
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+
+
+def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TINY | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Fresh norms are all 1 and biases all 0, which would hide a mistake in either.
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, *, remove=(), **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in remove} | changes))
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(2, VOCABULARY), k=count)
+
+
+def their_logits(model, tokens, dtype=torch.float32):
+    with torch.no_grad():
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        return loaded(torch.tensor([tokens])).logits[0].float()
+
+
+@contextmanager
+def loaded_runner(model, **options):
+    opened, planned = open_model(str(model)), plan(Settings(model, **options))
+    with closing(Runner(opened.spec, planned)) as runner:
+        runner.load(opened.checkpoint.source, opened.checkpoint.tensors)
+        yield runner, planned
+
+
+def our_logits(model, tokens, prompt_length, **options):
+    """The logits after the prompt and after each later token, which is fed as if it had been sampled."""
+    with loaded_runner(model, **options) as (runner, planned):
+        scheduler, sequence, rows = Scheduler(planned.capacity), Sequence(tokens[:prompt_length]), []
+        scheduler.add(sequence)
+        while sequence.pending:
+            chunks = scheduler.next_batch()
+            picks = runner.run(chunks, [Sampler(Sampling(), [], 1) for chunk in chunks if chunk.samples])
+            scheduler.commit(chunks)
+            if picks:
+                rows.append(torch.as_tensor(runner.buffers["logits"][0]).clone())
+                sequence.tokens.extend(tokens[sequence.computed : sequence.computed + 1])
+        return torch.stack(rows)
+
+
+def llm(*arguments, stdin=b"", environment=None, prefix=()):
+    command = [*prefix, LLM, *map(str, arguments)]
+    done = subprocess.run(
+        command, input=stdin, capture_output=True, env=os.environ | (environment or {}), timeout=300
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@contextmanager
+def serving(*arguments):
+    """`llm serve` on a free port of loopback: its process and its URL."""
+    with subprocess.Popen(
+        [LLM, "serve", *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield server, next(line.split()[-1] for line in server.stderr if line.startswith("Ready"))
+        finally:
+            server.terminate()
+            assert "Traceback" not in (log := server.stderr.read()), log
