@@ -60,7 +60,11 @@ def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
 
 
 def _check(name: str, value: Any, kind: type, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not least <= value <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int if kind is int else int | float)
+        or not least <= value <= most
+    ):
         noun = "a whole number" if kind is int else "a number"
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise BadRequest(f"{name} is {brief(value)}.", f"Give {noun} {bounds}.", name)

@@ -100,11 +100,11 @@ class ReferenceBackend(Backend[Operations]):
 
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    return qkv.view(len(qkv), -1, heads.size).split_with_sizes((heads.queries, heads.kv, heads.kv), dim=1)
+    return torch.split(qkv.view(len(qkv), -1, heads.size), [heads.queries, heads.kv, heads.kv], dim=1)
 
 
 def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) -> Tensor:
@@ -146,4 +146,5 @@ def _draw(logits: Tensor, draws: Draws, row: int) -> Tensor:
     mass = ranked.cumsum(0)
     nucleus = ranked[int((mass < draws.top_p[row] * mass[-1]).sum())]
     mass = weights.where((weights >= nucleus) & (weights >= draws.min_p[row]), 0).cumsum(0)
-    return (mass <= draws.uniform[row] * mass[-1]).sum() % len(mass)  # NaN logits leave no mass at all
+    # NaN logits leave no mass at all.
+    return torch.clamp((mass <= draws.uniform[row] * mass[-1]).sum(), max=len(mass) - 1)

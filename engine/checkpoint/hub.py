@@ -136,7 +136,8 @@ def _disk_full(state: str) -> DiskFull:
 def _progress_bar(stage: str, on_progress: OnProgress) -> Any:
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": False, "file": io.StringIO()})
+            options |= {"disable": False, "file": io.StringIO()}
+            super().__init__(**options)  # type: ignore[no-untyped-call]
 
         def display(self, *_: object, **__: object) -> None:
             on_progress(Progress(stage, int(self.n), self.total))

@@ -95,7 +95,7 @@ def _spelled_out(problem: Problem, plan: Plan) -> Recommendation:
 def _share_holding(needed_bytes: int, total_bytes: int, free_bytes: int) -> float:
     """Rounded up, to as few digits as stay within the free memory."""
     for digits in range(3, 16):
-        share = math.ceil(needed_bytes * 10**digits / total_bytes) / 10**digits
+        share: float = math.ceil(needed_bytes * 10**digits / total_bytes) / 10**digits
         if needed_bytes <= int(share * total_bytes) <= free_bytes:
             break
     return share

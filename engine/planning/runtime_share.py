@@ -17,7 +17,7 @@ from .plan import Capacity
 from .torch_build import torch_build
 
 # Python with numpy, LLVM and the server imported.
-_LIBRARIES_BYTES = 130 * MIB
+_LIBRARIES_BYTES = 150 * MIB
 _TOKENIZER_BYTES_PER_ENTRY = 900
 # Starts differ, mostly by whether kernels have to be compiled.
 DRIFT_BYTES = 64 * MIB

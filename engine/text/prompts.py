@@ -48,7 +48,7 @@ class Prompts:
         """A raw prompt is the caller's own template, so control tokens in it count."""
         if isinstance(prompt, str):
             return self._encode(check_unicode(prompt, "prompt"), context_tokens, "prompt")
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        if not isinstance(prompt, list | tuple | range):
             raise BadRequest(f"prompt is {brief(prompt)}.", "Give a text, or a list of token ids.", "prompt")
         return self._checked(list(prompt), context_tokens, "prompt")
 

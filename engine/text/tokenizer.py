@@ -129,7 +129,7 @@ def _byte_alphabet() -> dict[str, bytes]:
 
 def _decoder_kinds(inner: Any) -> set[str]:
     state = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
-    return {part.get("type") for part in (state, *state.get("decoders", ()))}
+    return {part.get("type", "") for part in (state, *state.get("decoders", ()))}
 
 
 def _load(folder: Folder) -> Any:
