@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from ..engine.errors import BadRequest
-from ..engine.sampling import Sampling
+from ..engine.sampling import Sampling, with_defaults
 from ..engine.service import Request, Service
 from . import reading
 from .conversation import Conversation
 from .launch import load, planned
 from .options import Options
-from .terminal import complain, counted, note, printable
+from .terminal import ReplyWriter, complain, counted, note
+
+# For a model that states no temperature. At the API's default of 1, small models ramble.
+_STEADY = Sampling(temperature=0.6, top_p=0.9)
 
 _HELP = """\
 /clear     start a new conversation
@@ -38,6 +41,8 @@ def run(
         )
 
     with closing(planned(model, options, "chat")) as service:
+        if sampling.temperature is None and service.generation.defaults.temperature is None:
+            sampling = with_defaults(with_defaults(sampling, service.generation.defaults), _STEADY)
         conversation = Conversation(service, system, sampling)
         conversation.ask(
             question
@@ -94,15 +99,10 @@ def _turn(service: Service, conversation: Conversation, question: str) -> None:
 
 def _reply(service: Service, request: Request, said: list[str]) -> None:
     """Print the reply as it comes. `said` keeps what was printed, even if this is interrupted."""
-    try:
-        with closing(service.stream(request)) as deltas:
-            for delta in deltas:
-                said.append(delta.text)
-                sys.stdout.write(printable(delta.text))
-                sys.stdout.flush()
-    finally:
-        if not "".join(said).endswith("\n"):
-            print(flush=True)
+    with closing(ReplyWriter(sys.stdout)) as writer, closing(service.stream(request)) as deltas:
+        for delta in deltas:
+            said.append(delta.text)
+            writer.write(delta.text)
     if delta.finish_reason == "length":
         limited = len(said) == request.sampling.max_tokens
         note(

@@ -44,7 +44,14 @@ def _show(report: Report) -> None:
         return
 
     verdict = ("fits", "bold green") if report["fits"] else ("does not fit", "bold red")
-    out.print(styled((model["name"], "bold"), " ", verdict, " with these settings." * (not report["fits"])))
+    out.print(
+        styled(
+            (model["name"], "bold"),
+            " ",
+            verdict,
+            " with these settings" if advice and not report["fits"] else "",
+        )
+    )
     size = (
         f"{model['parameters'] / 1e9:.1f}B"
         if model["parameters"] >= 1e9
@@ -64,7 +71,7 @@ def _show(report: Report) -> None:
         if advice["longest_model_len"] > advice["max_model_len"]:
             context += f" (up to {advice['longest_model_len']:,} would fit)"
         out.print(styled(f"\n{'To serve it' if report['fits'] else 'This fits,'} with {context}:"))
-        out.print(styled("  ", (advice["command"], "bold")))
+        out.print(styled("  ", (advice["command"], "bold")), soft_wrap=True)
 
 
 def _memory_table(plan: Report) -> Table:

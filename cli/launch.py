@@ -79,9 +79,9 @@ def load(service: Service) -> None:
         note(("The runtime measured larger than expected, so the plan was made again.", "yellow"))
         _announce(plan)
     runtime = service.measured_runtime_bytes
-    measured = plan.total_bytes - plan.runtime_bytes + runtime
+    measured = plan.total_bytes - plan.runtime_bytes + runtime  # as it will be once the cache is full
     note(
-        f"Measured: {format_size(measured)} with a full cache, of {format_size(plan.total_bytes)} planned",
+        f"Measured: {format_size(measured)} of {format_size(plan.total_bytes)} planned",
         (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
     )
     folder = os.path.expanduser(plan.model)

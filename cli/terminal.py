@@ -1,9 +1,12 @@
 """Output. Results go to stdout and all else to stderr, and foreign text is only ever text."""
 
 import re
+import shutil
 import sys
 import time
+from typing import TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -13,6 +16,7 @@ from ..engine.units import format_size
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 10
+_LONGEST_WORD = 20
 
 
 def printable(text: str) -> str:
@@ -27,8 +31,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    # Soft wrapping leaves long lines whole, so a command can be pasted.
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Wraps between words on a terminal, and leaves lines whole in a pipe."""
+    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    out.soft_wrap = not out.file.isatty()
+    return out
 
 
 def styled(*parts: str | tuple[str, str]) -> Text:
@@ -40,7 +46,49 @@ def note(*parts: str | tuple[str, str]) -> None:
 
 
 def complain(error: Error) -> None:
-    note(("Error: ", "bold red"), error.message, f"\n{error.fix}" if error.fix else "")
+    note(("Error: ", "bold red"), error.message)
+    if error.fix:
+        console(stderr=True).print(styled(error.fix), soft_wrap=True)  # it may hold a command to paste
+
+
+class ReplyWriter:
+    """Streams a reply. On a terminal, a word waits for its end so that it is not broken across lines."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._wraps = stream, stream.isatty()
+        self._held, self._column, self._line_open = "", 0, True
+
+    def write(self, text: str) -> None:
+        text = printable(text)
+        if not self._wraps:
+            self._put(text)
+            return
+        *words, self._held = re.split(r"(?<=\S)(?=\s)|(?<=\n)", self._held + text)
+        if cell_len(self._held) > _LONGEST_WORD:  # or a script without spaces would never be shown
+            words, self._held = [*words, self._held], ""
+        for word in words:
+            self._put_word(word)
+
+    def close(self) -> None:
+        self._put_word(self._held)
+        if self._line_open:
+            self._put("\n")
+
+    def _put_word(self, word: str) -> None:
+        width, cells = shutil.get_terminal_size().columns, cell_len(word.expandtabs())
+        if self._column and self._column + cells > width and word.startswith(" ") and word.strip():
+            self._put("\n")
+            self._column, word, cells = 0, word[1:], cells - 1
+        self._put(word)
+        self._column = 0 if word.endswith("\n") else self._column + cells
+        if self._column > width:  # the terminal has wrapped it
+            self._column %= width
+
+    def _put(self, text: str) -> None:
+        if text:
+            self._line_open = not text.endswith("\n")
+            self._stream.write(text)
+            self._stream.flush()
 
 
 class ProgressLine:

@@ -68,7 +68,7 @@ class Service:
         checkpoint = self.model.checkpoint
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
         self.prompts = Prompts(checkpoint.name, folder, self.model.spec.vocabulary)
-        self._generation = read_generation(folder, checkpoint.config, self.prompts)
+        self.generation = read_generation(folder, checkpoint.config, self.prompts)
 
     def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint, spec = self.model.checkpoint, self.model.spec
@@ -128,7 +128,7 @@ class Service:
         if (token := max(sampling.logit_bias or (), default=0)) >= vocabulary:
             fix = f"This model's token ids run from 0 to {vocabulary - 1}."
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
-        return with_defaults(sampling, self._generation.defaults)
+        return with_defaults(sampling, self.generation.defaults)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts when first read. Closing it cancels the reply."""
@@ -176,7 +176,7 @@ class Service:
                 sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space
             ),
             bytes_of=tokenizer.shown_bytes_of,
-            end_ids=frozenset() if sampling.ignore_eos else self._generation.end_ids,
+            end_ids=frozenset() if sampling.ignore_eos else self.generation.end_ids,
             max_tokens=min(room, sampling.max_tokens or room),
             wants_logprobs=sampling.logprobs is not None,
             emit=emit,

@@ -19,6 +19,7 @@ from .weights import check_tensors
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family for family in (llama, mistral, qwen2, qwen3)
 }
+_QUANTISATION_FILES = {"hf_quant_config.json": "ModelOpt", "quantize_config.json": "gptq"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Model:
 def open_model(name: str) -> Model:
     checkpoint = open_checkpoint(name)
     spec = describe(checkpoint.name, checkpoint.config)
+    for file, method in _QUANTISATION_FILES.items():
+        if file in checkpoint.source.files:
+            raise _quantised(checkpoint.name, method)
     if checkpoint.tensors:
         check_tensors(spec, checkpoint)
     return Model(checkpoint, spec, _stored_dtype(checkpoint))
@@ -45,11 +49,14 @@ def describe(name: str, config: Config) -> ModelSpec:
         )
     for key in ("quantization_config", "compression_config"):
         if config.values.get(key):
-            method = config.section(key).text("quant_method", "an unnamed method")
-            raise Unsupported(
-                f"{name} is quantised with {method}, which snugllm cannot read.", "Use its 16-bit original."
-            )
+            raise _quantised(name, config.section(key).text("quant_method", "an unnamed method"))
     return FAMILIES[family](config)
+
+
+def _quantised(name: str, method: str) -> Unsupported:
+    return Unsupported(
+        f"{name} is quantised with {method}, which snugllm cannot read.", "Use its 16-bit original."
+    )
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> str:

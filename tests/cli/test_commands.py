@@ -1,13 +1,15 @@
+import io
 import json
 import re
 import socket
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 from snugllm import Settings, plan
-from snugllm.cli.terminal import printable
+from snugllm.cli.terminal import ReplyWriter, printable
 from support import LLAMA_8B, REAL_MODEL, edit_json, llm
 
 GREEDY = ("--temperature", "0", "--max-tokens", "12")
@@ -122,6 +124,21 @@ def test_a_full_context_drops_old_turns_aloud_and_a_huge_message_loses_nothing(t
         "no longer sees.*maximum context.*no command /nonsense.*/exit.*new conv", done.stderr, re.DOTALL
     )
     assert done.stdout.endswith(llm("chat", tiny, "-p", "blue", *GREEDY).stdout)
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_a_reply_wraps_between_words_on_a_terminal(size, monkeypatch):
+    paragraphs, screen = (
+        ["A keeper climbed the stairs each evening to trim the wick.", "  if x:", "ok"],
+        io.StringIO(),
+    )
+    monkeypatch.setenv("COLUMNS", "20")
+    screen.isatty = lambda: True
+    writer, text = ReplyWriter(screen), "\n".join(paragraphs)
+    for start in range(0, len(text), size):
+        writer.write(text[start : start + size])
+    writer.close()
+    assert screen.getvalue() == "".join(textwrap.fill(paragraph, 20) + "\n" for paragraph in paragraphs)
 
 
 def test_foreign_text_is_never_markup_or_an_escape_sequence(tmp_path):
