@@ -1,9 +1,10 @@
 """snugllm beside transformers: the same weights, threads and token counts, sides alternated, medians.
 
     .venv/bin/python scripts/bench.py speed [--model ID] [--rounds N]
+    .venv/bin/python scripts/bench.py accuracy [--model ID]
     .venv/bin/python scripts/bench.py memory [--model ID] [--max-model-len N]
 
-Every measurement runs in a process of its own, so that neither side's threads or memory touch the other.
+Speed and memory are measured in processes of their own, so that neither side touches the other.
 """
 
 import argparse
@@ -143,6 +144,40 @@ def speed(options: argparse.Namespace) -> None:
         )
 
 
+def accuracy(options: argparse.Namespace) -> None:
+    """Each side's distance from transformers' float32, in the top 20 logprobs along one text."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from snugllm import Engine, Sampling, Settings
+
+    exact, rounded = (
+        AutoModelForCausalLM.from_pretrained(options.model, dtype=t) for t in ("float32", "bfloat16")
+    )
+    prompt = AutoTokenizer.from_pretrained(options.model)(
+        "The history of the lighthouse", return_tensors="pt"
+    )
+    tokens = exact.generate(**prompt, min_new_tokens=256, max_new_tokens=256, repetition_penalty=1.2)
+    with torch.no_grad():
+        truth, theirs = (model(tokens).logits[0].float().log_softmax(-1) for model in (exact, rounded))
+
+    print(f"{options.model}, {len(truth)} positions\n\n| | Mean error | Largest |\n|---|---|---|")
+    for dtype in ("float32", "bfloat16"):
+        with Engine(Settings(options.model, dtype=dtype)) as engine:
+            prefixes = (tokens[0, : end + 1].tolist() for end in range(len(truth)))
+            tops = [
+                next(engine.complete(p, Sampling(max_tokens=1, logprobs=20))).top_logprobs[0]
+                for p in prefixes
+            ]
+        ids = torch.tensor([list(top) for top in tops])
+        sides = {"snugllm": torch.tensor([list(top.values()) for top in tops])}
+        for side, found in (
+            sides | ({"transformers": theirs.gather(1, ids)} if dtype == "bfloat16" else {})
+        ).items():
+            errors = (found - truth.gather(1, ids)).abs()
+            print(f"| {side}, {dtype} | {errors.mean():.2g} | {errors.max():.2g} |")
+
+
 def worst_case(url: str, plan: dict[str, int]) -> None:
     """Full steps and a full cache, then every sequence sampling at once with everything switched on."""
 
@@ -195,11 +230,17 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {"speed": speed, "memory": memory, "rates": rates, "their-first-token": their_first_token}
+    tasks = {
+        "speed": speed,
+        "accuracy": accuracy,
+        "memory": memory,
+        "rates": rates,
+        "their-first-token": their_first_token,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", nargs="?", default="speed", choices=tasks, metavar="speed|memory")
+    parser.add_argument("task", nargs="?", default="speed", choices=tasks, metavar="speed|accuracy|memory")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--threads", type=int, help="speed: by default, one a usable core")
