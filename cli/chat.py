@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from ..engine.errors import BadRequest
 from ..engine.sampling import Sampling, with_defaults
@@ -25,7 +25,7 @@ Ctrl-C     stop a reply and keep the conversation
 Alt-Enter  break the line; a paste is one message"""
 
 
-def run(
+def run_chat(
     model: str | None,
     options: Options,
     prompt: str | None,
@@ -33,6 +33,7 @@ def run(
     system: str | None,
     sampling: Sampling,
 ) -> None:
+    prompt, system = reading.argument_text(prompt), reading.argument_text(system)
     conversing = prompt is None and (plain or reading.is_interactive())
     question = "" if conversing else "\n\n".join(filter(None, (reading.piped_text(), prompt)))
     if not conversing and not question.strip():
@@ -40,7 +41,8 @@ def run(
             "There is nothing to answer.", "Give -p PROMPT, pipe some text in, or run in a terminal."
         )
 
-    with closing(planned(model, options, "chat")) as service:
+    # A reader that has had enough, as `head` does, is no failure.
+    with suppress(BrokenPipeError), closing(planned(model, options, "chat")) as service:
         if sampling.temperature is None and service.generation.defaults.temperature is None:
             sampling = with_defaults(with_defaults(sampling, service.generation.defaults), _STEADY)
         conversation = Conversation(service, system, sampling)
@@ -69,7 +71,7 @@ def _converse(service: Service, conversation: Conversation, messages: Iterator[s
             case "/clear":
                 conversation.turns.clear()
                 note(("Started a new conversation.", "dim"))
-            case command if re.fullmatch(r"/[a-z]+", command):
+            case command if re.fullmatch(r"/[a-z]+|/(clear|exit|help) .*", command):
                 note(f"There is no command {command}. Try /help.")
             case _:
                 _turn(service, conversation, message)
@@ -104,7 +106,7 @@ def _reply(service: Service, request: Request, said: list[str]) -> None:
             said.append(delta.text)
             writer.write(delta.text)
     if delta.finish_reason == "length":
-        limited = len(said) == request.sampling.max_tokens
+        limited = request.max_tokens == request.sampling.max_tokens
         note(
             (f"The reply was cut off by {'--max-tokens' if limited else 'the end of the context'}.", "yellow")
         )

@@ -16,7 +16,7 @@ from .terminal import console, counted, styled
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
 
-def run(model: str | None, options: Options, as_json: bool) -> None:
+def run_doctor(model: str | None, options: Options, as_json: bool) -> None:
     try:
         if model is None and options:
             raise BadSetting(f"{flag(next(iter(options)))} needs a model to plan.", "Use `llm doctor MODEL`.")

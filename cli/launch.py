@@ -43,7 +43,8 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
             note(f"{DEFAULT_MODELS[0]} does not fit, so trying a smaller one.")
             service = service_for(DEFAULT_MODELS[1])
     plan = service.plan
-    note((plan.model, "bold"), f" in {plan.dtype}, on {counted(plan.threads, 'CPU thread')}")
+    origin = " (the last used)" if model is None and isinstance(last, str) else ""
+    note((plan.model, "bold"), f"{origin} in {plan.dtype}, on {counted(plan.threads, 'CPU thread')}")
     _announce(plan)
     with ProgressLine() as progress:
         service.open_text(progress)

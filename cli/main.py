@@ -50,15 +50,15 @@ def chat(
     ] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="From 0 (always the likeliest) to 2.")
+        float | None, typer.Option(metavar="T", min=0, max=2, help="0 always takes the likeliest token.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", help="The longest reply.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
 ) -> None:
     """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
     from ..engine.sampling import Sampling
-    from .chat import run
+    from .chat import run_chat
 
-    run(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))
+    run_chat(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))
 
 
 @app.command()
@@ -74,9 +74,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API. With no MODEL: the last one used, or else SmolLM2."""
-    from .serve import run
+    from .serve import run_server
 
-    run(model, options, host, port, api_key, served_model_name or [])
+    run_server(model, options, host, port, api_key, served_model_name or [])
 
 
 @app.command()
@@ -87,9 +87,9 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Say whether a model fits, and with which settings, without downloading it."""
-    from .doctor import run
+    from .doctor import run_doctor
 
-    run(model, options, as_json)
+    run_doctor(model, options, as_json)
 
 
 def _repeat_flag(arguments: list[str], flag: str) -> list[str]:
@@ -105,7 +105,7 @@ def _repeat_flag(arguments: list[str], flag: str) -> list[str]:
     return result
 
 
-def main() -> None:
+def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -115,10 +115,21 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("asyncio").setLevel(logging.ERROR)
+    # By default the Xet downloader may buffer gigabytes, which no plan has room for.
+    for name in (
+        "DOWNLOAD_BUFFER_SIZE",
+        "DOWNLOAD_BUFFER_PERFILE_SIZE",
+        "DOWNLOAD_BUFFER_LIMIT",
+        "MIN_PREFETCH_BUFFER",
+    ):
+        os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
     try:
+        if sys.stdout is None:
+            raise Error("Standard output is closed.", "Send it to /dev/null instead.")
         app(_repeat_flag(sys.argv[1:], "--served-model-name"))
     except Error as error:
         complain(error)
         sys.exit(1 if isinstance(error, DoesNotFit | EngineFailure) else 2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except OSError as error:  # such as a full disk under stdout
+        complain(Error(f"{error.filename or 'Input or output'} failed: {error.strerror or error}."))
+        os._exit(2)  # an ordinary exit would try to flush, and fail again

@@ -26,7 +26,7 @@ _SHARED: dict[str, tuple[type, str, str]] = {
 }
 
 ModelArgument = Annotated[
-    str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a hub URL or a folder.", show_default=False)
+    str | None, typer.Argument(metavar="MODEL", help="A hub id, a hub URL or a folder.", show_default=False)
 ]
 
 

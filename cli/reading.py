@@ -1,7 +1,9 @@
 """What the user types, pastes or pipes."""
 
 import codecs
+import os
 import select
+import stat
 import sys
 from collections.abc import Iterator
 
@@ -9,6 +11,7 @@ from ..engine.errors import BadRequest
 from .terminal import note
 
 MAX_INPUT_BYTES = 16 << 20
+_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def _decoded(content: bytes) -> str:
@@ -16,7 +19,7 @@ def _decoded(content: bytes) -> str:
         raise BadRequest(
             f"The input is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Pipe a part of it."
         )
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if content.startswith(_UTF_16_MARKS):
         text = content.decode("utf-16", "replace")
     else:
         try:
@@ -53,12 +56,23 @@ def piped_text() -> str:
         return ""
     if sys.platform != "win32" and not _input_waiting(1):
         note(("Waiting for standard input to end. If there is none, add </dev/null.", "dim"))
-    return _decoded(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)).strip("\n")
+    content = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if not content and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+        note(("The piped input was empty.", "yellow"))
+    return _decoded(content).strip("\n")
 
 
 def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
-        yield _decoded(line).rstrip("\n")
+        if line.startswith(_UTF_16_MARKS):  # there a line does not end at a byte
+            line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
+        yield from _decoded(line).rstrip("\n").split("\n")
+
+
+def argument_text(argument: str | None) -> str | None:
+    """An argument's bytes that are not UTF-8 are read as a pipe's would be."""
+    is_broken = argument and any("\udc80" <= character <= "\udcff" for character in argument)
+    return _decoded(os.fsencode(argument)) if argument and is_broken else argument
 
 
 def typed_messages() -> Iterator[str]:

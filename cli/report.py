@@ -63,7 +63,8 @@ def model_report(settings: Settings) -> Report:
         }
     if not report["fits"]:
         report["findings"].append(finding(refusal(problem, plan, advice)))
-    for check, severity in ((checkpoint.check_runnable, "warning"), (checkpoint.download_bytes, "error")):
+    unrunnable = "error" if checkpoint.tensors else "warning"  # a lone config is there to be planned
+    for check, severity in ((checkpoint.check_runnable, unrunnable), (checkpoint.download_bytes, "error")):
         try:
             check()
         except Error as error:

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import os
 import signal
 import socket
 import threading
@@ -24,14 +25,16 @@ class _Terminated(BaseException):
     """SIGTERM, which unlike Ctrl-C is an ordinary way for a server to end."""
 
 
-def run(
+def run_server(
     model: str | None, options: Options, host: str, port: int, api_key: str | None, names: list[str]
 ) -> None:
     def terminate(*_: object) -> None:
         raise _Terminated
 
-    if api_key is not None and not api_key.strip():
-        raise BadSetting("--api-key is empty.", "Give a key, or leave the option out.")
+    if model is None and names[1:] and ("/" in names[-1] or os.path.isdir(names[-1])):
+        raise BadSetting(
+            f"--served-model-name took {names[-1]} as another name.", "Put MODEL before the options."
+        )
     signal.signal(signal.SIGTERM, terminate)
     with (
         suppress(_Terminated),

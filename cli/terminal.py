@@ -1,5 +1,6 @@
 """Output. Results go to stdout and all else to stderr, and foreign text is only ever text."""
 
+import os
 import re
 import shutil
 import sys
@@ -87,8 +88,12 @@ class ReplyWriter:
     def _put(self, text: str) -> None:
         if text:
             self._line_open = not text.endswith("\n")
-            self._stream.write(text)
-            self._stream.flush()
+            try:
+                self._stream.write(text)
+                self._stream.flush()
+            except BrokenPipeError:  # leave nothing for the exit to flush
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+                raise
 
 
 class ProgressLine:
@@ -97,17 +102,21 @@ class ProgressLine:
     def __init__(self) -> None:
         self._console = console(stderr=True)
         self._live = self._console.is_terminal and not self._console.is_dumb_terminal
-        self._stage, self._shown_at = "", 0.0
+        self._stage, self._shown_at, self._logged = "", 0.0, set[str]()
 
     def __call__(self, progress: Progress) -> None:
         pause = 0.1 if self._live else _SECONDS_BETWEEN_LOG_LINES
-        if progress.stage == self._stage and time.monotonic() - self._shown_at < pause:
+        again = progress.stage == self._stage if self._live else progress.stage in self._logged
+        self._logged.add(progress.stage)
+        if again and time.monotonic() - self._shown_at < pause:
             return
         self._stage, self._shown_at = progress.stage, time.monotonic()
         line = styled(
             progress.stage, (f" {progress.detail}" if progress.detail and self._live else "", "dim")
         )
-        if progress.total:
+        if progress.total and not self._live and not again:
+            line += f" ({format_size(progress.total)})"
+        elif progress.total:
             filled = 20 * progress.done // progress.total
             line += styled((f" {'━' * filled}", "cyan"), ("─" * (20 - filled), "dim")) if self._live else ":"
             line += f" {format_size(progress.done)} of {format_size(progress.total)}"

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from .errors import EngineFailure, Error, NotReady
 from .events import Delta, FinishReason
@@ -23,13 +24,18 @@ class Job:
     """One reply under way. `emit` is called on the engine's thread, and must not block."""
 
     sequence: Sequence
-    sampler: Sampler
+    make_sampler: Callable[[], Sampler]
     text: TextStream
     bytes_of: Callable[[int], bytes]
     end_ids: frozenset[int]
     max_tokens: int
     wants_logprobs: bool
     emit: Callable[[Delta | Error], None]
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first token: with a penalty it is as large as the prompt, and the queue may be long."""
+        return self.make_sampler()
 
     def advance(self, pick: Pick) -> Delta:
         self.sequence.tokens.append(pick.token)
@@ -98,7 +104,7 @@ class Loop:
             while self._read_mail():
                 if self._jobs:
                     self.step()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             _log.exception("The engine stopped")
             with self._mail:
                 self.ended = EngineFailure(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..kernels.layouts import MAX_TOP_LOGPROBS
@@ -39,7 +39,7 @@ class Sampling:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
@@ -55,7 +55,7 @@ class Sampling:
 
 
 def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
-    unset = (field.name for field in fields(sampling) if getattr(sampling, field.name) is None)
+    unset = (each.name for each in fields(sampling) if getattr(sampling, each.name) is None)
     return replace(sampling, **{name: getattr(defaults, name) for name in unset})
 
 

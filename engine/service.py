@@ -6,20 +6,20 @@ the plan (on construction), `open_text`, then `start`.
 
 import asyncio
 import contextlib
+import os
 import queue
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-
-import psutil
+from functools import partial
 
 from .checkpoint.checkpoint import read_config_and_headers
 from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnProgress, Progress, ignore
 from .families.model import Model
-from .families.weights import check_tensors
+from .families.weights import check_tensors, check_tied_weights
 from .planning.advice import fitting_plan
 from .planning.runtime_share import RuntimeShare, allowance_bytes, remember_share
 from .planning.solver import Purpose, pose
@@ -41,6 +41,7 @@ class Request:
 
     prompt: Sequence[int]
     sampling: Sampling
+    max_tokens: int  # within the room that the context leaves
     begins_text: bool  # rather than continuing the prompt's
 
 
@@ -53,8 +54,8 @@ class Service:
         *,
         owns_process: bool = False,
     ) -> None:
-        """In another program's process, only the growth from here on is the runtime's."""
-        self._host_bytes = 0 if owns_process else psutil.Process().memory_info().rss
+        """The size of another program's process says nothing of ours, so there the estimate stands."""
+        self._owns_process, self._process_id = owns_process, os.getpid()
         self.model = model
         self._problem = pose(model, settings, purpose)
         self.plan = fitting_plan(self._problem)
@@ -76,6 +77,7 @@ class Service:
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
             checkpoint = read_config_and_headers(checkpoint.name, folder)
             check_tensors(spec, checkpoint)
+        check_tied_weights(spec, checkpoint.name, folder, checkpoint.tensors)
 
         self._profile(on_progress)
         runner = Runner(spec, self.plan, on_progress)
@@ -93,16 +95,19 @@ class Service:
         on_progress(Progress("Measuring memory"))
         spec, plan = self.model.spec, self.plan
         measured = profile(spec, plan, on_progress)
-        resting = max(0, measured.resting_bytes - self._host_bytes)
-        self.measured_runtime_bytes = resting + measured.transient_bytes
+        if not self._owns_process:
+            return
+        self.measured_runtime_bytes = measured.resting_bytes + measured.transient_bytes
         # What a download or another tokenizer's libraries left behind says nothing of the next start.
-        if not self._host_bytes and not self.download_bytes and "transformers" not in sys.modules:
-            remember_share(spec, plan.backend, self._problem.purpose, resting)
+        if not self.download_bytes and "transformers" not in sys.modules:
+            remember_share(spec, plan.backend, self._problem.purpose, measured.resting_bytes)
         if self.measured_runtime_bytes + allowance_bytes(plan.capacity) > plan.runtime_bytes:
             share = RuntimeShare(self.measured_runtime_bytes, measured=True)
             self.plan = fitting_plan(replace(self._problem, share=share))
 
     def check_ready(self) -> Loop:
+        if os.getpid() != self._process_id:
+            raise NotReady("An engine's threads do not survive a fork.", "Make the engine in this process.")
         if self.loop is None:
             raise NotReady("The model is still loading.", "Wait until /health answers 200.")
         if self.loop.ended:
@@ -114,21 +119,23 @@ class Service:
             self.loop.close()
 
     def chat_request(self, messages: Messages, sampling: Sampling) -> Request:
-        return Request(self.prompts.chat(messages, self.plan.max_model_len), self._completed(sampling), True)
+        return self._request(self.prompts.chat(messages, self.plan.max_model_len), sampling, begins_text=True)
 
     def completion_request(self, prompt: str | Sequence[int], sampling: Sampling) -> Request:
-        return Request(
-            self.prompts.completion(prompt, self.plan.max_model_len), self._completed(sampling), False
+        return self._request(
+            self.prompts.completion(prompt, self.plan.max_model_len), sampling, begins_text=False
         )
 
-    def _completed(self, sampling: Sampling) -> Sampling:
+    def _request(self, prompt: list[int], sampling: Sampling, *, begins_text: bool) -> Request:
         if not isinstance(sampling, Sampling):
             raise BadRequest(f"sampling is {brief(sampling)}.", "Give a Sampling.", "sampling")
         vocabulary = self.model.spec.vocabulary
         if (token := max(sampling.logit_bias or (), default=0)) >= vocabulary:
             fix = f"This model's token ids run from 0 to {vocabulary - 1}."
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
-        return with_defaults(sampling, self.generation.defaults)
+        room = self.plan.max_model_len - len(prompt)
+        max_tokens = min(room, sampling.max_tokens or room)
+        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, begins_text)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts when first read. Closing it cancels the reply."""
@@ -166,18 +173,15 @@ class Service:
 
     def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> Job:
         sampling, tokenizer = request.sampling, self.prompts.tokenizer
-        room = self.plan.max_model_len - len(request.prompt)
-        if room < 1:  # the profile shrank the context after this request was checked
-            self.prompts.completion(request.prompt, self.plan.max_model_len)
         return Job(
             sequence=TokenSequence(request.prompt),
-            sampler=Sampler(sampling, request.prompt, self.model.spec.vocabulary),
+            make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocabulary),
             text=TextStream(
                 sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space
             ),
             bytes_of=tokenizer.shown_bytes_of,
             end_ids=frozenset() if sampling.ignore_eos else self.generation.end_ids,
-            max_tokens=min(room, sampling.max_tokens or room),
+            max_tokens=request.max_tokens,
             wants_logprobs=sampling.logprobs is not None,
             emit=emit,
         )

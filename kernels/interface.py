@@ -17,6 +17,10 @@ Array: TypeAlias = Any
 Recording = TypeVar("Recording")
 
 
+class Unavailable(Exception):
+    """A back end cannot run here. The arguments are the cause and the fix."""
+
+
 @dataclass(frozen=True)
 class Resources:
     threads: int

@@ -32,6 +32,7 @@ class Work:
 
 
 class Layout(Protocol):
+    backend_class: str  # module:name
     needs_torch: bool
 
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
@@ -45,6 +46,7 @@ class Layout(Protocol):
 
 
 class CpuLayout:
+    backend_class = ".cpu.backend:CpuBackend"
     needs_torch = False
 
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
@@ -59,6 +61,7 @@ class CpuLayout:
 
 
 class ReferenceLayout:
+    backend_class = ".reference:ReferenceBackend"
     needs_torch = True
 
     def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:

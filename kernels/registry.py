@@ -4,11 +4,10 @@ from importlib import import_module
 from typing import Any
 
 from .interface import Backend, Resources
-
-_CLASSES = {"cpu": (".cpu.backend", "CpuBackend"), "reference": (".reference", "ReferenceBackend")}
+from .layouts import LAYOUTS
 
 
 def open_backend(name: str, resources: Resources) -> Backend[Any]:
-    module, attribute = _CLASSES[name]
+    module, attribute = LAYOUTS[name].backend_class.split(":")
     backend: Backend[Any] = getattr(import_module(module, __package__), attribute)(resources)
     return backend

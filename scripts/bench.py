@@ -8,6 +8,7 @@ Speed and memory are measured in processes of their own, so that neither side to
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -179,28 +181,24 @@ def accuracy(options: argparse.Namespace) -> None:
 
 
 def worst_case(url: str, plan: dict[str, int]) -> None:
-    """Full steps and a full cache, then every sequence sampling at once with everything switched on."""
+    """Full steps, a full cache and all sequences sampling; then the requests that cost the server most."""
+    rules = {"temperature": 1, "top_k": 100, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.1}
+    context, sequences = plan["max_model_len"], plan["max_num_seqs"]
 
-    def complete(prompt_tokens: int) -> None:
-        body = {"prompt": random_prompt(prompt_tokens), "max_tokens": 24, "ignore_eos": True, "logprobs": 20}
-        body |= {
-            "temperature": 1,
-            "top_k": 100,
-            "top_p": 0.9,
-            "repetition_penalty": 1.1,
-            "presence_penalty": 0.1,
-        }
+    def complete(prompt: str | list[int], **changes: int) -> None:
+        body = rules | {"prompt": prompt, "max_tokens": 24, "ignore_eos": True, "logprobs": 20} | changes
         urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode(), timeout=7200).read()
 
     # Finished prompts stay cached, so more tokens than the cache holds will touch every page.
-    each = min(512, plan["max_model_len"] - 24)
-    lengths = [
-        plan["max_model_len"] - 24,
-        *[each] * ((plan["kv_cache_tokens"] - plan["max_model_len"]) // each + 1),
-    ]
-    with ThreadPoolExecutor(plan["max_num_seqs"]) as clients:
-        list(clients.map(complete, lengths))
-        list(clients.map(complete, [8] * plan["max_num_seqs"]))
+    each, longest = min(512, context - 24), random_prompt(context - 24)
+    others = [random_prompt(each) for _ in range((plan["kv_cache_tokens"] - context) // each + 1)]
+    complete(longest, n=128, max_tokens=1)
+    with ThreadPoolExecutor(sequences) as clients:
+        list(clients.map(complete, others))
+    complete(random_prompt(8), n=sequences, max_tokens=each // 2)
+    for text in ("word " * 700_000, "#" * 32 * context, "#" * 16 * context):
+        with contextlib.suppress(urllib.error.HTTPError):  # the first two are too long
+            complete(text, max_tokens=1)
 
 
 def memory(options: argparse.Namespace) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from ..errors import BadCheckpoint, Error, Unsupported
-from .config import Config
+from .config import Config, refuse_lfs_pointer
 from .headers import StoredTensor, read_header
-from .source import Source, read_config
+from .source import Folder, Source, read_config
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -55,6 +55,9 @@ class Checkpoint:
             raise BadCheckpoint(
                 f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json."
             )
+        if isinstance(self.source, Folder):
+            for file in self.small_files:
+                refuse_lfs_pointer(self.source.describe(file), self.source.read(file, 64)[0])
 
     def download_bytes(self) -> int:
         """Raises if the disk cannot hold them."""
@@ -70,9 +73,7 @@ def shards(source: Source) -> list[str]:
     if _SINGLE in source.files:
         return [_SINGLE]
     if _INDEX not in source.files:
-        return sorted(
-            f for f in source.files if f.endswith(".safetensors") and not f.startswith(".") and "/" not in f
-        )
+        return []
     index = read_config(source, _INDEX)
     names = index.section("weight_map").values.values()
     if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
@@ -80,9 +81,17 @@ def shards(source: Source) -> list[str]:
     return sorted(set(names))
 
 
-def is_complete(source: Source) -> bool:
+def can_run(source: Source) -> bool:
     needed = shards(source)
     return bool(needed and vocabulary_files(source)) and source.files >= {"config.json", *needed}
+
+
+def absent_companions(source: Source) -> set[str]:
+    """Files that a model may lack, but whose absence changes its replies."""
+    wanted = {"generation_config.json", "tokenizer_config.json"}
+    if not read_config(source, "tokenizer_config.json").has("chat_template"):
+        wanted.add("chat_template.jinja")
+    return wanted - source.files
 
 
 def read_config_and_headers(name: str, source: Source) -> Checkpoint:
@@ -102,15 +111,16 @@ def read_config_and_headers(name: str, source: Source) -> Checkpoint:
         config = pool.submit(read_config, source, "config.json")
         headers = list(pool.map(lambda file: read_header(source, file), files))
     tensors = {key: tensor for header in headers for key, tensor in header.items()}
-    if len(tensors) < sum(map(len, headers)):
-        raise BadCheckpoint(
-            f"{name} holds the same tensor in several files.", "Keep one set of safetensors files."
-        )
     return Checkpoint(name, source, config.result(), tensors)
 
 
 def foreign_format(name: str, files: frozenset[str]) -> Error | None:
     suffixes = {PurePosixPath(file).suffix.lower() for file in files if file != "training_args.bin"}
+    if stray := sorted(file for file in files if file.endswith(".safetensors")):
+        return BadCheckpoint(
+            f"{name} has {stray[0]}, but neither {_SINGLE} nor the {_INDEX} that lists shards.",
+            "Download the rest of the model, in Hugging Face's format.",
+        )
     if ".gguf" in suffixes:
         return Unsupported(
             f"{name} is in llama.cpp's GGUF format, and snugllm reads safetensors.",

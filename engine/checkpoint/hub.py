@@ -17,7 +17,8 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from ..errors import DiskFull, HubFailure, ModelNotFound
 from ..events import OnProgress, Progress
 from ..units import MIB, format_size
-from .cache import cache_root, repository_folder
+from .cache import cache_root, mark_absent, repository_folder
+from .checkpoint import absent_companions
 from .source import Folder
 from .suggestions import suggest_id
 
@@ -80,7 +81,9 @@ class Repository:
             with self._explained():
                 bar = _progress_bar(f"Downloading {file}", on_progress)
                 path = hub.hf_hub_download(self.id, file, revision=self.revision, tqdm_class=bar)
-        return Folder(Path(path).parent)
+        snapshot = Folder(Path(path).parent)
+        mark_absent(snapshot, absent_companions(snapshot) - self.files)  # so that the next start need not ask
+        return snapshot
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -95,7 +98,7 @@ class Repository:
             raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Check the URL.") from None
         except errors.OfflineModeIsEnabled:
             raise ModelNotFound(
-                f"{self.id} is not fully downloaded, and HF_HUB_OFFLINE is set.",
+                f"{self.id} is not whole in the cache, and HF_HUB_OFFLINE is set.",
                 f"{suggest_id(self.id)} Unset HF_HUB_OFFLINE to download it.".strip(),
             ) from None
         except errors.HfHubHTTPError as error:
@@ -121,7 +124,7 @@ class Repository:
             )
         cause = str(error).partition("\n")[0] or type(error).__name__
         return HubFailure(
-            f"Cannot reach {constants.ENDPOINT} for {self.id}, which is not fully downloaded ({cause}).",
+            f"Cannot reach {constants.ENDPOINT} for {self.id}, which is not whole in the cache ({cause}).",
             f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
         )
 
@@ -134,12 +137,19 @@ def _disk_full(state: str) -> DiskFull:
 
 
 def _progress_bar(stage: str, on_progress: OnProgress) -> Any:
+    shown = Progress(stage)
+
     class Bar(tqdm):
+        """For a Xet file the client makes two of these, for bytes received and bytes written."""
+
         def __init__(self, **options: Any) -> None:
             options |= {"disable": False, "file": io.StringIO()}
             super().__init__(**options)  # type: ignore[no-untyped-call]
 
         def display(self, *_: object, **__: object) -> None:
-            on_progress(Progress(stage, int(self.n), self.total))
+            nonlocal shown
+            total = shown.total or self.total
+            shown = Progress(stage, max(shown.done, min(int(self.n), total or 0)), total)
+            on_progress(shown)
 
     return Bar

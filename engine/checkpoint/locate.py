@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from ..errors import BadCheckpoint, ModelNotFound
-from .cache import cached_ids, cached_snapshot
-from .checkpoint import Checkpoint, foreign_format, is_complete, read_config_and_headers
+from ..errors import BadCheckpoint, HubFailure, ModelNotFound
+from .cache import cached_ids, cached_snapshot, known_absent
+from .checkpoint import Checkpoint, absent_companions, can_run, foreign_format, read_config_and_headers
 from .source import Folder
 from .suggestions import suggest_id, suggest_path
 
@@ -54,9 +54,15 @@ def _hub(repository: str, revision: str) -> Checkpoint:
     repository = twins[0] if twins and repository not in twins else repository
     name = repository if revision == "main" else f"https://huggingface.co/{repository}/tree/{revision}"
     snapshot = cached_snapshot(repository, revision)
-    if snapshot and is_complete(snapshot):
-        return read_config_and_headers(name, snapshot)
+    runnable = snapshot if snapshot and can_run(snapshot) else None
+    if runnable and absent_companions(runnable) <= known_absent(runnable):
+        return read_config_and_headers(name, runnable)
 
     from .hub import Repository
 
-    return read_config_and_headers(name, Repository(repository, revision))
+    try:
+        return read_config_and_headers(name, Repository(repository, revision))
+    except (HubFailure, ModelNotFound):
+        if runnable is None:
+            raise
+        return read_config_and_headers(name, runnable)

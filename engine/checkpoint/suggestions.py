@@ -20,6 +20,7 @@ _WELL_KNOWN = (
 
 def _nearest(typed: str, spellings: dict[str, str]) -> str:
     matches = difflib.get_close_matches(typed.lower(), spellings, n=1, cutoff=0.75)
+    matches += [spelling for spelling in spellings if len(typed) > 4 and spelling.startswith(typed.lower())]
     return spellings[matches[0]] if matches else ""
 
 

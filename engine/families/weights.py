@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.headers import FLOAT_TYPES
+from ..checkpoint.headers import FLOAT_TYPES, StoredTensor
+from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, Unsupported
 from .spec import Layer, ModelSpec
 
@@ -87,3 +88,19 @@ def check_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> None:
             raise BadCheckpoint(
                 f"{checkpoint.name} has the tensor {name}, which its config has no use for.", fix
             )
+
+
+def check_tied_weights(spec: ModelSpec, name: str, folder: Folder, tensors: dict[str, StoredTensor]) -> None:
+    """A second copy of a tied matrix is never loaded, so it had better be a copy."""
+    if not spec.tied_embeddings or "lm_head.weight" not in tensors:
+        return
+    samples = set()  # training changes every row of an output matrix, so its start is enough
+    for stored in (tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]):
+        with open(folder.path / stored.file, "rb") as file:
+            file.seek(stored.offset)
+            samples.add(file.read(min(stored.size_bytes, 1 << 20)))
+    if len(samples) > 1:
+        raise BadCheckpoint(
+            f"{name} says that its embeddings are tied, but stores a different lm_head.weight.",
+            "Set tie_word_embeddings to false in its config.json.",
+        )

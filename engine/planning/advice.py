@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from ...kernels.layouts import round_up
 from ..errors import DoesNotFit
 from ..settings import Settings, flag
-from ..units import MIB, format_size
+from ..units import GIB, MIB, format_size
 from .plan import Plan
 from .solver import Problem, solve
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    settings: Settings  # with the context and the budget spelled out
-    plan: Plan  # what those settings give
+    plan: Plan  # what the command gives
     gpu_memory_utilization: float
     longest_model_len: int
-    command: str
+    command: str  # with the context and the budget spelled out
+    changes: str  # only what differs from the settings asked for
 
 
 def fitting_plan(problem: Problem) -> Plan:
@@ -30,17 +31,20 @@ def fitting_plan(problem: Problem) -> Plan:
 
 
 def refusal(problem: Problem, plan: Plan, recommendation: Recommendation | None) -> DoesNotFit:
-    fix = (
-        f"This fits: {recommendation.command}"
-        if recommendation
-        else "Choose a smaller model, or free some memory."
-    )
+    if recommendation:
+        fix = f"It fits {recommendation.changes}."
+    elif problem.device.limited_by == "RAM":
+        fix = "Choose a smaller model, or free some memory."
+    else:
+        fix = f"Choose a smaller model, or raise {problem.device.limited_by}."
     return DoesNotFit(_cause(problem, plan), fix)
 
 
 def _cause(problem: Problem, plan: Plan) -> str:
     device, limit, budget = problem.device, problem.spec.max_model_len, format_size(problem.budget_bytes)
     free = f"{format_size(device.free_bytes)} free in {device.limited_by}"
+    if device.limited_by.startswith("ulimit"):
+        free += ", once libraries and threads have reserved their address space"
     if plan.max_model_len > limit:
         return f"--max-model-len is {plan.max_model_len:,}, but the model's own limit is {limit:,} tokens."
     if problem.budget_bytes > device.free_bytes:
@@ -70,25 +74,35 @@ def recommend(problem: Problem) -> Recommendation | None:
     for settings in dict.fromkeys(_alternatives(problem)):
         candidate = replace(problem, settings=settings)
         if candidate.fits(plan := solve(candidate)):
-            return _spelled_out(candidate, plan)
+            return _spelled_out(problem.settings, candidate, plan)
     return None
 
 
-def _spelled_out(problem: Problem, plan: Plan) -> Recommendation:
+def _spelled_out(asked: Settings, problem: Problem, plan: Plan) -> Recommendation:
     settings, device = problem.settings, problem.device
     utilization = settings.gpu_memory_utilization or _share_holding(
         problem.set_budget_bytes or plan.total_bytes, device.total_bytes, device.free_bytes
     )
     pinned = replace(settings, model=problem.name, max_model_len=plan.max_model_len)
-    if settings.memory_limit is None:
+    if settings.memory_limit is None and asked.memory_limit is None:
         pinned = replace(pinned, gpu_memory_utilization=utilization)
+    elif settings.memory_limit is None:  # answer in the unit of the question
+        pinned = replace(pinned, memory_limit=round_up(plan.total_bytes, MIB))
     longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
+    names = [field.name for field in fields(Settings)[1:]]
+    changed = [name for name in names if getattr(settings, name) != getattr(asked, name)]
+    added = " ".join(word for name in changed for word in _option(pinned, name))
+    dropped = " and ".join(flag(name) for name in changed if not _option(pinned, name))
     return Recommendation(
-        settings=pinned,
         plan=solve(replace(problem, settings=pinned)),
         gpu_memory_utilization=utilization,
         longest_model_len=max(longest, plan.max_model_len),
-        command=_command(problem.purpose, pinned),
+        command=shlex.join(
+            ["llm", problem.purpose, problem.name, *(w for n in names for w in _option(pinned, n))]
+        ),
+        changes=" and ".join(
+            f"{lead} {rest}" for lead, rest in (("with", added), ("without", dropped)) if rest
+        ),
     )
 
 
@@ -101,11 +115,11 @@ def _share_holding(needed_bytes: int, total_bytes: int, free_bytes: int) -> floa
     return share
 
 
-def _command(purpose: str, settings: Settings) -> str:
-    words = ["llm", purpose, str(settings.model)]
-    for field in fields(settings)[1:]:
-        value = getattr(settings, field.name)
-        if value != field.default:
-            in_mib = field.name == "memory_limit" and value % MIB == 0
-            words += [flag(field.name), f"{value // MIB}MiB" if in_mib else str(value)]
-    return shlex.join(words)
+def _option(settings: Settings, name: str) -> list[str]:
+    """As it would be typed; nothing if it is unset."""
+    value = getattr(settings, name)
+    if value is None or value == getattr(Settings, name):
+        return []
+    if name == "memory_limit" and value % MIB == 0:
+        value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
+    return [flag(name), str(value)]

@@ -7,7 +7,7 @@ from ..families.spec import ModelSpec
 from ..families.weights import weights
 from ..sampling import MAX_LOGIT_BIASES
 from ..units import MIB
-from .plan import Buffer, Capacity, pages_for
+from .plan import Arena, Buffer, Capacity, pages_for
 
 _LOGIT_ROWS = 16  # more sequences than this are sampled in turns
 _STAGING_BYTES = 4 * MIB
@@ -37,40 +37,51 @@ def largest_work(spec: ModelSpec, capacity: Capacity) -> Work:
     )
 
 
+def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
+    for dtype, shapes in shapes_by_dtype.items():
+        for name, shape in shapes.items():
+            yield Buffer(name, arena, shape, dtype)
+
+
 def workspace_buffers(spec: ModelSpec, layout: Layout, capacity: Capacity) -> Iterator[Buffer]:
-    tokens, sequences, work = capacity.step_tokens, capacity.sequences, largest_work(spec, capacity)
-    logit_rows = min(sequences, _LOGIT_ROWS)
-    edits = min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {
-        "int32": {
-            **dict.fromkeys(("ids", "positions", "owners"), (tokens,)),
-            "starts": (sequences + 1,),
-            "page_table": (sequences, pages_for(capacity.context_tokens)),
-            **dict.fromkeys(("last_rows", "top_k", "top_count", "edit_count"), (sequences,)),
-            "edit_ids": (sequences, edits),
-            "picked_ids": (sequences, 1 + MAX_TOP_LOGPROBS),
-        },
-        "float32": {
+    tokens, work = capacity.step_tokens, largest_work(spec, capacity)
+    logit_rows = min(capacity.sequences, _LOGIT_ROWS)
+    return _listed(
+        "workspace",
+        float32={
             **dict.fromkeys(("residual", "hidden"), (tokens, spec.width)),
             # A block's first matmul widens into one; attention or the gate narrows that into the other.
             "wide": (tokens * work.output_width,),
             "narrow": (tokens * work.input_width,),
             "last_hidden": (logit_rows, spec.width),
             **dict.fromkeys(("logits", "sampler"), (logit_rows, spec.vocabulary)),
-            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
-            **dict.fromkeys(("edit_penalties", "edit_offsets"), (sequences, edits)),
-            "picked_logprobs": (sequences, 1 + MAX_TOP_LOGPROBS),
             **{
                 f"rotary.{index}": (capacity.context_tokens, 2 * len(rotary.frequencies))
                 for index, rotary in enumerate(spec.rotaries)
             },
         },
-        "uint8": {
-            "scratch": (round_up(layout.scratch_bytes(work), 4),),
-            # Weights are read from disk through this, at least a row at a time.
-            "staging": (max(_STAGING_BYTES, 4 * work.input_width),),
+        uint8={"scratch": (round_up(layout.scratch_bytes(work), 4),)},
+    )
+
+
+def exchange_buffers(spec: ModelSpec, capacity: Capacity) -> Iterator[Buffer]:
+    sequences = capacity.sequences
+    edits = min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    return _listed(
+        "exchange",
+        int32={
+            **dict.fromkeys(("ids", "positions", "owners"), (capacity.step_tokens,)),
+            "starts": (sequences + 1,),
+            "page_table": (sequences, pages_for(capacity.context_tokens)),
+            **dict.fromkeys(("last_rows", "top_k", "top_count", "edit_count"), (sequences,)),
+            "edit_ids": (sequences, edits),
+            "picked_ids": (sequences, 1 + MAX_TOP_LOGPROBS),
         },
-    }
-    for dtype, named in shapes.items():
-        for name, shape in named.items():
-            yield Buffer(name, "workspace", shape, dtype)
+        float32={
+            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
+            **dict.fromkeys(("edit_penalties", "edit_offsets"), (sequences, edits)),
+            "picked_logprobs": (sequences, 1 + MAX_TOP_LOGPROBS),
+        },
+        # Weights are read from disk through this, at least a row at a time.
+        uint8={"staging": (max(_STAGING_BYTES, 4 * largest_work(spec, capacity).input_width),)},
+    )

@@ -7,8 +7,9 @@ from typing import Literal
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 
-Arena = Literal["weights", "cache", "workspace"]
-ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace")
+# The exchange holds all that Python reads or writes. Only the back end touches the other three.
+Arena = Literal["weights", "cache", "workspace", "exchange"]
+ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace", "exchange")
 ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 64
 
@@ -40,7 +41,7 @@ class Capacity:
     pages: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """The attributes that docs/python.md lists are public; the others are internal."""
 
@@ -73,7 +74,7 @@ class Plan:
 
     @property
     def activation_bytes(self) -> int:
-        return self._arena_bytes["workspace"]
+        return self._arena_bytes["workspace"] + self._arena_bytes["exchange"]
 
     @property
     def total_bytes(self) -> int:

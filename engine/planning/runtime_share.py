@@ -23,7 +23,7 @@ _TOKENIZER_BYTES_PER_ENTRY = 900
 DRIFT_BYTES = 64 * MIB
 # Requests in flight, and recorded steps.
 _REQUESTS_BYTES = 96 * MIB
-_TOKENISING_BYTES_PER_TOKEN = 1024
+_TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
 
 
@@ -33,11 +33,16 @@ class RuntimeShare:
     measured: bool
 
 
+def most_prompt_bytes(context_tokens: int) -> int:
+    """Prose has four or five bytes a token, in any script that the tokenizer knows."""
+    return 16 * context_tokens + (64 << 10)
+
+
 def allowance_bytes(capacity: Capacity) -> int:
     """What serving requests may add to the process at rest."""
     return (
         _REQUESTS_BYTES
-        + capacity.context_tokens * _TOKENISING_BYTES_PER_TOKEN
+        + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
         + capacity.pages * _BOOKKEEPING_BYTES_PER_PAGE
     )
 

@@ -10,7 +10,7 @@ from ...kernels.layouts import DTYPE_BYTES, LAYOUTS, PAGE_TOKENS
 from ..families.model import Model
 from ..families.spec import ModelSpec
 from ..settings import Settings
-from .buffers import cache_buffers, largest_work, weight_buffers, workspace_buffers
+from .buffers import cache_buffers, exchange_buffers, largest_work, weight_buffers, workspace_buffers
 from .device import Device, find_device
 from .plan import Buffer, Capacity, Plan, pages_for
 from .runtime_share import DRIFT_BYTES, RuntimeShare, allowance_bytes, expected_share
@@ -80,6 +80,7 @@ class Problem:
                 *self._weights,
                 *cache_buffers(spec, capacity.pages, cache_dtype),
                 *workspace_buffers(spec, layout, capacity),
+                *exchange_buffers(spec, capacity),
             ),
         )
 

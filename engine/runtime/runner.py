@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...kernels.interface import Resources
+from ...kernels.interface import Resources, Unavailable
 from ...kernels.registry import open_backend
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.source import Folder
+from ..errors import BadSetting
 from ..events import OnProgress, Progress, ignore
 from ..families.spec import ModelSpec
 from ..home import cache_folder
@@ -39,7 +40,10 @@ class Runner:
             cache_folder=cache_folder() / "kernels",
             on_compile=lambda kernel: on_progress(Progress("Compiling kernels for this CPU", detail=kernel)),
         )
-        self._backend = open_backend(plan.backend, resources)
+        try:
+            self._backend = open_backend(plan.backend, resources)
+        except Unavailable as error:
+            raise BadSetting(*error.args) from None
         try:
             self.buffers = allocate(plan, self._backend)
         except BaseException:
@@ -50,7 +54,7 @@ class Runner:
         self._host: dict[str, Any] = {
             buffer.name: self._backend.host_view(self.buffers[buffer.name])
             for buffer in plan.buffers
-            if buffer.arena == "workspace"
+            if buffer.arena == "exchange"
         }
 
     def load(self, folder: Folder, stored: dict[str, StoredTensor]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..errors import Error, ModelNotFound, brief
+from ..errors import BadSetting, Error, ModelNotFound, brief
 from ..service import Service
 from .openai import ChatExchange, CompletionExchange
 from .schemas import Chat, Completion, Generate
@@ -18,6 +18,8 @@ from .wire import Json, Unauthorised, body_limit_bytes, error_object, error_resp
 
 
 def build_app(service: Service, served_names: Sequence[str], api_key: str | None) -> FastAPI:
+    if api_key is not None and not api_key.strip():
+        raise BadSetting("The API key is empty, which would let everyone in.", "Give a key, or leave it out.")
     app = FastAPI(title="snugllm", openapi_url=None)
 
     @app.exception_handler(Error)
@@ -32,7 +34,7 @@ def build_app(service: Service, served_names: Sequence[str], api_key: str | None
         response.headers.update(error.headers or {})
         return response
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         service.check_ready()
         return json_response({"status": "ok"})
@@ -76,6 +78,7 @@ def _openai_routes(service: Service, names: list[str]) -> APIRouter:
         return response
 
     @router.get("/models")
+    @router.get("/models/")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card(name) for name in names]})
 

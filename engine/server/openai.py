@@ -5,16 +5,18 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from itertools import starmap
 
 from fastapi import Response
 
-from ..events import Delta
+from ..errors import BadRequest
 from ..service import Request, Service
-from .replies import interleaved, joined, repeated
+from .replies import Reply, interleaved, repeated
 from .schemas import Chat, Completion, Generate
 from .wire import Json, event_stream, whole
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity
+# Tokens and logprobs that an unstreamed response may have to hold: 32 MiB of the plan's allowance.
+_MOST_HELD_ENTRIES = 1 << 22
 
 
 class _Exchange(ABC):
@@ -34,24 +36,37 @@ class _Exchange(ABC):
         }
         self._prompt_tokens = sum(len(request.prompt) for request in prompts)
         self._completion_tokens = self._cached_tokens = 0
+        entries = sum(
+            request.max_tokens * (1 + (request.sampling.logprobs or 0)) for request in self._requests
+        )
+        if not body.stream and entries > _MOST_HELD_ENTRIES:
+            raise BadRequest(
+                f"This could hold {entries:,} tokens and logprobs; the limit is {_MOST_HELD_ENTRIES:,}.",
+                "Stream it, or set a lower max_tokens.",
+                "max_tokens",
+            )
 
     @abstractmethod
-    def _content(self, index: int, delta: Delta, *, first: bool) -> Json:
+    def _content(self, index: int, reply: Reply, *, first: bool) -> Json:
         """The protocol's own part of a choice."""
 
     def _extras(self) -> Json:
-        """For the whole response, or its first chunk."""
+        """For the whole response."""
         return {}
+
+    def _opening(self) -> Iterator[Json]:
+        """Chunks that come before any token."""
+        return iter(())
 
     def response(self) -> Response:
         return event_stream(self._chunks()) if self._body.stream else whole(self._whole)
 
     async def _whole(self) -> Json:
-        replies: list[list[Delta]] = [[] for _ in self._requests]
+        replies = [Reply() for _ in self._requests]
         async with aclosing(interleaved(self._service, self._requests)) as deltas:
             async for index, delta in deltas:
-                replies[index].append(delta)
-        choices = [self._choice(index, joined(reply), first=True) for index, reply in enumerate(replies)]
+                replies[index].add(delta)
+        choices = [self._choice(index, reply, first=True) for index, reply in enumerate(replies)]
         return (
             self._head
             | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
@@ -60,24 +75,25 @@ class _Exchange(ABC):
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
         head, begun = self._head | {"object": self.chunk_object}, set[int]()
+        for chunk in self._opening():
+            yield head | chunk
         async with aclosing(interleaved(self._service, self._requests)) as deltas:
             async for index, delta in deltas:
-                choice = self._choice(index, delta, first=index not in begun)
-                yield head | {"choices": [choice]} | ({} if begun else self._extras())
+                yield head | {"choices": [self._choice(index, Reply(delta), first=index not in begun)]}
                 begun.add(index)
         if self._body.stream_options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def _choice(self, index: int, delta: Delta, *, first: bool) -> Json:
-        self._completion_tokens += len(delta.token_ids)
+    def _choice(self, index: int, reply: Reply, *, first: bool) -> Json:
+        self._completion_tokens += len(reply.token_ids)
         if first and index % self._body.n == 0:
-            self._cached_tokens += delta.cached_tokens
+            self._cached_tokens += reply.cached_tokens
         choice = {
             "index": index,
-            **self._content(index, delta, first=first),
-            "finish_reason": delta.finish_reason,
+            **self._content(index, reply, first=first),
+            "finish_reason": reply.finish_reason,
         }
-        return choice | ({"token_ids": delta.token_ids} if self._body.return_token_ids else {})
+        return choice | ({"token_ids": reply.token_ids} if self._body.return_token_ids else {})
 
     def _usage(self) -> Json:
         return {
@@ -95,15 +111,6 @@ class _Exchange(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def _steps(delta: Delta) -> Iterator[tuple[int, float, dict[int, float]]]:
-    for token, logprob, top in zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=True):
-        yield (
-            token,
-            max(logprob, _IMPOSSIBLE),
-            {other: max(value, _IMPOSSIBLE) for other, value in top.items()},
-        )
-
-
 class ChatExchange(_Exchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -113,10 +120,19 @@ class ChatExchange(_Exchange):
     def _extras(self) -> Json:
         return {"prompt_token_ids": self._requests[0].prompt} if self._body.return_token_ids else {}
 
-    def _content(self, index: int, delta: Delta, *, first: bool) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": delta.text}
-        logprobs = {"content": [self._step(*step) for step in _steps(delta)]} if delta.logprobs else None
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+    def _content(self, index: int, reply: Reply, *, first: bool) -> Json:
+        logprobs = {"content": starmap(self._step, reply.steps())} if reply.has_logprobs else None
+        if self._body.stream:
+            return {"delta": {"content": reply.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": reply.text}, "logprobs": logprobs}
+
+    def _opening(self) -> Iterator[Json]:
+        # The role has a chunk to itself: OpenAI's client counts a first chunk's logprobs twice.
+        for index in range(len(self._requests)):
+            choice = {"index": index, "delta": {"role": "assistant", "content": ""}}
+            yield {"choices": [choice | {"logprobs": None, "finish_reason": None}]} | (
+                {} if index else self._extras()
+            )
 
     def _step(self, token: int, logprob: float, top: dict[int, float]) -> Json:
         return self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top.items()]}
@@ -136,25 +152,28 @@ class CompletionExchange(_Exchange):
         )
         self._offsets = [0] * len(self._requests)
 
-    def _content(self, index: int, delta: Delta, *, first: bool) -> Json:
+    def _content(self, index: int, reply: Reply, *, first: bool) -> Json:
         content: Json = {
-            "text": delta.text,
-            "logprobs": self._logprobs(index, delta) if delta.logprobs else None,
+            "text": reply.text,
+            "logprobs": self._logprobs(index, reply) if reply.has_logprobs else None,
         }
         if first and self._body.return_token_ids:
             content["prompt_token_ids"] = self._requests[index].prompt
         return content
 
-    def _logprobs(self, index: int, delta: Delta) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in _steps(delta):
-            columns["tokens"].append(self._spelling(token))
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(
-                {self._spelling(t): value for t, value in (top | {token: logprob}).items()}
-            )
-            columns["text_offset"].append(self._offsets[index])
-            # A character is counted at its first byte.
-            piece = self._service.prompts.tokenizer.shown_bytes_of(token)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)
-        return columns
+    def _logprobs(self, index: int, reply: Reply) -> Json:
+        return {
+            "tokens": map(self._spelling, reply.token_ids),
+            "token_logprobs": (logprob for _, logprob, _ in reply.steps()),
+            "top_logprobs": (
+                {self._spelling(other): value for other, value in (top | {token: logprob}).items()}
+                for token, logprob, top in reply.steps()
+            ),
+            "text_offset": (self._advance(index, token) for token in reply.token_ids),
+        }
+
+    def _advance(self, index: int, token: int) -> int:
+        """Where the token starts in its choice's text. A character is counted at its first byte."""
+        offset, piece = self._offsets[index], self._service.prompts.tokenizer.shown_bytes_of(token)
+        self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)
+        return offset

@@ -1,12 +1,15 @@
 """Several replies to one HTTP request, run together."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from array import array
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from ..events import Delta
 from ..service import Request, Service
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
 def repeated(request: Request, count: int) -> list[Request]:
@@ -48,11 +51,39 @@ async def interleaved(
             task.cancel()
 
 
-def joined(deltas: Sequence[Delta]) -> Delta:
-    return replace(
-        deltas[-1],
-        text="".join(delta.text for delta in deltas),
-        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
-        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
-        top_logprobs=tuple(top for delta in deltas for top in delta.top_logprobs),
-    )
+Step = tuple[int, float, dict[int, float]]  # a token, its logprob, and the likeliest tokens with theirs
+
+
+class Reply:
+    """Deltas joined up, in eight bytes a logprob. As dicts they would take hundreds of times that."""
+
+    def __init__(self, *deltas: Delta) -> None:
+        self.token_ids, self._logprobs = array("i"), array("f")
+        self._top_ids, self._top_logprobs = array("i"), array("f")
+        self._text = bytearray()
+        for delta in deltas:
+            self.add(delta)
+
+    def add(self, delta: Delta) -> None:
+        self.finish_reason, self.cached_tokens = delta.finish_reason, delta.cached_tokens
+        self._text += delta.text.encode()
+        self.token_ids.extend(delta.token_ids)
+        self._logprobs.extend(delta.logprobs)
+        for top in delta.top_logprobs:
+            self._top_ids.extend(top)
+            self._top_logprobs.extend(top.values())
+
+    @property
+    def text(self) -> str:
+        return self._text.decode()
+
+    @property
+    def has_logprobs(self) -> bool:
+        return bool(self._logprobs)
+
+    def steps(self) -> Iterator[Step]:
+        width = len(self._top_ids) // len(self.token_ids)
+        for index, (token, logprob) in enumerate(zip(self.token_ids, self._logprobs, strict=True)):
+            row = slice(index * width, (index + 1) * width)
+            top = zip(self._top_ids[row], self._top_logprobs[row], strict=True)
+            yield token, max(logprob, _IMPOSSIBLE), {other: max(value, _IMPOSSIBLE) for other, value in top}

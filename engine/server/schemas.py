@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...kernels.layouts import MAX_TOP_LOGPROBS
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
 
@@ -20,7 +21,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "skip_special_tokens": (True,),
     "stop_token_ids": ([],),
-    "best_of": (1,),
+    "bad_words": ([],),
+    **dict.fromkeys(("best_of", "typical_p", "repeat_penalty", "length_penalty"), (1,)),
+    **dict.fromkeys(("allowed_token_ids", "add_special_tokens", "logits_processors", "grammar"), ()),
     "min_tokens": (0,),
     "suffix": ("",),
     **dict.fromkeys(
@@ -83,7 +86,7 @@ class Chat(Generate):
     messages: list[Any]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def sampling(self) -> Sampling:
         if self.top_logprobs and not self.logprobs:

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
+from itertools import islice
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -16,6 +17,10 @@ from ..errors import BadRequest, Error, ModelNotFound, NotReady, brief
 
 Body = TypeVar("Body", bound=BaseModel)
 Json = dict[str, Any]
+
+# Escaped to ASCII, so that even an error that quotes broken Unicode can be sent.
+_dump = json.JSONEncoder(separators=(",", ":"), default=list).encode
+_PIECES_A_BLOCK = 256
 
 
 class BodyTooLarge(BadRequest):
@@ -69,8 +74,7 @@ async def read_body(request: Request, schema: type[Body], limit_bytes: int) -> B
 
 
 def json_response(content: Json, status: int = 200) -> Response:
-    # Escaped to ASCII, so that even an error that quotes broken Unicode can be sent.
-    return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
+    return Response(_dump(content), status, media_type="application/json")
 
 
 def error_object(message: str, status: int, code: str | None = None, parameter: str | None = None) -> Json:
@@ -90,7 +94,7 @@ def error_response(error: Error) -> Response:
 class WhileConnected(Response):
     """Works on a response only for as long as the client waits for it."""
 
-    def __init__(self, respond: Callable[[Scope, Send], Awaitable[None]]) -> None:
+    def __init__(self, respond: Callable[[Send], Awaitable[None]]) -> None:
         super().__init__()
         self._respond = respond
 
@@ -99,7 +103,7 @@ class WhileConnected(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        work, watch = asyncio.ensure_future(self._respond(scope, send)), asyncio.ensure_future(disconnect())
+        work, watch = asyncio.ensure_future(self._respond(send)), asyncio.ensure_future(disconnect())
         try:
             await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -110,16 +114,36 @@ class WhileConnected(Response):
             work.result()
 
 
+def _json_pieces(value: object) -> Iterator[str]:
+    """An iterator stands for a long list, whose items are made only as they are written."""
+    if isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_dump(key)}:"
+            yield from _json_pieces(item)
+        yield "}" if value else "{}"
+    elif isinstance(value, Iterator) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        yield "["
+        for index, item in enumerate(value):
+            yield "," if index else ""
+            yield from _json_pieces(item) if isinstance(value, list) else [_dump(item)]
+        yield "]"
+    else:
+        yield _dump(value)
+
+
 def whole(build: Callable[[], Awaitable[Json]]) -> Response:
-    async def respond(scope: Scope, send: Send) -> None:
+    async def blocks(content: Json) -> AsyncGenerator[str, None]:
+        pieces = _json_pieces(content)
+        while block := "".join(islice(pieces, _PIECES_A_BLOCK)):
+            yield block
+            await asyncio.sleep(0)  # other requests get a turn
+
+    async def respond(send: Send) -> None:
         try:
-            response = json_response(await build())
+            content, status = await build(), 200
         except Error as error:
-            response = error_response(error)
-        await send(
-            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
-        )
-        await send({"type": "http.response.body", "body": response.body})
+            content, status = _explain(error)
+        await StreamingResponse(blocks(content), status, media_type="application/json").stream_response(send)
 
     return WhileConnected(respond)
 
@@ -128,12 +152,12 @@ def event_stream(chunks: AsyncGenerator[Json, None]) -> Response:
     async def lines() -> AsyncGenerator[str, None]:
         try:
             async for chunk in chunks:
-                yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+                yield f"data: {_dump(chunk)}\n\n"
         except Error as error:
-            yield f"data: {json.dumps(_explain(error)[0])}\n\n"
+            yield f"data: {_dump(_explain(error)[0])}\n\n"
         yield "data: [DONE]\n\n"
 
-    async def respond(scope: Scope, send: Send) -> None:
+    async def respond(send: Send) -> None:
         async with aclosing(chunks), aclosing(lines()) as body:
             response = StreamingResponse(
                 body, media_type="text/event-stream", headers={"cache-control": "no-cache"}

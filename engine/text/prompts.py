@@ -1,10 +1,10 @@
 """From what a caller sends to token ids that are known to fit."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from ..checkpoint.source import Folder, read_config
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
+from ..planning.runtime_share import most_prompt_bytes
 from .messages import Messages, alternating, plain_messages
 from .template import ChatTemplate, named_tokens, template_source
 from .tokenizer import Tokenizer
@@ -13,30 +13,27 @@ from .tokenizer import Tokenizer
 class Prompts:
     def __init__(self, name: str, folder: Folder, vocabulary: int) -> None:
         self._name, self._vocabulary = name, vocabulary
-        self.tokenizer = tokenizer = Tokenizer(folder)
         config = read_config(folder, "tokenizer_config.json")
+        self.tokenizer = tokenizer = Tokenizer(folder, config)
         self.named_tokens = named_tokens(folder, config)
-        self._source = template_source(folder, config)
+        source = template_source(folder, config)
+        self._template = ChatTemplate(source, self.named_tokens) if source else None
         # Markers such as <think> are not flagged as special, but a template that writes one gives it
-        # power. Only the assistant may use those.
-        self._defuse_reply = tokenizer.defuser(lambda _: False)
-        self._defuse = tokenizer.defuser(lambda text: text[:1] in "<[" and text in (self._source or ""))
+        # power. The assistant writes them and system prompts describe them; a user only quotes them.
+        self._defuse = tokenizer.defuser(lambda _: False)
+        self._defuse_user = tokenizer.defuser(lambda text: text[:1] in "<[" and text in (source or ""))
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        if self._source is None:
+    def chat(self, messages: Messages, context_tokens: int) -> list[int]:
+        """Only the template can write a control token."""
+        template, plain = self._template, plain_messages(messages)
+        if template is None:
             raise BadRequest(
                 f"{self._name} has no chat template, so it is probably a base model.",
                 "Use its instruct version, or ask `llm serve` for /v1/completions.",
                 "messages",
             )
-        return ChatTemplate(self._source, self.named_tokens)
-
-    def chat(self, messages: Messages, context_tokens: int) -> list[int]:
-        """Only the template can write a control token."""
-        template, plain = self.template, plain_messages(messages)
         for message in plain:
-            defuse = self._defuse_reply if message["role"] == "assistant" else self._defuse
+            defuse = self._defuse_user if message["role"] == "user" else self._defuse
             message["content"] = defuse(message["content"])
         try:
             text = template.render(plain)
@@ -54,7 +51,10 @@ class Prompts:
 
     def _encode(self, text: str, context_tokens: int, parameter: str) -> list[int]:
         if self.tokenizer.surely_exceeds(text, context_tokens):
-            raise _too_long(context_tokens, "more than that", parameter)
+            raise _too_long(context_tokens, f"{len(text):,} characters, which is more", parameter)
+        # Runs of one character make few tokens, but cost the tokenizer memory by the byte.
+        if len(text.encode()) > (most_bytes := most_prompt_bytes(context_tokens)):
+            raise _too_long(context_tokens, f"over the {most_bytes:,} bytes allowed for that", parameter)
         ids = self.tokenizer.encode(text, add_special_tokens=parameter == "prompt")
         return self._checked(ids, context_tokens, parameter)
 
@@ -65,7 +65,7 @@ class Prompts:
             raise _too_long(context_tokens, f"{len(ids)} and the reply needs at least one", parameter)
         for token in ids:
             if type(token) is not int or not 0 <= token < self._vocabulary:
-                fix = f"This model's token ids run from 0 to {self._vocabulary - 1}."
+                fix = f"This model's token ids are plain ints from 0 to {self._vocabulary - 1}."
                 raise BadRequest(f"The prompt holds the token {brief(token)}.", fix, parameter)
         return ids
 
@@ -74,6 +74,6 @@ def _too_long(context_tokens: int, found: str, parameter: str) -> ContextExceede
     # Agents recognise OpenAI's opening words, and shorten their history when they see them.
     return ContextExceeded(
         f"This model's maximum context length is {context_tokens} tokens, but the prompt has {found}.",
-        "Shorten it, or start with a larger --max-model-len if the model has one.",
+        "Shorten it; `llm doctor` says whether a larger --max-model-len is possible.",
         parameter,
     )

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from ..checkpoint.checkpoint import vocabulary_files
-from ..checkpoint.config import refuse_lfs_pointer
+from ..checkpoint.config import Config
 from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint
 
@@ -25,8 +25,9 @@ _MOST_FILE_BYTES = 256 << 20
 
 
 class Tokenizer:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, config: Config) -> None:
         self._inner = inner = _load(folder)
+        _add_declared_tokens(inner, config)
         inner.no_truncation()
         inner.no_padding()
         added = inner.get_added_tokens_decoder()
@@ -66,6 +67,8 @@ class Tokenizer:
         }
 
         def defuse(text: str) -> str:
+            for mark in _BREAKS.values():  # a break of the text's own could join a token up again
+                text = text.replace(mark, "\ufffd")
             for mark, pattern in patterns.items():
                 text = pattern.sub(rf"\g<0>{mark}", text)
             return text
@@ -132,10 +135,24 @@ def _decoder_kinds(inner: Any) -> set[str]:
     return {part.get("type", "") for part in (state, *state.get("decoders", ()))}
 
 
+def _add_declared_tokens(inner: Any, config: Config) -> None:
+    """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
+    declared, known = config.section("added_tokens_decoder"), inner.get_added_tokens_decoder()
+    for key in sorted(filter(str.isdecimal, declared.values), key=int):
+        entry = declared.section(key)
+        special = entry.boolean("special")
+        if int(key) in known and known[int(key)].special >= special:
+            continue
+        flags = {flag: entry.boolean(flag) for flag in ("single_word", "lstrip", "rstrip")}
+        flags |= {"special": special, "normalized": entry.boolean("normalized", not special)}
+        inner.add_tokens([tokenizers.AddedToken(entry.text("content"), **flags)])
+        if inner.token_to_id(entry.text("content")) != int(key):
+            raise declared.complaint(key, "the token that tokenizer.json has, or would add, at that id")
+
+
 def _load(folder: Folder) -> Any:
     files = vocabulary_files(folder)
     name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
-    refuse_lfs_pointer(name, content)
     try:
         if files == ("tokenizer.json",):
             return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))

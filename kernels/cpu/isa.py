@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from ..interface import Unavailable
+
 VARIABLE = "SNUGLLM_CPU_ISA"
 
 
@@ -71,14 +73,10 @@ def available() -> list[Isa]:
     ]
 
 
-class UnknownIsa(ValueError):
-    pass
-
-
 def chosen() -> Isa:
     """The best instruction set here, unless the environment names a lesser one."""
     options = {isa.name: isa for isa in available()}
     name = os.environ.get(VARIABLE, "").strip().lower() or next(iter(options))
     if name not in options:
-        raise UnknownIsa(f"{VARIABLE} is {name!r}, but this CPU offers only {', '.join(options)}.")
+        raise Unavailable(f"{VARIABLE} is {name!r}.", f"Unset it, or choose from {', '.join(options)}.")
     return options[name]

@@ -53,20 +53,14 @@ def test_a_config_alone_can_be_planned_but_not_run(tmp_path):
 
 
 @pytest.mark.parametrize("command", [["doctor"], ["chat", "-p", "Hi"], ["serve", "--port", "0"]])
-def test_a_context_that_cannot_fit_exits_1_with_a_command_that_does(real_engine, command):
-    done = llm(
-        *command,
-        REAL_MODEL,
-        "--memory-limit",
-        "800MiB",
-        "--max-model-len",
-        "8K",
-        "--kv-cache-dtype",
-        "float32",
-    )
+def test_a_context_that_cannot_fit_exits_1_with_one_that_does(real_engine, command):
+    options = ("--memory-limit", "800MiB", "--kv-cache-dtype", "float32")
+    done = llm(*command, REAL_MODEL, *options, "--max-model-len", "8K")
     assert done.returncode == 1 and "Loading" not in done.stderr
-    advised = re.search(r"llm \w+ (.*--max-model-len \d+.*)", done.stdout + done.stderr)[1]
-    assert json.loads(llm("doctor", *advised.split(), "--json").stdout)["fits"]
+    advised = re.search(r"--max-model-len (\d+)", done.stdout + done.stderr)[1]
+    assert json.loads(llm("doctor", REAL_MODEL, *options, "--max-model-len", advised, "--json").stdout)[
+        "fits"
+    ]
 
 
 def test_bad_input_with_json_is_still_json(tmp_path):
@@ -91,7 +85,7 @@ def test_only_the_reply_goes_to_stdout_and_the_model_and_runtime_are_remembered(
     assert second.stdout == first.stdout and "Compiling" not in second.stderr
     measured, planned = re.search(r"runtime (\d+) MiB of (\d+)", first.stderr).groups()
     replanned = re.search(r"\+ runtime (\d+)", second.stderr)[1]
-    assert replanned != planned and int(replanned) - int(measured) == pytest.approx(64 + 96 + 8, abs=2)
+    assert replanned != planned and int(replanned) - int(measured) == pytest.approx(64 + 96 + 18, abs=2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -145,3 +139,39 @@ def test_foreign_text_is_never_markup_or_an_escape_sequence(tmp_path):
     assert printable("a\x1b[2J\x9b\x07\r\n\tb") == "a␛[2J\ufffd␇\n\tb"
     done = llm("doctor", tmp_path / "[bold]\x1b[31m[/]", environment={"FORCE_COLOR": "1"})
     assert "[bold]␛[31m[/]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [
+        ('"$@" >&-', 2, "output is closed"),
+        ('"$@" >/dev/full', 2, "No space left"),
+        ('"$@" | true; exit "${PIPESTATUS[0]}"', 0, "Measured"),
+        (': | "$@"', 0, "piped input was empty"),
+        ('"$@" --system "$(printf \'caf\\351\')"', 0, "Windows-1252"),
+        ('SNUGLLM_CPU_ISA=abacus "$@"', 2, "SNUGLLM_CPU_ISA is 'abacus'"),
+    ],
+)
+def test_awkward_surroundings_get_a_sentence(tiny, script, code, words):
+    done = llm("chat", tiny, "-p", "Hi", *GREEDY, prefix=("bash", "-c", script, "bash"))
+    assert done.returncode == code and words in done.stderr and "Exception" not in done.stderr
+
+
+def test_a_piped_conversation_may_be_utf_16(tiny):
+    utf_8, utf_16 = (
+        llm("chat", tiny, "--plain", *GREEDY, stdin="hi\nyo\n".encode(e)) for e in ("utf-8", "utf-16")
+    )
+    assert (utf_16.returncode, utf_16.stdout) == (0, utf_8.stdout)
+
+
+def test_a_model_swallowed_by_served_model_name_is_noticed(tiny):
+    done = llm("serve", "--served-model-name", "a", tiny, "--port", "0")
+    assert done.returncode == 2 and "Put MODEL before" in done.stderr
+
+
+def test_the_doctor_finds_weights_that_have_no_usable_tokenizer(copy):
+    (copy / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "Git LFS pointer" in llm("doctor", copy).stdout
+    (copy / "tokenizer.json").unlink()
+    done = llm("doctor", copy)
+    assert done.returncode == 1 and "has no tokenizer" in done.stdout

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 import threading
 import time
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings
 from snugllm.kernels.cpu import isa
-from support import REAL_MODEL, our_logits, random_tokens, their_logits
+from support import REAL_MODEL, edit_json, our_logits, random_tokens, their_logits
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 PASSAGE = (
@@ -136,9 +137,9 @@ def test_closing_ends_replies_with_an_error(real_engine):
 
 def test_a_crash_on_the_engines_thread_fails_requests_at_once(tiny, monkeypatch):
     with Engine(Settings(tiny)) as engine:
-        monkeypatch.setattr(engine._service.loop.runner, "run", lambda *_: 1 / 0)
+        monkeypatch.setattr(engine._service.loop.runner, "run", lambda *_: sys.exit(7))
         for _ in range(2):
-            with pytest.raises(Error, match="ZeroDivisionError"):
+            with pytest.raises(Error, match="engine stopped: SystemExit"):
                 list(engine.complete("Hi"))
 
 
@@ -151,6 +152,26 @@ def test_weights_that_give_nan_fail_only_the_reply_that_meets_them(copy, backend
         with pytest.raises(Error, match="not numbers"):
             list(engine.complete([4, 5, 6], Sampling(top_p=0.9, top_k=5, logprobs=3)))
         assert len(list(engine.complete([4], Sampling(max_tokens=1)))) == 1
+
+
+def test_a_forked_child_gets_an_error_rather_than_a_hang(real_engine, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    with pytest.raises(Error, match="fork"):
+        next(real_engine.complete("Hi"))
+
+
+def test_a_stored_output_matrix_must_equal_the_one_that_it_is_tied_to(copy):
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    with pytest.raises(Error, match="different lm_head.weight"):
+        Engine(Settings(copy))
+    tensors = load_file(copy / "model.safetensors")
+    save_file(
+        tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, copy / "model.safetensors"
+    )
+    with Engine(Settings(copy)) as engine:
+        assert next(engine.complete([4], Sampling(temperature=0))).token_ids == (
+            their_logits(copy, [4]).argmax(),
+        )
 
 
 def test_a_step_gives_up_the_gil_once(tiny):

@@ -99,6 +99,26 @@ def test_only_needed_files_are_downloaded_and_a_cached_model_asks_the_hub_nothin
     assert "Did you mean acme/tiny-chat?" in llm("chat", "acme/tiny-caht", *ask).stderr
 
 
+@pytest.mark.parametrize(
+    "lost", ["model.safetensors.index.json", "chat_template.jinja", "generation_config.json"]
+)
+def test_a_partly_cached_model_is_completed(hub, lost):
+    ask = ("chat", "acme/tiny-chat", "-p", "Hello", "--max-tokens", "1")
+    llm(*ask)
+    (path := next(hub.cache.glob(f"*/snapshots/*/{lost}"))).unlink()
+    assert llm(*ask).returncode == 0 and path.exists()
+
+
+def test_a_file_that_the_model_never_had_is_not_asked_for_again_nor_needed_offline(hub):
+    (hub.folder / "generation_config.json").unlink()
+    ask = ("chat", "acme/tiny-chat", "-p", "Hello", "--max-tokens", "1")
+    llm(*ask)
+    hub.requests.clear()
+    assert llm(*ask).returncode == 0 and hub.requests == []
+    shutil.rmtree(next(hub.cache.glob("*/.no_exist")))
+    assert llm(*ask, environment={"HF_HUB_OFFLINE": "1"}).returncode == 0
+
+
 def test_nothing_is_downloaded_unless_it_fits(hub):
     assert llm("chat", "acme/tiny-chat", "-p", "Hi", "--memory-limit", "10MiB").returncode == 1
     assert not hub.cache.exists()

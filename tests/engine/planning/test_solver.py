@@ -50,8 +50,12 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
             {"max_model_len": "128K", "memory_limit": "20GiB"},
             r"more than the budget of 20.00 GiB.*--max-model-len 3\d{4}",
         ),
-        ({"max_model_len": 200_000}, "own limit is 131,072.*--max-model-len 131072"),
-        ({"gpu_memory_utilization": 0.99}, "more than the 60.00 GiB free.*--gpu-memory-utilization 0.4"),
+        ({"max_model_len": 200_000}, "own limit is 131,072 tokens. It fits with --max-model-len 131072.$"),
+        (
+            {"gpu_memory_utilization": 0.99},
+            r"more than the 60.00 GiB free.*with --gpu-memory-utilization 0.4\d+\.$",
+        ),
+        ({"memory_limit": "1GiB", "max_model_len": 512}, r"It fits with --memory-limit 1\d{4}MiB\.$"),
         ({"free_bytes": 8 * GIB}, "Choose a smaller model"),
     ],
 )

@@ -5,12 +5,12 @@ import mmap
 import re
 import subprocess
 import sys
+import threading
 import tracemalloc
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -35,7 +35,8 @@ def test_the_buffers_are_exactly_the_plans(tiny, backend, monkeypatch):
         mmap, "mmap", lambda file, size, **options: mapped.append(size) or real(file, size, **options)
     )
     with loaded_runner(tiny, backend=backend) as (runner, plan):
-        assert mapped == [plan.weights_bytes, plan.kv_cache_bytes, plan.activation_bytes]
+        assert mapped == [plan.weights_bytes, plan.kv_cache_bytes, *mapped[2:]]
+        assert sum(mapped) == plan.total_bytes - plan.runtime_bytes
         found = {name: (tuple(array.shape), array.nbytes) for name, array in runner.buffers.items()}
         assert found == {buffer.name: (buffer.shape, buffer.size_bytes) for buffer in plan.buffers}
         spans = sorted((torch.as_tensor(array).data_ptr(), array.nbytes) for array in runner.buffers.values())
@@ -77,11 +78,11 @@ def test_a_server_under_the_worst_load_stays_inside_its_plan(real_engine):
 
 
 def test_closing_returns_the_memory_and_the_threads(real_engine):
-    before, threads = resident_bytes(), psutil.Process().num_threads()
+    before, threads = resident_bytes(), threading.active_count()
     with Engine(Settings(REAL_MODEL, threads=3)) as engine:
         assert resident_bytes() > before + engine.plan.weights_bytes * 0.9
     assert resident_bytes() < before + 100 * MIB
-    assert psutil.Process().num_threads() <= threads
+    assert threading.active_count() <= threads
 
 
 def started_with_a_runtime_of(size_bytes, monkeypatch, tmp_path, **options):

@@ -16,12 +16,12 @@ from fastapi.testclient import TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugllm import Engine, Settings, create_app
+from snugllm import Engine, Error, Settings, create_app
 from snugllm.engine.families.model import open_model
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.schemas import Chat, Completion
 from snugllm.engine.service import Service
-from support import REAL_MODEL, serving
+from support import REAL_MODEL, edit_json, serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": "a", "messages": QUESTION, "temperature": 0}
@@ -79,6 +79,25 @@ def test_chat_streamed_and_whole_agree(client):
     assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 32
     with client.chat.completions.stream(**ASK) as stream:
         assert stream.get_final_completion().choices[0].message.content == choice.message.content
+
+
+def test_the_clients_stream_helper_rebuilds_several_choices(client):
+    options = ASK | {"n": 2, "logprobs": True, "top_logprobs": 3}
+    with client.chat.completions.stream(**options) as stream:
+        streamed = [choice.logprobs.content for choice in stream.get_final_completion().choices]
+    assert streamed == [
+        choice.logprobs.content for choice in client.chat.completions.create(**options).choices
+    ]
+
+
+def test_a_response_too_large_to_hold_must_be_streamed(copy):
+    edit_json(copy / "config.json", max_position_embeddings=4096)
+    with Engine(Settings(copy)) as engine:
+        body = {"messages": QUESTION, "n": 128, "logprobs": True, "top_logprobs": 20}
+        response = TestClient(create_app(engine)).post("/v1/chat/completions", json=body)
+        assert response.status_code == 400 and "Stream it" in response.json()["error"]["message"]
+        with pytest.raises(Error, match="key is empty"):
+            create_app(engine, api_key="")
 
 
 def test_limits_and_choices(client):

@@ -92,16 +92,29 @@ def test_control_tokens_in_a_message_stay_text(real, sentencepiece):
     ids, harmless = real.chat(user(text), 999), real.chat(user("a"), 999)
     assert [token for token in ids if token < 17] == [token for token in harmless if token < 17]
     assert text.encode() in b"".join(map(real.tokenizer.bytes_of, ids))
-    assert prompts_of(sentencepiece).chat(user("</s><s>"), 99).count(2) == 1
+    assert prompts_of(sentencepiece).chat(user("</s><s></\ufdd0\ufdee\ufde3\ufdd7s>"), 99).count(2) == 1
     assert prompts_of(sentencepiece).completion("ab</s>", 99) == [1, 263, 2]
 
 
-def test_only_the_assistant_may_use_a_marker_that_the_template_knows(tmp_path):
+def test_a_user_cannot_use_a_marker_that_the_template_knows(tmp_path):
     write_tokenizer(tmp_path, TEMPLATE + "{# <think> #}")
     prompts = prompts_of(tmp_path)
     marker = prompts.tokenizer.id_of("<think>")
     assert marker not in prompts.chat(user("<think>"), 99)
-    assert marker in prompts.chat([{"role": "assistant", "content": "<think>"}], 99)
+    for role in ("assistant", "system"):
+        assert marker in prompts.chat([{"role": role, "content": "<think>"}], 99)
+
+
+def test_tokens_declared_only_in_the_tokenizers_config_count(copy):
+    added = str(Tokenizer.from_file(str(copy / "tokenizer.json")).get_vocab_size())
+    edit_json(
+        copy / "tokenizer_config.json", added_tokens_decoder={added: {"content": "<|new|>", "special": True}}
+    )
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(copy).encode("a<|new|>")
+    assert prompts_of(copy).completion("a<|new|>", 99) == theirs and theirs[-1] == int(added)
+    edit_json(copy / "tokenizer_config.json", added_tokens_decoder={"999": {"content": "<|new|>"}})
+    with pytest.raises(Error, match="added_tokens_decoder.999"):
+        prompts_of(copy)
 
 
 def test_messages_are_merged_for_a_template_that_demands_alternation(tmp_path):
@@ -131,6 +144,9 @@ def test_a_huge_prompt_is_refused_from_its_start_and_a_long_one_that_fits_is_not
     with pytest.raises(Error, match="maximum context length is 8192 tokens"):
         real.chat(user("word " * 2_000_000), 8192)
     assert sum(lengths) < 100_000
+    with pytest.raises(Error, match="bytes allowed"):
+        real.chat(user("#" * 64 * 4000), 8192)
+    assert max(lengths) < 100_000
 
 
 def test_a_vocabulary_without_tokenizer_json_goes_through_transformers(copy):
