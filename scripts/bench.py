@@ -139,7 +139,7 @@ def speed(options: argparse.Namespace) -> None:
     for column, label in enumerate(labels):
         ours, theirs = ([run[column] for run in results[side]] for side in launches)
         cells = [
-            f"{statistics.median(runs):.3g} ({min(runs):.3g}–{max(runs):.3g})" for runs in (ours, theirs)
+            f"{statistics.median(runs):.4g} ({min(runs):.4g}–{max(runs):.4g})" for runs in (ours, theirs)
         ]
         print(
             f"| {label} | {' | '.join(cells)} | {statistics.median(ours) / statistics.median(theirs):.2f} |"
