@@ -46,9 +46,9 @@ def run_chat(
         if sampling.temperature is None and service.generation.defaults.temperature is None:
             sampling = with_defaults(with_defaults(sampling, service.generation.defaults), _STEADY)
         conversation = Conversation(service, system, sampling)
-        conversation.ask(
-            question
-        )  # an over-long prompt or a base model is refused before the weights are read
+        # Refuses an over-long prompt or a base model before the weights are read. The request is made
+        # again afterwards, because loading may shorten the context.
+        conversation.ask(question)
         load(service)
         if not conversing:
             _reply(service, conversation.ask(question)[0], [])

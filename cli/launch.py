@@ -28,11 +28,12 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
         settings = Settings(name, **options)
         return Service(open_model(name), settings, purpose, owns_process=True)
 
+    origin = ""
     if model is not None:
         service = service_for(model)
     elif isinstance(last := recall(_last_model_note()).get("model"), str):
         try:
-            service = service_for(last)
+            service, origin = service_for(last), " (the last used)"
         except ModelNotFound as error:
             fix = f"That was the last model used; name another, as in `llm {purpose} {DEFAULT_MODELS[0]}`."
             raise ModelNotFound(error.message, fix) from None
@@ -43,7 +44,6 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
             note(f"{DEFAULT_MODELS[0]} does not fit, so trying a smaller one.")
             service = service_for(DEFAULT_MODELS[1])
     plan = service.plan
-    origin = " (the last used)" if model is None and isinstance(last, str) else ""
     note((plan.model, "bold"), f"{origin} in {plan.dtype}, on {counted(plan.threads, 'CPU thread')}")
     _announce(plan)
     with ProgressLine() as progress:

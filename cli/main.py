@@ -105,10 +105,8 @@ def _repeat_flag(arguments: list[str], flag: str) -> list[str]:
     return result
 
 
-def run() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+def _configure_libraries() -> None:
+    """Before they are imported. The process is ours here, as it is not in the Python API."""
     # The hub's client would log the failures that we go on to explain.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Neither pool would have any work, and each thread takes address space.
@@ -123,6 +121,13 @@ def run() -> None:
         "MIN_PREFETCH_BUFFER",
     ):
         os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
+
+
+def run() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    _configure_libraries()
     try:
         if sys.stdout is None:
             raise Error("Standard output is closed.", "Send it to /dev/null instead.")

@@ -9,8 +9,8 @@ from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 
 # The exchange holds all that Python reads or writes. Only the back end touches the other three.
 Arena = Literal["weights", "cache", "workspace", "exchange"]
-ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace", "exchange")
-ARENA_ALIGNMENT = 4096
+_ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace", "exchange")
+_ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 64
 
 
@@ -58,27 +58,27 @@ class Plan:
     buffers: tuple[Buffer, ...] = field(repr=False)
 
     @cached_property
-    def _arena_bytes(self) -> dict[Arena, int]:
-        sizes = dict.fromkeys(ARENAS, 0)
+    def arena_bytes(self) -> dict[Arena, int]:
+        sizes = dict.fromkeys(_ARENAS, 0)
         for buffer in self.buffers:
             sizes[buffer.arena] += buffer.span_bytes
-        return {arena: round_up(size, ARENA_ALIGNMENT) for arena, size in sizes.items()}
+        return {arena: round_up(size, _ARENA_ALIGNMENT) for arena, size in sizes.items()}
 
     @property
     def weights_bytes(self) -> int:
-        return self._arena_bytes["weights"]
+        return self.arena_bytes["weights"]
 
     @property
     def kv_cache_bytes(self) -> int:
-        return self._arena_bytes["cache"]
+        return self.arena_bytes["cache"]
 
     @property
     def activation_bytes(self) -> int:
-        return self._arena_bytes["workspace"] + self._arena_bytes["exchange"]
+        return self.arena_bytes["workspace"] + self.arena_bytes["exchange"]
 
     @property
     def total_bytes(self) -> int:
-        return sum(self._arena_bytes.values()) + self.runtime_bytes
+        return sum(self.arena_bytes.values()) + self.runtime_bytes
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -3,17 +3,14 @@
 from typing import Any
 
 from ...kernels.interface import Array, Backend
-from ...kernels.layouts import round_up
 from ..errors import DoesNotFit
-from ..planning.plan import ARENA_ALIGNMENT, ARENAS, Plan
+from ..planning.plan import Plan
 from ..units import format_size
 
 
 def allocate(plan: Plan, backend: Backend[Any]) -> dict[str, Array]:
     arrays = {}
-    for arena in ARENAS:
-        buffers = [buffer for buffer in plan.buffers if buffer.arena == arena]
-        size_bytes = round_up(sum(buffer.span_bytes for buffer in buffers), ARENA_ALIGNMENT)
+    for arena, size_bytes in plan.arena_bytes.items():
         try:
             rest = backend.allocate(size_bytes, sparse=arena == "cache")
         except MemoryError as error:
@@ -21,7 +18,7 @@ def allocate(plan: Plan, backend: Backend[Any]) -> dict[str, Array]:
                 f"The system refused {format_size(size_bytes)} for the {arena} ({error}).",
                 "Free some memory, or set a lower --memory-limit.",
             ) from None
-        for buffer in buffers:
+        for buffer in (buffer for buffer in plan.buffers if buffer.arena == arena):
             arrays[buffer.name] = backend.view(rest[: buffer.size_bytes], buffer.dtype, buffer.shape)
             rest = rest[buffer.span_bytes :]
     return arrays

@@ -55,7 +55,7 @@ Step = tuple[int, float, dict[int, float]]  # a token, its logprob, and the like
 
 
 class Reply:
-    """Deltas joined up, in eight bytes a logprob. As dicts they would take hundreds of times that."""
+    """Deltas joined up, in eight bytes a logprob rather than as Python objects."""
 
     def __init__(self, *deltas: Delta) -> None:
         self.token_ids, self._logprobs = array("i"), array("f")

@@ -1,5 +1,6 @@
 """The types of OpenAI's request bodies. Ranges and messages are checked by the engine, for every caller."""
 
+from dataclasses import fields
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -72,14 +73,10 @@ class Generate(_Strict):
         for key in self.logit_bias:
             if not key.isdecimal() or len(key) > 10:
                 raise BadRequest(f"logit_bias has the key {brief(key)}.", "Keys are token ids.", "logit_bias")
-        alike = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos")
-        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        return Sampling(
-            max_tokens=max_tokens,
-            logprobs=logprobs,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            **{name: getattr(self, name) for name in (*alike, *penalties)},
-        )
+        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        translated: dict[str, Any] = {"max_tokens": max_tokens, "logprobs": logprobs, "logit_bias": biases}
+        alike = {each.name: getattr(self, each.name) for each in fields(Sampling)}
+        return Sampling(**alike | translated)
 
 
 class Chat(Generate):

@@ -53,9 +53,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         with self._lock:
-            ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
+            [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         return ids
 
     def defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
