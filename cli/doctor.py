@@ -11,9 +11,7 @@ from ..engine.settings import Settings, flag
 from ..engine.units import format_size
 from .options import Options
 from .report import Report, finding, machine_report, model_report
-from .terminal import console, counted, styled
-
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+from .terminal import LABELS, console, counted, styled
 
 
 def run_doctor(model: str | None, options: Options, as_json: bool) -> None:
@@ -36,11 +34,11 @@ def run_doctor(model: str | None, options: Options, as_json: bool) -> None:
 def _show(report: Report) -> None:
     out, device, model, advice = console(), report["device"], report["model"], report["recommended"]
     memory = f"{format_size(device['free_bytes'])} free of {format_size(device['total_bytes'])}"
-    machine = styled(f"{device['name']} ({device['kind'].upper()}), {memory}")
+    machine = styled(f"{device['name']} ({device['label'].replace('cpu', 'CPU')}), {memory}")
     if model is None:
-        out.print(
-            machine, styled(f"To see what fits, name a model: llm doctor {DEFAULT_MODELS[0]}"), sep="\n"
-        )
+        out.print(machine)
+        _show_findings(report)
+        out.print(styled(f"\nTo see what fits, name a model: llm doctor {DEFAULT_MODELS[0]}"))
         return
 
     verdict = ("fits", "bold green") if report["fits"] else ("does not fit", "bold red")
@@ -60,18 +58,20 @@ def _show(report: Report) -> None:
     out.print(styled(f"{model['architecture']}, {size} parameters, up to {model['max_model_len']:,} tokens"))
     out.print(machine, end="\n\n")
     out.print(_memory_table(report["plan"]), soft_wrap=False)
-    for found in report["findings"]:
-        out.print(
-            styled("\n", (f"{found['severity'].title()}: ", _STYLES[found["severity"]]), found["message"])
-        )
-        if not (advice and found["code"] == DoesNotFit.code):
-            out.print(styled(found["fix"]))
+    _show_findings(report)
     if advice:
         context = f"a context of {advice['max_model_len']:,} tokens"
         if advice["longest_model_len"] > advice["max_model_len"]:
             context += f" (up to {advice['longest_model_len']:,} would fit)"
         out.print(styled(f"\n{'To serve it' if report['fits'] else 'This fits,'} with {context}:"))
         out.print(styled("  ", (advice["command"], "bold")), soft_wrap=True)
+
+
+def _show_findings(report: Report) -> None:
+    for found in report["findings"]:
+        console().print(styled("\n", LABELS[found["severity"]], found["message"]))
+        if found["fix"] and not (report["recommended"] and found["code"] == DoesNotFit.code):
+            console().print(styled(found["fix"]))
 
 
 def _memory_table(plan: Report) -> Table:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import cache
 from pathlib import Path
 
 from ..engine.checkpoint.suggestions import DEFAULT_MODELS
@@ -14,7 +15,7 @@ from ..engine.service import Service
 from ..engine.settings import Settings
 from ..engine.units import format_size
 from .options import Options
-from .terminal import ProgressLine, counted, note
+from .terminal import ProgressLine, counted, note, tell
 
 
 def _last_model_note() -> Path:
@@ -24,9 +25,11 @@ def _last_model_note() -> Path:
 def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
     """Planned and announced, with its tokenizer open but no weight downloaded or read."""
 
+    tell_once = cache(tell)  # a second model is tried on the same machine
+
     def service_for(name: str) -> Service:
         settings = Settings(name, **options)
-        return Service(open_model(name), settings, purpose, owns_process=True)
+        return Service(open_model(name), settings, purpose, owns_process=True, on_notice=tell_once)
 
     origin = ""
     if model is not None:
@@ -43,12 +46,19 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
         except DoesNotFit:
             note(f"{DEFAULT_MODELS[0]} does not fit, so trying a smaller one.")
             service = service_for(DEFAULT_MODELS[1])
-    plan = service.plan
-    note((plan.model, "bold"), f"{origin} in {plan.dtype}, on {counted(plan.threads, 'CPU thread')}")
-    _announce(plan)
+    note((service.plan.model, "bold"), f"{origin} {_where(service)}")
+    _announce(service.plan)
     with ProgressLine() as progress:
         service.open_text(progress)
     return service
+
+
+def _where(service: Service) -> str:
+    plan, device = service.plan, service.startup.problem.device
+    place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else f"{device.name} ({device.label})"
+    return f"in {plan.dtype}, on {place}" + f", with the {plan.backend} back end" * (
+        plan.backend != device.kind
+    )
 
 
 def _announce(plan: Plan) -> None:
@@ -77,13 +87,13 @@ def load(service: Service) -> None:
     gc.freeze()
     plan = service.plan
     if plan is not announced:
-        note(("The runtime measured larger than expected, so the plan was made again.", "yellow"))
+        note((f"The plan was made again: {_where(service)}", "yellow"))
         _announce(plan)
-    runtime = service.measured_runtime_bytes
-    measured = plan.total_bytes - plan.runtime_bytes + runtime  # as it will be once the cache is full
-    note(
-        f"Measured: {format_size(measured)} of {format_size(plan.total_bytes)} planned",
-        (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
-    )
+    if (runtime := service.startup.measured_runtime_bytes) is not None:
+        measured = plan.buffer_bytes + runtime  # as it will be once the cache is full
+        note(
+            f"Measured: {format_size(measured)} of {format_size(plan.total_bytes)} planned",
+            (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
+        )
     folder = os.path.expanduser(plan.model)
     remember(_last_model_note(), {"model": os.path.abspath(folder) if os.path.isdir(folder) else plan.model})

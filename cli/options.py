@@ -13,16 +13,21 @@ Options = dict[str, Any]
 
 # name: (type, placeholder, help)
 _SHARED: dict[str, tuple[type, str, str]] = {
-    "gpu_memory_utilization": (float, "F", "The budget, as a share of RAM or of the cgroup limit."),
+    "gpu_memory_utilization": (
+        float,
+        "F",
+        "The budget, as a share of the card's memory, or on the CPU of RAM.",
+    ),
     "memory_limit": (str, "SIZE", "The budget as a size, such as 6GiB."),
     "max_model_len": (str, "N", "The context: 8192, 8k (8,000), 8K (8,192), or auto for the longest."),
     "max_num_seqs": (int, "N", "How many replies may run at once."),
     "max_num_batched_tokens": (str, "N", "Tokens in one step."),
     "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
     "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), bfloat16, float16 or float32."),
-    "device": (str, "NAME", "auto or cpu."),
-    "backend": (str, "NAME", "auto, cpu (tuned kernels) or reference (plain torch)."),
+    "device": (str, "NAME", "auto (the card with most free memory, or else the CPU), cpu or cuda:N."),
+    "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
     "threads": (int, "N", "CPU threads. By default, one a usable core."),
+    "enforce_eager": (bool, "", "Do not use CUDA graphs."),
 }
 
 ModelArgument = Annotated[
@@ -48,7 +53,9 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[
                 kind | None,
-                typer.Option(flag(name), metavar=placeholder, help=text, rich_help_panel="Memory and device"),
+                typer.Option(
+                    flag(name), metavar=placeholder or None, help=text, rich_help_panel="Memory and device"
+                ),
             ],
         )
         for name, (kind, placeholder, text) in _SHARED.items()

@@ -1,12 +1,13 @@
 """The doctor's findings as plain data: what `--json` prints. Keys may be added, and never removed."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ..engine.errors import Error
 from ..engine.families.model import open_model
 from ..engine.families.weights import parameter_count
 from ..engine.planning.advice import recommend, refusal
-from ..engine.planning.device import Device, find_device
+from ..engine.planning.choice import Choice, choose
 from ..engine.planning.solver import pose, solve
 from ..engine.settings import Settings
 
@@ -19,6 +20,7 @@ _PLAN_KEYS = (
         "max_model_len",
         "max_num_seqs",
         "max_num_batched_tokens",
+        "backend",
         "dtype",
         "kv_cache_dtype",
         "runtime_measured",
@@ -30,13 +32,16 @@ def finding(error: Error, severity: str = "error") -> dict[str, str]:
     return {"code": error.code, "severity": severity, "message": error.message, "fix": error.fix}
 
 
-def machine_report(device: Device | None = None) -> Report:
-    device = device or find_device()
+def machine_report(choice: Choice | None = None) -> Report:
+    choice = choice or choose(Settings("any"))
+    device = choice.device
     return {
         "schema": 1,
-        "device": {key: getattr(device, key) for key in ("kind", "name", "total_bytes", "free_bytes")},
+        "device": {
+            key: getattr(device, key) for key in ("kind", "name", "total_bytes", "free_bytes", "label")
+        },
         **dict.fromkeys(("model", "fits", "plan", "recommended")),
-        "findings": [],
+        "findings": [asdict(notice) for notice in choice.notices],
     }
 
 
@@ -44,7 +49,7 @@ def model_report(settings: Settings) -> Report:
     model = open_model(str(settings.model))
     problem, checkpoint = pose(model, settings, "serve"), model.checkpoint
     plan, advice = solve(problem), recommend(problem)
-    report = machine_report(problem.device)
+    report = machine_report(Choice(problem.device, problem.backend, problem.notices))
     report["model"] = {
         "name": checkpoint.name,
         "architecture": model.spec.architecture,

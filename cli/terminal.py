@@ -12,9 +12,14 @@ from rich.console import Console
 from rich.text import Text
 
 from ..engine.errors import Error
-from ..engine.events import Progress
+from ..engine.events import Notice, Progress
 from ..engine.units import format_size
 
+LABELS = {
+    "error": ("Error: ", "bold red"),
+    "warning": ("Warning: ", "bold yellow"),
+    "info": ("Note: ", "bold"),
+}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 10
 _LONGEST_WORD = 20
@@ -47,9 +52,23 @@ def note(*parts: str | tuple[str, str]) -> None:
 
 
 def complain(error: Error) -> None:
-    note(("Error: ", "bold red"), error.message)
+    note(LABELS["error"], error.message)
     if error.fix:
         console(stderr=True).print(styled(error.fix), soft_wrap=True)  # it may hold a command to paste
+
+
+def tell(notice: Notice) -> None:
+    """It may come in the middle of a progress line."""
+    if console(stderr=True).is_terminal and not console(stderr=True).is_dumb_terminal:
+        _erase_line()
+    note(LABELS[notice.severity], notice.message)
+    if notice.fix:
+        console(stderr=True).print(styled(notice.fix), soft_wrap=True)
+
+
+def _erase_line() -> None:
+    sys.stderr.write("\r\x1b[K")
+    sys.stderr.flush()
 
 
 class ReplyWriter:
@@ -121,18 +140,14 @@ class ProgressLine:
             line += styled((f" {'━' * filled}", "cyan"), ("─" * (20 - filled), "dim")) if self._live else ":"
             line += f" {format_size(progress.done)} of {format_size(progress.total)}"
         if self._live:
-            self._erase()
+            _erase_line()
             line.truncate(self._console.width - 1)
         self._console.print(line, end="" if self._live else "\n")
-
-    def _erase(self) -> None:
-        sys.stderr.write("\r\x1b[K")
-        sys.stderr.flush()
 
     def __enter__(self) -> "ProgressLine":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live and self._stage:
-            self._erase()
+            _erase_line()
         self._stage = ""

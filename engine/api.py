@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self
 
 from .errors import BadSetting, brief
-from .events import Delta
+from .events import Delta, log_notice
 from .families.model import Model, open_model
 from .planning.advice import fitting_plan
 from .planning.plan import Plan
@@ -29,7 +29,10 @@ def _model(settings: Settings) -> Model:
 
 def plan(settings: Settings) -> Plan:
     """What `Engine(settings)` would allocate, without torch or weights. Raises if it does not fit."""
-    return fitting_plan(pose(_model(settings), settings, "serve"))
+    problem = pose(_model(settings), settings, "serve")
+    for notice in problem.notices:
+        log_notice(notice)
+    return fitting_plan(problem)
 
 
 class Engine:

@@ -10,8 +10,9 @@ from functools import cached_property
 from .errors import EngineFailure, Error, NotReady
 from .events import Delta, FinishReason
 from .planning.plan import Plan
-from .runtime.runner import Pick, Runner
+from .runtime.runner import Runner
 from .runtime.sampler import Sampler
+from .runtime.step import Pick
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
 from .text.stream import TextStream

@@ -1,5 +1,6 @@
 """What the engine tells whoever is listening. It never prints."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -31,7 +32,24 @@ class Progress:
     detail: str = ""
 
 
+@dataclass(frozen=True)
+class Notice:
+    """Something that is not as the user would assume, though the model can still run."""
+
+    code: str
+    severity: Literal["warning", "info"]
+    message: str
+    fix: str = ""
+
+
 OnProgress = Callable[[Progress], None]
+OnNotice = Callable[[Notice], None]
+
+
+def log_notice(notice: Notice) -> None:
+    """The listener inside another program."""
+    level = logging.WARNING if notice.severity == "warning" else logging.INFO
+    logging.getLogger("snugllm").log(level, "%s", f"{notice.message} {notice.fix}".strip())
 
 
 def ignore(_: object) -> None:

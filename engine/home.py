@@ -1,26 +1,34 @@
 """Where a user's own state lives. Models are not here: they stay in the Hugging Face cache."""
 
 import contextlib
+import hashlib
 import json
 import os
 import threading
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 
+def _folder(name: str) -> Path:
+    if home := os.environ.get("SNUGLLM_HOME"):
+        return Path(home).expanduser() / name
+    import platformdirs  # not before: the GPU check runs from a checkout, without it
 
-def _folder(name: str, default: Path) -> Path:
-    home = os.environ.get("SNUGLLM_HOME")
-    return Path(home).expanduser() / name if home else default
+    find = platformdirs.user_data_path if name == "data" else platformdirs.user_cache_path
+    return find("snugllm", appauthor=False)
 
 
 def data_folder() -> Path:
-    return _folder("data", platformdirs.user_data_path("snugllm", appauthor=False))
+    return _folder("data")
 
 
 def cache_folder() -> Path:
-    return _folder("cache", platformdirs.user_cache_path("snugllm", appauthor=False))
+    return _folder("cache")
+
+
+def note_path(topic: str, *identity: object) -> Path:
+    """For something that holds only as long as all of `identity` does."""
+    return cache_folder() / topic / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
 
 
 def recall(path: Path) -> dict[str, Any]:

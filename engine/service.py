@@ -8,27 +8,24 @@ import asyncio
 import contextlib
 import os
 import queue
-import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from .checkpoint.checkpoint import read_config_and_headers
 from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
-from .events import Delta, OnProgress, Progress, ignore
+from .events import Delta, OnNotice, OnProgress, ignore, log_notice
 from .families.model import Model
 from .families.weights import check_tensors, check_tied_weights
-from .planning.advice import fitting_plan
-from .planning.runtime_share import RuntimeShare, allowance_bytes, remember_share
+from .planning.plan import Plan
 from .planning.solver import Purpose, pose
-from .runtime.profile import profile
-from .runtime.runner import Runner
 from .runtime.sampler import Sampler
 from .sampling import Sampling, with_defaults
 from .scheduling.sequence import Sequence as TokenSequence
 from .settings import Settings
+from .startup import Startup
 from .text.generation import read_generation
 from .text.messages import Messages
 from .text.prompts import Prompts
@@ -53,16 +50,21 @@ class Service:
         purpose: Purpose,
         *,
         owns_process: bool = False,
+        on_notice: OnNotice = log_notice,
     ) -> None:
-        """The size of another program's process says nothing of ours, so there the estimate stands."""
-        self._owns_process, self._process_id = owns_process, os.getpid()
-        self.model = model
-        self._problem = pose(model, settings, purpose)
-        self.plan = fitting_plan(self._problem)
-        self.measured_runtime_bytes = 0
+        self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
+        problem = pose(model, settings, purpose)
+        for notice in problem.notices:
+            on_notice(notice)
+        self.startup = Startup(problem, owns_process=owns_process)
         self.loop: Loop | None = None
         model.checkpoint.check_runnable()
         self.download_bytes = model.checkpoint.download_bytes()
+
+    @property
+    def plan(self) -> Plan:
+        """Starting may replace it."""
+        return self.startup.plan
 
     def open_text(self, on_progress: OnProgress = ignore) -> None:
         """After this, requests can be made and checked, though not yet run."""
@@ -73,14 +75,14 @@ class Service:
 
     def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint, spec = self.model.checkpoint, self.model.spec
+        self.startup.try_device(on_progress, self._on_notice)
         folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
             checkpoint = read_config_and_headers(checkpoint.name, folder)
             check_tensors(spec, checkpoint)
         check_tied_weights(spec, checkpoint.name, folder, checkpoint.tensors)
 
-        self._profile(on_progress)
-        runner = Runner(spec, self.plan, on_progress)
+        runner = self.startup.open_runner(on_progress, self._on_notice, downloaded=self.download_bytes > 0)
         try:
             runner.load(folder, checkpoint.tensors)
         except BaseException:
@@ -89,21 +91,6 @@ class Service:
         self.loop = Loop(runner, self.plan)
         # Also at exit: the interpreter must not unmap the arenas under a running step.
         weakref.finalize(self, self.loop.close)
-
-    def _profile(self, on_progress: OnProgress) -> None:
-        """If the process is larger than planned for, solve again with the true figure."""
-        on_progress(Progress("Measuring memory"))
-        spec, plan = self.model.spec, self.plan
-        measured = profile(spec, plan, on_progress)
-        if not self._owns_process:
-            return
-        self.measured_runtime_bytes = measured.resting_bytes + measured.transient_bytes
-        # What a download or another tokenizer's libraries left behind says nothing of the next start.
-        if not self.download_bytes and "transformers" not in sys.modules:
-            remember_share(spec, plan.backend, self._problem.purpose, measured.resting_bytes)
-        if self.measured_runtime_bytes + allowance_bytes(plan.capacity) > plan.runtime_bytes:
-            share = RuntimeShare(self.measured_runtime_bytes, measured=True)
-            self.plan = fitting_plan(replace(self._problem, share=share))
 
     def check_ready(self) -> Loop:
         if os.getpid() != self._process_id:

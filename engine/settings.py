@@ -4,8 +4,8 @@ import os
 import re
 from dataclasses import KW_ONLY, dataclass
 
-from ..kernels.layouts import LAYOUTS
-from .errors import BadSetting, Unsupported, brief
+from ..kernels.registry import BUILT_IN, backend_names
+from .errors import BadSetting, brief
 from .units import MIB, parse_length, parse_size
 
 _DTYPES = {
@@ -36,9 +36,9 @@ class Settings:
     device: str = "auto"
     backend: str = "auto"
     threads: int | None = None
+    enforce_eager: bool = False
 
     def __post_init__(self) -> None:
-        backends = {name: name for name in ("auto", *LAYOUTS)}
         checked = {
             "model": _model(self.model),
             "gpu_memory_utilization": _share(self.gpu_memory_utilization),
@@ -51,9 +51,11 @@ class Settings:
             "dtype": _choice("dtype", self.dtype, _DTYPES),
             "kv_cache_dtype": _choice("kv_cache_dtype", self.kv_cache_dtype, _DTYPES),
             "device": _device(self.device),
-            "backend": _choice("backend", self.backend, backends),
+            "backend": _backend(self.backend),
             "threads": _count("threads", self.threads, 1, 1024),
         }
+        if not isinstance(self.enforce_eager, bool):
+            raise BadSetting(f"enforce_eager is {brief(self.enforce_eager)}.", "Give True or False.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.gpu_memory_utilization is not None and self.memory_limit is not None:
@@ -116,7 +118,14 @@ def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
     return spellings[spelling]
 
 
+def _backend(value: object) -> str:
+    known = BUILT_IN if str(value).strip().lower() in ("auto", *BUILT_IN) else backend_names()
+    return _choice("backend", value, {name: name for name in ("auto", *known)})
+
+
 def _device(value: object) -> str:
-    if re.fullmatch(r"cuda(:\d+)?", str(value).strip().lower()):
-        raise Unsupported("This version of snugllm runs on the CPU only.", "Use --device cpu.")
-    return _choice("device", value, {"auto": "auto", "cpu": "cpu"})
+    """Whether there is such a device is the planner's question."""
+    match = re.fullmatch(r"([a-z][a-z0-9_]{0,31})(?::([0-9]{1,4}))?", str(value).strip().lower())
+    if value is None or not match or (match[1] in ("auto", "cpu") and match[2]):
+        raise BadSetting(f"--device is {brief(value)}.", "Choose from auto, cpu, cuda and cuda:N.")
+    return {"gpu": "cuda"}.get(match[1], match[1]) + (f":{int(match[2])}" if match[2] else "")

@@ -2,14 +2,15 @@
 
 Each writes into buffers that the caller owns, and what it launches depends on shapes alone, never on
 a buffer's contents. So a step can be recorded once and replayed with other inputs.
-Activations are contiguous float32; weights and the cache have their own types.
+Arrays are contiguous. The residual stream and the logits are float32, and other activations have the
+type that the back end's layout asks for.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 # The back end's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
 # axis and `reshape` it.
@@ -18,7 +19,18 @@ Recording = TypeVar("Recording")
 
 
 class Unavailable(Exception):
-    """A back end cannot run here. The arguments are the cause and the fix."""
+    """Something cannot run here. `part` says how much must be given up, and so what to fall back on."""
+
+    def __init__(
+        self, cause: str, fix: str, part: Literal["graphs", "backend", "device"] = "backend"
+    ) -> None:
+        super().__init__(cause, fix, part)
+        self.cause, self.fix, self.part = cause, fix, part
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote in a cause."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(". ")
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Resources:
     threads: int
     cache_folder: Path
     on_compile: Callable[[str], None]
+    device: str = "cpu"  # or a kind and a number, as in cuda:0
+    uuid: str = ""
 
 
 @dataclass(frozen=True)
@@ -65,11 +79,14 @@ class Batch:
     """Consecutive tokens of several sequences, laid end to end. All int32.
 
     With 16-token pages and the table row [7, 2], position 19 lives in slot 3 of page 2.
+
+    A captured step may end in padding: tokens at position -1, which belong to no sequence. Nothing may be
+    cached for them, and their outputs are never read.
     """
 
     positions: Array  # [tokens]
     owners: Array  # [tokens]: which sequence of the batch each token belongs to
-    starts: Array  # [sequences + 1]: where each sequence's tokens begin
+    starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
     page_table: Array  # [sequences, pages of the longest context]
 
 
@@ -88,10 +105,8 @@ class Draws:
     min_p: Array
     uniform: Array  # [rows], in [0, 1)
     top_count: Array  # [rows] int32: how many of the likeliest tokens to report
-    edit_count: Array  # [rows] int32
-    edit_ids: Array  # [rows, edits] int32, distinct within a row
-    edit_penalties: Array  # [rows, edits]
-    edit_offsets: Array  # [rows, edits]
+    edit_starts: Array  # [rows + 1] int32: where each row's edits begin
+    edits: Array  # [edits, 3]: an id (exact as a float, and distinct within a row), a penalty, an offset
 
 
 @dataclass(frozen=True)
@@ -102,7 +117,25 @@ class Picks:
     logprobs: Array
 
 
+class Exchange:
+    """An arena as Python sees it. This one is in the host's memory, so there is nothing to move."""
+
+    def __init__(self, host: "memoryview[int]") -> None:
+        self.host = host  # bytes, read and written without giving up the GIL
+
+    def send(self, size_bytes: int) -> None:
+        """Start moving the first bytes of `host` to the arena. Leave them alone until the next wait."""
+
+    def receive(self) -> None:
+        """Wait, with the whole arena moved to `host`."""
+
+    def wait(self) -> None:
+        """Until all that the back end was asked to do is done."""
+
+
 class Backend(ABC, Generic[Recording]):
+    """Made with one argument, its `Resources`. Calls take effect in order, but perhaps after they return."""
+
     @abstractmethod
     def allocate(self, size_bytes: int, *, sparse: bool) -> Array:
         """Zeroed bytes, or a MemoryError. `sparse` says that most of them may never be used."""
@@ -112,26 +145,35 @@ class Backend(ABC, Generic[Recording]):
         """The same bytes as another type."""
 
     @abstractmethod
-    def host_view(self, array: Array) -> "memoryview[Any]":
-        """The items in one row, for Python to read and write without giving up the GIL."""
+    def exchange(self, raw: Array) -> Exchange:
+        """For an arena that Python reads or writes."""
+
+    def free_bytes(self) -> int | None:
+        """What the device says is free, if it has memory of its own and can tell."""
+        return None
 
     @abstractmethod
     def copy(self, source: Array, *, out: Array) -> None:
-        """Convert from one real type to another, now."""
+        """Convert from one real type to another."""
 
     @abstractmethod
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        """Convert some rows of a weight into its buffer, now."""
+        """Convert some rows of a weight into its buffer."""
 
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Recording:
-        """Capture the calls that `operations` makes to the methods below, without running them."""
+        """The calls that `operations` makes to the methods below, without running them."""
+
+    def capture(self, operations: Callable[[], None]) -> Recording:
+        """As `record`, where it is worth time and memory to make replays faster. They have run once."""
+        return self.record(operations)
 
     @abstractmethod
     def replay(self, *recordings: Recording) -> None: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """No array or recording is used after this."""
 
     @abstractmethod
     def embed(self, ids: Array, table: Matrix, *, out: Array) -> None: ...
@@ -149,7 +191,7 @@ class Backend(ABC, Generic[Recording]):
         """Normalise and rotate queries and keys in place, then write keys and values to their pages."""
 
     @abstractmethod
-    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, out: Array) -> None: ...
+    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None: ...
 
     @abstractmethod
     def gate(self, x: Array, *, out: Array) -> None:

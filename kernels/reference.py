@@ -1,52 +1,20 @@
-"""Every operation in plain float32 torch: slow, easy to check, and the oracle for the other back ends.
+"""Every operation in plain torch, on any device: slow, easy to check, and the oracle for the other back ends.
 
-It allocates, within the bound that `ReferenceLayout` declares, so it works in tiles.
+Its arithmetic is float32, except in a matmul that is given 16-bit inputs. It allocates, within the bound
+that `ReferenceLayout` declares, so it works in tiles.
 """
-
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .host_memory import map_arena
-from .interface import Backend, Batch, Draws, Heads, Matrix, Norm, Picks, Resources
+from .interface import Batch, Draws, Heads, Matrix, Norm, Picks
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS
+from .torch_backend import TorchBackend
 
-Operations = Callable[[], None]
+_MOST_OUTPUTS = 1 << 20  # of one matmul
 
 
-class ReferenceBackend(Backend[Operations]):
-    def __init__(self, resources: Resources) -> None:
-        self._threads = resources.threads
-
-    def allocate(self, size_bytes: int, *, sparse: bool) -> Tensor:
-        return torch.frombuffer(map_arena(size_bytes, sparse=sparse), dtype=torch.uint8)
-
-    def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        return raw.view(getattr(torch, dtype)).view(shape)
-
-    def host_view(self, array: Tensor) -> "memoryview[Any]":
-        return array.view(-1).numpy().data
-
-    def copy(self, source: Tensor, *, out: Tensor) -> None:
-        out.copy_(source)
-
-    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        matrix.data[first_row : first_row + len(rows)].copy_(rows)
-
-    def record(self, operations: Operations) -> Operations:
-        return operations
-
-    def replay(self, *recordings: Operations) -> None:
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
-        for operations in recordings:
-            operations()
-
-    def close(self) -> None:
-        pass
-
+class ReferenceBackend(TorchBackend):
     def embed(self, ids: Tensor, table: Matrix, *, out: Tensor) -> None:
         out.copy_(table.data.index_select(0, ids))
 
@@ -56,11 +24,13 @@ class ReferenceBackend(Backend[Operations]):
         out.copy_(_normalised(residual, norm))
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
-        scratch = scratch.view(torch.float32)
-        tile_rows = len(scratch) // weight.columns
+        scratch = scratch.view(x.dtype)
+        alike = x.dtype == weight.data.dtype
+        tile_rows = (_MOST_OUTPUTS // len(x) or 1) if alike else len(scratch) // weight.columns
         for first in range(0, weight.rows, tile_rows):
-            stored = weight.data[first : first + tile_rows]
-            tile = scratch[: stored.numel()].view_as(stored).copy_(stored)
+            tile = weight.data[first : first + tile_rows]
+            if not alike:
+                tile = scratch[: tile.numel()].view_as(tile).copy_(tile)
             out[:, first : first + tile_rows] = x @ tile.T
         if weight.bias is not None:
             out.add_(weight.bias)
@@ -69,14 +39,14 @@ class ReferenceBackend(Backend[Operations]):
         query, key, value = _split(qkv, heads)
         cos, sin = heads.rotary[batch.positions].unsqueeze(1).chunk(2, dim=-1)
         for part, norm in ((query, heads.query_norm), (key, heads.key_norm)):
-            low, high = (_normalised(part, norm) if norm else part).chunk(2, dim=-1)
+            low, high = (_normalised(part.float(), norm) if norm else part).chunk(2, dim=-1)
             part.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
         pages = batch.page_table[batch.owners, batch.positions // PAGE_TOKENS]
         slots = batch.positions % PAGE_TOKENS
         heads.keys[:, pages, slots] = key.transpose(0, 1).to(heads.keys.dtype)
         heads.values[:, pages, slots] = value.transpose(0, 1).to(heads.values.dtype)
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
         query = _split(qkv, heads)[0]
         for owner in range(int(batch.owners[-1]) + 1):
             span = slice(*batch.starts[owner : owner + 2].tolist())
@@ -84,7 +54,7 @@ class ReferenceBackend(Backend[Operations]):
 
     def gate(self, x: Tensor, *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
-        torch.mul(torch.nn.functional.silu(gate), up, out=out)
+        out.copy_(torch.nn.functional.silu(gate.float()).mul_(up))
 
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -109,13 +79,15 @@ def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
 
 def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) -> Tensor:
     """Softmax over one sequence's context a tile at a time, rescaling as the largest score grows."""
-    query = query.view(len(query), heads.kv, -1, heads.size) * heads.scale
+    query = query.view(len(query), heads.kv, -1, heads.size).float() * heads.scale
     end = int(positions[-1]) + 1
     window = heads.window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
     total, mixed = torch.zeros_like(top), torch.zeros_like(query)
-    for first in range(max(0, int(positions[0]) - window + 1), end, REFERENCE_TILE_TOKENS):
-        seen = torch.arange(first, min(end, first + REFERENCE_TILE_TOKENS), device=query.device)
+    least, most = REFERENCE_TILE_TOKENS
+    tile = max(least, most // len(query))
+    for first in range(max(0, int(positions[0]) - window + 1), end, tile):
+        seen = torch.arange(first, min(end, first + tile), device=query.device)
         where = (slice(None), pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS)
         scores = torch.einsum("thgd,hsd->thgs", query, heads.keys[where].float())
         distance = (positions[:, None] - seen)[:, None, None]
@@ -128,11 +100,9 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) ->
 
 
 def _edited(logits: Tensor, draws: Draws, row: int) -> Tensor:
-    count = int(draws.edit_count[row])
-    ids, penalties = draws.edit_ids[row, :count], draws.edit_penalties[row, :count]
-    listed = logits[ids]
-    penalised = torch.where(listed > 0, listed / penalties, listed * penalties)
-    logits[ids] = penalised + draws.edit_offsets[row, :count]
+    ids, penalties, offsets = draws.edits[slice(*draws.edit_starts[row : row + 2].tolist())].unbind(1)
+    listed = logits[ids.long()]
+    logits[ids.long()] = torch.where(listed > 0, listed / penalties, listed * penalties) + offsets
     return logits
 
 

@@ -247,10 +247,11 @@ def main() -> None:
     parser.add_argument("--max-model-len", help="memory")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # gpu_check.py measures a card
     if not options.threads:
-        from snugllm.engine.planning.device import find_device
+        from snugllm.engine.planning.device import find_host
 
-        options.threads = find_device().cores
+        options.threads = find_host().cores
     tasks[options.task](options)
 
 

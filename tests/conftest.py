@@ -14,6 +14,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     os.environ["SNUGLLM_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real card is for scripts/gpu_check.py
 
 
 @pytest.fixture(scope="session")

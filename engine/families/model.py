@@ -27,6 +27,7 @@ class Model:
     checkpoint: Checkpoint
     spec: ModelSpec
     stored_dtype: str
+    weight_format: str = "float"  # among a back end's `formats`
 
 
 def open_model(name: str) -> Model:

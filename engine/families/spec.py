@@ -58,6 +58,11 @@ class ModelSpec:
     max_model_len: int
 
     @property
+    def varied_depth(self) -> int:
+        """How many layers come before all the rest are repeats."""
+        return max(map(self.layers.index, self.layers)) + 1
+
+    @property
     def rotaries(self) -> list[Rotary]:
         """The distinct ones. Layers that turn alike share a table."""
         return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers))

@@ -10,6 +10,7 @@ from ...kernels.layouts import round_up
 from ..errors import DoesNotFit
 from ..settings import Settings, flag
 from ..units import GIB, MIB, format_size
+from .choice import nearest_dtype, usable_dtypes
 from .plan import Plan
 from .solver import Problem, solve
 
@@ -33,7 +34,7 @@ def fitting_plan(problem: Problem) -> Plan:
 def refusal(problem: Problem, plan: Plan, recommendation: Recommendation | None) -> DoesNotFit:
     if recommendation:
         fix = f"It fits {recommendation.changes}."
-    elif problem.device.limited_by == "RAM":
+    elif problem.device.limited_by in ("RAM", problem.device.label):
         fix = "Choose a smaller model, or free some memory."
     else:
         fix = f"Choose a smaller model, or raise {problem.device.limited_by}."
@@ -42,7 +43,8 @@ def refusal(problem: Problem, plan: Plan, recommendation: Recommendation | None)
 
 def _cause(problem: Problem, plan: Plan) -> str:
     device, limit, budget = problem.device, problem.spec.max_model_len, format_size(problem.budget_bytes)
-    free = f"{format_size(device.free_bytes)} free in {device.limited_by}"
+    where = "on" if device.limited_by == device.label else "in"
+    free = f"{format_size(device.free_bytes)} free {where} {device.limited_by}"
     if device.limited_by.startswith("ulimit"):
         free += ", once libraries and threads have reserved their address space"
     if plan.max_model_len > limit:
@@ -63,7 +65,8 @@ def _alternatives(problem: Problem) -> Iterator[Settings]:
     nearly_all = no_budget | {"memory_limit": max(MIB, problem.device.free_bytes * 95 // 100 // MIB * MIB)}
     shorter: dict[str, Any] = {"max_model_len": "auto" if problem.settings.max_model_len else None}
     leaner: dict[str, Any] = {"max_num_seqs": None, "max_num_batched_tokens": None}
-    narrower: dict[str, Any] = {"dtype": "bfloat16", "kv_cache_dtype": "auto"}
+    usable = usable_dtypes(problem.device, problem.layout)
+    narrower: dict[str, Any] = {"dtype": nearest_dtype("bfloat16", usable), "kv_cache_dtype": "auto"}
     for precision in ({}, narrower):
         for budget in ({}, no_budget, nearly_all):
             for sizes in ({}, shorter, leaner, shorter | leaner):
@@ -71,11 +74,20 @@ def _alternatives(problem: Problem) -> Iterator[Settings]:
 
 
 def recommend(problem: Problem) -> Recommendation | None:
-    for settings in dict.fromkeys(_alternatives(problem)):
-        candidate = replace(problem, settings=settings)
-        if candidate.fits(plan := solve(candidate)):
-            return _spelled_out(problem.settings, candidate, plan)
+    for place in _places(problem):
+        for settings in dict.fromkeys(_alternatives(place)):
+            candidate = replace(place, settings=settings)
+            if candidate.fits(plan := solve(candidate)):
+                return _spelled_out(problem.settings, candidate, plan)
     return None
+
+
+def _places(problem: Problem) -> Iterator[Problem]:
+    yield problem
+    if problem.device.kind != "cpu":
+        # A budget that was meant for a card says nothing of RAM.
+        no_budget = replace(problem.settings, gpu_memory_utilization=None, memory_limit=None)
+        yield replace(problem, settings=replace(no_budget, device="cpu", backend="auto")).on_host()
 
 
 def _spelled_out(asked: Settings, problem: Problem, plan: Plan) -> Recommendation:
@@ -88,6 +100,8 @@ def _spelled_out(asked: Settings, problem: Problem, plan: Plan) -> Recommendatio
         pinned = replace(pinned, gpu_memory_utilization=utilization)
     elif settings.memory_limit is None:  # answer in the unit of the question
         pinned = replace(pinned, memory_limit=round_up(plan.total_bytes, MIB))
+    if device.one_of_several:  # the share is of this card
+        pinned = replace(pinned, device=device.label)
     longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
     names = [field.name for field in fields(Settings)[1:]]
     changed = [name for name in names if getattr(settings, name) != getattr(asked, name)]
@@ -122,4 +136,4 @@ def _option(settings: Settings, name: str) -> list[str]:
         return []
     if name == "memory_limit" and value % MIB == 0:
         value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
-    return [flag(name), str(value)]
+    return [flag(name)] if value is True else [flag(name), str(value)]

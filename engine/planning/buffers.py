@@ -9,7 +9,6 @@ from ..sampling import MAX_LOGIT_BIASES
 from ..units import MIB
 from .plan import Arena, Buffer, Capacity, pages_for
 
-_LOGIT_ROWS = 16  # more sequences than this are sampled in turns
 _STAGING_BYTES = 4 * MIB
 
 
@@ -33,6 +32,8 @@ def largest_work(spec: ModelSpec, capacity: Capacity) -> Work:
         input_width=max(spec.width, *(max(x.mixer.query_width, x.feed_forward.width) for x in layers)),
         output_width=max(spec.width, *(max(x.mixer.qkv_width, 2 * x.feed_forward.width) for x in layers)),
         query_heads=max(layer.mixer.query_heads for layer in layers),
+        head_size=max(layer.mixer.head_size for layer in layers),
+        kv_width=max(layer.mixer.kv_width for layer in layers),
         vocabulary=spec.vocabulary,
     )
 
@@ -43,17 +44,24 @@ def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iter
             yield Buffer(name, arena, shape, dtype)
 
 
-def workspace_buffers(spec: ModelSpec, layout: Layout, capacity: Capacity) -> Iterator[Buffer]:
+def workspace_buffers(
+    spec: ModelSpec, layout: Layout, capacity: Capacity, activation_dtype: str
+) -> Iterator[Buffer]:
     tokens, work = capacity.step_tokens, largest_work(spec, capacity)
-    logit_rows = min(capacity.sequences, _LOGIT_ROWS)
-    return _listed(
+    # More sequences than this are sampled in turns, each of which reads the output matrix again.
+    logit_rows = min(capacity.sequences, layout.logit_rows)
+    activations = {
+        "hidden": (tokens, spec.width),
+        # A block's first matmul widens into one; attention or the gate narrows that into the other.
+        "wide": (tokens * work.output_width,),
+        "narrow": (tokens * work.input_width,),
+        "last_hidden": (logit_rows, spec.width),
+    }
+    yield from _listed("workspace", **{activation_dtype: activations})
+    yield from _listed(
         "workspace",
         float32={
-            **dict.fromkeys(("residual", "hidden"), (tokens, spec.width)),
-            # A block's first matmul widens into one; attention or the gate narrows that into the other.
-            "wide": (tokens * work.output_width,),
-            "narrow": (tokens * work.input_width,),
-            "last_hidden": (logit_rows, spec.width),
+            "residual": (tokens, spec.width),
             **dict.fromkeys(("logits", "sampler"), (logit_rows, spec.vocabulary)),
             **{
                 f"rotary.{index}": (capacity.context_tokens, 2 * len(rotary.frequencies))
@@ -66,22 +74,22 @@ def workspace_buffers(spec: ModelSpec, layout: Layout, capacity: Capacity) -> It
 
 def exchange_buffers(spec: ModelSpec, capacity: Capacity) -> Iterator[Buffer]:
     sequences = capacity.sequences
-    edits = min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
-    return _listed(
-        "exchange",
+    edits = sequences * min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    # Weights are read from disk through this, at least a row at a time.
+    staging_bytes = max(_STAGING_BYTES, 4 * largest_work(spec, capacity).input_width)
+    yield Buffer("staging", "staging", (staging_bytes,), "uint8")
+    yield from _listed(
+        "inputs",
         int32={
             **dict.fromkeys(("ids", "positions", "owners"), (capacity.step_tokens,)),
-            "starts": (sequences + 1,),
+            **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
+            **dict.fromkeys(("last_rows", "top_k", "top_count"), (sequences,)),
             "page_table": (sequences, pages_for(capacity.context_tokens)),
-            **dict.fromkeys(("last_rows", "top_k", "top_count", "edit_count"), (sequences,)),
-            "edit_ids": (sequences, edits),
-            "picked_ids": (sequences, 1 + MAX_TOP_LOGPROBS),
         },
         float32={
             **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
-            **dict.fromkeys(("edit_penalties", "edit_offsets"), (sequences, edits)),
-            "picked_logprobs": (sequences, 1 + MAX_TOP_LOGPROBS),
+            "edits": (edits, 3),  # last, because a step sends only the part in use
         },
-        # Weights are read from disk through this, at least a row at a time.
-        uint8={"staging": (max(_STAGING_BYTES, 4 * largest_work(spec, capacity).input_width),)},
     )
+    picks = (sequences, 1 + MAX_TOP_LOGPROBS)
+    yield from _listed("outputs", int32={"picked_ids": picks}, float32={"picked_logprobs": picks})

@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use now."""
+"""The memory and cores that this process may use now, on the host or on a card."""
 
 import math
 import os
@@ -6,14 +6,18 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from ...kernels.layouts import Memory
 from ..units import GIB, MIB
 from . import cgroups
+from .cards import Card, Survey, survey
 from .torch_build import torch_build
+
+_CARD_RESERVE_BYTES = 3 * GIB // 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,18 @@ class Device:
     spare_bytes: int  # the free memory, less what is left for the machine's owner
     limited_by: str
     cores: int
+    index: int | None = None
+    # The rest are a card's.
+    uuid: str = ""
+    driver: str = ""
+    capability: tuple[int, int] | None = None
+    unified: bool = False  # its memory is the host's
+    one_of_several: bool = False
+
+    @property
+    def label(self) -> str:
+        """As --device would name it."""
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,7 @@ class _Limit:
     reserve_bytes: int
 
 
-def find_device(threads: int | None = None, *, needs_torch: bool = False) -> Device:
+def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Device:
     cores = _usable_cores()
     ram = psutil.virtual_memory()
     reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
@@ -56,6 +72,47 @@ def find_device(threads: int | None = None, *, needs_torch: bool = False) -> Dev
         limited_by=tightest.name,
         cores=cores,
     )
+
+
+def card_device(card: Card, found: Survey) -> Device:
+    device = replace(
+        find_host(needs_torch=True),
+        kind="cuda",
+        name=card.name,
+        index=card.index,
+        uuid=card.uuid,
+        driver=found.driver,
+        capability=card.capability,
+        one_of_several=len(found.cards) > 1,
+    )
+    if card.total_bytes is None or card.free_bytes is None:
+        return replace(device, unified=True)
+    reserve_bytes = GIB if card.drives_display else _CARD_RESERVE_BYTES
+    return _with_own_memory(device, card.total_bytes, card.free_bytes, reserve_bytes)
+
+
+def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
+    device = replace(find_host(), kind=kind, name=memory.name, index=index)
+    return _with_own_memory(device, memory.total_bytes, memory.free_bytes, _CARD_RESERVE_BYTES)
+
+
+def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_bytes: int) -> Device:
+    spare_bytes = max(0, free_bytes - reserve_bytes)
+    return replace(
+        device,
+        total_bytes=total_bytes,
+        free_bytes=free_bytes,
+        spare_bytes=spare_bytes,
+        limited_by=device.label,
+    )
+
+
+def free_now(device: Device) -> Device:
+    """A card as it is now. Any other device's figures would by now count this process's own memory."""
+    if device.kind != "cuda" or device.unified:
+        return device
+    found = survey()
+    return next((card_device(card, found) for card in found.cards if card.uuid == device.uuid), device)
 
 
 def _resource_limits(threads: int, needs_torch: bool) -> Iterator[_Limit]:

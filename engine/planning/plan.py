@@ -3,15 +3,14 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 
-# The exchange holds all that Python reads or writes. Only the back end touches the other three.
-Arena = Literal["weights", "cache", "workspace", "exchange"]
-_ARENAS: tuple[Arena, ...] = ("weights", "cache", "workspace", "exchange")
+# Only the back end touches the first three. Python writes or reads the others, each in one piece.
+Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
 _ARENA_ALIGNMENT = 4096
-_BUFFER_ALIGNMENT = 64
+_BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 
 
 @dataclass(frozen=True)
@@ -55,14 +54,29 @@ class Plan:
     runtime_bytes: int
     runtime_measured: bool
     capacity: Capacity
+    graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured
+    device_uuid: str
     buffers: tuple[Buffer, ...] = field(repr=False)
 
     @cached_property
     def arena_bytes(self) -> dict[Arena, int]:
-        sizes = dict.fromkeys(_ARENAS, 0)
+        sizes = dict.fromkeys(get_args(Arena), 0)
         for buffer in self.buffers:
             sizes[buffer.arena] += buffer.span_bytes
         return {arena: round_up(size, _ARENA_ALIGNMENT) for arena, size in sizes.items()}
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        """Each buffer's bytes within its arena."""
+        ends, places = dict.fromkeys(get_args(Arena), 0), {}
+        for buffer in self.buffers:
+            places[buffer.name] = slice(ends[buffer.arena], ends[buffer.arena] + buffer.size_bytes)
+            ends[buffer.arena] += buffer.span_bytes
+        return places
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(self.arena_bytes.values())
 
     @property
     def weights_bytes(self) -> int:
@@ -74,11 +88,11 @@ class Plan:
 
     @property
     def activation_bytes(self) -> int:
-        return self.arena_bytes["workspace"] + self.arena_bytes["exchange"]
+        return self.buffer_bytes - self.weights_bytes - self.kv_cache_bytes
 
     @property
     def total_bytes(self) -> int:
-        return sum(self.arena_bytes.values()) + self.runtime_bytes
+        return self.buffer_bytes + self.runtime_bytes
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -1,30 +1,39 @@
-"""The one part of a plan that is not a list of buffers: the process itself.
+"""The one part of a plan that is not a list of buffers: the process itself, or on a card its CUDA context.
 
 Its size at rest is estimated until a start-up on this machine has measured it. To that come allowances
 for what no start-up can see.
 """
 
-import hashlib
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-from ...kernels.layouts import LAYOUTS
+from ...kernels.layouts import Layout
 from ..families.spec import ModelSpec
-from ..home import cache_folder, recall, remember
+from ..home import note_path, recall, remember
+from ..settings import Settings
 from ..units import GIB, MIB
+from .device import Device
 from .plan import Capacity
 from .torch_build import torch_build
 
 # Python with numpy, LLVM and the server imported.
 _LIBRARIES_BYTES = 150 * MIB
 _TOKENIZER_BYTES_PER_ENTRY = 900
-# Starts differ, mostly by whether kernels have to be compiled.
-DRIFT_BYTES = 64 * MIB
 # Requests in flight, and recorded steps.
 _REQUESTS_BYTES = 96 * MIB
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
+
+# The context, cuBLAS with its workspace, and the allocator's rounding. A context reserves stacks for every
+# thread that the card can hold, so it grows with the card.
+_CONTEXT_BYTES = (320 * MIB, 800 * MIB)
+_GRAPH_BYTES_PER_LAYER = 256 << 10
+# The engine's thread gets its own cuBLAS workspace, and cuBLAS loads more code as it meets new sizes.
+_LATE_CUBLAS_BYTES = 128 * MIB
+# What the host's side of CUDA, cuBLAS and Triton adds to torch. It counts where the card's memory is RAM.
+_CUDA_LIBRARIES_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -38,30 +47,77 @@ def most_prompt_bytes(context_tokens: int) -> int:
     return 16 * context_tokens + (64 << 10)
 
 
-def allowance_bytes(capacity: Capacity) -> int:
-    """What serving requests may add to the process at rest."""
-    return (
-        _REQUESTS_BYTES
-        + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
-        + capacity.pages * _BOOKKEEPING_BYTES_PER_PAGE
-    )
+def card_versions(device: Device) -> tuple[object, ...]:
+    """What decides how a card behaves. Triton's version would be slow to look up; its file's date will do."""
+    triton = find_spec("triton")
+    installed = triton and triton.origin and Path(triton.origin).stat().st_mtime_ns
+    return device.name, device.driver, torch_build(), installed
 
 
-def _note(spec: ModelSpec, backend: str, purpose: str) -> Path:
-    torch = LAYOUTS[backend].needs_torch and torch_build()
-    identity = (sys.prefix, sys.version, torch, spec.architecture, spec.vocabulary, backend, purpose)
-    return cache_folder() / "runtime" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
+@dataclass(frozen=True)
+class Runtime:
+    """One kind of start, on one device."""
 
+    spec: ModelSpec
+    settings: Settings
+    device: Device
+    backend: str
+    layout: Layout
+    purpose: str
 
-def expected_share(spec: ModelSpec, backend: str, purpose: str) -> RuntimeShare:
-    measured = recall(_note(spec, backend, purpose)).get("resting_bytes")
-    if isinstance(measured, int) and MIB < measured < 8 * GIB:
-        return RuntimeShare(measured, measured=True)
-    estimate = _LIBRARIES_BYTES + spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
-    if LAYOUTS[backend].needs_torch:
-        estimate += torch_build().resident_bytes
-    return RuntimeShare(estimate, measured=False)
+    @property
+    def _in_ram(self) -> bool:
+        return self.device.kind == "cpu" or self.device.unified
 
+    @property
+    def drift_bytes(self) -> int:
+        """Starts differ; on the CPU, mostly by whether kernels have to be compiled."""
+        return (64 if self._in_ram else 32) * MIB
 
-def remember_share(spec: ModelSpec, backend: str, purpose: str, resting_bytes: int) -> None:
-    remember(_note(spec, backend, purpose), {"resting_bytes": resting_bytes})
+    def allowance_bytes(self, capacity: Capacity) -> int:
+        """What serving requests may add to the runtime at rest."""
+        in_ram = (
+            _REQUESTS_BYTES
+            + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
+            + capacity.pages * _BOOKKEEPING_BYTES_PER_PAGE
+        )
+        return in_ram * self._in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
+
+    def estimated_graph_bytes(self, graphs: int) -> int:
+        return graphs * (2 * MIB + len(self.spec.layers) * _GRAPH_BYTES_PER_LAYER)
+
+    def expected(self) -> RuntimeShare:
+        measured = recall(self._note()).get("resting_bytes")
+        if isinstance(measured, int) and self._plausible(measured):
+            return RuntimeShare(measured, measured=True)
+        estimate = 0
+        if self._in_ram:
+            estimate += _LIBRARIES_BYTES + self.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+            estimate += torch_build().resident_bytes if self.layout.needs_torch else 0
+        if self.device.kind != "cpu":
+            least, most = _CONTEXT_BYTES
+            estimate += min(most, least + self.device.total_bytes // 64)
+            estimate += _CUDA_LIBRARIES_BYTES * self.device.unified
+        return RuntimeShare(estimate, measured=False)
+
+    def remember(self, resting_bytes: int) -> None:
+        if self._plausible(resting_bytes):
+            remember(self._note(), {"resting_bytes": resting_bytes})
+
+    def _plausible(self, resting_bytes: int) -> bool:
+        """On a card the figure is a difference of two readings, so it takes in what other programs did."""
+        return MIB < resting_bytes < (8 * GIB if self._in_ram else 2 * _CONTEXT_BYTES[1])
+
+    def _note(self) -> Path:
+        spec, settings = self.spec, self.settings
+        identity: tuple[object, ...] = (
+            sys.prefix,
+            sys.version,
+            self.backend,
+            self.purpose,
+            spec.architecture,
+        )
+        if self.device.kind == "cpu":
+            return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocabulary)
+        graphs = (settings.enforce_eager, settings.max_num_seqs, len(spec.layers))
+        return note_path("runtime", *identity, card_versions(self.device), spec.width, graphs)

@@ -14,6 +14,7 @@ from ..units import MIB
 class TorchBuild:
     version: str
     for_gpu: bool
+    cuda: tuple[int, int] | None = None
 
     @property
     def resident_bytes(self) -> int:
@@ -32,4 +33,9 @@ def torch_build() -> TorchBuild:
         raise Error("torch is not installed.", "Run `pip install torch`.")
     text = Path(spec.origin).with_name("version.py").read_text()
     values = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", text, re.MULTILINE))
-    return TorchBuild(values.get("__version__", ""), "cuda" in values or "hip" in values)
+    cuda = re.match(r"(\d+)\.(\d+)", values.get("cuda", ""))
+    return TorchBuild(
+        values.get("__version__", ""),
+        "cuda" in values or "hip" in values,
+        (int(cuda[1]), int(cuda[2])) if cuda else None,
+    )

@@ -1,12 +1,13 @@
 """The one decoder: a spec's layers as calls to a back end, over the plan's buffers."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from ...kernels.interface import Array, Backend, Batch, Draws, Heads, Matrix, Norm, Picks
 from ..families.spec import ModelSpec
 from ..families.weights import weights
+from .sampler import DRAW_RULES
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Decoder:
             backend.add_norm(residual, update, layer.mixer_norm, out=hidden)
             self._linear(hidden, layer.mixer_in, out=qkv)
             backend.rotate_and_cache(qkv, layer.heads, batch)
-            backend.attend(qkv, layer.heads, batch, out=mixed)
+            backend.attend(qkv, layer.heads, batch, scratch=buffers["scratch"], out=mixed)
             self._linear(mixed, layer.mixer_out, out=hidden)
 
             both, gated = rows("wide", layer.mlp_in.rows), rows("narrow", layer.mlp_out.columns)
@@ -102,7 +103,11 @@ class Decoder:
             hidden, logits, scratch = (
                 buffers[n][: turn.stop - first] for n in ("last_hidden", "logits", "sampler")
             )
-            draws = Draws(*(buffers[field.name][turn] for field in fields(Draws)))
+            draws = Draws(
+                **{name: buffers[name][turn] for name in (*DRAW_RULES, "uniform")},
+                edit_starts=buffers["edit_starts"][first : turn.stop + 1],
+                edits=buffers["edits"],
+            )
             picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)
             self._linear(hidden, self._head, out=logits)

@@ -17,9 +17,12 @@ _ROTARY_ROWS = 512  # at a time: 1 MiB for the largest head
 class Loader:
     def __init__(self, spec: ModelSpec, buffers: dict[str, Array], backend: Backend[Any]) -> None:
         self._spec, self._buffers, self._backend = spec, buffers, backend
-        self._staging = backend.host_view(buffers["staging"])
+        self._exchange = backend.exchange(buffers["staging"])
+        self._staging = self._exchange.host
 
     def _staged(self, size_bytes: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
+        self._exchange.send(size_bytes)
+        self._exchange.wait()  # the host's side is about to be written again
         return self._backend.view(self._buffers["staging"][:size_bytes], dtype, (-1, *row_shape))
 
     def load_weights(self, folder: Folder, stored: dict[str, StoredTensor], on_progress: OnProgress) -> None:

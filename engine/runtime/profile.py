@@ -1,7 +1,6 @@
-"""Measures the process around its buffers, before any weight is read.
+"""Runs the largest steps on the plan's real, still empty, buffers, so that the runtime can be measured.
 
-One layer of the largest step and the sampler run on the plan's real, still empty, buffers. That also
-compiles the kernels while almost nothing is resident.
+One layer of each kind is enough. That also compiles the kernels, before any weight is read.
 """
 
 import re
@@ -39,12 +38,11 @@ def peak_resident_bytes() -> int:
 
 
 def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
+    """On the CPU, where the runner must be closed before the rest of the process can be measured."""
     runner = Runner(spec, plan, on_progress)
     try:
         earlier_peak = peak_resident_bytes()
-        chunks = largest_step(plan)
-        sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
-        runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=1)
+        _run_full(runner, spec, plan, plan.max_num_batched_tokens)
         peak = peak_resident_bytes()
         transient = max(0, peak - resident_bytes()) if peak > earlier_peak else 0
     finally:
@@ -52,11 +50,27 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     return Profile(resident_bytes(), transient)
 
 
-def largest_step(plan: Plan) -> list[Chunk]:
-    """As many sequences and tokens as a step can hold. They all write to page 0: only sizes matter."""
-    each, extra = divmod(plan.max_num_batched_tokens, plan.max_num_seqs)
+def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
+    """Compiles, loads and captures all that serving will need. cuBLAS picks its code by size."""
+    most = plan.max_num_batched_tokens
+    for tokens in sorted({*plan.graph_sizes, *(most >> power for power in range(most.bit_length()))})[::-1]:
+        _run_full(runner, spec, plan, tokens)
+    for size in plan.graph_sizes:
+        runner.capture(size)
+
+
+def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
+    chunks = full_step(plan, tokens)
+    sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
+    runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=spec.varied_depth)
+
+
+def full_step(plan: Plan, tokens: int) -> list[Chunk]:
+    """That many tokens, of as many sequences as may be. They all write to page 0: only sizes matter."""
+    sequences = min(tokens, plan.max_num_seqs)
+    each, extra = divmod(tokens, sequences)
     chunks = []
-    for index in range(plan.max_num_seqs):
+    for index in range(sequences):
         sequence = Sequence([0] * min(each + (index < extra), plan.max_model_len))
         sequence.pages.extend([0] * pages_for(len(sequence.tokens)))
         chunks.append(Chunk(sequence, 0, len(sequence.tokens)))

@@ -7,11 +7,14 @@ from collections.abc import Iterable
 
 from ..sampling import Sampling
 
+# The attributes of a sampler that go to the buffers of the same names.
+DRAW_RULES = ("temperature", "top_k", "top_p", "min_p", "top_count")
 _GREEDY_BELOW = 1e-5
+_PENALTY, _OFFSET = 1, 2
 
 
 class Sampler:
-    """Its lists grow by at most one entry a token, so a step's cost does not grow with the reply."""
+    """Its edits grow by at most one a token, so a step's cost does not grow with the reply."""
 
     def __init__(self, sampling: Sampling, prompt: Iterable[int], vocabulary: int) -> None:
         self._sampling = sampling
@@ -23,23 +26,21 @@ class Sampler:
         self.min_p = sampling.min_p or 0.0
         self.top_count = min(sampling.logprobs or 0, vocabulary)
 
-        self.edit_ids, self.edit_penalties, self.edit_offsets = array("i"), array("f"), array("f")
+        self.edits = array("f")  # in threes, as `Draws` has them
         self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
         self._penalty = sampling.repetition_penalty or 1.0
         for token, bias in (sampling.logit_bias or {}).items():
-            self.edit_offsets[self._place(token)] = bias
+            self.edits[self._place(token) + _OFFSET] = bias
         # As in transformers and vLLM, the repetition penalty covers the prompt; the other two do not.
         if self._penalty != 1:
             for token in prompt:
-                self.edit_penalties[self._place(token)] = self._penalty
+                self.edits[self._place(token) + _PENALTY] = self._penalty
 
     def _place(self, token: int) -> int:
         if token not in self._places:
-            self._places[token] = len(self.edit_ids)
-            self.edit_ids.append(token)
-            self.edit_penalties.append(1.0)
-            self.edit_offsets.append(0.0)
+            self._places[token] = len(self.edits)
+            self.edits.extend((token, 1.0, 0.0))
         return self._places[token]
 
     def uniform(self) -> float:
@@ -52,5 +53,5 @@ class Sampler:
         if presence or frequency or self._penalty != 1:
             self._counts[token] += 1
             place, bias = self._place(token), (sampling.logit_bias or {}).get(token, 0.0)
-            self.edit_penalties[place] = self._penalty
-            self.edit_offsets[place] = bias - presence - frequency * self._counts[token]
+            self.edits[place + _PENALTY] = self._penalty
+            self.edits[place + _OFFSET] = bias - presence - frequency * self._counts[token]

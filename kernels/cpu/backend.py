@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..host_memory import map_arena
-from ..interface import Backend, Batch, Draws, Heads, Matrix, Norm, Picks, Resources
+from ..interface import Backend, Batch, Draws, Exchange, Heads, Matrix, Norm, Picks, Resources
 from ..layouts import DTYPE_BYTES
 from . import attention, isa, matmul, rowwise, sampling
 from .compiler import Compiler, Variant
@@ -51,8 +51,8 @@ class CpuBackend(Backend[Program]):
     def view(self, raw: Array, dtype: str, shape: tuple[int, ...]) -> Array:
         return raw.view(_TYPES[dtype]).reshape(shape)
 
-    def host_view(self, array: Array) -> "memoryview[Any]":
-        return array.reshape(-1).data
+    def exchange(self, raw: Array) -> Exchange:
+        return Exchange(raw.data)
 
     def copy(self, source: Array, *, out: Array) -> None:
         self.replay(self.record(lambda: self._launch(rowwise.copy, 1, source, out, out.size)))
@@ -117,7 +117,7 @@ class CpuBackend(Backend[Program]):
             norms += (norm.weight, norm.epsilon) if norm else (None, 0.0)
         self._launch_paged(attention.rotate_and_cache, qkv.shape[0], qkv, heads, batch, heads.rotary, *norms)
 
-    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, out: Array) -> None:
+    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
         tokens, window = qkv.shape[0], min(heads.window or _NO_WINDOW, _NO_WINDOW)
         rest = (batch.starts, out, tokens, heads.scale, window)
         self._launch_paged(attention.attend, tokens * heads.kv, qkv, heads, batch, *rest)
@@ -144,8 +144,5 @@ class CpuBackend(Backend[Program]):
     def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
         rows, width = logits.shape
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
-        edits = (draws.edit_count, draws.edit_ids, draws.edit_penalties, draws.edit_offsets)
-        sizes = (draws.edit_ids.shape[1],)
-        self._launch(
-            sampling.sample, rows, logits, scratch, width, *rules, *edits, *sizes, out.ids, out.logprobs
-        )
+        edits = (draws.edit_starts, draws.edits)
+        self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)

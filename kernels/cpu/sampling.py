@@ -22,11 +22,8 @@ def sample(
     min_p: Pointer,
     uniform: Pointer,
     top_count: Pointer,
-    edit_count: Pointer,
-    edit_ids: Pointer,
-    edit_penalties: Pointer,
-    edit_offsets: Pointer,
-    edit_width: Value,
+    edit_starts: Pointer,
+    edits: Pointer,
     ids: Pointer,
     logprobs: Pointer,
 ) -> None:
@@ -40,9 +37,11 @@ def sample(
     with k.loop(1, top_count[row] + 1) as rank:
         work[ids[rank]] = raw[ids[rank]]
 
-    with k.loop(row * edit_width, row * edit_width + edit_count[row]) as edit:
-        logit, penalty = work[edit_ids[edit]], edit_penalties[edit]
-        work[edit_ids[edit]] = (logit / penalty).where(logit > 0.0, logit * penalty) + edit_offsets[edit]
+    with k.loop(edit_starts[row], edit_starts[row + 1]) as index:
+        edit = edits + index * 3
+        token, penalty = edit[0].convert("fptosi", width.element), edit[1]
+        logit = work[token]
+        work[token] = (logit / penalty).where(logit > 0.0, logit * penalty) + edit[2]
 
     ids[0] = _argmax(k, work, width)
     with k.when(temperature[row] > 0.0):

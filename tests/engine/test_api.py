@@ -185,7 +185,7 @@ def test_a_step_gives_up_the_gil_once(tiny):
 
     with Engine(Settings(tiny)) as engine:
         runner, calls = engine._service.loop.runner, []
-        team, usual = runner._backend._team, sys.getswitchinterval()
+        team, usual = runner.backend._team, sys.getswitchinterval()
         run, lead = runner.run, team._lead
 
         def counted_lead(*arguments):

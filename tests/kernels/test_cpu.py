@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from snugllm.engine.home import cache_folder
 from snugllm.kernels.cpu import compiler, isa
 from snugllm.kernels.interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources
-from snugllm.kernels.layouts import LAYOUTS
-from snugllm.kernels.registry import open_backend
+from snugllm.kernels.registry import BUILT_IN, open_backend
 
 NATIVE = isa.available()
 # Arm's tile shapes, run with this machine's instructions.
@@ -44,7 +43,7 @@ class Side:
         )
 
     def matrix(self, weight, dtype, bias=None):
-        data = torch.zeros(LAYOUTS[self.name].matrix_shape(*weight.shape), dtype=getattr(torch, dtype))
+        data = torch.zeros(BUILT_IN[self.name].matrix_shape(*weight.shape), dtype=getattr(torch, dtype))
         matrix = Matrix(data, *weight.shape, bias)
         for first in range(0, len(weight), 37):  # pieces that start and end inside panels
             self.backend.store(self.own(matrix), first, self.own(weight[first : first + 37]))
@@ -136,7 +135,7 @@ def attention(side, qkv, heads, table, spans):
     rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
     out = torch.empty(len(rows), heads.queries * heads.size)
     side.run("rotate_and_cache", rows, heads, batch)
-    side.run("attend", rows, heads, batch, out=out)
+    side.run("attend", rows, heads, batch, scratch=None, out=out)
     return out
 
 
@@ -193,6 +192,8 @@ def test_sampling_matches_the_reference(cpu, reference):
     def among(*values):
         return torch.tensor(values)[torch.randint(len(values), (rows,))]
 
+    counts = among(0, 1, 300)
+    ids = torch.cat([torch.randperm(width)[:count] for count in counts])
     draws = Draws(
         temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
         top_k=among(0, 0, 1, 40, 1002).int(),
@@ -200,10 +201,8 @@ def test_sampling_matches_the_reference(cpu, reference):
         min_p=among(0.0, 0.0, 0.05, 1.0),
         uniform=torch.cat((torch.zeros(8), torch.rand(rows - 8))),
         top_count=among(0, 1, 20).int(),
-        edit_count=among(0, 1, 300).int(),
-        edit_ids=torch.stack([torch.randperm(width)[:300] for _ in range(rows)]).int(),
-        edit_penalties=torch.rand(rows, 300) + 0.5,
-        edit_offsets=torch.randn(rows, 300),
+        edit_starts=torch.tensor([0, *counts.cumsum(0)]).int(),
+        edits=torch.stack((ids, torch.rand(len(ids)) + 0.5, torch.randn(len(ids))), 1),
     )
     picks = [Picks(torch.zeros(rows, 21, dtype=torch.int32), torch.zeros(rows, 21)) for _ in range(2)]
     for side, out in zip((cpu, reference), picks, strict=True):

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from snugllm.engine.planning import cgroups
-from snugllm.engine.planning.device import find_device
+from snugllm.engine.planning.device import find_host
 from support import GIB, REAL_MODEL, llm
 
 VERSION_2 = {
@@ -39,10 +39,10 @@ def test_cgroup_limits_are_found_and_cached_files_count_as_free(tmp_path, files)
 def test_the_tightest_limit_decides_and_room_is_left_for_the_owner(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=40 * GIB, available=30 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
-    assert find_device().spare_bytes == 24 * GIB
+    assert find_host().spare_bytes == 24 * GIB
     monkeypatch.setattr(cgroups, "memory_limits", lambda: [(5 * GIB, 4 * GIB)])
     monkeypatch.setattr(cgroups, "core_quotas", lambda: [0.5])
-    device = find_device()
+    device = find_host()
     assert (device.total_bytes, device.free_bytes, device.spare_bytes) == (5 * GIB, 4 * GIB, 3.5 * GIB)
     assert (device.limited_by, device.cores) == ("the cgroup limit", 1)
 

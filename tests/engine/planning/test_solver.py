@@ -18,8 +18,16 @@ from support import GIB, LLAMA_8B, MIB
 def problem(free_bytes=60 * GIB, purpose="serve", layers=32, **options):
     spec = describe("m", Config("config.json", LLAMA_8B | {"num_hidden_layers": layers}))
     device = Device("cpu", "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
+    backend = options.get("backend", "cpu")
     return Problem(
-        "m", spec, "bfloat16", Settings("m", **options), device, purpose, RuntimeShare(200 * MIB, False)
+        "m",
+        spec,
+        "bfloat16",
+        Settings("m", **options),
+        device,
+        backend,
+        purpose,
+        RuntimeShare(200 * MIB, False),
     )
 
 

@@ -15,14 +15,14 @@ import pytest
 import torch
 
 from snugllm import Engine, Error, Sampling, Settings
-from snugllm.engine import service as service_module
+from snugllm.engine import startup
 from snugllm.engine.families.model import open_model
 from snugllm.engine.planning.buffers import largest_work
-from snugllm.engine.runtime.profile import Profile, largest_step, peak_resident_bytes, resident_bytes
+from snugllm.engine.runtime.profile import Profile, full_step, peak_resident_bytes, resident_bytes
 from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.service import Service
-from snugllm.kernels.layouts import LAYOUTS
+from snugllm.kernels.registry import BUILT_IN
 from support import GIB, MIB, REAL_MODEL, loaded_runner
 
 BENCH = Path(__file__).parents[3] / "scripts" / "bench.py"
@@ -46,7 +46,7 @@ def test_the_buffers_are_exactly_the_plans(tiny, backend, monkeypatch):
 def growth_during_the_largest_step(backend):
     """At their peaks: resident memory, which sees native allocations, and what Python and numpy allocate."""
     with loaded_runner(REAL_MODEL, backend=backend, max_model_len=512) as (runner, plan):
-        chunks, spec = largest_step(plan), open_model(REAL_MODEL).spec
+        chunks, spec = full_step(plan, plan.max_num_batched_tokens), open_model(REAL_MODEL).spec
         samplers = [Sampler(Sampling(top_k=9, top_p=0.9, logprobs=20), [], spec.vocabulary) for _ in chunks]
         runner.run(chunks, samplers)
         ctypes.CDLL(None).malloc_trim(0)
@@ -56,7 +56,7 @@ def growth_during_the_largest_step(backend):
         runner.run(chunks, samplers)
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        bound = LAYOUTS[backend].transient_bytes(largest_work(spec, plan.capacity))
+        bound = BUILT_IN[backend].transient_bytes(largest_work(spec, plan.capacity))
         return peak_resident_bytes() - before, traced, bound
 
 
@@ -87,7 +87,7 @@ def test_closing_returns_the_memory_and_the_threads(real_engine):
 
 def started_with_a_runtime_of(size_bytes, monkeypatch, tmp_path, **options):
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
-    monkeypatch.setattr(service_module, "profile", lambda *_: Profile(size_bytes, 0))
+    monkeypatch.setattr(startup, "profile", lambda *_: Profile(size_bytes, 0))
     service = Service(open_model(REAL_MODEL), Settings(REAL_MODEL, **options), "chat", owns_process=True)
     announced = service.plan
     service.open_text()

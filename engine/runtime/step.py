@@ -1,0 +1,81 @@
+"""Python's side of a step: one piece of memory goes to the device, and one comes back."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels.interface import Exchange
+from ...kernels.layouts import MAX_TOP_LOGPROBS
+from ..planning.plan import Plan, pages_for
+from ..scheduling.sequence import Chunk
+from .sampler import DRAW_RULES, Sampler
+
+
+@dataclass(frozen=True)
+class Pick:
+    token: int
+    logprob: float
+    likeliest: dict[int, float]
+
+
+def _repeated(value: int, count: int) -> "array[int]":
+    return array("i", [value]) * count
+
+
+class StepExchange:
+    def __init__(self, plan: Plan, inputs: Exchange, outputs: Exchange) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.places["edits"].start
+        self._host: dict[str, Any] = {}
+        for buffer in plan.buffers:
+            if exchange := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
+                raw = exchange.host[plan.places[buffer.name]]
+                self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
+
+    def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
+        """Padded to that many tokens and that many rows of logits."""
+        self._write_batch(chunks, tokens)
+        edit_words = self._write_draws(samplers, rows)
+        self._inputs.send(self._edits_at + 4 * edit_words)
+
+    def receive(self, samplers: list[Sampler]) -> list[Pick]:
+        self._outputs.receive()
+        return [self._read_pick(row, sampler.top_count) for row, sampler in enumerate(samplers)]
+
+    def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
+        host, end, sampled = self._host, 0, 0
+        for owner, chunk in enumerate(chunks):
+            start, end = end, end + chunk.end - chunk.start
+            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end]
+            host["positions"][start:end] = array("i", range(chunk.start, chunk.end))
+            host["owners"][start:end] = _repeated(owner, end - start)
+            host["starts"][owner] = start
+            first, pages = owner * self._table_width, chunk.sequence.pages
+            host["page_table"][first : first + len(pages)] = pages
+            if chunk.samples:
+                host["last_rows"][sampled] = end - 1
+                sampled += 1
+        host["starts"][len(chunks) :] = _repeated(end, len(host["starts"]) - len(chunks))
+        # Old ids, owners and last rows are still valid ones, so padding needs only its mark.
+        host["positions"][end:tokens] = _repeated(-1, tokens - end)
+
+    def _write_draws(self, samplers: list[Sampler], rows: int) -> int:
+        host, words = self._host, 0
+        for row, sampler in enumerate(samplers):
+            for name in DRAW_RULES:
+                host[name][row] = getattr(sampler, name)
+            host["uniform"][row] = sampler.uniform()
+            host["edits"][words : words + len(sampler.edits)] = sampler.edits
+            words += len(sampler.edits)
+            host["edit_starts"][row + 1] = words // 3
+        for row in range(len(samplers), rows):  # the cheapest draw there is
+            host["temperature"][row] = host["top_count"][row] = 0
+            host["edit_starts"][row + 1] = words // 3
+        return words
+
+    def _read_pick(self, row: int, top_count: int) -> Pick:
+        first = row * (1 + MAX_TOP_LOGPROBS)
+        ids, logprobs = (
+            self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")
+        )
+        return Pick(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))

@@ -1,0 +1,127 @@
+"""One NVIDIA card, through torch. Every call to `torch.cuda` is here."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+from .interface import Exchange, Unavailable, first_line
+
+_OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class Card:
+    """All work goes to one stream of its own: a graph cannot be captured on the default stream, and cuBLAS
+    keeps a workspace for each stream that it has seen.
+    """
+
+    def __init__(self, device: str, uuid: str) -> None:
+        self._arenas: list[Tensor] = []
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        try:
+            with _memory_errors(), warnings.catch_warnings(action="ignore"):  # they repeat the error
+                torch.cuda.init()
+                cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+                known = (i for i, card in enumerate(cards) if str(card.uuid) == uuid.removeprefix("GPU-"))
+                self._index = next(known, int(device.partition(":")[2]))
+                card = cards[self._index]
+                self.capability = card.major, card.minor
+                self.processors: int = card.multi_processor_count
+                self.device = torch.device("cuda", self._index)
+                with torch.cuda.device(self._index):
+                    self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+                with self.active():  # fails if this torch has no code for the card
+                    torch.ones(1, device=self.device).add_(1).item()
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = f"torch could not start on {device} ({first_line(error)})."
+            fix = "Check that `nvidia-smi` works, and that this build of torch supports the card."
+            raise Unavailable(cause, fix, "device") from error
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The current device and stream belong to the thread, which may be the calling program's."""
+        with _memory_errors(), torch.cuda.device(self._index), torch.cuda.stream(self._stream):
+            yield
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        with self.active():
+            self._arenas.append(torch.zeros(size_bytes, dtype=torch.uint8, device=self.device))
+        return self._arenas[-1]
+
+    def mirror(self, raw: Tensor) -> Exchange:
+        with self.active():
+            return _Mirror(self, raw, torch.zeros(len(raw), dtype=torch.uint8, device="cpu", pin_memory=True))
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def free_bytes(self) -> int:
+        with self.active():
+            self.wait()
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self._index)[0]
+
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+        try:
+            with self.active():
+                self.wait()
+                graph = torch.cuda.CUDAGraph()
+                # Other threads of the calling program may go on using the card meanwhile.
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    operations()
+                except BaseException:
+                    with suppress(RuntimeError):  # it would only say that there was an earlier error
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
+        except Exception as error:
+            cause = f"A CUDA graph could not be captured ({first_line(error)})."
+            raise Unavailable(cause, "--enforce-eager skips the attempt.", "graphs") from error
+        self._graphs.append(graph)
+        return graph.replay
+
+    def close(self) -> None:
+        # After an error in a kernel every call fails, and the first error is the one to report.
+        with suppress(RuntimeError, MemoryError), self.active():
+            self.wait()
+            while self._graphs:
+                self._graphs.pop().reset()
+            while self._arenas:  # even if a traceback still holds a view of it
+                self._arenas.pop().untyped_storage().resize_(0)
+            torch.cuda.empty_cache()
+
+
+class _Mirror(Exchange):
+    """An arena on the card, and its twin in pinned memory."""
+
+    def __init__(self, card: Card, raw: Tensor, pinned: Tensor) -> None:
+        super().__init__(pinned.numpy().data)
+        self._card, self._raw, self._pinned = card, raw, pinned
+
+    def send(self, size_bytes: int) -> None:
+        with self._card.active():
+            self._raw[:size_bytes].copy_(self._pinned[:size_bytes], non_blocking=True)
+
+    def receive(self) -> None:
+        with self._card.active():
+            self._pinned.copy_(self._raw, non_blocking=True)
+        self.wait()
+
+    def wait(self) -> None:
+        self._card.wait()
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    """torch's allocator, CUDA and cuBLAS each have their own way to say it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise MemoryError("the card is out of memory") from error
+        raise

@@ -1,0 +1,40 @@
+"""The operations that take each row by itself. Their arithmetic is float32, whatever they read and write."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def gather(source: tl.tensor, rows: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + tl.load(rows + row).to(tl.int64) * width + column, column < width)
+    tl.store(out + row * width + column, values, column < width)
+
+
+@triton.jit
+def add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    epsilon: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    at, real = tl.program_id(0).to(tl.int64) * width + column, column < width
+    total = tl.load(residual + at, real, 0.0)
+    gain = tl.load(weight + column, real, 0.0).to(tl.float32)
+    if update is not None:
+        total += tl.load(update + at, real, 0.0).to(tl.float32)
+        tl.debug_barrier()  # both are overwritten, and several threads may read one number
+        tl.store(residual + at, total, real)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / width + epsilon) * gain, real)
+
+
+@triton.jit
+def gate(x: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(x + 2 * row * width + column, column < width, 0.0).to(tl.float32)
+    ups = tl.load(x + (2 * row + 1) * width + column, column < width, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, gates * tl.sigmoid(gates) * ups, column < width)

@@ -1,0 +1,62 @@
+"""What the back ends that hold torch tensors share: all but the operations themselves."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from .card import Card
+from .host_memory import map_arena
+from .interface import Backend, Exchange, Matrix, Resources
+
+Operations = Callable[[], None]
+
+
+class TorchBackend(Backend[Operations]):
+    def __init__(self, resources: Resources) -> None:
+        self._threads = resources.threads
+        self.card = Card(resources.device, resources.uuid) if resources.device.startswith("cuda") else None
+
+    def _active(self) -> AbstractContextManager[None]:
+        if self.card:
+            return self.card.active()
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        return nullcontext()
+
+    def allocate(self, size_bytes: int, *, sparse: bool) -> Tensor:
+        # A tensor made in the calling program's inference mode could not be written on the engine's thread.
+        with torch.inference_mode(False):
+            if self.card:
+                return self.card.allocate(size_bytes)
+            return torch.frombuffer(map_arena(size_bytes, sparse=sparse), dtype=torch.uint8)
+
+    def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        return raw.view(getattr(torch, dtype)).view(shape)
+
+    def exchange(self, raw: Tensor) -> Exchange:
+        with torch.inference_mode(False):
+            return self.card.mirror(raw) if self.card else Exchange(raw.numpy().data)
+
+    def free_bytes(self) -> int | None:
+        return self.card.free_bytes() if self.card else None
+
+    def copy(self, source: Tensor, *, out: Tensor) -> None:
+        with self._active():
+            out.copy_(source)
+
+    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        self.copy(rows, out=matrix.data[first_row : first_row + len(rows)])
+
+    def record(self, operations: Operations) -> Operations:
+        return operations
+
+    def replay(self, *recordings: Operations) -> None:
+        with self._active():
+            for operations in recordings:
+                operations()
+
+    def close(self) -> None:
+        if self.card:
+            self.card.close()

@@ -1,0 +1,89 @@
+"""Trying a back end's kernels in another process.
+
+A kernel that faults spoils its process's CUDA context for good, and a compiler may abort. Neither must take
+the engine down with it.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from .interface import Unavailable, first_line
+
+_MOST_SECONDS = 600
+_MARK = "verdict: "  # libraries print too
+REPORT = "Please report this, with the card's name and the versions of torch and Triton."
+
+
+class HeadShape(NamedTuple):
+    queries: int
+    kv: int
+    size: int
+    normalised: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that selects a kernel's variants, so that those tried are those that will run."""
+
+    device: str
+    uuid: str
+    dtype: str
+    cache_dtype: str
+    graphs: bool
+    width: int
+    vocabulary: int
+    gate_widths: tuple[int, ...]
+    heads: tuple[HeadShape, ...]
+
+
+def try_apart(module: str, trial: Trial) -> None:
+    """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", module, json.dumps(asdict(trial))],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_MOST_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unavailable(
+            f"The kernels' check had not ended after {_MOST_SECONDS} seconds.", REPORT
+        ) from None
+    except OSError as error:
+        cause = f"The kernels' check could not start ({first_line(error)})."
+        raise Unavailable(cause, "Let this process start another Python.") from None
+    verdicts = [line.removeprefix(_MARK) for line in done.stdout.splitlines() if line.startswith(_MARK)]
+    if not verdicts:
+        last = (done.stderr.strip() or "no message").splitlines()[-1]
+        why = signal.strsignal(-done.returncode) if done.returncode < 0 else first_line(Exception(last))
+        raise Unavailable(f"The kernels' check crashed ({why}).", REPORT)
+    match json.loads(verdicts[-1]):
+        case ["memory", cause]:
+            raise MemoryError(cause)
+        case ["unavailable", cause, fix, part]:
+            raise Unavailable(cause, fix, part)
+
+
+def answer(check: Callable[[Trial], object]) -> None:
+    """The other process's side."""
+    fields = json.loads(sys.argv[1])
+    heads = tuple(HeadShape(*shape) for shape in fields.pop("heads"))
+    verdict = ["passed"]
+    try:
+        check(Trial(**fields, heads=heads))
+    except MemoryError as error:
+        verdict = ["memory", str(error)]
+    except Unavailable as error:
+        verdict = ["unavailable", *error.args]
+    except Exception as error:
+        verdict = ["unavailable", f"The kernels' check failed ({first_line(error)}).", REPORT, "backend"]
+    print(f"\n{_MARK}{json.dumps(verdict)}", flush=True)
