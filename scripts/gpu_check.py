@@ -1,0 +1,147 @@
+"""Checks snugllm on an NVIDIA card, and measures it. Offline, in under eight minutes, with one table.
+
+    python scripts/gpu_check.py             on a card
+    python scripts/gpu_check.py --no-gpu    in Triton's interpreter, and compiling for several cards
+
+It runs from a checkout, installed or not. It needs torch, Triton, transformers, psutil and nvidia-ml-py,
+and on a card up to 16 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "scripts"))
+
+from gpucheck.children import Children, Failed  # noqa: E402
+from gpucheck.report import Row, table  # noqa: E402
+
+NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} | {"pynvml": "nvidia-ml-py"}
+PARTS = ("kernels", "models", "compile", "speed")
+CAPABILITIES = (75, 80, 86, 89, 90, 120)
+MOST_SECONDS = {"card": 465, "none": 1800}
+# What it is called, the function, its arguments, and the variables that it runs under.
+Job = tuple[str, str, tuple[object, ...], dict[str, str]]
+
+
+def use_checkout(scratch: Path) -> None:
+    """The root is the package, whatever its folder is called."""
+    (scratch / "packages").mkdir()
+    (scratch / "packages" / "snugllm").symlink_to(ROOT)
+    paths = [str(scratch / "packages"), str(ROOT / "scripts")]
+    sys.path[:0] = paths
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*paths, os.environ.get("PYTHONPATH"))))
+    os.environ |= {"SNUGLLM_HOME": str(scratch / "home"), "HF_HUB_OFFLINE": "1"}
+
+
+def correctness_jobs(parts: list[str], environment: dict[str, str]) -> Iterator[Job]:
+    if "models" in parts:
+        yield "Tiny models", "correctness.models", (), environment
+    if "kernels" in parts:
+        for dtype in ("float16", "bfloat16", "float32"):
+            yield f"Kernels, {dtype}", "correctness.kernels", (dtype,), environment
+        yield "64-bit offsets", "correctness.far_pages", (), environment
+
+
+def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int) -> Iterator[Row]:
+    def run(job: Job) -> list[Row]:
+        label, name, arguments, environment = job
+        print(f"{label}...\n", end="", file=sys.stderr, flush=True)
+        try:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            return [Row(*row) for row in children.call(name, *arguments, folder, environment=environment)]
+        except Failed as failure:
+            return [Row(label, str(failure), "FAIL")]
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            for rows in pool.map(run, jobs):
+                yield from rows
+        finally:
+            children.stop()
+
+
+def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    from gpucheck.stand_in import FakeCard, StandIn
+
+    yield Row("Card", "None: kernels are interpreted on the CPU, or compiled and not run")
+    jobs = [*correctness_jobs(options.only, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
+    for capability in CAPABILITIES if "compile" in options.only else ():
+        card = FakeCard(capability=divmod(capability, 10))
+        environment = StandIn([card], processors=128, triton="compile").environment()
+        jobs.append((f"Compiles for sm_{capability}", "compiling.builds", (capability,), environment))
+    yield from run_jobs(jobs, Children(MOST_SECONDS["none"]), scratch, min(8, len(os.sched_getaffinity(0))))
+
+
+def on_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    from gpucheck.benchmark import benchmark
+    from snugllm import Error, Settings
+    from snugllm.engine.planning.choice import choose
+    from snugllm.engine.units import format_size
+
+    try:
+        device = choose(Settings("any", device="cuda", backend="cuda")).device
+    except Error as error:
+        yield Row("Card", f"{error.message} Without a card, use --no-gpu.", "FAIL")
+        return
+    memory = f"{format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
+    yield Row(
+        "Card", "{}, sm_{}{}, driver {}, {}".format(device.name, *device.capability, device.driver, memory)
+    )
+    began = time.monotonic()
+    # Most of this is compiling. Each process takes a context, and one of them 4 GiB more.
+    workers = max(1, min(4, device.cores // 2, (device.spare_bytes >> 30) - 5))
+    yield from run_jobs(
+        [*correctness_jobs(options.only, {})], Children(MOST_SECONDS["card"]), scratch, workers
+    )
+    if "speed" in options.only:
+        print("Speed and memory...", file=sys.stderr, flush=True)
+        children = Children(MOST_SECONDS["card"] - (time.monotonic() - began))
+        try:
+            yield from benchmark(device, children, scratch, rehearsal=options.rehearsal)
+        except Failed as failure:
+            yield Row("Speed and memory", str(failure), "FAIL")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--no-gpu", action="store_true", help="all that can be checked without a card")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and speed for a card"
+    )
+    parser.add_argument("--rehearsal", action="store_true", help="measure a tiny model, to try this script")
+    options = parser.parse_args()
+    unavailable = "speed" if options.no_gpu else "compile"
+    if unavailable in (options.only or ()):
+        parser.error(f"{unavailable} does not run {'with' if options.no_gpu else 'without'} --no-gpu")
+    options.only = options.only or PARTS
+    if sys.platform != "linux":
+        parser.error("Triton needs Linux or WSL2")
+
+    began, missing = time.monotonic(), [package for name, package in NEEDED.items() if not find_spec(name)]
+    if missing:
+        rows = [Row("Packages", f"Missing: run `pip install {' '.join(missing)}`", "FAIL")]
+    else:
+        rows = [Row("Packages", ", ".join(f"{name} {version(name)}" for name in [*NEEDED][:3]))]
+        with tempfile.TemporaryDirectory(prefix="snugllm-gpu-check-") as scratch:
+            use_checkout(Path(scratch))
+            rows += (without_a_card if options.no_gpu else on_a_card)(options, Path(scratch))
+    print(table([*rows, Row("Time", f"{time.monotonic() - began:.0f} s")]))
+    return any(row.verdict == "FAIL" for row in rows)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,93 @@
+"""Which measurements a card gets, in what order, and how they read."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from snugllm.engine.planning.choice import usable_dtypes
+from snugllm.engine.planning.device import Device
+from snugllm.kernels.registry import BUILT_IN
+
+from . import checkpoints
+from .children import Children, Failed
+from .measuring import STREAMS, Load
+from .report import Row, checked, goal
+
+MIB, GIB = 1 << 20, 1 << 30
+_LOAD = Load(context=8192, prefill=2048, prompt=128, decode=64, repeats=3)
+_REHEARSAL = Load(context=24, prefill=8, prompt=2, decode=2, repeats=1)
+_ROUNDS = 3
+_FIGURES = {
+    "one": "Decode, 1 stream, tokens/s",
+    "many": f"Decode, {STREAMS} streams, tokens/s",
+    "prefill": "Prefill, tokens/s",
+    "ready": "Launch to first token, s",
+}
+
+
+def _largest_model(room_bytes: int) -> dict[str, Any] | None:
+    shapes = (checkpoints.LLAMA_8B | {"num_hidden_layers": layers} for layers in range(32, 0, -1))
+    return next((shape for shape in shapes if checkpoints.size_bytes(shape) <= room_bytes), None)
+
+
+def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: bool) -> Iterator[Row]:
+    room_bytes = min(device.spare_bytes - 3 * GIB, shutil.disk_usage(scratch).free - GIB)
+    values = checkpoints.TINY | {"num_hidden_layers": 1} if rehearsal else _largest_model(room_bytes)
+    if values is None:
+        yield Row("Speed and memory", "Not run: the card, or the scratch folder, has too little room", "FAIL")
+        return
+    load, dtype = _REHEARSAL if rehearsal else _LOAD, usable_dtypes(device, BUILT_IN["cuda"])[0]
+    shape = (
+        "A tiny shape" if rehearsal else f"Llama-3.1-8B's shape, {values['num_hidden_layers']} of 32 layers"
+    )
+    yield Row("Model", f"{shape}, random weights, {dtype}; prefill of {load.prefill:,} tokens")
+    folder = children.call("checkpoints.write_random", scratch / "model", values)
+
+    if device.unified:
+        yield Row("Memory", "Not measured: the card shares the host's")
+    for start in () if device.unified else ("first start", "second start"):
+        yield from _memory_rows(start, children.call("measuring.memory", folder, load))
+
+    copy_rate = children.call("measuring.bandwidth", MIB if rehearsal else GIB // 2)
+    yield Row("Copy bandwidth", f"{copy_rate / 1e9:,.0f} GB/s, reads and writes")
+    runs: dict[str, list[dict[str, float]]] = {"snugllm": [], "transformers": [], "vllm": []}
+    order = [side for turn in range(1 if rehearsal else _ROUNDS) for side in [*runs][:2][:: (-1) ** turn]]
+    order[2:2] = ["vllm"] * bool(find_spec("vllm"))  # once: it takes a minute or more to start
+    for side in order:
+        if runs[side] and children.seconds_left < 60:
+            break
+        try:
+            runs[side].append(children.call("measuring.speed", side, folder, dtype, load, time.time()))
+        except Failed as failure:
+            if side == "snugllm":
+                raise
+            yield Row(side, f"Not measured: {failure}")
+    yield from _speed_rows({side: found for side, found in runs.items() if found})
+
+    # A step reads every weight but the embedding's.
+    read_bytes = checkpoints.size_bytes(values) - 2 * values["vocab_size"] * values["hidden_size"]
+    share = statistics.median(run["one"] for run in runs["snugllm"]) * read_bytes / copy_rate
+    yield goal("Decode at 80% of the bandwidth limit", f"{share:.0%}", share >= 0.8)
+
+
+def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:
+    planned, peak = found["planned"], found["peak"]
+    result = (
+        f"{peak / MIB:,.0f} of {planned / MIB:,.0f} MiB; runtime {found['start'] / MIB:,.0f} MiB when ready, "
+        f"{(peak - found['buffers']) / MIB:,.0f} at the peak"
+    )
+    yield checked(f"Peak inside the plan, {start}", result, found["buffers"] < peak <= planned)
+    yield goal(f"Peak within 2% of the plan, {start}", f"{peak / planned - 1:+.1%}", peak >= 0.98 * planned)
+
+
+def _speed_rows(runs: dict[str, list[dict[str, float]]]) -> Iterator[Row]:
+    yield Row("Medians of", ", ".join(f"{len(found)} for {side}" for side, found in runs.items()))
+    for key, label in _FIGURES.items():
+        medians = {side: statistics.median(run[key] for run in found) for side, found in runs.items()}
+        ours = medians.pop("snugllm")
+        peers = (f"; {side} {theirs:,.1f} (ratio {ours / theirs:.2f})" for side, theirs in medians.items())
+        yield Row(label, f"{ours:,.1f}{''.join(peers)}")

@@ -1,0 +1,220 @@
+"""`torch.cuda` on the CPU, as strict as a card in the ways that the engine could get wrong.
+
+- Work is queued on a stream, and runs only when something waits for it.
+- A capture keeps the launches with their arguments and runs nothing. It refuses to wait or to allocate.
+- Tensors are on the card or on the host, and an operation may not mix them.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+if TYPE_CHECKING:
+    from .stand_in import StandIn
+
+aten = torch.ops.aten
+_MATMULS = (aten.mm.out, aten.addmm.out, aten.mm.dtype_out)
+Work = Callable[[], object]
+
+
+class FakeCuda:
+    def __init__(self, machine: "StandIn") -> None:
+        self.machine = machine
+        self.log: list[str] = []  # all that was put on a stream
+        self.index: int | None = None  # the card that has a context
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._thread = threading.local()
+
+    @property
+    def stream(self) -> "Stream":
+        if not getattr(self._thread, "stream", None):
+            raise RuntimeError("The card was used outside its stream.")
+        return self._thread.stream
+
+    def on_card(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._storages
+
+    def place(self, result: Any) -> Any:
+        self._storages.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor))
+        return result
+
+    def used_bytes(self) -> int:
+        tensors = sum(storage.nbytes() for storage in list(self._storages))
+        return 0 if self.index is None else self.machine.context_bytes + tensors
+
+    def free_bytes(self) -> int:
+        card = self.machine.cards[self.index]
+        return (card.total_bytes or 1 << 40) - card.reserved_bytes - card.used_bytes - self.used_bytes()
+
+    def _init(self) -> None:
+        if self.machine.fault == "init":
+            raise RuntimeError("CUDA unknown error - this may be due to an incorrectly set up environment.")
+
+    def _properties(self, index: int) -> SimpleNamespace:
+        card = self.machine.cards[index]
+        major, minor = card.capability
+        uuid, processors = card.uuid.removeprefix("GPU-"), self.machine.processors
+        return SimpleNamespace(uuid=uuid, major=major, minor=minor, multi_processor_count=processors)
+
+    @contextmanager
+    def _device(self, index: int) -> Iterator[None]:
+        if self.index not in (None, index):
+            raise RuntimeError("A second card was given a context.")
+        self.index = index
+        yield
+
+    @contextmanager
+    def _on_stream(self, stream: "Stream") -> Iterator[None]:
+        if getattr(self._thread, "stream", None) is stream:
+            yield
+            return
+        self._thread.stream = stream
+        try:
+            with _Placement(self), _Queueing(self):
+                yield
+        finally:
+            self._thread.stream = None
+
+    def patches(self) -> ExitStack:
+        """Those with `autospec` check their arguments against torch's own signatures."""
+        stack = ExitStack()
+        for name, function in {
+            "init": self._init,
+            "device_count": lambda: len(self.machine.cards),
+            "get_device_properties": self._properties,
+            "graph_pool_handle": object,
+            "empty_cache": lambda: None,
+            "mem_get_info": lambda index: (self.free_bytes(), self.machine.cards[index].total_bytes),
+        }.items():
+            stack.enter_context(patch.object(torch.cuda, name, autospec=True, side_effect=function))
+        stack.enter_context(patch.object(torch.cuda, "device", self._device))
+        stack.enter_context(patch.object(torch.cuda, "stream", self._on_stream))
+        for name, kind in (("Stream", Stream), ("CUDAGraph", Graph)):
+            stack.enter_context(patch.object(torch.cuda, name, type(name, (kind,), {"cuda": self})))
+        return stack
+
+
+class Stream:
+    cuda: FakeCuda
+
+    def __init__(self) -> None:
+        self._queue: list[Work] = []
+        self.captured: list[Work] | None = None
+
+    def put(self, name: str, work: Work) -> None:
+        self.cuda.log.append(name)
+        (self._queue if self.captured is None else self.captured).append(work)
+
+    def synchronize(self, why: str = "a wait") -> None:
+        if self.captured is not None:
+            raise RuntimeError(f"operation not permitted when stream is capturing: {why}")
+        queue, self._queue = self._queue, []
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            for work in queue:
+                work()
+
+
+class Graph:
+    cuda: FakeCuda
+
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+        self._work = self.cuda.stream.captured = []
+
+    def capture_end(self) -> None:
+        self.cuda.stream.captured = None
+        if self.cuda.machine.fault == "capture":
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    def replay(self) -> None:
+        self.cuda.stream.put("graph", lambda: [work() for work in self._work])
+
+    def reset(self) -> None:
+        del self._work
+
+
+def _names_card(value: object) -> bool:
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+class _Placement(TorchFunctionMode):
+    """Tensors that are meant for the card are made on the CPU, and remembered."""
+
+    def __init__(self, cuda: FakeCuda) -> None:
+        super().__init__()
+        self._cuda = cuda
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        cuda, named = self._cuda, dict(named or {})
+        named.pop("pin_memory", None)
+        if function == Tensor.device.__get__ and cuda.on_card(arguments[0]):
+            return torch.device("cuda", cuda.index)
+        if function in (Tensor.cpu, Tensor.tolist, Tensor.numpy) and cuda.on_card(arguments[0]):
+            if function is Tensor.numpy:
+                raise TypeError("can't convert cuda:0 device type tensor to numpy")
+            cuda.stream.synchronize("a read by the host")
+            with _disable_current_modes():
+                return function(arguments[0].clone())
+        if function is Tensor.to and any(map(_names_card, (*arguments, named.get("device")))):
+            dtypes = [value for value in (*arguments, *named.values()) if isinstance(value, torch.dtype)]
+            dtypes += [arguments[0].dtype]
+            cuda.stream.synchronize("an allocation")
+            with _disable_current_modes():
+                return cuda.place(arguments[0].to(dtypes[0], copy=not cuda.on_card(arguments[0])))
+        if not _names_card(named.get("device")):
+            return function(*arguments, **named)
+        cuda.stream.synchronize("an allocation")
+        if function is torch.zeros and named.get("dtype") == torch.uint8:
+            if arguments[0] > cuda.free_bytes():
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            if arguments[0] > 64 << 20:  # the system gives such a block zeroed, and resident only once used
+                function = torch.empty
+        with _disable_current_modes():
+            return cuda.place(function(*arguments, **named | {"device": "cpu"}))
+
+
+class _Queueing(TorchDispatchMode):
+    def __init__(self, cuda: FakeCuda) -> None:
+        super().__init__()
+        self._cuda = cuda
+
+    def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        cuda, named = self._cuda, named or {}
+        tensors = [value for value in tree_leaves((arguments, named)) if isinstance(value, Tensor)]
+        places = [cuda.on_card(tensor) for tensor in tensors]
+        if operation.is_view or not any(places):
+            return operation(*arguments, **named)
+        if operation is aten.copy_.default:
+            name = {(True, True): "copy", (True, False): "copy in", (False, True): "copy out"}[tuple(places)]
+            cuda.stream.put(name, lambda: operation(*arguments, **named))
+            if name != "copy" and arguments[2:] != (True,):
+                cuda.stream.synchronize("a blocking copy")
+            return arguments[0]
+        if any(tensor.dim() and not placed for tensor, placed in zip(tensors, places, strict=True)):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
+        if operation in _MATMULS:
+            cuda.stream.put("matmul", lambda: self._multiply(operation, arguments, named["out"]))
+            return named["out"]
+        cuda.stream.synchronize(f"{operation}, which allocates, reads, or is unknown to the stand-in")
+        cuda.log.append(str(operation))
+        return cuda.place(operation(*arguments, **named))
+
+    def _multiply(self, operation: Any, arguments: Any, out: Tensor) -> None:
+        """As cuBLAS does it, with float32 sums. The CPU has no `mm` that widens its output."""
+        *bias, left, right = (value for value in arguments if isinstance(value, Tensor))
+        wanted = arguments[2] if operation is aten.mm.dtype_out else left.dtype
+        if {t.dtype for t in (*bias, right)} != {left.dtype} or out.dtype != wanted:
+            raise RuntimeError(f"Mismatched types in {operation}")
+        if out.shape != (len(left), right.shape[1]):
+            raise RuntimeError(f"{operation} would resize its output")
+        if self._cuda.machine.triton == "interpret":
+            out.copy_(left.float() @ right.float() + sum(bias))

@@ -1,0 +1,119 @@
+"""Triton's launches on the stand-in: interpreted with every address checked, or compiled and not run."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver, interpreter
+from triton.runtime.jit import KernelInterface
+
+from .fake_cuda import FakeCuda
+
+# Each build, with the constants of the launch that first asked for it.
+compiled: dict[Any, dict[str, int]] = {}
+_allowed: list[tuple[int, int]] = []
+_prepared: set[str] = set()
+
+
+def launches(cuda: FakeCuda) -> ExitStack:
+    stack, machine = ExitStack(), cuda.machine
+
+    def launcher(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        def launch(*arguments: Any, **constants: int) -> None:
+            tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+            if not all(cuda.on_card(tensor) and tensor.is_contiguous() for tensor in tensors):
+                raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+            if min(grid) < 1 or max(grid[1:], default=1) > 65_535:
+                raise RuntimeError("Triton Error [CUDA]: invalid argument")
+            if machine.fault == f"abort {kernel.__name__}":
+                os.abort()
+            if machine.triton == "compile":
+                compiled.setdefault(kernel.run(*arguments, grid=grid, warmup=True, **constants), constants)
+            elif machine.fault != f"skip {kernel.__name__}":
+                cuda.stream.put(kernel.__name__, lambda: _interpret(kernel, grid, arguments, constants))
+
+        return launch
+
+    if machine.triton != "real":
+        stack.enter_context(patch.object(KernelInterface, "__getitem__", launcher))
+    if machine.triton == "compile":
+        major, minor = machine.cards[0].capability
+        target = GPUTarget("cuda", 10 * major + minor, 32)
+        driver.set_active(
+            SimpleNamespace(
+                get_current_target=lambda: target,
+                get_current_device=lambda: 0,
+                get_current_stream=lambda _: 0,
+            )
+        )
+    if machine.triton == "interpret":
+        _mend_interpreter(stack)
+        _hasten_interpreter(stack)
+    return stack
+
+
+def _interpret(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: Any) -> None:
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    _allowed[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+    _prepared.clear()
+    with np.errstate(all="ignore"):
+        kernel.run(*arguments, grid=grid, warmup=False, **constants)
+
+
+def _check_bounds(pointers: Any, mask: Any) -> None:
+    used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    if used.size:
+        first, last = int(used.min()), int(used.max())
+        if not any(start <= first and last < end for start, end in _allowed):
+            raise RuntimeError("an illegal memory access was encountered")
+
+
+def _widened(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _mend_interpreter(stack: ExitStack) -> None:
+    """As it comes, it multiplies bfloat16's bits as integers, and cuts rather than rounds to that type."""
+    builder = interpreter.interpreter_builder
+    load, store = builder.create_masked_load, builder.create_masked_store
+    dot, cast = builder.create_dot, builder.cast_impl
+
+    def converted(source: Any, kind: Any) -> Any:
+        if kind.scalar != tl.bfloat16:
+            return cast(_widened(source), kind)
+        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    for name, function in {
+        "create_masked_load": lambda at, mask, *rest: _check_bounds(at, mask) or load(at, mask, *rest),
+        "create_masked_store": lambda at, x, mask, *rest: (
+            _check_bounds(at, mask) or store(at, x, mask, *rest)
+        ),
+        "create_dot": lambda left, right, *rest: dot(_widened(left), _widened(right), *rest),
+        "cast_impl": converted,
+    }.items():
+        stack.enter_context(patch.object(builder, name, function))
+
+
+def _hasten_interpreter(stack: ExitStack) -> None:
+    """It prepares the language again at every call, and works out overflow checks that it never applies."""
+    prepare, builder = interpreter._patch_lang, interpreter.interpreter_builder
+
+    def prepare_once(function: Any) -> Any:
+        if function.__module__ in _prepared:
+            return None
+        _prepared.add(function.__module__)
+        return prepare(function)
+
+    stack.enter_context(patch.object(interpreter, "_patch_lang", prepare_once))
+    stack.enter_context(patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))

@@ -1,0 +1,179 @@
+"""Speed and memory on a card. Each function has a process to itself, and returns plain figures."""
+
+import asyncio
+import os
+import random
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from snugllm import Engine, Sampling, Settings
+from snugllm.engine.planning.choice import choose
+from snugllm.engine.planning.device import Device, free_now
+
+STREAMS = 16
+# Given prompts, has each continued by so many tokens, together.
+Generate = Callable[[list[list[int]], int], object]
+
+
+class Load(NamedTuple):
+    context: int
+    prefill: int
+    prompt: int  # before decoding
+    decode: int
+    repeats: int
+
+
+def _card() -> Device:
+    return choose(Settings("any", device="cuda")).device
+
+
+def _prompts(count: int, tokens: int) -> list[list[int]]:
+    """Never the same twice, so that nothing is served from a prefix cache."""
+    return [[random.randrange(2, 1000) for _ in range(tokens)] for _ in range(count)]
+
+
+def _together(engine: Engine, prompts: list[list[int]], sampling: Sampling) -> None:
+    async def one(prompt: list[int]) -> None:
+        async for _ in engine.acomplete(prompt, sampling):
+            pass
+
+    async def every() -> None:
+        await asyncio.gather(*map(one, prompts))
+
+    asyncio.run(every())
+
+
+def _snugllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
+    settings = Settings(folder, device="cuda", backend="cuda", dtype=dtype, max_model_len=load.context)
+    engine = stack.enter_context(Engine(settings))
+    return lambda prompts, tokens: _together(
+        engine, prompts, Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
+    )
+
+
+def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from snugllm.kernels.card import Card
+
+    card = Card((device := _card()).label, device.uuid)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    stack.enter_context(card.active())
+    model.to(card.device)
+
+    def generate(prompts: list[list[int]], tokens: int) -> object:
+        ids = torch.tensor(prompts, device=card.device)
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 1}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths).tolist()
+
+    return generate
+
+
+def _vllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
+    device = _card()
+    os.environ |= (
+        {"CUDA_VISIBLE_DEVICES": str(device.index)} if "CUDA_VISIBLE_DEVICES" not in os.environ else {}
+    )
+    from vllm import LLM, SamplingParams
+
+    share = min(0.9, device.spare_bytes / device.total_bytes)
+    sizes = {"max_model_len": load.context, "max_num_seqs": 2 * STREAMS, "gpu_memory_utilization": share}
+    engine = LLM(folder, dtype=dtype, skip_tokenizer_init=True, **sizes)
+    return lambda prompts, tokens: engine.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts],
+        SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False),
+        use_tqdm=False,
+    )
+
+
+def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: float) -> dict[str, float]:
+    load = Load(*sizes)
+    with ExitStack() as stack:
+        start = {"snugllm": _snugllm, "transformers": _transformers, "vllm": _vllm}[side]
+        generate = start(stack, folder, dtype, load)
+        generate(_prompts(1, load.prompt), 1)
+        ready = time.time() - launched_at
+
+        def seconds(streams: int, prompt: int, tokens: int) -> float:
+            generate(_prompts(streams, prompt), 1 + (tokens > 1))
+            times = []
+            for _ in range(load.repeats):
+                prompts, began = _prompts(streams, prompt), time.perf_counter()
+                generate(prompts, tokens)
+                times.append(time.perf_counter() - began)
+            return statistics.median(times)
+
+        def decode(streams: int) -> float:
+            whole, first = (seconds(streams, load.prompt, tokens) for tokens in (1 + load.decode, 1))
+            return streams * load.decode / (whole - first)
+
+        prefill = load.prefill / seconds(1, load.prefill, 1)
+        return {"one": decode(1), "many": decode(STREAMS), "prefill": prefill, "ready": ready}
+
+
+def bandwidth(size_bytes: int) -> float:
+    """Bytes a second in a copy within the card, counting both the reads and the writes."""
+    from snugllm.kernels.card import Card
+
+    with closing(Card((device := _card()).label, device.uuid)) as card, card.active():
+        source, target, times = card.allocate(size_bytes).random_(), card.allocate(size_bytes), []
+        for _ in range(7):
+            card.wait()
+            began = time.perf_counter()
+            for _ in range(10):
+                target.copy_(source)
+            card.wait()
+            times.append((time.perf_counter() - began) / 10)
+    return 2 * size_bytes / statistics.median(times)
+
+
+def memory(folder: str, sizes: list[int]) -> dict[str, int]:
+    """The plan of `llm serve`, and the most that NVML saw go, from the start through the worst load."""
+    from snugllm.engine.families.model import open_model
+    from snugllm.engine.service import Service
+
+    load, before, done = Load(*sizes), _card(), threading.Event()
+    readings = [before.free_bytes]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            readings.append(free_now(before).free_bytes)
+
+    settings = Settings(Path(folder), device="cuda", backend="cuda", max_model_len=load.context)
+    service = Service(open_model(folder), settings, "serve", owns_process=True)
+    announced, watcher = service.plan, threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    with closing(service):
+        service.open_text()
+        service.start()
+        rules = {"top_k": 100, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 20, "ignore_eos": True}
+
+        async def reply(prompt: list[int], tokens: int) -> None:
+            request = service.completion_request(prompt, Sampling(max_tokens=tokens, **rules))
+            async for _ in service.astream(request):
+                pass
+
+        async def worst() -> None:
+            await reply(_prompts(1, load.context - 2)[0], 2)
+            for _ in range(10 * load.repeats):  # cuBLAS loads code for each new size of step
+                await reply(_prompts(1, random.randrange(1, load.prefill))[0], 1)
+            prompts = _prompts(announced.max_num_seqs, load.prompt)
+            await asyncio.gather(*(reply(p, 1 + at % load.decode) for at, p in enumerate(prompts)))
+
+        asyncio.run(worst())
+        done.set()
+        watcher.join()
+        peak = before.free_bytes - min(*readings, free_now(before).free_bytes)
+    runtime = service.startup.measured_runtime_bytes or 0
+    return {
+        "planned": announced.total_bytes,
+        "peak": peak,
+        "buffers": announced.buffer_bytes,
+        "start": runtime,
+    }

@@ -1,0 +1,107 @@
+"""A machine with a card, for a machine without. The product runs on it unchanged.
+
+NVML and `torch.cuda` are replaced, and kernels run in Triton's interpreter or are only compiled. It knows
+nothing of speed, of races between threads, or of what a real context weighs.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+from unittest.mock import patch
+
+import pynvml
+
+from snugllm.engine.planning import torch_build
+
+from .fake_nvml import MIB, FakeCard, FakeNvml
+
+if TYPE_CHECKING:
+    from .fake_cuda import FakeCuda
+
+_VARIABLE = "SNUGLLM_STAND_IN"
+_HERE = Path(__file__).parent
+
+
+@dataclass
+class StandIn:
+    cards: list[FakeCard] = field(default_factory=lambda: [FakeCard()])
+    torch_cuda: tuple[int, int] | None = (13, 0)
+    driver_cuda: int = 13_000
+    nvml_error: int = 0
+    has_memory_v2: bool = True
+    context_bytes: int = 450 * MIB
+    processors: int = 4  # few, because the interpreter runs programs one by one
+    triton: str = "interpret"  # or compile, or real
+    # "init", "capture", or a kernel's name after "skip " or "abort ".
+    fault: str = ""
+
+    def __post_init__(self) -> None:
+        self.cuda: FakeCuda | None = None
+        self._patches = ExitStack()
+
+    def environment(self) -> dict[str, str]:
+        """For another process to see the same."""
+        paths = (_HERE / "site", _HERE.parent, os.environ.get("PYTHONPATH"))
+        return {
+            _VARIABLE: json.dumps(asdict(self)),
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+            "TRITON_INTERPRET": str(int(self.triton == "interpret")),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(self.cards)))),
+        }
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        fields = json.loads(os.environ[_VARIABLE])
+        return cls(**fields | {"cards": [FakeCard(**card) for card in fields["cards"]]})
+
+    @contextmanager
+    def installed(self) -> Iterator[Self]:
+        """In this process and its children. Triton must have been imported in the mode that is wanted."""
+        with self._patches, patch.dict(os.environ, self.environment()):
+            self._patches.enter_context(patch.object(sys, "path", [str(_HERE / "site"), *sys.path]))
+            self._install_nvml()
+            self._install_cuda()
+            yield self
+
+    def install_for_good(self) -> None:
+        """torch is left unimported until the product imports it."""
+        global current
+        current = self
+        self._install_nvml()
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "snugllm.kernels.card" and not self.cuda:
+            self._install_cuda()
+
+    def _install_nvml(self) -> None:
+        def our_bytes() -> int:
+            return self.cuda.used_bytes() if self.cuda else 0
+
+        library = FakeNvml(self.cards, self.driver_cuda, self.nvml_error, self.has_memory_v2, our_bytes)
+        cuda = self.torch_cuda and tuple(self.torch_cuda)
+        build = torch_build.TorchBuild("2.11.0" + "+cpu" * (not cuda), bool(cuda), cuda)
+        for change in (
+            patch.object(pynvml, "nvmlLib", library),
+            patch.object(pynvml, "_nvmlGetFunctionPointer_cache", {}),
+            patch.object(torch_build, "TorchBuild", lambda *_: build),
+        ):
+            self._patches.enter_context(change)
+        torch_build.torch_build.cache_clear()
+        self._patches.callback(torch_build.torch_build.cache_clear)
+
+    def _install_cuda(self) -> None:
+        from .fake_cuda import FakeCuda
+        from .fake_triton import launches
+
+        self.cuda = FakeCuda(self)
+        self._patches.enter_context(self.cuda.patches())
+        self._patches.enter_context(launches(self.cuda))
+
+
+current: StandIn | None = None  # in a process that was started with `environment`
