@@ -1,7 +1,9 @@
 """What `chat` and `serve` do first: choose the model, announce the plan, load, and report the profile."""
 
+import atexit
 import gc
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -85,6 +87,8 @@ def load(service: Service) -> None:
         service.start(progress)
     # What start-up made never dies, so the collector need not walk it in the middle of replies or at exit.
     gc.freeze()
+    if "triton" in sys.modules:  # which reports whatever of its own is left at exit as a leak
+        atexit.register(gc.unfreeze)
     plan = service.plan
     if plan is not announced:
         note((f"The plan was made again: {_where(service)}", "yellow"))

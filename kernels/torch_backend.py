@@ -33,7 +33,8 @@ class TorchBackend(Backend[Operations]):
             return torch.frombuffer(map_arena(size_bytes, sparse=sparse), dtype=torch.uint8)
 
     def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        return raw.view(getattr(torch, dtype)).view(shape)
+        with torch.inference_mode(False):
+            return raw.view(getattr(torch, dtype)).view(shape)
 
     def exchange(self, raw: Tensor) -> Exchange:
         with torch.inference_mode(False):

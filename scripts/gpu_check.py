@@ -26,7 +26,7 @@ from gpucheck.report import Row, table  # noqa: E402
 
 NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} | {"pynvml": "nvidia-ml-py"}
 PARTS = ("kernels", "models", "compile", "speed")
-CAPABILITIES = (75, 80, 86, 89, 90, 120)
+CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
 MOST_SECONDS = {"card": 465, "none": 1800}
 # What it is called, the function, its arguments, and the variables that it runs under.
 Job = tuple[str, str, tuple[object, ...], dict[str, str]]

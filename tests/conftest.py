@@ -1,12 +1,15 @@
 import os
 import shutil
+from contextlib import ExitStack
 
 import hypothesis
 import pytest
 
+from gpucheck.stand_in import FakeCard, StandIn
 from snugllm import Engine, Settings
 from support import REAL_MODEL, write_model
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -26,6 +29,19 @@ def tiny(tmp_path_factory):
 def copy(tiny, tmp_path):
     """A tiny checkpoint that a test may damage. Its path has a space in it."""
     return shutil.copytree(tiny, tmp_path / "my model")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Gives this process and its children a stand-in card, or several, and an empty home."""
+    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path / "home"))
+    with ExitStack() as stack:
+
+        def install(*cards, **facts):
+            stack.close()
+            return stack.enter_context(StandIn([*cards] or [FakeCard()], **facts).installed())
+
+        yield install
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
+from snugllm.kernels.interface import Draws
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLM = str(Path(sys.executable).with_name("llm"))
@@ -92,6 +93,26 @@ def edit_json(path, *, remove=(), **changes):
 
 def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(2, VOCABULARY), k=count)
+
+
+def random_draws(rows, width):
+    logits = (torch.randn(rows, width) * 3).bfloat16().float()  # coarse, so that there are ties
+
+    def among(*values):
+        return torch.tensor(values)[torch.randint(len(values), (rows,))]
+
+    counts = among(0, 1, 300)
+    ids = torch.cat([torch.randperm(width)[:count] for count in counts])
+    return logits, Draws(
+        temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
+        top_k=among(0, 0, 1, 40, 1002).int(),
+        top_p=among(1.0, 1.0, 0.9, 0.3, 0.0),
+        min_p=among(0.0, 0.0, 0.05, 1.0),
+        uniform=torch.cat((torch.zeros(8), torch.rand(rows - 8))),
+        top_count=among(0, 1, 20).int(),
+        edit_starts=torch.tensor([0, *counts.cumsum(0)]).int(),
+        edits=torch.stack((ids, torch.rand(len(ids)) + 0.5, torch.randn(len(ids))), 1),
+    )
 
 
 def their_logits(model, tokens, dtype=torch.float32):

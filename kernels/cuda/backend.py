@@ -87,7 +87,6 @@ class CudaBackend(TorchBackend):
             HALF=heads.size // 2,
             CHANNELS=_power_of_two(heads.size // 2),
             HEADS=_ROTATED_HEADS,
-            num_warps=2,
         )
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:

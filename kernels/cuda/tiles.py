@@ -16,12 +16,12 @@ class Tile(NamedTuple):
 
 # For heads of up to so many channels: the tiles for decoding and for prefill. Shared memory sets the limits.
 _Table = dict[int, tuple[Tile, Tile]]
-_DATACENTRE: _Table = {  # 163 KiB or more
+_HOPPER: _Table = {  # 227 KiB, and matmuls that read it directly
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
 }
-_CONSUMER: _Table = {  # 99 KiB
+_AMPERE: _Table = {  # 99 KiB on consumer cards; an A100 or a B200 has more, but would spill registers
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
@@ -35,7 +35,7 @@ _LAST_RESORT = (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1))
 
 def attention_tile(capability: tuple[int, int], size: int, group: int, *, wide: bool, decoding: bool) -> Tile:
     """`wide` says that queries or the cache are float32."""
-    table = _DATACENTRE if capability in ((8, 0), (9, 0)) or capability[0] == 10 else _CONSUMER
+    table = _HOPPER if capability[0] == 9 else _AMPERE
     table = _PLAIN if wide or capability < (8, 0) else table
     tile = next((tiles for most, tiles in table.items() if size <= most), _LAST_RESORT)[not decoding]
     return tile._replace(rows=max(tile.rows, 1 << (group - 1).bit_length()))

@@ -64,7 +64,7 @@ def _registers_and_stack(kernel: Any) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
-def faults(kernel: Any, constants: dict[str, int], capability: int, *, narrow: bool) -> Iterator[str]:
+def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
     registers, stack = _registers_and_stack(kernel)
     if kernel.metadata.shared > SHARED_KIB[capability] << 10:
         yield f"takes {kernel.metadata.shared:,} bytes of shared memory"
@@ -89,9 +89,9 @@ def builds(capability: int, scratch: Path) -> Iterator[Row]:
     late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
 
     found = [
-        f"{kernel.name} {constants} {fault}"
+        f"{kernel.name}{tuple(constants.values())[:-1]} {fault}"
         for kernel, constants in fake_triton.compiled.items()
-        for fault in faults(kernel, constants, capability, narrow=kernel in narrow)
+        for fault in faults(kernel, capability, narrow=kernel in narrow)
     ] + [f"{late} builds were needed after the warm-up"] * bool(late)
     shared = max(kernel.metadata.shared for kernel in fake_triton.compiled) / 1024
     summary = (

@@ -191,7 +191,13 @@ class _Queueing(TorchDispatchMode):
         cuda, named = self._cuda, named or {}
         tensors = [value for value in tree_leaves((arguments, named)) if isinstance(value, Tensor)]
         places = [cuda.on_card(tensor) for tensor in tensors]
-        if operation.is_view or not any(places):
+        if not any(places):
+            return operation(*arguments, **named)
+        if torch.is_inference_mode_enabled():  # there, operations such as `to` arrive whole
+            with self:
+                if (result := operation.decompose(*arguments, **named)) is not NotImplemented:
+                    return result
+        if operation.is_view:
             return operation(*arguments, **named)
         if operation is aten.copy_.default:
             name = {(True, True): "copy", (True, False): "copy in", (False, True): "copy out"}[tuple(places)]

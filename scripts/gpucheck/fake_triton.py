@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver, interpreter
 from triton.runtime.jit import KernelInterface
 
@@ -42,7 +43,9 @@ def launches(cuda: FakeCuda) -> ExitStack:
 
         return launch
 
-    if machine.triton != "real":
+    if machine.triton == "real":  # so that it gets as far as building its launcher
+        stack.enter_context(patch.object(CudaDriver, "is_active", return_value=True))
+    else:
         stack.enter_context(patch.object(KernelInterface, "__getitem__", launcher))
     if machine.triton == "compile":
         major, minor = machine.cards[0].capability
@@ -113,7 +116,10 @@ def _hasten_interpreter(stack: ExitStack) -> None:
         if function.__module__ in _prepared:
             return None
         _prepared.add(function.__module__)
-        return prepare(function)
+        scope = prepare(function)
+        # Triton 3.6 reads a loop's bounds in a way that numpy 2.5 refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+        return scope
 
     stack.enter_context(patch.object(interpreter, "_patch_lang", prepare_once))
     stack.enter_context(patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 from snugllm.engine.home import cache_folder
 from snugllm.kernels.cpu import compiler, isa
-from snugllm.kernels.interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources
+from snugllm.kernels.interface import Batch, Heads, Matrix, Norm, Picks, Resources
 from snugllm.kernels.registry import BUILT_IN, open_backend
+from support import our_logits, random_draws
 
 NATIVE = isa.available()
 # Arm's tile shapes, run with this machine's instructions.
@@ -186,24 +187,8 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
 
 
 def test_sampling_matches_the_reference(cpu, reference):
-    rows, width = 240, 1003
-    logits = (torch.randn(rows, width) * 3).bfloat16().float()  # coarse, so that there are ties
-
-    def among(*values):
-        return torch.tensor(values)[torch.randint(len(values), (rows,))]
-
-    counts = among(0, 1, 300)
-    ids = torch.cat([torch.randperm(width)[:count] for count in counts])
-    draws = Draws(
-        temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
-        top_k=among(0, 0, 1, 40, 1002).int(),
-        top_p=among(1.0, 1.0, 0.9, 0.3, 0.0),
-        min_p=among(0.0, 0.0, 0.05, 1.0),
-        uniform=torch.cat((torch.zeros(8), torch.rand(rows - 8))),
-        top_count=among(0, 1, 20).int(),
-        edit_starts=torch.tensor([0, *counts.cumsum(0)]).int(),
-        edits=torch.stack((ids, torch.rand(len(ids)) + 0.5, torch.randn(len(ids))), 1),
-    )
+    rows = 240
+    logits, draws = random_draws(rows, 1003)
     picks = [Picks(torch.zeros(rows, 21, dtype=torch.int32), torch.zeros(rows, 21)) for _ in range(2)]
     for side, out in zip((cpu, reference), picks, strict=True):
         side.run("sample", logits, draws, scratch=torch.empty_like(logits), out=out)
@@ -223,8 +208,6 @@ def test_sampling_matches_the_reference(cpu, reference):
     ids=["neon", "avx2"],
 )
 def test_every_kernel_compiles_to_vectors_for_other_processors(target, instruction, tiny):
-    from support import our_logits
-
     for dtype in DTYPES:
         our_logits(tiny, [5, 6], 1, dtype=dtype)
     variants = {variant.name + str(variant.kinds[1:2]): variant for _, variant in compiler._LOADED}

@@ -15,10 +15,10 @@ from snugllm.engine.planning.solver import Problem, solve
 from support import GIB, LLAMA_8B, MIB
 
 
-def problem(free_bytes=60 * GIB, purpose="serve", layers=32, **options):
+def problem(free_bytes=60 * GIB, purpose="serve", layers=32, kind="cpu", **options):
     spec = describe("m", Config("config.json", LLAMA_8B | {"num_hidden_layers": layers}))
-    device = Device("cpu", "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
-    backend = options.get("backend", "cpu")
+    device = Device(kind, "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
+    backend = options.get("backend", kind)
     return Problem(
         "m",
         spec,
@@ -83,6 +83,7 @@ OPTIONS = st.builds(
             "dtype": st.just("float32"),
             "backend": st.just("reference"),
             "purpose": st.just("chat"),
+            "kind": st.just("cuda"),
         },
     ),
     st.just({})
@@ -107,7 +108,8 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
     advice = recommend(posed)
     if posed.fits(plan):
         assert plan.total_bytes <= free_bytes and advice.plan.max_model_len == plan.max_model_len
-    if advice:
+    assert plan.graph_sizes[-1:] == ((plan.max_num_seqs,) if plan.backend == "cuda" else ())
+    if advice and advice.plan.device == plan.device:
         words = shlex.split(advice.command)[3:]
         typed = {
             flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)
@@ -117,8 +119,8 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         assert fitting_plan(replace(posed, settings=Settings("m", **typed))) == advice.plan
 
 
-@given(st.integers(4700, 5600), st.integers(1, 200))
-def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib):
-    less, more = (problem(mib * MIB, layers=2) for mib in (free_mib, free_mib + more_mib))
+@given(st.integers(4700, 5900), st.integers(1, 200), st.sampled_from(["cpu", "cuda"]))
+def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind):
+    less, more = (problem(mib * MIB, layers=2, kind=kind) for mib in (free_mib, free_mib + more_mib))
     assert solve(more).max_model_len >= solve(less).max_model_len
     assert more.fits(solve(more)) >= less.fits(solve(less))

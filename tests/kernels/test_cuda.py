@@ -1,0 +1,155 @@
+"""The cuda back end on the stand-in card. tests/test_gpu_check.py compares its kernels and compiles them."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from gpucheck import fake_triton
+from snugllm import Sampling
+from snugllm.engine.families.model import open_model
+from snugllm.engine.runtime.first_use import trial_for
+from snugllm.engine.runtime.profile import warm_up
+from snugllm.engine.runtime.sampler import Sampler
+from snugllm.engine.scheduling.sequence import Chunk, Sequence
+from snugllm.kernels.card import Card
+from snugllm.kernels.cuda import selfcheck
+from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits
+from snugllm.kernels.interface import Unavailable
+from snugllm.kernels.layouts import PARTIAL_TOKENS
+from snugllm.kernels.trial import HeadShape, Trial
+from support import VOCABULARY, loaded_runner, random_draws, random_tokens
+
+SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8}
+TRIAL = Trial("cuda:0", "", "float32", "float32", False, 8, 64, (8,), ())
+
+
+def steps(runner):
+    """Prompts, mixed batches and decoding, with other rules, pages and owners at each step."""
+    sequences = [Sequence(random_tokens(24, seed)) for seed in range(3)]
+    for sequence, pages in zip(sequences, ([5, 0], [1, 4], [3, 2]), strict=True):
+        sequence.pages.extend(pages)
+    rules = [
+        Sampling(temperature=0, logprobs=2),
+        Sampling(seed=1, top_k=5, repetition_penalty=1.5),
+        Sampling(seed=2, top_p=0.8, logit_bias={7: 3}),
+    ]
+    # Which sequence, how many tokens, and whether it samples.
+    for step in (
+        [(0, 8, False)],
+        [(0, 7, True)],
+        [(0, 1, True), (1, 2, True), (2, 1, False)],
+        [(2, 1, True), (0, 1, True), (1, 1, True)],
+        [(1, 3, False)],
+        [(1, 1, True)],
+    ):
+        chunks, samplers = [], []
+        for index, count, samples in step:
+            sequence = sequences[index]
+            start, sequence.computed = sequence.computed, sequence.computed + count
+            known = Sequence(sequence.tokens[: sequence.computed + (not samples)])
+            known.pages = sequence.pages
+            chunks.append(Chunk(known, start, sequence.computed))
+            samplers += [Sampler(rules[index], known.tokens, VOCABULARY)] * samples
+        yield runner.run(chunks, samplers)
+
+
+def test_a_captured_step_replays_with_other_inputs_as_one_copy_in_one_graph_and_one_copy_out(machine, tiny):
+    cuda = machine().cuda
+    with loaded_runner(tiny, enforce_eager=True, **SIZES) as (runner, _):
+        eager = [*steps(runner)]
+        assert "graph" not in cuda.log
+    with loaded_runner(tiny, **SIZES) as (runner, planned):
+        warm_up(runner, open_model(str(tiny)).spec, planned)
+        used_bytes, logs = cuda.used_bytes(), []
+        cuda.log.clear()
+        for picks, expected in zip(steps(runner), eager, strict=True):
+            assert [pick.token for pick in picks] == [pick.token for pick in expected]
+            for pick, other in zip(picks, expected, strict=True):
+                assert pick.logprob == pytest.approx(other.logprob, abs=1e-5)
+                assert pick.likeliest == pytest.approx(other.likeliest, abs=1e-5)
+            logs.append(cuda.log.copy())
+            cuda.log.clear()
+        assert logs[2:] == [["copy in", "graph", "copy out"]] * 4
+        # An eager step is launches alone too: any other of torch's operations would be logged by its name.
+        assert not [name for log in logs for name in log if name.startswith("aten")]
+        assert cuda.used_bytes() == used_bytes == cuda.machine.context_bytes + planned.buffer_bytes
+
+
+@pytest.mark.parametrize(
+    "unsafe",
+    [lambda x: x[0].item(), lambda x: x.tolist(), lambda x: x + 1, lambda x: x.cpu(), torch.empty_like],
+)
+def test_the_stand_in_refuses_to_capture_a_host_read_or_an_allocation(machine, unsafe):
+    machine()
+    card = Card("cuda:0", "")
+    raw = card.allocate(8)
+    with pytest.raises(Unavailable, match="not permitted when stream is capturing"):
+        card.capture(lambda: unsafe(raw))
+
+
+def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
+    machine()
+    with loaded_runner(tiny, **SIZES) as (runner, planned):
+        inputs, sent = runner._exchange._inputs, []
+        monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
+        next(steps(runner))
+        assert sent == [planned.places["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
+
+
+def test_the_first_use_check_launches_every_variant_that_the_engine_does(machine, tiny, monkeypatch):
+    machine()
+    seen, interpret = set(), fake_triton._interpret
+
+    def noted(kernel, grid, arguments, constants):
+        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
+        seen.add((kernel.__name__, kinds, tuple(constants.items())))
+        interpret(kernel, grid, arguments, constants)
+
+    monkeypatch.setattr(fake_triton, "_interpret", noted)
+    spec = open_model(str(tiny)).spec
+    with loaded_runner(tiny, dtype="bfloat16", kv_cache_dtype="float16", **SIZES) as (runner, planned):
+        warm_up(runner, spec, planned)
+    launched = seen.copy()
+    seen.clear()
+    selfcheck.check(trial_for(spec, planned))
+    assert seen == launched
+
+
+@pytest.mark.parametrize("kernel", ["gather", "add_norm", "rotate_and_cache", "attend", "merge", "sample"])
+def test_the_check_notices_any_kernel_that_does_nothing(machine, kernel):
+    machine(fault=f"skip {kernel}")
+    with (
+        pytest.raises(Unavailable, match="differs from the reference"),
+        closing(selfcheck.Checks(TRIAL)) as checks,
+    ):
+        checks.sampling()
+        checks.rows()
+        checks.attention(HeadShape(1, 1, 16, False))
+
+
+def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr("snugllm.kernels.cuda.backend._SAMPLER", {"BLOCK": 512})
+    torch.manual_seed(0)
+    with closing(selfcheck.Checks(TRIAL)) as checks:
+        checks.sample(*random_draws(48, 1003))
+        assert checks.worst["sample"] < 0.1
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_give_a_valid_id_and_a_nan_logprob(machine, tiny, bad):
+    machine()
+    with loaded_runner(tiny, **SIZES) as (runner, _):
+        with runner.backend.card.active():
+            runner.buffers["norm"][3:4].fill_(bad)
+        picks = [pick for picks in steps(runner) for pick in picks]
+    assert len(picks) == 7 and all(0 <= p.token < VOCABULARY and p.logprob != p.logprob for p in picks)
+
+
+def test_a_small_batch_is_split_to_fill_the_card_within_the_scratch():
+    assert attention_splits(128, 8, 1, decoding=True) == MOST_SPLITS
+    assert attention_splits(128, 8 * 16, 16, decoding=True) == 4
+    for tokens in range(1, 3000):
+        splits = attention_splits(188, 1, tokens, decoding=True)
+        assert splits == 1 or splits * tokens <= PARTIAL_TOKENS

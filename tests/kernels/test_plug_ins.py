@@ -1,0 +1,83 @@
+"""A back end from another package: installed by pip, found by its entry point, and run by the command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support import GIB, llm
+
+PROJECT = """
+[project]
+name = "abacus"
+version = "1"
+[project.entry-points."snugllm.backends"]
+abacus = "abacus:Abacus"
+quantised = "abacus:Quantised"
+broken = "abacus_missing:Layout"
+[tool.setuptools]
+py-modules = ["abacus", "abacus_backend"]
+"""
+LAYOUTS = """
+from snugllm.kernels.layouts import Memory, ReferenceLayout
+
+class Abacus(ReferenceLayout):
+    backend_class = "abacus_backend:AbacusBackend"
+    devices = ("beads", "cpu")
+    dtypes = ("float32",)
+
+    def find_device(self, kind, index):
+        return Memory("Bead Frame", 4 << 30, 3 << 30) if index == 0 else None
+
+class Quantised(Abacus):
+    devices, formats = ("cpu",), ("int3",)
+"""
+BACKEND = """
+import sys
+from snugllm.kernels.reference import ReferenceBackend
+
+class AbacusBackend(ReferenceBackend):
+    def gate(self, x, *, out):
+        print("click", file=sys.stderr)
+        super().gate(x, out=out)
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    source, site = tmp_path_factory.mktemp("abacus"), tmp_path_factory.mktemp("site")
+    for name, text in {"pyproject.toml": PROJECT, "abacus.py": LAYOUTS, "abacus_backend.py": BACKEND}.items():
+        (source / name).write_text(text)
+    subprocess.run([sys.executable, "-Pm", "pip", "install", "-q", "--target", site, source], check=True)
+    return lambda *arguments: llm(*arguments, environment={"PYTHONPATH": str(site)})
+
+
+def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
+    report = json.loads(installed("doctor", tiny, "--backend", "Abacus", "--json").stdout)
+    assert (report["device"]["name"], report["device"]["free_bytes"]) == ("Bead Frame", 3 * GIB)
+    assert report["fits"] and report["plan"]["backend"] == "abacus"
+
+    question = ("chat", tiny, "-p", "Hi", "--max-tokens", "6", "--temperature", "0")
+    theirs, ours = installed(*question, "--device", "beads"), installed(*question)
+    assert theirs.stdout == ours.stdout != "" and "click" not in ours.stderr
+    assert "click" in theirs.stderr and "on Bead Frame (beads:0), with the abacus back end" in theirs.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            ["--backend", "abacus", "--dtype", "half"],
+            "The abacus back end has no float16.\nUse --dtype float32.",
+        ),
+        (["--backend", "abacus", "--device", "cuda"], "runs on beads and cpu, not on cuda"),
+        (["--device", "beads:1"], "The abacus back end finds no beads:1."),
+        (["--backend", "quantised"], "reads int3 weights, not float"),
+        (["--backend", "broken"], "could not be imported (No module named 'abacus_missing')"),
+        (["--backend", "other"], "Choose from auto, cpu, cuda, reference, abacus, broken, quantised."),
+    ],
+)
+def test_what_a_plug_in_cannot_do_is_refused_by_name(installed, tiny, options, words):
+    done = installed("doctor", tiny, *options)
+    assert done.returncode == 2 and words in done.stderr

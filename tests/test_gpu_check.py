@@ -1,0 +1,57 @@
+"""scripts/gpu_check.py, which holds the checks of the Triton kernels."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpucheck.stand_in import StandIn
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.py"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux alone")
+
+
+def check(*arguments, environment=None, before="pass"):
+    """Its exit code, and its table as {check: (result, verdict)}."""
+    program = f"import runpy, sys; {before}; runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-Pc", program, *arguments],
+        env=os.environ | (environment or {}),
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout, done.stderr)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()[2:]]
+    return done.returncode, {name: (result, verdict) for name, result, verdict in rows}
+
+
+def test_all_that_can_be_checked_without_a_card_passes():
+    code, rows = check("--no-gpu")
+    expected = [f"Kernels, {dtype}" for dtype in ("float16", "bfloat16", "float32")]
+    expected += [f"Compiles for sm_{capability}" for capability in (80, 86, 89, 90, 120)]
+    expected += ["64-bit offsets", "Tiny llama, float32", "Tiny llama, bfloat16", "Graphs against eager"]
+    assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
+
+
+def test_a_missing_triton_fails():
+    code, rows = check("--no-gpu", before="sys.modules['triton'] = None")
+    assert code == 1 and rows["Packages"] == ("Missing: run `pip install triton`", "FAIL")
+
+
+def test_a_missing_card_fails():
+    code, rows = check()
+    assert code == 1 and "--no-gpu" in rows["Card"][0]
+
+
+def test_a_wrong_kernel_fails():
+    code, rows = check("--only", "kernels", environment=StandIn(fault="skip attend").environment())
+    assert code == 1 and rows["Kernels, bfloat16"][1] == rows["64-bit offsets"][1] == "FAIL"
+
+
+def test_the_measurements_run_through_on_the_stand_in():
+    code, rows = check("--only", "speed", "--rehearsal", environment=StandIn().environment())
+    assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 450 MiB when ready")
+    assert "transformers" in rows["Decode, 16 streams, tokens/s"][0]
+    assert rows["Decode at 80% of the bandwidth limit"][1] == "missed"
