@@ -76,7 +76,7 @@ def far_pages(_: Path) -> Iterator[Row]:
         for page in (0, pages - 2):
             numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]])
             batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
-            rows, out = qkv.half(), qkv[:, : 2 * size].half().contiguous()
+            rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
             backend.rotate_and_cache(rows, heads, batch)
             backend.attend(rows, heads, batch, scratch=scratch, out=out)
             outputs.append(

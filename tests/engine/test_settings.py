@@ -38,7 +38,8 @@ def test_spellings(name, typed, value):
         {"dtype": "int3"},
         {"threads": 0},
         {"backend": "vulkan"},
-        {"device": "cuda:0"},
+        *({"device": value} for value in ("cuda:x", "cpu:1", "cuda:-1", None)),
+        {"enforce_eager": "yes"},
     ],
 )
 def test_a_bad_setting_says_how_to_put_it_right(options):

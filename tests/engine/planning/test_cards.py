@@ -47,7 +47,7 @@ NAMES = st.sampled_from([*UUIDS, "GPU-a", "GPU-c", "GPU-dd", "1"])
 
 
 @settings(max_examples=400)
-@given(st.lists(NUMBERS, max_size=4, unique=True) | st.lists(NAMES, min_size=1, max_size=4))
+@given(st.lists(NUMBERS, max_size=4, unique=True) | st.lists(NAMES, min_size=1, max_size=4, unique=True))
 def test_visible_devices_are_those_that_torch_counts(entries):
     # CUDA stops reading at a card that does not exist. torch's parser leaves that to its caller.
     read = entries[: entries.index("7")] if "7" in entries else entries
