@@ -19,7 +19,7 @@ from .report import Row, checked, goal
 
 MIB, GIB = 1 << 20, 1 << 30
 _LOAD = Load(context=8192, prefill=2048, prompt=128, decode=64, repeats=3)
-_REHEARSAL = Load(context=24, prefill=8, prompt=2, decode=2, repeats=1)
+_REHEARSAL = Load(context=24, prefill=8, prompt=2, decode=2, repeats=1, step=4)
 _ROUNDS = 3
 _FIGURES = {
     "one": "Decode, 1 stream, tokens/s",

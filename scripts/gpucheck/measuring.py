@@ -26,6 +26,11 @@ class Load(NamedTuple):
     prompt: int  # before decoding
     decode: int
     repeats: int
+    step: int | None = None  # tokens; by default as planned
+
+    def settings(self, folder: str, dtype: str = "auto") -> Settings:
+        sizes = {"max_model_len": self.context, "max_num_batched_tokens": self.step}
+        return Settings(Path(folder), device="cuda", backend="cuda", dtype=dtype, **sizes)
 
 
 def _card() -> Device:
@@ -49,8 +54,7 @@ def _together(engine: Engine, prompts: list[list[int]], sampling: Sampling) -> N
 
 
 def _snugllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
-    settings = Settings(folder, device="cuda", backend="cuda", dtype=dtype, max_model_len=load.context)
-    engine = stack.enter_context(Engine(settings))
+    engine = stack.enter_context(Engine(load.settings(folder, dtype)))
     return lambda prompts, tokens: _together(
         engine, prompts, Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
     )
@@ -145,8 +149,7 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
         while not done.wait(0.05):
             readings.append(free_now(before).free_bytes)
 
-    settings = Settings(Path(folder), device="cuda", backend="cuda", max_model_len=load.context)
-    service = Service(open_model(folder), settings, "serve", owns_process=True)
+    service = Service(open_model(folder), load.settings(folder), "serve", owns_process=True)
     announced, watcher = service.plan, threading.Thread(target=watch, daemon=True)
     watcher.start()
     with closing(service):
