@@ -88,10 +88,8 @@ class Checks:
         oracle() if oracle else getattr(self._reference, operation)(**arguments)
         backend.replay(call)
         if (found := error()) > tolerance:
-            cause = (
-                f"The {operation} kernel differs from the reference by {found:.2g} of a row's largest value."
-            )
-            raise Unavailable(cause, REPORT)
+            how_far = f" by {found:.2g} of a row's largest value" * (found < torch.inf)
+            raise Unavailable(f"The {operation} kernel differs from the reference{how_far}.", REPORT)
         self.worst[operation] = max(self.worst.get(operation, 0), found / tolerance)
         if self._trial.graphs:
             graph = backend.capture(call)

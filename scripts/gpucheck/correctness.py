@@ -78,11 +78,12 @@ def far_pages(_: Path) -> Iterator[Row]:
             batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
             rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
             backend.rotate_and_cache(rows, heads, batch)
-            backend.attend(rows, heads, batch, scratch=scratch, out=out)
+            backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
             outputs.append(
                 torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu()
             )
-    holds = torch.equal(*outputs) and bool(outputs[1][-16 * size :].any())
+        alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
+    holds = torch.equal(*outputs) and torch.equal(outputs[1][: 2 * size], alone)
     yield checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
 
 
