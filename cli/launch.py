@@ -31,7 +31,7 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
 
     def service_for(name: str) -> Service:
         settings = Settings(name, **options)
-        return Service(open_model(name), settings, purpose, owns_process=True, on_notice=tell_once)
+        return Service(open_model(settings), settings, purpose, owns_process=True, on_notice=tell_once)
 
     origin = ""
     if model is not None:

@@ -12,7 +12,7 @@ from ..engine.settings import flag
 Options = dict[str, Any]
 
 # name: (type, placeholder, help)
-_SHARED: dict[str, tuple[type, str, str]] = {
+_DEVICE: dict[str, tuple[type, str, str]] = {
     "gpu_memory_utilization": (
         float,
         "F",
@@ -23,12 +23,24 @@ _SHARED: dict[str, tuple[type, str, str]] = {
     "max_num_seqs": (int, "N", "How many replies may run at once."),
     "max_num_batched_tokens": (str, "N", "Tokens in one step."),
     "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
-    "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), bfloat16, float16 or float32."),
+    "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), fp8 (half the size), bfloat16, float16 or float32."),
+    "quantization": (str, "TYPE", "int8 or int4: convert 16-bit weights as they load."),
     "device": (str, "NAME", "auto (the card with most free memory, or else the CPU), cpu or cuda:N."),
     "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
     "threads": (int, "N", "CPU threads. By default, one a usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
 }
+_FILES: dict[str, tuple[type, str, str]] = {
+    "tokenizer_mode": (
+        str,
+        "FORMAT",
+        "auto, hf (tokenizer.json) or mistral (tekken.json, tokenizer.model.v*).",
+    ),
+    "config_format": (str, "FORMAT", "auto, hf (config.json) or mistral (params.json)."),
+    "load_format": (str, "FORMAT", "auto, hf (model*.safetensors) or mistral (consolidated*.safetensors)."),
+    "trust_remote_code": (bool, "", "Run the checkpoint's own code, if transformers has none for it."),
+}
+_PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES}
 
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="A hub id, a hub URL or a folder.", show_default=False)
@@ -40,7 +52,7 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in _SHARED}
+        given = {name: arguments.pop(name) for panel in _PANELS.values() for name in panel}
         command(options={name: value for name, value in given.items() if value is not None}, **arguments)
 
     own = [
@@ -53,12 +65,11 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[
                 kind | None,
-                typer.Option(
-                    flag(name), metavar=placeholder or None, help=text, rich_help_panel="Memory and device"
-                ),
+                typer.Option(flag(name), metavar=placeholder or None, help=text, rich_help_panel=title),
             ],
         )
-        for name, (kind, placeholder, text) in _SHARED.items()
+        for title, panel in _PANELS.items()
+        for name, (kind, placeholder, text) in panel.items()
     ]
     wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}

@@ -46,7 +46,7 @@ def machine_report(choice: Choice | None = None) -> Report:
 
 
 def model_report(settings: Settings) -> Report:
-    model = open_model(str(settings.model))
+    model = open_model(settings)
     problem, checkpoint = pose(model, settings, "serve"), model.checkpoint
     plan, advice = solve(problem), recommend(problem)
     report = machine_report(Choice(problem.device, problem.backend, problem.notices))

@@ -24,7 +24,7 @@ _DEFAULTS = Sampling()
 def _model(settings: Settings) -> Model:
     if not isinstance(settings, Settings):
         raise BadSetting(f"settings is {brief(settings)}.", "Give Settings(model=...).")
-    return open_model(str(settings.model))
+    return open_model(settings)
 
 
 def plan(settings: Settings) -> Plan:

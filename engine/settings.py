@@ -14,6 +14,18 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), "float16"),
     **dict.fromkeys(("float32", "fp32", "float"), "float32"),
 }
+_CACHE_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "float8"), "fp8")
+_FORMATS = {name: name for name in ("auto", "hf", "mistral")}
+_SPELLINGS = {
+    "dtype": _DTYPES,
+    "kv_cache_dtype": _CACHE_DTYPES,
+    "tokenizer_mode": _FORMATS,
+    "config_format": _FORMATS,
+    "load_format": _FORMATS | {"safetensors": "hf"},
+}
+# Besides our own two, vLLM's names for what a checkpoint may already be.
+_QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors")}
+_QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt": "fp8"}
 
 
 def flag(name: str) -> str:
@@ -33,10 +45,15 @@ class Settings:
     max_num_batched_tokens: int | str | None = None
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
+    quantization: str | None = None
     device: str = "auto"
     backend: str = "auto"
     threads: int | None = None
     enforce_eager: bool = False
+    tokenizer_mode: str = "auto"
+    config_format: str = "auto"
+    load_format: str = "auto"
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -48,14 +65,15 @@ class Settings:
             "max_num_batched_tokens": _count(
                 "max_num_batched_tokens", self.max_num_batched_tokens, 1, 1 << 20
             ),
-            "dtype": _choice("dtype", self.dtype, _DTYPES),
-            "kv_cache_dtype": _choice("kv_cache_dtype", self.kv_cache_dtype, _DTYPES),
+            **{name: _choice(name, getattr(self, name), known) for name, known in _SPELLINGS.items()},
+            "quantization": _quantization(self.quantization),
             "device": _device(self.device),
             "backend": _backend(self.backend),
             "threads": _count("threads", self.threads, 1, 1024),
         }
-        if not isinstance(self.enforce_eager, bool):
-            raise BadSetting(f"enforce_eager is {brief(self.enforce_eager)}.", "Give True or False.")
+        for name in ("enforce_eager", "trust_remote_code"):
+            if not isinstance(getattr(self, name), bool):
+                raise BadSetting(f"{name} is {brief(getattr(self, name))}.", "Give True or False.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.gpu_memory_utilization is not None and self.memory_limit is not None:
@@ -116,6 +134,10 @@ def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
         choices = ", ".join(dict.fromkeys(spellings.values()))
         raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Choose from {choices}.")
     return spellings[spelling]
+
+
+def _quantization(value: object) -> str | None:
+    return None if str(value).strip().lower() == "none" else _choice("quantization", value, _QUANTIZATIONS)
 
 
 def _backend(value: object) -> str:

@@ -123,7 +123,7 @@ def their_logits(model, tokens, dtype=torch.float32):
 
 @contextmanager
 def loaded_runner(model, **options):
-    opened, planned = open_model(str(model)), plan(Settings(model, **options))
+    opened, planned = open_model(Settings(model)), plan(Settings(model, **options))
     with closing(Runner(opened.spec, planned)) as runner:
         runner.load(opened.checkpoint.source, opened.checkpoint.tensors)
         yield runner, planned

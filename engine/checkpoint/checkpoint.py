@@ -13,6 +13,7 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _COMPANIONS = (
     "config.json",
     "generation_config.json",
@@ -21,6 +22,7 @@ _COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    *QUANTISATION_FILES,
     _INDEX,
 )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..errors import BadCheckpoint, HubFailure, ModelNotFound
+from ..settings import Settings
 from .cache import cached_ids, cached_snapshot, known_absent
 from .checkpoint import Checkpoint, absent_companions, can_run, foreign_format, read_config_and_headers
 from .source import Folder
@@ -21,7 +22,8 @@ _HUB_URL = re.compile(
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 
 
-def open_checkpoint(model: str) -> Checkpoint:
+def open_checkpoint(settings: Settings) -> Checkpoint:
+    model = str(settings.model)
     typed = model if os.path.exists(model) else model.strip()
     path = Path(os.path.expanduser(typed))
     if os.path.exists(path):

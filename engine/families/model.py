@@ -9,6 +9,7 @@ from ..checkpoint.config import Config
 from ..checkpoint.headers import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
 from ..errors import Unsupported, brief
+from ..settings import Settings
 from .llama import llama
 from .mistral import mistral
 from .qwen2 import qwen2
@@ -30,8 +31,8 @@ class Model:
     weight_format: str = "float"  # among a back end's `formats`
 
 
-def open_model(name: str) -> Model:
-    checkpoint = open_checkpoint(name)
+def open_model(settings: Settings) -> Model:
+    checkpoint = open_checkpoint(settings)
     spec = describe(checkpoint.name, checkpoint.config)
     for file, method in _QUANTISATION_FILES.items():
         if file in checkpoint.source.files:

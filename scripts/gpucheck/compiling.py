@@ -44,7 +44,7 @@ SHAPES = {
 
 def _launch_all(folder: Path, **types: str) -> int:
     """Starts as the engine does, then takes steps of other sizes. Says how many builds those needed."""
-    spec, planned = open_model(str(folder)).spec, plan(Settings(folder, max_model_len=4096, **types))
+    spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **types))
     with closing(Runner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
         ready = len(fake_triton.compiled)

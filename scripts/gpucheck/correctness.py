@@ -92,7 +92,7 @@ def _generate(
 ) -> tuple[list[list[int]], torch.Tensor]:
     """Greedily, all at once. Sequence i gets 3 + i tokens, so that the batch shrinks through the graphs."""
     settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **_ON_CARD)
-    model, planned = open_model(str(folder)), plan(replace(settings, **options))
+    model, planned = open_model(Settings(folder)), plan(replace(settings, **options))
     with closing(Runner(model.spec, planned)) as runner:
         warm_up(runner, model.spec, planned)
         runner.load(model.checkpoint.source, model.checkpoint.tensors)

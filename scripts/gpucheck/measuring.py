@@ -149,7 +149,7 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
         while not done.wait(0.05):
             readings.append(free_now(before).free_bytes)
 
-    service = Service(open_model(folder), load.settings(folder), "serve", owns_process=True)
+    service = Service(open_model(Settings(folder)), load.settings(folder), "serve", owns_process=True)
     announced, watcher = service.plan, threading.Thread(target=watch, daemon=True)
     watcher.start()
     with closing(service):

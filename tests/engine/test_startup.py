@@ -30,7 +30,9 @@ def trials(monkeypatch):
 
 def service_for(model, notices, **options):
     settings = Settings(model, **SMALL | options)
-    service = Service(open_model(str(model)), settings, "serve", owns_process=True, on_notice=notices.append)
+    service = Service(
+        open_model(Settings(model)), settings, "serve", owns_process=True, on_notice=notices.append
+    )
     service.open_text()
     return closing(service)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpucheck import fake_triton
-from snugllm import Sampling
+from snugllm import Sampling, Settings
 from snugllm.engine.families.model import open_model
 from snugllm.engine.runtime.first_use import trial_for
 from snugllm.engine.runtime.profile import warm_up
@@ -60,7 +60,7 @@ def test_a_captured_step_replays_with_other_inputs_as_one_copy_in_one_graph_and_
         eager = [*steps(runner)]
         assert "graph" not in cuda.log
     with loaded_runner(tiny, **SIZES) as (runner, planned):
-        warm_up(runner, open_model(str(tiny)).spec, planned)
+        warm_up(runner, open_model(Settings(tiny)).spec, planned)
         used_bytes, logs = cuda.used_bytes(), []
         cuda.log.clear()
         for picks, expected in zip(steps(runner), eager, strict=True):
@@ -107,7 +107,7 @@ def test_the_first_use_check_launches_every_variant_that_the_engine_does(machine
         interpret(kernel, grid, arguments, constants)
 
     monkeypatch.setattr(fake_triton, "_interpret", noted)
-    spec = open_model(str(tiny)).spec
+    spec = open_model(Settings(tiny)).spec
     with loaded_runner(tiny, dtype="bfloat16", kv_cache_dtype="float16", **SIZES) as (runner, planned):
         warm_up(runner, spec, planned)
     launched = seen.copy()

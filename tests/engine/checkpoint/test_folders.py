@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from snugllm import Error
+from snugllm import Error, Settings
 from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.families.model import FAMILIES, describe
@@ -15,7 +15,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
 
 
 def test_headers_locate_what_the_safetensors_library_reads(tiny):
-    tensors, content = open_checkpoint(str(tiny)).tensors, (tiny / "model.safetensors").read_bytes()
+    tensors, content = open_checkpoint(Settings(tiny)).tensors, (tiny / "model.safetensors").read_bytes()
     with safe_open(tiny / "model.safetensors", "np") as file:
         assert set(file.keys()) == set(tensors)
         for name, stored in tensors.items():
@@ -37,20 +37,20 @@ def test_a_damaged_shard_is_named(copy, damage, words):
     shard = copy / "model.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
     with pytest.raises(Error, match=f"model.safetensors.*{words}"):
-        open_checkpoint(str(copy))
+        open_checkpoint(Settings(copy))
 
 
 def test_shards_come_from_the_index(tmp_path):
     write_model(tmp_path, shard_size="90KB")
     (tmp_path / "consolidated.safetensors").write_bytes(b"the same weights in another format")
-    shards = sorted(open_checkpoint(str(tmp_path)).shard_bytes)
+    shards = sorted(open_checkpoint(Settings(tmp_path)).shard_bytes)
     assert shards == sorted(path.name for path in tmp_path.glob("model-*"))
     (tmp_path / shards[1]).unlink()
     with pytest.raises(Error, match=f"{shards[1]} is missing"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(Settings(tmp_path))
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={"x": "../elsewhere.safetensors"})
     with pytest.raises(Error, match="files in the same folder"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(Settings(tmp_path))
 
 
 @pytest.mark.parametrize(("name", "words"), [("model.Q4_0.GGUF", "GGUF"), ("pytorch_model.bin", "pickle")])
@@ -58,18 +58,18 @@ def test_other_formats_are_refused_as_a_file_or_in_a_folder(copy, name, words):
     (copy / "model.safetensors").rename(copy / name)
     for path in (copy, copy / name):
         with pytest.raises(Error, match=words):
-            open_checkpoint(str(path))
+            open_checkpoint(Settings(path))
 
 
 def test_a_mistyped_path_gets_the_near_match(copy):
     with pytest.raises(Error, match=f"no folder .* Did you mean {copy}\\?"):
-        open_checkpoint(str(copy.with_name("My modle")))
+        open_checkpoint(Settings(copy.with_name("My modle")))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(tiny, copy, encoding):
     (copy / "config.json").write_text((tiny / "config.json").read_text(), encoding, newline="\r\n")
-    assert open_checkpoint(str(copy / "config.json")).config.values == json.loads(
+    assert open_checkpoint(Settings(copy / "config.json")).config.values == json.loads(
         (tiny / "config.json").read_text()
     )
 

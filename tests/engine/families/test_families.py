@@ -92,13 +92,13 @@ def test_a_16_bit_checkpoint_widens_exactly_and_runs_as_stored_by_default(tmp_pa
 
 def test_llama_8b_from_its_config_alone(tmp_path):
     edit_json(tmp_path / "config.json", **LLAMA_8B)
-    assert parameter_count(open_model(str(tmp_path)).spec) == 8_030_261_248
+    assert parameter_count(open_model(Settings(tmp_path)).spec) == 8_030_261_248
 
 
 def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 131_072}
     edit_json(tmp_path / "config.json", **LLAMA_8B | {"model_type": "mistral", "rope_scaling": yarn})
-    spec = open_model(str(tmp_path)).spec
+    spec = open_model(Settings(tmp_path)).spec
     assert ({layer.mixer.window for layer in spec.layers}, spec.max_model_len) == ({4096}, 524_288)
 
 
@@ -121,4 +121,4 @@ def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_pat
 def test_a_config_that_cannot_run_is_refused_by_name(copy, changes, words):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(Error, match=words):
-        open_model(str(copy))
+        open_model(Settings(copy))

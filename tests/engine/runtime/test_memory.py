@@ -46,7 +46,7 @@ def test_the_buffers_are_exactly_the_plans(tiny, backend, monkeypatch):
 def growth_during_the_largest_step(backend):
     """At their peaks: resident memory, which sees native allocations, and what Python and numpy allocate."""
     with loaded_runner(REAL_MODEL, backend=backend, max_model_len=512) as (runner, plan):
-        chunks, spec = full_step(plan, plan.max_num_batched_tokens), open_model(REAL_MODEL).spec
+        chunks, spec = full_step(plan, plan.max_num_batched_tokens), open_model(Settings(REAL_MODEL)).spec
         samplers = [Sampler(Sampling(top_k=9, top_p=0.9, logprobs=20), [], spec.vocabulary) for _ in chunks]
         runner.run(chunks, samplers)
         ctypes.CDLL(None).malloc_trim(0)
@@ -88,7 +88,9 @@ def test_closing_returns_the_memory_and_the_threads(real_engine):
 def started_with_a_runtime_of(size_bytes, monkeypatch, tmp_path, **options):
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
     monkeypatch.setattr(startup, "profile", lambda *_: Profile(size_bytes, 0))
-    service = Service(open_model(REAL_MODEL), Settings(REAL_MODEL, **options), "chat", owns_process=True)
+    service = Service(
+        open_model(Settings(REAL_MODEL)), Settings(REAL_MODEL, **options), "chat", owns_process=True
+    )
     announced = service.plan
     service.open_text()
     with closing(service):

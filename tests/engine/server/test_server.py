@@ -220,7 +220,7 @@ def test_no_body_gets_a_5xx(mounted, changes):
 
 
 def test_health_is_200_only_while_ready(tiny):
-    with closing(Service(open_model(str(tiny)), Settings(tiny), "serve")) as service:
+    with closing(Service(open_model(Settings(tiny)), Settings(tiny), "serve")) as service:
         http = TestClient(build_app(service, [], None))
         assert (
             http.get("/health").status_code

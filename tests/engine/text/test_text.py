@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from snugllm import Error
+from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.text.prompts import Prompts
@@ -47,7 +47,7 @@ def user(text):
 
 @pytest.fixture(scope="module")
 def real(real_engine):
-    return prompts_of(open_checkpoint(REAL_MODEL).source.path)
+    return prompts_of(open_checkpoint(Settings(REAL_MODEL)).source.path)
 
 
 @pytest.fixture
