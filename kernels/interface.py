@@ -2,19 +2,22 @@
 
 Each writes into buffers that the caller owns, and what it launches depends on shapes alone, never on
 a buffer's contents. So a step can be recorded once and replayed with other inputs.
-Arrays are contiguous. The residual stream and the logits are float32, and other activations have the
+Arrays are contiguous. The residual stream and all logits are float32, and other activations have the
 type that the back end's layout asks for.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+from .layouts import Coding
 
 # The back end's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
 # axis and `reshape` it.
 Array: TypeAlias = Any
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Recording = TypeVar("Recording")
 
 
@@ -44,34 +47,61 @@ class Resources:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A `[rows, columns]` weight. The order of `data` is the back end's own business."""
+    """A `[rows, columns]` weight, in the buffers that the layout asked for and in the back end's own order.
+
+    A stack of matrices, one an expert or a head, has one more axis at the front of each, and no bias.
+    """
 
     data: Array
     rows: int
     columns: int
     bias: Array | None = None
+    coding: Coding | None = None
+    scales: Array | None = None
+    zeros: Array | None = None
+    order: Array | None = None  # [columns] int32: column j as held multiplies input `order[j]`
+    first_output: int = 0  # where in a row of `out` its results begin; the rest of the row is left alone
+
+    def at(self, index: int) -> "Matrix":
+        """One of a stack."""
+        parts = {name: getattr(self, name) for name in ("data", "scales", "zeros", "order")}
+        return replace(self, **{name: part[index] for name, part in parts.items() if part is not None})
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Array
+    weight: Array  # of any real type
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Heads:
-    """One attention layer. A row of `qkv` holds its query heads, then key heads, then value heads."""
+    """One attention layer. A row of `qkv` holds its query heads, then key heads, then value heads.
+
+    Queries and keys are normalised, then their first channels turn: as many as a row of `rotary` is wide.
+
+    Latent attention has one key head and no value heads or `values`. The key's first `latent` channels are
+    also its value, and `key_norm` covers those alone. The channels that turn are all the others.
+
+    An fp8 cache is e4m3 with no scale, rounded to the nearest and saturating at 448.
+    """
 
     queries: int
     kv: int
     size: int
     scale: float
     window: int | None
-    rotary: Array  # [positions, size]: the cosines, then the sines
+    rotary: Array  # [turns, turning channels]: the cosines, then the sines. Channel j pairs with j + half
     keys: Array  # [kv, pages, PAGE_TOKENS, size]; the back end chooses the order inside a page
-    values: Array
+    values: Array | None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    query_gains: Array | None = None  # [turns] float32: what each query is multiplied by, once turned
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
 
 
 @dataclass(frozen=True)
@@ -87,7 +117,34 @@ class Batch:
     positions: Array  # [tokens]
     owners: Array  # [tokens]: which sequence of the batch each token belongs to
     starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
-    page_table: Array  # [sequences, pages of the longest context]
+    page_table: (
+        Array  # [sequences, pages of the longest context]; pages that no window reaches may be anyone's
+    )
+    turns: Array  # [tokens]: each token's row of a rotary table, which is usually its position
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token takes the experts with the highest softmax of its logits; ties go to the lower index.
+
+    With `groups`, the experts are in that many equal runs, and only the `kept_groups` runs with the highest
+    maxima may be chosen from.
+    """
+
+    renormalise: bool  # so that the chosen weights sum to 1
+    scale: float = 1.0  # and then by this
+    groups: int = 1
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Which experts the tokens go to. Choice j of token t is pair `t * chosen + j`. Padding is in no pair."""
+
+    experts: Array  # [tokens, chosen] int32, likeliest first: valid and distinct even for NaN; -1 for padding
+    weights: Array  # [tokens, chosen] float32
+    pairs: Array  # [tokens * chosen] int32: the pairs, by expert and then by number
+    starts: Array  # [experts + 1] int32: where each expert's pairs begin
 
 
 @dataclass(frozen=True)
@@ -154,11 +211,21 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def copy(self, source: Array, *, out: Array) -> None:
-        """Convert from one real type to another."""
+        """Convert from one real type to another, or copy int32."""
 
     @abstractmethod
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        """Convert some rows of a weight into its buffer."""
+        """Convert some rows of a weight into its buffers, rounding as `quantising.py` does."""
+
+    @abstractmethod
+    def store_codes(
+        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
+    ) -> None:
+        """Some rows that are quantised already, with their columns in the order in which they are held.
+
+        `codes` is `[rows, columns]` uint8, one a byte. `scales` (float32) and `zeros` (uint8) are
+        `[rows, groups]`.
+        """
 
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Recording:
@@ -176,26 +243,48 @@ class Backend(ABC, Generic[Recording]):
         """No array or recording is used after this."""
 
     @abstractmethod
-    def embed(self, ids: Array, table: Matrix, *, out: Array) -> None: ...
+    def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
+        """A quantised table is int8, with no zeros or order."""
 
     @abstractmethod
     def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
-        """Add `update` to `residual` in place, and write the sum's RMSNorm. `out` may be `update`."""
+        """Add `update` to `residual` in place, and write the sum's RMSNorm. `out` may be `update`.
+
+        With no update, `residual` may also be an activation, and `out` may be `residual`.
+        """
 
     @abstractmethod
     def linear(self, x: Array, weight: Matrix, *, scratch: Array, out: Array) -> None:
         """`scratch` is bytes, as many as the back end's layout asked for."""
 
     @abstractmethod
+    def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
+        """Each equal part of a row of `x` by its own matrix, with results side by side. Never quantised."""
+
+    @abstractmethod
+    def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None: ...
+
+    @abstractmethod
+    def linear_by_expert(
+        self, x: Array, stack: Matrix, routes: Routes, *, scratch: Array, out: Array
+    ) -> None:
+        """`out` has a row for each pair. So has `x`, or else one for each token."""
+
+    @abstractmethod
+    def combine(self, x: Array, routes: Routes, shared: Array | None, *, out: Array) -> None:
+        """The weighted sum of each token's pairs, plus its row of `shared`, which may be `out`."""
+
+    @abstractmethod
     def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
         """Normalise and rotate queries and keys in place, then write keys and values to their pages."""
 
     @abstractmethod
-    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None: ...
+    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
+        """A row of `out` has `value_size` channels for each query head."""
 
     @abstractmethod
-    def gate(self, x: Array, *, out: Array) -> None:
-        """SiLU of the first half of each row, times the second half."""
+    def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
+        """The activation of the first half of each row, times the second half."""
 
     @abstractmethod
     def select(self, x: Array, rows: Array, *, out: Array) -> None: ...

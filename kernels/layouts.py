@@ -4,23 +4,44 @@ from dataclasses import dataclass
 
 PAGE_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint8": 1}
-
-# The CPU kernels pad both sides of a matrix to this, which every instruction set's panel divides.
-PANEL_MULTIPLE = 32
-MAX_TILE_ROWS = 12
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}
+CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+GROUP_MULTIPLE = 32
 
 # The reference works through this many weights at a time, and this many cached tokens: the fewer, the
 # more queries there are.
 REFERENCE_TILE_WEIGHTS = 1 << 20
 REFERENCE_TILE_TOKENS = (256, 2048)
 
-# A token whose attention is split in n has n partial results. The Triton kernels hold this many.
-PARTIAL_TOKENS = 512
+# A matrix's buffers, by their names in `Matrix`: the shape and type of each.
+Parts = dict[str, tuple[tuple[int, ...], str]]
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a quantised matrix is held. Every checkpoint's format is translated to one of these.
+
+    A weight is `(code - zero) * scale`, with a scale for each group of columns of each row. Integer codes are
+    unsigned, and their zero is `2 ** (bits - 1)` unless the matrix has its own. An fp8 code is the bits of an
+    e4m3 number, and has no zero.
+    """
+
+    kind: str  # among CODE_BITS
+    group: int  # a multiple of GROUP_MULTIPLE, of which a row's last may be short; or 0 for the whole row
+    scale_dtype: str
+    has_zeros: bool = False
+    reordered: bool = False  # the columns are held in another order, which makes groups contiguous
+
+    @property
+    def bits(self) -> int:
+        return CODE_BITS[self.kind]
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group) if self.group else 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +55,10 @@ class Work:
     head_size: int
     kv_width: int
     vocabulary: int
+    quantised: bool = False
+    experts: int = 0
+    chosen: int = 0  # experts for each token
+    expert_input_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +76,8 @@ class Layout:
     backend_class: str  # module:name
     devices: tuple[str, ...] = ("cpu",)
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the cache
-    formats: tuple[str, ...] = ("float",)  # of stored weights; this one is unquantised
+    formats: tuple[str, ...] = ("float",)  # of weights: this, which is unquantised, and those of CODE_BITS
+    fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     trial_module = ""  # checks the kernels on their first use: see `trial.py`
@@ -64,9 +90,17 @@ class Layout:
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return "float32"
 
-    def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        """The shape of the buffer that holds a `[rows, columns]` weight."""
-        return rows, columns
+    def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
+        """The buffers that hold a `[rows, columns]` weight."""
+        if coding is None:
+            return {"data": ((rows, columns), dtype)}
+        groups = (rows, coding.groups(columns))
+        return {
+            "data": ((rows, round_up(columns, GROUP_MULTIPLE) * coding.bits // 8), "uint8"),
+            "scales": (groups, coding.scale_dtype),
+            **({"zeros": (groups, "uint8")} if coding.has_zeros else {}),
+            **({"order": ((columns,), "int32")} if coding.reordered else {}),
+        }
 
     def scratch_bytes(self, work: Work) -> int:
         """The size of the buffer that a matmul or attention may use as it likes."""
@@ -77,36 +111,11 @@ class Layout:
         return 0
 
 
-class CpuLayout(Layout):
-    backend_class = f"{__package__}.cpu.backend:CpuBackend"
-
-    def matrix_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        return round_up(rows, PANEL_MULTIPLE), round_up(columns, PANEL_MULTIPLE)
-
-    def scratch_bytes(self, work: Work) -> int:
-        # A matmul's input, regrouped into whole tiles of rows.
-        return (work.tokens + MAX_TILE_ROWS) * round_up(work.input_width, PANEL_MULTIPLE) * 4
-
-
-class CudaLayout(Layout):
-    backend_class = f"{__package__}.cuda.backend:CudaBackend"
-    devices = ("cuda",)
-    needs_torch = True
-    captures = True
-    trial_module = f"{__package__}.cuda.selfcheck"
-    logit_rows = 32
-
-    def activation_dtype(self, dtype: str, device_kind: str) -> str:
-        return dtype
-
-    def scratch_bytes(self, work: Work) -> int:
-        # For each head, a weighted mean of values and the log of its total weight.
-        return PARTIAL_TOKENS * work.query_heads * (work.head_size + 1) * 4
-
-
 class ReferenceLayout(Layout):
     backend_class = f"{__package__}.reference:ReferenceBackend"
     devices = ("cpu", "cuda")
+    formats = ("float", *CODE_BITS)
+    fp8_cache = True
     needs_torch = True
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
@@ -118,7 +127,8 @@ class ReferenceLayout(Layout):
 
     def transient_bytes(self, work: Work) -> int:
         least, most = REFERENCE_TILE_TOKENS
-        rows = work.tokens * max(work.input_width, work.output_width)
+        rows = work.tokens * max(1, work.chosen) * max(work.input_width, work.output_width)
+        rows += 2 * REFERENCE_TILE_WEIGHTS * work.quantised
         scores = max(work.tokens * least, most) * work.query_heads
         # A few float32 temporaries of each live at once; BLAS keeps packing buffers besides.
         return 4 * (4 * rows + 4 * scores + 4 * most * work.kv_width + 16 * work.vocabulary) + (32 << 20)

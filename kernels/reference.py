@@ -4,47 +4,98 @@ Its arithmetic is float32, except in a matmul that is given 16-bit inputs. It al
 that `ReferenceLayout` declares, so it works in tiles.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
-from .interface import Batch, Draws, Heads, Matrix, Norm, Picks
+from .interface import Activation, Batch, Draws, Heads, Matrix, Norm, Picks, Routes, Routing
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS
+from .quantising import weights_of
 from .torch_backend import TorchBackend
 
 _MOST_OUTPUTS = 1 << 20  # of one matmul
 
 
 class ReferenceBackend(TorchBackend):
-    def embed(self, ids: Tensor, table: Matrix, *, out: Tensor) -> None:
-        out.copy_(table.data.index_select(0, ids))
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
+        out.copy_(weights_of(table, ids)).mul_(scale)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, *, out: Tensor) -> None:
         if update is not None:
             residual.add_(update)
-        out.copy_(_normalised(residual, norm))
+        out.copy_(_normalised(residual.float(), norm))
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
-        scratch = scratch.view(x.dtype)
+        scratch, out = scratch.view(x.dtype), out[:, weight.first_output :][:, : weight.rows]
+        x = x if weight.order is None else x[:, weight.order]
         alike = x.dtype == weight.data.dtype
         tile_rows = (_MOST_OUTPUTS // len(x) or 1) if alike else len(scratch) // weight.columns
         for first in range(0, weight.rows, tile_rows):
-            tile = weight.data[first : first + tile_rows]
+            tile = weights_of(weight, slice(first, first + tile_rows))
             if not alike:
-                tile = scratch[: tile.numel()].view_as(tile).copy_(tile)
+                tile = scratch[: tile.numel()].view(tile.shape).copy_(tile)
             out[:, first : first + tile_rows] = x @ tile.T
         if weight.bias is not None:
             out.add_(weight.bias)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix, *, scratch: Tensor, out: Tensor) -> None:
+        for head, part in enumerate(x.split(stack.columns, dim=1)):
+            self.linear(part, stack.at(head), scratch=scratch, out=out[:, head * stack.rows :])
+
+    def route(self, logits: Tensor, positions: Tensor, routing: Routing, *, out: Routes) -> None:
+        def best(scores: Tensor, count: int) -> Tensor:
+            return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+        runs = logits.view(len(logits), routing.groups, -1)
+        kept = torch.zeros_like(runs[..., 0], dtype=torch.bool)
+        kept.scatter_(1, best(runs.amax(-1), routing.kept_groups), True)
+        experts = best(runs.where(kept[..., None], -torch.inf).flatten(1), out.experts.shape[1])
+        weights = logits.softmax(1).gather(1, experts)
+        out.weights.copy_(
+            weights / (weights.sum(1, keepdim=True) if routing.renormalise else 1) * routing.scale
+        )
+        flat = out.experts.copy_(experts.where(positions[:, None] >= 0, -1)).flatten()
+        pairs = flat.argsort(stable=True)[int((flat < 0).sum()) :]
+        out.pairs[: len(pairs)] = pairs
+        out.starts[0] = 0
+        out.starts[1:] = flat[pairs].bincount(minlength=logits.shape[1]).cumsum(0)
+
+    def linear_by_expert(
+        self, x: Tensor, stack: Matrix, routes: Routes, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
+            if start < end:
+                pairs = routes.pairs[start:end]
+                rows = out[pairs]
+                self.linear(x[pairs // (len(out) // len(x))], stack.at(expert), scratch=scratch, out=rows)
+                out[pairs] = rows
+
+    def combine(self, x: Tensor, routes: Routes, shared: Tensor | None, *, out: Tensor) -> None:
+        total = (x.view(*routes.weights.shape, -1) * routes.weights[..., None]).sum(1)
+        out.copy_(total if shared is None else total + shared)
+
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
         query, key, value = _split(qkv, heads)
-        cos, sin = heads.rotary[batch.positions].unsqueeze(1).chunk(2, dim=-1)
+        cos, sin = heads.rotary[batch.turns].unsqueeze(1).chunk(2, dim=-1)
         for part, norm in ((query, heads.query_norm), (key, heads.key_norm)):
-            low, high = (_normalised(part.float(), norm) if norm else part).chunk(2, dim=-1)
-            part.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
-        pages = batch.page_table[batch.owners, batch.positions // PAGE_TOKENS]
-        slots = batch.positions % PAGE_TOKENS
-        heads.keys[:, pages, slots] = key.transpose(0, 1).to(heads.keys.dtype)
-        heads.values[:, pages, slots] = value.transpose(0, 1).to(heads.values.dtype)
+            exact = part.to(torch.float32, copy=True)
+            if norm:
+                exact[..., : heads.value_size] = _normalised(exact[..., : heads.value_size], norm)
+            turning = exact[..., heads.latent : heads.latent + heads.rotary.shape[1]]
+            low, high = turning.chunk(2, dim=-1)
+            turning.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+            if part is query and heads.query_gains is not None:
+                exact *= heads.query_gains[batch.turns, None, None]
+            part.copy_(exact)
+        where = (slice(None), batch.page_table[batch.owners, batch.positions // PAGE_TOKENS])
+        for cache, new in ((heads.keys, key), (heads.values, value)):
+            if cache is not None:
+                new = new.clamp(-448, 448) if cache.dtype.itemsize == 1 else new
+                _bits(cache)[*where, batch.positions % PAGE_TOKENS] = _bits(
+                    new.transpose(0, 1).to(cache.dtype)
+                )
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
         query = _split(qkv, heads)[0]
@@ -52,9 +103,11 @@ class ReferenceBackend(TorchBackend):
             span = slice(*batch.starts[owner : owner + 2].tolist())
             out[span] = _attention(query[span], batch.positions[span], batch.page_table[owner], heads)
 
-    def gate(self, x: Tensor, *, out: Tensor) -> None:
+    def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
-        out.copy_(torch.nn.functional.silu(gate.float()).mul_(up))
+        out.copy_(
+            (silu(gate.float()) if activation == "silu" else gelu(gate.float(), approximate="tanh")).mul_(up)
+        )
 
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -74,7 +127,13 @@ def _normalised(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    return torch.split(qkv.view(len(qkv), -1, heads.size), [heads.queries, heads.kv, heads.kv], dim=1)
+    counts = [heads.queries, heads.kv, 0 if heads.latent else heads.kv]
+    return torch.split(qkv.view(len(qkv), -1, heads.size), counts, dim=1)
+
+
+def _bits(cache: Tensor) -> Tensor:
+    """Not every device can index fp8."""
+    return cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache
 
 
 def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) -> Tensor:
@@ -83,19 +142,21 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) ->
     end = int(positions[-1]) + 1
     window = heads.window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
-    total, mixed = torch.zeros_like(top), torch.zeros_like(query)
+    total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : heads.value_size])
     least, most = REFERENCE_TILE_TOKENS
     tile = max(least, most // len(query))
     for first in range(max(0, int(positions[0]) - window + 1), end, tile):
         seen = torch.arange(first, min(end, first + tile), device=query.device)
         where = (slice(None), pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS)
-        scores = torch.einsum("thgd,hsd->thgs", query, heads.keys[where].float())
+        keys = _bits(heads.keys)[where].view(heads.keys.dtype).float()
+        values = keys if heads.values is None else _bits(heads.values)[where].view(heads.keys.dtype).float()
+        scores = torch.einsum("thgd,hsd->thgs", query, keys)
         distance = (positions[:, None] - seen)[:, None, None]
         scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         weights, fade = scores.sub_(top).exp_(), (previous - top).exp()
         total = total * fade + weights.sum(-1, keepdim=True)
-        mixed = mixed * fade + torch.einsum("thgs,hsd->thgd", weights, heads.values[where].float())
+        mixed = mixed * fade + torch.einsum("thgs,hsd->thgd", weights, values[..., : heads.value_size])
     return (mixed / total).flatten(1)
 
 

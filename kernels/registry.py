@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .cpu.layout import CpuLayout
+from .cuda.layout import CudaLayout
 from .interface import Backend, Resources, Unavailable, first_line
-from .layouts import CpuLayout, CudaLayout, Layout, ReferenceLayout
+from .layouts import Layout, ReferenceLayout
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -9,8 +9,14 @@ from torch import Tensor
 from .card import Card
 from .host_memory import map_arena
 from .interface import Backend, Exchange, Matrix, Resources
+from .quantising import packed, quantise
 
 Operations = Callable[[], None]
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, {"fp8": "float8_e4m3fn"}.get(name, name))
+    return dtype
 
 
 class TorchBackend(Backend[Operations]):
@@ -34,7 +40,7 @@ class TorchBackend(Backend[Operations]):
 
     def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
         with torch.inference_mode(False):
-            return raw.view(getattr(torch, dtype)).view(shape)
+            return raw.view(torch_dtype(dtype)).view(shape)
 
     def exchange(self, raw: Tensor) -> Exchange:
         with torch.inference_mode(False):
@@ -48,7 +54,22 @@ class TorchBackend(Backend[Operations]):
             out.copy_(source)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        self.copy(rows, out=matrix.data[first_row : first_row + len(rows)])
+        if matrix.coding is None:
+            self.copy(rows, out=matrix.data[first_row : first_row + len(rows)])
+            return
+        with self._active():
+            self.store_codes(matrix, first_row, *quantise(rows, matrix.coding), None)
+
+    def store_codes(
+        self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
+    ) -> None:
+        rows = slice(first_row, first_row + len(codes))
+        with self._active():
+            if matrix.coding:
+                codes = packed(codes, matrix.coding, matrix.data.shape[1])
+            for target, source in ((matrix.data, codes), (matrix.scales, scales), (matrix.zeros, zeros)):
+                if target is not None:
+                    target[rows].copy_(source)
 
     def record(self, operations: Operations) -> Operations:
         return operations

@@ -6,25 +6,53 @@ the engine down with it.
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
-from .interface import Unavailable, first_line
+from .interface import Activation, Routing, Unavailable, first_line
+from .layouts import Coding
 
 _MOST_SECONDS = 600
 _MARK = "verdict: "  # libraries print too
 REPORT = "Please report this, with the card's name and the versions of torch and Triton."
 
 
-class HeadShape(NamedTuple):
+@dataclass(frozen=True, order=True)
+class HeadShape:
     queries: int
     kv: int
     size: int
     normalised: bool
+    still: int = 0  # channels that do not turn
+    latent: bool = False  # then those are the latent
+    query_gains: bool = False
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """`use` is the operation, or `logits` for a `linear` whose output is float32."""
+
+    use: Literal["embed", "linear", "logits", "linear_by_head", "linear_by_expert"]
+    rows: int
+    columns: int
+    coding: Coding | None = None
+    bias: bool = False
+    first_output: int = 0
+    output_width: int = 0  # of a row of `out`, where that is more than this matrix or stack fills
+    stack: int = 0
+
+
+@dataclass(frozen=True)
+class RouteShape:
+    experts: int
+    chosen: int
+    routing: Routing
+    shared: bool
 
 
 @dataclass(frozen=True)
@@ -40,13 +68,18 @@ class Trial:
     vocabulary: int
     gate_widths: tuple[int, ...]
     heads: tuple[HeadShape, ...]
+    matrices: tuple[MatrixShape, ...] = ()
+    routes: tuple[RouteShape, ...] = ()
+    activation: Activation = "silu"
+    norm_dtype: str | None = None  # of norms' weights, where it is not `dtype`
+    inner_norm_widths: tuple[int, ...] = ()  # of activations that are normalised in place
 
 
 def try_apart(module: str, trial: Trial) -> None:
     """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", module, json.dumps(asdict(trial))],
+            [sys.executable, "-P", "-m", module, pickle.dumps(trial).hex()],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -75,11 +108,9 @@ def try_apart(module: str, trial: Trial) -> None:
 
 def answer(check: Callable[[Trial], object]) -> None:
     """The other process's side."""
-    fields = json.loads(sys.argv[1])
-    heads = tuple(HeadShape(*shape) for shape in fields.pop("heads"))
     verdict = ["passed"]
     try:
-        check(Trial(**fields, heads=heads))
+        check(pickle.loads(bytes.fromhex(sys.argv[1])))
     except MemoryError as error:
         verdict = ["memory", str(error)]
     except Unavailable as error:

@@ -14,7 +14,11 @@ _STAGING_BYTES = 4 * MIB
 
 def weight_buffers(spec: ModelSpec, layout: Layout, dtype: str) -> Iterator[Buffer]:
     for weight in weights(spec):
-        shape = layout.matrix_shape(weight.rows, weight.columns) if weight.columns else (weight.rows,)
+        shape = (
+            layout.matrix_parts(weight.rows, weight.columns, dtype, None)["data"][0]
+            if weight.columns
+            else (weight.rows,)
+        )
         yield Buffer(weight.name, "weights", shape, dtype)
 
 

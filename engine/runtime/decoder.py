@@ -70,6 +70,7 @@ class Decoder:
             buffers["owners"][:tokens],
             buffers["starts"],
             buffers["page_table"],
+            buffers["positions"][:tokens],
         )
 
         @cache

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..card import Card
 from ..interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources, Unavailable, first_line
-from ..layouts import PARTIAL_TOKENS
 from ..torch_backend import Operations, TorchBackend
 from . import attention, rowwise, sampling
+from .layout import PARTIAL_TOKENS
 from .tiles import MOST_SPLITS, attention_splits, attention_tile
 
 _NO_WINDOW = 1 << 30

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ..interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources, Unavailable
-from ..layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, CudaLayout, Work
+from ..layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Work
 from ..reference import ReferenceBackend
 from ..registry import open_backend
 from ..trial import REPORT, HeadShape, Trial, answer
+from .layout import CudaLayout
 
 # As a share of the largest value in a row: two roundings of a 16-bit type.
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2e-5}

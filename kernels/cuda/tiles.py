@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..layouts import PARTIAL_TOKENS
+from .layout import PARTIAL_TOKENS
 
 MOST_SPLITS = 64
 

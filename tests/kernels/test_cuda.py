@@ -14,9 +14,9 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
 from snugllm.kernels.card import Card
 from snugllm.kernels.cuda import selfcheck
+from snugllm.kernels.cuda.layout import PARTIAL_TOKENS
 from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits
 from snugllm.kernels.interface import Unavailable
-from snugllm.kernels.layouts import PARTIAL_TOKENS
 from snugllm.kernels.trial import HeadShape, Trial
 from support import VOCABULARY, loaded_runner, random_draws, random_tokens
 

@@ -1,0 +1,54 @@
+"""Quantised matrices in plain torch, in the base layout: how weights are rounded, packed and read back.
+
+A row's codes lie in order; of 4-bit ones, the earlier of two is in the low half of their byte.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .interface import Matrix
+from .layouts import Coding
+
+# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
+STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
+
+
+def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
+    """Codes and scales. A scale may be negative, which puts the largest weight on the longer side."""
+    count, columns = rows.shape
+    size, zero = coding.group or columns, 1 << coding.bits - 1
+    groups = pad(rows.float(), (0, -columns % size)).view(count, -1, size)
+    largest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+
+    def rounded(scale: Tensor) -> Tensor:
+        return (groups / scale).nan_to_num_(0).round_().clamp_(-zero, zero - 1)
+
+    best, best_fit = torch.zeros_like(largest), torch.zeros_like(largest)
+    for steps in STEPS[coding.kind]:
+        codes = rounded(largest / -steps)
+        along = (codes * groups).sum(-1, keepdim=True)
+        scale = along / codes.square().sum(-1, keepdim=True).clamp(min=1)  # by least squares
+        best, best_fit = scale.where(scale * along > best_fit, best), best_fit.maximum(scale * along)
+    best = best.to(getattr(torch, coding.scale_dtype)).float()
+    return (rounded(best) + zero).flatten(1)[:, :columns].to(torch.uint8), best.squeeze(-1)
+
+
+def packed(codes: Tensor, coding: Coding, row_bytes: int) -> Tensor:
+    codes = pad(codes, (0, row_bytes * 8 // coding.bits - codes.shape[1]))
+    return codes if coding.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+def weights_of(matrix: Matrix, rows: slice | Tensor) -> Tensor:
+    """Some rows as numbers, with the columns as they are held."""
+    codes, coding = matrix.data[rows], matrix.coding
+    if coding is None or matrix.scales is None:
+        return codes  # type: ignore[no-any-return]
+    if coding.bits == 4:
+        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1)
+    weights = (codes.view(torch.float8_e4m3fn) if coding.kind == "fp8" else codes).float()
+    size = coding.group or weights.shape[1]
+    weights = pad(weights, (0, -weights.shape[1] % size)).view(len(weights), -1, size)
+    if coding.kind != "fp8":
+        weights -= 1 << coding.bits - 1 if matrix.zeros is None else matrix.zeros[rows][..., None]
+    return weights.mul_(matrix.scales[rows][..., None]).flatten(1)[:, : matrix.columns]
