@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .cpu.layout import STEPS
 from .interface import Matrix
 from .layouts import Coding
-
-# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
-STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
 
 
 def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
@@ -19,19 +17,20 @@ def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
     count, columns = rows.shape
     size, zero = coding.group or columns, 1 << coding.bits - 1
     groups = pad(rows.float(), (0, -columns % size)).view(count, -1, size)
-    largest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    inverse = high.where(high + low > 0, low).reciprocal()
 
-    def rounded(scale: Tensor) -> Tensor:
-        return (groups / scale).nan_to_num_(0).round_().clamp_(-zero, zero - 1)
+    def rounded(ratios: Tensor) -> Tensor:
+        return ratios.nan_to_num_(0).round_().clamp_(-zero, zero - 1)
 
-    best, best_fit = torch.zeros_like(largest), torch.zeros_like(largest)
+    best, best_fit = torch.zeros_like(inverse), torch.zeros_like(inverse)
     for steps in STEPS[coding.kind]:
-        codes = rounded(largest / -steps)
+        codes = rounded(groups * (inverse * -steps))
         along = (codes * groups).sum(-1, keepdim=True)
         scale = along / codes.square().sum(-1, keepdim=True).clamp(min=1)  # by least squares
         best, best_fit = scale.where(scale * along > best_fit, best), best_fit.maximum(scale * along)
     best = best.to(getattr(torch, coding.scale_dtype)).float()
-    return (rounded(best) + zero).flatten(1)[:, :columns].to(torch.uint8), best.squeeze(-1)
+    return (rounded(groups / best) + zero).flatten(1)[:, :columns].to(torch.uint8), best.squeeze(-1)
 
 
 def packed(codes: Tensor, coding: Coding, row_bytes: int) -> Tensor:

@@ -1,7 +1,4 @@
-"""The paged cache and attention over it.
-
-A page of keys is `[channel, token]`, so one vector holds a channel of several tokens and scores need
-no sum across lanes. A page of values is `[token, channel]`.
+"""Attention over the paged cache.
 
 The softmax advances over blocks that start at multiples of BLOCK_TOKENS, and a block that a query may
 not see changes none of its bits. So its result is the same whichever queries share its tile.
@@ -12,64 +9,18 @@ from dataclasses import dataclass
 
 from ..layouts import DTYPE_BYTES, PAGE_TOKENS
 from .arithmetic import LOWEST, exp, fold
-from .rowwise import normalise
+from .cache import Paged
 from .tracer import Span, Tracer, Variable
 from .values import Pointer, Value
 
 BLOCK_TOKENS = 64
 _BLOCK_PAGES = BLOCK_TOKENS // PAGE_TOKENS
 _ITEM_QUERIES = 48  # share each block of the cache while it is in L1
+_ITEM_CHANNELS = 24 << 10  # of queries and their sums: 96 KiB of a thread's stack
 
 
-def rotate_and_cache(
-    k: Tracer,
-    token: Value,
-    qkv: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    positions: Pointer,
-    owners: Pointer,
-    page_table: Pointer,
-    table_width: Value,
-    pages: Value,
-    kv_heads: Value,
-    rotary: Pointer,
-    query_norm: Pointer | None,
-    query_epsilon: Value,
-    key_norm: Pointer | None,
-    key_epsilon: Value,
-    *,
-    size: int,
-    group: int,
-) -> None:
-    position, half = positions[token], size // 2
-    queries = qkv + token * kv_heads * ((group + 2) * size)
-    new_keys = queries + kv_heads * (group * size)
-    cosines = rotary + position * size
-
-    def rotate(head: Pointer, norm: Pointer | None, epsilon: Value) -> None:
-        def turn(span: Span) -> None:
-            low, high = span.load(head), span.load(head + half)
-            cos, sin = span.load(cosines), span.load(cosines + half)
-            span.store(head, low * cos - high * sin)
-            span.store(head + half, high * cos + low * sin)
-
-        if norm is not None:
-            normalise(k, head, norm, head, size, epsilon)
-        k.across(half, turn)
-
-    with k.loop(0, kv_heads * group) as head:
-        rotate(queries + head * size, query_norm, query_epsilon)
-    page, slot = page_table[owners[token] * table_width + position // PAGE_TOKENS], position % PAGE_TOKENS
-    converted = k.array(size, keys.dtype)
-    with k.loop(0, kv_heads) as head:
-        key, value = new_keys + head * size, new_keys + (kv_heads + head) * size
-        rotate(key, key_norm, key_epsilon)
-        start = (head * pages + page) * (PAGE_TOKENS * size)
-        k.across(size, lambda span: span.store(values + start + slot * size, span.load(value)))
-        k.across(size, lambda span: span.store(converted, span.load(key)))
-        with k.loop(0, size) as channel:
-            (keys + start + channel * PAGE_TOKENS + slot).copy_item(converted + channel)
+def item_queries(size: int, value_size: int) -> int:
+    return max(1, min(_ITEM_QUERIES, _ITEM_CHANNELS // (size + value_size)))
 
 
 @dataclass(frozen=True)
@@ -77,6 +28,7 @@ class _Queries:
     """The running softmax of each query in an item."""
 
     size: int
+    value_size: int
     scaled: Pointer  # [query, channel]
     mixed: Pointer  # [query, channel]: the weighted values so far
     top: Pointer  # the largest score so far
@@ -98,74 +50,67 @@ class _Block:
 def attend(
     k: Tracer,
     item: Value,
-    qkv: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    positions: Pointer,
-    owners: Pointer,
-    page_table: Pointer,
-    table_width: Value,
-    pages: Value,
-    kv_heads: Value,
+    paged: Paged,
     starts: Pointer,
     out: Pointer,
     tokens: Value,
     scale: Value,
     window: Value,
-    *,
-    size: int,
-    group: int,
+    most_heads: Value,
 ) -> None:
-    """An item is a KV head and a token. Every few tokens, one takes its followers along; theirs are empty."""
-    head, token = item // tokens, item % tokens
-    owner, most_tokens = owners[token], max(1, _ITEM_QUERIES // group)
-    most = most_tokens * group
+    """An item is a token and up to `most_heads` queries of one KV head.
+
+    Every few tokens, one takes its followers along; their items are empty.
+    """
+    size, value_size, positions = paged.size, paged.value_size, paged.positions
+    token, parts = item % tokens, (paged.group + most_heads - 1) // most_heads
+    kv_head, skipped = item // tokens // parts, item // tokens % parts * most_heads
+    first_head, heads = kv_head * paged.group + skipped, (paged.group - skipped).at_most(most_heads)
+    most = item_queries(size, value_size)
+    owner, most_tokens = paged.owners[token], k.constant(most) // most_heads
     with k.when(((token - starts[owner]) % most_tokens).equals(0)):
         count = (starts[owner + 1] - token).at_most(most_tokens)
-        rows = count * group
+        rows = count * heads
         queries = _Queries(
             size,
+            value_size,
             k.array(most * size),
-            k.array(most * size),
+            k.array(most * value_size),
             k.array(most),
             k.array(most),
             k.array(most, "int32"),
         )
-        with k.loop(0, rows) as row:
-            source = (
-                qkv + ((token + row // group) * kv_heads * (group + 2) + head * group + row % group) * size
-            )
-
-            def begin(span: Span) -> None:
-                span.store(queries.scaled + row * size, span.load(source) * scale)
-                span.store(queries.mixed + row * size, k.constant(0.0, span.lanes))
-
-            k.across(size, begin)
+        with k.loop(0, count) as later, k.loop(0, heads) as head:
+            row, source = later * heads + head, paged.head(token + later, first_head + head)
+            scaled, mixed = queries.scaled + row * size, queries.mixed + row * value_size
+            k.across(size, lambda span: span.store(scaled, span.load(source) * scale))
+            k.across(value_size, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
             queries.top[row], queries.total[row] = LOWEST, 0.0
-            queries.position[row] = positions[token] + row // group
+            queries.position[row] = positions[token] + later
 
         first, end = (positions[token] - window + 1).at_least(0), positions[token] + count
-        table = page_table + owner * table_width
+        score = _score_latent if paged.latent else _score
         offsets, height = k.array(2 * _BLOCK_PAGES, "int64"), _tile_height(k)
         weights, fades = k.array(height * BLOCK_TOKENS), k.array(height)
         with k.loop(first - first % BLOCK_TOKENS, end, BLOCK_TOKENS) as start:
             for index in range(2 * _BLOCK_PAGES):
-                # Outside the context, read a page that exists; its scores are masked.
+                # Outside the context or the window, read a page that is ours; its scores are masked.
                 inside = (start + index * PAGE_TOKENS).at_least(first).at_most(end - 1)
-                offsets[index] = (head * pages + table[inside // PAGE_TOKENS]) * (PAGE_TOKENS * size)
+                offsets[index] = paged.page_start(kv_head, owner, inside)
             seen = ((first - start).at_least(0), (end - start).at_most(BLOCK_TOKENS))
-            block = _Block(keys, values, offsets, *seen, weights, fades)
+            block = _Block(paged.keys, paged.values, offsets, *seen, weights, fades)
             with k.loop(0, rows, height) as row:
                 tile = (rows - row).at_most(height)
-                k.specialise(tile, height, lambda known: _score(k, queries, row, known, block))
+                k.specialise(tile, height, lambda known: score(k, queries, row, known, block))
                 with k.loop(0, tile) as member:
                     _soften(k, queries, row + member, member, block, start, window)
                 k.specialise(tile, height, lambda known: _mix(k, queries, row, known, block))
 
-        with k.loop(0, rows) as row:
-            target = out + (((token + row // group) * kv_heads + head) * group + row % group) * size
-            total = queries.total[row]
-            k.across(size, lambda span: span.store(target, span.load(queries.mixed + row * size) / total))
+        with k.loop(0, count) as later, k.loop(0, heads) as head:
+            target = out + ((token + later) * paged.kv_heads * paged.group + first_head + head) * value_size
+            row = later * heads + head
+            mixed, total = queries.mixed + row * value_size, queries.total[row]
+            k.across(value_size, lambda span: span.store(target, span.load(mixed) / total))
 
 
 def _tile_height(k: Tracer) -> int:
@@ -196,6 +141,22 @@ def _score(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block)
                 (block.weights + row * BLOCK_TOKENS + at).store(total.get())
 
 
+def _score_latent(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
+    size, reach = queries.size, k.isa.vectors
+    with k.loop(block.first - block.first % reach, block.end, reach) as token:
+        keys = block.keys + block.offsets[token // PAGE_TOKENS] + token % PAGE_TOKENS * size
+        sums = [[k.variable(0.0, k.isa.lanes) for _ in range(reach)] for _ in range(rows)]
+
+        def channels(span: Span) -> None:
+            vectors = [span.load(keys + index * size) for index in range(reach)]
+            _accumulate(sums, vectors, lambda row: span.load(queries.scaled + (first + row) * size))
+
+        k.across(size, channels)
+        for row, totals in enumerate(sums):
+            for index, total in enumerate(totals):
+                block.weights[token + (row * BLOCK_TOKENS + index)] = fold(total.get(), Value.__add__)
+
+
 def _soften(
     k: Tracer, queries: _Queries, row: Value, member: Value, block: _Block, start: Value, window: Value
 ) -> None:
@@ -220,7 +181,7 @@ def _soften(
 
 
 def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    lanes, size = k.isa.lanes, queries.size
+    lanes, size = k.isa.lanes, queries.value_size
     reach = lanes * k.isa.vectors
 
     def channels(start: Value, count: int) -> None:
@@ -231,7 +192,7 @@ def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -
             for row in range(rows)
         ]
         with k.loop(block.first, block.end) as token:
-            page, within = token // PAGE_TOKENS, token % PAGE_TOKENS * size
+            page, within = token // PAGE_TOKENS, token % PAGE_TOKENS * queries.size
             vectors = [(block.values + block.offsets[page] + within + at).load(width) for at, width in parts]
             upcoming = block.keys + block.offsets[page + _BLOCK_PAGES] + within + start
             for offset in range(0, count, 64 // DTYPE_BYTES[block.keys.dtype]):

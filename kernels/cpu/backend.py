@@ -3,38 +3,47 @@
 Its arrays are numpy's: importing torch would take longer than all the rest of a start-up.
 """
 
-import struct
-from array import array
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..host_memory import map_arena
-from ..interface import Backend, Batch, Draws, Exchange, Heads, Matrix, Norm, Picks, Resources
-from ..layouts import DTYPE_BYTES
-from . import attention, isa, matmul, rowwise, sampling
-from .compiler import Compiler, Variant
-from .team import HEADER_WORDS, Team
+from ..interface import (
+    Activation,
+    Backend,
+    Batch,
+    Draws,
+    Exchange,
+    Heads,
+    Matrix,
+    Norm,
+    Picks,
+    Resources,
+    Routes,
+    Routing,
+)
+from ..layouts import Coding, round_up
+from . import (
+    attention,
+    cache,
+    coded_matmul,
+    experts,
+    inputs,
+    isa,
+    matmul,
+    packing,
+    quantiser,
+    rowwise,
+    sampling,
+)
+from .compiler import Compiler
+from .layout import PANEL_MULTIPLE, STEPS, regrouped_bytes
+from .program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
+from .team import Team
 
-Array = NDArray[Any]
-Argument = Array | int | float | None
-
-# numpy has no bfloat16. It only ever slices these arrays, so any type of that size will do.
-_TYPES = {name: np.dtype("uint16" if name == "bfloat16" else name) for name in DTYPE_BYTES}
-_TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 _NO_WINDOW = 1 << 30
 # Enough shares of a matmul that a slow thread is made up for; few enough that each is one long stream.
 _SHARES_PER_THREAD = 8
-
-
-@dataclass
-class Program:
-    words: "array[int]" = field(default_factory=lambda: array("q"))
-    # The words hold bare addresses, so the program keeps what they point into alive.
-    arrays: dict[int, Array] = field(default_factory=dict)
 
 
 class CpuBackend(Backend[Program]):
@@ -43,30 +52,44 @@ class CpuBackend(Backend[Program]):
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads = resources.threads
         self._team = Team(self._compiler, resources.threads)
-        self._program = Program()
+        self._program = Program(self._compiler)
 
     def allocate(self, size_bytes: int, *, sparse: bool) -> Array:
         return np.frombuffer(map_arena(size_bytes, sparse=sparse), np.uint8)
 
     def view(self, raw: Array, dtype: str, shape: tuple[int, ...]) -> Array:
-        return raw.view(_TYPES[dtype]).reshape(shape)
+        return raw.view(TYPES[dtype]).reshape(shape)
 
     def exchange(self, raw: Array) -> Exchange:
         return Exchange(raw.data)
 
     def copy(self, source: Array, *, out: Array) -> None:
-        self.replay(self.record(lambda: self._launch(rowwise.copy, 1, source, out, out.size)))
+        self._run(rowwise.copy, 1, source, out, out.size)
 
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        panels = (first_row + len(rows) - 1) // self._isa.panel - first_row // self._isa.panel + 1
-        sizes = (first_row, len(rows), matrix.columns, matrix.data.shape[1])
-        self.replay(self.record(lambda: self._launch(matmul.pack, panels, rows, matrix.data, *sizes)))
+        sizes, coding = (first_row, len(rows), matrix.columns), matrix.coding
+        if coding is None:
+            panels = _panels_touched(first_row, len(rows), self._isa.panel)
+            self._run(packing.pack, panels, rows, matrix.data, *sizes, _depth(matrix))
+        else:
+            panels = _panels_touched(first_row, len(rows), packing.CODED_PANEL)
+            rule = {"zero": 1 << coding.bits - 1, "steps": STEPS[coding.kind]}
+            self._run(quantiser.quantise, panels, rows, *sizes, _coded(matrix, coding), **rule)
+
+    def store_codes(
+        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
+    ) -> None:
+        if matrix.coding is None:
+            raise ValueError("Only a quantised matrix holds codes.")
+        panels = _panels_touched(first_row, len(codes), packing.CODED_PANEL)
+        sizes = (first_row, len(codes), matrix.columns)
+        self._run(packing.pack_codes, panels, codes, scales, zeros, *sizes, _coded(matrix, matrix.coding))
 
     def record(self, operations: Callable[[], None]) -> Program:
-        self._program = program = Program()
+        self._program = program = Program(self._compiler)
         operations()
         program.words.append(0)
-        self._program = Program()
+        self._program = Program(self._compiler)
         return program
 
     def replay(self, *recordings: Program) -> None:
@@ -76,67 +99,99 @@ class CpuBackend(Backend[Program]):
         self._team.close()
 
     def _launch(
-        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: int
+        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: Hashable
     ) -> None:
-        kinds, words = zip(*map(self._encode, arguments), strict=True)
-        address = self._compiler.address(Variant(kernel, kinds, tuple(constants.items())))
-        self._program.words.extend((HEADER_WORDS + len(words), address, items, *words))
+        self._program.launch(kernel, items, *arguments, **constants)
 
-    def _encode(self, argument: Argument) -> tuple[str, int]:
-        if argument is None:
-            return "none", 0
-        if isinstance(argument, int):
-            return "int", argument
-        if isinstance(argument, float):
-            return "float", struct.unpack("i", struct.pack("f", argument))[0]
-        if not argument.flags.c_contiguous:
-            raise ValueError("The CPU kernels take contiguous arrays.")
-        self._program.arrays[id(argument)] = argument
-        return _TYPE_NAMES[argument.dtype], argument.ctypes.data
+    def _run(
+        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: Hashable
+    ) -> None:
+        self.replay(self.record(lambda: self._launch(kernel, items, *arguments, **constants)))
 
-    def embed(self, ids: Array, table: Matrix, *, out: Array) -> None:
-        self._launch(matmul.embed, out.shape[0], ids, table.data, out, table.columns, table.data.shape[1])
+    def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
+        common = (ids, out, table.columns, float(scale))
+        if table.coding is None:
+            self._launch(packing.embed, len(out), *common, table.data, _depth(table))
+        else:
+            self._launch(packing.embed_codes, len(out), *common, _coded(table, table.coding))
 
     def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
         rows, width = out.shape
         self._launch(rowwise.add_norm, rows, residual, update, norm.weight, out, width, norm.epsilon)
 
     def linear(self, x: Array, weight: Matrix, *, scratch: Array, out: Array) -> None:
-        rows, depth = x.shape[0], weight.data.shape[1]
-        grouped = scratch.view(_TYPES[matmul.input_dtype(self._isa, _TYPE_NAMES[weight.data.dtype])])
-        self._launch(matmul.regroup, -(-rows // self._isa.tile_rows), x, grouped, rows, weight.columns, depth)
-        panels = -(-weight.rows // self._isa.panel)
+        self._multiply(x, weight, 1, None, scratch, out)
+
+    def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
+        heads = len(stack.data)
+        self._multiply(
+            x.reshape(-1, stack.columns), stack, heads, None, scratch, out.reshape(len(x) * heads, -1)
+        )
+
+    def linear_by_expert(
+        self, x: Array, stack: Matrix, routes: Routes, *, scratch: Array, out: Array
+    ) -> None:
+        self._multiply(x, stack, len(stack.data), routes, scratch, out)
+
+    def _multiply(
+        self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
+    ) -> None:
+        places, depth, coding, height = len(out), _depth(stack), stack.coding, self._isa.tile_rows
+        if len(scratch) < regrouped_bytes(places, depth, coding is not None):
+            raise ValueError("The scratch buffer is too small for this matmul.")
+        dtype = TYPES[matmul.input_dtype(self._isa, TYPE_NAMES[stack.data.dtype])]
+        grouped = scratch.view(dtype)
+        offsets = grouped[places * depth :] if coding and coding.kind != "fp8" else None
+        zero = float(1 << coding.bits - 1) if coding and not coding.has_zeros else 1.0
+        routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
+        runs = Together(inputs.Runs, places, matrices, *routed)
+        arguments = (x, grouped, stack.order, offsets, zero, stack.columns, depth, places // len(x), runs)
+        gains = coded_matmul.input_gains(coding.kind) if coding else (1.0,)
+        self._launch(inputs.regroup, -(-places // height), *arguments, gains=gains)
+
+        busy, panels = (
+            min(matrices, places),
+            -(-stack.rows // (packing.CODED_PANEL if coding else self._isa.panel)),
+        )
         # Several tiles of rows reuse a panel from the cache, so there the finest shares balance best.
-        items = panels if rows > self._isa.tile_rows else min(panels, _SHARES_PER_THREAD * self._threads)
-        operands = (grouped, weight.data, weight.bias, out)
-        self._launch(matmul.multiply, items, *operands, rows, weight.rows, depth, items)
+        shares = (
+            panels if places > height * busy else min(panels, -(-_SHARES_PER_THREAD * self._threads // busy))
+        )
+        outputs = Together(matmul.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
+        items, rest = busy * shares, (shares, runs, outputs)
+        if coding is None:
+            self._launch(matmul.multiply, items, grouped, stack.data, depth, *rest)
+        else:
+            self._launch(coded_matmul.multiply_codes, items, grouped, offsets, _coded(stack, coding), *rest)
+
+    def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None:
+        (tokens, chosen), count = out.experts.shape, logits.shape[1]
+        rules = (chosen, routing.groups, routing.kept_groups, float(routing.scale))
+        arguments = (logits, out.experts, out.weights, *rules)
+        self._launch(experts.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
+        self._launch(experts.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * chosen, count)
+
+    def combine(self, x: Array, routes: Routes, shared: Array | None, *, out: Array) -> None:
+        sizes = (routes.weights.shape[1], out.shape[1])
+        self._launch(experts.combine, len(out), x, routes.weights, shared, out, *sizes)
 
     def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
-        norms: list[Argument] = []
+        arguments: list[Argument] = [_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains]
         for norm in (heads.query_norm, heads.key_norm):
-            norms += (norm.weight, norm.epsilon) if norm else (None, 0.0)
-        self._launch_paged(attention.rotate_and_cache, qkv.shape[0], qkv, heads, batch, heads.rotary, *norms)
+            arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        self._launch(cache.rotate_and_cache, len(qkv), *arguments, turning=heads.rotary.shape[1])
 
     def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
-        tokens, window = qkv.shape[0], min(heads.window or _NO_WINDOW, _NO_WINDOW)
-        rest = (batch.starts, out, tokens, heads.scale, window)
-        self._launch_paged(attention.attend, tokens * heads.kv, qkv, heads, batch, *rest)
+        tokens, window = len(qkv), min(heads.window or _NO_WINDOW, _NO_WINDOW)
+        group, most = heads.queries // heads.kv, attention.item_queries(heads.size, heads.value_size)
+        # A KV head's queries are split only if they are too many for an item, or threads would be idle.
+        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * heads.kv)))
+        items = tokens * heads.kv * -(-group // most_heads)
+        rest = (batch.starts, out, tokens, float(heads.scale), window, most_heads)
+        self._launch(attention.attend, items, _paged(qkv, heads, batch), *rest)
 
-    def _launch_paged(
-        self,
-        kernel: Callable[..., None],
-        items: int,
-        qkv: Array,
-        heads: Heads,
-        batch: Batch,
-        *rest: Argument,
-    ) -> None:
-        arrays = (qkv, heads.keys, heads.values, batch.positions, batch.owners, batch.page_table)
-        sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv)
-        self._launch(kernel, items, *arrays, *sizes, *rest, size=heads.size, group=heads.queries // heads.kv)
-
-    def gate(self, x: Array, *, out: Array) -> None:
-        self._launch(rowwise.gate, out.shape[0], x, out, out.shape[1])
+    def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
+        self._launch(rowwise.gate, out.shape[0], x, out, out.shape[1], activation=activation)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
@@ -146,3 +201,23 @@ class CpuBackend(Backend[Program]):
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
         edits = (draws.edit_starts, draws.edits)
         self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)
+
+
+def _depth(matrix: Matrix) -> int:
+    return round_up(matrix.columns, PANEL_MULTIPLE)
+
+
+def _panels_touched(first_row: int, rows: int, panel: int) -> int:
+    return (first_row + rows - 1) // panel - first_row // panel + 1
+
+
+def _coded(matrix: Matrix, coding: Coding) -> Together:
+    members = (matrix.data, matrix.scales, matrix.zeros, _depth(matrix), coding.groups(matrix.columns))
+    return Together(packing.Coded, *members, kind=coding.kind, group=coding.group)
+
+
+def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:
+    values = heads.keys if heads.values is None else heads.values
+    arrays = (qkv, heads.keys, values, batch.positions, batch.owners, batch.page_table)
+    sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv, heads.queries // heads.kv)
+    return Together(cache.Paged, *arrays, *sizes, size=heads.size, latent=heads.latent)

@@ -2,9 +2,10 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,23 @@ import llvmlite.binding as llvm
 
 from .isa import Isa
 from .tracer import Tracer
-from .values import Pointer, Value
+from .values import Value
 
 _LLVM = threading.Lock()
 # Code is never unloaded: a worker thread may still be on its way out of it.
 _LOADED: dict[tuple[Isa, "Variant"], tuple[int, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The kind of an argument that the kernel receives as `shape(*members, **constants)`."""
+
+    shape: Callable[..., object]
+    kinds: "tuple[Kind, ...]"
+    constants: tuple[tuple[str, Hashable], ...] = ()
+
+
+Kind = str | Bundle  # "int", "float", "none", or the element type of a pointer
 
 
 @dataclass(frozen=True)
@@ -31,8 +44,8 @@ class Variant:
     """
 
     function: Callable[..., None]
-    kinds: tuple[str, ...]  # "int", "float", "none", or the element type of a pointer
-    constants: tuple[tuple[str, int], ...] = ()
+    kinds: tuple[Kind, ...]
+    constants: tuple[tuple[str, Hashable], ...] = ()
 
     @property
     def name(self) -> str:
@@ -41,13 +54,16 @@ class Variant:
     def trace(self, isa: Isa) -> str:
         k = Tracer(self.name, isa)
         address, item = k.parameters
-        words = k.pointer(address, "int64")
-        arguments = [_argument(k, words[index], kind) for index, kind in enumerate(self.kinds)]
+        words = (k.pointer(address, "int64")[index] for index in itertools.count())
+        arguments = [_argument(k, words, kind) for kind in self.kinds]
         self.function(k, item, *arguments, **dict(self.constants))
         return k.finish()
 
 
-def _argument(k: Tracer, word: Value, kind: str) -> Value | Pointer | None:
+def _argument(k: Tracer, words: Iterator[Value], kind: Kind) -> object:
+    if isinstance(kind, Bundle):
+        return kind.shape(*(_argument(k, words, member) for member in kind.kinds), **dict(kind.constants))
+    word = next(words)
     if kind == "none":
         return None
     if kind == "float":

@@ -1,18 +1,33 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import Coding, Layout, Parts, Work, round_up
+from ..layouts import CODE_BITS, Coding, Layout, Parts, Work, round_up
 
 # Both sides of a matrix are padded to this, which every instruction set's panel divides.
 PANEL_MULTIPLE = 32
-MAX_TILE_ROWS = 12
+# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
+STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
+
+
+def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
+    """A matmul's input as `inputs.py` arranges it: for a quantised matrix, with a sum for each block."""
+    depth = round_up(columns, PANEL_MULTIPLE)
+    return rows * (depth + quantised * depth // PANEL_MULTIPLE) * 4
 
 
 class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
+    formats = ("float", *CODE_BITS)
+    fp8_cache = True
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
-        return {"data": ((round_up(rows, PANEL_MULTIPLE), round_up(columns, PANEL_MULTIPLE)), dtype)}
+        # A quantised matrix's columns are padded by the base layout, in `data` alone.
+        columns = columns if coding else round_up(columns, PANEL_MULTIPLE)
+        return super().matrix_parts(round_up(rows, PANEL_MULTIPLE), columns, dtype, coding)
 
     def scratch_bytes(self, work: Work) -> int:
-        # A matmul's input, regrouped into whole tiles of rows.
-        return (work.tokens + MAX_TILE_ROWS) * round_up(work.input_width, PANEL_MULTIPLE) * 4
+        head_columns = max(work.head_size, -(-work.input_width // work.query_heads))
+        return max(
+            regrouped_bytes(work.tokens, work.input_width, work.quantised),
+            regrouped_bytes(work.tokens * work.chosen, work.expert_input_width, work.quantised),
+            regrouped_bytes(work.tokens * work.query_heads, head_columns, False),  # each head is padded
+        )

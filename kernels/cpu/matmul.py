@@ -1,77 +1,86 @@
-"""Matrix multiplication, and the two other things that know the packed order of a weight.
+"""Matrix multiplication: how it is shared between threads, and the kernel for weights that are reals.
 
-A weight is stored as panels of `isa.panel` output rows, and a panel as `[step, row]`, so that a thread
-reads one unbroken stream and each lane sums one output from the first column to the last. A step is one
-column, or for bfloat16 two neighbours in a 32-bit word. The order of that sum is the same for any
-number of input rows, so a row's result does not depend on the others.
+Each lane sums one output from the first column to the last. The order of that sum is the same for any number
+of input rows, so a row's result does not depend on the others.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
 
 from ..layouts import DTYPE_BYTES
+from .inputs import BLOCK_COLUMNS, Runs
 from .isa import Isa
-from .tracer import Span, Tracer
+from .layout import PANEL_MULTIPLE
+from .packing import columns_per_step
+from .tracer import Tracer
 from .values import Pointer, Value
 
-# Inputs are regrouped as [tile, block, row, BLOCK_COLUMNS], so a tile's rows lie at fixed offsets.
-BLOCK_COLUMNS = 32
-_PREFETCH_BYTES = 4096
-
-
-def columns_per_step(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else 1
+PREFETCH_BYTES = 4096
 
 
 def input_dtype(isa: Isa, weight_dtype: str) -> str:
     return "bfloat16" if isa.bfloat_dot and weight_dtype == "bfloat16" else "float32"
 
 
-def pack(
-    k: Tracer,
-    item: Value,
-    rows: Pointer,
-    out: Pointer,
-    first: Value,
-    count: Value,
-    width: Value,
-    depth: Value,
-) -> None:
-    """Convert and transpose those of `rows` that belong to one panel. They are a weight's from `first` on."""
-    panel, step = k.isa.panel, columns_per_step(out.dtype)
-    top = (first // panel + item) * panel
-    converted = k.array(BLOCK_COLUMNS, out.dtype)
-    unit = "int32" if step == 2 else out.dtype
+@dataclass(frozen=True)
+class Outputs:
+    """Pair `p` gets `count` results, from `out[p * stride + first]` on."""
 
-    def block(span: Span) -> None:
-        with k.loop(top.at_least(first), (top + panel).at_most(first + count)) as row:
-            converted.store(span.load(rows + (row - first) * width))
-            target = (out + top * depth + span.start * panel + (row - top) * step).viewed_as(unit)
-            for index in range(BLOCK_COLUMNS // step):
-                (target + index * panel).copy_item(converted.viewed_as(unit) + index)
-
-    k.across(width, block, BLOCK_COLUMNS)
+    out: Pointer
+    bias: Pointer | None
+    count: Value
+    stride: Value
+    first: Value
 
 
-def embed(
-    k: Tracer, row: Value, ids: Pointer, table: Pointer, out: Pointer, width: Value, depth: Value
-) -> None:
-    panel, step, token = k.isa.panel, columns_per_step(table.dtype), ids[row]
-    first = table + token // panel * panel * depth + token % panel * step
-    with k.loop(0, width) as column:
-        out[row * width + column] = first[column // step * step * panel + column % step]
+@dataclass(frozen=True)
+class Share:
+    """One panel of one matrix, and the places from `start` to `end` that meet it."""
+
+    runs: Runs
+    outputs: Outputs
+    panel: int
+    matrix: Value
+    output: Value  # the panel's first row in its matrix
+    top: Value  # and in the whole stack
+    start: Value
+    end: Value
+
+    def write(self, k: Tracer, sums: Pointer, first: Value, count: Value) -> None:
+        """`sums` is `[place, panel]`, for `count` places from `first` on."""
+        outputs = self.outputs
+
+        def rows(mask: Value | None) -> None:
+            with k.loop(0, count) as row:
+                total = (sums + row * self.panel).load(self.panel)
+                if outputs.bias is not None:
+                    total += (outputs.bias + self.output).load(self.panel, mask)
+                pair = self.runs.pair(first + row, self.matrix)
+                (outputs.out + pair * outputs.stride + outputs.first + self.output).store(total, mask)
+
+        with k.when(self.output + self.panel <= outputs.count):
+            rows(None)
+        with k.when(self.output + self.panel > outputs.count):
+            rows(k.indices(self.output, self.panel) < k.narrow(outputs.count))
 
 
-def regroup(
-    k: Tracer, tile: Value, x: Pointer, out: Pointer, rows: Value, width: Value, depth: Value
-) -> None:
-    """One tile of a matmul's input, converted and padded with zeros to `depth` columns."""
-    height = k.isa.tile_rows
-    with k.loop(0, (rows - tile * height).at_most(height)) as row:
-        source = x + (tile * height + row) * width
-        target = out + tile * height * depth + row * BLOCK_COLUMNS
-        k.across(width, lambda span: (target + span.start * height).store(span.load(source)), BLOCK_COLUMNS)
+@contextmanager
+def share_of(
+    k: Tracer, item: Value, shares: Value, runs: Runs, outputs: Outputs, panel: int
+) -> Iterator[Share]:
+    """A loop over an item's panels. Each matrix that has rows is `shares` items, and the rest are empty."""
+    matrix, part = runs.busy(k, item // shares), item % shares
+    panels = (outputs.count + (panel - 1)) // panel
+    padded = (outputs.count + (PANEL_MULTIPLE - 1)) // PANEL_MULTIPLE * PANEL_MULTIPLE
+    with k.when(matrix < runs.matrices):
+        start, end = runs.start(matrix), runs.start(matrix + 1)
+        with k.loop(panels * part // shares, panels * (part + 1) // shares) as index:
+            output = index * panel
+            yield Share(runs, outputs, panel, matrix, output, matrix * padded + output, start, end)
 
 
 def multiply(
@@ -79,38 +88,22 @@ def multiply(
     item: Value,
     x: Pointer,
     weight: Pointer,
-    bias: Pointer | None,
-    out: Pointer,
-    rows: Value,
-    outputs: Value,
     depth: Value,
-    items: Value,
+    shares: Value,
+    runs: Runs,
+    outputs: Outputs,
 ) -> None:
-    """This item's share of the panels, against every tile of the regrouped input."""
-    panel, height, lanes = k.isa.panel, k.isa.tile_rows, k.isa.lanes
-    panels = (outputs + (panel - 1)) // panel
+    """This item's share of one matrix's panels, against every tile of the rows that meet that matrix."""
+    panel, height = k.isa.panel, k.isa.tile_rows
     sums = k.array(height * panel)
     with (
-        k.loop(panels * item // items * panel, panels * (item + 1) // items * panel, panel) as column,
-        k.loop(0, rows, height) as first,
+        share_of(k, item, shares, runs, outputs, panel) as share,
+        k.loop(share.start, share.end, height) as first,
     ):
-        count = (rows - first).at_most(height)
-        operands = (x + first * depth, weight + column * depth)
+        count = (share.end - first).at_most(height)
+        operands = (x + first * depth, weight + share.top * depth)
         k.specialise(count, height, lambda known: _tile(k, known, *operands, depth, sums))
-
-        def write(offset: int, mask: Value | None) -> None:
-            with k.loop(0, count) as row:
-                total = (sums + row * panel + offset).load(lanes)
-                if bias is not None:
-                    total += (bias + column + offset).load(lanes, mask)
-                (out + (first + row) * outputs + column + offset).store(total, mask)
-
-        with k.when(column + panel <= outputs):
-            for offset in range(0, panel, lanes):
-                write(offset, None)
-        with k.when(column + panel > outputs):
-            for offset in range(0, panel, lanes):
-                write(offset, k.indices(column + offset, lanes) < k.narrow(outputs))
+        share.write(k, sums, first, count)
 
 
 def _tile(k: Tracer, rows: int, x: Pointer, weight: Pointer, depth: Value, out: Pointer) -> None:
@@ -119,9 +112,9 @@ def _tile(k: Tracer, rows: int, x: Pointer, weight: Pointer, depth: Value, out: 
     sums = [[k.variable(0.0, lanes) for _ in range(0, panel, lanes)] for _ in range(rows)]
     with k.loop(0, depth, BLOCK_COLUMNS) as block, k.loop(0, BLOCK_COLUMNS, step) as column:
         weights = weight + (block + column) * panel
-        inputs = x + block * k.isa.tile_rows + column
+        inputs = x + block * rows + column
         for line in range(0, panel * step * item_bytes, 64):
-            (weights + (_PREFETCH_BYTES + line) // item_bytes).prefetch()
+            (weights + (PREFETCH_BYTES + line) // item_bytes).prefetch()
         if x.dtype == "bfloat16":
             words = [(weights.viewed_as("int32") + at).load(lanes) for at in range(0, panel, lanes)]
             for row, totals in enumerate(sums):

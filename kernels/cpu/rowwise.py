@@ -1,5 +1,7 @@
 """The small fused operations. Each item is one row."""
 
+import math
+
 from .arithmetic import exp, row_fold, sqrt
 from .tracer import Span, Tracer
 from .values import Pointer, Value
@@ -30,12 +32,14 @@ def add_norm(
     normalise(k, total, weight, out + row * width, width, epsilon)
 
 
-def gate(k: Tracer, row: Value, x: Pointer, out: Pointer, width: Value) -> None:
+def gate(k: Tracer, row: Value, x: Pointer, out: Pointer, width: Value, *, activation: str) -> None:
     gates = x + row * width * 2
 
     def activate(span: Span) -> None:
-        value = span.load(gates)
-        span.store(out + row * width, value / (exp(value * -1.0) + 1.0) * span.load(gates + width))
+        value = argument = span.load(gates)
+        if activation == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+            argument = value.plus_product(value * value * value, 0.044715) * math.sqrt(8 / math.pi)
+        span.store(out + row * width, value / (exp(argument * -1.0) + 1.0) * span.load(gates + width))
 
     k.across(width, activate)
 

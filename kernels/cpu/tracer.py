@@ -4,7 +4,7 @@ A kernel is a Python function that runs once, at compile time. A Python `for` in
 is how register tiles are written; `with k.loop(...)` is a loop in the compiled code.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from .isa import Isa
-from .values import ADDRESS, I32, I64, VOID, Code, Number, Pointer, Value, shaped
+from .values import ADDRESS, F32, I32, I64, VOID, Code, Number, Pointer, Value, shaped
 
 
 class Variable:
@@ -69,6 +69,9 @@ class Tracer:
 
     def constant(self, number: Number, lanes: int | None = None) -> Value:
         return self.code.value(number).spread(lanes)
+
+    def reals(self, numbers: Sequence[float]) -> Value:
+        return Value(self.code, ir.Constant(shaped(F32, len(numbers)), list(numbers)))
 
     def indices(self, start: Value | int, lanes: int) -> Value:
         """`start, start + 1, ...` as 32-bit lanes."""

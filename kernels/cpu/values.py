@@ -17,8 +17,17 @@ from .isa import Isa
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, VOID, ADDRESS = ir.FloatType(), ir.VoidType(), ir.PointerType()
-_STORED = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "uint8": I8}
+_STORED = {
+    "float32": F32,
+    "bfloat16": I16,
+    "float16": I16,
+    "int32": I32,
+    "int64": I64,
+    "uint8": I8,
+    "fp8": I8,
+}
 _ITEM_BYTES = DTYPE_BYTES | {"int64": 8}
+FP8_SHORTFALL = 256.0  # the exponent of an e4m3 is biased by 7, and that of a float16 by 15
 
 
 def shaped(element: Any, lanes: int | None) -> Any:
@@ -205,6 +214,8 @@ class Pointer:
             return (stored.convert("zext", I32) << 16).from_bits()
         if self.dtype == "float16":
             return _from_half(stored)
+        if self.dtype == "fp8":
+            return from_fp8(stored) * FP8_SHORTFALL
         return stored.convert("sext", I64) if self.dtype == "int32" and not lanes else stored
 
     def store(self, value: Value, mask: Value | None = None) -> None:
@@ -212,6 +223,8 @@ class Pointer:
             value = _to_bfloat(value)
         elif self.dtype == "float16":
             value = _to_half(value)
+        elif self.dtype == "fp8":
+            value = _to_fp8(value)
         elif self.dtype == "int32":
             value = value.convert("trunc", I32)
         if mask is None:
@@ -247,6 +260,19 @@ def _from_half(stored: Value) -> Value:
     # The exponents' biases differ by 112; multiplying also handles subnormals.
     magnitude = (moved.from_bits() * 2.0**112).bits().where(moved < 0x7C00 << 13, moved | 0x7F800000)
     return (magnitude | ((bits >> 15) << 31)).from_bits()
+
+
+def from_fp8(stored: Value) -> Value:
+    """Too small by FP8_SHORTFALL, since its bits are read as a float16's. NaN is read as 480."""
+    return _from_half((stored.convert("sext", I16) << 7) & ~0x4000)
+
+
+def _to_fp8(value: Value) -> Value:
+    magnitude = (value.bits() & 0x7FFFFFFF).from_bits().at_most(448.0)
+    normal = _without_low_bits(magnitude.bits(), 20) - (127 - 7 << 3)
+    # Subnormals are 2**-9 apart, as float32 is at 2**14: so adding that rounds, and counts the steps.
+    code = normal.where(magnitude >= 2.0**-6, (magnitude + 2.0**14).bits() & 15)
+    return (code.where(value.equals(value), 0x7F) | ((value.bits() >> 31) << 7)).convert("trunc", I8)
 
 
 def _to_half(value: Value) -> Value:

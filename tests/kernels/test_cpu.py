@@ -1,75 +1,18 @@
 """Each CPU kernel against the reference, on every instruction set that this machine can run."""
 
 import re
-from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from snugllm.engine.home import cache_folder
 from snugllm.kernels.cpu import compiler, isa
-from snugllm.kernels.interface import Batch, Heads, Matrix, Norm, Picks, Resources
-from snugllm.kernels.registry import BUILT_IN, open_backend
+from snugllm.kernels.interface import Batch, Heads, Norm, Picks
+from snugllm.kernels.torch_backend import torch_dtype
 from support import our_logits, random_draws
 
-NATIVE = isa.available()
-# Arm's tile shapes, run with this machine's instructions.
-ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, bfloat_dot=False)]
 DTYPES = ["bfloat16", "float16", "float32"]
-
-
-class Side:
-    """A back end that is handed torch tensors, whatever its own arrays are."""
-
-    def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None):
-        self.name = name
-        self.backend = open_backend(
-            name, Resources(threads, folder or cache_folder() / "kernels", on_compile)
-        )
-        self.close = self.backend.close
-
-    def own(self, value):
-        if self.name == "reference" or value is None or isinstance(value, int | float):
-            return value
-        if isinstance(value, torch.Tensor):
-            return (value.view(torch.uint16) if value.dtype == torch.bfloat16 else value).numpy()
-        return type(value)(*(self.own(getattr(value, field.name)) for field in fields(value)))
-
-    def run(self, operation, *arguments, **named):
-        arguments, named = [*map(self.own, arguments)], {key: self.own(value) for key, value in named.items()}
-        self.backend.replay(
-            self.backend.record(lambda: getattr(self.backend, operation)(*arguments, **named))
-        )
-
-    def matrix(self, weight, dtype, bias=None):
-        data = torch.zeros(BUILT_IN[self.name].matrix_shape(*weight.shape), dtype=getattr(torch, dtype))
-        matrix = Matrix(data, *weight.shape, bias)
-        for first in range(0, len(weight), 37):  # pieces that start and end inside panels
-            self.backend.store(self.own(matrix), first, self.own(weight[first : first + 37]))
-        return matrix
-
-    def linear(self, x, matrix):
-        guarded = torch.full((len(x) + 1, matrix.rows), torch.nan)
-        self.run(
-            "linear", x, matrix, scratch=torch.full((4 << 20,), 255, dtype=torch.uint8), out=guarded[:-1]
-        )
-        assert guarded[-1].isnan().all()
-        return guarded[:-1]
-
-
-@pytest.fixture(params=ISAS, ids=lambda option: option.name)
-def cpu(request, monkeypatch):
-    monkeypatch.setattr(isa, "chosen", lambda: request.param)
-    torch.manual_seed(0)
-    with closing(Side("cpu")) as side:
-        yield side
-
-
-@pytest.fixture
-def reference():
-    return Side("reference", torch.get_num_threads())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -97,6 +40,23 @@ def test_conversions_are_torchs_for_every_value(cpu, dtype):
         assert_close(narrow[1:], values.to(narrow.dtype), atol=0, rtol=0, equal_nan=True)
 
 
+def test_fp8_is_torchs_but_saturates_and_integers_are_copied_whole(cpu):
+    narrow = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.cat(
+        (narrow, (narrow[1:] + narrow[:-1]) / 2, torch.randn(9999).mul(6).exp(), torch.tensor([torch.inf]))
+    )
+    values = torch.cat((values, -values))
+    stored, read = torch.empty_like(values, dtype=torch.float8_e4m3fn), torch.empty_like(values)
+    cpu.backend.copy(cpu.own(values), out=cpu.own(stored))
+    cpu.backend.copy(cpu.own(stored), out=cpu.own(read))
+    assert torch.equal(read, values.clamp(-448, 448).to(stored.dtype).float())
+    assert torch.equal(read, stored.float())
+
+    numbers, copied = torch.arange(2**30, 2**30 + 37).int(), torch.zeros(37).int()
+    cpu.backend.copy(cpu.own(numbers), out=cpu.own(copied))
+    assert torch.equal(copied, numbers)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embed_reads_the_packed_table(cpu, dtype):
     table, ids, out = (
@@ -122,7 +82,10 @@ def test_small_operations_match_the_reference(cpu, reference, width):
         side.run("add_norm", total, normed, norm, out=normed)
         side.run("gate", both, out=gated)
         side.run("select", residual, torch.tensor([4, 1], dtype=torch.int32), out=chosen)
-        results.append((total, normed, gated, chosen))
+        alone, gelu = residual.clone(), torch.empty(5, width)
+        side.run("add_norm", alone, None, replace(norm, weight=norm.weight.float()), out=alone)
+        side.run("gate", both / 20, "gelu_tanh", out=gelu)
+        results.append((total, normed, gated, chosen, alone, gelu))
     assert_close(*results)
 
 
@@ -132,45 +95,46 @@ def attention(side, qkv, heads, table, spans):
     lengths = torch.tensor([end - start for _, start, end in spans])
     owners = torch.arange(len(spans)).repeat_interleave(lengths).int()
     starts = torch.cat((torch.zeros(1), lengths.cumsum(0))).int()
-    batch = Batch(positions, owners, starts, table[[sequence for sequence, _, _ in spans]])
+    table = table[[sequence for sequence, _, _ in spans]]
+    for row, (_, start, _) in zip(table, spans, strict=True):
+        # Reading through an entry that is behind the window would crash.
+        row[: max(0, start - (heads.window or start + 1) + 1) // 16] = 1 << 30
+    batch = Batch(positions, owners, starts, table, len(heads.rotary) - 1 - positions)
     rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
-    out = torch.empty(len(rows), heads.queries * heads.size)
+    out = torch.empty(len(rows), heads.queries * heads.value_size)
     side.run("rotate_and_cache", rows, heads, batch)
     side.run("attend", rows, heads, batch, scratch=None, out=out)
     return out
 
 
 @pytest.mark.parametrize(
-    ("size", "group", "window", "dtype", "tolerance"),
+    ("size", "turning", "latent", "group", "window", "dtype", "tolerance"),
     [
-        (64, 3, None, "bfloat16", 2e-2),
-        (80, 7, 37, "float32", 2e-5),
-        (6, 1, 1, "float16", 4e-3),
-        (128, 4, 100, "float32", 2e-5),
+        (64, 64, 0, 3, None, "bfloat16", 2e-2),
+        (80, 80, 0, 7, 37, "float32", 2e-5),
+        (6, 6, 0, 1, 1, "float16", 4e-3),
+        (128, 128, 0, 4, 100, "float32", 2e-5),
+        (24, 10, 0, 2, 50, "fp8", 2e-5),
+        (576, 64, 512, 16, None, "float32", 2e-5),
+        (11, 4, 7, 128, None, "float32", 2e-5),
     ],
 )
 def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
-    cpu, reference, size, group, window, dtype, tolerance
+    cpu, reference, size, turning, latent, group, window, dtype, tolerance
 ):
-    qkv, angles = torch.randn(3, 300, 2 * (group + 2) * size), torch.randn(300, size // 2)
-    table, norm = (
-        torch.randperm(57).view(3, 19).int(),
-        Norm(torch.rand(size) + 0.5, 1e-6) if group > 3 else None,
+    kv = 1 if latent else 2
+    qkv, angles = (
+        torch.randn(3, 300, kv * (group + (1 if latent else 2)) * size),
+        torch.randn(300, turning // 2),
     )
+    table, gains = torch.randperm(57).view(3, 19).int(), torch.rand(300) + 0.5 if turning < size else None
+    norm = Norm(torch.rand(latent or size) + 0.5, 1e-6) if group > 3 else None
 
     def fresh():
-        cache = torch.full((2, 2, 57, 16, size), torch.nan, dtype=getattr(torch, dtype))
-        return Heads(
-            2 * group,
-            2,
-            size,
-            size**-0.5,
-            window,
-            torch.cat((angles.cos(), angles.sin()), 1),
-            *cache,
-            norm,
-            norm,
-        )
+        keys, values = torch.full((2, kv, 57, 16, size), torch.nan).to(torch_dtype(dtype))
+        rotary = torch.cat((angles.cos(), angles.sin()), 1)
+        rest = (None, None, norm, gains, latent) if latent else (values, norm, norm, gains)
+        return Heads(kv * group, kv, size, size**-0.5, window, rotary, keys, *rest)
 
     steps = [[(0, 0, 70), (1, 0, 1), (2, 0, 17)], [(2, 17, 18), (0, 70, 299), (1, 1, 6)], [(0, 299, 300)]]
     results = []
@@ -210,7 +174,7 @@ def test_sampling_matches_the_reference(cpu, reference):
 def test_every_kernel_compiles_to_vectors_for_other_processors(target, instruction, tiny):
     for dtype in DTYPES:
         our_logits(tiny, [5, 6], 1, dtype=dtype)
-    variants = {variant.name + str(variant.kinds[1:2]): variant for _, variant in compiler._LOADED}
+    variants = {variant.name + str(variant.kinds[:2]): variant for _, variant in compiler._LOADED}
     machine = compiler.target_machine(target)
     for variant in variants.values():
         if variant.function.__name__ == "multiply":  # only the bfloat16 dot instruction takes other inputs
@@ -222,13 +186,12 @@ def test_every_kernel_compiles_to_vectors_for_other_processors(target, instructi
             assert re.search(instruction, assembly), variant
 
 
-def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
+def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch, open_side):
     def start():
         compiled, x, out = [], torch.randn(1, 8), torch.empty(1, 4)
         kept.append(compiler._LOADED)
         monkeypatch.setattr(compiler, "_LOADED", {})
-        with closing(Side("cpu", folder=tmp_path, on_compile=compiled.append)) as side:
-            side.run("gate", x, out=out)
+        open_side("cpu", folder=tmp_path, on_compile=compiled.append).run("gate", x, out=out)
         assert_close(out, torch.nn.functional.silu(x[:, :4]) * x[:, 4:])
         return compiled
 
@@ -240,10 +203,9 @@ def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, mo
     assert start() == ["gate"]
 
 
-def test_more_threads_than_cores_lose_no_item():
-    x, rows = torch.arange(64.0).view(64, 1), torch.randperm(64).int()
-    with closing(Side("cpu", threads=9)) as side:
-        for _ in range(2000):
-            out = torch.zeros(64, 1)
-            side.run("select", x, rows, out=out)
-            assert torch.equal(out, x[rows])
+def test_more_threads_than_cores_lose_no_item(open_side):
+    x, rows, side = torch.arange(64.0).view(64, 1), torch.randperm(64).int(), open_side("cpu", threads=9)
+    for _ in range(2000):
+        out = torch.zeros(64, 1)
+        side.run("select", x, rows, out=out)
+        assert torch.equal(out, x[rows])

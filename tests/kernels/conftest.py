@@ -1,0 +1,95 @@
+"""The CPU kernels and the reference, behind one way of calling them."""
+
+from contextlib import ExitStack, closing
+from dataclasses import fields, is_dataclass, replace
+
+import pytest
+import torch
+
+from snugllm.engine.home import cache_folder
+from snugllm.kernels.cpu import isa
+from snugllm.kernels.interface import Matrix, Resources
+from snugllm.kernels.layouts import Work
+from snugllm.kernels.registry import BUILT_IN, open_backend
+from snugllm.kernels.torch_backend import torch_dtype
+
+NATIVE = isa.available()
+# Arm's tile shapes, run with this machine's instructions.
+ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, bfloat_dot=False)]
+STAND_INS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.int8}
+
+
+class Side:
+    """A back end that is handed torch tensors, whatever its own arrays are."""
+
+    def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None):
+        self.name, self.layout = name, BUILT_IN[name]
+        self.backend = open_backend(
+            name, Resources(threads, folder or cache_folder() / "kernels", on_compile)
+        )
+        self.close = self.backend.close
+
+    def own(self, value):
+        if self.name == "cpu" and isinstance(value, torch.Tensor):
+            return value.view(STAND_INS.get(value.dtype, value.dtype)).numpy()
+        if is_dataclass(value):
+            return type(value)(*(self.own(getattr(value, field.name)) for field in fields(value)))
+        return value
+
+    def run(self, operation, *arguments, **named):
+        arguments, named = [*map(self.own, arguments)], {key: self.own(value) for key, value in named.items()}
+        self.backend.replay(
+            self.backend.record(lambda: getattr(self.backend, operation)(*arguments, **named))
+        )
+
+    def empty(self, shape, dtype, coding=None):
+        """A matrix, or with three sizes a stack."""
+        parts = self.layout.matrix_parts(*shape[-2:], dtype, coding)
+        arrays = {
+            name: torch.zeros(*shape[:-2], *size, dtype=torch_dtype(kind))
+            for name, (size, kind) in parts.items()
+        }
+        return Matrix(rows=shape[-2], columns=shape[-1], coding=coding, **arrays)
+
+    def fill(self, operation, matrix, *sources):
+        for index in range(len(matrix.data)) if matrix.data.dim() == 3 else [...]:
+            for first in range(0, matrix.rows, 37):  # pieces that start and end inside panels
+                pieces = [
+                    None if source is None else self.own(source[index][first : first + 37])
+                    for source in sources
+                ]
+                getattr(self.backend, operation)(self.own(matrix.at(index)), first, *pieces)
+        return matrix
+
+    def matrix(self, weight, dtype, bias=None, coding=None):
+        return replace(self.fill("store", self.empty(weight.shape, dtype, coding), weight), bias=bias)
+
+    def multiply(self, operation, shape, work, *arguments):
+        """With just the scratch that the layout asks for, poisoned. Nothing beyond may be written."""
+        size, guarded = self.layout.scratch_bytes(work), torch.full((shape[0] + 1, shape[1]), torch.nan)
+        scratch = torch.full((size + 256,), 255, dtype=torch.uint8)
+        self.run(operation, *arguments, scratch=scratch[:size], out=guarded[:-1])
+        assert guarded[-1].isnan().all() and (scratch[size:] == 255).all()
+        return guarded[:-1]
+
+    def linear(self, x, matrix, width=None):
+        work = Work(*x.shape, matrix.rows, 1, 1, 1, 1, matrix.coding is not None)
+        return self.multiply("linear", (len(x), width or matrix.rows), work, x, matrix)
+
+
+@pytest.fixture
+def open_side():
+    with ExitStack() as stack:
+        yield lambda *arguments, **named: stack.enter_context(closing(Side(*arguments, **named)))
+
+
+@pytest.fixture(params=ISAS, ids=lambda option: option.name)
+def cpu(request, monkeypatch, open_side):
+    monkeypatch.setattr(isa, "chosen", lambda: request.param)
+    torch.manual_seed(0)
+    return open_side("cpu")
+
+
+@pytest.fixture
+def reference(open_side):
+    return open_side("reference", torch.get_num_threads())
