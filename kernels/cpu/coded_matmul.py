@@ -5,7 +5,8 @@ makes, and only the sum is scaled. A few rows read the codes as they lie. More s
 turned into float32 once. Both do the same arithmetic in the same order, and so give the same bits.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from ..layouts import CODE_BITS
 from .inputs import BLOCK_COLUMNS, Runs
@@ -15,7 +16,8 @@ from .tracer import Tracer
 from .values import FP8_SHORTFALL, I32, Pointer, Value, from_fp8
 
 _SLAB_COLUMNS = 128  # 16 KiB, so that it stays in L1
-_BAND_ROWS = 300  # share a slab. Every tile's height divides this
+_BAND_ROWS = 300  # at most this many share a slab
+_UNSHARED_TILES = 2  # so few read the codes themselves sooner than a slab is written
 
 
 def input_gains(kind: str) -> tuple[float, ...]:
@@ -27,11 +29,12 @@ def input_gains(kind: str) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class _Packed:
-    """A panel of the matrix itself."""
+    """A panel of the matrix itself. It is read `lanes` rows at a time, from `row`."""
 
     matrix: Coded
     top: Value
-    lanes = CODED_PANEL
+    row: Value | int = 0
+    lanes: int = CODED_PANEL
 
     @property
     def stride(self) -> int:
@@ -43,21 +46,21 @@ class _Packed:
         for line in range(0, self.stride * CODED_PANEL * bits // 8, 64):
             (first + (PREFETCH_BYTES + line)).prefetch()
         if self.matrix.kind == "fp8":
-            return [from_fp8((first + at * CODED_PANEL).load(CODED_PANEL)) for at in range(self.stride)]
+            return [from_fp8((first + self.row + at * CODED_PANEL).load(self.lanes)) for at in range(self.stride)]
         # A code stays where it is in its word, which saves a shift. Only the highest would read as negative.
-        words = first.viewed_as("int32").load(CODED_PANEL)
+        words = (first.viewed_as("int32") + self.row).load(self.lanes)
         masked = [words & ((1 << bits) - 1 << shift) for shift in range(0, 32 - bits, bits)]
         return [code.real() for code in (*masked, words >> 32 - bits)]
 
     def scales(self, block: Value) -> Value:
         first = self.matrix.scales + self.matrix.group_at(self.top, block)
         (first + 8 * CODED_PANEL).prefetch()
-        return first.load(CODED_PANEL)
+        return (first + self.row).load(self.lanes)
 
     def zeros(self, block: Value) -> Value | None:
         if self.matrix.zeros is None:
             return None
-        zeros = (self.matrix.zeros + self.matrix.group_at(self.top, block)).load(CODED_PANEL)
+        zeros = (self.matrix.zeros + self.matrix.group_at(self.top, block) + self.row).load(self.lanes)
         return zeros.convert("zext", I32).real()
 
 
@@ -120,37 +123,45 @@ def multiply_codes(
 ) -> None:
     """This item's share of one matrix's panels, against all the rows that meet that matrix."""
     inputs, totals = _Inputs(x, offsets, matrix.depth), k.array(_BAND_ROWS * CODED_PANEL)
-    few = k.isa.registers * k.isa.lanes // (2 * CODED_PANEL)  # rows whose sums take half of the registers
+    few = _direct_rows(k, CODED_PANEL)
     with share_of(k, item, shares, runs, outputs, CODED_PANEL) as share:
-        panel = _Packed(matrix, share.top)
-        with k.loop(share.start, share.end, _BAND_ROWS) as first:
-            count = (share.end - first).at_most(_BAND_ROWS)
+        panel, band = _Packed(matrix, share.top), k.constant(_BAND_ROWS) // share.height * share.height
+        with k.loop(share.start, share.end, band) as first:
+            count = (share.end - first).at_most(band)
             with k.loop(0, count) as row:
                 (totals + row * CODED_PANEL).store(k.constant(0.0, CODED_PANEL))
-            k.specialise(
-                count, few, lambda rows: _tile(k, rows, inputs, first, panel, 0, matrix.depth, totals)
-            )
-            with k.when(count > few):
-                _through_slabs(k, inputs, first, count, panel, totals)
+            with k.when(share.end - share.start <= few):
+                k.specialise(count, few, lambda rows: _tile(k, rows, inputs, first, panel, 0, matrix.depth, totals))
+            with k.when((share.end - share.start) > few):
+                _in_slabs(k, inputs, first, count, share.height, panel, totals)
             share.write(k, totals, first, count)
 
 
-def _through_slabs(
-    k: Tracer, inputs: _Inputs, first: Value, count: Value, panel: _Packed, totals: Pointer
+def _direct_rows(k: Tracer, lanes: int) -> int:
+    """The tallest tile that leaves half of the registers for unpacking codes."""
+    return k.isa.registers * k.isa.lanes // (2 * lanes)
+
+
+def _in_slabs(
+    k: Tracer, inputs: _Inputs, first: Value, count: Value, height: Value, panel: _Packed, totals: Pointer
 ) -> None:
-    height, size = k.isa.tile_rows, _SLAB_COLUMNS * CODED_PANEL
+    size, lanes = _SLAB_COLUMNS * CODED_PANEL, k.isa.panel
     zeros = panel.matrix.zeros and k.array(size // BLOCK_COLUMNS)
     arrays = (k.array(size), k.array(size // BLOCK_COLUMNS), zeros)
+
+    def tiles(weights: Callable[[Value], _Packed | _Slab], most: int) -> None:
+        with k.loop(0, count, height) as row, k.loop(0, CODED_PANEL, lanes) as output:
+            rest = (inputs, first + row, weights(output), start, end, totals + row * CODED_PANEL + output)
+            k.specialise((count - row).at_most(height), most, lambda rows: _tile(k, rows, *rest))
+
     with k.loop(0, inputs.depth, _SLAB_COLUMNS) as start:
         end = (start + _SLAB_COLUMNS).at_most(inputs.depth)
-        _Slab(*arrays, start, 0, CODED_PANEL).fill(k, panel, end)
-        with k.loop(0, count, height) as row, k.loop(0, CODED_PANEL, k.isa.panel) as output:
-            slab, sums = _Slab(*arrays, start, output, k.isa.panel), totals + row * CODED_PANEL + output
-            k.specialise(
-                (count - row).at_most(height),
-                height,
-                lambda rows: _tile(k, rows, inputs, first + row, slab, start, end, sums),
-            )
+        direct = (count <= height * _UNSHARED_TILES) & (height <= _direct_rows(k, lanes))
+        with k.when(direct):
+            tiles(lambda output: replace(panel, row=output, lanes=lanes), _direct_rows(k, lanes))
+        with k.when(direct.equals(0)):
+            _Slab(*arrays, start, 0, CODED_PANEL).fill(k, panel, end)
+            tiles(lambda output: _Slab(*arrays, start, output, lanes), k.isa.tile_rows)
 
 
 def _tile(

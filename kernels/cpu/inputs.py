@@ -1,7 +1,7 @@
 """Which rows of a matmul meet which matrix of a stack, and how those rows are arranged to be read.
 
 A pair is a row of the output, and its place is its rank once pairs are sorted by matrix. A plain matmul is
-a stack of one. Each matrix's run of places is cut into tiles of `isa.tile_rows`, of which the last may be
+a stack of one. Each matrix's run of places is cut into tiles, of which the last may be
 short, and a tile is held as `[block, row, BLOCK_COLUMNS]`, so that its rows lie at fixed offsets.
 """
 
@@ -49,6 +49,12 @@ class Runs:
         return passed.get()
 
 
+def tile_height(k: Tracer, rows: Value) -> Value:
+    """As even as the fewest tiles allow: a tile of two rows waits on its sums, so 4 + 4 beats 6 + 2."""
+    tiles = ((rows + (k.isa.tile_rows - 1)) // k.isa.tile_rows).at_least(1)
+    return (rows + tiles - 1) // tiles
+
+
 def regroup(
     k: Tracer,
     item: Value,
@@ -69,9 +75,10 @@ def regroup(
     Columns are multiplied by `gains` in rotation. `offsets`, which is `[place, block]`, gets what a code of
     `zero` in every column of the block would add to a sum, negated.
     """
-    height, gathered = k.isa.tile_rows, k.array(BLOCK_COLUMNS)
-    with k.loop(item * height, (item * height + height).at_most(runs.places)) as place:
+    most, gathered = k.isa.tile_rows, k.array(BLOCK_COLUMNS)
+    with k.loop(item * most, (item * most + most).at_most(runs.places)) as place:
         matrix = runs.matrix_at(place)
+        height = tile_height(k, runs.start(matrix + 1) - runs.start(matrix))
         row = (place - runs.start(matrix)) % height
         count = (runs.start(matrix + 1) - (place - row)).at_most(height)
         source = x + runs.pair(place, matrix) // pairs_per_row * width

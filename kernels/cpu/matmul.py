@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from ..layouts import DTYPE_BYTES
-from .inputs import BLOCK_COLUMNS, Runs
+from .inputs import BLOCK_COLUMNS, Runs, tile_height
 from .isa import Isa
 from .layout import PANEL_MULTIPLE
 from .packing import columns_per_step
@@ -49,6 +49,7 @@ class Share:
     top: Value  # and in the whole stack
     start: Value
     end: Value
+    height: Value  # of their tiles
 
     def write(self, k: Tracer, sums: Pointer, first: Value, count: Value) -> None:
         """`sums` is `[place, panel]`, for `count` places from `first` on."""
@@ -78,9 +79,10 @@ def share_of(
     padded = (outputs.count + (PANEL_MULTIPLE - 1)) // PANEL_MULTIPLE * PANEL_MULTIPLE
     with k.when(matrix < runs.matrices):
         start, end = runs.start(matrix), runs.start(matrix + 1)
+        height = tile_height(k, end - start)
         with k.loop(panels * part // shares, panels * (part + 1) // shares) as index:
             output = index * panel
-            yield Share(runs, outputs, panel, matrix, output, matrix * padded + output, start, end)
+            yield Share(runs, outputs, panel, matrix, output, matrix * padded + output, start, end, height)
 
 
 def multiply(
@@ -98,9 +100,9 @@ def multiply(
     sums = k.array(height * panel)
     with (
         share_of(k, item, shares, runs, outputs, panel) as share,
-        k.loop(share.start, share.end, height) as first,
+        k.loop(share.start, share.end, share.height) as first,
     ):
-        count = (share.end - first).at_most(height)
+        count = (share.end - first).at_most(share.height)
         operands = (x + first * depth, weight + share.top * depth)
         k.specialise(count, height, lambda known: _tile(k, known, *operands, depth, sums))
         share.write(k, sums, first, count)
@@ -123,6 +125,8 @@ def _tile(k: Tracer, rows: int, x: Pointer, weight: Pointer, depth: Value, out: 
                     total.set(_dot_pairs(total.get(), word, pair))
         else:
             for half in range(step):
+                if half and (rows + 2) * len(sums[0]) >= k.isa.registers:  # or the words would push a sum out
+                    k.forget_loads()
                 values = [_column(weights, at, half, lanes) for at in range(0, panel, lanes)]
                 for row, totals in enumerate(sums):
                     factor = inputs[row * BLOCK_COLUMNS + half]
