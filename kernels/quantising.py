@@ -13,11 +13,15 @@ from .layouts import Coding
 
 
 def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
-    """Codes and scales. A scale may be negative, which puts the largest weight on the longer side."""
+    """Codes and scales. A scale may be negative, which puts the largest weight on the longer side.
+
+    It is fitted by least squares, with each error weighted by its weight's magnitude: large weights matter
+    more to a model's output.
+    """
     count, columns = rows.shape
     size, zero = coding.group or columns, 1 << coding.bits - 1
     groups = pad(rows.float(), (0, -columns % size)).view(count, -1, size)
-    low, high = groups.aminmax(dim=-1, keepdim=True)
+    magnitudes, (low, high) = groups.abs(), groups.aminmax(dim=-1, keepdim=True)
     inverse = high.where(high + low > 0, low).reciprocal()
 
     def rounded(ratios: Tensor) -> Tensor:
@@ -26,8 +30,9 @@ def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
     best, best_fit = torch.zeros_like(inverse), torch.zeros_like(inverse)
     for steps in STEPS[coding.kind]:
         codes = rounded(groups * (inverse * -steps))
-        along = (codes * groups).sum(-1, keepdim=True)
-        scale = along / codes.square().sum(-1, keepdim=True).clamp(min=1)  # by least squares
+        weighted = codes * magnitudes
+        along = (weighted * groups).sum(-1, keepdim=True)
+        scale = (along / (weighted * codes).sum(-1, keepdim=True)).nan_to_num_(0)
         best, best_fit = scale.where(scale * along > best_fit, best), best_fit.maximum(scale * along)
     best = best.to(getattr(torch, coding.scale_dtype)).float()
     return (rounded(groups / best) + zero).flatten(1)[:, :columns].to(torch.uint8), best.squeeze(-1)

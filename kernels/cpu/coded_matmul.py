@@ -46,7 +46,9 @@ class _Packed:
         for line in range(0, self.stride * CODED_PANEL * bits // 8, 64):
             (first + (PREFETCH_BYTES + line)).prefetch()
         if self.matrix.kind == "fp8":
-            return [from_fp8((first + self.row + at * CODED_PANEL).load(self.lanes)) for at in range(self.stride)]
+            return [
+                from_fp8((first + self.row + at * CODED_PANEL).load(self.lanes)) for at in range(self.stride)
+            ]
         # A code stays where it is in its word, which saves a shift. Only the highest would read as negative.
         words = (first.viewed_as("int32") + self.row).load(self.lanes)
         masked = [words & ((1 << bits) - 1 << shift) for shift in range(0, 32 - bits, bits)]
@@ -131,7 +133,9 @@ def multiply_codes(
             with k.loop(0, count) as row:
                 (totals + row * CODED_PANEL).store(k.constant(0.0, CODED_PANEL))
             with k.when(share.end - share.start <= few):
-                k.specialise(count, few, lambda rows: _tile(k, rows, inputs, first, panel, 0, matrix.depth, totals))
+                k.specialise(
+                    count, few, lambda rows: _tile(k, rows, inputs, first, panel, 0, matrix.depth, totals)
+                )
             with k.when((share.end - share.start) > few):
                 _in_slabs(k, inputs, first, count, share.height, panel, totals)
             share.write(k, totals, first, count)

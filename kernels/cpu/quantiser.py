@@ -4,7 +4,7 @@ from .arithmetic import fold
 from .inputs import BLOCK_COLUMNS
 from .packing import CODED_PANEL, Coded, rows_in_panel
 from .tracer import Span, Tracer
-from .values import I8, Pointer, Value
+from .values import I8, Pointer, Value, magnitude
 
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -63,8 +63,9 @@ def _best_scale(k: Tracer, weights: Pointer, columns: Value, zero: int, steps: t
         values = span.load(weights)
         for step, (along, squares) in zip(steps, sums, strict=True):
             codes = _clamped(values * (inverse * -step), zero) + _ROUNDER - _ROUNDER
-            along.set(along.get().plus_product(codes, values))
-            squares.set(squares.get().plus_product(codes, codes))
+            weighted = codes * magnitude(values)
+            along.set(along.get().plus_product(weighted, values))
+            squares.set(squares.get().plus_product(weighted, codes))
 
     k.across(columns, measure)
     best = best_fit = k.constant(0.0)

@@ -243,6 +243,10 @@ class Pointer:
         self.code.call("llvm.prefetch.p0", VOID, self.raw, I32(0), I32(3), I32(1))
 
 
+def magnitude(value: Value) -> Value:
+    return (value.bits() & 0x7FFFFFFF).from_bits()
+
+
 def _without_low_bits(bits: Value, count: int) -> Value:
     """Shift right, rounding to the nearest and ties to even."""
     return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
@@ -258,8 +262,8 @@ def _from_half(stored: Value) -> Value:
     bits = stored.convert("zext", I32)
     moved = (bits & 0x7FFF) << 13
     # The exponents' biases differ by 112; multiplying also handles subnormals.
-    magnitude = (moved.from_bits() * 2.0**112).bits().where(moved < 0x7C00 << 13, moved | 0x7F800000)
-    return (magnitude | ((bits >> 15) << 31)).from_bits()
+    unsigned = (moved.from_bits() * 2.0**112).bits().where(moved < 0x7C00 << 13, moved | 0x7F800000)
+    return (unsigned | ((bits >> 15) << 31)).from_bits()
 
 
 def from_fp8(stored: Value) -> Value:
@@ -268,16 +272,15 @@ def from_fp8(stored: Value) -> Value:
 
 
 def _to_fp8(value: Value) -> Value:
-    magnitude = (value.bits() & 0x7FFFFFFF).from_bits().at_most(448.0)
-    normal = _without_low_bits(magnitude.bits(), 20) - (127 - 7 << 3)
+    size = magnitude(value).at_most(448.0)
+    normal = _without_low_bits(size.bits(), 20) - (127 - 7 << 3)
     # Subnormals are 2**-9 apart, as float32 is at 2**14: so adding that rounds, and counts the steps.
-    code = normal.where(magnitude >= 2.0**-6, (magnitude + 2.0**14).bits() & 15)
+    code = normal.where(size >= 2.0**-6, (size + 2.0**14).bits() & 15)
     return (code.where(value.equals(value), 0x7F) | ((value.bits() >> 31) << 7)).convert("trunc", I8)
 
 
 def _to_half(value: Value) -> Value:
     if value.code.isa.converts_half:
         return value.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
-    magnitude = (value.bits() & 0x7FFFFFFF).from_bits()
-    narrowed = _without_low_bits((magnitude * 2.0**-112).bits(), 13).at_most(0x7C00)
+    narrowed = _without_low_bits((magnitude(value) * 2.0**-112).bits(), 13).at_most(0x7C00)
     return (narrowed.where(value.equals(value), 0x7E00) | ((value.bits() >> 31) << 15)).convert("trunc", I16)
