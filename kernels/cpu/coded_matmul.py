@@ -181,9 +181,9 @@ def _tile(
     """Add the columns from `start` to `end` to `totals`, which is `[row, CODED_PANEL]`."""
     with k.loop(start, end, BLOCK_COLUMNS) as block:
         zeros, sums = weights.zeros(block), []
+        first = (place * inputs.depth + block * rows) // BLOCK_COLUMNS
         for row in range(rows):
-            at = (place + row) * (inputs.depth // BLOCK_COLUMNS) + block // BLOCK_COLUMNS
-            offset = 0.0 if inputs.offsets is None else inputs.offsets[at]
+            offset = 0.0 if inputs.offsets is None else (inputs.offsets + first)[row]
             sums.append(k.variable(offset if zeros is None else zeros * offset, weights.lanes))
         with k.loop(0, BLOCK_COLUMNS, weights.stride) as column:
             factors = inputs.x + place * inputs.depth + block * rows + column

@@ -72,7 +72,7 @@ def regroup(
 ) -> None:
     """A tile's worth of places: converted, in the matrix's order, and padded with zeros to `depth` columns.
 
-    Columns are multiplied by `gains` in rotation. `offsets`, which is `[place, block]`, gets what a code of
+    Columns are multiplied by `gains` in rotation. `offsets`, in tiles of `[block, row]`, gets what a code of
     `zero` in every column of the block would add to a sum, negated.
     """
     most, gathered = k.isa.tile_rows, k.array(BLOCK_COLUMNS)
@@ -92,9 +92,8 @@ def regroup(
                     gathered[column] = source[order[matrix * width + span.start + column]]
                 values = gathered.load(BLOCK_COLUMNS, span.mask)
             if offsets is not None:
-                offsets[(place * depth + span.start) // BLOCK_COLUMNS] = (
-                    fold(values, Value.__add__) * zero * -1.0
-                )
+                at = ((place - row) * depth + span.start * count) // BLOCK_COLUMNS + row
+                offsets[at] = fold(values, Value.__add__) * zero * -1.0
             (target + span.start * count).store(values * k.reals(gains * (BLOCK_COLUMNS // len(gains))))
 
         k.across(width, block, BLOCK_COLUMNS)

@@ -4,10 +4,11 @@ from .arithmetic import fold
 from .inputs import BLOCK_COLUMNS
 from .packing import CODED_PANEL, Coded, rows_in_panel
 from .tracer import Span, Tracer
-from .values import I8, Pointer, Value, magnitude
+from .values import I8, I32, Pointer, Value, magnitude
 
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 _ROUNDER = 1.5 * 2**23
+_MOST_STEPS = 8
 
 
 def quantise(
@@ -68,9 +69,15 @@ def _best_scale(k: Tracer, weights: Pointer, columns: Value, zero: int, steps: t
             squares.set(squares.get().plus_product(weighted, codes))
 
     k.across(columns, measure)
-    best = best_fit = k.constant(0.0)
-    for along, squares in sums:
-        total = fold(along.get(), Value.__add__)
-        scale = total / fold(squares.get(), Value.__add__)
-        best, best_fit = scale.where(scale * total > best_fit, best), (scale * total).at_least(best_fit)
-    return best
+    # A lane for each step: choosing between lone reals would take branches that cannot be predicted.
+    totals = [k.constant(0.0, _MOST_STEPS), k.constant(1.0, _MOST_STEPS)]
+    for index, both in enumerate(sums):
+        for side, part in enumerate(both):
+            totals[side] = totals[side].emit(
+                "insert_element", fold(part.get(), Value.__add__).raw, I32(index)
+            )
+    scales = totals[0] / totals[1]
+    scales = scales.where(scales.equals(scales), 0.0)
+    fits = scales * totals[0]
+    best = k.indices(0, _MOST_STEPS).where(fits.equals(fold(fits, Value.at_least)), _MOST_STEPS - 1)
+    return scales.emit("extract_element", fold(best, Value.at_most).raw)

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from snugllm.kernels.cpu import compiler, isa
-from snugllm.kernels.interface import Batch, Heads, Norm, Picks
+from snugllm.kernels.interface import Batch, Heads, Norm, Picks, Routes, Routing
+from snugllm.kernels.layouts import Coding, Work
 from snugllm.kernels.torch_backend import torch_dtype
 from support import our_logits, random_draws
 
@@ -160,6 +161,29 @@ def test_sampling_matches_the_reference(cpu, reference):
     assert_close(picks[0].logprobs, picks[1].logprobs)
 
 
+def run_what_a_dense_float_model_does_not(cpu):
+    x, ids, work = torch.randn(1, 22), torch.zeros(1).int(), Work(1, 22, 1, 1, 1, 1, 1, True, 22, 1, 22)
+    routes = Routes(ids[None].clone(), torch.empty(1, 1), ids.clone(), torch.zeros(23).int())
+    cpu.run("route", x, ids, Routing(True), out=routes)
+    cpu.run("combine", x, routes, None, out=x.clone())
+    stack = cpu.empty((22, 1, 22), "float32", Coding("int4", 64, "bfloat16", True, True))
+    cpu.multiply("linear_by_expert", (1, 1), work, x, stack, routes)
+    cpu.linear(
+        x,
+        cpu.fill(
+            "store_codes",
+            cpu.empty(x.shape, "float32", Coding("fp8", 0, "float32")),
+            x.byte(),
+            x[:, :1],
+            None,
+        ),
+    )
+    cpu.run("embed", ids, cpu.matrix(x, "float32", coding=Coding("int8", 128, "float16")), out=x)
+    keys = torch.zeros(1, 1, 16, 11).to(torch.float8_e4m3fn)
+    heads = Heads(1, 1, 11, 1.0, None, torch.ones(1, 4), keys, None, latent=7)
+    attention(cpu, x[None], heads, ids[None], [(0, 0, 1)])
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [
@@ -171,18 +195,34 @@ def test_sampling_matches_the_reference(cpu, reference):
     ],
     ids=["neon", "avx2"],
 )
-def test_every_kernel_compiles_to_vectors_for_other_processors(target, instruction, tiny):
+def test_every_kernel_compiles_to_vectors_for_other_processors(
+    target, instruction, tiny, open_side, monkeypatch
+):
+    variants, address = set(), compiler.Compiler.address
+
+    def noted(self, variant):
+        variants.add(variant)
+        return address(self, variant)
+
+    monkeypatch.setattr(compiler.Compiler, "address", noted)
     for dtype in DTYPES:
         our_logits(tiny, [5, 6], 1, dtype=dtype)
-    variants = {variant.name + str(variant.kinds[:2]): variant for _, variant in compiler._LOADED}
+    run_what_a_dense_float_model_does_not(open_side("cpu"))
     machine = compiler.target_machine(target)
-    for variant in variants.values():
+    for variant in variants:
         if variant.function.__name__ == "multiply":  # only the bfloat16 dot instruction takes other inputs
             variant = replace(variant, kinds=("float32", *variant.kinds[1:]))
         assembly = machine.emit_assembly(compiler.optimised(variant, target, machine))
         assert "zmm" not in assembly
         assert not re.search(r"__(extend|trunc|gnu)|\bfmaf\b", assembly), "calls a compiler's helper library"
-        if variant.function.__name__ in ("multiply", "attend", "gate", "sample"):
+        if variant.function.__name__ in (
+            "multiply",
+            "multiply_codes",
+            "quantise",
+            "attend",
+            "gate",
+            "sample",
+        ):
             assert re.search(instruction, assembly), variant
 
 
