@@ -26,6 +26,10 @@ class Unsupported(Error):
     code = "unsupported"
 
 
+class NotNative(Exception):
+    """A config asks for something that our own engine lacks. The argument names it."""
+
+
 class ModelNotFound(Error):
     code = "model_not_found"
 

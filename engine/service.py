@@ -18,7 +18,7 @@ from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnNotice, OnProgress, ignore, log_notice
 from .families.model import Model
-from .families.weights import check_tensors, check_tied_weights
+from .families.tensors import check_tensors, check_tied_weights, text_tensors
 from .planning.plan import Plan
 from .planning.solver import Purpose, pose
 from .runtime.sampler import Sampler
@@ -79,8 +79,9 @@ class Service:
         folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
             checkpoint = read_config_and_headers(checkpoint.name, folder)
-            check_tensors(spec, checkpoint)
-        check_tied_weights(spec, checkpoint.name, folder, checkpoint.tensors)
+            check_tensors(checkpoint.name, self.model.stored_weights, text_tensors(checkpoint.tensors))
+        if spec.tied_embeddings:
+            check_tied_weights(checkpoint.name, folder, text_tensors(checkpoint.tensors))
 
         runner = self.startup.open_runner(on_progress, self._on_notice, downloaded=self.download_bytes > 0)
         try:

@@ -117,7 +117,9 @@ def random_draws(rows, width):
 
 def their_logits(model, tokens, dtype=torch.float32):
     with torch.no_grad():
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, experts_implementation="eager"
+        )
         return loaded(torch.tensor([tokens])).logits[0].float()
 
 

@@ -48,6 +48,9 @@ class Config:
         """Fill keys that are absent, as a family's own class would. An explicit null stays."""
         return replace(self, values={**defaults, **self.values})
 
+    def overridden(self, **values: object) -> "Config":
+        return replace(self, values={**self.values, **values})
+
     def complaint(self, key: str, expected: str) -> BadCheckpoint:
         found = f"is {brief(self.values[key])}" if key in self.values else "is missing"
         return BadCheckpoint(
@@ -80,6 +83,18 @@ class Config:
         if not isinstance(value, str):
             raise self.complaint(key, "a string")
         return value
+
+    def numbers(self, key: str) -> list[float]:
+        values = self._get(key, [])
+        if not isinstance(values, list) or not all(type(v) in (int, float) and 0 <= v < 1e30 for v in values):
+            raise self.complaint(key, "a list of numbers")
+        return values
+
+    def texts(self, key: str) -> list[str]:
+        values = self._get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self.complaint(key, "a list of strings")
+        return values
 
     def token_ids(self, key: str) -> frozenset[int]:
         value = self._get(key, [])

@@ -12,7 +12,7 @@ from .config import MAX_JSON_BYTES, parse_json, refuse_lfs_pointer
 from .source import Source
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "I32": 4, "U32": 4}
 _USUAL_HEADER_BYTES = 128 << 10
 _AGAIN = "Delete the file and download it again."
 
@@ -53,7 +53,7 @@ def _tensor(name: str, file: str, key: str, entry: object, data_start: int) -> S
             0 <= begin <= end
             and len(shape) <= 8
             and all(type(side) is int and side >= 0 for side in shape)
-            and (dtype not in _FLOAT_BYTES or math.prod(shape) * _FLOAT_BYTES[dtype] == end - begin)
+            and (dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == end - begin)
         ):
             return StoredTensor(file, dtype, tuple(shape), data_start + begin, end - begin)
     raise BadCheckpoint(f"The header of {name} has a damaged entry for {key}.", _AGAIN)

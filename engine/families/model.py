@@ -2,25 +2,34 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
 from ..checkpoint.headers import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
-from ..errors import Unsupported, brief
+from ..checkpoint.quantisation import read_quantisation
+from ..checkpoint.schemes import Tensors
+from ..errors import BadSetting, NotNative, Unsupported, brief
 from ..settings import Settings
+from .codings import CONVERSIONS, as_stored, converted
+from .deepseek_v2 import deepseek_v2
+from .gemma3 import gemma3
 from .llama import llama
-from .mistral import mistral
+from .mistral import ministral3, mistral, mixtral
+from .phi3 import phi3
 from .qwen2 import qwen2
-from .qwen3 import qwen3
+from .qwen3 import qwen3, qwen3_moe
 from .spec import ModelSpec
-from .weights import check_tensors
+from .tensors import check_tensors, text_tensors
+from .weights import Weight, weights
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    family.__name__: family for family in (llama, mistral, qwen2, qwen3)
-}
-_QUANTISATION_FILES = {"hf_quant_config.json": "ModelOpt", "quantize_config.json": "gptq"}
+    family.__name__: family
+    for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
+} | {"ministral": mistral, "gemma3_text": gemma3}
+# Vision models, and the text model that each holds unless it says otherwise.
+_WRAPPERS = {"mistral3": "mistral", "gemma3": "gemma3_text"}
 
 
 @dataclass(frozen=True)
@@ -28,49 +37,67 @@ class Model:
     checkpoint: Checkpoint
     spec: ModelSpec
     stored_dtype: str
-    weight_format: str = "float"  # among a back end's `formats`
+    stored_weights: tuple[Weight, ...]
+    method: str | None = None  # by which the checkpoint is quantised
+
+    def weights(self, quantization: str | None) -> tuple[Weight, ...]:
+        """As they are to be held."""
+        kinds = {weight.coding.kind for weight in self.stored_weights if weight.coding}
+        if quantization in (None, self.method, *kinds):
+            return self.stored_weights
+        if kinds or quantization not in CONVERSIONS:
+            state = (
+                f"already quantised, to {' and '.join(sorted(kinds))} with {self.method}"
+                if kinds
+                else "not quantised"
+            )
+            fix = "Leave it unset." if kinds else "Choose int8 or int4, which convert it as it loads."
+            raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
+        return tuple(converted(self.stored_weights, quantization))
 
 
 def open_model(settings: Settings) -> Model:
     checkpoint = open_checkpoint(settings)
-    spec = describe(checkpoint.name, checkpoint.config)
-    for file, method in _QUANTISATION_FILES.items():
-        if file in checkpoint.source.files:
-            raise _quantised(checkpoint.name, method)
-    if checkpoint.tensors:
-        check_tensors(spec, checkpoint)
-    return Model(checkpoint, spec, _stored_dtype(checkpoint))
-
-
-def describe(name: str, config: Config) -> ModelSpec:
-    family = config.text("model_type")
-    if family not in FAMILIES:
+    tensors, quantisation = text_tensors(checkpoint.tensors), read_quantisation(checkpoint)
+    try:
+        spec = _describe(checkpoint.config, tensors)
+    except NotNative as lack:
         raise Unsupported(
-            f"{name} has the architecture {brief(family)}, which snugllm cannot run.",
-            f"Choose a model of one of these families: {', '.join(FAMILIES)}.",
-        )
-    for key in ("quantization_config", "compression_config"):
-        if config.values.get(key):
-            raise _quantised(name, config.section(key).text("quant_method", "an unnamed method"))
+            f"{checkpoint.name} has {lack}, which snugllm cannot run.", "Choose another model."
+        ) from None
+    dtype = _stored_dtype(checkpoint.config, tensors)
+    stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
+    if tensors:
+        check_tensors(checkpoint.name, stored, tensors)
+    return Model(checkpoint, spec, dtype, stored, quantisation.method if quantisation else None)
+
+
+def _describe(config: Config, tensors: Tensors) -> ModelSpec:
+    family = config.text("model_type")
+    if family in _WRAPPERS:
+        outer = {
+            key: config.values[key] for key in ("tie_word_embeddings", "rope_interleave") if config.has(key)
+        }
+        if tensors:  # the two levels of its config often disagree
+            outer["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in tensors)
+        text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family]).overridden(**outer)
+        return replace(_describe(text, {}), architecture=family)
+    if family not in FAMILIES:
+        raise NotNative(f"the architecture {brief(family)}")
     return FAMILIES[family](config)
 
 
-def _quantised(name: str, method: str) -> Unsupported:
-    return Unsupported(
-        f"{name} is quantised with {method}, which snugllm cannot read.", "Use its 16-bit original."
-    )
-
-
-def _stored_dtype(checkpoint: Checkpoint) -> str:
+def _stored_dtype(config: Config, tensors: Tensors) -> str:
     """The headers know better than the config."""
     sizes: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
-        if tensor.dtype in FLOAT_TYPES:
+    for name, tensor in tensors.items():
+        if tensor.dtype in FLOAT_TYPES and "scale" not in name.rpartition(".")[2]:
             sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
     if sizes:
         return sizes.most_common(1)[0][0]
-    key = "dtype" if checkpoint.config.has("dtype") else "torch_dtype"
-    stated = checkpoint.config.text(key, "bfloat16")
-    if stated not in FLOAT_TYPES.values():
-        raise checkpoint.config.complaint(key, "bfloat16, float16 or float32")
-    return stated
+    for section in (config, config.section("text_config")):
+        for key in filter(section.has, ("dtype", "torch_dtype")):
+            if section.text(key) not in FLOAT_TYPES.values():
+                raise section.complaint(key, "bfloat16, float16 or float32")
+            return section.text(key)
+    return "bfloat16"

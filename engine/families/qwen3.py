@@ -1,13 +1,30 @@
 from dataclasses import replace
 
+from ...kernels.interface import Routing
 from ..checkpoint.config import Config
-from .decoder import decoder, grouped_query
+from .decoder import decoder, dense, experts, grouped_query
 from .qwen2 import DEFAULTS, upper_layers_slide
-from .spec import ModelSpec
+from .spec import Attention, Experts, FeedForward, ModelSpec
+
+
+def _attention(config: Config) -> Attention:
+    bias = config.boolean("attention_bias")
+    return replace(grouped_query(config), qkv_bias=bias, out_bias=bias, qk_norm=True)
 
 
 def qwen3(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, head_dim=128)
-    bias = config.boolean("attention_bias")
-    attention = replace(grouped_query(config), qkv_bias=bias, out_bias=bias, qk_norm=True)
-    return decoder(config, attention, slides=upper_layers_slide(config))
+    return decoder(config, _attention(config), slides=upper_layers_slide(config))
+
+
+def qwen3_moe(config: Config) -> ModelSpec:
+    config = config.with_defaults(**DEFAULTS | {"num_key_value_heads": 4}, num_experts_per_tok=8)
+    count_key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+    mixture = experts(config, count_key, "moe_intermediate_size", Routing(config.boolean("norm_topk_prob")))
+    step, plain = config.integer("decoder_sparse_step", 1), config.numbers("mlp_only_layers")
+
+    def feed_forward(layer: int) -> FeedForward | Experts:
+        return dense(config) if layer in plain or (layer + 1) % step else mixture
+
+    slides = (lambda _: True) if config.boolean("use_sliding_window") else None
+    return decoder(config, _attention(config), feed_forward, slides=slides)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..checkpoint.config import Config
-from ..errors import Unsupported
+from ..errors import NotNative
 from .spec import Rotary
 
 
@@ -54,6 +54,10 @@ def _llama3(frequencies: list[float], parameters: Config) -> Rotary:
     )
 
 
+def _boost(factor: float, strength: float) -> float:
+    return 0.1 * strength * math.log(max(factor, 1)) + 1
+
+
 def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
     factor, size = parameters.number("factor"), 2 * len(frequencies)
 
@@ -71,14 +75,25 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
     first, last = max(first, 0), min(last, size - 1)
     shares = [(channel - first) / (last - first or 0.001) for channel in range(len(frequencies))]
 
-    def boost(strength: float) -> float:
-        return 0.1 * strength * math.log(max(factor, 1)) + 1
-
     over, under = (parameters.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
     magnitude = parameters.number(
-        "attention_factor", boost(over) / boost(under) if over and under else boost(1)
+        "attention_factor",
+        _boost(factor, over) / _boost(factor, under) if over and under else _boost(factor, 1),
     )
     return Rotary(_blend(frequencies, factor, shares), magnitude)
+
+
+def _longrope(frequencies: list[float], parameters: Config) -> Rotary:
+    def slowed(key: str) -> tuple[float, ...]:
+        factors = parameters.numbers(key)
+        if len(factors) != len(frequencies) or not all(factors):
+            raise parameters.complaint(key, f"{len(frequencies)} numbers above 0")
+        return tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
+
+    original, factor = _original_length(parameters), max(1, parameters.number("factor"))
+    magnitude = math.sqrt(1 + math.log(factor) / math.log(max(2, original)))
+    magnitude = parameters.number("attention_factor", magnitude)
+    return Rotary(slowed("long_factor"), magnitude, original, slowed("short_factor"))
 
 
 _KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
@@ -86,24 +101,39 @@ _KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }
 
 
-def rotary(config: Config, head_size: int, layer_type: str) -> Rotary:
+def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = False) -> Rotary:
+    """`partial` says that the family can leave a head's last channels still."""
     parameters = _parameters(config, layer_type)
-    kind = _kind(parameters)
+    kind, share = _kind(parameters), parameters.number("partial_rotary_factor", 1)
     if kind not in _KINDS:
-        raise Unsupported(
-            f"{config.file} asks for {kind!r} rotary scaling, which snugllm cannot run.",
-            f"It runs {', '.join(_KINDS)}.",
+        raise NotNative(f"{kind!r} rotary scaling")
+    if share != 1 and not partial:
+        raise NotNative("partial_rotary_factor")
+    size = int(head_size * share)
+    if size % 2 or not 0 < size <= head_size:
+        raise parameters.complaint(
+            "partial_rotary_factor", "a share of a head with an even number of channels"
         )
-    if parameters.number("partial_rotary_factor", 1) != 1:
-        raise Unsupported(
-            f"{config.file} sets partial_rotary_factor, which snugllm cannot run.", "Use another model."
-        )
-    if kind == "yarn" and not parameters.has("factor"):
+    if kind in ("yarn", "longrope") and not parameters.has("factor"):
         parameters = parameters.with_defaults(factor=_trained_length(config) / _original_length(parameters))
-    return _KINDS[kind]([_theta(parameters) ** (-j / head_size) for j in range(0, head_size, 2)], parameters)
+    return _KINDS[kind]([_theta(parameters) ** (-j / size) for j in range(0, size, 2)], parameters)
+
+
+def with_query_gain(turning: Rotary, config: Config) -> Rotary:
+    parameters = _parameters(config, "full_attention")
+    gain = parameters.number("llama_4_scaling_beta", 0, above=-1)
+    return replace(turning, query_gain=gain, gain_tokens=_original_length(parameters))
+
+
+def score_boost(config: Config) -> float:
+    """DeepSeek makes up for YaRN in the scores, since only part of a key turns."""
+    parameters = _parameters(config, "full_attention")
+    strength = parameters.number("mscale_all_dim", 0, above=-1) * (_kind(parameters) != "default")
+    return _boost(parameters.number("factor", 1), strength) ** 2
 
 
 def _trained_length(config: Config) -> int:

@@ -2,13 +2,25 @@
 
 from dataclasses import dataclass
 
+from ...kernels.interface import Activation, Routing
+
 
 @dataclass(frozen=True)
 class Rotary:
-    """Channels j and j + size / 2 of a head turn by `frequencies[j]` radians a position."""
+    """Of the channels that turn, j and j + half turn together, by `frequencies[j]` radians a position."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    # A sequence of up to so many tokens uses these instead, and is computed again when it grows past that.
+    short_tokens: int = 0
+    short_frequencies: tuple[float, ...] = ()
+    # The query at position p is multiplied by 1 + query_gain * ln(1 + p // gain_tokens).
+    query_gain: float = 0.0
+    gain_tokens: int = 1
+
+    @property
+    def channels(self) -> int:
+        return 2 * len(self.frequencies)
 
 
 @dataclass(frozen=True)
@@ -16,11 +28,14 @@ class Attention:
     query_heads: int
     kv_heads: int
     head_size: int
+    scale: float
     rotary: Rotary
     window: int | None = None  # the current token and those before it
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    stored_fused: bool = False
+    stored_neighbours: bool = False  # as stored, channels 2j and 2j + 1 turn together
 
     @property
     def query_width(self) -> int:
@@ -31,20 +46,75 @@ class Attention:
         return self.kv_heads * self.head_size
 
     @property
-    def qkv_width(self) -> int:
-        return self.query_width + 2 * self.kv_width
+    def cached_width(self) -> int:
+        return 2 * self.kv_width
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """For each token, the most numbers in the wide buffer and in the narrow one."""
+        return self.query_width + self.cached_width, self.query_width
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Every head's key and value are made from one latent, which is all that is cached but a turning key.
+
+    They are never made: the keys' matrix is applied to the queries, and the values' to the result.
+    """
+
+    query_heads: int
+    rank: int
+    still_size: int  # of a head's key, before its turning channels
+    value_size: int
+    scale: float
+    rotary: Rotary
+    query_rank: int | None
+    bias: bool
+
+    kv_heads = 1
+    window = None
+
+    @property
+    def head_size(self) -> int:
+        return self.rank + self.rotary.channels
+
+    kv_width = cached_width = head_size
+
+    @property
+    def query_size(self) -> int:
+        return self.still_size + self.rotary.channels
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        heads = self.query_heads
+        wide = max((heads + 1) * self.head_size, heads * self.value_size, self.query_rank or 0)
+        return wide, heads * max(self.rank, self.query_size)
 
 
 @dataclass(frozen=True)
 class FeedForward:
     width: int
     bias: bool = False
+    stored_fused: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int
+    width: int
+    routing: Routing
+    shared: FeedForward | None = None  # which every token goes through
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention
-    feed_forward: FeedForward
+    mixer: Attention | LatentAttention
+    feed_forward: FeedForward | Experts
+
+    @property
+    def dense(self) -> FeedForward | None:
+        return self.feed_forward.shared if isinstance(self.feed_forward, Experts) else self.feed_forward
 
 
 @dataclass(frozen=True)
@@ -56,13 +126,27 @@ class ModelSpec:
     norm_epsilon: float
     tied_embeddings: bool
     max_model_len: int
-
-    @property
-    def varied_depth(self) -> int:
-        """How many layers come before all the rest are repeats."""
-        return max(map(self.layers.index, self.layers)) + 1
+    activation: Activation = "silu"
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0  # added to every norm's stored weight
+    output_norms: bool = False  # each block's result is normalised before it joins the residual
 
     @property
     def rotaries(self) -> list[Rotary]:
         """The distinct ones. Layers that turn alike share a table."""
         return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers))
+
+    @property
+    def short_tokens(self) -> int:
+        return max(layer.mixer.rotary.short_tokens for layer in self.layers)
+
+    @property
+    def window(self) -> int:
+        """The longest of any layer that has one, or 0."""
+        return max(layer.mixer.window or 0 for layer in self.layers)
+
+    @property
+    def experts(self) -> list[Experts]:
+        """The distinct ones."""
+        kinds = (layer.feed_forward for layer in self.layers)
+        return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, Experts)))

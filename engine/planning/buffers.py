@@ -1,10 +1,10 @@
 """Every buffer, by name. The runtime allocates these and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...kernels.layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Layout, Work, round_up
-from ..families.spec import ModelSpec
-from ..families.weights import weights
+from ..families.spec import Attention, ModelSpec
+from ..families.weights import Weight
 from ..sampling import MAX_LOGIT_BIASES
 from ..units import MIB
 from .plan import Arena, Buffer, Capacity, pages_for
@@ -12,33 +12,51 @@ from .plan import Arena, Buffer, Capacity, pages_for
 _STAGING_BYTES = 4 * MIB
 
 
-def weight_buffers(spec: ModelSpec, layout: Layout, dtype: str) -> Iterator[Buffer]:
-    for weight in weights(spec):
-        shape = (
-            layout.matrix_parts(weight.rows, weight.columns, dtype, None)["data"][0]
-            if weight.columns
-            else (weight.rows,)
-        )
-        yield Buffer(weight.name, "weights", shape, dtype)
+def weight_buffers(
+    spec: ModelSpec, weights: Iterable[Weight], layout: Layout, dtype: str
+) -> Iterator[Buffer]:
+    for weight in weights:
+        if weight.columns is None:  # 16 bits would lose most of a small weight once 1 is added to it
+            yield Buffer(weight.name, "weights", (weight.rows,), "float32" if spec.norm_offset else dtype)
+            continue
+        stack = (weight.stack,) if weight.stack else ()
+        for part, (shape, kind) in layout.matrix_parts(
+            weight.rows, weight.columns, dtype, weight.coding
+        ).items():
+            yield Buffer(f"{weight.name}.{part}", "weights", (*stack, *shape), kind)
+        if weight.bias:
+            yield Buffer(f"{weight.name}.bias", "weights", (weight.rows,), dtype)
 
 
-def cache_buffers(spec: ModelSpec, pages: int, dtype: str) -> Iterator[Buffer]:
+def cache_buffers(spec: ModelSpec, capacity: Capacity, dtype: str) -> Iterator[Buffer]:
     for index, layer in enumerate(spec.layers):
+        pages = capacity.window_pages if layer.mixer.window else capacity.pages
         shape = (layer.mixer.kv_heads, pages, PAGE_TOKENS, layer.mixer.head_size)
         yield Buffer(f"{index}.keys", "cache", shape, dtype)
-        yield Buffer(f"{index}.values", "cache", shape, dtype)
+        if isinstance(layer.mixer, Attention):
+            yield Buffer(f"{index}.values", "cache", shape, dtype)
 
 
-def largest_work(spec: ModelSpec, capacity: Capacity) -> Work:
-    layers = spec.layers
+def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Work:
+    layers, experts = set(spec.layers), spec.experts
+    gated = max((kind.width for kind in (*experts, *(x.dense for x in layers)) if kind), default=0)
+    matrices = [weight for weight in weights if weight.columns]
+    # One token's input to a stack of heads is a row for each.
+    inputs = ((w.columns or 0) * (w.stack if w.role.startswith("latent") else 1) for w in matrices)
     return Work(
-        tokens=capacity.step_tokens,
-        input_width=max(spec.width, *(max(x.mixer.query_width, x.feed_forward.width) for x in layers)),
-        output_width=max(spec.width, *(max(x.mixer.qkv_width, 2 * x.feed_forward.width) for x in layers)),
+        tokens=tokens,
+        input_width=max(inputs),
+        output_width=max(
+            spec.width, 2 * gated, *(x.mixer.widths[0] for x in layers), *(e.count for e in experts)
+        ),
         query_heads=max(layer.mixer.query_heads for layer in layers),
         head_size=max(layer.mixer.head_size for layer in layers),
         kv_width=max(layer.mixer.kv_width for layer in layers),
         vocabulary=spec.vocabulary,
+        quantised=any(weight.coding for weight in matrices),
+        experts=max((kind.count for kind in experts), default=0),
+        chosen=max((kind.chosen for kind in experts), default=0),
+        expert_input_width=max((max(spec.width, kind.width) for kind in experts), default=0),
     )
 
 
@@ -49,46 +67,56 @@ def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iter
 
 
 def workspace_buffers(
-    spec: ModelSpec, layout: Layout, capacity: Capacity, activation_dtype: str
+    spec: ModelSpec, layout: Layout, capacity: Capacity, work: Work, activation_dtype: str
 ) -> Iterator[Buffer]:
-    tokens, work = capacity.step_tokens, largest_work(spec, capacity)
+    tokens, experts = capacity.step_tokens, spec.experts
+    expert_width = max((kind.width for kind in experts), default=0)
     # More sequences than this are sampled in turns, each of which reads the output matrix again.
     logit_rows = min(capacity.sequences, layout.logit_rows)
     activations = {
         "hidden": (tokens, spec.width),
         # A block's first matmul widens into one; attention or the gate narrows that into the other.
-        "wide": (tokens * work.output_width,),
-        "narrow": (tokens * work.input_width,),
+        "wide": (tokens * max(work.output_width, work.chosen * max(2 * expert_width, spec.width)),),
+        "narrow": (tokens * max(work.input_width, work.chosen * expert_width),),
         "last_hidden": (logit_rows, spec.width),
     }
+    if any(kind.shared for kind in experts):
+        activations["shared"] = (tokens, spec.width)
     yield from _listed("workspace", **{activation_dtype: activations})
+    if experts:
+        pairs = (tokens * work.chosen,)
+        yield from _listed(
+            "workspace",
+            float32={"router_logits": (tokens * work.experts,), "route_weights": pairs},
+            int32={"route_experts": pairs, "route_pairs": pairs, "route_starts": (work.experts + 1,)},
+        )
+    for index, rotary in enumerate(spec.rotaries):
+        yield Buffer(f"rotary.{index}", "workspace", (capacity.turns, rotary.channels), "float32")
+        if rotary.query_gain:
+            yield Buffer(f"query_gains.{index}", "workspace", (capacity.turns,), "float32")
     yield from _listed(
         "workspace",
         float32={
             "residual": (tokens, spec.width),
             **dict.fromkeys(("logits", "sampler"), (logit_rows, spec.vocabulary)),
-            **{
-                f"rotary.{index}": (capacity.context_tokens, 2 * len(rotary.frequencies))
-                for index, rotary in enumerate(spec.rotaries)
-            },
         },
         uint8={"scratch": (round_up(layout.scratch_bytes(work), 4),)},
     )
 
 
-def exchange_buffers(spec: ModelSpec, capacity: Capacity) -> Iterator[Buffer]:
-    sequences = capacity.sequences
+def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
+    sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
     edits = sequences * min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
     # Weights are read from disk through this, at least a row at a time.
-    staging_bytes = max(_STAGING_BYTES, 4 * largest_work(spec, capacity).input_width)
+    staging_bytes = max(_STAGING_BYTES, 8 * work.input_width)
     yield Buffer("staging", "staging", (staging_bytes,), "uint8")
     yield from _listed(
         "inputs",
         int32={
-            **dict.fromkeys(("ids", "positions", "owners"), (capacity.step_tokens,)),
+            **dict.fromkeys(("ids", "positions", "turns", "owners"), (capacity.step_tokens,)),
             **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
             **dict.fromkeys(("last_rows", "top_k", "top_count"), (sequences,)),
-            "page_table": (sequences, pages_for(capacity.context_tokens)),
+            **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
         },
         float32={
             **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),

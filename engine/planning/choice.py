@@ -149,13 +149,12 @@ def nearest_dtype(wanted: str, usable: tuple[str, ...]) -> str:
     return next(dtype for dtype in (wanted, "bfloat16", "float16", "float32") if dtype in usable)
 
 
-def checked_types(settings: Settings, choice: Choice, stored_dtype: str, weight_format: str) -> Choice:
+def checked_types(settings: Settings, choice: Choice, stored_dtype: str, formats: set[str]) -> Choice:
     """Refuses a type that was set and cannot run, and notes one that was not set and must change."""
     layout = layout_of(choice.backend)
-    if weight_format not in layout.formats:
-        formats = " and ".join(layout.formats)
+    if missing := sorted(formats.difference(layout.formats)):
         raise Unsupported(
-            f"The {choice.backend} back end reads {formats} weights, not {weight_format}.",
+            f"The {choice.backend} back end reads {' and '.join(layout.formats)} weights, not {missing[0]}.",
             "Choose another --backend or model.",
         )
     usable = usable_dtypes(choice.device, layout)
@@ -165,7 +164,7 @@ def checked_types(settings: Settings, choice: Choice, stored_dtype: str, weight_
         return f"The {owner} has no {dtype}"
 
     for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):
-        if dtype not in ("auto", *usable):
+        if dtype not in ("auto", *usable) and not (dtype == "fp8" and layout.fp8_cache):
             raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
     if settings.dtype != "auto" or stored_dtype in usable:
         return choice

@@ -6,11 +6,14 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
+from ..families.weights import Weight
 
 # Only the back end touches the first three. Python writes or reads the others, each in one piece.
 Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
 _ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
+# Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
+WINDOW_MARGIN_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,11 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
-    @property
+    @cached_property
     def span_bytes(self) -> int:
         """From its start to the next buffer's."""
         return round_up(self.size_bytes, _BUFFER_ALIGNMENT)
@@ -32,12 +35,31 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The four numbers that the solver trades against each other."""
+    """What the solver trades against each other, and what the scheduler must know of the model."""
 
     context_tokens: int
     sequences: int
     step_tokens: int
-    pages: int
+    pages: int  # for the layers that see the whole context
+    windows: int = 0  # for the others, in whole windows; shorter sequences share them
+    window_tokens: int = 0
+    short_tokens: int = 0  # as in `Rotary`
+
+    @property
+    def pages_per_window(self) -> int:
+        """A window seldom starts where a page does."""
+        return min(pages_for(self.context_tokens), pages_for(self.window_tokens + WINDOW_MARGIN_TOKENS) + 1)
+
+    @property
+    def window_pages(self) -> int:
+        """A step writes all its tokens before any window moves on."""
+        slides = self.windows > 0 and self.pages_per_window < pages_for(self.context_tokens)
+        return self.windows * self.pages_per_window + pages_for(self.step_tokens) * slides
+
+    @property
+    def turns(self) -> int:
+        """A rotary table's rows: one for each position, and then those of short sequences."""
+        return self.context_tokens + min(self.short_tokens, self.context_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +72,15 @@ class Plan:
     threads: int
     dtype: str
     kv_cache_dtype: str
+    quantization: str | None
     kv_bytes_per_token: int
+    window_bytes_per_token: int
     runtime_bytes: int
     runtime_measured: bool
     capacity: Capacity
     graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured
     device_uuid: str
+    weights: tuple[Weight, ...] = field(repr=False)
     buffers: tuple[Buffer, ...] = field(repr=False)
 
     @cached_property
@@ -100,7 +125,9 @@ class Plan:
 
     @property
     def sequence_bytes(self) -> int:
-        return round_up(self.max_model_len, PAGE_TOKENS) * self.kv_bytes_per_token
+        tokens = round_up(self.max_model_len, PAGE_TOKENS)
+        in_window = min(tokens, round_up(self.capacity.window_tokens, PAGE_TOKENS))
+        return tokens * self.kv_bytes_per_token + in_window * self.window_bytes_per_token
 
     @property
     def max_model_len(self) -> int:

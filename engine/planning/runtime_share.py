@@ -79,7 +79,7 @@ class Runtime:
         in_ram = (
             _REQUESTS_BYTES
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
-            + capacity.pages * _BOOKKEEPING_BYTES_PER_PAGE
+            + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
         )
         return in_ram * self._in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, Layout
+from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, PAGE_TOKENS, Layout, Work
 from ..events import Notice
 from ..families.model import Model
 from ..families.spec import ModelSpec
+from ..families.weights import Weight
 from ..settings import Settings
 from .buffers import cache_buffers, exchange_buffers, largest_work, weight_buffers, workspace_buffers
 from .choice import checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
@@ -33,15 +34,21 @@ _LARGEST_GRAPH = 256
 class Problem:
     """All that a plan depends on."""
 
-    name: str
-    spec: ModelSpec
-    stored_dtype: str
+    model: Model
     settings: Settings
     device: Device
     backend: str
     purpose: Purpose
     share: RuntimeShare
     notices: tuple[Notice, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.model.checkpoint.name
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.model.spec
 
     @cached_property
     def layout(self) -> Layout:
@@ -57,7 +64,7 @@ class Problem:
 
     @property
     def dtype(self) -> str:
-        wanted = self.stored_dtype if self.settings.dtype == "auto" else self.settings.dtype
+        wanted = self.model.stored_dtype if self.settings.dtype == "auto" else self.settings.dtype
         return nearest_dtype(wanted, usable_dtypes(self.device, self.layout))
 
     @property
@@ -71,17 +78,34 @@ class Problem:
         return self.device.spare_bytes if self.set_budget_bytes is None else self.set_budget_bytes
 
     @cached_property
-    def _weights(self) -> tuple[Buffer, ...]:
-        return tuple(weight_buffers(self.spec, self.layout, self.dtype))
+    def weights(self) -> tuple[Weight, ...]:
+        return self.model.weights(self.settings.quantization)
+
+    @cached_property
+    def _weight_buffers(self) -> tuple[Buffer, ...]:
+        return tuple(weight_buffers(self.spec, self.weights, self.layout, self.dtype))
+
+    @cached_property
+    def _work(self) -> Work:
+        return largest_work(self.spec, self.weights, 1)
+
+    def work(self, capacity: Capacity) -> Work:
+        return replace(self._work, tokens=capacity.step_tokens)
 
     def plan(self, capacity: Capacity) -> Plan:
         spec, settings, layout, runtime = self.spec, self.settings, self.layout, self.runtime
         cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
         graphs = _graph_sizes(capacity.sequences) if layout.captures and not settings.enforce_eager else ()
+        work, kinds = self.work(capacity), {weight.coding.kind for weight in self.weights if weight.coding}
+
+        def cached_bytes(windowed: bool) -> int:
+            mixers = (layer.mixer for layer in spec.layers if bool(layer.mixer.window) == windowed)
+            return sum(mixer.cached_width for mixer in mixers) * DTYPE_BYTES[cache_dtype]
+
         beyond_rest = (
             runtime.drift_bytes
             + runtime.allowance_bytes(capacity)
-            + layout.transient_bytes(largest_work(spec, capacity))
+            + layout.transient_bytes(work)
             + (0 if self.share.measured else runtime.estimated_graph_bytes(len(graphs)))
         )
         return Plan(
@@ -92,19 +116,21 @@ class Problem:
             threads=settings.threads or self.device.cores,
             dtype=self.dtype,
             kv_cache_dtype=cache_dtype,
-            kv_bytes_per_token=sum(2 * layer.mixer.kv_width for layer in spec.layers)
-            * DTYPE_BYTES[cache_dtype],
+            quantization=min(kinds, default=None, key=lambda kind: (CODE_BITS[kind], kind)),
+            kv_bytes_per_token=cached_bytes(windowed=False),
+            window_bytes_per_token=cached_bytes(windowed=True),
             runtime_bytes=self.share.resting_bytes + beyond_rest,
             runtime_measured=self.share.measured,
             capacity=capacity,
             graph_sizes=graphs,
+            weights=self.weights,
             buffers=(
-                *self._weights,
-                *cache_buffers(spec, capacity.pages, cache_dtype),
+                *self._weight_buffers,
+                *cache_buffers(spec, capacity, cache_dtype),
                 *workspace_buffers(
-                    spec, layout, capacity, layout.activation_dtype(self.dtype, self.device.kind)
+                    spec, layout, capacity, work, layout.activation_dtype(self.dtype, self.device.kind)
                 ),
-                *exchange_buffers(spec, capacity),
+                *exchange_buffers(spec, capacity, work),
             ),
         )
 
@@ -129,12 +155,12 @@ class Problem:
 
 def pose(model: Model, settings: Settings, purpose: Purpose) -> Problem:
     """The problem on this machine, now."""
-    choice = checked_types(settings, choose(settings), model.stored_dtype, model.weight_format)
-    described = (model.checkpoint.name, model.spec, model.stored_dtype)
+    formats = {
+        weight.coding.kind if weight.coding else "float" for weight in model.weights(settings.quantization)
+    }
+    choice = checked_types(settings, choose(settings), model.stored_dtype, formats)
     unknown = RuntimeShare(0, measured=False)
-    return Problem(
-        *described, settings, choice.device, choice.backend, purpose, unknown, choice.notices
-    ).changed()
+    return Problem(model, settings, choice.device, choice.backend, purpose, unknown, choice.notices).changed()
 
 
 def _graph_sizes(sequences: int) -> tuple[int, ...]:
@@ -149,7 +175,7 @@ def solve(problem: Problem) -> Plan:
     context = asked if isinstance(asked, int) else _longest_context(problem)
     candidates = [_one_sequence(problem, context, sequences, step) for sequences, step, _ in problem.tiers]
     capacity = next(filter(problem.within_budget, candidates), candidates[-1])
-    return problem.plan(replace(capacity, pages=_cache_pages(problem, capacity)))
+    return problem.plan(_with_more_cache(problem, capacity))
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
@@ -164,7 +190,10 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
     step = settings.max_num_batched_tokens if isinstance(settings.max_num_batched_tokens, int) else None
     usual_sequences = 1 if problem.purpose == "chat" else min(usual_sequences, step or usual_sequences)
     sequences = settings.max_num_seqs or usual_sequences
-    return Capacity(context, sequences, step or max(sequences, usual_step), pages_for(context))
+    step, window = step or max(sequences, usual_step), problem.spec.window
+    return Capacity(
+        context, sequences, step, pages_for(context), int(window > 0), window, problem.spec.short_tokens
+    )
 
 
 def _longest_context(problem: Problem) -> int:
@@ -184,12 +213,26 @@ def _longest_context(problem: Problem) -> int:
     return max(longest(*tier) for tier in problem.tiers)
 
 
-def _cache_pages(problem: Problem, capacity: Capacity) -> int:
-    plan = problem.plan(capacity)
-    page_bytes = plan.kv_bytes_per_token * PAGE_TOKENS
-    if problem.set_budget_bytes is None:
-        others = min(_CACHED_SEQUENCES[problem.purpose], capacity.sequences) - 1
-        most = capacity.pages + min(others * capacity.pages, plan.weights_bytes // page_bytes)
-    else:
-        most = problem.budget_bytes // page_bytes
-    return _largest(capacity.pages, most, lambda pages: problem.within_budget(replace(capacity, pages=pages)))
+def _with_more_cache(problem: Problem, least: Capacity) -> Capacity:
+    """Windows, where a model has them, may take half of what is to spare."""
+    plan, budget_bytes = problem.plan(least), problem.budget_bytes
+    page_bytes, unset = plan.kv_bytes_per_token * PAGE_TOKENS, problem.set_budget_bytes is None
+    most_pages = min(_CACHED_SEQUENCES[problem.purpose], least.sequences) * least.pages if unset else 1 << 40
+    extra_bytes = min(budget_bytes - plan.total_bytes, plan.weights_bytes if unset else budget_bytes)
+    capacity = least
+    if least.windows:
+
+        def with_windows(count: int) -> Capacity:  # if no layer uses the other pages, they only keep count
+            return replace(least, windows=count, pages=least.pages * (1 if page_bytes else count))
+
+        # One more than the sequences keeps the end of a prompt, for a next turn that changes the reply.
+        window_bytes = plan.window_bytes_per_token * PAGE_TOKENS * least.pages_per_window
+        affordable = 1 + extra_bytes // (2 if page_bytes else 1) // window_bytes
+        most = min(affordable, least.sequences + 1, -(-most_pages // least.pages_per_window))
+        capacity = with_windows(_largest(1, most, lambda count: problem.within_budget(with_windows(count))))
+        extra_bytes -= (capacity.windows - 1) * window_bytes
+    if not page_bytes:
+        return capacity
+    most = min(most_pages, least.pages + extra_bytes // page_bytes)
+    pages = _largest(least.pages, most, lambda pages: problem.within_budget(replace(capacity, pages=pages)))
+    return replace(capacity, pages=pages)

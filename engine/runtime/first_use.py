@@ -4,12 +4,14 @@ Only a pass is remembered, so that installing a compiler or a driver takes effec
 """
 
 import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ... import kernels
-from ...kernels.trial import HeadShape, Trial, try_apart
+from ...kernels.trial import HeadShape, MatrixShape, RouteShape, Trial, try_apart
 from ..events import OnProgress, Progress
-from ..families.spec import ModelSpec
+from ..families.spec import Attention, LatentAttention, ModelSpec
 from ..home import note_path, recall, remember
 from ..planning.plan import Plan
 from ..planning.runtime_share import card_versions
@@ -17,7 +19,9 @@ from ..planning.solver import Problem
 
 
 def trial_for(spec: ModelSpec, plan: Plan) -> Trial:
-    mixers = [layer.mixer for layer in spec.layers]
+    layers = set(spec.layers)
+    gated = {kind.width for layer in layers for kind in (layer.feed_forward, layer.dense) if kind}
+    inner = {x.mixer.query_rank or 0 for x in layers if isinstance(x.mixer, LatentAttention)}
     return Trial(
         device=plan.device,
         uuid=plan.device_uuid,
@@ -26,9 +30,53 @@ def trial_for(spec: ModelSpec, plan: Plan) -> Trial:
         graphs=bool(plan.graph_sizes),
         width=spec.width,
         vocabulary=spec.vocabulary,
-        gate_widths=tuple(sorted({layer.feed_forward.width for layer in spec.layers})),
-        heads=tuple(sorted({HeadShape(m.query_heads, m.kv_heads, m.head_size, m.qk_norm) for m in mixers})),
+        gate_widths=tuple(sorted(gated)),
+        heads=tuple(sorted({_head_shape(layer.mixer) for layer in layers})),
+        matrices=tuple(dict.fromkeys(_matrix_shapes(spec, plan))),
+        routes=tuple(RouteShape(e.count, e.chosen, e.routing, e.shared is not None) for e in spec.experts),
+        activation=spec.activation,
+        norm_dtype="float32" if spec.norm_offset else None,
+        inner_norm_widths=tuple(sorted((inner | {spec.width * spec.output_norms}) - {0})),
     )
+
+
+def _head_shape(mixer: Attention | LatentAttention) -> HeadShape:
+    return HeadShape(
+        mixer.query_heads,
+        mixer.kv_heads,
+        mixer.head_size,
+        normalised=not isinstance(mixer, Attention) or mixer.qk_norm,
+        still=mixer.head_size - mixer.rotary.channels,
+        latent=not isinstance(mixer, Attention),
+        query_gains=bool(mixer.rotary.query_gain),
+    )
+
+
+def _matrix_shapes(spec: ModelSpec, plan: Plan) -> Iterator[MatrixShape]:
+    ends = {weight.operation: weight.first_output + weight.rows for weight in plan.weights}
+    for weight in plan.weights:
+        if weight.columns is None:
+            continue
+        width = ends[weight.operation] if ends[weight.operation] > weight.rows else 0
+        shape = MatrixShape(
+            "linear",
+            weight.rows,
+            weight.columns,
+            weight.coding,
+            weight.bias,
+            weight.first_output,
+            width,
+            weight.stack,
+        )
+        if weight.role == "table":
+            yield replace(shape, use="embed")
+        if weight.role == "router" or weight.name == ("embedding" if spec.tied_embeddings else "head"):
+            yield replace(shape, use="logits")
+        elif weight.role == "linear":
+            yield replace(shape, use="linear_by_expert") if weight.stack else shape
+        elif weight.role != "table":  # absorbed queries leave room for the key
+            width = (weight.stack + 1) * weight.rows * (weight.role == "latent_keys")
+            yield replace(shape, use="linear_by_head", output_width=width)
 
 
 def try_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None:

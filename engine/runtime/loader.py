@@ -1,74 +1,208 @@
 """Weights from disk into their planned buffers, through one small staging buffer."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...kernels.interface import Array, Backend, Matrix
+from ...kernels.layouts import round_up
 from ..checkpoint.headers import FLOAT_TYPES, StoredTensor
-from ..checkpoint.source import Folder, unreadable
+from ..checkpoint.schemes import Tensors
+from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint
 from ..events import OnProgress, Progress
-from ..families.spec import ModelSpec
-from ..families.weights import weights
+from ..families.spec import ModelSpec, Rotary
+from ..families.weights import Source, Weight
+from ..planning.plan import Plan
+from .held import matrix_of
+from .stored import Numbers, Stored
+from .unpacking import Unpacker
 
+_BLOCK_NUMBERS = 1 << 20  # that are translated at a time
 _ROTARY_ROWS = 512  # at a time: 1 MiB for the largest head
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One stored module, and where it goes."""
+
+    weight: Weight
+    source: Source
+    module: str
+    expert: int
+    first_row: int
+    tensor: StoredTensor  # its largest
+
+
+def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
+    for weight in plan.weights:
+        first_row = 0
+        for source in weight.sources:
+            name = source.scheme.names[0] if source.scheme else "weight"
+            for expert, module in enumerate(weight.modules(source)):
+                yield _Piece(weight, source, module, expert, first_row, tensors[f"{module}.{name}"])
+            first_row += source.rows
+
+
+def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
+    """Runs of rows, each with the order in which they are to be held."""
+    period, still = source.neighbours or (1, 1)
+    step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
+    apart = np.r_[:still, still:period:2, still + 1 : period : 2]
+    for first in range(0, source.rows, step):
+        end = min(source.rows, first + step)
+        order = np.add.outer(np.arange(0, end - first, period), apart).ravel()
+        yield first, end, order if source.neighbours else slice(None)
 
 
 class Loader:
-    def __init__(self, spec: ModelSpec, buffers: dict[str, Array], backend: Backend[Any]) -> None:
-        self._spec, self._buffers, self._backend = spec, buffers, backend
+    def __init__(self, spec: ModelSpec, plan: Plan, buffers: dict[str, Array], backend: Backend[Any]) -> None:
+        self._spec, self._plan, self._buffers, self._backend = spec, plan, buffers, backend
         self._exchange = backend.exchange(buffers["staging"])
         self._staging = self._exchange.host
 
-    def _staged(self, size_bytes: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
+    def _send(self, size_bytes: int) -> None:
         self._exchange.send(size_bytes)
         self._exchange.wait()  # the host's side is about to be written again
-        return self._backend.view(self._buffers["staging"][:size_bytes], dtype, (-1, *row_shape))
 
-    def load_weights(self, folder: Folder, stored: dict[str, StoredTensor], on_progress: OnProgress) -> None:
-        pieces = []
-        for weight in weights(self._spec):
-            first_row = 0
-            for name, rows in weight.sources.items():
-                pieces.append((stored[name], weight, first_row))
-                first_row += rows
-        done, total = 0, sum(tensor.size_bytes for tensor, _, _ in pieces)
+    def _view(self, start: int, end: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
+        return self._backend.view(self._buffers["staging"][start:end], dtype, (-1, *row_shape))
+
+    def _staged(self, *arrays: Numbers) -> Iterator[tuple[int, list[Array]]]:
+        """The same rows of each on the device, as many at a time as fit."""
+        most = (len(self._staging) - _ALIGNMENT * len(arrays)) // sum(array[:1].nbytes for array in arrays)
+        for first in range(0, len(arrays[0]), most):
+            start, views = 0, []
+            for array in arrays:
+                part = array[first : first + most]
+                np.frombuffer(self._staging, part.dtype, part.size, start).reshape(part.shape)[:] = part
+                views.append(self._view(start, start + part.nbytes, part.dtype.name, part.shape[1:]))
+                start = round_up(start + part.nbytes, _ALIGNMENT)
+            self._send(min(start, len(self._staging)))
+            yield first, views
+
+    def _copy(self, numbers: Numbers, target: Array) -> None:
+        for first, (rows,) in self._staged(numbers):
+            self._backend.copy(rows, out=target[first : first + len(rows)])
+
+    def _store(self, numbers: Numbers, matrix: Matrix, first_row: int) -> None:
+        for first, (rows,) in self._staged(numbers):
+            self._backend.store(matrix, first_row + first, rows)
+
+    def load_weights(self, folder: Folder, tensors: Tensors, on_progress: OnProgress) -> None:
         # In the files' own order, for the sake of the disk.
-        for tensor, weight, row in sorted(pieces, key=lambda piece: (piece[0].file, piece[0].offset)):
-            target = self._buffers[weight.name]
-            for size_bytes in self._stage(folder, tensor):
-                block = self._staged(size_bytes, FLOAT_TYPES[tensor.dtype], tensor.shape[1:])
-                if weight.columns is None:
-                    self._backend.copy(block, out=target[row : row + len(block)])
-                else:
-                    self._backend.store(Matrix(target, weight.rows, weight.columns), row, block)
-                row, done = row + len(block), done + size_bytes
-                on_progress(Progress("Loading weights", done, total))
+        pieces = sorted(
+            _pieces(self._plan, tensors), key=lambda piece: (piece.tensor.file, piece.tensor.offset)
+        )
+        done, total = 0, sum(piece.tensor.size_bytes for piece in pieces)
+        for piece in pieces:
+            for rows in self._load(piece, folder, tensors):
+                share = piece.tensor.size_bytes * rows // piece.source.rows
+                on_progress(Progress("Loading weights", done + share, total))
+            done += piece.tensor.size_bytes
+            if bias := tensors.get(f"{piece.module}.bias"):
+                self._load_bias(piece, Stored(folder, bias, 1))
 
-    def _stage(self, folder: Folder, tensor: StoredTensor) -> Iterator[int]:
-        """Fills the staging buffer with whole rows, again and again, and says with how many bytes."""
-        most = len(self._staging) - len(self._staging) % (tensor.size_bytes // tensor.shape[0])
-        path = folder.path / tensor.file
-        try:
-            with open(path, "rb") as file:
-                file.seek(tensor.offset)
-                for start in range(0, tensor.size_bytes, most):
-                    size_bytes = min(most, tensor.size_bytes - start)
-                    if file.readinto(self._staging[:size_bytes]) != size_bytes:
-                        raise BadCheckpoint(f"{path} changed while it was being read.", "Start again.")
-                    yield size_bytes
-        except OSError as error:
-            raise unreadable(path, error) from None
+    def _load(self, piece: _Piece, folder: Folder, tensors: Tensors) -> Iterator[int]:
+        """Says from time to time how many rows are done."""
+        weight, source = piece.weight, piece.source
+        if source.columns is None:
+            numbers = Stored(folder, piece.tensor, 1).rows(0, source.rows).ravel().astype(np.float32)
+            self._copy(numbers + np.float32(self._spec.norm_offset), self._buffers[weight.name])
+            yield source.rows
+            return
+        matrix = matrix_of(weight, self._buffers)
+        matrix = matrix.at(piece.expert) if weight.stack and weight.role == "linear" else matrix
+        if source.scheme:
+            unpacker = Unpacker(folder, tensors, piece.module, source.scheme, source.rows, source.columns)
+            read = unpacker.numbers
+        else:
+            stored = Stored(folder, piece.tensor, source.columns)
+            read = stored.rows
+        if weight.role in ("latent_keys", "latent_values"):
+            yield from self._load_heads(weight, matrix, read)
+        elif source.scheme and weight.coding:
+            yield from self._load_codes(piece, matrix, unpacker)
+        elif source.scheme or source.neighbours:
+            for first, end, order in _blocks(source):
+                self._store(read(first, end)[order], matrix, piece.first_row + first)
+                yield end
+        else:
+            yield from self._load_unchanged(piece, matrix, stored)
+
+    def _load_unchanged(self, piece: _Piece, matrix: Matrix, stored: Stored) -> Iterator[int]:
+        """Straight from the file into the staging buffer."""
+        most = len(self._staging) // stored.row_bytes
+        for first in range(0, stored.height, most):
+            count = min(most, stored.height - first)
+            stored.read_into(self._staging[: count * stored.row_bytes], first)
+            self._send(count * stored.row_bytes)
+            rows = self._view(0, count * stored.row_bytes, FLOAT_TYPES[piece.tensor.dtype], (matrix.columns,))
+            self._backend.store(matrix, piece.first_row + first, rows)
+            yield first + count
+
+    def _load_codes(self, piece: _Piece, matrix: Matrix, unpacker: Unpacker) -> Iterator[int]:
+        if matrix.order is not None and unpacker.order is not None:
+            self._copy(unpacker.order, matrix.order)
+        for first, end, order in _blocks(piece.source):
+            parts = (part[order] for part in unpacker.coded(first, end) if part is not None)
+            for at, (codes, scales, *zeros) in self._staged(*parts):
+                row = piece.first_row + first + at
+                self._backend.store_codes(matrix, row, codes, scales, zeros[0] if zeros else None)
+            yield end
+
+    def _load_heads(
+        self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]
+    ) -> Iterator[int]:
+        """A head's stored rows make its still key, then its value. Turning channels pass through."""
+        each, rank = weight.sources[0].rows // weight.stack, weight.sources[0].columns or 0
+        for head in range(weight.stack):
+            start, end = head * each, (head + 1) * each
+            rows = read(start - start % 8, end)[start % 8 :]
+            if weight.role == "latent_values":
+                block = rows[-stack.rows :]
+            else:
+                still = stack.columns - (stack.rows - rank)
+                block = np.eye(stack.rows, stack.columns, still - rank, np.float32)
+                block[:rank, :still] = rows[:still].T
+            self._store(block, stack.at(head), 0)
+            yield end
+
+    def _load_bias(self, piece: _Piece, stored: Stored) -> None:
+        numbers = stored.rows(0, stored.height).ravel()
+        if piece.weight.bias:
+            for first, end, order in _blocks(piece.source):
+                self._copy(
+                    numbers[first:end][order],
+                    self._buffers[f"{piece.weight.name}.bias"][piece.first_row + first :],
+                )
+        elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks
+            raise BadCheckpoint(
+                f"{piece.module} has a bias, which its config has no use for.",
+                "Make sure that the config and the weights come from the same model.",
+            )
 
     def fill_rotary_tables(self) -> None:
-        """With angles in float32, as the models were trained."""
-        import numpy as np  # not before the plan: under a tight ulimit, importing it aborts the process
-
+        context = self._plan.max_model_len
         for index, rotary in enumerate(self._spec.rotaries):
-            table, frequencies = self._buffers[f"rotary.{index}"], np.array(rotary.frequencies, np.float32)
-            for first in range(0, len(table), _ROTARY_ROWS):
-                rows = table[first : first + _ROTARY_ROWS]
-                angles = np.outer(np.arange(first, first + len(rows), dtype=np.float32), frequencies)
-                block = (np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rotary.magnitude)).tobytes()
-                self._staging[: len(block)] = block
-                self._backend.copy(self._staged(len(block), "float32", rows.shape[1:]), out=rows)
+            table = self._buffers[f"rotary.{index}"]
+            self._fill_rotary(table[:context], rotary, rotary.frequencies)
+            self._fill_rotary(table[context:], rotary, rotary.short_frequencies or rotary.frequencies)
+            if rotary.query_gain:
+                gains = 1 + rotary.query_gain * np.log1p(
+                    np.arange(len(table)) % context // rotary.gain_tokens
+                )
+                self._copy(gains.astype(np.float32), self._buffers[f"query_gains.{index}"])
+
+    def _fill_rotary(self, table: Array, rotary: Rotary, frequencies: tuple[float, ...]) -> None:
+        """With angles in float32, as the models were trained."""
+        for first in range(0, len(table), _ROTARY_ROWS):
+            positions = np.arange(first, min(len(table), first + _ROTARY_ROWS), dtype=np.float32)
+            angles = np.outer(positions, np.array(frequencies, np.float32))
+            self._copy(
+                np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rotary.magnitude), table[first:]
+            )

@@ -62,7 +62,18 @@ def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
 def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
     chunks = full_step(plan, tokens)
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
-    runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=spec.varied_depth)
+    runner.run(
+        chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=varied_depth(spec, plan)
+    )
+
+
+def varied_depth(spec: ModelSpec, plan: Plan) -> int:
+    """How many layers come before all the rest are repeats, in their codings too."""
+    kinds: list[list[object]] = [[layer] for layer in spec.layers]
+    for weight in plan.weights:
+        if (index := weight.name.partition(".")[0]).isdecimal():
+            kinds[int(index)].append(weight.coding)
+    return max(map(kinds.index, kinds)) + 1
 
 
 def full_step(plan: Plan, tokens: int) -> list[Chunk]:

@@ -10,11 +10,11 @@ from ..checkpoint.headers import StoredTensor
 from ..checkpoint.source import Folder
 from ..events import OnProgress, Progress, ignore
 from ..families.spec import ModelSpec
+from ..families.tensors import text_tensors
 from ..home import cache_folder
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .decoder import Decoder
-from .loader import Loader
 from .memory import allocate
 from .sampler import Sampler
 from .step import Pick, StepExchange
@@ -24,7 +24,7 @@ _MOST_RECORDINGS = 96
 
 class Runner:
     def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
-        self._spec, self._on_progress = spec, on_progress
+        self._spec, self._plan, self._on_progress = spec, plan, on_progress
         resources = Resources(
             threads=plan.threads,
             cache_folder=cache_folder() / "kernels",
@@ -43,12 +43,14 @@ class Runner:
         except BaseException:
             self.backend.close()
             raise
-        self._decoder = Decoder(spec, self.buffers, self.backend)
+        self._decoder = Decoder(spec, plan.weights, self.buffers, self.backend)
 
     def load(self, folder: Folder, stored: dict[str, StoredTensor]) -> None:
-        loader = Loader(self._spec, self.buffers, self.backend)
+        from .loader import Loader  # not before the plan: under a tight ulimit, importing numpy aborts
+
+        loader = Loader(self._spec, self._plan, self.buffers, self.backend)
         loader.fill_rotary_tables()
-        loader.load_weights(folder, stored, self._on_progress)
+        loader.load_weights(folder, text_tensors(stored), self._on_progress)
 
     def capture(self, size: int) -> None:
         """From now on, smaller steps may be padded to this many tokens and rows. One must have run."""

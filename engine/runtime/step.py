@@ -26,6 +26,7 @@ class StepExchange:
     def __init__(self, plan: Plan, inputs: Exchange, outputs: Exchange) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.places["edits"].start
+        self._short_turns_at = plan.max_model_len
         self._host: dict[str, Any] = {}
         for buffer in plan.buffers:
             if exchange := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
@@ -48,15 +49,20 @@ class StepExchange:
             start, end = end, end + chunk.end - chunk.start
             host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end]
             host["positions"][start:end] = array("i", range(chunk.start, chunk.end))
+            shift = self._short_turns_at * chunk.sequence.short
+            host["turns"][start:end] = array("i", range(chunk.start + shift, chunk.end + shift))
             host["owners"][start:end] = _repeated(owner, end - start)
             host["starts"][owner] = start
             first, pages = owner * self._table_width, chunk.sequence.pages
             host["page_table"][first : first + len(pages)] = pages
+            if held := chunk.sequence.window_pages[chunk.sequence.window_start :]:
+                first += chunk.sequence.window_start
+                host["window_table"][first : first + len(held)] = held
             if chunk.samples:
                 host["last_rows"][sampled] = end - 1
                 sampled += 1
         host["starts"][len(chunks) :] = _repeated(end, len(host["starts"]) - len(chunks))
-        # Old ids, owners and last rows are still valid ones, so padding needs only its mark.
+        # Old ids, turns, owners and last rows are still valid ones, so padding needs only its mark.
         host["positions"][end:tokens] = _repeated(-1, tokens - end)
 
     def _write_draws(self, samplers: list[Sampler], rows: int) -> int:

@@ -55,16 +55,23 @@ class PagePool:
         self._holders[page] = self._holders.get(page, 0) + 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a full page findable, unless a twin already is."""
+        """Make a full page findable, unless a twin that is in use already is."""
+        if (
+            twin := self._page_by_key.get(key, page)
+        ) in self._reusable:  # it would be forgotten sooner than this one
+            self.share(twin)
+            self.release(twin, keep=False)
         if self._page_by_key.setdefault(key, page) == page:
             self._key_by_page[page] = key
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, keep: bool = True) -> None:
         self._holders[page] -= 1
         if self._holders[page]:
             return
         del self._holders[page]
-        if page in self._key_by_page:
+        if page in self._key_by_page and keep:
             self._reusable[page] = None
-        else:
-            heapq.heappush(self._returned, page)
+            return
+        if page in self._key_by_page:
+            del self._page_by_key[self._key_by_page.pop(page)]
+        heapq.heappush(self._returned, page)

@@ -13,6 +13,9 @@ class Sequence:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.pages = array("i")
+        self.window_pages = array("i")  # as `pages`, but it holds only those from `window_start` on
+        self.window_start = 0
+        self.short = False  # whether it turns by the rotary frequencies of short sequences
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # how many were there already when it first ran
         self._keys: list[bytes] = []
@@ -25,11 +28,16 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    def set_short(self, short: bool) -> None:
+        if short != self.short:
+            self.short, self._keys = short, []
+
     def key(self, page: int) -> bytes:
         """Names a full page by its tokens and all those before it."""
         for index in range(len(self._keys), page + 1):
             tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
-            self._keys.append(hashlib.blake2b(b"".join((*self._keys[-1:], tokens)), digest_size=16).digest())
+            earlier = self._keys[-1] if index else bytes([self.short])
+            self._keys.append(hashlib.blake2b(earlier + tokens, digest_size=16).digest())
         return self._keys[page]
 
 
@@ -40,6 +48,10 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+
+    @property
+    def filled_pages(self) -> range:
+        return range(self.start // PAGE_TOKENS, self.end // PAGE_TOKENS)
 
     @property
     def samples(self) -> bool:

@@ -10,6 +10,27 @@ from snugllm.engine.families.weights import parameter_count
 from support import LLAMA_8B, edit_json, our_logits, random_tokens, their_logits, write_model
 
 TOKENS = random_tokens(150)
+YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
+MIXED = ["sliding_attention", "full_attention"]
+MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e4, "llama_4_scaling_beta": 0.3, **YARN}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 37}
+GEMMA = {"head_dim": 16, "sliding_window": 23, "query_pre_attn_scalar": 9}
+PHI3_LONG = {
+    "pad_token_id": 0,
+    "original_max_position_embeddings": 64,
+    "partial_rotary_factor": 2 / 3,
+    "rope_scaling": {"type": "longrope", "short_factor": [1, 1.1, 1.2, 2], "long_factor": [1, 3, 7, 20]},
+}
+DEEPSEEK = EXPERTS | {
+    "num_key_value_heads": 6,
+    "n_routed_experts": 8,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 26,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 11,
+}
+DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 0.707, "mscale_all_dim": 0.707, **YARN}
 MODELS = {
     "llama": ("llama", {}),
     "llama tied, biased, sharded": (
@@ -26,8 +47,22 @@ MODELS = {
     ),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "qwen3 biased": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+    "ministral": ("ministral", {"sliding_window": 23, "head_dim": 12, "layer_types": MIXED}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL3}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 23}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 7, "norm_topk_prob": True}),
+    "qwen3_moe, partly dense": ("qwen3_moe", EXPERTS | {"num_experts": 7, "mlp_only_layers": [0]}),
+    "gemma3": ("gemma3_text", GEMMA | {"layer_types": MIXED}),
+    "phi3": ("phi3", {"sliding_window": 23, "pad_token_id": 0}),
+    "phi3, long and partly turning": ("phi3", PHI3_LONG),
+    "deepseek_v2 lite": ("deepseek_v2", DEEPSEEK | {"q_lora_rank": None, "rope_parameters": DEEPSEEK_YARN}),
+    "deepseek_v2": (
+        "deepseek_v2",
+        DEEPSEEK
+        | {"q_lora_rank": 22, "routed_scaling_factor": 2.5, "attention_bias": True, "rms_norm_eps": 0.01}
+        | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
+    ),
 }
-YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROTARY = {
     "nothing": {},

@@ -1,0 +1,253 @@
+"""What a config says of how its weights are quantised. A scheme that cannot be read is refused by name."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ...kernels.layouts import GROUP_MULTIPLE
+from ..errors import Unsupported, brief
+from .checkpoint import QUANTISATION_FILES, Checkpoint
+from .config import Config
+from .schemes import Scheme
+from .source import read_config
+
+_READABLE = (
+    "snugllm reads compressed-tensors (4- and 8-bit integers, FP8), GPTQ (4 and 8 bits), AWQ (4 bits, GEMM) "
+    "and FP8 (e4m3). Use one of those, or the 16-bit original with --quantization int8 or int4."
+)
+# Configs name the text model's modules from wherever it sits in a vision model.
+_NESTING = re.compile(r"^(?:(model\.)language_model\.|(?:model\.)?language_model\.)")
+_EVERY_MATRIX = "Linear"
+
+
+class _Unreadable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str
+    rules: tuple[tuple["re.Pattern[str]", Scheme], ...]  # the first that matches a module applies
+    ignored: tuple["re.Pattern[str]", ...] = ()
+
+    def stated(self, module: str) -> Scheme | None:
+        """For when there are no headers to look at."""
+        if any(pattern.match(module) for pattern in self.ignored):
+            return None
+        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(scheme for _, scheme in self.rules))
+
+
+def read_quantisation(checkpoint: Checkpoint) -> Quantisation | None:
+    config = _section(checkpoint)
+    if config is None:
+        return None
+    method = config.text("quant_method", "an unnamed method").lower().replace("_", "-")
+    try:
+        if method not in _METHODS:
+            raise _Unreadable(method)
+        return _METHODS[method](config)
+    except _Unreadable as scheme:
+        raise Unsupported(
+            f"{checkpoint.name} is quantised with {scheme}, which snugllm cannot read.", _READABLE
+        ) from None
+
+
+def _section(checkpoint: Checkpoint) -> Config | None:
+    config, source = checkpoint.config, checkpoint.source
+    for owner, key in (
+        (config, "quantization_config"),
+        (config.section("text_config"), "quantization_config"),
+        (config, "compression_config"),
+        (config, "quantization"),
+    ):
+        if owner.values.get(key):
+            section = owner.section(key)
+            # Some tools do not sign their work.
+            signs = (
+                ("compressed-tensors", section.has("config_groups")),
+                ("modelopt", section.has("quant_algo")),
+                ("MLX", config.has("quantization")),
+            )
+            return section.with_defaults(quant_method=next((name for name, found in signs if found), None))
+    for file, method in zip(QUANTISATION_FILES, ("gptq", "awq", "modelopt"), strict=True):
+        if file in source.files:
+            return read_config(source, file).with_defaults(quant_method=method)
+    return None
+
+
+def _plain_name(module: str) -> str:
+    return _NESTING.sub(r"\1", module).replace("block_sparse_moe", "mlp")
+
+
+def _fragments(config: Config, key: str) -> tuple["re.Pattern[str]", ...]:
+    """Modules named by any run of their parts, with `*` for anything."""
+    globs = (re.escape(_plain_name(entry)).replace(r"\*", ".*") for entry in config.texts(key))
+    return tuple(re.compile(rf"(.*\.)?{glob}(\.|$)") for glob in globs)
+
+
+def _everywhere(method: str, *schemes: Scheme, ignored: tuple["re.Pattern[str]", ...]) -> Quantisation:
+    return Quantisation(method, tuple((re.compile("(?!lm_head)"), scheme) for scheme in schemes), ignored)
+
+
+def _group(config: Config, key: str, method: str, default: int | None = None) -> int:
+    size = max(0, config.integer(key, default, least=-1))
+    if size % GROUP_MULTIPLE:
+        raise _Unreadable(f"{method} in groups of {size}, which is not a multiple of {GROUP_MULTIPLE}")
+    return size
+
+
+def _block(config: Config, key: str, method: str) -> tuple[int, int]:
+    """The group, and the rows."""
+    value = config.values.get(key)
+    sides = value.split("x") if isinstance(value, str) else value
+    if not isinstance(sides, list) or len(sides) != 2 or not all(str(side).isdecimal() for side in sides):
+        raise config.complaint(key, "a block's rows and columns")
+    return _group(config.overridden(**{key: int(sides[1])}), key, method), int(sides[0])
+
+
+def _gptq(config: Config) -> Quantisation:
+    bits, layout = (
+        config.integer("bits"),
+        config.text("checkpoint_format", config.text("format", "gptq")).lower(),
+    )
+    layout = "marlin" if config.boolean("is_marlin_format") else layout
+    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
+        raise _Unreadable(f"{bits}-bit GPTQ in the {brief(layout)} format")
+    for key in ("dynamic", "adapter", "rotation"):
+        if config.values.get(key):
+            raise _Unreadable(f"GPTQ with {key!r} set")
+    scheme = Scheme(
+        "gptq",
+        f"int{bits}",
+        _group(config, "group_size", "GPTQ", 128),
+        has_zeros=not config.boolean("sym", True),
+        reordered=config.boolean("desc_act") and not config.boolean("static_groups"),
+        zeros_less_one=layout == "gptq",
+        scale_dtype="float16",
+    )
+    return _everywhere("gptq", scheme, ignored=_fragments(config, "modules_to_not_convert"))
+
+
+def _awq(config: Config) -> Quantisation:
+    config = config.with_defaults(
+        bits=config.values.get("w_bit"), group_size=config.values.get("q_group_size")
+    )
+    bits, version = config.integer("bits", 4), config.text("version", config.text("format", "gemm")).lower()
+    if bits != 4 or version != "gemm" or not config.boolean("zero_point", True):
+        raise _Unreadable(
+            f"{bits}-bit AWQ in the {brief(version)} format"
+            + " with no zeros" * (version == "gemm" and bits == 4)
+        )
+    scheme = Scheme(
+        "awq", "int4", _group(config, "group_size", "AWQ", 128), has_zeros=True, scale_dtype="float16"
+    )
+    return _everywhere("awq", scheme, ignored=_fragments(config, "modules_to_not_convert"))
+
+
+_FP8_BY_TENSOR = Scheme("plain", "fp8", block_rows=0, scale_dtype="float32")
+
+
+def _fp8(config: Config) -> Quantisation:
+    if (number := config.text("fmt", "e4m3").lower()) != "e4m3":
+        raise _Unreadable(f"FP8 of the type {brief(number)}")
+    ignored = _fragments(config, "modules_to_not_convert") + _fragments(config, "ignored_layers")
+    if config.has("weight_block_size"):
+        scheme = Scheme("plain", "fp8", *_block(config, "weight_block_size", "FP8"))
+        return _everywhere("fp8", scheme, ignored=ignored)
+    return _everywhere("fp8", _FP8_BY_TENSOR, replace(_FP8_BY_TENSOR, block_rows=1), ignored=ignored)
+
+
+def _modelopt(config: Config) -> Quantisation:
+    config = config.section("quantization") if config.has("quantization") else config
+    if (algorithm := config.text("quant_algo")).upper() != "FP8":
+        raise _Unreadable(f"ModelOpt's {algorithm}")
+    ignored = _fragments(config, "exclude_modules") + _fragments(config, "ignore")
+    return _everywhere("fp8", _FP8_BY_TENSOR, ignored=ignored)
+
+
+def _compressed_tensors(config: Config) -> Quantisation:
+    if (sparse := config.section("sparsity_config").text("format", "dense")) != "dense":
+        raise _Unreadable(f"compressed-tensors' {sparse}")
+    if config.values.get("transform_config"):
+        raise _Unreadable("compressed-tensors' transforms")
+    groups, rules = config.section("config_groups"), []
+    for name, entry in groups.values.items():
+        if isinstance(entry, list):  # the name of one of that library's presets, and its targets
+            group = replace(groups, values={"targets": entry, "weights": _preset(name)})
+        else:
+            group = groups.section(name)
+        if group.has("weights"):
+            scheme = _compressed_scheme(
+                group.section("weights"), group.text("format", config.text("format", "dense"))
+            )
+            rules += [
+                (target, _target(group, "targets", target), scheme) for target in group.texts("targets")
+            ]
+    rules.sort(key=lambda rule: (rule[0] == _EVERY_MATRIX, rule[0].startswith("re:")))
+    ignored = tuple(_target(config, "ignore", entry) for entry in config.texts("ignore"))
+    return Quantisation("compressed-tensors", tuple(rule[1:] for rule in rules), ignored)
+
+
+def _preset(name: str) -> dict[str, object]:
+    presets: dict[str, dict[str, object]] = {
+        **{name: {"strategy": "channel"} for name in ("W8A8", "INT8", "W8A16")},
+        "W4A16": {"num_bits": 4, "group_size": 128},
+        "FP8": {"type": "float"},
+        "FP8_DYNAMIC": {"type": "float", "strategy": "channel"},
+    }
+    if name.upper() not in presets:
+        raise _Unreadable(f"compressed-tensors' preset {brief(name)}")
+    return presets[name.upper()]
+
+
+def _target(config: Config, key: str, entry: str) -> "re.Pattern[str]":
+    if not entry.startswith("re:"):
+        return re.compile("" if entry == _EVERY_MATRIX else f"{re.escape(_plain_name(entry))}$")
+    try:
+        return re.compile(entry.removeprefix("re:"))
+    except re.error:
+        raise config.complaint(key, "names and valid regular expressions") from None
+
+
+def _compressed_scheme(weights: Config, layout: str) -> Scheme:
+    bits, number = weights.integer("num_bits", 8), weights.text("type", "int").lower()
+    implied = (
+        "tensor"
+        if not weights.has("group_size")
+        else "channel"
+        if weights.values["group_size"] == -1
+        else "group"
+    )
+    strategy, symmetric = weights.text("strategy", implied).lower(), weights.boolean("symmetric", True)
+    kind = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}.get((number, bits))
+    packed = layout == "pack-quantized"
+    if not packed and layout not in ("int-quantized", "float-quantized", "naive-quantized"):
+        raise _Unreadable(f"compressed-tensors' {brief(layout)} format")
+    if kind is None or (kind == "fp8" and (packed or not symmetric)):
+        raise _Unreadable(
+            f"compressed-tensors' {'' if symmetric else 'asymmetric '}{bits}-bit {number} in {layout}"
+        )
+    match strategy:
+        case "tensor" | "channel":
+            group, block_rows = 0, int(strategy == "channel")
+        case "group":
+            group, block_rows = _group(weights, "group_size", "compressed-tensors"), 1
+        case "block":
+            group, block_rows = _block(weights, "block_structure", "compressed-tensors")
+        case _:
+            raise _Unreadable(f"compressed-tensors' {brief(strategy)} scales")
+    reordered = str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true")
+    return Scheme("packed" if packed else "plain", kind, group, block_rows, not symmetric, reordered)
+
+
+_METHODS: dict[str, Callable[[Config], Quantisation]] = {
+    "compressed-tensors": _compressed_tensors,
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+}

@@ -1,0 +1,96 @@
+"""How a quantised checkpoint stores one matrix: which tensors, in what shapes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ...kernels.layouts import CODE_BITS, Coding
+from .headers import FLOAT_TYPES, StoredTensor
+
+Tensors = Mapping[str, StoredTensor]
+# The types and the shape that a tensor may have.
+Expected = dict[str, tuple[tuple[str, ...], tuple[int, ...]]]
+
+FLOATS = tuple(FLOAT_TYPES)
+_WORDS = ("I32", "U32")
+_NAMES = {  # of the codes, the scales, the zeros, and each column's group
+    "plain": ("weight", "weight_scale", "weight_zero_point", "weight_g_idx"),
+    "packed": ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
+    "gptq": ("qweight", "scales", "qzeros", "g_idx"),
+    "awq": ("qweight", "scales", "qzeros", "g_idx"),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`plain` is a byte a code, signed. The others fill 32-bit words with unsigned codes, lowest bits first.
+
+    - `packed`: `[rows, words]`. Its zeros are packed down the rows.
+    - `gptq`: all transposed. Codes are packed along a row, and zeros down the rows.
+    - `awq`: all transposed, and both are packed down the rows, in the order 0, 2, 4, 6, 1, 3, 5, 7.
+    """
+
+    packing: Literal["plain", "packed", "gptq", "awq"]
+    kind: str
+    group: int = 0  # columns that share a scale, or 0 for all
+    block_rows: int = 1  # likewise
+    has_zeros: bool = False
+    reordered: bool = False
+    zeros_less_one: bool = False
+    scale_dtype: str = ""  # until the headers say, the model's own
+    scale_name: str = ""  # where it is not the packing's usual
+
+    @property
+    def bits(self) -> int:
+        return CODE_BITS[self.kind]
+
+    @property
+    def transposed(self) -> bool:
+        return self.packing in ("gptq", "awq")
+
+    @property
+    def names(self) -> tuple[str, str, str, str]:
+        codes, scales, zeros, groups = _NAMES[self.packing]
+        return codes, self.scale_name or scales, zeros, groups
+
+    def coding(self, columns: int, model_dtype: str) -> Coding:
+        group = self.group if self.group < columns else 0
+        return Coding(
+            self.kind, group, self.scale_dtype or model_dtype, self.has_zeros, self.reordered and group > 0
+        )
+
+    def as_stored(self, module: str, tensors: Tensors) -> "Scheme":
+        """With what only the headers can say."""
+        scheme = self
+        if self.kind == "fp8" and f"{module}.weight_scale_inv" in tensors:  # which multiplies all the same
+            scheme = replace(scheme, scale_name="weight_scale_inv")
+        if not self.transposed:
+            scheme = replace(scheme, reordered=f"{module}.weight_g_idx" in tensors)
+        scales = tensors.get(f"{module}.{scheme.names[1]}")
+        return replace(scheme, scale_dtype=FLOAT_TYPES.get(scales.dtype, "")) if scales else scheme
+
+    def expected(self, module: str, rows: int, columns: int, tensors: Tensors) -> Expected:
+        codes, scales, zeros, order = (f"{module}.{name}" for name in self.names)
+        groups, blocks = -(-columns // (self.group or columns)), -(-rows // (self.block_rows or rows))
+
+        def words(count: int) -> int:
+            return -(-count * self.bits // 32)
+
+        found: Expected = {
+            codes: {
+                "plain": (("F8_E4M3" if self.kind == "fp8" else "I8",), (rows, columns)),
+                "packed": (_WORDS, (rows, words(columns))),
+                "gptq": (_WORDS, (words(columns), rows)),
+                "awq": (_WORDS, (columns, words(rows))),
+            }[self.packing],
+            scales: (FLOATS, (groups, rows) if self.transposed else (blocks, groups)),
+        }
+        if self.transposed:
+            found[zeros] = (_WORDS, (groups, words(rows)))
+        elif self.has_zeros or zeros in tensors:  # older files have them unpacked, or needlessly
+            packed = zeros in tensors and tensors[zeros].dtype in _WORDS
+            unpacked = (("F8_E4M3" if self.kind == "fp8" else "I8",), (blocks, groups))
+            found[zeros] = (_WORDS, (words(rows), groups)) if packed else unpacked
+        if self.reordered or order in tensors:
+            found[order] = (_WORDS, (columns,))
+        return found

@@ -1,0 +1,58 @@
+"""Which weights are held quantised, and how: as they are stored, or as `--quantization` asks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ...kernels.layouts import Coding
+from ..checkpoint.quantisation import Quantisation
+from ..checkpoint.schemes import FLOATS, Scheme, Tensors
+from .tensors import expected, mismatch
+from .weights import Source, Weight
+
+CONVERSIONS = {"int8": Coding("int8", 128, "float16"), "int4": Coding("int4", 32, "float16")}
+
+
+def as_stored(
+    weights: Iterable[Weight], quantisation: Quantisation, tensors: Tensors, dtype: str
+) -> Iterator[Weight]:
+    for weight in weights:
+        sources = tuple(replace(s, scheme=_scheme(weight, s, quantisation, tensors)) for s in weight.sources)
+        weight = replace(weight, sources=sources)
+        if weight.role != "linear":
+            yield weight
+            continue
+        codings = [s.scheme.coding(s.columns or 0, dtype) if s.scheme else None for s in sources]
+        # Each may have its columns in an order of its own, and the headers do not say whether they agree.
+        if len(set(codings)) == 1 and not (codings[0] and codings[0].reordered):
+            yield replace(weight, coding=codings[0])
+            continue
+        first = weight.first_output
+        for index, (source, coding) in enumerate(zip(sources, codings, strict=True)):
+            name = weight.name + f"#{index}" * bool(index)
+            yield replace(
+                weight, name=name, sources=(source,), rows=source.rows, first_output=first, coding=coding
+            )
+            first += source.rows
+
+
+def _scheme(weight: Weight, source: Source, quantisation: Quantisation, tensors: Tensors) -> Scheme | None:
+    """The tensors that are there say more than a config's lists of names."""
+    module = source.module.format(0)
+    stated = quantisation.stated(module) if weight.role == "linear" else None
+    if not tensors or source.columns is None:
+        return stated
+    if (plain := tensors.get(f"{module}.weight")) and plain.dtype in FLOATS:
+        return None
+    candidates = [scheme.as_stored(module, tensors) for scheme in (stated, *quantisation.schemes) if scheme]
+    matching = (s for s in candidates if not mismatch("", expected(module, source, s, tensors), tensors))
+    return next(matching, candidates[0] if candidates else None)
+
+
+def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
+    """The embedding and the output matrix suffer most from rounding, so they never go below 8 bits."""
+    for weight in weights:
+        if weight.role in ("linear", "table"):
+            weight = replace(
+                weight, coding=CONVERSIONS["int8" if weight.name in ("embedding", "head") else kind]
+            )
+        yield weight

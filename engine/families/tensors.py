@@ -1,0 +1,113 @@
+"""The stored tensors, under the names that the weights use, and checked against what they imply."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ..checkpoint.headers import StoredTensor
+from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
+from ..checkpoint.source import Folder
+from ..errors import BadCheckpoint, Error, Unsupported
+from .weights import Source, Weight
+
+_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_RENAMES = (
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
+    (".block_sparse_moe.", ".mlp."),
+    (".w1.", ".gate_proj."),
+    (".w2.", ".down_proj."),
+    (".w3.", ".up_proj."),
+)
+# Rotary frequencies, a tied output matrix stored a second time, and what quantises activations or a cache.
+_REDUNDANT = re.compile(
+    r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
+)
+_FIX = "Make sure that the config and the weights come from the same model."
+
+
+def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
+    """Of a vision model, only the text model's. Experts that are stored in one tensor are taken apart."""
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        if not _NOT_TEXT.match(name):
+            for old, new in _RENAMES:
+                name = name.replace(old, new)
+            tensors.update(_experts_apart(name, tensor))
+    return tensors
+
+
+def _experts_apart(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    owner, _, last = name.rpartition(".")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last, ())
+    if not (parts and owner.endswith(".experts") and len(tensor.shape) == 3 and 0 < tensor.shape[0] <= 1024):
+        yield name, tensor
+        return
+    count, rows, columns = tensor.shape
+    part = replace(
+        tensor, shape=(rows // len(parts), columns), size_bytes=tensor.size_bytes // count // len(parts)
+    )
+    for index in range(count * len(parts)):
+        expert, which = divmod(index, len(parts))
+        yield (
+            f"{owner}.{expert}.{parts[which]}.weight",
+            replace(part, offset=part.offset + index * part.size_bytes),
+        )
+
+
+def expected(module: str, source: Source, scheme: Scheme | None, tensors: Tensors) -> Expected:
+    if scheme and source.columns:
+        return scheme.expected(module, source.rows, source.columns, tensors)
+    return {f"{module}.weight": (FLOATS, (source.rows, source.columns) if source.columns else (source.rows,))}
+
+
+def mismatch(owner: str, wanted: Expected, tensors: Tensors) -> Error | None:
+    for name, (dtypes, shape) in wanted.items():
+        stored = tensors.get(name)
+        if stored is None:
+            return BadCheckpoint(f"{owner} lacks the tensor {name}.", _FIX)
+        if stored.dtype not in dtypes:
+            found = f"In {owner}, {name} is stored as {stored.dtype}, not {' or '.join(dtypes)}."
+            return Unsupported(
+                found, "Use a 16-bit checkpoint, or one whose config says how it is quantised."
+            )
+        # A scale for each row, or for the whole tensor, may be stored without its axes of 1.
+        if stored.shape != shape and [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
+            found = f"{name} has the shape {list(stored.shape)}"
+            return BadCheckpoint(f"In {owner}, {found}, but the config implies {list(shape)}.", _FIX)
+    return None
+
+
+def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> None:
+    """Every stored tensor must be expected, and every expected one stored, in its shape."""
+    wanted: Expected = {}
+    unused = set()
+    for weight in weights:
+        for source in weight.sources:
+            for module in weight.modules(source):
+                wanted |= expected(module, source, source.scheme, tensors)
+                if weight.bias:
+                    wanted[f"{module}.bias"] = (FLOATS, (source.rows,))
+                elif source.scheme and source.scheme.packing == "gptq":  # which the loader checks to be zero
+                    unused.add(f"{module}.bias")
+    wanted |= {name: (FLOATS, tensors[name].shape) for name in unused if name in tensors}
+    if error := mismatch(owner, wanted, tensors):
+        raise error
+    for name in tensors:
+        if name not in wanted and not _REDUNDANT.fullmatch(name):
+            raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)
+
+
+def check_tied_weights(owner: str, folder: Folder, tensors: Tensors) -> None:
+    """A second copy of a tied matrix is never loaded, so it had better be a copy."""
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    samples = set()  # training changes every row of an output matrix, so its start is enough
+    for stored in (tensors[name] for name in names if name in tensors):
+        with open(folder.path / stored.file, "rb") as file:
+            file.seek(stored.offset)
+            samples.add(file.read(min(stored.size_bytes, 1 << 20)))
+    if len(samples) > 1:
+        raise BadCheckpoint(
+            f"{owner} says that its embeddings are tied, but stores a different lm_head.weight.",
+            "Set tie_word_embeddings to false in its config.json.",
+        )
