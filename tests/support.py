@@ -24,6 +24,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLM = str(Path(sys.executable).with_name("llm"))
 MIB, GIB = 1 << 20, 1 << 30
 VOCABULARY = 331
+BACKENDS = ("reference",)
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -74,13 +75,17 @@ def write_tokenizer(folder, template=TEMPLATE):
     wrapped.save_pretrained(folder)
 
 
+def randomised(model):
+    """Fresh norms are all 1 and biases all 0, which would hide a mistake in either."""
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    return model
+
+
 def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TINY | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    # Fresh norms are all 1 and biases all 0, which would hide a mistake in either.
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

@@ -81,8 +81,9 @@ class Unpacker:
         """For the few small matrices that are not held quantised."""
         (codes, scales, zeros), scheme = self.coded(first, end), self._scheme
         groups = np.arange(self._columns) // (scheme.group or self._columns)
+        values: Numbers
         if scheme.kind == "fp8":
-            values: Numbers = _fp8_values()[codes]
+            values = _fp8_values()[codes]
         else:
             values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
         values *= scales[:, groups]

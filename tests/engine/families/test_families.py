@@ -2,12 +2,24 @@
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from snugllm import Error, Settings, plan
 from snugllm.engine.families.model import open_model
 from snugllm.engine.families.weights import parameter_count
-from support import LLAMA_8B, edit_json, our_logits, random_tokens, their_logits, write_model
+from support import (
+    BACKENDS,
+    LLAMA_8B,
+    TINY,
+    edit_json,
+    our_logits,
+    random_tokens,
+    randomised,
+    their_logits,
+    write_model,
+)
 
 TOKENS = random_tokens(150)
 YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
@@ -101,7 +113,7 @@ def check(folder, **options):
     assert_close(ours, their_logits(folder, TOKENS)[139:], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", MODELS)
 def test_family_matches_transformers(tmp_path, name, backend):
     family, changes = MODELS[name]
@@ -125,6 +137,88 @@ def test_a_16_bit_checkpoint_widens_exactly_and_runs_as_stored_by_default(tmp_pa
     assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_sequence_that_outgrows_short_rotary_factors_is_computed_again(tmp_path, backend):
+    folder = write_model(tmp_path, "phi3", **PHI3_LONG)
+    ours = our_logits(folder, TOKENS[:70], 60, backend=backend)
+    theirs = torch.cat((their_logits(folder, TOKENS[:64])[59:], their_logits(folder, TOKENS[:70])[64:]))
+    assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_gemma_3_in_its_older_spelling(tmp_path):
+    folder = write_model(tmp_path, "gemma3_text", **GEMMA, layer_types=MIXED)
+    edit_json(
+        folder / "config.json",
+        remove=["rope_parameters", "layer_types", "_sliding_window_pattern"],
+        rope_theta=300,
+        rope_local_base_freq=50,
+        sliding_window_pattern=2,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    )
+    check(folder)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v2"])
+def test_experts_that_are_stored_in_one_tensor(tmp_path, name):
+    write_model(tmp_path, MODELS[name][0], **MODELS[name][1])
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path).save_pretrained(
+        tmp_path, save_original_format=False
+    )
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    check(tmp_path)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize(
+    ("family", "text", "tied"),
+    [("mistral3", "mistral", False), ("mistral3", "ministral3", True), ("gemma3", "gemma3", True)],
+)
+def test_of_a_vision_model_only_the_text_model_is_held(tmp_path, family, text, tied, original_names):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14} | (
+        {"model_type": "pixtral"} if family == "mistral3" else {}
+    )
+    text_config = TINY | MODELS[text][1] | {"model_type": MODELS[text][0], "tie_word_embeddings": tied}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text_config, vision_config=vision, tie_word_embeddings=tied
+    )
+    model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path, save_original_format=original_names)
+    with torch.no_grad():
+        assert_close(
+            our_logits(tmp_path, TOKENS, 140),
+            model(torch.tensor([TOKENS])).logits[0, 139:],
+            atol=1e-4,
+            rtol=0,
+        )
+    held = (
+        p.numel() for name, p in model.named_parameters() if "language_model" in name or "lm_head" in name
+    )
+    assert parameter_count(open_model(Settings(tmp_path)).spec) == sum(held)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_parameters_are_counted_as_transformers_counts_them(tmp_path, name):
+    config = transformers.AutoConfig.for_model(MODELS[name][0], **TINY | MODELS[name][1])
+    config.save_pretrained(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert parameter_count(open_model(Settings(tmp_path)).spec) == theirs
+
+
+def test_latent_attention_caches_the_latent_and_windowed_layers_their_window(tmp_path):
+    small = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 8192}
+    lite = {"num_hidden_layers": 27, "num_attention_heads": 16, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    edit_json(tmp_path / "config.json", model_type="deepseek_v2", **DEEPSEEK | small | lite)
+    assert plan(Settings(tmp_path)).kv_bytes_per_token == 31_104
+
+    (tmp_path / "config.json").unlink()
+    gemma_1b = {"num_hidden_layers": 26, "num_key_value_heads": 1, "sliding_window": 512}
+    edit_json(tmp_path / "config.json", model_type="gemma3_text", **small | gemma_1b)
+    planned = plan(Settings(tmp_path, max_num_seqs=1))
+    assert (planned.kv_bytes_per_token, planned.sequence_bytes) == (4 << 10, (4 * 8192 + 22 * 512) << 10)
+    assert planned.kv_cache_bytes < (4 * 8192 + 22 * 1400) << 10
+
+
 def test_llama_8b_from_its_config_alone(tmp_path):
     edit_json(tmp_path / "config.json", **LLAMA_8B)
     assert parameter_count(open_model(Settings(tmp_path)).spec) == 8_030_261_248
@@ -140,11 +234,8 @@ def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_pat
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rotary scaling"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.long_factor is missing"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"hidden_size": "72"}, "config.json, hidden_size is '72'"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
         ({"num_key_value_heads": 4}, "divisor of the 6"),

@@ -1,6 +1,7 @@
 """The scheduler against a model of the cache that records which tokens each slot was computed from."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -18,11 +19,18 @@ def step(scheduler):
     return chunks
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
     chance = random.Random(seed)
     capacity = Capacity(96, chance.randint(1, 6), chance.choice([6, 17, 64]), chance.randint(6, 14))
-    scheduler, slots, limits = Scheduler(capacity), {}, {}
+    if seed % 2:
+        window = {"windows": chance.randint(1, 3), "window_tokens": chance.choice([1, 5, 16, 23, 200])}
+        capacity = replace(capacity, **window, short_tokens=chance.choice([0, 40]))
+    scheduler, slots, window_slots, limits = Scheduler(capacity), {}, {}, {}
+
+    def contents(sequence, at):
+        return len(sequence.tokens) <= capacity.short_tokens, sequence.tokens[: at + 1]
+
     pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
     for _ in range(20_000):
         if arrivals and chance.random() < 0.3:
@@ -34,16 +42,25 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
             scheduler.remove(cancelled)
         chunks = scheduler.next_batch()
         assert bool(chunks) == bool(limits) and len(chunks) <= capacity.sequences
+        assert all(chunk.start < chunk.end for chunk in chunks)
         assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.step_tokens
         for chunk in chunks:
             for at in range(chunk.start, chunk.end):
-                slots[chunk.sequence.pages[at // 16], at % 16] = chunk.sequence.tokens[: at + 1]
+                slots[chunk.sequence.pages[at // 16], at % 16] = contents(chunk.sequence, at)
+                if capacity.windows:
+                    window_slots[chunk.sequence.window_pages[at // 16], at % 16] = contents(
+                        chunk.sequence, at
+                    )
+        for chunk in chunks if capacity.windows else ():
+            for at in range(max(0, chunk.start - capacity.window_tokens + 1), chunk.end):
+                assert window_slots[chunk.sequence.window_pages[at // 16], at % 16] == contents(
+                    chunk.sequence, at
+                )
         scheduler.commit(chunks)
         for chunk in chunks:
             sequence = chunk.sequence
             assert all(
-                slots[sequence.pages[at // 16], at % 16] == sequence.tokens[: at + 1]
-                for at in range(chunk.end)
+                slots[sequence.pages[at // 16], at % 16] == contents(sequence, at) for at in range(chunk.end)
             )
             if chunk.samples:
                 sequence.tokens.append(chance.randrange(2))
@@ -55,6 +72,7 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         if not arrivals and not limits:
             break
     assert (arrivals, limits, pool.held) == (0, {}, 0)
+    assert not scheduler.windows or scheduler.windows.pool.held == 0
 
 
 def test_a_long_prompt_does_not_hold_up_a_stream():
@@ -73,3 +91,16 @@ def test_a_later_turn_computes_only_its_new_tokens_on_the_lowest_pages():
     scheduler.add(second := Sequence(range(90)))
     [chunk] = step(scheduler)
     assert (chunk.start, second.cached_tokens, list(second.pages)) == (64, 64, [0, 1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize(("kept", "cached"), [(1500, 1488), (1490, 1488), (1000, 992), (997, 992), (500, 0)])
+def test_with_windows_a_next_turn_reuses_the_reply_or_else_the_prompt(kept, cached):
+    capacity = Capacity(4096, 1, 64, 256, windows=2, window_tokens=100)
+    scheduler, first = Scheduler(capacity), Sequence(range(1000))
+    scheduler.add(first)
+    while len(first.tokens) < 1500:
+        step(scheduler)
+    scheduler.remove(first)
+    scheduler.add(second := Sequence([*first.tokens[:kept], *range(40)]))
+    step(scheduler)
+    assert second.cached_tokens == cached and capacity.window_pages * 16 < 400
