@@ -10,15 +10,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ..kernels.interface import Unavailable
+from ..kernels.interface import Unavailable, first_line
+from ..kernels.trial import REPORT
 from .errors import BadSetting, DoesNotFit, Unsupported
 from .events import Notice, OnNotice, OnProgress, Progress
 from .planning.advice import fitting_plan
-from .planning.choice import REFERENCE_COST
+from .planning.buffers import largest_work
+from .planning.choice import REFERENCE_COST, budget_moves
 from .planning.device import free_now
 from .planning.plan import Plan
 from .planning.runtime_share import RuntimeShare
-from .planning.solver import Problem
+from .planning.solver import Problem, solve
 from .runtime.first_use import try_kernels
 from .runtime.profile import Profile, profile, warm_up
 from .runtime.runner import Runner
@@ -30,6 +32,10 @@ _Result = TypeVar("_Result")
 class Startup:
     def __init__(self, problem: Problem, *, owns_process: bool) -> None:
         """The size of another program's process says nothing of ours, so there the estimate stands."""
+        if problem.device.kind != "cpu" and problem.share.measured and not problem.fits(solve(problem)):
+            # The figure remembered may hold what another program took meanwhile: it must not bar a new one.
+            afresh = replace(problem, share=problem.runtime.estimated())
+            problem = afresh if afresh.fits(solve(afresh)) else problem
         self.problem, self._owns_process = problem, owns_process
         self.plan = fitting_plan(problem)
         self.measured_runtime_bytes: int | None = None
@@ -70,28 +76,49 @@ class Startup:
         # Graphs hold addresses, so here the runner that is measured is the one that is kept.
         runner = Runner(problem.spec, plan, on_progress)
         try:
-            warm_up(runner, problem.spec, plan)
+            self._warm_up(runner, on_notice)
             free_bytes = None if problem.device.unified else runner.backend.free_bytes()
             taken = 0 if free_bytes is None else problem.device.free_bytes - free_bytes - plan.buffer_bytes
             # Less than nothing means that another program let go of memory meanwhile.
             if taken <= 0 or self._accept(Profile(taken, 0), on_notice, remember):
                 return runner
+        except RuntimeError as error:  # from CUDA or cuBLAS, on sizes that the kernels' check did not have
+            runner.close()
+            cause = f"A trial step failed on {plan.device} ({first_line(error)})."
+            raise Unavailable(cause, REPORT, "backend" if plan.backend == "cuda" else "device") from error
         except BaseException:
             runner.close()
             raise
         runner.close()
         return None
 
+    def _warm_up(self, runner: Runner, on_notice: OnNotice) -> None:
+        try:
+            warm_up(runner, self.problem.spec, self.plan)
+        except Unavailable as failure:
+            if failure.part != "graphs":
+                raise
+            # The same runner goes on: after a failed capture, torch 2.11 may not give its memory back.
+            runner.drop_graphs()
+            self.problem = _without(failure, self.problem, self.plan, on_notice)
+            self.plan = replace(self.plan, graph_sizes=())
+
     def _accept(self, measured: Profile, on_notice: OnNotice, remember: bool) -> bool:
         runtime, size_bytes = self.problem.runtime, measured.resting_bytes + measured.transient_bytes
-        self.measured_runtime_bytes = size_bytes
+        # A card keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
+        growth_bytes = max(0, size_bytes - (self.measured_runtime_bytes or size_bytes))
+        self.measured_runtime_bytes, later_bytes = size_bytes, runtime.allowance_bytes(self.plan.capacity)
+        if self.problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
+            later_bytes += self.problem.layout.transient_bytes(
+                largest_work(self.problem.spec, self.plan.capacity)
+            )
         if remember:
             runtime.remember(measured.resting_bytes)
-        if size_bytes + runtime.allowance_bytes(self.plan.capacity) <= self.plan.runtime_bytes:
+        if size_bytes + later_bytes <= self.plan.runtime_bytes:
             return True
         larger = f"The runtime measured {format_size(size_bytes)}, which is more than expected."
         on_notice(Notice("planned_again", "warning", larger))
-        self._plan_for(replace(self.problem, share=RuntimeShare(size_bytes, measured=True)))
+        self._plan_for(replace(self.problem, share=RuntimeShare(size_bytes + growth_bytes, measured=True)))
         return False
 
     def _plan_for(self, problem: Problem) -> None:
@@ -131,5 +158,5 @@ def _without(failure: Unavailable, problem: Problem, plan: Plan, on_notice: OnNo
         return problem.changed(backend="reference")
     if settings.device != "auto" or (settings.backend != "auto" and "cpu" not in problem.layout.devices):
         raise Unsupported(failure.cause, failure.fix)
-    tell("gpu_unusable", "The model runs on the CPU instead, which is much slower.")
+    tell("gpu_unusable", f"The model runs on the CPU instead, which is much slower.{budget_moves(settings)}")
     return problem.on_host()

@@ -74,16 +74,22 @@ class Card:
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     operations()
+                    graph.capture_end()
                 except BaseException:
-                    with suppress(RuntimeError):  # it would only say that there was an earlier error
-                        graph.capture_end()
+                    self._abandon(graph)
                     raise
-                graph.capture_end()
         except Exception as error:
             cause = f"A CUDA graph could not be captured ({first_line(error)})."
             raise Unavailable(cause, "--enforce-eager skips the attempt.", "graphs") from error
         self._graphs.append(graph)
         return graph.replay
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        with suppress(RuntimeError):  # it would only say that there was an earlier error
+            graph.capture_end()
+        # When that fails, torch 2.11 goes on believing in the capture, and `empty_cache` frees nothing.
+        with suppress(RuntimeError, AttributeError):
+            torch._C._cuda_endAllocateToPool(self._index, self._pool)
 
     def close(self) -> None:
         # After an error in a kernel every call fails, and the first error is the one to report.

@@ -52,9 +52,20 @@ def choose(settings: Settings) -> Choice:
         return _on_card(settings, index) if kind == "cuda" else _on_other(settings, kind, index or 0)
     except _NoDevice as absence:
         if may_fall_back:
-            return replace(on_host(settings), notices=absence.notices)
+            host, moved = on_host(settings), budget_moves(settings)
+            passed_over = (
+                replace(n, message=n.message + moved * (n.severity == "warning")) for n in absence.notices
+            )
+            return replace(host, notices=(*passed_over, *host.notices))
         cause = absence.notices[0] if absence.notices else absence.otherwise
         raise Unsupported(cause.message, cause.fix) from None
+
+
+def budget_moves(settings: Settings) -> str:
+    """What to add when a card is given up for the CPU."""
+    return " The budget that you set now applies to RAM." * bool(
+        settings.gpu_memory_utilization or settings.memory_limit
+    )
 
 
 class _NoDevice(Exception):
@@ -64,7 +75,12 @@ class _NoDevice(Exception):
 
 def on_host(settings: Settings) -> Choice:
     backend = "cpu" if settings.backend == "auto" else settings.backend
-    return Choice(find_host(settings.threads, needs_torch=layout_of(backend).needs_torch), backend)
+    layout, unused = (
+        layout_of(backend),
+        Notice("unused_option", "info", "--enforce-eager has no effect on the CPU."),
+    )
+    host = find_host(settings.threads, needs_torch=layout.needs_torch)
+    return Choice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
 
 
 def _on_other(settings: Settings, kind: str, index: int) -> Choice:
@@ -96,7 +112,7 @@ def _on_card(settings: Settings, index: int | None) -> Choice:
     if not devices:
         fix = "Check that `nvidia-smi` lists it, or leave --device and --backend unset."
         raise _NoDevice(notices, "No NVIDIA card was found.", fix)
-    device = max(devices, key=lambda device: device.spare_bytes)
+    device = max(devices, key=lambda device: (not _why_no_triton(device), device.spare_bytes))
     notices = notices if index is None else ()
     if settings.threads:
         notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
@@ -123,7 +139,7 @@ def _obstacle(card: Card, found: Survey) -> Notice | None:
             f"and driver {found.driver} knows only {newest}."
         )
         return unusable(cause, f"Update the driver, or install a build of torch for CUDA {newest} or older.")
-    too_old = card.capability < (7, 5) and build.cuda >= (12, 9)
+    too_old = card.capability < (7, 5) and build.cuda >= (12, 8)
     if too_old or (card.capability >= (10, 0) and build.cuda < (12, 8)):
         capability = "{}.{}".format(*card.capability)
         cause = f"torch {build.version} has no code for the {card.name} (compute capability {capability})."

@@ -90,6 +90,9 @@ class Runtime:
         measured = recall(self._note()).get("resting_bytes")
         if isinstance(measured, int) and self._plausible(measured):
             return RuntimeShare(measured, measured=True)
+        return self.estimated()
+
+    def estimated(self) -> RuntimeShare:
         estimate = 0
         if self._in_ram:
             estimate += _LIBRARIES_BYTES + self.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY

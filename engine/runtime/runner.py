@@ -59,6 +59,9 @@ class Runner:
 
         self._graphs[size] = self.backend.capture(step)
 
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
         """One sampler, and one pick, for each chunk that reaches its sequence's end."""
         tokens, rows = sum(chunk.end - chunk.start for chunk in chunks), len(samplers)

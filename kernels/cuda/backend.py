@@ -1,5 +1,6 @@
 """Each operation as a launch or two of a Triton kernel, or a call to cuBLAS."""
 
+import errno
 import subprocess
 import sys
 from typing import Any
@@ -133,12 +134,21 @@ def _paged(qkv: Tensor, heads: Heads, batch: Batch) -> tuple[object, ...]:
 def _cannot_launch(kernel: str, error: Exception) -> Exception:
     if "out of memory" in str(error):
         return MemoryError("the card is out of memory")
+    if "libcuda.so" in str(error):
+        return Unavailable(
+            "Triton cannot find the driver's libcuda.so.1.",
+            "Run `sudo ldconfig`, or set TRITON_LIBCUDA_PATH to the folder that holds it.",
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR):
+        cause = f"Triton cannot write its cache ({first_line(error)})."
+        return Unavailable(cause, "Set TRITON_CACHE_DIR to a folder that you can write.")
     # Before its first launch, Triton builds a small C module against Python's headers.
     if "C compiler" in str(error) or isinstance(error, subprocess.CalledProcessError | FileNotFoundError):
         headers = f"python3.{sys.version_info.minor}-dev"
         return Unavailable(
             "Triton could not build its launcher, which takes a C compiler and Python's headers.",
-            f"Install them: on Debian and Ubuntu, `sudo apt install gcc {headers}`.",
+            f"Install them: on Debian and Ubuntu, `sudo apt install gcc {headers}`. "
+            "If they are there, set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1.",
         )
     while isinstance(error.__cause__, Exception):  # the outer ones only quote the kernel's source
         error = error.__cause__

@@ -93,6 +93,51 @@ def test_a_context_that_leaves_no_room_is_refused_before_any_weight_is_read(
     assert card.cuda.used_bytes() == 1200 * MIB
 
 
+def test_one_start_beside_another_program_does_not_bar_the_next(machine, tiny, trials):
+    machine(context_bytes=1300 * MIB)
+    started(tiny)
+    machine(context_bytes=450 * MIB)
+    started(tiny, memory_limit="1GiB")
+    assert plan(Settings(tiny, memory_limit="1GiB", **SMALL)).runtime_measured
+
+
+def test_the_references_temporaries_do_not_hide_a_larger_context(machine, tiny, trials):
+    machine()
+    usual = started(tiny, backend="reference")[0]
+    machine(context_bytes=(450 + 40) * MIB)
+    assert "more than expected" in started(tiny, backend="reference")[1] and usual.runtime_bytes > 490 * MIB
+
+
+def test_an_error_of_cublas_in_a_trial_step_falls_back(machine, tiny, trials, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")
+
+    machine()
+    monkeypatch.setattr("snugllm.kernels.cuda.backend.CudaBackend.linear", fail)
+    planned, said = started(tiny)
+    assert planned.backend == "reference" and "trial step failed on cuda:0 (CUDA error: CUBLAS" in said
+
+
+@pytest.mark.parametrize("facts", [{"fault": "init"}, {"torch_cuda": None}])
+def test_a_budget_that_moves_to_ram_is_pointed_out(machine, tiny, trials, facts):
+    machine(**facts)
+    assert "now applies to RAM" in started(tiny, memory_limit="4GiB")[1]
+
+
+def test_a_card_that_triton_can_use_beats_a_larger_one(machine, tiny):
+    machine(FakeCard(capability=(6, 1)), FakeCard(uuid="GPU-1", total_bytes=12 * GIB), torch_cuda=(12, 6))
+    assert plan(Settings(tiny)).device == "cuda:1"
+    machine(FakeCard(capability=(7, 0)), torch_cuda=(12, 8))
+    assert plan(Settings(tiny)).device == "cpu"
+
+
+def test_a_cache_that_triton_cannot_write_is_named(machine, tiny, tmp_path):
+    machine(triton="real")
+    variables = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tiny / "config.json" / "x")}
+    done = llm("chat", tiny, "-p", "Hi", "--backend", "cuda", environment=variables)
+    assert done.returncode == 2 and "Set TRITON_CACHE_DIR" in done.stderr
+
+
 def test_memory_that_went_during_the_download_is_noticed(machine, tiny, trials):
     card = machine()
     with service_for(tiny, [], memory_limit="2GiB") as service:
