@@ -13,7 +13,6 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from .checkpoint.checkpoint import read_config_and_headers
 from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnNotice, OnProgress, ignore, log_notice
@@ -30,6 +29,7 @@ from .text.generation import read_generation
 from .text.messages import Messages
 from .text.prompts import Prompts
 from .text.stream import TextStream
+from .text.tokenizer import open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,17 @@ class Service:
         """After this, requests can be made and checked, though not yet run."""
         checkpoint = self.model.checkpoint
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
-        self.prompts = Prompts(checkpoint.name, folder, self.model.spec.vocabulary)
-        self.generation = read_generation(folder, checkpoint.config, self.prompts)
+        vocabulary = self.model.spec.vocabulary
+        tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocabulary)
+        self.prompts = Prompts(tokenizer, vocabulary)
+        self.generation = read_generation(folder, checkpoint.config, tokenizer)
 
     def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint, spec = self.model.checkpoint, self.model.spec
         self.startup.try_device(on_progress, self._on_notice)
         folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
-            checkpoint = read_config_and_headers(checkpoint.name, folder)
+            checkpoint = checkpoint.read_again(folder)
             check_tensors(spec, checkpoint)
         check_tied_weights(spec, checkpoint.name, folder, checkpoint.tensors)
 

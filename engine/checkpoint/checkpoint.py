@@ -1,50 +1,61 @@
 """A model's config and tensor headers, and which of its files are needed."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from ..errors import BadCheckpoint, Error, Unsupported
+from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from .config import Config, refuse_lfs_pointer
 from .headers import StoredTensor, read_header
+from .mistral_names import are_native, text_tensors
+from .mistral_params import translate_params
+from .selection import CONFIGS, HF, INDEXES, MISTRAL, Formats, Selection, select
 from .source import Folder, Source, read_config
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_COMPANIONS = (
-    "config.json",
-    "generation_config.json",
+_COMPANIONS = (*CONFIGS.values(), "generation_config.json", *QUANTISATION_FILES)
+_HF_TOKENIZER_COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    *QUANTISATION_FILES,
-    _INDEX,
+)
+_WHOLE_MODEL_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
+# Files that a model may lack, but whose absence changes its replies or its context limit.
+OPTIONAL_FILES = frozenset(
+    ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 )
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The config and the tensors' names are Hugging Face's, whichever format the files are in."""
+
     name: str  # what to call it, and what finds it again
     source: Source
     config: Config
     tensors: dict[str, StoredTensor]  # empty if there is only a config
+    selection: Selection
+    shard_bytes: dict[str, int]  # of whole files, with any tensors that are never loaded
 
     @property
-    def shard_bytes(self) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        for tensor in self.tensors.values():
-            sizes[tensor.file] = max(sizes.get(tensor.file, 0), tensor.offset + tensor.size_bytes)
-        return sizes
+    def tokenizer_format(self) -> str:
+        """hf or mistral."""
+        return self.selection.formats.tokenizer_mode
 
     @property
     def small_files(self) -> list[str]:
         """Everything needed but the weights."""
-        return [*(file for file in _COMPANIONS if file in self.source.files), *vocabulary_files(self.source)]
+        companions = [*_COMPANIONS, INDEXES[self.selection.formats.load_format]]
+        if self.tokenizer_format == HF:
+            companions += _HF_TOKENIZER_COMPANIONS
+        return [*(file for file in companions if file in self.source.files), *self.selection.vocabulary_files]
+
+    def read_again(self, folder: Folder) -> "Checkpoint":
+        """From where it was downloaded to, which may also hold the other format."""
+        return read_config_and_headers(self.name, folder, self.selection.formats)
 
     def check_runnable(self) -> None:
         """A config is enough to plan from, but not to run."""
@@ -53,9 +64,9 @@ class Checkpoint:
                 f"{self.name} has a config but no safetensors weights.",
                 "To run it, add them or give its hub id.",
             )
-        if not vocabulary_files(self.source):
+        if not self.selection.vocabulary_files:
             raise BadCheckpoint(
-                f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json."
+                f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json or tekken.json."
             )
         if isinstance(self.source, Folder):
             for file in self.small_files:
@@ -66,62 +77,78 @@ class Checkpoint:
         return self.source.check_room(self.shard_bytes)
 
 
-def vocabulary_files(source: Source) -> tuple[str, ...]:
-    return next((files for files in _VOCABULARIES if source.files.issuperset(files)), ())
+def runnable_selection(source: Source, asked: Formats) -> Selection | None:
+    """None unless the config, the weights and a tokenizer are all there."""
+    try:
+        found = select("", source, asked)
+    except BadSetting:
+        return None
+    whole = found.shards and found.vocabulary_files and source.files >= {found.config_file, *found.shards}
+    return found if whole else None
 
 
-def shards(source: Source) -> list[str]:
-    """Only these: a repository may hold the same weights again in another format."""
-    if _SINGLE in source.files:
-        return [_SINGLE]
-    if _INDEX not in source.files:
-        return []
-    index = read_config(source, _INDEX)
-    names = index.section("weight_map").values.values()
-    if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
-        raise index.complaint("weight_map", "a map from tensors to files in the same folder")
-    return sorted(set(names))
+def absent_companions(source: Source, selection: Selection) -> frozenset[str]:
+    """Those of the optional files that would be read if they were there."""
+    absent = OPTIONAL_FILES - source.files
+    if selection.formats.tokenizer_mode == MISTRAL:
+        return absent.difference(_HF_TOKENIZER_COMPANIONS)
+    if read_config(source, "tokenizer_config.json").has("chat_template"):
+        return absent - {"chat_template.jinja"}
+    return absent
 
 
-def can_run(source: Source) -> bool:
-    needed = shards(source)
-    return bool(needed and vocabulary_files(source)) and source.files >= {"config.json", *needed}
-
-
-def absent_companions(source: Source) -> set[str]:
-    """Files that a model may lack, but whose absence changes its replies."""
-    wanted = {"generation_config.json", "tokenizer_config.json"}
-    if not read_config(source, "tokenizer_config.json").has("chat_template"):
-        wanted.add("chat_template.jinja")
-    return wanted - source.files
-
-
-def read_config_and_headers(name: str, source: Source) -> Checkpoint:
-    files = shards(source)
+def read_config_and_headers(
+    name: str, source: Source, asked: Formats, at_hand: str | None = None
+) -> Checkpoint:
+    selection = select(name, source, asked, at_hand)
+    files = selection.shards
     if not files and (refusal := foreign_format(name, source.files)):
         raise refusal
-    if "config.json" not in source.files:
+    if selection.config_file not in source.files:
         raise BadCheckpoint(
-            f"{name} has no config.json.",
-            "Give the model in Hugging Face's format: config.json and safetensors.",
+            f"{name} has no config.json or params.json.",
+            "Give the model in Hugging Face's format or Mistral's: one of those, and safetensors.",
         )
     if missing := [file for file in files if file not in source.files]:
         raise BadCheckpoint(
-            f"{source.describe(missing[0])} is missing, though {_INDEX} lists it.", "Download it."
+            f"{source.describe(missing[0])} is missing: it is one of {len(files)} shards.", "Download it."
         )
     with ThreadPoolExecutor(16) as pool:
-        config = pool.submit(read_config, source, "config.json")
-        headers = list(pool.map(lambda file: read_header(source, file), files))
-    tensors = {key: tensor for header in headers for key, tensor in header.items()}
-    return Checkpoint(name, source, config.result(), tensors)
+        reading = pool.submit(_read_model_config, source, selection)
+        headers = dict(zip(files, pool.map(lambda file: read_header(source, file), files), strict=True))
+    config, tensors = reading.result(), {key: t for header in headers.values() for key, t in header.items()}
+    if are_native(tensors):
+        config, tensors = _for_native_weights(config), text_tensors(tensors)
+    sizes = {
+        file: max(tensor.offset + tensor.size_bytes for tensor in header.values())
+        for file, header in headers.items()
+        if header
+    }
+    return Checkpoint(name, source, config, tensors, selection, sizes)
+
+
+def _for_native_weights(config: Config) -> Config:
+    """Native tensors are named as a text model's, even where config.json describes a vision model."""
+    if (text := config.section("text_config")).values:
+        shared = {key: config.values[key] for key in _WHOLE_MODEL_KEYS if config.has(key)}
+        config = text.with_defaults(model_type="mistral", **shared)
+    # Mistral rotates neighbouring channels of a head, and Hugging Face channels half a head apart.
+    return replace(config, values={**config.values, "rope_interleave": True})
+
+
+def _read_model_config(source: Source, selection: Selection) -> Config:
+    config = read_config(source, CONFIGS[HF])
+    if selection.formats.config_format == MISTRAL:
+        return translate_params(read_config(source, CONFIGS[MISTRAL]), config)
+    return config
 
 
 def foreign_format(name: str, files: frozenset[str]) -> Error | None:
     suffixes = {PurePosixPath(file).suffix.lower() for file in files if file != "training_args.bin"}
     if stray := sorted(file for file in files if file.endswith(".safetensors")):
         return BadCheckpoint(
-            f"{name} has {stray[0]}, but neither {_SINGLE} nor the {_INDEX} that lists shards.",
-            "Download the rest of the model, in Hugging Face's format.",
+            f"{name} has {stray[0]}, but neither model.safetensors nor the {INDEXES[HF]} that lists shards.",
+            "Download the rest of the model.",
         )
     if ".gguf" in suffixes:
         return Unsupported(

@@ -18,7 +18,7 @@ from ..errors import DiskFull, HubFailure, ModelNotFound
 from ..events import OnProgress, Progress
 from ..units import MIB, format_size
 from .cache import cache_root, mark_absent, repository_folder
-from .checkpoint import absent_companions
+from .checkpoint import OPTIONAL_FILES
 from .source import Folder
 from .suggestions import suggest_id
 
@@ -82,7 +82,7 @@ class Repository:
                 bar = _progress_bar(f"Downloading {file}", on_progress)
                 path = hub.hf_hub_download(self.id, file, revision=self.revision, tqdm_class=bar)
         snapshot = Folder(Path(path).parent)
-        mark_absent(snapshot, absent_companions(snapshot) - self.files)  # so that the next start need not ask
+        mark_absent(snapshot, OPTIONAL_FILES - self.files)  # so that the next start need not ask
         return snapshot
 
     @contextmanager

@@ -8,7 +8,14 @@ from urllib.parse import unquote
 from ..errors import BadCheckpoint, HubFailure, ModelNotFound
 from ..settings import Settings
 from .cache import cached_ids, cached_snapshot, known_absent
-from .checkpoint import Checkpoint, absent_companions, can_run, foreign_format, read_config_and_headers
+from .checkpoint import (
+    Checkpoint,
+    absent_companions,
+    foreign_format,
+    read_config_and_headers,
+    runnable_selection,
+)
+from .selection import Formats, weights_at_hand
 from .source import Folder
 from .suggestions import suggest_id, suggest_path
 
@@ -23,48 +30,49 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    model = str(settings.model)
+    model, asked = str(settings.model), Formats.asked(settings)
     typed = model if os.path.exists(model) else model.strip()
     path = Path(os.path.expanduser(typed))
     if os.path.exists(path):
-        return _local(typed, path)
+        return _local(typed, path, asked)
     if url := _HUB_URL.fullmatch(typed):
-        return _hub(url["id"].removesuffix(".git"), unquote(url["revision"] or "main"))
+        return _hub(url["id"].removesuffix(".git"), unquote(url["revision"] or "main"), asked)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
     if _HUB_ID.fullmatch(typed.rstrip("/")) and not typed.lower().endswith(_FILE_SUFFIXES):
-        return _hub(typed.rstrip("/"), "main")
+        return _hub(typed.rstrip("/"), "main", asked)
     raise ModelNotFound(
         f"There is no folder {typed}.",
         suggest_path(path) or suggest_id(typed) or "Check the path, or give a hub id such as owner/name.",
     )
 
 
-def _local(typed: str, path: Path) -> Checkpoint:
+def _local(typed: str, path: Path, asked: Formats) -> Checkpoint:
     if path.is_dir():
-        return read_config_and_headers(typed, Folder(path.absolute()))
+        return read_config_and_headers(typed, Folder(path.absolute()), asked)
     if path.suffix.lower() in (".json", ".safetensors"):
-        return _local(str(path.parent), path.parent)
+        return _local(str(path.parent), path.parent, asked)
     raise foreign_format(typed, frozenset([path.name])) or BadCheckpoint(
-        f"{typed} is a file, not a model.", "Give the folder that holds config.json."
+        f"{typed} is a file, not a model.", "Give the folder that holds config.json or params.json."
     )
 
 
-def _hub(repository: str, revision: str) -> Checkpoint:
+def _hub(repository: str, revision: str, asked: Formats) -> Checkpoint:
     # The hub ignores letter case, but its cache would download a second copy.
     twins = [known for known in cached_ids() if known.lower() == repository.lower()]
     repository = twins[0] if twins and repository not in twins else repository
     name = repository if revision == "main" else f"https://huggingface.co/{repository}/tree/{revision}"
     snapshot = cached_snapshot(repository, revision)
-    runnable = snapshot if snapshot and can_run(snapshot) else None
-    if runnable and absent_companions(runnable) <= known_absent(runnable):
-        return read_config_and_headers(name, runnable)
+    runnable = snapshot and runnable_selection(snapshot, asked)
+    if snapshot and runnable and absent_companions(snapshot, runnable) <= known_absent(snapshot):
+        return read_config_and_headers(name, snapshot, asked)
 
     from .hub import Repository
 
     try:
-        return read_config_and_headers(name, Repository(repository, revision))
+        at_hand = weights_at_hand(snapshot) if snapshot else None
+        return read_config_and_headers(name, Repository(repository, revision), asked, at_hand)
     except (HubFailure, ModelNotFound):
-        if runnable is None:
+        if not (snapshot and runnable):
             raise
-        return read_config_and_headers(name, runnable)
+        return read_config_and_headers(name, snapshot, asked)

@@ -7,7 +7,7 @@ from ..checkpoint.config import Config
 from ..checkpoint.source import Folder, read_config
 from ..errors import BadCheckpoint, BadRequest
 from ..sampling import Sampling
-from .prompts import Prompts
+from .tokenizer import Tokenizer
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -18,11 +18,11 @@ class Generation:
     defaults: Sampling
 
 
-def read_generation(folder: Folder, model_config: Config, prompts: Prompts) -> Generation:
+def read_generation(folder: Folder, model_config: Config, tokenizer: Tokenizer) -> Generation:
     config = read_config(folder, "generation_config.json")
     end_ids = config.token_ids("eos_token_id") | model_config.token_ids("eos_token_id")
-    if (token := prompts.tokenizer.id_of(prompts.named_tokens.get("eos_token", ""))) is not None:
-        end_ids |= {token}
+    if tokenizer.end_id is not None:
+        end_ids |= {tokenizer.end_id}
     defaults: dict[str, Any] = {key: config.values.get(key) for key in _DEFAULTS}
     if not config.boolean("do_sample", True):
         defaults["temperature"] = 0

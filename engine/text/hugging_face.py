@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, exactly as its `tokenizer.json` defines it."""
+"""Hugging Face's format: a tokenizer exactly as `tokenizer.json` defines it, and a Jinja chat template."""
 
 import json
 import re
@@ -10,23 +10,25 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from ..checkpoint.checkpoint import vocabulary_files
 from ..checkpoint.config import Config
-from ..checkpoint.source import Folder
-from ..errors import BadCheckpoint
+from ..checkpoint.source import Folder, read_config
+from ..errors import BadCheckpoint, BadRequest
+from .messages import alternating, one_system_message
+from .template import ChatTemplate, named_tokens, template_source
 
 # Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
 # are deleted afterwards. Most tokens are looked for before the normaliser, which deletes the first
 # break, so that their text is encoded just as if they did not exist. The rest are looked for after it,
 # and the pre-tokenizer deletes the second.
 _BREAKS = {False: "\ufdd0\ufdee\ufde3\ufdd7", True: "\ufdd1\ufdee\ufde3\ufdd7"}
-_PIECE_CHARACTERS = 1 << 14
 _MOST_FILE_BYTES = 256 << 20
 
 
-class Tokenizer:
-    def __init__(self, folder: Folder, config: Config) -> None:
-        self._inner = inner = _load(folder)
+class HuggingFaceTokenizer:
+    def __init__(self, name: str, folder: Folder, files: tuple[str, ...]) -> None:
+        config = read_config(folder, "tokenizer_config.json")
+        self._name = name
+        self._inner = inner = _load(folder, files, config)
         _add_declared_tokens(inner, config)
         inner.no_truncation()
         inner.no_padding()
@@ -41,23 +43,50 @@ class Tokenizer:
 
         decoders = _decoder_kinds(inner)
         self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
-        # SentencePiece marks the start of a text with a space that is not part of it.
         self.adds_leading_space = not self._byte_level
         self._bytes: dict[int, bytes] = {}
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+
+        named, source = named_tokens(folder, config), template_source(folder, config)
+        self.end_id = self.id_of(named.get("eos_token", ""))
+        self._template = ChatTemplate(source, named) if source else None
+        # Markers such as <think> are not flagged as special, but a template that writes one gives it
+        # power. The assistant writes them and system prompts describe them; a user only quotes them.
+        self._defuse = self._defuser(lambda _: False)
+        self._defuse_user = self._defuser(lambda text: text[:1] in "<[" and text in (source or ""))
 
     def id_of(self, text: str) -> int | None:
         token: int | None = self._inner.token_to_id(text)
         return token
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A raw text is the caller's own template, so control tokens in it count."""
         # Unlike `encode`, the batch call releases the GIL.
         with self._lock:
             [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 
-    def defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
+    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+        """Only the template can write a control token."""
+        if self._template is None:
+            raise BadRequest(
+                f"{self._name} has no chat template, so it is probably a base model.",
+                "Use its instruct version, or ask `llm serve` for /v1/completions.",
+                "messages",
+            )
+        defused = []
+        for message in one_system_message(messages):
+            defuse = self._defuse_user if message["role"] == "user" else self._defuse
+            defused.append(message | {"content": defuse(message["content"])})
+        try:
+            text = self._template.render(defused)
+        except BadRequest:
+            text = self._template.render(alternating(defused))
+        admit(text)
+        return self.encode(text, add_special_tokens=False)
+
+    def _defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
         """A function after which special tokens in a text, and markers, encode as ordinary text."""
         controls = [token for token in self._added.values() if token.special or is_marker(token.content)]
         patterns = {
@@ -74,26 +103,12 @@ class Tokenizer:
 
         return defuse
 
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Counts piece by piece and stops early, so a huge text costs neither time nor memory."""
-        if len(text) <= _PIECE_CHARACTERS:
-            return False
-        count = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            # A cut can split a word or a control token, which adds a few.
-            count += len(self.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)) - 32
-            if count > tokens:
-                return True
-        return False
-
     def bytes_of(self, token: int) -> bytes:
-        """A token's part of the text. It may be part of a character; an id with no token gives nothing."""
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
     def shown_bytes_of(self, token: int) -> bytes:
-        """Special tokens are no part of a reply's text."""
         return b"" if token in self._special_ids else self.bytes_of(token)
 
     def _spell(self, token: int) -> bytes:
@@ -149,17 +164,27 @@ def _add_declared_tokens(inner: Any, config: Config) -> None:
             raise declared.complaint(key, "the token that tokenizer.json has, or would add, at that id")
 
 
-def _load(folder: Folder) -> Any:
-    files = vocabulary_files(folder)
+def _load(folder: Folder, files: tuple[str, ...], config: Config) -> Any:
     name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
+    adds_bos = files == ("tokenizer.model",) and config.boolean("add_bos_token", True)
     try:
         if files == ("tokenizer.json",):
             return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
-        from transformers import AutoTokenizer  # seconds to import, but it converts the older formats
+        import transformers  # seconds to import, but it converts the older formats
 
-        return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False).backend_tokenizer
+        if files == ("tokenizer.model",):
+            # Not the class that the config names: Llama's cuts indented text unlike SentencePiece.
+            converted = transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder.path, add_bos_token=adds_bos
+            )
+        else:
+            converted = transformers.AutoTokenizer.from_pretrained(
+                folder.path, trust_remote_code=False, mistral_format=False
+            )
+        return converted.backend_tokenizer
     except Exception as error:  # both libraries raise bare exceptions
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0][:200]
         raise BadCheckpoint(
-            f"Cannot read the tokenizer {name} ({cause}).", "Download the model's tokenizer.json again."
+            f"Cannot read the tokenizer {name} ({cause}).",
+            "Download it again, or add the model's tokenizer.json.",
         ) from None

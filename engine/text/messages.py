@@ -1,6 +1,7 @@
 """Messages as clients send them, checked and reduced to a role and a text."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from ..errors import BadRequest, brief, check_unicode
@@ -15,14 +16,8 @@ def plain_messages(messages: object) -> list[dict[str, str]]:
         raise BadRequest(
             f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages"
         )
-    plain: list[dict[str, str]] = []
-    for index, message in enumerate(messages):
-        role, content = _message(message, f"messages[{index}]")
-        if role == "system" and [earlier["role"] for earlier in plain] == ["system"]:
-            plain[0]["content"] += f"\n\n{content}"  # many templates take only one
-        else:
-            plain.append({"role": role, "content": content})
-    return plain
+    checked = (_message(message, f"messages[{index}]") for index, message in enumerate(messages))
+    return [{"role": role, "content": content} for role, content in checked]
 
 
 def _message(message: object, where: str) -> tuple[str, str]:
@@ -54,6 +49,13 @@ def _text_part(part: object, where: str) -> str:
     raise BadRequest(
         f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where
     )
+
+
+def one_system_message(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """The leading ones joined, as many templates take only one."""
+    leading = [message["content"] for message in takewhile(lambda m: m["role"] == "system", messages)]
+    joined = [{"role": "system", "content": "\n\n".join(leading)}] if leading else []
+    return joined + messages[len(leading) :]
 
 
 def alternating(messages: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
+from mistral_support import write_both
 
 from snugllm import Error
 from snugllm.engine.checkpoint.hub import Repository
@@ -162,3 +163,22 @@ def test_an_unreachable_or_forbidden_hub_is_explained(hub):
     assert (
         "HF_HUB_OFFLINE is set" in llm("doctor", "acme/tiny-chat", environment={"HF_HUB_OFFLINE": "1"}).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted", "unwanted"),
+    [((), "model", "consolidated"), (("--load-format", "mistral"), "consolidated", "model")],
+)
+def test_of_two_formats_one_is_downloaded_and_later_starts_keep_to_it(hub, tmp_path, flags, wanted, unwanted):
+    hub.folder = write_both(tmp_path / "both")
+    ask = ("chat", "acme/tiny-chat", "-p", "Hello", "--temperature", "0", "--max-tokens", "5")
+    first = llm(*ask, *flags)
+    assert first.returncode == 0 and first.stdout.strip(), first.stderr
+    [snapshot] = hub.cache.glob("*/snapshots/*")
+    assert any(snapshot.glob(f"{wanted}*.safetensors"))
+
+    hub.requests.clear()
+    assert llm(*ask).stdout == first.stdout and hub.requests == []
+    (snapshot / "tokenizer.model.v3").unlink()  # so that the hub, which has both sets, is asked again
+    assert llm(*ask).stdout == first.stdout
+    assert not any(snapshot.glob(f"{unwanted}*.safetensors"))

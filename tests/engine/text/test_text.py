@@ -6,9 +6,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
+from snugllm.engine.checkpoint.selection import Formats, select
 from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.stream import TextStream
+from snugllm.engine.text.tokenizer import open_tokenizer
 from support import REAL_MODEL, TEMPLATE, edit_json, write_tokenizer
 
 CONVERSATIONS = [
@@ -34,7 +36,8 @@ BUSY_TEMPLATE = """{{ bos_token }}{% set seen = namespace(count=0) %}
 
 
 def prompts_of(folder):
-    return Prompts("model", Folder(folder), 1 << 20)
+    source = Folder(folder)
+    return Prompts(open_tokenizer("model", source, select("model", source, Formats()), 1 << 20), 1 << 20)
 
 
 def their_ids(tokenizer, messages):
@@ -127,6 +130,13 @@ def test_messages_are_merged_for_a_template_that_demands_alternation(tmp_path):
     assert prompts.chat(messages, 99) == prompts.chat(user("a\n\nb\n\nc"), 99)
     with pytest.raises(Error, match="refused these messages: alternate"):
         prompts.chat([{"role": "assistant", "content": "a"}], 99)
+
+
+def test_leading_system_messages_are_joined(tiny):
+    systems = [{"role": "system", "content": text} for text in ("a", "b", "a\n\nb")]
+    assert prompts_of(tiny).chat(systems[:2] + user("c"), 99) == prompts_of(tiny).chat(
+        systems[2:] + user("c"), 99
+    )
 
 
 def test_templates_are_sandboxed(tmp_path):

@@ -1,0 +1,121 @@
+"""Mistral's format: tekken or SentencePiece through mistral-common, which builds a chat from ids."""
+
+import json
+import re
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mistral_common.exceptions import MistralCommonException
+from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, UserMessage
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers import mistral as library
+from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerVersion
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+from ..checkpoint.source import Folder
+from ..errors import BadCheckpoint, BadRequest
+from .messages import alternating
+
+_MESSAGES = {"system": SystemMessage, "user": UserMessage, "assistant": AssistantMessage}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class MistralTokenizer:
+    def __init__(self, folder: Folder, file: str, vocabulary: int) -> None:
+        name = folder.describe(file)
+        self._chat = _load(folder, file)
+        self._inner = inner = self._chat.instruct_tokenizer.tokenizer
+        if inner.n_words > vocabulary:
+            raise BadCheckpoint(
+                f"{name} has {inner.n_words:,} tokens, but the model has only {vocabulary:,}.",
+                "Use the tokenizer that came with these weights.",
+            )
+        # A bare tokenizer.model is taken for the first version, which had no control tokens for turns.
+        if inner.version == TokenizerVersion.v1 and inner.is_special("[INST]"):
+            raise BadCheckpoint(
+                f"{name} is later than version 1, but its name does not say which version it is.",
+                "Download the file whose name ends in the version, such as tokenizer.model.v3.",
+            )
+        self.end_id: int | None = inner.eos_id
+        self.adds_leading_space = not isinstance(inner, Tekkenizer)
+        self._hidden_ids = frozenset((*inner.special_ids, inner.unk_id))
+        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """No text encodes as a control token."""
+        try:
+            with self._lock:
+                ids: list[int] = self._inner.encode(text, bos=add_special_tokens, eos=False)
+        except ValueError as error:
+            raise _untokenisable(error, "prompt") from None
+        return ids
+
+    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+        admit("\n\n".join(message["content"] for message in messages))
+        try:
+            return self._encode_turns(messages)
+        except BadRequest:
+            turns = alternating([m for m in messages if m["content"] or m["role"] != "assistant"])
+        if not turns or turns[-1]["role"] != "user":
+            raise BadRequest(
+                "The last message is the assistant's, and Mistral's models reply only to a user.",
+                "End with a message from the user.",
+                "messages",
+            )
+        return self._encode_turns(turns)
+
+    def _encode_turns(self, messages: list[dict[str, str]]) -> list[int]:
+        try:
+            with self._lock:
+                turns = [_MESSAGES[message["role"]](content=message["content"]) for message in messages]
+                ids: list[int] = self._chat.encode_chat_completion(
+                    ChatCompletionRequest(messages=turns)
+                ).tokens
+        except MistralCommonException as error:
+            found = f"Mistral's tokenizer refused these messages: {error}"
+            raise BadRequest(found, "Change them to suit it.", "messages") from None
+        except ValueError as error:
+            raise _untokenisable(error, "messages") from None
+        return ids
+
+    def bytes_of(self, token: int) -> bytes:
+        if token >= self._inner.n_words:
+            return b""
+        if isinstance(self._inner, Tekkenizer):
+            return self._inner.id_to_byte_piece(token, SpecialTokenPolicy.KEEP)
+        piece: str = self._inner.id_to_piece(token)
+        byte = _BYTE_PIECE.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._hidden_ids else self.bytes_of(token)
+
+
+def _untokenisable(error: ValueError, parameter: str) -> BadRequest:
+    """Tekken's regular expression runs out of stack on about a million blanks in a row."""
+    found = f"Mistral's tokenizer cannot encode this text ({_first_line(error)})."
+    return BadRequest(found, "Shorten any very long run of one character.", parameter)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _load(folder: Folder, file: str) -> Any:
+    encoding = json.detect_encoding(folder.read(file, 4)[0]) if file.endswith(".json") else "utf-8"
+    try:
+        if encoding == "utf-8":
+            return library.MistralTokenizer.from_file(folder.path / file)
+        with tempfile.TemporaryDirectory() as scratch:  # the library takes only a path, and no BOM
+            plain = Path(scratch, file)
+            plain.write_text((folder.path / file).read_text(encoding), "utf-8")
+            return library.MistralTokenizer.from_file(plain)
+    except Exception as error:  # it checks a file with assertions and bare look-ups
+        cause = f"it has no {error}" if isinstance(error, KeyError) else _first_line(error)
+        raise BadCheckpoint(
+            f"Cannot read the tokenizer {folder.describe(file)} ({cause}).",
+            "Download it again. If it is of a new version, upgrade mistral-common.",
+        ) from None

@@ -1,0 +1,40 @@
+"""What the engine asks of a tokenizer, whichever format its files are in."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ..checkpoint.selection import HF, Selection
+from ..checkpoint.source import Folder
+from ..errors import Unsupported
+from .hugging_face import HuggingFaceTokenizer
+
+
+class Tokenizer(Protocol):
+    end_id: int | None
+    adds_leading_space: bool  # SentencePiece marks the start of a text with a space that is not part of it
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A raw text. The special tokens are those that begin a document."""
+
+    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+        """Up to where the reply begins. `admit` sees the text first, and raises if there is too much."""
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's part of the text. It may be part of a character; an id with no token gives nothing."""
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        """The same, but nothing for a special token, which is no part of a reply's text."""
+
+
+def open_tokenizer(name: str, folder: Folder, selection: Selection, vocabulary: int) -> Tokenizer:
+    files = selection.vocabulary_files
+    if selection.formats.tokenizer_mode == HF:
+        return HuggingFaceTokenizer(name, folder, files)
+    try:
+        from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay
+    except ImportError as error:
+        raise Unsupported(
+            f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
+            "Run `pip install --upgrade 'mistral-common[sentencepiece]'`.",
+        ) from None
+    return MistralTokenizer(folder, files[0], vocabulary)
