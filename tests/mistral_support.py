@@ -22,13 +22,19 @@ PARAMS = {
     "dim": 72,
     "n_layers": 2,
     "head_dim": 16,  # not dim / n_heads
-    "hidden_dim": 101,
+    "hidden_dim": 104,
     "n_heads": 6,
     "n_kv_heads": 2,
     "norm_eps": 1e-5,
     "vocab_size": TINY["vocab_size"],
 }
-TWIN = TINY | {"head_dim": 16, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+TWIN = TINY | {
+    "head_dim": 16,
+    "intermediate_size": 104,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "sliding_window": None,
+}
 
 
 def shipped(name):
