@@ -38,8 +38,8 @@ TWINS = {
 }
 
 
-def assert_same_logits(folder, twin, **options):
-    ours = our_logits(folder, TOKENS, 70, dtype="float32", max_model_len=128, **options)
+def assert_same_logits(folder, twin):
+    ours = our_logits(folder, TOKENS, 70, dtype="float32", max_model_len=128)
     assert_close(ours, their_logits(twin, TOKENS)[69:], atol=1e-4, rtol=0)
 
 
@@ -70,25 +70,9 @@ def test_native_fp8_gives_the_logits_of_its_dequantised_twin(tmp_path):
     assert_same_logits(native, tmp_path / "twin")
 
 
-@pytest.mark.parametrize("load_format", ["hf", "mistral"])
-@pytest.mark.parametrize("config_format", ["hf", "mistral"])
-def test_either_config_goes_with_either_weights_and_mistrals_tokenizer(tmp_path, config_format, load_format):
-    folder, messages = write_both(tmp_path), [{"role": "user", "content": "Hello"}]
-    tokenizer = MistralTokenizer.from_file(folder / "tokenizer.model.v3")
-    prompt = tokenizer.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
-    twin = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    reply = twin.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, len(prompt) :]
-    settings = Settings(folder, dtype="float32", config_format=config_format, load_format=load_format)
-    with Engine(settings) as engine:
-        deltas = engine.chat(messages, Sampling(temperature=0, max_tokens=12))
-        assert "".join(delta.text for delta in deltas) == tokenizer.decode(reply.tolist())
-
-
-@pytest.mark.parametrize("load_format", ["hf", "mistral"])
-@pytest.mark.parametrize("config_format", ["hf", "mistral"])
-def test_of_a_vision_model_in_both_formats_the_text_model_runs(tmp_path, config_format, load_format):
-    text, folder = twin_model(), tmp_path / "vision"
-    text.save_pretrained(tmp_path / "twin")
+def add_vision(folder):
+    """Nests the text model in a vision model, in both formats."""
+    text = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Mistral3Config(
         vision_config=tower, text_config=text.config.to_dict(), tie_word_embeddings=False
@@ -97,5 +81,21 @@ def test_of_a_vision_model_in_both_formats_the_text_model_runs(tmp_path, config_
     whole.model.language_model, whole.lm_head = text.model, text.lm_head
     whole.save_pretrained(folder)
     tensors = native_tensors(text) | {"vision_encoder.ln_pre.weight": torch.ones(16)}
-    write_native(folder, tensors, vision_encoder=tower)
-    assert_same_logits(folder, tmp_path / "twin", config_format=config_format, load_format=load_format)
+    write_native(folder, tensors, vocab_size=text.config.vocab_size, vision_encoder=tower)
+
+
+@pytest.mark.parametrize("load_format", ["hf", "mistral"])
+@pytest.mark.parametrize("config_format", ["hf", "mistral"])
+@pytest.mark.parametrize("kind", ["text", "vision"])
+def test_either_config_goes_with_either_weights(tmp_path, kind, config_format, load_format):
+    folder, messages = write_both(tmp_path), [{"role": "user", "content": "Hello"}]
+    tokenizer = MistralTokenizer.from_file(folder / "tokenizer.model.v3")
+    prompt = tokenizer.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
+    twin = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    reply = twin.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, len(prompt) :]
+    if kind == "vision":
+        add_vision(folder)
+    settings = Settings(folder, dtype="float32", config_format=config_format, load_format=load_format)
+    with Engine(settings) as engine:
+        deltas = engine.chat(messages, Sampling(temperature=0, max_tokens=12))
+        assert "".join(delta.text for delta in deltas) == tokenizer.decode(reply.tolist())
