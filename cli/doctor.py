@@ -75,7 +75,10 @@ def _show_findings(report: Report) -> None:
 
 
 def _memory_table(plan: Report) -> Table:
-    cache = f"{plan['kv_cache_tokens']:,} tokens at {format_size(plan['kv_bytes_per_token'])} each"
+    cache, growing = f"{plan['kv_cache_tokens']:,} tokens", plan["kv_bytes_per_token"]
+    cache += f" at {format_size(growing)} each" * bool(growing)
+    if (windows := plan["kv_cache_bytes"] - plan["kv_cache_tokens"] * growing) > 4096:
+        cache += f", and {format_size(windows)} for windows" if growing else ", of which windows are held"
     step = f"{plan['max_num_batched_tokens']:,} tokens a step, {counted(plan['max_num_seqs'], 'sequence')}"
     runtime = (
         "as measured here, with a margin" if plan["runtime_measured"] else "estimated until the first start"
@@ -85,11 +88,15 @@ def _memory_table(plan: Report) -> Table:
     table.add_column(justify="right", no_wrap=True)
     table.add_column(style="dim")
     for label, key, detail in (
-        ("Weights", "weights_bytes", plan["dtype"]),
+        ("Weights", "weights_bytes", plan["quantization"] or plan["dtype"]),
         ("Cache", "kv_cache_bytes", cache),
         ("Activations", "activation_bytes", step),
         ("Runtime", "runtime_bytes", runtime),
-        ("Total", "total_bytes", f"for a context of {plan['max_model_len']:,} tokens"),
+        (
+            "Total",
+            "total_bytes",
+            "an estimate, " * plan["estimated"] + f"for a context of {plan['max_model_len']:,} tokens",
+        ),
     ):
         table.add_row(label, format_size(plan[key]), detail, style="bold" if label == "Total" else None)
     return table

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..engine.errors import Error
 from ..engine.families.model import open_model
-from ..engine.families.weights import parameter_count
 from ..engine.planning.advice import recommend, refusal
 from ..engine.planning.choice import Choice, choose
 from ..engine.planning.solver import pose, solve
@@ -23,7 +22,9 @@ _PLAN_KEYS = (
         "backend",
         "dtype",
         "kv_cache_dtype",
+        "quantization",
         "runtime_measured",
+        "estimated",
     ),
 )
 
@@ -53,7 +54,7 @@ def model_report(settings: Settings) -> Report:
     report["model"] = {
         "name": checkpoint.name,
         "architecture": model.spec.architecture,
-        "parameters": parameter_count(model.spec),
+        "parameters": model.parameters,
         "max_model_len": model.spec.max_model_len,
     }
     report["fits"] = problem.fits(plan)

@@ -10,7 +10,7 @@ from functools import cached_property
 from .errors import EngineFailure, Error, NotReady
 from .events import Delta, FinishReason
 from .planning.plan import Plan
-from .runtime.runner import Runner
+from .runtime.runner import Runs
 from .runtime.sampler import Sampler
 from .runtime.step import Pick
 from .scheduling.scheduler import Scheduler
@@ -58,7 +58,7 @@ class Job:
 class Loop:
     """Owns the runner. Other threads only leave messages, which it reads between steps."""
 
-    def __init__(self, runner: Runner, plan: Plan) -> None:
+    def __init__(self, runner: Runs, plan: Plan) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
         self._jobs: dict[Sequence, Job] = {}

@@ -15,7 +15,6 @@ from ..kernels.trial import REPORT
 from .errors import BadSetting, DoesNotFit, Unsupported
 from .events import Notice, OnNotice, OnProgress, Progress
 from .planning.advice import fitting_plan
-from .planning.buffers import largest_work
 from .planning.choice import REFERENCE_COST, budget_moves
 from .planning.device import free_now
 from .planning.plan import Plan
@@ -23,7 +22,7 @@ from .planning.runtime_share import RuntimeShare
 from .planning.solver import Problem, solve
 from .runtime.first_use import try_kernels
 from .runtime.profile import Profile, profile, warm_up
-from .runtime.runner import Runner
+from .runtime.runner import Runner, Runs
 from .units import format_size
 
 _Result = TypeVar("_Result")
@@ -44,7 +43,7 @@ class Startup:
         """Needs no file of the model's, so it comes before a download."""
         self._with_net(lambda: try_kernels(self.problem, self.plan, on_progress), on_notice)
 
-    def open_runner(self, on_progress: OnProgress, on_notice: OnNotice, *, downloaded: bool) -> Runner:
+    def open_runner(self, on_progress: OnProgress, on_notice: OnNotice, *, downloaded: bool) -> Runs:
         self._look_again(on_notice)
         # What a download or another tokenizer's libraries left behind says nothing of the next start.
         typical = self.problem.device.kind != "cpu" or not (downloaded or "transformers" in sys.modules)
@@ -63,9 +62,13 @@ class Startup:
             )
             self.plan = fitting_plan(self.problem)
 
-    def _attempt(self, on_progress: OnProgress, on_notice: OnNotice, *, remember: bool) -> Runner | None:
+    def _attempt(self, on_progress: OnProgress, on_notice: OnNotice, *, remember: bool) -> Runs | None:
         """None if the runtime is larger than planned for, and so the plan has been made again."""
         problem, plan = self.problem, self.plan
+        if problem.model.foreign:
+            from .runtime.foreign import ForeignRunner
+
+            return ForeignRunner(plan, on_progress, own_code=problem.model.foreign.own_code)
         on_progress(Progress("Measuring memory"))
         if problem.device.kind == "cpu":
             measured = profile(problem.spec, plan, on_progress)
@@ -109,9 +112,7 @@ class Startup:
         growth_bytes = max(0, size_bytes - (self.measured_runtime_bytes or size_bytes))
         self.measured_runtime_bytes, later_bytes = size_bytes, runtime.allowance_bytes(self.plan.capacity)
         if self.problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
-            later_bytes += self.problem.layout.transient_bytes(
-                largest_work(self.problem.spec, self.plan.capacity)
-            )
+            later_bytes += self.problem.layout.transient_bytes(self.problem.work(self.plan.capacity))
         if remember:
             runtime.remember(measured.resting_bytes)
         if size_bytes + later_bytes <= self.plan.runtime_bytes:

@@ -24,7 +24,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLM = str(Path(sys.executable).with_name("llm"))
 MIB, GIB = 1 << 20, 1 << 30
 VOCABULARY = 331
-BACKENDS = ("reference",)
+BACKENDS = ("reference", "cpu")
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -130,7 +130,7 @@ def their_logits(model, tokens, dtype=torch.float32):
 
 @contextmanager
 def loaded_runner(model, **options):
-    opened, planned = open_model(Settings(model)), plan(Settings(model, **options))
+    opened, planned = open_model(Settings(model, **options)), plan(Settings(model, **options))
     with closing(Runner(opened.spec, planned)) as runner:
         runner.load(opened.checkpoint.source, opened.checkpoint.tensors)
         yield runner, planned

@@ -10,10 +10,13 @@ from ..checkpoint.headers import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
 from ..checkpoint.quantisation import read_quantisation
 from ..checkpoint.schemes import Tensors
+from ..checkpoint.selection import HF
+from ..checkpoint.source import Folder
 from ..errors import BadSetting, NotNative, Unsupported, brief
 from ..settings import Settings
 from .codings import CONVERSIONS, as_stored, converted
 from .deepseek_v2 import deepseek_v2
+from .foreign import Foreign, foreign, likeness
 from .gemma3 import gemma3
 from .llama import llama
 from .mistral import ministral3, mistral, mixtral
@@ -21,8 +24,8 @@ from .phi3 import phi3
 from .qwen2 import qwen2
 from .qwen3 import qwen3, qwen3_moe
 from .spec import ModelSpec
-from .tensors import check_tensors, text_tensors
-from .weights import Weight, weights
+from .tensors import check_tensors, check_tied_weights, text_tensors
+from .weights import Weight, parameter_count, weights
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family
@@ -39,6 +42,24 @@ class Model:
     stored_dtype: str
     stored_weights: tuple[Weight, ...]
     method: str | None = None  # by which the checkpoint is quantised
+    foreign: Foreign | None = None  # then the spec and the weights are only a likeness, for an estimate
+
+    @property
+    def parameters(self) -> int:
+        return (self.foreign and self.foreign.parameters) or parameter_count(self.spec)
+
+    @property
+    def code_files(self) -> list[str]:
+        files = self.checkpoint.source.files if self.foreign and self.foreign.own_code else ()
+        return sorted(file for file in files if file.endswith(".py") and "/" not in file)
+
+    def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is this one as it was downloaded."""
+        tensors = text_tensors(checkpoint.tensors)
+        if not self.foreign and checkpoint is not self.checkpoint:
+            check_tensors(checkpoint.name, self.stored_weights, tensors)
+        if not self.foreign and self.spec.tied_embeddings:
+            check_tied_weights(checkpoint.name, folder, tensors)
 
     def weights(self, quantization: str | None) -> tuple[Weight, ...]:
         """As they are to be held."""
@@ -62,9 +83,17 @@ def open_model(settings: Settings) -> Model:
     try:
         spec = _describe(checkpoint.config, tensors)
     except NotNative as lack:
-        raise Unsupported(
-            f"{checkpoint.name} has {lack}, which snugllm cannot run.", "Choose another model."
-        ) from None
+        if quantisation or checkpoint.selection.formats.load_format != HF:
+            form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"
+            raise Unsupported(
+                f"{checkpoint.name} has {lack}, which runs only through transformers, and so not {form}.",
+                "Use its 16-bit original in Hugging Face's format.",
+            ) from None
+        other = foreign(checkpoint, str(lack), trust_remote_code=settings.trust_remote_code)
+        spec = likeness(checkpoint.config)
+        return Model(
+            checkpoint, spec, _stored_dtype(checkpoint.config, tensors), (*weights(spec),), foreign=other
+        )
     dtype = _stored_dtype(checkpoint.config, tensors)
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:

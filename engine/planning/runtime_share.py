@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...kernels.layouts import Layout
-from ..families.spec import ModelSpec
+from ..checkpoint.selection import MISTRAL
+from ..families.model import Model
 from ..home import note_path, recall, remember
 from ..settings import Settings
 from ..units import GIB, MIB
@@ -21,6 +22,8 @@ from .torch_build import torch_build
 # Python with numpy, LLVM and the server imported.
 _LIBRARIES_BYTES = 150 * MIB
 _TOKENIZER_BYTES_PER_ENTRY = 900
+_MISTRAL_COMMON_BYTES = 40 * MIB
+_TRANSFORMERS_BYTES = 200 * MIB
 # Requests in flight, and recorded steps.
 _REQUESTS_BYTES = 96 * MIB
 _TOKENISING_BYTES_PER_BYTE = 96
@@ -58,7 +61,7 @@ def card_versions(device: Device) -> tuple[object, ...]:
 class Runtime:
     """One kind of start, on one device."""
 
-    spec: ModelSpec
+    model: Model
     settings: Settings
     device: Device
     backend: str
@@ -84,7 +87,7 @@ class Runtime:
         return in_ram * self._in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 
     def estimated_graph_bytes(self, graphs: int) -> int:
-        return graphs * (2 * MIB + len(self.spec.layers) * _GRAPH_BYTES_PER_LAYER)
+        return graphs * (2 * MIB + len(self.model.spec.layers) * _GRAPH_BYTES_PER_LAYER)
 
     def expected(self) -> RuntimeShare:
         measured = recall(self._note()).get("resting_bytes")
@@ -95,7 +98,9 @@ class Runtime:
     def estimated(self) -> RuntimeShare:
         estimate = 0
         if self._in_ram:
-            estimate += _LIBRARIES_BYTES + self.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+            estimate += _LIBRARIES_BYTES + self.model.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+            estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.tokenizer_format == MISTRAL)
+            estimate += _TRANSFORMERS_BYTES * bool(self.model.foreign)
             estimate += torch_build().resident_bytes if self.layout.needs_torch else 0
         if self.device.kind != "cpu":
             least, most = _CONTEXT_BYTES
@@ -112,13 +117,15 @@ class Runtime:
         return MIB < resting_bytes < (8 * GIB if self._in_ram else 2 * _CONTEXT_BYTES[1])
 
     def _note(self) -> Path:
-        spec, settings = self.spec, self.settings
+        spec, settings = self.model.spec, self.settings
         identity: tuple[object, ...] = (
             sys.prefix,
             sys.version,
             self.backend,
             self.purpose,
             spec.architecture,
+            self.model.checkpoint.tokenizer_format,
+            bool(self.model.foreign),
         )
         if self.device.kind == "cpu":
             return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocabulary)

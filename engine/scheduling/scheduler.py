@@ -80,7 +80,8 @@ class Scheduler:
             return None
         sequence.set_short(len(sequence.tokens) <= self._capacity.short_tokens)
         # The last token always runs, because its logits are needed.
-        lookups = (self.pool.find(sequence.key(i)) for i in range((len(sequence.tokens) - 1) // PAGE_TOKENS))
+        most = (len(sequence.tokens) - 1) // PAGE_TOKENS if self._capacity.reuses_pages else 0
+        lookups = (self.pool.find(sequence.key(index)) for index in range(most))
         found = [page for page in takewhile(lambda page: page is not None, lookups) if page is not None]
         if self.windows:
             del found[self.windows.reusable_pages(sequence, len(found)) :]

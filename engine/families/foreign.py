@@ -1,0 +1,89 @@
+"""A model that only transformers can run, and a guess at its shape. transformers itself is not imported."""
+
+import ast
+import math
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import Config
+from ..checkpoint.headers import FLOAT_TYPES
+from ..errors import Unsupported
+from .spec import Attention, FeedForward, Layer, ModelSpec, Rotary
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+_UNSTATED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Foreign:
+    reason: str  # what our own engine lacks
+    parameters: int  # from the headers, or 0
+    own_code: bool  # transformers has none for it
+
+
+def _known_to_transformers(family: str) -> bool:
+    """Importing it would take seconds. If its table cannot be read, loading will tell."""
+    package = find_spec("transformers")
+    try:
+        source = (Path(package.origin or "").parent if package else Path()) / "models/auto/modeling_auto.py"
+        table = re.search(
+            r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = OrderedDict\((.*?)^\)", source.read_text(), re.M | re.S
+        )
+        return table is None or family in dict(ast.literal_eval(table[1].strip()))
+    except (OSError, ValueError, SyntaxError):
+        return True
+
+
+def foreign(checkpoint: Checkpoint, reason: str, *, trust_remote_code: bool) -> Foreign:
+    config, name = checkpoint.config, checkpoint.name
+    own_code = not _known_to_transformers(config.text("model_type"))
+    if own_code and not config.section("auto_map").has("AutoModelForCausalLM"):
+        raise Unsupported(
+            f"{name} has {reason}, which neither snugllm nor the installed transformers runs as a causal language model.",
+            "If the model is newer than that, run `pip install --upgrade transformers`.",
+        )
+    if own_code and not trust_remote_code:
+        raise Unsupported(
+            f"{name} has {reason}, which only its own Python code can run.",
+            "If you have read that code and trust it, add --trust-remote-code.",
+        )
+    floats = (tensor for tensor in checkpoint.tensors.values() if tensor.dtype in FLOAT_TYPES)
+    return Foreign(reason, sum(math.prod(tensor.shape) for tensor in floats), own_code)
+
+
+def likeness(whole: Config) -> ModelSpec:
+    """A Llama of about its size, in which every layer attends to the whole context."""
+    config = whole.section("text_config") if whole.has("text_config") else whole
+
+    def size(default: int, *keys: str, most: int = 1 << 20) -> int:
+        values = (config.values.get(key) for key in keys)
+        return next((value for value in values if type(value) is int and 0 < value <= most), default)
+
+    width = size(4096, "hidden_size", "n_embd", "n_embed", "d_model", "dim")
+    heads = size(
+        1,
+        "num_attention_heads",
+        "n_head",
+        "n_heads",
+        "num_heads",
+        "attention_heads",
+        "decoder_attention_heads",
+    )
+    shared = config.values.get("multi_query") is True and not config.values.get("new_decoder_architecture")
+    kv = 1 if shared else size(heads, "num_key_value_heads", "num_kv_heads")
+    head_size = size(max(1, width // heads) if heads > 1 else 2, "head_dim")  # with no heads, it is recurrent
+    mlp = FeedForward(size(8 * width // 3, "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"))
+    layer = Layer(Attention(heads, kv, head_size, 1.0, Rotary(())), mlp)
+    return ModelSpec(
+        architecture=whole.text("model_type"),
+        vocabulary=config.integer("vocab_size"),
+        width=width,
+        layers=(layer,)
+        * size(32, "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", most=1024),
+        norm_epsilon=1e-6,
+        tied_embeddings=whole.values.get("tie_word_embeddings") is not False,
+        max_model_len=max(2, size(_UNSTATED_CONTEXT, *_CONTEXT_KEYS, most=1 << 30)),
+    )

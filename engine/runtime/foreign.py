@@ -1,0 +1,140 @@
+"""A model run by transformers, one sequence at a time. Nothing here is allocated from the plan."""
+
+import inspect
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...kernels.interface import Draws, Picks, Resources, first_line
+from ...kernels.layouts import MAX_TOP_LOGPROBS
+from ...kernels.reference import ReferenceBackend
+from ..checkpoint.schemes import Tensors
+from ..checkpoint.source import Folder
+from ..errors import BadCheckpoint, DoesNotFit
+from ..events import OnProgress, Progress
+from ..planning.plan import Plan
+from ..scheduling.sequence import Chunk
+from .sampler import DRAW_RULES, Sampler
+from .step import Pick
+
+# What models call their state, as an argument and as a result.
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class ForeignRunner:
+    """It keeps the state of the last tokens that it ran, and passes over those that come again."""
+
+    def __init__(self, plan: Plan, on_progress: OnProgress, *, own_code: bool) -> None:
+        self._plan, self._on_progress, self._own_code = plan, on_progress, own_code
+        resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.device_uuid)
+        self._backend = ReferenceBackend(resources)
+        self._device = self._backend.card.device if self._backend.card else torch.device("cpu")
+        self._model: Any = None
+        self._state: Any = None
+        self._tokens = array("i")  # those in the state
+        self._takes_chunks = self._rewinds = False
+
+    def load(self, folder: Folder, stored: Tensors) -> None:
+        self._on_progress(Progress("Loading through transformers"))
+        from transformers import AutoModelForCausalLM
+
+        options = {"trust_remote_code": self._own_code, "use_safetensors": True, "output_loading_info": True}
+        try:
+            with _quietly(), self._backend.card.active() if self._backend.card else nullcontext():
+                model, report = AutoModelForCausalLM.from_pretrained(
+                    folder.path, dtype=self._plan.dtype, **options
+                )
+                if missing := sorted(report["missing_keys"]):  # transformers would make them up
+                    raise LookupError(f"it lacks the tensor {missing[0]}")
+                self._model = model.to(self._device)
+                self._arguments = inspect.signature(model.forward).parameters
+                self._backend.replay(lambda: self._advance(array("i", [0, 0])))
+        except MemoryError as error:
+            fix = "Its plan is only an estimate. Free some memory, or choose a smaller model."
+            raise DoesNotFit(f"Memory ran out on {self._plan.device} ({first_line(error)}).", fix) from None
+        except Exception as error:
+            raise BadCheckpoint(
+                f"transformers could not run {self._plan.model} ({first_line(error)}).",
+                "Check that its files are whole, and that its model card asks for no other package or version.",
+            ) from None
+        # Recurrent layers may take a prompt only in one piece, and a window cannot be wound back.
+        kinds = {type(layer).__name__ for layer in getattr(self._state, "layers", None) or [None]}
+        self._takes_chunks = kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+        self._rewinds = kinds == {"DynamicLayer"}
+
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
+        [chunk], picks = chunks, list[Pick]()
+        tokens = chunk.sequence.tokens[: chunk.end]
+
+        def step() -> None:
+            if samplers:
+                picks.append(self._pick(self._advance(tokens), samplers[0]))
+            elif self._takes_chunks and self._tokens[: len(tokens)] != tokens:
+                self._advance(tokens)
+
+        self._backend.replay(step)
+        return picks
+
+    def close(self) -> None:
+        self._model = self._state = None
+        self._backend.close()
+
+    def _wind_back(self, tokens: "array[int]") -> None:
+        """To a state from which `tokens` can go on, by one at least."""
+        held = common = len(self._tokens)
+        if held >= len(tokens) or tokens[:held] != self._tokens:
+            pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
+            common = next((at for at, (old, new) in pairs if old != new), min(held, len(tokens) - 1))
+        if 0 < common < held and self._rewinds:
+            self._state.crop(common - held)
+        elif common < held or self._state is None or not (self._takes_chunks or len(tokens) == held + 1):
+            self._state, common = None, 0
+        del self._tokens[common:]
+
+    def _advance(self, tokens: "array[int]") -> torch.Tensor:
+        """The logits after them."""
+        self._wind_back(tokens)
+        step = self._plan.max_num_batched_tokens if self._takes_chunks else len(tokens)
+        for start in range(len(self._tokens), len(tokens), step):
+            ids = torch.tensor([tokens[start : start + step]], device=self._device)
+            positions = torch.arange(start, start + ids.shape[1], device=self._device)
+            offered = {"use_cache": True, "logits_to_keep": 1, "cache_position": positions}
+            if self._state is not None:
+                offered[next(name for name in _STATE_NAMES if name in self._arguments)] = self._state
+            with torch.no_grad():
+                result = self._model(ids, **{k: v for k, v in offered.items() if k in self._arguments})
+            if any(name in self._arguments for name in _STATE_NAMES):
+                self._state = next((result[name] for name in _STATE_NAMES if name in result), None)
+        self._tokens = tokens
+        logits: torch.Tensor = result["logits"][:, -1].float()
+        return logits
+
+    def _pick(self, logits: torch.Tensor, sampler: Sampler) -> Pick:
+        numbers = {name: [getattr(sampler, name)] for name in DRAW_RULES}
+        numbers |= {"uniform": [sampler.uniform()], "edit_starts": [0, len(sampler.edits) // 3]}
+        edits = torch.tensor(sampler.edits, dtype=torch.float32).view(-1, 3)
+        draws = Draws(**{name: torch.tensor(values) for name, values in numbers.items()}, edits=edits)
+        logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
+        out = Picks(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
+        self._backend.sample(logits, draws, scratch=torch.empty_like(logits), out=out)
+        return Pick.of(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Its progress bars and reports would go to the terminal. They are the calling program's to set."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
