@@ -24,7 +24,7 @@ class TorchBackend(Backend[Operations]):
         self._threads = resources.threads
         self.card = Card(resources.device, resources.uuid) if resources.device.startswith("cuda") else None
 
-    def _active(self) -> AbstractContextManager[None]:
+    def active(self) -> AbstractContextManager[None]:
         if self.card:
             return self.card.active()
         if torch.get_num_threads() != self._threads:
@@ -50,21 +50,21 @@ class TorchBackend(Backend[Operations]):
         return self.card.free_bytes() if self.card else None
 
     def copy(self, source: Tensor, *, out: Tensor) -> None:
-        with self._active():
+        with self.active():
             out.copy_(source)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         if matrix.coding is None:
             self.copy(rows, out=matrix.data[first_row : first_row + len(rows)])
             return
-        with self._active():
+        with self.active():
             self.store_codes(matrix, first_row, *quantise(rows, matrix.coding), None)
 
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
     ) -> None:
         rows = slice(first_row, first_row + len(codes))
-        with self._active():
+        with self.active():
             if matrix.coding:
                 codes = packed(codes, matrix.coding, matrix.data.shape[1])
             for target, source in ((matrix.data, codes), (matrix.scales, scales), (matrix.zeros, zeros)):
@@ -75,7 +75,7 @@ class TorchBackend(Backend[Operations]):
         return operations
 
     def replay(self, *recordings: Operations) -> None:
-        with self._active():
+        with self.active():
             for operations in recordings:
                 operations()
 

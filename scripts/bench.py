@@ -2,6 +2,7 @@
 
     .venv/bin/python scripts/bench.py speed [--model ID] [--rounds N]
     .venv/bin/python scripts/bench.py accuracy [--model ID]
+    .venv/bin/python scripts/bench.py quality [--model ID]
     .venv/bin/python scripts/bench.py memory [--model ID] [--max-model-len N]
 
 Speed and memory are measured in processes of their own, so that neither side touches the other.
@@ -22,6 +23,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 LLM = [sys.executable, "-P", "-m", "snugllm"]
@@ -203,6 +205,7 @@ def worst_case(url: str, plan: dict[str, int]) -> None:
 
 def memory(options: argparse.Namespace) -> None:
     flags = [options.model, "--dtype", options.dtype, "--backend", options.backend]
+    flags += ["--quantization", options.quantization] if options.quantization else []
     flags += ["--max-model-len", options.max_model_len] if options.max_model_len else []
     print(f"{' '.join(flags)}\n\n| Start | Planned, MiB | Peak resident, MiB | Unused |\n|---|---|---|---|")
     within = True
@@ -231,6 +234,7 @@ def main() -> None:
     tasks = {
         "speed": speed,
         "accuracy": accuracy,
+        "quality": lambda options: import_module("quality").quality(options.model),
         "memory": memory,
         "rates": rates,
         "their-first-token": their_first_token,
@@ -238,12 +242,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", nargs="?", default="speed", choices=tasks, metavar="speed|accuracy|memory")
+    parser.add_argument(
+        "task", nargs="?", default="speed", choices=tasks, metavar="speed|accuracy|quality|memory"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--threads", type=int, help="speed: by default, one a usable core")
     parser.add_argument("--rounds", type=int, default=5, help="speed")
     parser.add_argument("--backend", default="auto", help="memory")
+    parser.add_argument("--quantization", help="memory")
     parser.add_argument("--max-model-len", help="memory")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...kernels.interface import Routing
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
 from ..checkpoint.headers import FLOAT_TYPES
 from ..errors import Unsupported
-from .spec import Attention, FeedForward, Layer, ModelSpec, Rotary
+from .spec import Attention, Experts, FeedForward, Layer, ModelSpec, Rotary
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _UNSTATED_CONTEXT = 2048
@@ -42,7 +43,8 @@ def foreign(checkpoint: Checkpoint, reason: str, *, trust_remote_code: bool) -> 
     own_code = not _known_to_transformers(config.text("model_type"))
     if own_code and not config.section("auto_map").has("AutoModelForCausalLM"):
         raise Unsupported(
-            f"{name} has {reason}, which neither snugllm nor the installed transformers runs as a causal language model.",
+            f"{name} has {reason}, which neither snugllm nor the installed transformers runs "
+            "as a causal language model.",
             "If the model is newer than that, run `pip install --upgrade transformers`.",
         )
     if own_code and not trust_remote_code:
@@ -76,7 +78,13 @@ def likeness(whole: Config) -> ModelSpec:
     kv = 1 if shared else size(heads, "num_key_value_heads", "num_kv_heads")
     head_size = size(max(1, width // heads) if heads > 1 else 2, "head_dim")  # with no heads, it is recurrent
     mlp = FeedForward(size(8 * width // 3, "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"))
-    layer = Layer(Attention(heads, kv, head_size, 1.0, Rotary(())), mlp)
+    experts = Experts(
+        size(0, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", most=4096),
+        size(2, "num_experts_per_tok", "top_k_experts", most=64),
+        size(mlp.width, "moe_intermediate_size", "expert_intermediate_size"),
+        Routing(renormalise=True),
+    )
+    layer = Layer(Attention(heads, kv, head_size, 1.0, Rotary(())), experts if experts.count else mlp)
     return ModelSpec(
         architecture=whole.text("model_type"),
         vocabulary=config.integer("vocab_size"),

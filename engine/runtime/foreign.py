@@ -3,7 +3,7 @@
 import inspect
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class ForeignRunner:
 
         options = {"trust_remote_code": self._own_code, "use_safetensors": True, "output_loading_info": True}
         try:
-            with _quietly(), self._backend.card.active() if self._backend.card else nullcontext():
+            with _quietly(), self._backend.active():
                 model, report = AutoModelForCausalLM.from_pretrained(
                     folder.path, dtype=self._plan.dtype, **options
                 )
@@ -52,14 +52,14 @@ class ForeignRunner:
                     raise LookupError(f"it lacks the tensor {missing[0]}")
                 self._model = model.to(self._device)
                 self._arguments = inspect.signature(model.forward).parameters
-                self._backend.replay(lambda: self._advance(array("i", [0, 0])))
+                self._advance(array("i", [0, 0]))
         except MemoryError as error:
             fix = "Its plan is only an estimate. Free some memory, or choose a smaller model."
             raise DoesNotFit(f"Memory ran out on {self._plan.device} ({first_line(error)}).", fix) from None
         except Exception as error:
             raise BadCheckpoint(
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
-                "Check that its files are whole, and that its model card asks for no other package or version.",
+                "Check that its files are whole, and what packages its model card asks for.",
             ) from None
         # Recurrent layers may take a prompt only in one piece, and a window cannot be wound back.
         kinds = {type(layer).__name__ for layer in getattr(self._state, "layers", None) or [None]}
@@ -67,17 +67,12 @@ class ForeignRunner:
         self._rewinds = kinds == {"DynamicLayer"}
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
-        [chunk], picks = chunks, list[Pick]()
+        [chunk] = chunks
         tokens = chunk.sequence.tokens[: chunk.end]
-
-        def step() -> None:
-            if samplers:
-                picks.append(self._pick(self._advance(tokens), samplers[0]))
-            elif self._takes_chunks and self._tokens[: len(tokens)] != tokens:
+        with self._backend.active():
+            if not samplers and self._takes_chunks and self._tokens[: len(tokens)] != tokens:
                 self._advance(tokens)
-
-        self._backend.replay(step)
-        return picks
+            return [self._pick(self._advance(tokens), sampler) for sampler in samplers]
 
     def close(self) -> None:
         self._model = self._state = None

@@ -81,7 +81,6 @@ class Unpacker:
         """For the few small matrices that are not held quantised."""
         (codes, scales, zeros), scheme = self.coded(first, end), self._scheme
         groups = np.arange(self._columns) // (scheme.group or self._columns)
-        values: Numbers
         if scheme.kind == "fp8":
             values = _fp8_values()[codes]
         else:

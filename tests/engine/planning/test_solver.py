@@ -87,6 +87,7 @@ OPTIONS = st.builds(
             "backend": st.just("reference"),
             "purpose": st.just("chat"),
             "kind": st.just("cuda"),
+            "windowed": st.sampled_from([2, 3]),
         },
     ),
     st.just({})
@@ -122,8 +123,12 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         assert fitting_plan(replace(posed, settings=Settings("m", **typed))) == advice.plan
 
 
-@given(st.integers(4700, 5900), st.integers(1, 200), st.sampled_from(["cpu", "cuda"]))
-def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind):
-    less, more = (problem(mib * MIB, layers=2, kind=kind) for mib in (free_mib, free_mib + more_mib))
+@given(
+    st.integers(4700, 5900), st.integers(1, 200), st.sampled_from(["cpu", "cuda"]), st.sampled_from([0, 2, 3])
+)
+def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind, windowed):
+    less, more = (
+        problem(mib * MIB, layers=2, kind=kind, windowed=windowed) for mib in (free_mib, free_mib + more_mib)
+    )
     assert solve(more).max_model_len >= solve(less).max_model_len
     assert more.fits(solve(more)) >= less.fits(solve(less))

@@ -1,0 +1,97 @@
+"""What quantising costs: the mean KL divergence from bfloat16 along English text. `bench.py quality` runs it."""
+
+import re
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from snugllm import Engine, Sampling, Settings, plan
+from snugllm.engine.families.model import open_model
+from snugllm.engine.runtime.runner import Runner
+from snugllm.engine.runtime.sampler import Sampler
+from snugllm.engine.scheduling.scheduler import Scheduler
+from snugllm.engine.scheduling.sequence import Sequence
+
+TOPICS = ("objects", "naming", "exceptions", "execmodel", "types", "import", "assignment", "calls")
+TOKENS, MIB = 384, 1 << 20
+
+
+def prose(topic: str) -> str:
+    """From Python's language reference, which every installation has, without its code and tables."""
+    paragraphs = (" ".join(part.split()) for part in topics[topic].split("\n\n"))
+    return "\n\n".join(p for p in paragraphs if len(p) > 120 and not re.search(r"::=|>>>|---|\*\*\*|===", p))
+
+
+def logprobs(settings: Settings, texts: list[list[int]]) -> torch.Tensor:
+    """After every token of each text, as the engine gives them when it decodes."""
+    model, planned, rows = open_model(settings), plan(settings), []
+    with closing(Runner(model.spec, planned)) as runner:
+        runner.load(model.checkpoint.source, model.checkpoint.tensors)
+        scheduler, sequences = Scheduler(planned.capacity), [Sequence(text[:1]) for text in texts]
+        for sequence in sequences:
+            scheduler.add(sequence)
+        for position in range(1, TOKENS + 1):
+            chunks = scheduler.next_batch()
+            runner.run(chunks, [Sampler(Sampling(temperature=0), [], 1) for _ in chunks])
+            scheduler.commit(chunks)
+            rows.append(torch.as_tensor(runner.buffers["logits"][: len(texts)]).log_softmax(-1))
+            for sequence, text in zip(sequences, texts, strict=True):
+                sequence.tokens.extend(text[position : position + 1])
+    return torch.cat(rows)
+
+
+def as_llama_cpp_rounds(source: Path, folder: Path, bits: int) -> int:
+    """Writes the numbers that Q8_0 or Q4_0 stands for, with the embedding in Q8_0. Says how many bytes it takes."""
+    total_bytes = 0
+    for path in source.iterdir():
+        if path.suffix != ".safetensors":
+            shutil.copy(path, folder)
+            continue
+        tensors = load_file(path)
+        for name, weight in tensors.items():
+            if weight.dim() == 1:
+                total_bytes += 4 * len(weight)
+                continue
+            blocks, narrow = weight.float().view(-1, 32), bits == 4 and ".layers." in name
+            largest = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+            scale = largest / -8 if narrow else largest.abs() / 127
+            codes = (blocks / scale).nan_to_num(0).round().clamp(max=7 if narrow else 127)
+            tensors[name] = (codes * scale.half().float()).view_as(weight)
+            total_bytes += len(blocks) * (18 if narrow else 34)
+        save_file(tensors, folder / path.name)
+    return total_bytes
+
+
+def quality(model: str) -> None:
+    with Engine(Settings(model, max_model_len=4096)) as engine:  # which also downloads it
+        texts = [engine._service.prompts.completion(prose(topic)[:6000], 4096)[:TOKENS] for topic in TOPICS]
+    texts = [text for text in texts if len(text) == TOKENS]
+    sizes = {"max_model_len": len(texts) * TOKENS + 16, "max_num_seqs": len(texts)}
+    exact = logprobs(Settings(model, dtype="bfloat16", **sizes), texts)
+    print(
+        f"{model}, {len(exact):,} tokens\n\n| | Mean KL | Same top token | Weights, MiB |\n|---|---|---|---|"
+    )
+
+    def report(label: str, settings: Settings, size_bytes: int = 0) -> None:
+        found = logprobs(settings, texts)
+        divergence = (exact.exp() * (exact - found)).sum(-1).mean()
+        same = (exact.argmax(-1) == found.argmax(-1)).float().mean()
+        size_bytes = size_bytes or plan(settings).weights_bytes
+        print(f"| {label} | {divergence:.2g} | {same:.1%} | {size_bytes / MIB:.1f} |", flush=True)
+
+    for bits in (8, 4):
+        report(
+            f"`--quantization int{bits}`",
+            Settings(model, dtype="bfloat16", quantization=f"int{bits}", **sizes),
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            size_bytes = as_llama_cpp_rounds(
+                open_model(Settings(model)).checkpoint.source.path, Path(folder), bits
+            )
+            report(f"Rounded as Q{bits}_0", Settings(folder, dtype="float32", **sizes), size_bytes)
+    report("`--kv-cache-dtype fp8`", Settings(model, dtype="bfloat16", kv_cache_dtype="fp8", **sizes))
