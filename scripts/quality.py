@@ -1,4 +1,4 @@
-"""What quantising costs: the mean KL divergence from bfloat16 along English text. `bench.py quality` runs it."""
+"""What quantising costs: the mean KL divergence from bfloat16 along English text, for `bench.py`."""
 
 import re
 import shutil
@@ -46,7 +46,7 @@ def logprobs(settings: Settings, texts: list[list[int]]) -> torch.Tensor:
 
 
 def as_llama_cpp_rounds(source: Path, folder: Path, bits: int) -> int:
-    """Writes the numbers that Q8_0 or Q4_0 stands for, with the embedding in Q8_0. Says how many bytes it takes."""
+    """Writes the numbers of Q8_0 or Q4_0, with the embedding in Q8_0. Says how many bytes they take."""
     total_bytes = 0
     for path in source.iterdir():
         if path.suffix != ".safetensors":

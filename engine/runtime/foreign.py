@@ -51,8 +51,8 @@ class ForeignRunner:
                 if missing := sorted(report["missing_keys"]):  # transformers would make them up
                     raise LookupError(f"it lacks the tensor {missing[0]}")
                 self._model = model.to(self._device)
-                self._arguments = inspect.signature(model.forward).parameters
-                self._advance(array("i", [0, 0]))
+                self._arguments = dict(inspect.signature(model.forward).parameters)
+                self._learn_its_state()
         except MemoryError as error:
             fix = "Its plan is only an estimate. Free some memory, or choose a smaller model."
             raise DoesNotFit(f"Memory ran out on {self._plan.device} ({first_line(error)}).", fix) from None
@@ -61,10 +61,19 @@ class ForeignRunner:
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
                 "Check that its files are whole, and what packages its model card asks for.",
             ) from None
+
+    def _learn_its_state(self) -> None:
+        self._advance(array("i", [0] * 2))
         # Recurrent layers may take a prompt only in one piece, and a window cannot be wound back.
         kinds = {type(layer).__name__ for layer in getattr(self._state, "layers", None) or [None]}
         self._takes_chunks = kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
         self._rewinds = kinds == {"DynamicLayer"}
+        try:
+            for count in (5, 6):
+                self._advance(array("i", [0] * count))
+        except (RuntimeError, IndexError):  # only `generate` can drive its state, so it goes without
+            self._arguments = {k: v for k, v in self._arguments.items() if k not in _STATE_NAMES}
+            self._state, self._takes_chunks, self._rewinds = None, False, False
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
         [chunk] = chunks

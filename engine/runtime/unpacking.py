@@ -86,7 +86,9 @@ class Unpacker:
         else:
             values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
         values *= scales[:, groups]
-        return values if self.order is None else values[:, np.argsort(self.order)]
+        if self.order is not None:
+            values[:, self.order] = values.copy()
+        return np.asarray(values)
 
     def _by_row(self, stored: Stored, first: int, end: int) -> Numbers:
         if self._scheme.transposed:
