@@ -86,15 +86,13 @@ class Unpacker:
         else:
             values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
         values *= scales[:, groups]
-        if self.order is not None:
-            values[:, self.order] = values.copy()
-        return np.asarray(values)
+        return values if self.order is None else values[:, np.argsort(self.order)]
 
     def _by_row(self, stored: Stored, first: int, end: int) -> Numbers:
         if self._scheme.transposed:
             return stored.columns(first, end)
         blocks = np.arange(first, end) // (self._scheme.block_rows or self._rows)
-        return stored.rows(int(blocks[0]), int(blocks[-1]) + 1).take(blocks - blocks[0], axis=0)
+        return np.asarray(stored.rows(int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]])
 
     def _down_the_rows(self, stored: Stored, first: int, end: int) -> Numbers:
         """From words that each hold one column of several rows."""
