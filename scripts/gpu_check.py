@@ -47,8 +47,8 @@ def correctness_jobs(parts: list[str], environment: dict[str, str]) -> Iterator[
         yield "Tiny models", "correctness.models", (), environment
     if "kernels" in parts:
         for dtype in ("float16", "bfloat16", "float32"):
-            yield f"Kernels, {dtype}", "correctness.kernels", (dtype,), environment
-        yield "64-bit offsets", "correctness.far_pages", (), environment
+            yield f"Kernels, {dtype}", "operations.kernels", (dtype,), environment
+        yield "64-bit offsets", "operations.far_pages", (), environment
 
 
 def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int) -> Iterator[Row]:

@@ -2,30 +2,45 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..card import Card
-from ..interface import Batch, Draws, Heads, Matrix, Norm, Picks, Resources, Unavailable, first_line
+from ..interface import (
+    Activation,
+    Batch,
+    Draws,
+    Heads,
+    Matrix,
+    Norm,
+    Picks,
+    Resources,
+    Routes,
+    Routing,
+    Unavailable,
+    first_line,
+)
 from ..torch_backend import Operations, TorchBackend
-from . import attention, rowwise, sampling
+from . import attention, caching, experts, rowwise, sampling
 from .layout import PARTIAL_TOKENS
-from .tiles import MOST_SPLITS, attention_splits, attention_tile
+from .products import Products
+from .tiles import (
+    MOST_SPLITS,
+    ROW_BLOCK,
+    attention_group,
+    attention_splits,
+    attention_tile,
+    blocks,
+    expert_lanes,
+    power_of_two,
+)
 
 _NO_WINDOW = 1 << 30
-_ROW_BLOCK = 1024
 _ROTATED_HEADS = 8
 _SAMPLER = {"BLOCK": 8192, "num_warps": 16}
-
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def _power_of_two(size: int, least: int = 16) -> int:
-    return max(least, 1 << (size - 1).bit_length())
 
 
 class CudaBackend(TorchBackend):
@@ -35,11 +50,12 @@ class CudaBackend(TorchBackend):
         super().__init__(resources)
         self._on_compile = resources.on_compile
         self._launched: set[str] = set()
+        self._products = Products(self.card, self._launch)
 
     def capture(self, operations: Operations) -> Operations:
         return self.card.capture(operations)
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int | str) -> None:
         name = kernel.__name__
         if name not in self._launched:
             self._launched.add(name)
@@ -49,66 +65,102 @@ class CudaBackend(TorchBackend):
         except Exception as error:
             raise _cannot_launch(name, error) from error
 
-    def embed(self, ids: Tensor, table: Matrix, *, out: Tensor) -> None:
-        self.select(table.data, ids, out=out)
+    def store_codes(
+        self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
+    ) -> None:
+        by_row = {name: part.T for name in ("scales", "zeros") if (part := getattr(matrix, name)) is not None}
+        super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros)
+
+    def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
+        if table.coding:
+            self._products.unpack(table, ids, 0, float(scale), out)
+        else:
+            self._gather(table.data, ids, float(scale), out)
 
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
-        count, width = out.shape
-        self._launch(
-            rowwise.gather, (count, _blocks(width, _ROW_BLOCK)), x, rows, out, width, BLOCK=_ROW_BLOCK
-        )
+        self._gather(x, rows, 1.0, out)
+
+    def _gather(self, x: Tensor, rows: Tensor, gain: float, out: Tensor) -> None:
+        self._launch(rowwise.gather, _by_rows(out), x, rows, out, out.shape[1], gain, BLOCK=ROW_BLOCK)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, *, out: Tensor) -> None:
         rows, width = out.shape
-        block = _power_of_two(width, _ROW_BLOCK)
+        block = power_of_two(width, ROW_BLOCK)
         arguments = (residual, update, norm.weight, out, width, float(norm.epsilon))
         self._launch(rowwise.add_norm, (rows,), *arguments, BLOCK=block, num_warps=min(16, block // 256))
 
-    def gate(self, x: Tensor, *, out: Tensor) -> None:
-        rows, width = out.shape
-        self._launch(rowwise.gate, (rows, _blocks(width, _ROW_BLOCK)), x, out, width, BLOCK=_ROW_BLOCK)
+    def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
+        self._launch(
+            rowwise.gate, _by_rows(out), x, out, out.shape[1], ACTIVATION=activation, BLOCK=ROW_BLOCK
+        )
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
-        if weight.bias is not None:
-            torch.addmm(weight.bias, x, weight.data.T, out=out)
-        elif out.dtype == x.dtype:
-            torch.mm(x, weight.data.T, out=out)
-        else:  # logits: in 16 bits, the likeliest tokens would often tie
-            torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
+        self._products.linear(x, weight, scratch, out)
+
+    def linear_by_head(self, x: Tensor, stack: Matrix, *, scratch: Tensor, out: Tensor) -> None:
+        self._products.by_head(x, stack, out)
+
+    def linear_by_expert(
+        self, x: Tensor, stack: Matrix, routes: Routes, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        self._products.fused(x, stack, routes, scratch, out)
+
+    def route(self, logits: Tensor, positions: Tensor, routing: Routing, *, out: Routes) -> None:
+        (tokens, count), chosen = logits.shape, out.experts.shape[1]
+        rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
+        self._launch(
+            experts.choose,
+            (tokens,),
+            *(logits, positions, count, chosen, *rules, out.experts, out.weights),
+            EXPERTS=expert_lanes(count),
+            num_warps=1,  # its many reductions then need no shared memory
+        )
+        arguments = (out.experts, tokens * chosen, out.pairs, out.starts)
+        self._launch(experts.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
+
+    def combine(self, x: Tensor, routes: Routes, shared: Tensor | None, *, out: Tensor) -> None:
+        arguments = (x, routes.weights, routes.weights.shape[1], shared, out, out.shape[1])
+        self._launch(experts.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
         norms: list[object] = []
         for norm in (heads.query_norm, heads.key_norm):
             norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
+        turning = heads.rotary.shape[1]
         self._launch(
-            attention.rotate_and_cache,
-            (qkv.shape[0], _blocks(heads.queries + 2 * heads.kv, _ROTATED_HEADS)),
-            *(*_paged(qkv, heads, batch), heads.rotary, *norms),
-            HALF=heads.size // 2,
-            CHANNELS=_power_of_two(heads.size // 2),
+            caching.rotate_and_cache,
+            (qkv.shape[0], blocks(qkv.shape[1] // heads.size, _ROTATED_HEADS)),
+            *(*_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains, *norms),
+            HALF=turning // 2,
+            CHANNELS=power_of_two(turning // 2),
+            STILL=heads.size - turning,
+            STILL_CHANNELS=power_of_two(heads.size - turning),
             HEADS=_ROTATED_HEADS,
         )
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
-        tokens, group = qkv.shape[0], heads.queries // heads.kv
+        tokens, size = qkv.shape[0], heads.value_size
         sequences = min(tokens, batch.starts.shape[0] - 1)
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
-        tile = attention_tile(self.card.capability, heads.size, group, wide=wide, decoding=decoding)
-        cuts = _blocks(tokens, tile.rows // group)
-        programs = (tokens if decoding else cuts) * heads.kv
+        tile = attention_tile(self.card.capability, size, wide=wide, decoding=decoding)
+        group = attention_group(heads.queries // heads.kv, tile)
+        cuts = blocks(tokens, tile.rows // group)
+        programs = (tokens if decoding else cuts) * heads.queries // group
         splits = attention_splits(self.card.processors, programs, tokens, decoding=decoding)
 
         partials = scratch.view(torch.float32)
-        log_weights = partials[PARTIAL_TOKENS * heads.queries * heads.size :]
-        sizes = {"SIZE": heads.size, "CHANNELS": _power_of_two(heads.size)}
+        log_weights = partials[PARTIAL_TOKENS * heads.queries * size :]
+        sizes = {"SIZE": size, "CHANNELS": power_of_two(size)}
         self._launch(
             attention.attend,
-            (cuts + sequences - 1, heads.kv, splits),
-            *(*_paged(qkv, heads, batch), batch.starts, tokens, heads.window or _NO_WINDOW, heads.scale),
-            *(out, partials, log_weights),
+            (cuts + sequences - 1, heads.queries // group, splits),
+            *(*_paged(qkv, heads, batch), group, batch.starts, tokens, heads.window or _NO_WINDOW),
+            *(heads.scale, out, partials, log_weights),
             **sizes,
+            EXTRA=heads.size - size,
+            EXTRA_CHANNELS=power_of_two(heads.size - size),
             ROWS=tile.rows,
             BLOCK=tile.block,
             num_warps=tile.warps,
@@ -116,7 +168,8 @@ class CudaBackend(TorchBackend):
         )
         if splits > 1:
             arguments = (partials, log_weights, batch.positions, out, splits)
-            self._launch(attention.merge, (tokens, heads.queries), *arguments, **sizes, SPLITS=MOST_SPLITS)
+            sizes |= {"SPLITS": MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
+            self._launch(attention.merge, (tokens, heads.queries), *arguments, **sizes)
 
     def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
         rows, width = logits.shape
@@ -125,8 +178,15 @@ class CudaBackend(TorchBackend):
         self._launch(sampling.sample, (rows,), logits, scratch, width, *rules, *rest, **_SAMPLER)
 
 
+def _by_rows(out: Tensor) -> tuple[int, int]:
+    return len(out), blocks(out.shape[1], ROW_BLOCK)
+
+
 def _paged(qkv: Tensor, heads: Heads, batch: Batch) -> tuple[object, ...]:
-    arrays = (qkv, heads.keys, heads.values, batch.positions, batch.owners, batch.page_table)
+    caches = [heads.keys, heads.values]
+    if heads.keys.dtype.itemsize == 1:  # before sm_89, Triton refuses even a pointer to fp8
+        caches = [cache if cache is None else cache.view(torch.uint8) for cache in caches]
+    arrays = (qkv, *caches, batch.positions, batch.owners, batch.page_table)
     return (*arrays, batch.page_table.shape[1], heads.keys.shape[1], heads.queries, heads.kv)
 
 

@@ -1,14 +1,18 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import Layout, Work
+from ..layouts import CODE_BITS, Coding, Layout, Parts, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
+# A long step unpacks a quantised matrix for cuBLAS in turns. This holds 1,024 rows of Llama-3.1-8B's widest.
+_UNPACKED_BYTES = 32 << 20
 
 
 class CudaLayout(Layout):
     backend_class = f"{__package__}.backend:CudaBackend"
     devices = ("cuda",)
+    formats = ("float", *CODE_BITS)
+    fp8_cache = True
     needs_torch = True
     captures = True
     trial_module = f"{__package__}.selfcheck"
@@ -17,6 +21,15 @@ class CudaLayout(Layout):
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return dtype
 
+    def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
+        """Scales and zeros are `[groups, rows]`: a tile's are then one read, not one for each of its rows."""
+        return {
+            name: (shape[::-1] if name in ("scales", "zeros") else shape, kind)
+            for name, (shape, kind) in super().matrix_parts(rows, columns, dtype, coding).items()
+        }
+
     def scratch_bytes(self, work: Work) -> int:
         # For each head, a weighted mean of values and the log of its total weight.
-        return PARTIAL_TOKENS * work.query_heads * (work.head_size + 1) * 4
+        partials = PARTIAL_TOKENS * work.query_heads * (work.head_size + 1) * 4
+        unpacked = min(_UNPACKED_BYTES, work.input_width * max(work.output_width, 64) * 4)
+        return max(partials, unpacked * work.quantised)

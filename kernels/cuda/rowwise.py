@@ -5,10 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def gather(source: tl.tensor, rows: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def gather(
+    source: tl.tensor, rows: tl.tensor, out: tl.tensor, width: tl.tensor, gain: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(source + tl.load(rows + row).to(tl.int64) * width + column, column < width)
-    tl.store(out + row * width + column, values, column < width)
+    tl.store(out + row * width + column, values.to(tl.float32) * gain, column < width)
 
 
 @triton.jit
@@ -23,18 +25,23 @@ def add_norm(
 ) -> None:
     column = tl.arange(0, BLOCK)
     at, real = tl.program_id(0).to(tl.int64) * width + column, column < width
-    total = tl.load(residual + at, real, 0.0)
+    total = tl.load(residual + at, real, 0.0).to(tl.float32)
     gain = tl.load(weight + column, real, 0.0).to(tl.float32)
     if update is not None:
         total += tl.load(update + at, real, 0.0).to(tl.float32)
-        tl.debug_barrier()  # both are overwritten, and several threads may read one number
+    tl.debug_barrier()  # either may be overwritten, and several threads may read one number
+    if update is not None:
         tl.store(residual + at, total, real)
     tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / width + epsilon) * gain, real)
 
 
 @triton.jit
-def gate(x: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def gate(
+    x: tl.tensor, out: tl.tensor, width: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(x + 2 * row * width + column, column < width, 0.0).to(tl.float32)
     ups = tl.load(x + (2 * row + 1) * width + column, column < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + column, gates * tl.sigmoid(gates) * ups, column < width)
+    # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
+    odds = gates if ACTIVATION == "silu" else 1.5957691216057308 * gates * (1 + 0.044715 * gates * gates)
+    tl.store(out + row * width + column, gates * tl.sigmoid(odds) * ups, column < width)

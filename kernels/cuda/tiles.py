@@ -1,10 +1,26 @@
-"""Attention's tile sizes, by card. A table, so that no start waits for tuning."""
+"""Tile sizes, by card. Tables, so that no start waits for tuning."""
 
 from typing import NamedTuple
 
+from ..layouts import Coding
 from .layout import PARTIAL_TOKENS
 
+ROW_BLOCK = 1024
 MOST_SPLITS = 64
+MOST_MATMUL_SPLITS = 16
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int, least: int = 16) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def expert_lanes(experts: int) -> int:
+    """At least one a thread, so that most models share a variant."""
+    return power_of_two(experts, 128)
 
 
 class Tile(NamedTuple):
@@ -20,11 +36,13 @@ _HOPPER: _Table = {  # 227 KiB, and matmuls that read it directly
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
+    512: (Tile(16, 32, 8, 3), Tile(32, 32, 8, 2)),
 }
 _AMPERE: _Table = {  # 99 KiB on consumer cards; an A100 or a B200 has more, but would spill registers
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
+    512: (Tile(16, 32, 8, 3), Tile(32, 32, 8, 2)),
 }
 _B200: _Table = _AMPERE | {64: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3))}  # Triton 3.6 spills with 64
 # Without tensor cores: for float32, and for cards before Ampere, on which Triton does not use them.
@@ -34,12 +52,16 @@ _PLAIN: _Table = {
 _LAST_RESORT = (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1))
 
 
-def attention_tile(capability: tuple[int, int], size: int, group: int, *, wide: bool, decoding: bool) -> Tile:
+def attention_tile(capability: tuple[int, int], size: int, *, wide: bool, decoding: bool) -> Tile:
     """`wide` says that queries or the cache are float32."""
     table = {9: _HOPPER, 10: _B200}.get(capability[0], _AMPERE)
     table = _PLAIN if wide or capability < (8, 0) else table
-    tile = next((tiles for most, tiles in table.items() if size <= most), _LAST_RESORT)[not decoding]
-    return tile._replace(rows=max(tile.rows, 1 << (group - 1).bit_length()))
+    return next((tiles for most, tiles in table.items() if size <= most), _LAST_RESORT)[not decoding]
+
+
+def attention_group(queries: int, tile: Tile) -> int:
+    """How many of a KV head's `queries` share a tile: all, or the most that fit and divide them."""
+    return next(group for group in range(min(queries, tile.rows), 0, -1) if queries % group == 0)
 
 
 def attention_splits(processors: int, programs: int, tokens: int, *, decoding: bool) -> int:
@@ -49,3 +71,28 @@ def attention_splits(processors: int, programs: int, tokens: int, *, decoding: b
     """
     wanted = processors * (4 if decoding else 1) // programs
     return max(1, min(wanted, MOST_SPLITS, PARTIAL_TOKENS // tokens))
+
+
+class MatmulTile(NamedTuple):
+    rows: int  # of the weight
+    columns: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+def matmul_tile(capability: tuple[int, int], coding: Coding | None, tokens: int, *, wide: bool) -> MatmulTile:
+    """`tokens` is how many are likely to meet one matrix. `wide` says that they are float32."""
+    if wide or capability < (8, 0):
+        return MatmulTile(64, 32, 16, 4, 2)
+    if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
+        return MatmulTile(64, 128 if coding else 64, 16, 4, 4 if coding and coding.bits == 4 else 3)
+    return MatmulTile(128, 64, 64, 4, 3)
+
+
+def matmul_splits(processors: int, programs: int, steps: int, room: int) -> int:
+    """Into how many parts to cut the columns, so that a small batch still fills the card.
+
+    Each has at least two of the `steps`, and there is `room` for so many partial results.
+    """
+    return max(1, min(4 * processors // programs, steps // 2, room, MOST_MATMUL_SPLITS))

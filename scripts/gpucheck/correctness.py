@@ -1,97 +1,30 @@
-"""The kernels against the reference, and whole models against transformers."""
+"""Whole models against transformers."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import torch
 
 from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.families.model import open_model
-from snugllm.engine.planning.choice import choose, usable_dtypes
-from snugllm.engine.planning.device import Device
 from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
-from snugllm.kernels.cuda.selfcheck import Checks
-from snugllm.kernels.interface import Batch, Heads, Resources, Unavailable
-from snugllm.kernels.registry import BUILT_IN, open_backend
-from snugllm.kernels.trial import HeadShape, Trial
 
 from .checkpoints import TINY, write_random
+from .operations import ON_CARD, card
 from .report import Row, checked
-
-HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
-_ON_CARD = {"device": "cuda", "backend": "cuda"}
-
-
-def _card() -> tuple[Device, tuple[str, ...]]:
-    device = choose(Settings("any", **_ON_CARD)).device
-    return device, usable_dtypes(device, BUILT_IN["cuda"])
-
-
-def kernels(dtype: str, _: Path) -> Iterator[Row]:
-    device, dtypes = _card()
-    if dtype not in dtypes:
-        yield Row(f"Kernels, {dtype}", "The card does not have this type")
-        return
-    shapes = [HeadShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
-    # The indexing is the same in every type, so the others take each size and each group once.
-    shapes = shapes if dtype == "float16" else [shapes[at] for at in (3, 6, 9, 12, 19)]
-    trial = Trial(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
-    try:
-        with closing(Checks(trial)) as checks:
-            checks.rows()
-            checks.linear()
-            checks.sampling()
-            for shape in shapes:
-                checks.attention(shape)
-    except Unavailable as failure:
-        yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
-        return
-    name, share = max(checks.worst.items(), key=lambda item: item[1])
-    tried = f"{len(checks.worst)} operations, {len(shapes)} head shapes"
-    yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
-
-
-def far_pages(_: Path) -> Iterator[Row]:
-    """The same three tokens through the first page and the last of a cache of more than 2**31 numbers."""
-    device, pages, size = _card()[0], (1 << 19) + 8, 128
-    if device.spare_bytes < 5 << 30:
-        yield Row("64-bit offsets", "Not run: it takes 5 GiB of the card")
-        return
-    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-    with closing(backend), backend.card.active():
-        count = 2 * pages * 16 * size
-        cache = backend.allocate(2 * (count + 16 * size), sparse=True).view(torch.float16)
-        # To halve the memory, the values are the keys' buffer moved on by a page.
-        keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
-        scratch, outputs = backend.allocate(1 << 20, sparse=False), []
-        qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
-        heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
-        for page in (0, pages - 2):
-            numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]])
-            batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
-            rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
-            backend.rotate_and_cache(rows, heads, batch)
-            backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
-            outputs.append(
-                torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu()
-            )
-        alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
-    holds = torch.equal(*outputs) and torch.equal(outputs[1][: 2 * size], alone)
-    yield checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
 
 
 def _generate(
     folder: Path, prompts: list[list[int]], **options: object
 ) -> tuple[list[list[int]], torch.Tensor]:
     """Greedily, all at once. Sequence i gets 3 + i tokens, so that the batch shrinks through the graphs."""
-    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **_ON_CARD)
+    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **ON_CARD)
     model, planned = open_model(Settings(folder)), plan(replace(settings, **options))
     with closing(Runner(model.spec, planned)) as runner:
         warm_up(runner, model.spec, planned)
@@ -134,7 +67,7 @@ def models(scratch: Path) -> Iterator[Row]:
         error = float((ours - theirs(folder, texts, "float32")).abs().max())
         yield checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
 
-    dtype = _card()[1][0]
+    dtype = card()[1][0]
     texts, ours = _generate(llama, prompts, dtype=dtype)
     exact = theirs(llama, texts, "float32")
     errors = [float((found - exact).abs().mean()) for found in (ours, theirs(llama, texts, dtype))]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .stand_in import StandIn
 
 aten = torch.ops.aten
-_MATMULS = (aten.mm.out, aten.addmm.out, aten.mm.dtype_out)
+_MATMULS = (aten.mm.out, aten.addmm.out, aten.mm.dtype_out, aten.bmm.out)
 Work = Callable[[], object]
 
 
@@ -220,7 +220,9 @@ class _Queueing(TorchDispatchMode):
         wanted = arguments[2] if operation is aten.mm.dtype_out else left.dtype
         if {t.dtype for t in (*bias, right)} != {left.dtype} or out.dtype != wanted:
             raise RuntimeError(f"Mismatched types in {operation}")
-        if out.shape != (len(left), right.shape[1]):
+        if out.shape != (*left.shape[:-1], right.shape[-1]):
             raise RuntimeError(f"{operation} would resize its output")
+        if any(1 not in tensor.stride()[-2:] for tensor in (left, right, out)):
+            raise RuntimeError(f"{operation} would copy an operand whose strides cuBLAS cannot take")
         if self._cuda.machine.triton == "interpret":
             out.copy_(left.float() @ right.float() + sum(bias))

@@ -86,16 +86,24 @@ def _widened(handle: Any) -> Any:
 
 
 def _mend_interpreter(stack: ExitStack) -> None:
-    """As it comes, it multiplies bfloat16's bits as integers, and cuts rather than rounds to that type."""
+    """As it comes, it computes on bfloat16's bits as integers, and cuts rather than rounds to that type."""
     builder = interpreter.interpreter_builder
     load, store = builder.create_masked_load, builder.create_masked_store
-    dot, cast = builder.create_dot, builder.cast_impl
+    dot, cast, binary = builder.create_dot, builder.cast_impl, builder.binary_op
 
     def converted(source: Any, kind: Any) -> Any:
         if kind.scalar != tl.bfloat16:
             return cast(_widened(source), kind)
         rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def combined(left: Any, right: Any, operation: Any) -> Any:
+        result = binary(_widened(left), _widened(right), operation)
+        return (
+            converted(result, tl.bfloat16)
+            if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+            else result
+        )
 
     for name, function in {
         "create_masked_load": lambda at, mask, *rest: _check_bounds(at, mask) or load(at, mask, *rest),
@@ -104,8 +112,10 @@ def _mend_interpreter(stack: ExitStack) -> None:
         ),
         "create_dot": lambda left, right, *rest: dot(_widened(left), _widened(right), *rest),
         "cast_impl": converted,
+        "binary_op": combined,
+        "get_bf16": lambda value: converted(builder.get_fp32(value), tl.bfloat16),
     }.items():
-        stack.enter_context(patch.object(builder, name, function))
+        stack.enter_context(patch.object(builder, name, function, create=name == "get_bf16"))
 
 
 def _hasten_interpreter(stack: ExitStack) -> None:

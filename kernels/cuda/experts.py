@@ -1,0 +1,84 @@
+"""Sending tokens to experts, and adding up what comes back. `Routes` in the interface states the rules."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _best(scores: tl.tensor, allowed: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    top = tl.max(tl.where(allowed, scores, -float("inf")))
+    return tl.min(tl.where(allowed & (scores == top), expert, scores.shape[0]))
+
+
+@triton.jit(do_not_specialize=["experts", "chosen", "group_size", "kept_groups", "renormalise"])
+def choose(
+    logits: tl.tensor,
+    positions: tl.tensor,
+    experts: tl.tensor,
+    chosen: tl.tensor,
+    group_size: tl.tensor,
+    kept_groups: tl.tensor,
+    renormalise: tl.tensor,
+    scale: tl.tensor,
+    out_experts: tl.tensor,
+    out_weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
+    real = expert < experts
+    raw = tl.load(logits + token * experts + expert, real, -float("inf")).to(tl.float32)
+    scores = tl.where(raw == raw, raw, float("inf"))  # NaN equals nothing, so it could never be found again
+
+    left = real
+    for _ in range(kept_groups):
+        left &= expert // group_size != _best(scores, left, expert) // group_size
+    scores = tl.where(left, -float("inf"), scores)
+
+    rank = tl.full((EXPERTS,), -1, tl.int32)
+    for place in range(chosen):
+        rank = tl.where(expert == _best(scores, real & (rank < 0), expert), place, rank)
+    shares = tl.exp(raw - tl.max(raw))
+    total = tl.sum(tl.where((rank >= 0) | (renormalise == 0), shares, 0.0))
+    pair = token * chosen + rank
+    tl.store(out_weights + pair, shares / total * scale, rank >= 0)
+    tl.store(out_experts + pair, tl.where(tl.load(positions + token) >= 0, expert, -1), rank >= 0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sort_pairs(
+    experts: tl.tensor, count: tl.tensor, pairs: tl.tensor, starts: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A program counts the pairs of earlier experts, then lists its own. The last has no expert."""
+    expert, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, count, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        theirs = tl.load(experts + pair, pair < count, -1)
+        earlier += ((theirs >= 0) & (theirs < expert)).to(tl.int32)
+    start = tl.sum(earlier)
+    tl.store(starts + expert, start)
+    for first in range(0, count, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        own = (tl.load(experts + pair, pair < count, -1) == expert).to(tl.int32)
+        tl.store(pairs + start + tl.cumsum(own, 0) - 1, pair, own != 0)
+        start += tl.sum(own)
+
+
+@triton.jit(do_not_specialize=["chosen"])
+def combine(
+    x: tl.tensor,
+    weights: tl.tensor,
+    chosen: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total, real = tl.zeros((BLOCK,), tl.float32), column < width
+    for place in range(chosen):
+        pair = token * chosen + place
+        total += tl.load(x + pair * width + column, real, 0.0).to(tl.float32) * tl.load(weights + pair)
+    if shared is not None:
+        total += tl.load(shared + token * width + column, real, 0.0).to(tl.float32)
+        tl.debug_barrier()  # it may be `out`
+    tl.store(out + token * width + column, total, real)

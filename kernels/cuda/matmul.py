@@ -1,0 +1,172 @@
+"""Matmuls that cuBLAS cannot do: by quantised weights, and by the experts that a step's tokens chose."""
+
+import triton
+import triton.language as tl
+
+from .codes import load_weights
+
+
+@triton.jit
+def _expert_tile(
+    starts: tl.tensor, experts: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr, EXPERTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert, and the span of sorted pairs. With tiles of 16 and experts that have 20, 0 and 3 pairs,
+    tiles 0 and 1 are the first's, tile 2 is the last's, and the spans of later ones are empty.
+    """
+    each = tl.arange(0, EXPERTS)
+    begins, ends = tl.load(starts + each, each < experts, 0), tl.load(starts + each + 1, each < experts, 0)
+    tiles = tl.cdiv(ends - begins, TOKENS)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.minimum(tl.sum(passed.to(tl.int32)), experts)
+    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * TOKENS
+    return expert, first, tl.load(starts + tl.minimum(expert + 1, experts))
+
+
+@triton.jit(do_not_specialize=["count", "experts", "sharing"])
+def multiply(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    experts: tl.tensor,
+    sharing: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    out_width: tl.tensor,
+    first_output: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+) -> None:
+    """A program takes a tile of the `count` results, `ROWS` of the weight, and one split of its columns.
+
+    With `pairs`, the weight is a stack, and `sharing` results in a row have the same input.
+    The weights are the left operand, which tensor cores take from registers on every card.
+    """
+    tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    if pairs is None:
+        result = tile * TOKENS + tl.arange(0, TOKENS)
+        live, source = result < count, result
+    else:
+        expert, first, end = _expert_tile(starts, experts, tile, TOKENS, EXPERTS)
+        if first >= end:
+            return
+        live = first + tl.arange(0, TOKENS) < end
+        result = tl.load(pairs + first + tl.arange(0, TOKENS), live, 0)
+        source, skipped = result // sharing, expert.to(tl.int64) * rows
+        data += skipped * stride
+        if GROUP != 0:
+            skipped *= tl.cdiv(columns, GROUP)
+        if scales is not None:
+            scales += skipped
+        if zeros is not None:
+            zeros += skipped
+        if order is not None:
+            order += expert * columns
+
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    real, inputs = row < rows, x + source.to(tl.int64)[None, :] * columns
+    steps = tl.cdiv(columns, COLUMNS)
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    for step in range(split * steps // splits, (split + 1) * steps // splits):
+        # A whole row's scale waits until the end.
+        weights = load_weights(
+            data,
+            scales if GROUP != 0 else None,
+            zeros,
+            rows,
+            columns,
+            stride,
+            row,
+            real,
+            step,
+            KIND,
+            GROUP,
+            COLUMNS,
+            x.dtype.element_ty,
+        )
+        column = step * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        inside = column < columns
+        if order is not None:
+            column = tl.load(order + column, inside, 0)
+        sums = tl.dot(weights, tl.load(inputs + column, inside & live[None, :], 0.0), sums, "ieee")
+
+    if scales is not None and GROUP == 0:
+        sums *= tl.load(scales + row, real, 0.0).to(tl.float32)[:, None]
+    if bias is not None:
+        sums += tl.where(split == 0, tl.load(bias + row, real, 0.0).to(tl.float32), 0.0)[:, None]
+    result, written = result.to(tl.int64)[None, :], real[:, None] & live[None, :]
+    if splits == 1:
+        tl.store(out + result * out_width + first_output + row[:, None], sums, written)
+    else:
+        tl.store(partials + (result * splits + split) * rows + row[:, None], sums, written)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def add_splits(
+    partials: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    chosen: tl.tensor,
+    out: tl.tensor,
+    out_width: tl.tensor,
+    first_output: tl.tensor,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """In a fixed order, which atomic sums would not have. `chosen` is each result's expert, or None."""
+    result, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    split, real = tl.arange(0, SPLITS)[:, None], row < rows
+    if chosen is not None:
+        real = row < tl.where(tl.load(chosen + result) >= 0, rows, 0)
+    parts = tl.load(
+        partials + (result * splits + split) * rows + row[None, :], real[None, :] & (split < splits), 0.0
+    )
+    tl.store(out + result * out_width + first_output + row, tl.sum(parts, 0), real)
+
+
+@triton.jit(do_not_specialize=["first_row", "count"])
+def unpack(
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    ids: tl.tensor,
+    first_row: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`count` rows of a quantised matrix as numbers: those in `ids`, or else those from `first_row` on."""
+    result, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    real = result < count
+    row = first_row + result if ids is None else tl.load(ids + result, real, 0)
+    weights = load_weights(
+        data, scales, zeros, rows, columns, stride, row, real, step, KIND, GROUP, COLUMNS, tl.float32
+    )
+    column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + result[:, None] * columns + column, weights * gain, real[:, None] & (column < columns))
+
+
+@triton.jit
+def reorder(x: tl.tensor, order: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    start, column = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + start + tl.load(order + column, column < width, 0))
+    tl.store(out + start + column, values, column < width)

@@ -1,0 +1,118 @@
+"""Each kernel against the reference, with sizes that are more awkward than any model's."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from snugllm import Settings
+from snugllm.engine.planning.choice import choose, usable_dtypes
+from snugllm.engine.planning.device import Device
+from snugllm.kernels.cuda.check_attention import check_attention
+from snugllm.kernels.cuda.comparer import Comparer
+from snugllm.kernels.cuda.selfcheck import check
+from snugllm.kernels.interface import Batch, Heads, Resources, Routing, Unavailable
+from snugllm.kernels.layouts import Coding
+from snugllm.kernels.registry import BUILT_IN, open_backend
+from snugllm.kernels.trial import HeadShape, MatrixShape, RouteShape, Trial
+
+from .report import Row, checked
+
+ON_CARD = {"device": "cuda", "backend": "cuda"}
+HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
+PARTIAL = HeadShape(6, 2, 64, True, still=24, query_gains=True)
+LATENT = HeadShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
+# More queries than a tile has rows, and a real latent.
+CROWDED = HeadShape(18, 1, 576, True, still=512, latent=True)
+
+_ASIDE = {"bias": True, "first_output": 7, "output_width": 101}
+# Every type takes the first of these lists, since the bit operations differ by type.
+MATRICES = (
+    MatrixShape("embed", 7, 1001),
+    MatrixShape("embed", 75, 583, Coding("int8", 0, "float32")),
+    MatrixShape("linear", 75, 583, **_ASIDE),
+    MatrixShape("logits", 75, 256),
+    MatrixShape("linear", 75, 583, Coding("int4", 32, "float16", has_zeros=True), **_ASIDE),
+    MatrixShape("logits", 80, 576, Coding("int8", 0, "bfloat16", has_zeros=True)),
+    MatrixShape("logits", 80, 576, Coding("fp8", 128, "float32")),
+    MatrixShape("linear_by_head", 24, 40, first_output=3, output_width=91, stack=3),
+    MatrixShape("linear_by_expert", 37, 290, stack=5),
+)
+MORE_MATRICES = (
+    MatrixShape("embed", 9, 160, Coding("int8", 64, "bfloat16")),
+    MatrixShape("linear", 80, 576, Coding("int4", 128, "bfloat16", reordered=True), **_ASIDE),
+    MatrixShape("linear", 33, 577, Coding("int8", 96, "float16", has_zeros=True)),
+    MatrixShape("linear", 80, 40, Coding("int4", 0, "float32")),
+    MatrixShape("linear", 17, 576, Coding("fp8", 0, "bfloat16")),
+    MatrixShape("linear_by_expert", 75, 583, Coding("int4", 256, "float16", True, True), stack=5),
+    MatrixShape("linear_by_expert", 32, 96, Coding("int8", 0, "float16", True), False, 5, 64, stack=3),
+)
+ROUTES = (
+    RouteShape(6, 2, Routing(renormalise=True), shared=False),
+    RouteShape(160, 6, Routing(renormalise=False, scale=16.0, groups=8, kept_groups=3), shared=True),
+)
+
+
+def card() -> tuple[Device, tuple[str, ...]]:
+    device = choose(Settings("any", **ON_CARD)).device
+    return device, usable_dtypes(device, BUILT_IN["cuda"])
+
+
+def kernels(dtype: str, _: Path) -> Iterator[Row]:
+    device, dtypes = card()
+    if dtype not in dtypes:
+        yield Row(f"Kernels, {dtype}", "The card does not have this type")
+        return
+    heads = [HeadShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
+    trial = Trial(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
+    trial = replace(trial, matrices=MATRICES, routes=ROUTES[:1], inner_norm_widths=(72,))
+    # The indexing is the same in every type, so the others take each size and each group once.
+    if dtype == "float16":
+        trial = replace(
+            trial, heads=(*heads, PARTIAL, CROWDED), matrices=MATRICES + MORE_MATRICES, routes=ROUTES
+        )
+    else:
+        trial = replace(trial, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
+        trial = replace(trial, activation="gelu_tanh", norm_dtype="float32")
+    try:
+        worst = check(trial)
+        with closing(Comparer(replace(trial, cache_dtype="fp8"))) as on:
+            check_attention(on, PARTIAL if dtype == "bfloat16" else LATENT)
+    except Unavailable as failure:
+        yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
+        return
+    name, share = max((*worst.items(), *on.worst.items()), key=lambda item: item[1])
+    tried = f"{len(worst)} operations, {len(trial.heads) + 1} head shapes, {len(trial.matrices)} matrices"
+    yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
+
+
+def far_pages(_: Path) -> Iterator[Row]:
+    """The same three tokens through the first page and the last of a cache of more than 2**31 numbers."""
+    device, pages, size = card()[0], (1 << 19) + 8, 128
+    if device.spare_bytes < 5 << 30:
+        yield Row("64-bit offsets", "Not run: it takes 5 GiB of the card")
+        return
+    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
+    with closing(backend), backend.card.active():
+        count = 2 * pages * 16 * size
+        cache = backend.allocate(2 * (count + 16 * size), sparse=True).view(torch.float16)
+        # To halve the memory, the values are the keys' buffer moved on by a page.
+        keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
+        scratch, outputs = backend.allocate(1 << 20, sparse=False), []
+        qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
+        heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
+        for page in (0, pages - 2):
+            numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]], [0, 1, 2])
+            batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
+            rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
+            backend.rotate_and_cache(rows, heads, batch)
+            backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
+            outputs.append(
+                torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu()
+            )
+        alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
+    holds = torch.equal(*outputs) and torch.equal(outputs[1][: 2 * size], alone)
+    yield checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
