@@ -26,8 +26,8 @@ from gpucheck.report import Row, table  # noqa: E402
 
 NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} | {"pynvml": "nvidia-ml-py"}
 PARTS = ("kernels", "models", "compile", "speed")
-CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
-MOST_SECONDS = {"card": 465, "none": 1800}
+CAPABILITIES, RARER_CAPABILITIES = (80, 86, 89, 90, 120), (75, 100)
+MOST_SECONDS = {"card": 465, "none": 3600}
 # What it is called, the function, its arguments, and the variables that it runs under.
 Job = tuple[str, str, tuple[object, ...], dict[str, str]]
 
@@ -45,10 +45,11 @@ def use_checkout(scratch: Path) -> None:
 def correctness_jobs(parts: list[str], environment: dict[str, str]) -> Iterator[Job]:
     if "models" in parts:
         yield "Tiny models", "correctness.models", (), environment
+        yield "Tiny models of other kinds", "correctness.kinds", (), environment
     if "kernels" in parts:
         for dtype in ("float16", "bfloat16", "float32"):
             yield f"Kernels, {dtype}", "operations.kernels", (dtype,), environment
-        yield "64-bit offsets", "operations.far_pages", (), environment
+        yield "64-bit offsets", "operations.far_offsets", (), environment
 
 
 def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int) -> Iterator[Row]:
@@ -74,10 +75,18 @@ def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 
     yield Row("Card", "None: kernels are interpreted on the CPU, or compiled and not run")
     jobs = [*correctness_jobs(options.only, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
-    for capability in CAPABILITIES if "compile" in options.only else ():
+    capabilities = sorted(CAPABILITIES + RARER_CAPABILITIES * options.all_builds)
+    for capability in capabilities if "compile" in options.only else ():
         card = FakeCard(capability=divmod(capability, 10))
         environment = StandIn([card], processors=128, triton="compile").environment()
-        jobs.append((f"Compiles for sm_{capability}", "compiling.builds", (capability,), environment))
+        jobs.append(
+            (
+                f"Compiles for sm_{capability}",
+                "compiling.builds",
+                (capability, options.all_builds),
+                environment,
+            )
+        )
     yield from run_jobs(jobs, Children(MOST_SECONDS["none"]), scratch, min(8, len(os.sched_getaffinity(0))))
 
 
@@ -119,12 +128,19 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and speed for a card"
     )
+    parser.add_argument(
+        "--all-builds",
+        action="store_true",
+        help="also compile for sm_75 and sm_100, and rarer formats and types",
+    )
     parser.add_argument("--rehearsal", action="store_true", help="measure a tiny model, to try this script")
     options = parser.parse_args()
     unavailable = "speed" if options.no_gpu else "compile"
     if unavailable in (options.only or ()):
         parser.error(f"{unavailable} does not run {'with' if options.no_gpu else 'without'} --no-gpu")
     options.only = options.only or PARTS
+    if options.all_builds and not (options.no_gpu and "compile" in options.only):
+        parser.error("--all-builds is for the compile part of --no-gpu")
     if sys.platform != "linux":
         parser.error("Triton needs Linux or WSL2")
 

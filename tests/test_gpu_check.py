@@ -32,6 +32,8 @@ def test_all_that_can_be_checked_without_a_card_passes():
     expected = [f"Kernels, {dtype}" for dtype in ("float16", "bfloat16", "float32")]
     expected += [f"Compiles for sm_{capability}" for capability in (80, 86, 89, 90, 120)]
     expected += ["64-bit offsets", "Tiny llama, float32", "Tiny llama, bfloat16", "Graphs against eager"]
+    expected += [f"Tiny {kind}, float32" for kind in ("deepseek_v2", "gemma3", "GPTQ qwen3_moe")]
+    expected += ["Tiny gemma3, int4, fp8 cache", "64-bit offsets, experts"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
 
 

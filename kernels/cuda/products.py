@@ -45,13 +45,12 @@ class Products:
         )
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
-        row_tiles = blocks(weight.rows, tile.rows)
         room = len(scratch) // (4 * count * weight.rows)
-        splits = matmul_splits(self._card.processors, tiles * row_tiles, weight.columns // tile.columns, room)
+        splits = matmul_splits(self._card.processors, tiles, weight.rows, weight.columns, room)
         partials, place = scratch.view(torch.float32), (width, weight.first_output)
         self._launch(
             matmul.multiply,
-            (tiles, row_tiles, splits),
+            (tiles, blocks(weight.rows, tile.rows), splits),
             *(x, *_held(weight), weight.order, weight.bias),
             *((routes.pairs, routes.starts) if routes else (None, None)),
             *(experts, count // len(x), partials, out, count, *place),

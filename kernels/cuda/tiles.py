@@ -90,9 +90,11 @@ def matmul_tile(capability: tuple[int, int], coding: Coding | None, tokens: int,
     return MatmulTile(128, 64, 64, 4, 3)
 
 
-def matmul_splits(processors: int, programs: int, steps: int, room: int) -> int:
+def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
     """Into how many parts to cut the columns, so that a small batch still fills the card.
 
-    Each has at least two of the `steps`, and there is `room` for so many partial results.
+    There is `room` for so many partial results. The tile has no say, so that more tokens never mean more
+    splits, and a warm-up with one token finds every matrix that is ever split.
     """
-    return max(1, min(4 * processors // programs, steps // 2, room, MOST_MATMUL_SPLITS))
+    wanted = 4 * processors // (token_tiles * blocks(rows, 64))
+    return max(1, min(wanted, columns // 256, room, MOST_MATMUL_SPLITS))

@@ -2,11 +2,12 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
 from snugllm.engine.checkpoint.config import Config
-from snugllm.engine.families.model import describe
+from snugllm.engine.families.model import FAMILIES
 from snugllm.engine.families.weights import weights
 
 
@@ -34,6 +35,23 @@ def config(
 
 LLAMA_8B = config("llama", 4096, 14_336, 32, 8, 128, 128_256, num_hidden_layers=32, rope_theta=500_000.0)
 TINY = config("llama", 96, 160, 6, 2, 32, 1003, num_hidden_layers=2)
+_SMALL = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+TINY_MIXTURE = config("qwen3_moe", 64, 64, 2, 1, 32, 1003, **_SMALL, num_experts=3, mlp_only_layers=[0])
+TINY_LATENT = config("deepseek_v2", 48, 40, 3, 3, 6, 1003, **_SMALL, first_k_dense_replace=1) | {
+    "n_routed_experts": 6,
+    "n_group": 3,
+    "topk_group": 2,
+    "topk_method": "group_limited_greedy",
+    "q_lora_rank": 22,
+    "kv_lora_rank": 26,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 11,
+}
+TINY_GEMMA = config("gemma3_text", 48, 40, 2, 1, 16, 1003, num_hidden_layers=2, sliding_window=23) | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 9,
+}
 
 
 def write_config(folder: Path, values: dict[str, Any]) -> Path:
@@ -43,8 +61,16 @@ def write_config(folder: Path, values: dict[str, Any]) -> Path:
 
 
 def tensor_shapes(values: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    listed = weights(describe("random", Config("config.json", values)))
-    return {name: weight.shape(rows) for weight in listed for name, rows in weight.sources.items()}
+    shapes = {}
+    for weight in weights(FAMILIES[values["model_type"]](Config("config.json", values))):
+        for source in weight.sources:
+            for module in weight.modules(source):
+                shapes[f"{module}.weight"] = (
+                    (source.rows, source.columns) if source.columns else (source.rows,)
+                )
+                if weight.bias:
+                    shapes[f"{module}.bias"] = (source.rows,)
+    return shapes
 
 
 def size_bytes(values: dict[str, Any]) -> int:
@@ -79,3 +105,41 @@ def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) 
                 written = file.write((gains if "norm" in name else plain)[at : at + left])
                 left, at = left - written, (at + written) % len(plain)
     return folder
+
+
+def write_gptq(folder: Path, twin: Path) -> Path:
+    """Random 4-bit matrices with zeros and activation order. Those of `twin` become the same, as floats."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def words(codes: torch.Tensor) -> torch.Tensor:
+        return (codes.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
+
+    shutil.copytree(twin, folder)
+    floats, stored, group = load_file(folder / "model.safetensors"), {}, 32
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in floats.items():
+        if not name.endswith("_proj.weight"):
+            stored[name] = tensor
+            continue
+        rows, columns = tensor.shape
+        codes = torch.randint(16, (rows, columns), generator=generator)
+        zeros = torch.randint(6, 10, (columns // group, rows), generator=generator)
+        scales = (torch.rand(zeros.shape, generator=generator) / 32 + 1 / 64).half()
+        groups = torch.randperm(columns, generator=generator) // group
+        floats[name] = (codes - zeros[groups].T) * scales[groups].T.float()
+        parts = {
+            "qweight": words(codes).T,
+            "qzeros": words(zeros - 1),
+            "scales": scales,
+            "g_idx": groups.int(),
+        }
+        stored |= {name.removesuffix("weight") + key: part.contiguous() for key, part in parts.items()}
+    for target, tensors in ((twin, floats), (folder, stored)):
+        save_file(
+            {n: t.contiguous() for n, t in tensors.items()}, target / "model.safetensors", {"format": "pt"}
+        )
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": False, "desc_act": True}
+    return write_config(
+        folder, json.loads((twin / "config.json").read_text()) | {"quantization_config": scheme}
+    )

@@ -23,28 +23,63 @@ from .report import Row, checked
 # The most shared memory that a program may have, from NVIDIA's table of compute capabilities.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
-# The last three are there for their heads, and their families do not run yet.
+# Built in both 16-bit types. Heads' counts select no variant, so one shape stands for all with its sizes.
 SHAPES = {
     "Llama-3.1-8B": config("llama", 4096, 14_336, 32, 8, 128, 128_256),
-    "Llama-3.1-70B": config("llama", 8192, 28_672, 64, 8, 128, 128_256),
     "Llama-3.2-1B": config("llama", 2048, 8192, 32, 8, 64, 128_256),
-    "Mistral-7B-v0.1": config("mistral", 4096, 14_336, 32, 8, 128, 32_000, sliding_window=4096),
-    "Mistral-Nemo": config("mistral", 5120, 14_336, 32, 8, 128, 131_072, sliding_window=None),
     "Qwen2.5-0.5B": config("qwen2", 896, 4864, 14, 2, 64, 151_936),
-    "Qwen2.5-7B": config("qwen2", 3584, 18_944, 28, 4, 128, 152_064),
-    "Qwen3-0.6B": config("qwen3", 1024, 3072, 16, 8, 128, 151_936),
     "Qwen3-32B": config("qwen3", 5120, 25_600, 64, 8, 128, 151_936),
-    "SmolLM2-360M": config("llama", 960, 2560, 15, 5, 64, 49_152),
-    "SmolLM2-1.7B": config("llama", 2048, 8192, 32, 32, 64, 49_152),
     "Danube-1.8B": config("mistral", 2560, 6912, 32, 8, 80, 32_000),
-    "Phi-3-mini": config("llama", 3072, 8192, 32, 32, 96, 32_064),
-    "Gemma-3-4B": config("qwen3", 2560, 10_240, 8, 4, 256, 262_208),
+    "Phi-3-mini": config("phi3", 3072, 8192, 32, 32, 96, 32_064),
+    "Gemma-3-4B": config("gemma3_text", 2560, 10_240, 8, 4, 256, 262_208),
 }
 
 
-def _launch_all(folder: Path, **types: str) -> int:
+def _quantised(shape: dict[str, Any], method: str, **scheme: object) -> dict[str, Any]:
+    return shape | {"quantization_config": {"quant_method": method, **scheme}}
+
+
+_LLAMA, _HALF = SHAPES["Llama-3.1-8B"], {"torch_dtype": "float16"}
+_INT8 = {"format": "pack-quantized", "config_groups": {"W8A16": ["Linear"]}, "ignore": ["lm_head"]}
+_QWEN3_30B = config("qwen3_moe", 2048, 6144, 32, 4, 128, 151_936, num_experts=128, moe_intermediate_size=768)
+_GAINS = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16_384}
+_MINISTRAL_3 = config("ministral3", 4096, 14_336, 32, 8, 128, 131_072) | {
+    "rope_parameters": {**_GAINS, "rope_theta": 1e6, "llama_4_scaling_beta": 0.1}
+}
+_DEEPSEEK = config("deepseek_v2", 2048, 10_944, 16, 16, 64, 102_400, num_hidden_layers=2) | {
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+}
+# With their settings. Built in the type that they are published in, or in both with `--all-builds`.
+KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
+    "Llama-3.1-8B, INT8": (_quantised(_LLAMA, "compressed-tensors", **_INT8), {}),
+    "Llama-3.1-8B, GPTQ": (_quantised(_LLAMA | _HALF, "gptq", bits=4, desc_act=True), {}),
+    "Llama-3.1-8B, AWQ": (_quantised(_LLAMA | _HALF, "awq"), {}),
+    "Llama-3.1-8B, made to fit": (_LLAMA, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+    "Ministral-3-8B, FP8": (_quantised(_MINISTRAL_3, "fp8"), {}),
+    "Mixtral-8x7B": (config("mixtral", 4096, 14_336, 32, 8, 128, 32_000), {}),
+    "Qwen3-30B-A3B, FP8": (_quantised(_QWEN3_30B, "fp8", weight_block_size=[128, 128]), {}),
+    "DeepSeek-V2-Lite": (_DEEPSEEK, {}),
+    "Phi-4-mini": (config("phi3", 3072, 8192, 24, 8, 128, 200_064, partial_rotary_factor=0.75), {}),
+}
+# Only with `--all-builds`.
+RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
+    "Qwen3-30B-A3B, GPTQ": (_quantised(_QWEN3_30B, "gptq", bits=4, desc_act=True), {}),
+    "DeepSeek-V2-Lite, made to fit": (_DEEPSEEK, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+    "Gemma-3-4B, made to fit": (SHAPES["Gemma-3-4B"], {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+}
+
+
+def _launch_all(folder: Path, **options: str) -> int:
     """Starts as the engine does, then takes steps of other sizes. Says how many builds those needed."""
-    spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **types))
+    spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **options))
     with closing(Runner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
         ready = len(fake_triton.compiled)
@@ -73,16 +108,22 @@ def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
     if narrow and capability >= 80:
         if stack:
             yield f"spills {stack} bytes"
-        if kernel.name == "attend" and "mma" not in kernel.asm["ptx"]:
+        if kernel.name in ("attend", "multiply") and "mma" not in kernel.asm["ptx"]:
             yield "has no tensor-core instruction"
-        if kernel.name == "attend" and not re.search(r"cp\.async\.cg.*0x10", kernel.asm["ptx"]):
-            yield "does not prefetch the cache in 16-byte pieces"
+        if kernel.name in ("attend", "multiply") and not re.search(r"cp\.async\.cg.*0x10", kernel.asm["ptx"]):
+            yield "does not prefetch in 16-byte pieces"
+        staged = re.search(r"%weights\S* = ttg\.local_alloc %", kernel.asm["ttgir"])
+        if kernel.name == "multiply" and staged:
+            yield "passes decoded weights through shared memory"
 
 
-def builds(capability: int, scratch: Path) -> Iterator[Row]:
+def builds(capability: int, everything: bool, scratch: Path) -> Iterator[Row]:
     folders = {name: write_config(scratch / name, values) for name, values in SHAPES.items()}
     dtypes = ("bfloat16", "float16") if capability >= 80 else ("float16",)
     late = sum(_launch_all(folder, dtype=dtype) for dtype in dtypes for folder in folders.values())
+    for name, (values, options) in (KINDS | RARER if everything else KINDS).items():
+        for dtype in dtypes if everything else (values["torch_dtype"],):
+            late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
     narrow = set(fake_triton.compiled)
     # These take the path without tensor cores, and need only fit.
     late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")

@@ -15,7 +15,7 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
 
-from .checkpoints import TINY, write_random
+from .checkpoints import TINY, TINY_GEMMA, TINY_LATENT, TINY_MIXTURE, write_gptq, write_random
 from .operations import ON_CARD, card
 from .report import Row, checked
 
@@ -47,30 +47,58 @@ def _generate(
     return [list(s.tokens) for s in logits], torch.stack([row for rows in logits.values() for row in rows])
 
 
-def models(scratch: Path) -> Iterator[Row]:
+def _prompts(*lengths: int) -> list[list[int]]:
+    return [[(7 * at * length) % 1000 for at in range(length)] for length in lengths]
+
+
+def _theirs(folder: Path, prompts: list[list[int]], texts: list[list[int]], dtype: str) -> torch.Tensor:
     from transformers import AutoModelForCausalLM
 
-    def theirs(folder: Path, texts: list[list[int]], dtype: str) -> torch.Tensor:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        with torch.no_grad():
-            rows = (model(torch.tensor([text[:-1]])).logits[0] for text in texts)
-            return torch.cat(
-                [row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]
-            ).float()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    with torch.no_grad():
+        rows = (model(torch.tensor([text[:-1]])).logits[0] for text in texts)
+        return torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]).float()
 
-    prompts = [[(7 * at * length) % 1000 for at in range(length)] for length in (70, 1, 19)]
+
+def _exactly(name: str, folder: Path, twin: Path, prompts: list[list[int]], **options: object) -> Row:
+    texts, ours = _generate(folder, prompts, dtype="float32", **options)
+    error = float((ours - _theirs(twin, prompts, texts, "float32")).abs().max())
+    return checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
+
+
+def kinds(scratch: Path) -> Iterator[Row]:
+    """Other layers and formats. Their prompts run eagerly, and all later steps as padded graphs."""
+    prompts, small = _prompts(29, 1, 5), {"max_num_batched_tokens": 16}
+    latent = write_random(scratch / "latent", TINY_LATENT, 0.15)
+    gemma = write_random(scratch / "gemma", TINY_GEMMA, 0.15)
+    twin = write_random(scratch / "twin", TINY_MIXTURE, 0.15)
+    yield _exactly("deepseek_v2", latent, latent, prompts, **small)
+    yield _exactly("gemma3", gemma, gemma, prompts, **small)
+    yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
+
+    # transformers has neither. A last bit may decide between two codes, so only the mean is bounded.
+    options = {"dtype": "float32", "quantization": "int4", "kv_cache_dtype": "fp8", **small}
+    ours, reference = (
+        _generate(gemma, prompts, backend=name, **options)[1] for name in ("cuda", "reference")
+    )
+    error = float((ours - reference).abs().mean())
+    yield checked(
+        "Tiny gemma3, int4, fp8 cache", f"Mean distance from the reference: {error:.1e}", error < 5e-3
+    )
+
+
+def models(scratch: Path) -> Iterator[Row]:
+    prompts = _prompts(70, 1, 19)
     llama = write_random(scratch / "llama", TINY, 0.15)
     qwen = TINY | {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True}
     qwen |= {"use_sliding_window": True, "sliding_window": 23, "max_window_layers": 1}
     for name, folder in (("llama", llama), ("windowed qwen3", write_random(scratch / "qwen", qwen, 0.15))):
-        texts, ours = _generate(folder, prompts, dtype="float32")
-        error = float((ours - theirs(folder, texts, "float32")).abs().max())
-        yield checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
+        yield _exactly(name, folder, folder, prompts)
 
     dtype = card()[1][0]
     texts, ours = _generate(llama, prompts, dtype=dtype)
-    exact = theirs(llama, texts, "float32")
-    errors = [float((found - exact).abs().mean()) for found in (ours, theirs(llama, texts, dtype))]
+    exact = _theirs(llama, prompts, texts, "float32")
+    errors = [float((found - exact).abs().mean()) for found in (ours, _theirs(llama, prompts, texts, dtype))]
     result = "Mean distance from float32: {:.4f}; transformers' {:.4f}".format(*errors)
     yield checked(f"Tiny llama, {dtype}", result, errors[0] <= errors[1])
 

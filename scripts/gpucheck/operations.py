@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from snugllm.engine.planning.device import Device
 from snugllm.kernels.cuda.check_attention import check_attention
 from snugllm.kernels.cuda.comparer import Comparer
 from snugllm.kernels.cuda.selfcheck import check
-from snugllm.kernels.interface import Batch, Heads, Resources, Routing, Unavailable
+from snugllm.kernels.interface import Batch, Heads, Matrix, Resources, Routes, Routing, Unavailable
 from snugllm.kernels.layouts import Coding
 from snugllm.kernels.registry import BUILT_IN, open_backend
 from snugllm.kernels.trial import HeadShape, MatrixShape, RouteShape, Trial
@@ -89,30 +90,55 @@ def kernels(dtype: str, _: Path) -> Iterator[Row]:
     yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
 
 
-def far_pages(_: Path) -> Iterator[Row]:
-    """The same three tokens through the first page and the last of a cache of more than 2**31 numbers."""
-    device, pages, size = card()[0], (1 << 19) + 8, 128
+def far_offsets(_: Path) -> Iterator[Row]:
+    device = card()[0]
     if device.spare_bytes < 5 << 30:
         yield Row("64-bit offsets", "Not run: it takes 5 GiB of the card")
         return
-    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-    with closing(backend), backend.card.active():
-        count = 2 * pages * 16 * size
-        cache = backend.allocate(2 * (count + 16 * size), sparse=True).view(torch.float16)
-        # To halve the memory, the values are the keys' buffer moved on by a page.
-        keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
-        scratch, outputs = backend.allocate(1 << 20, sparse=False), []
-        qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
-        heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
-        for page in (0, pages - 2):
-            numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]], [0, 1, 2])
-            batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
-            rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
-            backend.rotate_and_cache(rows, heads, batch)
-            backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
-            outputs.append(
-                torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu()
-            )
-        alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
+    for check_far in (_far_pages, _far_experts):
+        backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
+        with closing(backend), backend.card.active():
+            yield check_far(backend)
+
+
+def _far_pages(backend: Any) -> Row:
+    """The same three tokens through the first page and the last of a cache of more than 2**31 numbers."""
+    pages, size = (1 << 19) + 8, 128
+    count = 2 * pages * 16 * size
+    cache = backend.allocate(2 * (count + 16 * size), sparse=True).view(torch.float16)
+    # To halve the memory, the values are the keys' buffer moved on by a page.
+    keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
+    scratch, outputs = backend.allocate(1 << 20, sparse=False), []
+    qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
+    heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
+    for page in (0, pages - 2):
+        numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]], [0, 1, 2])
+        batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
+        rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
+        backend.rotate_and_cache(rows, heads, batch)
+        backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
+        outputs.append(torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu())
+    alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
     holds = torch.equal(*outputs) and torch.equal(outputs[1][: 2 * size], alone)
-    yield checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
+    return checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
+
+
+def _far_experts(backend: Any) -> Row:
+    """One token through the first expert and the last of a stack of more than 2**31 codes."""
+    experts, rows, columns, device = 66, 32, 256, backend.card.device
+    # Rows are mostly padding, so that the stack is large and the work small.
+    data = backend.allocate(experts * rows << 20, sparse=True).view(experts, rows, -1)
+    scales = backend.allocate(2 * experts * rows, sparse=True).view(torch.float16).view(experts, 1, rows)
+    stack = Matrix(data, rows, columns, coding=Coding("int8", 0, "float16"), scales=scales)
+    x, codes = torch.randint(-2, 3, (1, columns)), torch.randint(126, 131, (rows, columns))
+    for expert in (0, experts - 1):
+        backend.store_codes(stack.at(expert), 0, codes.byte(), torch.ones(rows, 1), None)
+    chosen, pairs, starts = (
+        torch.tensor(n, dtype=torch.int32, device=device)
+        for n in ([[0, experts - 1]], [0, 1], [0, *[1] * (experts - 1), 2])
+    )
+    out, scratch = torch.zeros(2, rows, device=device).half(), backend.allocate(1 << 20, sparse=False)
+    routes = Routes(chosen, None, pairs, starts)
+    backend.linear_by_expert(x.half().to(device), stack, routes, scratch=scratch, out=out)
+    holds = torch.equal(out.cpu().long(), (x @ (codes - 128).T).expand(2, -1))  # small integers are exact
+    return checked("64-bit offsets, experts", f"The last matrix of {data.numel():,} codes is read", holds)

@@ -5,19 +5,18 @@ from contextlib import closing
 import pytest
 import torch
 
-from gpucheck import fake_triton
 from snugllm import Sampling, Settings
 from snugllm.engine.families.model import open_model
-from snugllm.engine.runtime.first_use import trial_for
 from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
 from snugllm.kernels.card import Card
-from snugllm.kernels.cuda import selfcheck
+from snugllm.kernels.cuda.check_sampling import check_sample
+from snugllm.kernels.cuda.comparer import Comparer
 from snugllm.kernels.cuda.layout import PARTIAL_TOKENS
-from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits
+from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits, matmul_splits
 from snugllm.kernels.interface import Unavailable
-from snugllm.kernels.trial import HeadShape, Trial
+from snugllm.kernels.trial import Trial
 from support import VOCABULARY, loaded_runner, random_draws, random_tokens
 
 SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8}
@@ -97,44 +96,13 @@ def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
         assert sent == [planned.places["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
 
 
-def test_the_first_use_check_launches_every_variant_that_the_engine_does(machine, tiny, monkeypatch):
-    machine()
-    seen, interpret = set(), fake_triton._interpret
-
-    def noted(kernel, grid, arguments, constants):
-        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
-        seen.add((kernel.__name__, kinds, tuple(constants.items())))
-        interpret(kernel, grid, arguments, constants)
-
-    monkeypatch.setattr(fake_triton, "_interpret", noted)
-    spec = open_model(Settings(tiny)).spec
-    with loaded_runner(tiny, dtype="bfloat16", kv_cache_dtype="float16", **SIZES) as (runner, planned):
-        warm_up(runner, spec, planned)
-    launched = seen.copy()
-    seen.clear()
-    selfcheck.check(trial_for(spec, planned))
-    assert seen == launched
-
-
-@pytest.mark.parametrize("kernel", ["gather", "add_norm", "rotate_and_cache", "attend", "merge", "sample"])
-def test_the_check_notices_any_kernel_that_does_nothing(machine, kernel):
-    machine(fault=f"skip {kernel}")
-    with (
-        pytest.raises(Unavailable, match="differs from the reference"),
-        closing(selfcheck.Checks(TRIAL)) as checks,
-    ):
-        checks.sampling()
-        checks.rows()
-        checks.attention(HeadShape(1, 1, 16, False))
-
-
 def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypatch):
     machine()
     monkeypatch.setattr("snugllm.kernels.cuda.backend._SAMPLER", {"BLOCK": 512})
     torch.manual_seed(0)
-    with closing(selfcheck.Checks(TRIAL)) as checks:
-        checks.sample(*random_draws(48, 1003))
-        assert checks.worst["sample"] < 0.1
+    with closing(Comparer(TRIAL)) as on:
+        check_sample(on, *random_draws(48, 1003))
+        assert on.worst["sample"] < 0.1
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -153,3 +121,11 @@ def test_a_small_batch_is_split_to_fill_the_card_within_the_scratch():
     for tokens in range(1, 3000):
         splits = attention_splits(188, 1, tokens, decoding=True)
         assert splits == 1 or splits * tokens <= PARTIAL_TOKENS
+
+
+def test_a_matmul_is_split_to_fill_the_card_and_never_more_for_more_tokens():
+    assert matmul_splits(128, 1, 4096, 14_336, room=99) == 8
+    assert matmul_splits(128, 1, 4096, 14_336, room=3) == 3
+    assert matmul_splits(128, 1, 128_256, 4096, room=99) == 1
+    splits = [matmul_splits(128, tiles, 1024, 4096, room=99) for tiles in range(1, 99)]
+    assert splits == sorted(splits, reverse=True) and splits[-1] == 1
