@@ -1,97 +1,30 @@
-"""The kernels against the reference, and whole models against transformers."""
+"""Whole models against transformers."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import torch
 
 from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.families.model import open_model
-from snugllm.engine.planning.choice import choose, usable_dtypes
-from snugllm.engine.planning.device import Device
 from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
-from snugllm.kernels.cuda.selfcheck import Checks
-from snugllm.kernels.interface import Batch, Heads, Resources, Unavailable
-from snugllm.kernels.registry import BUILT_IN, open_backend
-from snugllm.kernels.trial import HeadShape, Trial
 
-from .checkpoints import TINY, write_random
+from .checkpoints import TINY, TINY_GEMMA, TINY_LATENT, TINY_MIXTURE, write_gptq, write_random
+from .operations import ON_CARD, card
 from .report import Row, checked
-
-HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
-_ON_CARD = {"device": "cuda", "backend": "cuda"}
-
-
-def _card() -> tuple[Device, tuple[str, ...]]:
-    device = choose(Settings("any", **_ON_CARD)).device
-    return device, usable_dtypes(device, BUILT_IN["cuda"])
-
-
-def kernels(dtype: str, _: Path) -> Iterator[Row]:
-    device, dtypes = _card()
-    if dtype not in dtypes:
-        yield Row(f"Kernels, {dtype}", "The card does not have this type")
-        return
-    shapes = [HeadShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
-    # The indexing is the same in every type, so the others take each size and each group once.
-    shapes = shapes if dtype == "float16" else [shapes[at] for at in (3, 6, 9, 12, 19)]
-    trial = Trial(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
-    try:
-        with closing(Checks(trial)) as checks:
-            checks.rows()
-            checks.linear()
-            checks.sampling()
-            for shape in shapes:
-                checks.attention(shape)
-    except Unavailable as failure:
-        yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
-        return
-    name, share = max(checks.worst.items(), key=lambda item: item[1])
-    tried = f"{len(checks.worst)} operations, {len(shapes)} head shapes"
-    yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
-
-
-def far_pages(_: Path) -> Iterator[Row]:
-    """The same three tokens through the first page and the last of a cache of more than 2**31 numbers."""
-    device, pages, size = _card()[0], (1 << 19) + 8, 128
-    if device.spare_bytes < 5 << 30:
-        yield Row("64-bit offsets", "Not run: it takes 5 GiB of the card")
-        return
-    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-    with closing(backend), backend.card.active():
-        count = 2 * pages * 16 * size
-        cache = backend.allocate(2 * (count + 16 * size), sparse=True).view(torch.float16)
-        # To halve the memory, the values are the keys' buffer moved on by a page.
-        keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
-        scratch, outputs = backend.allocate(1 << 20, sparse=False), []
-        qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
-        heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
-        for page in (0, pages - 2):
-            numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]])
-            batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
-            rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
-            backend.rotate_and_cache(rows, heads, batch)
-            backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
-            outputs.append(
-                torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu()
-            )
-        alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
-    holds = torch.equal(*outputs) and torch.equal(outputs[1][: 2 * size], alone)
-    yield checked("64-bit offsets", f"The last page of {count:,} numbers gives what the first does", holds)
 
 
 def _generate(
     folder: Path, prompts: list[list[int]], **options: object
 ) -> tuple[list[list[int]], torch.Tensor]:
     """Greedily, all at once. Sequence i gets 3 + i tokens, so that the batch shrinks through the graphs."""
-    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **_ON_CARD)
+    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **ON_CARD)
     model, planned = open_model(Settings(folder)), plan(replace(settings, **options))
     with closing(Runner(model.spec, planned)) as runner:
         warm_up(runner, model.spec, planned)
@@ -114,30 +47,58 @@ def _generate(
     return [list(s.tokens) for s in logits], torch.stack([row for rows in logits.values() for row in rows])
 
 
-def models(scratch: Path) -> Iterator[Row]:
+def _prompts(*lengths: int) -> list[list[int]]:
+    return [[(7 * at * length) % 1000 for at in range(length)] for length in lengths]
+
+
+def _theirs(folder: Path, prompts: list[list[int]], texts: list[list[int]], dtype: str) -> torch.Tensor:
     from transformers import AutoModelForCausalLM
 
-    def theirs(folder: Path, texts: list[list[int]], dtype: str) -> torch.Tensor:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        with torch.no_grad():
-            rows = (model(torch.tensor([text[:-1]])).logits[0] for text in texts)
-            return torch.cat(
-                [row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]
-            ).float()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    with torch.no_grad():
+        rows = (model(torch.tensor([text[:-1]])).logits[0] for text in texts)
+        return torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]).float()
 
-    prompts = [[(7 * at * length) % 1000 for at in range(length)] for length in (70, 1, 19)]
+
+def _exactly(name: str, folder: Path, twin: Path, prompts: list[list[int]], **options: object) -> Row:
+    texts, ours = _generate(folder, prompts, dtype="float32", **options)
+    error = float((ours - _theirs(twin, prompts, texts, "float32")).abs().max())
+    return checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
+
+
+def kinds(scratch: Path) -> Iterator[Row]:
+    """Other layers and formats. Their prompts run eagerly, and all later steps as padded graphs."""
+    prompts, small = _prompts(29, 1, 5), {"max_num_batched_tokens": 16}
+    latent = write_random(scratch / "latent", TINY_LATENT, 0.15)
+    gemma = write_random(scratch / "gemma", TINY_GEMMA, 0.15)
+    twin = write_random(scratch / "twin", TINY_MIXTURE, 0.15)
+    yield _exactly("deepseek_v2", latent, latent, prompts, **small)
+    yield _exactly("gemma3", gemma, gemma, prompts, **small)
+    yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
+
+    # transformers has neither. A last bit may decide between two codes, so only the mean is bounded.
+    options = {"dtype": "float32", "quantization": "int4", "kv_cache_dtype": "fp8", **small}
+    ours, reference = (
+        _generate(gemma, prompts, backend=name, **options)[1] for name in ("cuda", "reference")
+    )
+    error = float((ours - reference).abs().mean())
+    yield checked(
+        "Tiny gemma3, int4, fp8 cache", f"Mean distance from the reference: {error:.1e}", error < 5e-3
+    )
+
+
+def models(scratch: Path) -> Iterator[Row]:
+    prompts = _prompts(70, 1, 19)
     llama = write_random(scratch / "llama", TINY, 0.15)
     qwen = TINY | {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True}
     qwen |= {"use_sliding_window": True, "sliding_window": 23, "max_window_layers": 1}
     for name, folder in (("llama", llama), ("windowed qwen3", write_random(scratch / "qwen", qwen, 0.15))):
-        texts, ours = _generate(folder, prompts, dtype="float32")
-        error = float((ours - theirs(folder, texts, "float32")).abs().max())
-        yield checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
+        yield _exactly(name, folder, folder, prompts)
 
-    dtype = _card()[1][0]
+    dtype = card()[1][0]
     texts, ours = _generate(llama, prompts, dtype=dtype)
-    exact = theirs(llama, texts, "float32")
-    errors = [float((found - exact).abs().mean()) for found in (ours, theirs(llama, texts, dtype))]
+    exact = _theirs(llama, prompts, texts, "float32")
+    errors = [float((found - exact).abs().mean()) for found in (ours, _theirs(llama, prompts, texts, dtype))]
     result = "Mean distance from float32: {:.4f}; transformers' {:.4f}".format(*errors)
     yield checked(f"Tiny llama, {dtype}", result, errors[0] <= errors[1])
 
