@@ -13,12 +13,10 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from .checkpoint.checkpoint import read_config_and_headers
 from .engine import Job, Loop
 from .errors import BadRequest, Error, NotReady, brief
 from .events import Delta, OnNotice, OnProgress, ignore, log_notice
 from .families.model import Model
-from .families.weights import check_tensors, check_tied_weights
 from .planning.plan import Plan
 from .planning.solver import Purpose, pose
 from .runtime.sampler import Sampler
@@ -30,6 +28,7 @@ from .text.generation import read_generation
 from .text.messages import Messages
 from .text.prompts import Prompts
 from .text.stream import TextStream
+from .text.tokenizer import open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -70,17 +69,18 @@ class Service:
         """After this, requests can be made and checked, though not yet run."""
         checkpoint = self.model.checkpoint
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
-        self.prompts = Prompts(checkpoint.name, folder, self.model.spec.vocabulary)
-        self.generation = read_generation(folder, checkpoint.config, self.prompts)
+        vocabulary = self.model.spec.vocabulary
+        tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocabulary)
+        self.prompts = Prompts(tokenizer, vocabulary)
+        self.generation = read_generation(folder, checkpoint.config, tokenizer)
 
     def start(self, on_progress: OnProgress = ignore) -> None:
-        checkpoint, spec = self.model.checkpoint, self.model.spec
+        checkpoint = self.model.checkpoint
         self.startup.try_device(on_progress, self._on_notice)
-        folder = checkpoint.source.fetch(list(checkpoint.shard_bytes), on_progress)
+        folder = checkpoint.source.fetch([*self.model.code_files, *checkpoint.shard_bytes], on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
-            checkpoint = read_config_and_headers(checkpoint.name, folder)
-            check_tensors(spec, checkpoint)
-        check_tied_weights(spec, checkpoint.name, folder, checkpoint.tensors)
+            checkpoint = checkpoint.read_again(folder)
+        self.model.check_files(folder, checkpoint)
 
         runner = self.startup.open_runner(on_progress, self._on_notice, downloaded=self.download_bytes > 0)
         try:

@@ -3,18 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from ...kernels.interface import Array, Resources
 from ...kernels.registry import open_backend
-from ..checkpoint.headers import StoredTensor
+from ..checkpoint.schemes import Tensors
 from ..checkpoint.source import Folder
 from ..events import OnProgress, Progress, ignore
 from ..families.spec import ModelSpec
+from ..families.tensors import text_tensors
 from ..home import cache_folder
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .decoder import Decoder
-from .loader import Loader
 from .memory import allocate
 from .sampler import Sampler
 from .step import Pick, StepExchange
@@ -22,9 +23,19 @@ from .step import Pick, StepExchange
 _MOST_RECORDINGS = 96
 
 
+class Runs(Protocol):
+    """What the engine needs of a runner."""
+
+    def load(self, folder: Folder, stored: Tensors) -> None: ...
+
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]: ...
+
+    def close(self) -> None: ...
+
+
 class Runner:
     def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
-        self._spec, self._on_progress = spec, on_progress
+        self._spec, self._plan, self._on_progress = spec, plan, on_progress
         resources = Resources(
             threads=plan.threads,
             cache_folder=cache_folder() / "kernels",
@@ -43,12 +54,14 @@ class Runner:
         except BaseException:
             self.backend.close()
             raise
-        self._decoder = Decoder(spec, self.buffers, self.backend)
+        self._decoder = Decoder(spec, plan.weights, self.buffers, self.backend)
 
-    def load(self, folder: Folder, stored: dict[str, StoredTensor]) -> None:
-        loader = Loader(self._spec, self.buffers, self.backend)
+    def load(self, folder: Folder, stored: Tensors) -> None:
+        from .loader import Loader  # not before the plan: under a tight ulimit, importing numpy aborts
+
+        loader = Loader(self._spec, self._plan, self.buffers, self.backend)
         loader.fill_rotary_tables()
-        loader.load_weights(folder, stored, self._on_progress)
+        loader.load_weights(folder, text_tensors(stored), self._on_progress)
 
     def capture(self, size: int) -> None:
         """From now on, smaller steps may be padded to this many tokens and rows. One must have run."""
@@ -58,6 +71,9 @@ class Runner:
             self._decoder.pick(size)
 
         self._graphs[size] = self.backend.capture(step)
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
         """One sampler, and one pick, for each chunk that reaches its sequence's end."""

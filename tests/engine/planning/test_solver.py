@@ -1,34 +1,37 @@
 import shlex
+import tempfile
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugllm import Error, Settings
-from snugllm.engine.checkpoint.config import Config
-from snugllm.engine.families.model import describe
+from snugllm.engine.families.model import open_model
 from snugllm.engine.planning.advice import fitting_plan, recommend
 from snugllm.engine.planning.device import Device
 from snugllm.engine.planning.runtime_share import RuntimeShare
 from snugllm.engine.planning.solver import Problem, solve
-from support import GIB, LLAMA_8B, MIB
+from support import GIB, LLAMA_8B, MIB, edit_json
 
 
-def problem(free_bytes=60 * GIB, purpose="serve", layers=32, kind="cpu", **options):
-    spec = describe("m", Config("config.json", LLAMA_8B | {"num_hidden_layers": layers}))
+@cache
+def model(layers, windowed):
+    windows = {"model_type": "gemma3_text", "sliding_window": 1000, "sliding_window_pattern": windowed}
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"num_hidden_layers": layers} | (windows if windowed else {})
+        edit_json(Path(folder) / "config.json", **LLAMA_8B | changes)
+        opened = open_model(Settings(folder))
+    return replace(opened, checkpoint=replace(opened.checkpoint, name="m"))
+
+
+def problem(free_bytes=60 * GIB, purpose="serve", layers=32, kind="cpu", windowed=0, **options):
+    """All but every `windowed`th layer has a window."""
     device = Device(kind, "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
-    backend = options.get("backend", kind)
-    return Problem(
-        "m",
-        spec,
-        "bfloat16",
-        Settings("m", **options),
-        device,
-        backend,
-        purpose,
-        RuntimeShare(200 * MIB, False),
-    )
+    backend, share = options.get("backend", kind), RuntimeShare(200 * MIB, False)
+    return Problem(model(layers, windowed), Settings("m", **options), device, backend, purpose, share)
 
 
 def test_llama_8b_has_the_known_sizes():
@@ -84,6 +87,7 @@ OPTIONS = st.builds(
             "backend": st.just("reference"),
             "purpose": st.just("chat"),
             "kind": st.just("cuda"),
+            "windowed": st.sampled_from([2, 3]),
         },
     ),
     st.just({})
@@ -119,8 +123,12 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         assert fitting_plan(replace(posed, settings=Settings("m", **typed))) == advice.plan
 
 
-@given(st.integers(4700, 5900), st.integers(1, 200), st.sampled_from(["cpu", "cuda"]))
-def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind):
-    less, more = (problem(mib * MIB, layers=2, kind=kind) for mib in (free_mib, free_mib + more_mib))
+@given(
+    st.integers(4700, 5900), st.integers(1, 200), st.sampled_from(["cpu", "cuda"]), st.sampled_from([0, 2, 3])
+)
+def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind, windowed):
+    less, more = (
+        problem(mib * MIB, layers=2, kind=kind, windowed=windowed) for mib in (free_mib, free_mib + more_mib)
+    )
     assert solve(more).max_model_len >= solve(less).max_model_len
     assert more.fits(solve(more)) >= less.fits(solve(less))

@@ -1,0 +1,190 @@
+"""Hugging Face's format: a tokenizer exactly as `tokenizer.json` defines it, and a Jinja chat template."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from ..checkpoint.config import Config
+from ..checkpoint.source import Folder, read_config
+from ..errors import BadCheckpoint, BadRequest
+from .messages import alternating, one_system_message
+from .template import ChatTemplate, named_tokens, template_source
+
+# Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
+# are deleted afterwards. Most tokens are looked for before the normaliser, which deletes the first
+# break, so that their text is encoded just as if they did not exist. The rest are looked for after it,
+# and the pre-tokenizer deletes the second.
+_BREAKS = {False: "\ufdd0\ufdee\ufde3\ufdd7", True: "\ufdd1\ufdee\ufde3\ufdd7"}
+_MOST_FILE_BYTES = 256 << 20
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str, folder: Folder, files: tuple[str, ...]) -> None:
+        config = read_config(folder, "tokenizer_config.json")
+        self._name = name
+        self._inner = inner = _load(folder, files, config)
+        _add_declared_tokens(inner, config)
+        inner.no_truncation()
+        inner.no_padding()
+        added = inner.get_added_tokens_decoder()
+        self._added = added
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
+        early, late = normalizers.Replace(_BREAKS[False], ""), pre_tokenizers.Split(_BREAKS[True], "removed")
+        inner.normalizer = normalizers.Sequence([early, inner.normalizer]) if inner.normalizer else early
+        inner.pre_tokenizer = (
+            pre_tokenizers.Sequence([late, inner.pre_tokenizer]) if inner.pre_tokenizer else late
+        )
+
+        decoders = _decoder_kinds(inner)
+        self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
+        self.adds_leading_space = not self._byte_level
+        self._bytes: dict[int, bytes] = {}
+        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+
+        named, source = named_tokens(folder, config), template_source(folder, config)
+        self.end_id = self.id_of(named.get("eos_token", ""))
+        self._template = ChatTemplate(source, named) if source else None
+        # Markers such as <think> are not flagged as special, but a template that writes one gives it
+        # power. The assistant writes them and system prompts describe them; a user only quotes them.
+        self._defuse = self._defuser(lambda _: False)
+        self._defuse_user = self._defuser(lambda text: text[:1] in "<[" and text in (source or ""))
+
+    def id_of(self, text: str) -> int | None:
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A raw text is the caller's own template, so control tokens in it count."""
+        # Unlike `encode`, the batch call releases the GIL.
+        with self._lock:
+            [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+        """Only the template can write a control token."""
+        if self._template is None:
+            raise BadRequest(
+                f"{self._name} has no chat template, so it is probably a base model.",
+                "Use its instruct version, or ask `llm serve` for /v1/completions.",
+                "messages",
+            )
+        defused = []
+        for message in one_system_message(messages):
+            defuse = self._defuse_user if message["role"] == "user" else self._defuse
+            defused.append(message | {"content": defuse(message["content"])})
+        try:
+            text = self._template.render(defused)
+        except BadRequest:
+            text = self._template.render(alternating(defused))
+        admit(text)
+        return self.encode(text, add_special_tokens=False)
+
+    def _defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
+        """A function after which special tokens in a text, and markers, encode as ordinary text."""
+        controls = [token for token in self._added.values() if token.special or is_marker(token.content)]
+        patterns = {
+            mark: _first_characters(token.content for token in controls if token.normalized == normalised)
+            for normalised, mark in _BREAKS.items()
+        }
+
+        def defuse(text: str) -> str:
+            for mark in _BREAKS.values():  # a break of the text's own could join a token up again
+                text = text.replace(mark, "\ufffd")
+            for mark, pattern in patterns.items():
+                text = pattern.sub(rf"\g<0>{mark}", text)
+            return text
+
+        return defuse
+
+    def bytes_of(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._special_ids else self.bytes_of(token)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._inner.id_to_token(token) or ""
+        if token in self._added or not piece:
+            return piece.encode()
+        if self._byte_level:
+            alphabet = _byte_alphabet()
+            return b"".join(alphabet.get(character) or character.encode() for character in piece)
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        # What the token adds in the middle of a text, where no leading space is dropped.
+        once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+
+def _first_characters(control_texts: Iterable[str]) -> "re.Pattern[str]":
+    """Matches the first character of each control token, overlapping ones too."""
+    rests: dict[str, list[str]] = {}
+    for text in control_texts:
+        if len(text) > 1:
+            rests.setdefault(text[0], []).append(re.escape(text[1:]))
+    options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(options) or r"(?!)")
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    spelled = [*((byte, byte) for byte in printable), *enumerate(others, start=0x100)]
+    return {chr(code): bytes([byte]) for code, byte in spelled}
+
+
+def _decoder_kinds(inner: Any) -> set[str]:
+    state = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
+    return {part.get("type", "") for part in (state, *state.get("decoders", ()))}
+
+
+def _add_declared_tokens(inner: Any, config: Config) -> None:
+    """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
+    declared, known = config.section("added_tokens_decoder"), inner.get_added_tokens_decoder()
+    for key in sorted(filter(str.isdecimal, declared.values), key=int):
+        entry = declared.section(key)
+        special = entry.boolean("special")
+        if int(key) in known and known[int(key)].special >= special:
+            continue
+        flags = {flag: entry.boolean(flag) for flag in ("single_word", "lstrip", "rstrip")}
+        flags |= {"special": special, "normalized": entry.boolean("normalized", not special)}
+        inner.add_tokens([tokenizers.AddedToken(entry.text("content"), **flags)])
+        if inner.token_to_id(entry.text("content")) != int(key):
+            raise declared.complaint(key, "the token that tokenizer.json has, or would add, at that id")
+
+
+def _load(folder: Folder, files: tuple[str, ...], config: Config) -> Any:
+    name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
+    adds_bos = files == ("tokenizer.model",) and config.boolean("add_bos_token", True)
+    try:
+        if files == ("tokenizer.json",):
+            return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
+        import transformers  # seconds to import, but it converts the older formats
+
+        if files == ("tokenizer.model",):
+            # Not the class that the config names: Llama's cuts indented text unlike SentencePiece.
+            converted = transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder.path, add_bos_token=adds_bos
+            )
+        else:
+            converted = transformers.AutoTokenizer.from_pretrained(
+                folder.path, trust_remote_code=False, mistral_format=False
+            )
+        return converted.backend_tokenizer
+    except Exception as error:  # both libraries raise bare exceptions
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise BadCheckpoint(
+            f"Cannot read the tokenizer {name} ({cause}).",
+            "Download it again, or add the model's tokenizer.json.",
+        ) from None
