@@ -123,10 +123,7 @@ class CpuBackend(Backend[Program]):
         self._multiply(x, weight, 1, None, scratch, out)
 
     def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
-        heads = len(stack.data)
-        self._multiply(
-            x.reshape(-1, stack.columns), stack, heads, None, scratch, out.reshape(len(x) * heads, -1)
-        )
+        self._multiply(x.reshape(-1, stack.columns), stack, len(stack.data), None, scratch, out)
 
     def linear_by_expert(
         self, x: Array, stack: Matrix, routes: Routes, *, scratch: Array, out: Array
@@ -136,7 +133,12 @@ class CpuBackend(Backend[Program]):
     def _multiply(
         self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
     ) -> None:
-        places, depth, coding, height = len(out), _depth(stack), stack.coding, self._isa.tile_rows
+        places, depth, coding, height = (
+            len(out if routes else x),
+            _depth(stack),
+            stack.coding,
+            self._isa.tile_rows,
+        )
         if len(scratch) < regrouped_bytes(places, depth, coding is not None):
             raise ValueError("The scratch buffer is too small for this matmul.")
         dtype = TYPES[matmul.input_dtype(self._isa, TYPE_NAMES[stack.data.dtype])]

@@ -1,8 +1,8 @@
 """Which rows of a matmul meet which matrix of a stack, and how those rows are arranged to be read.
 
-A pair is a row of the output, and its place is its rank once pairs are sorted by matrix. A plain matmul is
-a stack of one. Each matrix's run of places is cut into tiles, of which the last may be
-short, and a tile is held as `[block, row, BLOCK_COLUMNS]`, so that its rows lie at fixed offsets.
+A pair is a row with one of its matrices, and its place is its rank once pairs are sorted by matrix. A plain
+matmul is a stack of one. Each matrix's run of places is cut into tiles, of which the last may be short, and a
+tile is held as `[block, row, BLOCK_COLUMNS]`, so that its rows lie at fixed offsets.
 """
 
 from dataclasses import dataclass

@@ -28,7 +28,7 @@ def input_dtype(isa: Isa, weight_dtype: str) -> str:
 
 @dataclass(frozen=True)
 class Outputs:
-    """Pair `p` gets `count` results, from `out[p * stride + first]` on."""
+    """Rows `stride` apart. From `first` on, each has the `count` results of one pair, or of every head."""
 
     out: Pointer
     bias: Pointer | None
@@ -51,6 +51,12 @@ class Share:
     end: Value
     height: Value  # of their tiles
 
+    def _first_result(self, place: Value) -> Value:
+        outputs = self.outputs
+        if self.runs.pairs is not None:
+            return self.runs.pairs[place] * outputs.stride + outputs.first
+        return (place - self.start) * outputs.stride + outputs.first + self.matrix * outputs.count
+
     def write(self, k: Tracer, sums: Pointer, first: Value, count: Value) -> None:
         """`sums` is `[place, panel]`, for `count` places from `first` on."""
         outputs = self.outputs
@@ -60,8 +66,7 @@ class Share:
                 total = (sums + row * self.panel).load(self.panel)
                 if outputs.bias is not None:
                     total += (outputs.bias + self.output).load(self.panel, mask)
-                pair = self.runs.pair(first + row, self.matrix)
-                (outputs.out + pair * outputs.stride + outputs.first + self.output).store(total, mask)
+                (outputs.out + self._first_result(first + row) + self.output).store(total, mask)
 
         with k.when(self.output + self.panel <= outputs.count):
             rows(None)

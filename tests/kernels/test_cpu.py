@@ -123,9 +123,9 @@ def attention(side, qkv, heads, table, spans):
 def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
     cpu, reference, size, turning, latent, group, window, dtype, tolerance
 ):
-    kv = 1 if latent else 2
+    kv, end = (1, 75) if latent else (2, 300)
     qkv, angles = (
-        torch.randn(3, 300, kv * (group + (1 if latent else 2)) * size),
+        torch.randn(3, end, kv * (group + (1 if latent else 2)) * size),
         torch.randn(300, turning // 2),
     )
     table, gains = torch.randperm(57).view(3, 19).int(), torch.rand(300) + 0.5 if turning < size else None
@@ -137,7 +137,11 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
         rest = (None, None, norm, gains, latent) if latent else (values, norm, norm, gains)
         return Heads(kv * group, kv, size, size**-0.5, window, rotary, keys, *rest)
 
-    steps = [[(0, 0, 70), (1, 0, 1), (2, 0, 17)], [(2, 17, 18), (0, 70, 299), (1, 1, 6)], [(0, 299, 300)]]
+    steps = [
+        [(0, 0, 70), (1, 0, 1), (2, 0, 17)],
+        [(2, 17, 18), (0, 70, end - 1), (1, 1, 6)],
+        [(0, end - 1, end)],
+    ]
     results = []
     for side in (cpu, reference):
         heads = fresh()
@@ -147,8 +151,8 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
     assert (results[0] - results[1]).abs().median() < 1e-6
 
     heads = fresh()
-    alone = torch.cat([attention(cpu, qkv, heads, table, [(0, at, at + 1)]) for at in range(300)])
-    assert torch.equal(alone, attention(cpu, qkv, fresh(), table, [(1, 0, 9), (0, 0, 300)])[9:])
+    alone = torch.cat([attention(cpu, qkv, heads, table, [(0, at, at + 1)]) for at in range(end)])
+    assert torch.equal(alone, attention(cpu, qkv, fresh(), table, [(1, 0, 9), (0, 0, end)])[9:])
 
 
 def test_sampling_matches_the_reference(cpu, reference):

@@ -82,11 +82,12 @@ def test_embed_reads_an_int8_table_and_scales(cpu, reference):
         assert torch.equal(*results)
 
 
-def test_linear_by_head_matches_einsum(cpu):
+def test_linear_by_head_matches_einsum_in_a_wider_row(cpu):
     weight, x = torch.randn(5, 35, 7), torch.randn(14, 5 * 7)
     work = Work(14, 5 * 7, 5 * 35, query_heads=5, head_size=3, kv_width=3, vocabulary=1)
-    out = cpu.multiply("linear_by_head", (14, 5 * 35), work, x, cpu.matrix(weight, "float32"))
-    assert_close(out, torch.einsum("thc,hrc->thr", x.view(14, 5, 7), weight).flatten(1))
+    out = cpu.multiply("linear_by_head", (14, 6 * 35), work, x, cpu.matrix(weight, "float32"))
+    assert out[:, -35:].isnan().all()
+    assert_close(out[:, :-35], torch.einsum("thc,hrc->thr", x.view(14, 5, 7), weight).flatten(1))
 
 
 def routed(side, logits, chosen, routing):
