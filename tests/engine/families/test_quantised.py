@@ -205,14 +205,24 @@ def test_llama_8b_is_planned_as_vllm_measured_it(machine, tmp_path, config, vllm
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_converting_on_load_costs_what_its_bits_allow(original, backend):
-    exact, errors, sizes = their_logits(original, TOKENS), {}, {}
-    for kind in ("int8", "int4"):
-        ours = our_logits(original, TOKENS, 1, quantization=kind, backend=backend)
-        errors[kind] = float((ours - exact).abs().mean() / exact.std())
-        sizes[kind] = plan(Settings(original, quantization=kind, backend=backend)).weights_bytes
-    assert 0.001 < errors["int8"] < 0.03 < errors["int4"] < 0.35
-    assert sizes["int4"] < sizes["int8"] < plan(Settings(original, backend=backend)).weights_bytes / 3
+def test_converting_on_load_is_as_close_as_compressed_tensors_rounding_in_groups(original, tmp_path, backend):
+    exact, sizes = their_logits(original, TOKENS), []
+    for bits, layers in ((8, {"strategy": "channel"}), (4, INT4)):  # 96 columns are one group of 128
+        eight = {"strategy": "channel"}
+        twin = compress(
+            original,
+            tmp_path / str(bits),
+            {"lm_head": eight, "Embedding": eight, "Linear": layers},
+            ignore=(),
+        )
+        options = {"quantization": f"int{bits}", "backend": backend}
+        ours, theirs = (
+            (found - exact).abs().mean()
+            for found in (our_logits(original, TOKENS, 1, **options), their_logits(twin, TOKENS))
+        )
+        assert 0.5 < ours / theirs < 1.2  # each draws its own rounding errors
+        sizes.append(plan(Settings(original, **options)).weights_bytes)
+    assert sizes[1] < sizes[0] < plan(Settings(original, backend=backend)).weights_bytes / 3
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
