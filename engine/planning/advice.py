@@ -8,6 +8,7 @@ from typing import Any
 
 from ...kernels.layouts import round_up
 from ..errors import DoesNotFit
+from ..families.codings import CONVERSIONS
 from ..settings import Settings, flag
 from ..units import GIB, MIB, format_size
 from .choice import nearest_dtype, usable_dtypes
@@ -66,8 +67,18 @@ def _alternatives(problem: Problem) -> Iterator[Settings]:
     shorter: dict[str, Any] = {"max_model_len": "auto" if problem.settings.max_model_len else None}
     leaner: dict[str, Any] = {"max_num_seqs": None, "max_num_batched_tokens": None}
     usable = usable_dtypes(problem.device, problem.layout)
-    narrower: dict[str, Any] = {"dtype": nearest_dtype("bfloat16", usable), "kv_cache_dtype": "auto"}
-    for precision in ({}, narrower):
+    narrower: dict[str, Any] = (
+        {"dtype": nearest_dtype("bfloat16", usable)} if problem.dtype == "float32" else {}
+    )
+    narrower |= {"kv_cache_dtype": "auto"} if problem.settings.kv_cache_dtype == "float32" else {}
+    kinds = [] if problem.model.method else [kind for kind in CONVERSIONS if kind in problem.layout.formats]
+    converted = [
+        narrower | {"quantization": kind} for kind in kinds if problem.settings.quantization != "int4"
+    ]
+    for precision in ({}, narrower, *converted):
+        held = replace(problem, settings=replace(problem.settings, **precision)).weight_buffers
+        if sum(buffer.size_bytes for buffer in held) > problem.device.free_bytes:
+            continue
         for budget in ({}, no_budget, nearly_all):
             for sizes in ({}, shorter, leaner, shorter | leaner):
                 yield replace(problem.settings, **precision, **budget, **sizes)

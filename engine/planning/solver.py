@@ -83,7 +83,7 @@ class Problem:
         return self.model.weights(self.settings.quantization)
 
     @cached_property
-    def _weight_buffers(self) -> tuple[Buffer, ...]:
+    def weight_buffers(self) -> tuple[Buffer, ...]:
         if self.model.foreign:
             return (foreign.weights_buffer(self.model, self.dtype),)
         return tuple(weight_buffers(self.spec, self.weights, self.layout, self.dtype))
@@ -130,7 +130,7 @@ class Problem:
             graph_sizes=graphs,
             weights=self.weights,
             buffers=(
-                *self._weight_buffers,
+                *self.weight_buffers,
                 *cache_buffers(spec, capacity, cache_dtype),
                 *workspace_buffers(
                     spec, layout, capacity, work, layout.activation_dtype(self.dtype, self.device.kind)

@@ -58,9 +58,9 @@ def test_a_context_that_cannot_fit_exits_1_with_one_that_does(real_engine, comma
     done = llm(*command, REAL_MODEL, *options, "--max-model-len", "8K")
     assert done.returncode == 1 and "Loading" not in done.stderr
     advised = re.search(r"--max-model-len (\d+)", done.stdout + done.stderr)[1]
-    assert json.loads(llm("doctor", REAL_MODEL, *options, "--max-model-len", advised, "--json").stdout)[
-        "fits"
-    ]
+    # The doctor plans as serve does. A chat has a plan of its own.
+    again = [*command, "--max-tokens", "1"] if command[0] == "chat" else ["doctor"]
+    assert llm(*again, REAL_MODEL, *options, "--max-model-len", advised).returncode == 0
 
 
 def test_bad_input_with_json_is_still_json(tmp_path):

@@ -123,10 +123,13 @@ def test_graphs_are_few_and_in_the_budget(machine, llama):
     assert usual.runtime_bytes > eager.runtime_bytes
 
 
-def test_a_model_too_large_for_the_card_is_offered_the_cpu(machine, llama, monkeypatch):
+def test_a_model_too_large_for_the_card_is_offered_fewer_bits_or_else_the_cpu(machine, llama, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
     machine(FakeCard(total_bytes=8 * GIB))
+    with pytest.raises(Error, match=r"free on cuda:0\. It fits with --quantization int4\.$"):
+        plan(Settings(llama))
+    machine(FakeCard(total_bytes=4 * GIB))
     with pytest.raises(Error, match=r"free on cuda:0\. It fits with --device cpu\.$"):
         plan(Settings(llama))
 

@@ -67,7 +67,9 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
             r"more than the 60.00 GiB free.*with --gpu-memory-utilization 0.4\d+\.$",
         ),
         ({"memory_limit": "1GiB", "max_model_len": 512}, r"It fits with --memory-limit 1\d{4}MiB\.$"),
-        ({"free_bytes": 8 * GIB}, "Choose a smaller model"),
+        ({"free_bytes": 12 * GIB}, "It fits with --quantization int8.$"),
+        ({"free_bytes": 8 * GIB}, "It fits with --quantization int4.$"),
+        ({"free_bytes": 4 * GIB}, "Choose a smaller model"),
     ],
 )
 def test_a_refusal_names_the_cause_and_settings_that_fit(options, words):
