@@ -259,7 +259,10 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
-        """Each equal part of a row of `x` by its own matrix, with results side by side. Never quantised."""
+        """Each equal part of a row of `x` by its own matrix, with results side by side. Never quantised.
+
+        A row of `out` may be wider than they are.
+        """
 
     @abstractmethod
     def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None: ...

@@ -7,6 +7,8 @@ MAX_TOP_LOGPROBS = 20
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}
 CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 GROUP_MULTIPLE = 32
+# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
+TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
 
 # The reference works through this many weights at a time, and this many cached tokens: the fewer, the
 # more queries there are.

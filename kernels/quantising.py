@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .cpu.layout import STEPS
 from .interface import Matrix
-from .layouts import Coding
+from .layouts import TRIED_STEPS, Coding
 
 
 def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
@@ -28,7 +27,7 @@ def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
         return ratios.nan_to_num_(0).round_().clamp_(-zero, zero - 1)
 
     best, best_fit = torch.zeros_like(inverse), torch.zeros_like(inverse)
-    for steps in STEPS[coding.kind]:
+    for steps in TRIED_STEPS[coding.kind]:
         codes = rounded(groups * (inverse * -steps))
         weighted = codes * magnitudes
         along = (weighted * groups).sum(-1, keepdim=True)

@@ -22,7 +22,7 @@ from ..interface import (
     Routes,
     Routing,
 )
-from ..layouts import Coding, round_up
+from ..layouts import TRIED_STEPS, Coding, round_up
 from . import (
     attention,
     cache,
@@ -37,7 +37,7 @@ from . import (
     sampling,
 )
 from .compiler import Compiler
-from .layout import PANEL_MULTIPLE, STEPS, regrouped_bytes
+from .layout import PANEL_MULTIPLE, regrouped_bytes
 from .program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
 from .team import Team
 
@@ -73,7 +73,7 @@ class CpuBackend(Backend[Program]):
             self._run(packing.pack, panels, rows, matrix.data, *sizes, _depth(matrix))
         else:
             panels = _panels_touched(first_row, len(rows), packing.CODED_PANEL)
-            rule = {"zero": 1 << coding.bits - 1, "steps": STEPS[coding.kind]}
+            rule = {"zero": 1 << coding.bits - 1, "steps": TRIED_STEPS[coding.kind]}
             self._run(quantiser.quantise, panels, rows, *sizes, _coded(matrix, coding), **rule)
 
     def store_codes(

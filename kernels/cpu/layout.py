@@ -4,8 +4,6 @@ from ..layouts import CODE_BITS, Coding, Layout, Parts, Work, round_up
 
 # Both sides of a matrix are padded to this, which every instruction set's panel divides.
 PANEL_MULTIPLE = 32
-# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
-STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
 
 
 def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from snugllm.engine.home import cache_folder
-from snugllm.kernels.cpu import isa
+from snugllm.kernels.cpu import isa, matmul
 from snugllm.kernels.interface import Matrix, Resources
 from snugllm.kernels.layouts import Work
 from snugllm.kernels.registry import BUILT_IN, open_backend
@@ -16,7 +16,15 @@ from snugllm.kernels.torch_backend import torch_dtype
 NATIVE = isa.available()
 # Arm's tile shapes, run with this machine's instructions.
 ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, bfloat_dot=False)]
+WIDEST = replace(NATIVE[0], name="avx512-bf16-shaped", lanes=16, registers=32, bfloat_dot=True)
+ISAS += [WIDEST] * (not NATIVE[0].bfloat_dot)
 STAND_INS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.int8}
+
+
+def dot_pairs(total, left, right):
+    """What AVX-512's instruction does, for a machine without it."""
+    total = total.plus_product((left & -0x10000).from_bits(), (right & -0x10000).from_bits())
+    return total.plus_product((left << 16).from_bits(), (right << 16).from_bits())
 
 
 class Side:
@@ -86,6 +94,8 @@ def open_side():
 @pytest.fixture(params=ISAS, ids=lambda option: option.name)
 def cpu(request, monkeypatch, open_side):
     monkeypatch.setattr(isa, "chosen", lambda: request.param)
+    if request.param is WIDEST:
+        monkeypatch.setattr(matmul, "_dot_pairs", dot_pairs)
     torch.manual_seed(0)
     return open_side("cpu")
 
