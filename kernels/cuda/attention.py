@@ -51,7 +51,7 @@ def attend(
 ) -> None:
     """A program takes a tile of one sequence's tokens, `group` queries of one KV head, and one split.
 
-    Values have `SIZE` channels. A latent key is its value and `EXTRA` more, and is read once for both.
+    Values have `SIZE` channels. A latent key is its value and `EXTRA` more.
 
     The batch is cut at every multiple of a tile's tokens, and again where each sequence starts. With tiles
     of 4 and sequences starting at 0, 1 and 8 of 10 tokens, programs 0 to 2 begin at 0, 4 and 8, program 3
@@ -98,6 +98,12 @@ def attend(
         if values is None:
             extra_key = _cached(keys + at + SIZE + extra, held[:, None] & (extra < EXTRA), query.dtype)
             value, scores = key, tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee")
+            if keys.dtype.element_ty == tl.uint8:
+                # Triton does not prefetch codes that feed two matmuls. The modifier keeps the loads apart.
+                codes = tl.load(
+                    keys + at + channel, held[:, None] & (channel < SIZE), 0, cache_modifier=".cg"
+                )
+                value = from_fp8(codes, query.dtype)
         else:
             value = _cached(values + at + channel, held[:, None] & (channel < SIZE), query.dtype)
         distance = position[:, None] - seen[None, :]

@@ -40,9 +40,7 @@ class Products:
     def fused(self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor) -> None:
         count, width = out.shape
         experts = len(weight.data) if routes else 1
-        tile = matmul_tile(
-            self._card.capability, weight.coding, count // experts, wide=x.dtype == torch.float32
-        )
+        tile = matmul_tile(self._card.capability, weight, count // experts, wide=x.dtype == torch.float32)
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
         room = len(scratch) // (4 * count * weight.rows)

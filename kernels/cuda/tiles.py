@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..layouts import Coding
+from ..interface import Matrix
 from .layout import PARTIAL_TOKENS
 
 ROW_BLOCK = 1024
@@ -48,8 +48,9 @@ _B200: _Table = _AMPERE | {64: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3))}  # Tri
 # Without tensor cores: for float32, and for cards before Ampere, on which Triton does not use them.
 _PLAIN: _Table = {
     128: (Tile(16, 16, 4, 1), Tile(32, 16, 8, 1)),
+    256: (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
 }
-_LAST_RESORT = (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1))
+_LAST_RESORT = (Tile(8, 16, 8, 1), Tile(8, 16, 8, 1))  # a latent head in 64 KiB
 
 
 def attention_tile(capability: tuple[int, int], size: int, *, wide: bool, decoding: bool) -> Tile:
@@ -81,13 +82,14 @@ class MatmulTile(NamedTuple):
     stages: int
 
 
-def matmul_tile(capability: tuple[int, int], coding: Coding | None, tokens: int, *, wide: bool) -> MatmulTile:
+def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wide: bool) -> MatmulTile:
     """`tokens` is how many are likely to meet one matrix. `wide` says that they are float32."""
+    coding = weight.coding
     if wide or capability < (8, 0):
         return MatmulTile(64, 32, 16, 4, 2)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
         return MatmulTile(64, 128 if coding else 64, 16, 4, 4 if coding and coding.bits == 4 else 3)
-    return MatmulTile(128, 64, 64, 4, 3)
+    return MatmulTile(128, 64, 64, 4 if weight.order is None else 8, 3)  # a gather takes more registers
 
 
 def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
