@@ -58,7 +58,7 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
 def _where(service: Service) -> str:
     plan, device = service.plan, service.startup.problem.device
     place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else f"{device.name} ({device.label})"
-    return f"in {plan.dtype}, on {place}" + f", with the {plan.backend} back end" * (
+    return f"in {plan.quantization or plan.dtype}, on {place}" + f", with the {plan.backend} back end" * (
         plan.backend != device.kind
     )
 
@@ -67,7 +67,7 @@ def _announce(plan: Plan) -> None:
     sharing = f"; up to {plan.max_num_seqs} replies share a cache of {plan.kv_cache_tokens:,}"
     total = format_size(plan.total_bytes)
     note(
-        "Plan: ",
+        "Estimate: " if plan.estimated else "Plan: ",
         (total, "bold"),
         f" for a context of {plan.max_model_len:,} tokens",
         sharing * (plan.max_num_seqs > 1),

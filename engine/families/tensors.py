@@ -109,5 +109,5 @@ def check_tied_weights(owner: str, folder: Folder, tensors: Tensors) -> None:
     if len(samples) > 1:
         raise BadCheckpoint(
             f"{owner} says that its embeddings are tied, but stores a different lm_head.weight.",
-            "Set tie_word_embeddings to false in its config.json.",
+            "Set tie_word_embeddings (tied_embeddings in params.json) to false.",
         )

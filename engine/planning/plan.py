@@ -44,6 +44,7 @@ class Capacity:
     windows: int = 0  # for the others, in whole windows; shorter sequences share them
     window_tokens: int = 0
     short_tokens: int = 0  # as in `Rotary`
+    reuses_pages: bool = True
 
     @property
     def pages_per_window(self) -> int:
@@ -69,6 +70,7 @@ class Plan:
     model: str
     device: str
     backend: str
+    estimated: bool  # as a whole, and then nothing is allocated from it
     threads: int
     dtype: str
     kv_cache_dtype: str

@@ -12,6 +12,7 @@ from ..families.model import Model
 from ..families.spec import ModelSpec
 from ..families.weights import Weight
 from ..settings import Settings
+from . import foreign
 from .buffers import cache_buffers, exchange_buffers, largest_work, weight_buffers, workspace_buffers
 from .choice import checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
 from .device import Device
@@ -52,11 +53,11 @@ class Problem:
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_of(self.backend)
+        return foreign.ForeignLayout() if self.model.foreign else layout_of(self.backend)
 
     @cached_property
     def runtime(self) -> Runtime:
-        return Runtime(self.spec, self.settings, self.device, self.backend, self.layout, self.purpose)
+        return Runtime(self.model, self.settings, self.device, self.backend, self.layout, self.purpose)
 
     @property
     def tiers(self) -> tuple[tuple[int, int, int], ...]:
@@ -83,6 +84,8 @@ class Problem:
 
     @cached_property
     def _weight_buffers(self) -> tuple[Buffer, ...]:
+        if self.model.foreign:
+            return (foreign.weights_buffer(self.model, self.dtype),)
         return tuple(weight_buffers(self.spec, self.weights, self.layout, self.dtype))
 
     @cached_property
@@ -106,13 +109,15 @@ class Problem:
             runtime.drift_bytes
             + runtime.allowance_bytes(capacity)
             + layout.transient_bytes(work)
+            + (foreign.growth_bytes(self.model, capacity, cache_dtype) if self.model.foreign else 0)
             + (0 if self.share.measured else runtime.estimated_graph_bytes(len(graphs)))
         )
         return Plan(
             model=self.name,
             device=self.device.label,
             device_uuid=self.device.uuid,
-            backend=self.backend,
+            backend=foreign.BACKEND if self.model.foreign else self.backend,
+            estimated=self.model.foreign is not None,
             threads=settings.threads or self.device.cores,
             dtype=self.dtype,
             kv_cache_dtype=cache_dtype,
@@ -155,10 +160,14 @@ class Problem:
 
 def pose(model: Model, settings: Settings, purpose: Purpose) -> Problem:
     """The problem on this machine, now."""
+    choice = foreign.choose_for(model, settings) if model.foreign else choose(settings)
+    if settings.trust_remote_code and not (model.foreign and model.foreign.own_code):
+        unused = Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run.")
+        choice = replace(choice, notices=(*choice.notices, unused))
     formats = {
         weight.coding.kind if weight.coding else "float" for weight in model.weights(settings.quantization)
     }
-    choice = checked_types(settings, choose(settings), model.stored_dtype, formats)
+    choice = checked_types(settings, choice, model.stored_dtype, formats)
     unknown = RuntimeShare(0, measured=False)
     return Problem(model, settings, choice.device, choice.backend, purpose, unknown, choice.notices).changed()
 
@@ -175,6 +184,8 @@ def solve(problem: Problem) -> Plan:
     context = asked if isinstance(asked, int) else _longest_context(problem)
     candidates = [_one_sequence(problem, context, sequences, step) for sequences, step, _ in problem.tiers]
     capacity = next(filter(problem.within_budget, candidates), candidates[-1])
+    if problem.model.foreign:  # whose runner keeps the last sequence by itself
+        return problem.plan(replace(capacity, reuses_pages=False))
     return problem.plan(_with_more_cache(problem, capacity))
 
 
@@ -188,7 +199,8 @@ def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
 def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_step: int) -> Capacity:
     settings = problem.settings
     step = settings.max_num_batched_tokens if isinstance(settings.max_num_batched_tokens, int) else None
-    usual_sequences = 1 if problem.purpose == "chat" else min(usual_sequences, step or usual_sequences)
+    alone = problem.purpose == "chat" or problem.model.foreign
+    usual_sequences = 1 if alone else min(usual_sequences, step or usual_sequences)
     sequences = settings.max_num_seqs or usual_sequences
     step, window = step or max(sequences, usual_step), problem.spec.window
     return Capacity(

@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from ...kernels.interface import Array, Resources
 from ...kernels.registry import open_backend
-from ..checkpoint.headers import StoredTensor
+from ..checkpoint.schemes import Tensors
 from ..checkpoint.source import Folder
 from ..events import OnProgress, Progress, ignore
 from ..families.spec import ModelSpec
@@ -20,6 +21,16 @@ from .sampler import Sampler
 from .step import Pick, StepExchange
 
 _MOST_RECORDINGS = 96
+
+
+class Runs(Protocol):
+    """What the engine needs of a runner."""
+
+    def load(self, folder: Folder, stored: Tensors) -> None: ...
+
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]: ...
+
+    def close(self) -> None: ...
 
 
 class Runner:
@@ -45,7 +56,7 @@ class Runner:
             raise
         self._decoder = Decoder(spec, plan.weights, self.buffers, self.backend)
 
-    def load(self, folder: Folder, stored: dict[str, StoredTensor]) -> None:
+    def load(self, folder: Folder, stored: Tensors) -> None:
         from .loader import Loader  # not before the plan: under a tight ulimit, importing numpy aborts
 
         loader = Loader(self._spec, self._plan, self.buffers, self.backend)
@@ -60,6 +71,9 @@ class Runner:
             self._decoder.pick(size)
 
         self._graphs[size] = self.backend.capture(step)
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
         """One sampler, and one pick, for each chunk that reaches its sequence's end."""

@@ -1,6 +1,7 @@
 """Python's side of a step: one piece of memory goes to the device, and one comes back."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,11 @@ class Pick:
     token: int
     logprob: float
     likeliest: dict[int, float]
+
+    @classmethod
+    def of(cls, ids: Sequence[int], logprobs: Sequence[float]) -> "Pick":
+        """From a row of `Picks`."""
+        return cls(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
 
 
 def _repeated(value: int, count: int) -> "array[int]":
@@ -84,4 +90,4 @@ class StepExchange:
         ids, logprobs = (
             self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")
         )
-        return Pick(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
+        return Pick.of(ids, logprobs)

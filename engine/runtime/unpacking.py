@@ -82,7 +82,7 @@ class Unpacker:
         (codes, scales, zeros), scheme = self.coded(first, end), self._scheme
         groups = np.arange(self._columns) // (scheme.group or self._columns)
         if scheme.kind == "fp8":
-            values: Numbers = _fp8_values()[codes]
+            values = _fp8_values()[codes]
         else:
             values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
         values *= scales[:, groups]
@@ -92,7 +92,7 @@ class Unpacker:
         if self._scheme.transposed:
             return stored.columns(first, end)
         blocks = np.arange(first, end) // (self._scheme.block_rows or self._rows)
-        return stored.rows(int(blocks[0]), int(blocks[-1]) + 1).take(blocks - blocks[0], axis=0)
+        return np.asarray(stored.rows(int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]])
 
     def _down_the_rows(self, stored: Stored, first: int, end: int) -> Numbers:
         """From words that each hold one column of several rows."""
