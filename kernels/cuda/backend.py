@@ -137,6 +137,7 @@ class CudaBackend(TorchBackend):
             STILL=heads.size - turning,
             STILL_CHANNELS=power_of_two(heads.size - turning),
             HEADS=_ROTATED_HEADS,
+            num_warps=4 if heads.size <= 256 else 8,
         )
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:

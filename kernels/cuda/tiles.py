@@ -42,7 +42,7 @@ _AMPERE: _Table = {  # 99 KiB on consumer cards; an A100 or a B200 has more, but
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
-    512: (Tile(16, 32, 8, 3), Tile(32, 32, 8, 2)),
+    512: (Tile(16, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _B200: _Table = _AMPERE | {64: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3))}  # Triton 3.6 spills with 64
 # Without tensor cores: for float32, and for cards before Ampere, on which Triton does not use them.
