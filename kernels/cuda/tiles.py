@@ -89,7 +89,8 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
         return MatmulTile(64, 32, 16, 4, 2)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
         return MatmulTile(64, 128 if coding else 64, 16, 4, 4 if coding and coding.bits == 4 else 3)
-    return MatmulTile(128, 64, 64, 4 if weight.order is None else 8, 3)  # a gather takes more registers
+    # Wide weights and a gather each take more registers than four warps have.
+    return MatmulTile(128, 64, 64, 4 if coding and weight.order is None else 8, 3)
 
 
 def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
