@@ -51,7 +51,7 @@ def attend(
 ) -> None:
     """A program takes a tile of one sequence's tokens, `group` queries of one KV head, and one split.
 
-    Values have `SIZE` channels. A latent key is its value and `EXTRA` more, and is read once for both.
+    Values have `SIZE` channels. A latent key is its value and `EXTRA` more.
 
     The batch is cut at every multiple of a tile's tokens, and again where each sequence starts. With tiles
     of 4 and sequences starting at 0, 1 and 8 of 10 tokens, programs 0 to 2 begin at 0, 4 and 8, program 3
@@ -93,15 +93,23 @@ def attend(
         seen = start + tl.arange(0, BLOCK)
         held = (seen >= oldest) & (seen < end)
         at = slot(kv, pages, tl.load(table + seen // PAGE, held, 0), seen)[:, None] * (SIZE + EXTRA)
-        key = _cached(keys + at + channel, held[:, None] & (channel < SIZE), query.dtype)
+        # Offsets are summed before they meet a pointer, which saves 40 registers.
+        key = _cached(keys + (at + channel), held[:, None] & (channel < SIZE), query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if values is None:
             extra_key = _cached(keys + at + SIZE + extra, held[:, None] & (extra < EXTRA), query.dtype)
             value, scores = key, tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee")
+            if keys.dtype.element_ty == tl.uint8:
+                # Triton does not prefetch codes that feed two matmuls. The modifier keeps the loads apart.
+                codes = tl.load(
+                    keys + (at + channel), held[:, None] & (channel < SIZE), 0, cache_modifier=".cg"
+                )
+                value = from_fp8(codes, query.dtype)
         else:
-            value = _cached(values + at + channel, held[:, None] & (channel < SIZE), query.dtype)
+            value = _cached(values + (at + channel), held[:, None] & (channel < SIZE), query.dtype)
+        scores *= scale * _LOG2_E
         distance = position[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores * (scale * _LOG2_E), -float("inf"))
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total, top = total * fade + tl.sum(weights, 1), new_top
