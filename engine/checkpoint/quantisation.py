@@ -70,6 +70,7 @@ def _section(checkpoint: Checkpoint) -> Config | None:
             signs = (
                 ("compressed-tensors", section.has("config_groups")),
                 ("modelopt", section.has("quant_algo")),
+                ("bitsandbytes", section.has("load_in_4bit") or section.has("load_in_8bit")),
                 ("MLX", config.has("quantization")),
             )
             return section.with_defaults(quant_method=next((name for name, found in signs if found), None))
@@ -117,7 +118,12 @@ def _gptq(config: Config) -> Quantisation:
     layout = "marlin" if config.boolean("is_marlin_format") else layout
     if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
         raise _Unreadable(f"{bits}-bit GPTQ in the {brief(layout)} format")
-    for key in ("dynamic", "adapter", "rotation"):
+    # GPTQModel's rules for single modules. One that starts with - only leaves them unquantised.
+    rules = config.section("dynamic").values
+    if not all(rule.startswith("-:") for rule in rules):
+        raise _Unreadable("GPTQ whose settings differ between modules")
+    skipped = tuple(_target(config, "dynamic", f"re:{rule[2:]}") for rule in rules)
+    for key in ("adapter", "rotation"):
         if config.values.get(key):
             raise _Unreadable(f"GPTQ with {key!r} set")
     scheme = Scheme(
@@ -129,7 +135,7 @@ def _gptq(config: Config) -> Quantisation:
         zeros_less_one=layout == "gptq",
         scale_dtype="float16",
     )
-    return _everywhere("gptq", scheme, ignored=_fragments(config, "modules_to_not_convert"))
+    return _everywhere("gptq", scheme, ignored=skipped + _fragments(config, "modules_to_not_convert"))
 
 
 def _awq(config: Config) -> Quantisation:

@@ -103,12 +103,18 @@ def _shards(source: Source, kind: str) -> tuple[str, ...]:
     if _SINGLES[kind] in source.files:
         return (_SINGLES[kind],)
     if INDEXES[kind] not in source.files:
-        return _unlisted_native_shards(source) if kind == MISTRAL else ()
+        return _unlisted_native_shards(source) if kind == MISTRAL else _lone_gptq_file(source)
     index = read_config(source, INDEXES[kind])
     names = index.section("weight_map").values.values()
     if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
         raise index.complaint("weight_map", "a map from tensors to files in the same folder")
     return tuple(sorted(set(names)))
+
+
+def _lone_gptq_file(source: Source) -> tuple[str, ...]:
+    """As AutoGPTQ names it: gptq_model-4bit-128g.safetensors."""
+    names = tuple(filter(re.compile(r"gptq_model-\dbit-+\d+g\.safetensors").fullmatch, source.files))
+    return names if len(names) == 1 else ()
 
 
 def _unlisted_native_shards(source: Source) -> tuple[str, ...]:

@@ -25,22 +25,26 @@ class Foreign:
     own_code: bool  # transformers has none for it
 
 
-def _known_to_transformers(family: str) -> bool:
-    """Importing it would take seconds. If its table cannot be read, loading will tell."""
+def _listed(family: str, task: str) -> bool | None:
+    """Importing transformers would take seconds, so its table is read. None if that cannot be done."""
     package = find_spec("transformers")
     try:
         source = (Path(package.origin or "").parent if package else Path()) / "models/auto/modeling_auto.py"
-        table = re.search(
-            r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = OrderedDict\((.*?)^\)", source.read_text(), re.M | re.S
-        )
-        return table is None or family in dict(ast.literal_eval(table[1].strip()))
+        pattern = rf"^MODEL_FOR_{task}_MAPPING_NAMES = OrderedDict\((.*?)^\)"
+        table = re.search(pattern, source.read_text(), re.M | re.S)
+        return family in dict(ast.literal_eval(table[1].strip())) if table else None
     except (OSError, ValueError, SyntaxError):
-        return True
+        return None
 
 
 def foreign(checkpoint: Checkpoint, reason: str, *, trust_remote_code: bool) -> Foreign:
     config, name = checkpoint.config, checkpoint.name
-    own_code = not _known_to_transformers(config.text("model_type"))
+    own_code = _listed(config.text("model_type"), "CAUSAL_LM") is False
+    if _listed(config.text("model_type"), "MASKED_LM") and not config.boolean("is_decoder"):
+        raise Unsupported(
+            f"{name} has {reason}, which is an encoder and cannot continue a text.",
+            "Choose a causal language model.",
+        )
     if own_code and not config.section("auto_map").has("AutoModelForCausalLM"):
         raise Unsupported(
             f"{name} has {reason}, which neither snugllm nor the installed transformers runs "
@@ -56,7 +60,7 @@ def foreign(checkpoint: Checkpoint, reason: str, *, trust_remote_code: bool) -> 
     return Foreign(reason, sum(math.prod(tensor.shape) for tensor in floats), own_code)
 
 
-def likeness(whole: Config) -> ModelSpec:
+def likeness(whole: Config, asked_context: int | str | None) -> ModelSpec:
     """A Llama of about its size, in which every layer attends to the whole context."""
     config = whole.section("text_config") if whole.has("text_config") else whole
 
@@ -64,6 +68,7 @@ def likeness(whole: Config) -> ModelSpec:
         values = (config.values.get(key) for key in keys)
         return next((value for value in values if type(value) is int and 0 < value <= most), default)
 
+    unstated = asked_context if isinstance(asked_context, int) else _UNSTATED_CONTEXT
     width = size(4096, "hidden_size", "n_embd", "n_embed", "d_model", "dim")
     heads = size(
         1,
@@ -93,5 +98,5 @@ def likeness(whole: Config) -> ModelSpec:
         * size(32, "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", most=1024),
         norm_epsilon=1e-6,
         tied_embeddings=whole.values.get("tie_word_embeddings") is not False,
-        max_model_len=max(2, size(_UNSTATED_CONTEXT, *_CONTEXT_KEYS, most=1 << 30)),
+        max_model_len=max(2, size(unstated, *_CONTEXT_KEYS, most=1 << 30)),
     )

@@ -42,4 +42,6 @@ def gemma3(config: Config) -> ModelSpec:
     spec = decoder(
         config, attention, slides=lambda layer: (layer + 1) % pattern > 0, activation_key="hidden_activation"
     )
-    return replace(spec, embedding_scale=spec.width**0.5, norm_offset=1.0, output_norms=True)
+    return replace(
+        spec, embedding_scale=spec.width**0.5, norm_offset=1.0, output_norms=True, overflows_float16=True
+    )

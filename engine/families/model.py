@@ -31,6 +31,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family
     for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
 } | {"ministral": mistral, "gemma3_text": gemma3}
+_TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral", "gemma3": "gemma3_text"}
 
@@ -81,7 +82,7 @@ def open_model(settings: Settings) -> Model:
     checkpoint = open_checkpoint(settings)
     tensors, quantisation = text_tensors(checkpoint.tensors), read_quantisation(checkpoint)
     try:
-        spec = _describe(checkpoint.config, tensors)
+        spec = describe(checkpoint.config, tensors)
     except NotNative as lack:
         if quantisation or checkpoint.selection.formats.load_format != HF:
             form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"
@@ -90,7 +91,7 @@ def open_model(settings: Settings) -> Model:
                 "Use its 16-bit original in Hugging Face's format.",
             ) from None
         other = foreign(checkpoint, str(lack), trust_remote_code=settings.trust_remote_code)
-        spec = likeness(checkpoint.config)
+        spec = likeness(checkpoint.config, settings.max_model_len)
         return Model(
             checkpoint, spec, _stored_dtype(checkpoint.config, tensors), (*weights(spec),), foreign=other
         )
@@ -101,16 +102,17 @@ def open_model(settings: Settings) -> Model:
     return Model(checkpoint, spec, dtype, stored, quantisation.method if quantisation else None)
 
 
-def _describe(config: Config, tensors: Tensors) -> ModelSpec:
+def describe(config: Config, tensors: Tensors) -> ModelSpec:
     family = config.text("model_type")
     if family in _WRAPPERS:
-        outer = {
-            key: config.values[key] for key in ("tie_word_embeddings", "rope_interleave") if config.has(key)
-        }
-        if tensors:  # the two levels of its config often disagree
-            outer["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in tensors)
-        text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family]).overridden(**outer)
-        return replace(_describe(text, {}), architecture=family)
+        text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family])
+        # Both levels may say whether the embeddings are tied, with defaults that may differ.
+        tied, inner = config.boolean(_TIED, True), text.boolean(_TIED, family == "gemma3")
+        if tied != inner:
+            stored_apart = any(name.startswith("lm_head.") for name in tensors)
+            tied = not stored_apart if tensors else config.boolean(_TIED, inner)
+        text = text.overridden(tie_word_embeddings=tied)
+        return replace(describe(text, {}), architecture=family)
     if family not in FAMILIES:
         raise NotNative(f"the architecture {brief(family)}")
     return FAMILIES[family](config)

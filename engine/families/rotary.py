@@ -96,6 +96,7 @@ def _longrope(frequencies: list[float], parameters: Config) -> Rotary:
     return Rotary(slowed("long_factor"), magnitude, original, slowed("short_factor"))
 
 
+_OTHER_KINDS = ("dynamic", "proportional")  # which transformers has
 _KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
     "default": lambda frequencies, _: Rotary(tuple(frequencies)),
     "linear": _linear,
@@ -109,8 +110,11 @@ def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = F
     """`partial` says that the family can leave a head's last channels still."""
     parameters = _parameters(config, layer_type)
     kind, share = _kind(parameters), parameters.number("partial_rotary_factor", 1)
-    if kind not in _KINDS:
+    if kind in _OTHER_KINDS:
         raise NotNative(f"{kind!r} rotary scaling")
+    if kind not in _KINDS:
+        key = "rope_type" if parameters.has("rope_type") else "type"
+        raise parameters.complaint(key, f"one of {', '.join((*_KINDS, *_OTHER_KINDS))}")
     if share != 1 and not partial:
         raise NotNative("partial_rotary_factor")
     size = int(head_size * share)

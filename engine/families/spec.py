@@ -130,6 +130,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     norm_offset: float = 0.0  # added to every norm's stored weight
     output_norms: bool = False  # each block's result is normalised before it joins the residual
+    overflows_float16: bool = False  # in its activations
 
     @property
     def rotaries(self) -> list[Rotary]:

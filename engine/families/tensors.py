@@ -1,6 +1,8 @@
 """The stored tensors, under the names that the weights use, and checked against what they imply."""
 
+import math
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -98,15 +100,25 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
             raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)
 
 
+def _first_numbers(folder: Folder, stored: StoredTensor) -> Iterator[float]:
+    with open(folder.path / stored.file, "rb") as file:
+        file.seek(stored.offset)
+        raw = file.read(min(stored.size_bytes, 1 << 16))
+    if stored.dtype == "BF16":  # the upper half of a float32
+        raw = b"".join(b"\0\0" + raw[at : at + 2] for at in range(0, len(raw), 2))
+    return (number for (number,) in struct.iter_unpack("<e" if stored.dtype == "F16" else "<f", raw))
+
+
 def check_tied_weights(owner: str, folder: Folder, tensors: Tensors) -> None:
     """A second copy of a tied matrix is never loaded, so it had better be a copy."""
-    names = ("lm_head.weight", "model.embed_tokens.weight")
-    samples = set()  # training changes every row of an output matrix, so its start is enough
-    for stored in (tensors[name] for name in names if name in tensors):
-        with open(folder.path / stored.file, "rb") as file:
-            file.seek(stored.offset)
-            samples.add(file.read(min(stored.size_bytes, 1 << 20)))
-    if len(samples) > 1:
+    if not all(
+        name in tensors and tensors[name].dtype in FLOATS
+        for name in ("lm_head.weight", "model.embed_tokens.weight")
+    ):
+        return
+    # Training changes every row of an output matrix, so its start is enough. It may be in another type.
+    copies = (_first_numbers(folder, tensors[f"{name}.weight"]) for name in ("lm_head", "model.embed_tokens"))
+    if not all(math.isclose(a, b, rel_tol=2**-8, abs_tol=1e-7) for a, b in zip(*copies, strict=False)):
         raise BadCheckpoint(
             f"{owner} says that its embeddings are tied, but stores a different lm_head.weight.",
             "Set tie_word_embeddings (tied_embeddings in params.json) to false.",

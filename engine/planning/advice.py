@@ -70,6 +70,8 @@ def _alternatives(problem: Problem) -> Iterator[Settings]:
     narrower: dict[str, Any] = (
         {"dtype": nearest_dtype("bfloat16", usable)} if problem.dtype == "float32" else {}
     )
+    if problem.spec.overflows_float16 and narrower.get("dtype") == "float16":
+        narrower = {}
     narrower |= {"kv_cache_dtype": "auto"} if problem.settings.kv_cache_dtype == "float32" else {}
     kinds = [] if problem.model.method else [kind for kind in CONVERSIONS if kind in problem.layout.formats]
     converted = [

@@ -9,6 +9,7 @@ from ...kernels.layouts import Layout
 from ...kernels.registry import backend_names, find_layout
 from ..errors import BadSetting, Unsupported
 from ..events import Notice
+from ..families.model import Model
 from ..settings import Settings
 from .cards import Card, Survey, survey, unusable
 from .device import Device, card_device, find_host, plug_in_device
@@ -165,7 +166,18 @@ def nearest_dtype(wanted: str, usable: tuple[str, ...]) -> str:
     return next(dtype for dtype in (wanted, "bfloat16", "float16", "float32") if dtype in usable)
 
 
-def checked_types(settings: Settings, choice: Choice, stored_dtype: str, formats: set[str]) -> Choice:
+def automatic_dtype(model: Model, device: Device, layout: Layout) -> str:
+    """As stored, or the nearest that works."""
+    usable = usable_dtypes(device, layout)
+    safe = tuple(dtype for dtype in usable if not _overflows(dtype, model, device, layout))
+    return nearest_dtype(model.stored_dtype, safe or usable)
+
+
+def _overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
+    return model.spec.overflows_float16 and layout.activation_dtype(dtype, device.kind) == "float16"
+
+
+def checked_types(settings: Settings, choice: Choice, model: Model, formats: set[str]) -> Choice:
     """Refuses a type that was set and cannot run, and notes one that was not set and must change."""
     layout = layout_of(choice.backend)
     if missing := sorted(formats.difference(layout.formats)):
@@ -182,9 +194,16 @@ def checked_types(settings: Settings, choice: Choice, stored_dtype: str, formats
     for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):
         if dtype not in ("auto", *usable) and not (dtype == "fp8" and layout.fp8_cache):
             raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
-    if settings.dtype != "auto" or stored_dtype in usable:
+    stored, dtype = model.stored_dtype, automatic_dtype(model, choice.device, layout)
+    overflow = f"The activations of {model.spec.architecture} overflow float16"
+    if settings.dtype != "auto" and _overflows(settings.dtype, model, choice.device, layout):
+        notice = Notice(
+            "dtype_unsafe", "warning", f"{overflow}, so replies may fail.", f"Use --dtype {dtype}."
+        )
+    elif settings.dtype == "auto" and dtype != stored:
+        fix = "If a reply fails with values that are not numbers, use --dtype float32." * (dtype == "float16")
+        cause = overflow if stored in usable else lacks(stored)
+        notice = Notice("dtype_changed", "info", f"{cause}, so the model runs in {dtype}.", fix)
+    else:
         return choice
-    dtype = nearest_dtype(stored_dtype, usable)
-    fix = "If a reply fails with values that are not numbers, use --dtype float32." * (dtype == "float16")
-    notice = Notice("dtype_changed", "info", f"{lacks(stored_dtype)}, so the model runs in {dtype}.", fix)
     return replace(choice, notices=(*choice.notices, notice))

@@ -14,7 +14,7 @@ from ..families.weights import Weight
 from ..settings import Settings
 from . import foreign
 from .buffers import cache_buffers, exchange_buffers, largest_work, weight_buffers, workspace_buffers
-from .choice import checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
+from .choice import automatic_dtype, checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
 from .device import Device
 from .plan import Buffer, Capacity, Plan, pages_for
 from .runtime_share import Runtime, RuntimeShare
@@ -65,8 +65,9 @@ class Problem:
 
     @property
     def dtype(self) -> str:
-        wanted = self.model.stored_dtype if self.settings.dtype == "auto" else self.settings.dtype
-        return nearest_dtype(wanted, usable_dtypes(self.device, self.layout))
+        if self.settings.dtype == "auto":
+            return automatic_dtype(self.model, self.device, self.layout)
+        return nearest_dtype(self.settings.dtype, usable_dtypes(self.device, self.layout))
 
     @property
     def set_budget_bytes(self) -> int | None:
@@ -167,7 +168,7 @@ def pose(model: Model, settings: Settings, purpose: Purpose) -> Problem:
     formats = {
         weight.coding.kind if weight.coding else "float" for weight in model.weights(settings.quantization)
     }
-    choice = checked_types(settings, choice, model.stored_dtype, formats)
+    choice = checked_types(settings, choice, model, formats)
     unknown = RuntimeShare(0, measured=False)
     return Problem(model, settings, choice.device, choice.backend, purpose, unknown, choice.notices).changed()
 

@@ -43,7 +43,8 @@ class HuggingFaceTokenizer:
 
         decoders = _decoder_kinds(inner)
         self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
-        self.adds_leading_space = not self._byte_level
+        keeps_space = self._byte_level or (inner.decoder and inner.decoder.decode(["▁a"]) == " a")
+        self.adds_leading_space = not keeps_space
         self._bytes: dict[int, bytes] = {}
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
 
@@ -113,7 +114,8 @@ class HuggingFaceTokenizer:
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._inner.id_to_token(token) or ""
-        if token in self._added or not piece:
+        # Gemma's runs of spaces are added tokens, and spelled with the space mark all the same.
+        if not piece or token in (self._added if self._byte_level else self._special_ids):
             return piece.encode()
         if self._byte_level:
             alphabet = _byte_alphabet()

@@ -121,6 +121,7 @@ def test_a_checkpoints_code_never_runs_for_a_family_that_is_known(with_code, fam
     [
         ({"model_type": "t5"}, {}, "'t5', which neither snugllm nor the installed transformers runs"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "and so not quantised with awq"),
+        ({"model_type": "bert"}, {}, "is an encoder"),
         ({}, {"quantization": "int8"}, "where --quantization cannot apply"),
         ({}, {"max_num_seqs": 2}, "where --max-num-seqs cannot apply"),
         ({}, {"kv_cache_dtype": "fp8"}, "where --kv-cache-dtype cannot apply"),
@@ -130,6 +131,11 @@ def test_what_cannot_run_is_refused_from_the_config(tmp_path, changes, options, 
     edit_json(tmp_path / "config.json", **{"model_type": "gpt2", "vocab_size": 99} | changes)
     with pytest.raises(Error, match=words):
         plan(Settings(tmp_path, **options))
+
+
+def test_a_context_limit_that_is_not_stated_is_the_users_to_set(tmp_path):
+    edit_json(tmp_path / "config.json", model_type="bloom", vocab_size=99, hidden_size=64, n_layer=2)
+    assert [plan(Settings(tmp_path, max_model_len=n)).max_model_len for n in (None, 5000)] == [2048, 5000]
 
 
 def test_a_missing_tensor_is_not_made_up(tmp_path):

@@ -1,13 +1,16 @@
 import json
+from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.locate import open_checkpoint
+from snugllm.engine.checkpoint.quantisation import read_quantisation
+from snugllm.engine.errors import NotNative
 from snugllm.engine.families.model import FAMILIES, describe
 from support import TINY, edit_json, write_model
 
@@ -84,12 +87,19 @@ ROTARY_KEYS = [
     "mscale_all_dim",
 ]
 KEYS = [*TINY, *ROTARY_KEYS, "rope_scaling", "rope_parameters", "layer_types", "sliding_window", "head_dim"]
+OTHER_FAMILIES = {
+    **dict.fromkeys(
+        ("num_experts", "n_routed_experts", "moe_intermediate_size", "kv_lora_rank", "v_head_dim"), 8
+    ),
+    **dict.fromkeys(("num_experts_per_tok", "qk_nope_head_dim", "qk_rope_head_dim"), 2),
+}
+KEYS += [*OTHER_FAMILIES, "mlp_only_layers", "q_lora_rank", "topk_method", "partial_rotary_factor"]
 SCALARS = (
     st.none()
     | st.booleans()
     | st.integers()
     | st.floats()
-    | st.sampled_from(["yarn", "llama3", "linear", ""])
+    | st.sampled_from(["yarn", "longrope", "llama3", "linear", ""])
 )
 VALUES = SCALARS | st.lists(SCALARS, max_size=2)
 
@@ -102,8 +112,53 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2)
 def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rotary):
     values = TINY | {"model_type": family, "rope_scaling": {"type": "yarn", "factor": 2} | rotary} | changes
     try:
-        spec = describe("model", Config("config.json", values))
+        spec = describe(Config("config.json", OTHER_FAMILIES | values), {})
+    except NotNative:
+        return
     except Error as error:
         assert "config.json" in error.message
     else:
         assert all(0 < frequency < float("inf") for frequency in spec.layers[0].mixer.rotary.frequencies)
+
+
+SCHEME_KEYS = [
+    "bits",
+    "group_size",
+    "sym",
+    "desc_act",
+    "format",
+    "version",
+    "dynamic",
+    "weight_block_size",
+    "modules_to_not_convert",
+    "ignore",
+    "config_groups",
+    "quant_algo",
+    "quantization",
+    "num_bits",
+    "type",
+    "strategy",
+    "block_structure",
+    "actorder",
+    "targets",
+    "weights",
+]
+WORDS = st.sampled_from(["block", "group", "float", "re:(", "128x128", "²x²", "FP8", 4, 8, 32, -1, 0])
+SCHEME_CHANGES = st.dictionaries(
+    st.sampled_from(SCHEME_KEYS), VALUES | WORDS | st.lists(WORDS, max_size=2), max_size=2
+)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["gptq", "awq", "fp8", "modelopt", "compressed-tensors"]), *[SCHEME_CHANGES] * 3)
+def test_any_quantization_config_gives_schemes_or_one_of_our_errors(tiny, method, outer, group, weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 8} | weights} | group}
+    values = {"quant_method": method, "bits": 4, "quant_algo": "FP8", "config_groups": groups}
+    values |= {"format": "int-quantized"} if method == "compressed-tensors" else {}
+    config = Config("config.json", {"quantization_config": values | outer})
+    try:
+        schemes = read_quantisation(replace(open_checkpoint(Settings(tiny)), config=config)).schemes
+    except Error as error:
+        assert "config.json" in error.message or "cannot read" in error.message
+    else:
+        assert all(scheme.group % 32 == 0 and scheme.bits in (4, 8) for scheme in schemes)

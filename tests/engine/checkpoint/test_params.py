@@ -51,7 +51,7 @@ def translated(sibling=(), **changes):
 )
 def test_params_describe_the_same_model_as_their_config(changes, same):
     config = Config("config.json", TWIN | {"model_type": "mistral"} | same)
-    assert describe("a", translated(max_seq_len=512, **changes)) == describe("a", config)
+    assert describe(translated(max_seq_len=512, **changes), {}) == describe(config, {})
 
 
 def test_experts_and_scaled_queries_become_configs_that_transformers_takes():

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from snugllm import Error, Settings, plan
+from gpucheck.stand_in import FakeCard
+from snugllm import Engine, Error, Settings, plan
 from snugllm.engine.families.model import open_model
 from snugllm.engine.families.weights import parameter_count
 from support import (
@@ -219,6 +220,33 @@ def test_latent_attention_caches_the_latent_and_windowed_layers_their_window(tmp
     assert planned.kv_cache_bytes < (4 * 8192 + 22 * 1400) << 10
 
 
+def test_a_vision_model_that_says_it_is_not_tied_must_have_its_head(tmp_path):
+    folder = write_model(tmp_path, "mistral", tie_word_embeddings=True)
+    (folder / "config.json").unlink()
+    edit_json(folder / "config.json", model_type="mistral3", tie_word_embeddings=False, text_config=TINY)
+    with pytest.raises(Error, match="lacks the tensor lm_head.weight"):
+        plan(Settings(folder))
+
+
+def test_a_tied_matrix_may_be_stored_again_in_another_type(tmp_path):
+    tensors = load_file(path := write_model(tmp_path, tie_word_embeddings=True) / "model.safetensors")
+    for dtype in (torch.bfloat16, torch.float16):
+        save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].to(dtype)}, path)
+        Engine(Settings(tmp_path)).close()
+    save_file(tensors | {"lm_head.weight": (tensors["model.embed_tokens.weight"] * 1.02).half()}, path)
+    with pytest.raises(Error, match="stores a different lm_head"):
+        Engine(Settings(tmp_path))
+
+
+def test_gemma_3_avoids_float16_on_a_card(machine, tmp_path, caplog):
+    edit_json(tmp_path / "config.json", model_type="gemma3_text", num_hidden_layers=1, dtype="float16")
+    assert plan(Settings(tmp_path)).dtype == "float16"  # the CPU's activations are float32
+    for capability, dtype in (((8, 9), "bfloat16"), ((7, 5), "float32")):
+        machine(FakeCard(capability=capability))
+        assert plan(Settings(tmp_path)).dtype == dtype
+    assert plan(Settings(tmp_path, dtype="half")).dtype == "float16" and "overflow float16" in caplog.text
+
+
 def test_llama_8b_from_its_config_alone(tmp_path):
     edit_json(tmp_path / "config.json", **LLAMA_8B)
     assert parameter_count(open_model(Settings(tmp_path)).spec) == 8_030_261_248
@@ -236,6 +264,7 @@ def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_pat
     [
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.long_factor is missing"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
+        ({"rope_parameters": {"rope_type": "lama3"}}, "rope_type is 'lama3'; it should be one of .*llama3"),
         ({"hidden_size": "72"}, "config.json, hidden_size is '72'"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
         ({"num_key_value_heads": 4}, "divisor of the 6"),

@@ -148,6 +148,15 @@ def test_weights_that_contradict_their_config_are_never_misread(original, tmp_pa
         Engine(Settings(tmp_path / "model"))
 
 
+def test_gptq_under_its_tools_file_name_and_with_modules_left_out(original, tmp_path):
+    config, quantise = gptq()
+    twin = rewrite(
+        original, folder := tmp_path / "model", config | {"dynamic": {"-:.*\\.gate$": {}}}, quantise
+    )
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    check(folder, twin)
+
+
 def test_a_bias_that_the_config_denies_must_be_zero(tmp_path):
     rewrite(write_model(tmp_path / "original", **WIDE), folder := tmp_path / "model", *gptq(bias=True))
     tensors = load_file(folder / "model.safetensors")
@@ -171,6 +180,11 @@ def _compressed(layout="pack-quantized", **weights):
     ("config", "words"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        (
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*q_proj": {"bits": 8}}},
+            "differ between modules",
+        ),
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"bits": 4, "group_size": 64}, "an unnamed method"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit GPTQ"),

@@ -56,7 +56,9 @@ def growth_during_the_largest_step(backend):
         runner.run(chunks, samplers)
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        bound = BUILT_IN[backend].transient_bytes(largest_work(spec, plan.capacity))
+        bound = BUILT_IN[backend].transient_bytes(
+            largest_work(spec, plan.weights, plan.max_num_batched_tokens)
+        )
         return peak_resident_bytes() - before, traced, bound
 
 

@@ -196,3 +196,14 @@ def test_a_reply_ends_just_before_the_first_stop_string_however_it_is_cut(text, 
         if stream.stopped:
             break
     assert shown == expected
+
+
+def test_spaces_are_kept_as_gemma_spells_them(sentencepiece):
+    theirs = Tokenizer.from_file(str(sentencepiece / "tokenizer.json"))
+    assert prompts_of(sentencepiece).tokenizer.adds_leading_space
+    theirs.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    theirs.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁▁▁", "\n\n", "<b>")])
+    theirs.save(str(sentencepiece / "tokenizer.json"))
+    ours, ids = prompts_of(sentencepiece).tokenizer, [*map(theirs.token_to_id, ("▁a", "\n\n", "▁▁▁▁", "<b>"))]
+    assert b"".join(map(ours.shown_bytes_of, ids)).decode() == theirs.decode(ids) == " a\n\n    <b>"
+    assert not ours.adds_leading_space
