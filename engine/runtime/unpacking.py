@@ -120,4 +120,4 @@ def _fp8_values() -> Numbers:
     exponent, mantissa = bits >> 3, bits & 7
     sizes = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
     sizes[127] = np.nan
-    return np.concatenate((sizes, -sizes)).astype(np.float32)
+    return np.asarray((sizes, -sizes), np.float32).ravel()

@@ -122,26 +122,9 @@ def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rotary):
 
 
 SCHEME_KEYS = [
-    "bits",
-    "group_size",
-    "sym",
-    "desc_act",
-    "format",
-    "version",
-    "dynamic",
-    "weight_block_size",
-    "modules_to_not_convert",
-    "ignore",
-    "config_groups",
-    "quant_algo",
-    "quantization",
-    "num_bits",
-    "type",
-    "strategy",
-    "block_structure",
-    "actorder",
-    "targets",
-    "weights",
+    *("bits", "group_size", "sym", "desc_act", "format", "version", "dynamic", "weight_block_size"),
+    *("modules_to_not_convert", "ignore", "config_groups", "quant_algo", "quantization", "targets"),
+    *("weights", "num_bits", "type", "strategy", "block_structure", "actorder"),
 ]
 WORDS = st.sampled_from(["block", "group", "float", "re:(", "128x128", "²x²", "FP8", 4, 8, 32, -1, 0])
 SCHEME_CHANGES = st.dictionaries(
