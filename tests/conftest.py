@@ -14,6 +14,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     os.environ["SNUGLLM_HOME"] = str(tmp_path_factory.mktemp("home"))

@@ -27,6 +27,7 @@ def check(*arguments, environment=None, before="pass"):
     return done.returncode, {name: (result, verdict) for name, result, verdict in rows}
 
 
+@pytest.mark.first
 def test_all_that_can_be_checked_without_a_card_passes():
     code, rows = check("--no-gpu")
     expected = [f"Kernels, {dtype}" for dtype in ("float16", "bfloat16", "float32")]
@@ -48,10 +49,17 @@ def test_a_missing_card_fails():
 
 
 def test_a_wrong_kernel_fails():
+    code, rows = check("--only", "models", environment=StandIn(fault="abort gather").environment())
+    assert code == 1 and rows["Tiny models"][1] == "FAIL"
+
+
+@pytest.mark.slow
+def test_attention_that_writes_nothing_fails_every_check_of_it():
     code, rows = check("--only", "kernels", environment=StandIn(fault="skip attend").environment())
     assert code == 1 and rows["Kernels, bfloat16"][1] == rows["64-bit offsets"][1] == "FAIL"
 
 
+@pytest.mark.slow
 def test_the_measurements_run_through_on_the_stand_in():
     code, rows = check("--only", "speed", "--rehearsal", environment=StandIn().environment())
     assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 450 MiB when ready")

@@ -62,7 +62,7 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
     factor, size = parameters.number("factor"), 2 * len(frequencies)
 
     def channel_that_turns(key: str, default: float) -> float:
-        turns = parameters.number(key, above=-1, default=0) or default
+        turns = parameters.number(key) if parameters.values.get(key) else default
         return (
             size
             * math.log(_original_length(parameters) / (turns * math.tau))

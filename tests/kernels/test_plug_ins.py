@@ -38,9 +38,9 @@ import sys
 from snugllm.kernels.reference import ReferenceBackend
 
 class AbacusBackend(ReferenceBackend):
-    def gate(self, x, *, out):
+    def gate(self, x, activation, *, out):
         print("click", file=sys.stderr)
-        super().gate(x, out=out)
+        super().gate(x, activation, out=out)
 """
 
 
