@@ -79,7 +79,6 @@ def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     for capability in capabilities if "compile" in options.only else ():
         card = FakeCard(capability=divmod(capability, 10))
         environment = StandIn([card], processors=128, triton="compile").environment()
-        environment |= {"TRITON_DISABLE_LINE_INFO": "1", "OMP_NUM_THREADS": "1"}  # for speed alone
         jobs.append(
             (
                 f"Compiles for sm_{capability}",

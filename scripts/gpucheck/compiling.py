@@ -125,9 +125,10 @@ def builds(capability: int, everything: bool, scratch: Path) -> Iterator[Row]:
         for dtype in dtypes if everything else (values["torch_dtype"],):
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
     narrow = set(fake_triton.compiled)
-    # These take the path without tensor cores, and need only fit.
-    late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
-    late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
+    # These take the path without tensor cores, which is the same on every card, and need only fit.
+    if everything or capability == 86:
+        late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
+        late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
 
     found = [
         f"{kernel.name}{tuple(constants.values())[:-1]} {fault}"

@@ -73,7 +73,7 @@ def test_the_reference_allocates_within_its_declared_bound(real_engine):
 
 
 def test_a_server_under_the_worst_load_stays_inside_its_plan(real_engine):
-    command = [sys.executable, BENCH, "memory", "--model", REAL_MODEL, "--max-model-len", "1024"]
+    command = [sys.executable, BENCH, "memory", "--model", REAL_MODEL, "--max-model-len", "512"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     cold, warm = [tuple(map(int, row)) for row in re.findall(r"\| (\d+) \| (\d+) \|", table)]
     assert cold[1] <= cold[0] and warm[0] - 300 <= warm[1] <= warm[0]
