@@ -3,6 +3,7 @@
 from ..engine.errors import ContextExceeded
 from ..engine.sampling import Sampling
 from ..engine.service import Request, Service
+from ..engine.text.chat import Chat
 
 _REPLY_ROOM = 512
 
@@ -17,7 +18,9 @@ class Conversation:
         messages = list(self._opening)
         for asked, answered in self.turns[forgetting:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        return self._service.chat_request([*messages, {"role": "user", "content": question}], self._sampling)
+        return self._service.chat_request(
+            Chat([*messages, {"role": "user", "content": question}]), self._sampling
+        )
 
     def _within(self, question: str, forgetting: int, tokens: int) -> Request | None:
         try:

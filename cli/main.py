@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work only when it runs, so `--help` is quick."""
+"""The `llm` command, and the one place where errors become exit codes."""
 
 import io
 import logging
@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from ..engine.errors import DoesNotFit, EngineFailure, Error
-from .options import ModelArgument, Options, with_shared_options
+from .commands.chat import chat
+from .commands.doctor import doctor
+from .commands.serve import serve
 from .terminal import complain
 
 app = typer.Typer(
@@ -36,60 +38,8 @@ def _common(
     pass
 
 
-@app.command()
-@with_shared_options
-def chat(
-    options: Options,
-    model: ModelArgument = None,
-    prompt: Annotated[
-        str | None,
-        typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, with any piped input, and exit."),
-    ] = None,
-    plain: Annotated[
-        bool, typer.Option("--plain", help="Converse line by line, even on piped input.")
-    ] = False,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", min=0, max=2, help="0 always takes the likeliest token.")
-    ] = None,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
-) -> None:
-    """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
-    from ..engine.sampling import Sampling
-    from .chat import run_chat
-
-    run_chat(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))
-
-
-@app.command()
-@with_shared_options
-def serve(
-    options: Options,
-    model: ModelArgument = None,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Require this bearer token.")] = None,
-    served_model_name: Annotated[
-        list[str] | None, typer.Option(metavar="NAME...", help="What clients call the model.")
-    ] = None,
-) -> None:
-    """Serve a model over OpenAI's HTTP API. With no MODEL: the last one used, or else SmolLM2."""
-    from .serve import run_server
-
-    run_server(model, options, host, port, api_key, served_model_name or [])
-
-
-@app.command()
-@with_shared_options
-def doctor(
-    options: Options,
-    model: ModelArgument = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-) -> None:
-    """Say whether a model fits, and with which settings, without downloading it."""
-    from .doctor import run_doctor
-
-    run_doctor(model, options, as_json)
+for command in (chat, serve, doctor):
+    app.command()(command)
 
 
 def _repeat_flag(arguments: list[str], flag: str) -> list[str]:

@@ -13,6 +13,7 @@ from .planning.plan import Plan
 from .planning.solver import pose
 from .sampling import Sampling
 from .settings import Settings
+from .text.chat import Chat
 
 if TYPE_CHECKING:
     from .service import Request
@@ -58,7 +59,7 @@ class Engine:
         return self._service.plan
 
     def chat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
-        return self._service.stream(self._service.chat_request(messages, sampling))
+        return self._service.stream(self._service.chat_request(Chat(messages), sampling))
 
     def complete(
         self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS
@@ -66,7 +67,7 @@ class Engine:
         return self._service.stream(self._service.completion_request(prompt, sampling))
 
     def achat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> AsyncGenerator[Delta, None]:
-        return self._astream(lambda: self._service.chat_request(messages, sampling))
+        return self._astream(lambda: self._service.chat_request(Chat(messages), sampling))
 
     def acomplete(
         self, prompt: str | Sequence[int], sampling: Sampling = _DEFAULTS

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .errors import EngineFailure, Error, NotReady
-from .events import Delta, FinishReason
+from .events import Delta, Pick
 from .planning.plan import Plan
 from .runtime.runner import Runs
 from .runtime.sampler import Sampler
-from .runtime.step import Pick
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
-from .text.stream import TextStream
+from .text.reply import Reply
 
 _log = logging.getLogger("snugllm")
 
@@ -26,12 +25,15 @@ class Job:
 
     sequence: Sequence
     make_sampler: Callable[[], Sampler]
-    text: TextStream
-    bytes_of: Callable[[int], bytes]
-    end_ids: frozenset[int]
+    make_reply: Callable[[], Reply]
     max_tokens: int
     wants_logprobs: bool
     emit: Callable[[Delta | Error], None]
+    prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
+
+    @cached_property
+    def reply(self) -> Reply:
+        return self.make_reply()
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -41,18 +43,30 @@ class Job:
     def advance(self, pick: Pick) -> Delta:
         self.sequence.tokens.append(pick.token)
         self.sampler.observe(pick.token)
-        ended, full = pick.token in self.end_ids, self.sequence.generated >= self.max_tokens
-        text = self.text.feed(b"" if ended else self.bytes_of(pick.token), last=ended or full)
-        reason: FinishReason | None = "stop" if ended or self.text.stopped else "length" if full else None
+        piece = self.reply.read(pick.token, last=self.sequence.generated >= self.max_tokens)
         return Delta(
-            text=text,
+            **vars(piece),
             token_ids=(pick.token,),
             logprobs=(pick.logprob,) if self.wants_logprobs else (),
             top_logprobs=(pick.likeliest,) if self.wants_logprobs else (),
-            finish_reason=reason,
             prompt_tokens=self.sequence.prompt_length,
             cached_tokens=self.sequence.cached_tokens or 0,
         )
+
+
+@dataclass(frozen=True)
+class Load:
+    """As of the last step."""
+
+    running: int = 0
+    waiting: int = 0
+    held_pages: int = 0
+    pages: int = 0
+    # The rest count from the start.
+    set_aside: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
 
 
 class Loop:
@@ -61,6 +75,7 @@ class Loop:
     def __init__(self, runner: Runs, plan: Plan) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
+        self.load = Load(pages=plan.capacity.pages)
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []

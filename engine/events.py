@@ -5,7 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """Part of a tool call. A call's first piece has its id and name; the arguments join to a JSON object."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A token and its logprob, with those of the likeliest by id."""
+
+    token: int
+    logprob: float
+    likeliest: dict[int, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +39,11 @@ class Delta:
     finish_reason: FinishReason | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, found in the cache rather than computed
+    reasoning: str = ""  # what the model thinks before it answers, which is no part of `text`
+    # The rest are internal: only the server asks for them.
+    calls: tuple[CallPiece, ...] = ()
+    stop_string: str | None = None  # the one that ended the reply
+    prompt_picks: tuple[Pick, ...] = ()  # in the first delta: the prompt's tokens, from its second on
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,10 @@ from .sampling import Sampling, with_defaults
 from .scheduling.sequence import Sequence as TokenSequence
 from .settings import Settings
 from .startup import Startup
+from .text.chat import Chat
 from .text.generation import read_generation
-from .text.messages import Messages
 from .text.prompts import Prompts
+from .text.reply import PlainReply, Reply
 from .text.stream import TextStream
 from .text.tokenizer import open_tokenizer
 
@@ -38,7 +39,8 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling
     max_tokens: int  # within the room that the context leaves
-    begins_text: bool  # rather than continuing the prompt's
+    make_reply: Callable[[], Reply]
+    prompt_logprobs: int | None = None  # as in `Job`
 
 
 class Service:
@@ -105,8 +107,14 @@ class Service:
         if self.loop:
             self.loop.close()
 
-    def chat_request(self, messages: Messages, sampling: Sampling) -> Request:
-        return self._request(self.prompts.chat(messages, self.plan.max_model_len), sampling, begins_text=True)
+    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
+        return self._request(
+            self.prompts.chat(chat.messages, self.plan.max_model_len), sampling, begins_text=True
+        )
+
+    def chat_tokens(self, chat: Chat) -> list[int]:
+        """For counting: it may exceed the context, up to the model's own."""
+        return self.prompts.chat(chat.messages, self.model.spec.max_model_len)
 
     def completion_request(self, prompt: str | Sequence[int], sampling: Sampling) -> Request:
         return self._request(
@@ -122,7 +130,14 @@ class Service:
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
         room = self.plan.max_model_len - len(prompt)
         max_tokens = min(room, sampling.max_tokens or room)
-        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, begins_text)
+        tokenizer = self.prompts.tokenizer
+
+        def make_reply() -> Reply:
+            text = TextStream(sampling.stop, drop_leading_space=begins_text and tokenizer.adds_leading_space)
+            end_ids = frozenset() if sampling.ignore_eos else self.generation.end_ids
+            return PlainReply(text, tokenizer.shown_bytes_of, end_ids)
+
+        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_reply)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts when first read. Closing it cancels the reply."""
@@ -159,18 +174,15 @@ class Service:
             loop.cancel(job)
 
     def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> Job:
-        sampling, tokenizer = request.sampling, self.prompts.tokenizer
+        sampling = request.sampling
         return Job(
             sequence=TokenSequence(request.prompt),
             make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocabulary),
-            text=TextStream(
-                sampling.stop, drop_leading_space=request.begins_text and tokenizer.adds_leading_space
-            ),
-            bytes_of=tokenizer.shown_bytes_of,
-            end_ids=frozenset() if sampling.ignore_eos else self.generation.end_ids,
+            make_reply=request.make_reply,
             max_tokens=request.max_tokens,
             wants_logprobs=sampling.logprobs is not None,
             emit=emit,
+            prompt_logprobs=request.prompt_logprobs,
         )
 
 

@@ -2,7 +2,9 @@
 
 import os
 import re
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from ..kernels.registry import BUILT_IN, backend_names
 from .errors import BadSetting, brief
@@ -54,6 +56,13 @@ class Settings:
     config_format: str = "auto"
     load_format: str = "auto"
     trust_remote_code: bool = False
+    revision: str | None = None
+    hf_overrides: Mapping[str, Any] | str | None = field(default=None, hash=False)
+    chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    enable_prefix_caching: bool = True
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         checked = {

@@ -2,14 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from ...kernels.layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Layout, Work, round_up
+from ...kernels.layouts import PAGE_TOKENS, Layout, Work, round_up
 from ..families.spec import Attention, ModelSpec
 from ..families.weights import Weight
-from ..sampling import MAX_LOGIT_BIASES
-from ..units import MIB
-from .plan import Arena, Buffer, Capacity, pages_for
-
-_STAGING_BYTES = 4 * MIB
+from .plan import Arena, Buffer, Capacity
 
 
 def weight_buffers(
@@ -60,7 +56,7 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
     )
 
 
-def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
+def listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
     for dtype, shapes in shapes_by_dtype.items():
         for name, shape in shapes.items():
             yield Buffer(name, arena, shape, dtype)
@@ -82,10 +78,10 @@ def workspace_buffers(
     }
     if any(kind.shared for kind in experts):
         activations["shared"] = (tokens, spec.width)
-    yield from _listed("workspace", **{activation_dtype: activations})
+    yield from listed("workspace", **{activation_dtype: activations})
     if experts:
         pairs = (tokens * work.chosen,)
-        yield from _listed(
+        yield from listed(
             "workspace",
             float32={"router_logits": (tokens * work.experts,), "route_weights": pairs},
             int32={"route_experts": pairs, "route_pairs": pairs, "route_starts": (work.experts + 1,)},
@@ -94,7 +90,7 @@ def workspace_buffers(
         yield Buffer(f"rotary.{index}", "workspace", (capacity.turns, rotary.channels), "float32")
         if rotary.query_gain:
             yield Buffer(f"query_gains.{index}", "workspace", (capacity.turns,), "float32")
-    yield from _listed(
+    yield from listed(
         "workspace",
         float32={
             "residual": (tokens, spec.width),
@@ -102,26 +98,3 @@ def workspace_buffers(
         },
         uint8={"scratch": (round_up(layout.scratch_bytes(work), 4),)},
     )
-
-
-def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
-    sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
-    edits = sequences * min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
-    # Weights are read from disk through this, at least a row at a time.
-    staging_bytes = max(_STAGING_BYTES, 8 * work.input_width)
-    yield Buffer("staging", "staging", (staging_bytes,), "uint8")
-    yield from _listed(
-        "inputs",
-        int32={
-            **dict.fromkeys(("ids", "positions", "turns", "owners"), (capacity.step_tokens,)),
-            **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
-            **dict.fromkeys(("last_rows", "top_k", "top_count"), (sequences,)),
-            **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
-        },
-        float32={
-            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
-            "edits": (edits, 3),  # last, because a step sends only the part in use
-        },
-    )
-    picks = (sequences, 1 + MAX_TOP_LOGPROBS)
-    yield from _listed("outputs", int32={"picked_ids": picks}, float32={"picked_logprobs": picks})

@@ -34,7 +34,9 @@ def layout_of(backend: str) -> Layout:
         raise BadSetting(failure.cause, failure.fix) from None
 
 
-def choose(settings: Settings) -> Choice:
+def choose(settings: Settings, elsewhere: Device | None = None) -> Choice:
+    if elsewhere:
+        return Choice(elsewhere, "cuda" if settings.backend == "auto" else settings.backend)
     kind, _, number = settings.device.partition(":")
     kinds = ("cuda", "cpu") if settings.backend == "auto" else layout_of(settings.backend).devices
     if kind == "auto":  # whatever else a back end can use, it prefers to the CPU

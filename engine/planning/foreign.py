@@ -8,6 +8,7 @@ from ..events import Notice
 from ..families.model import Model
 from ..settings import Settings, flag
 from .choice import Choice, choose
+from .device import Device
 from .plan import Buffer, Capacity
 
 BACKEND = "transformers"
@@ -21,7 +22,7 @@ class ForeignLayout(ReferenceLayout):
     logit_rows = 1
 
 
-def choose_for(model: Model, settings: Settings) -> Choice:
+def choose_for(model: Model, settings: Settings, elsewhere: Device | None) -> Choice:
     assert model.foreign
     state = f"{model.checkpoint.name} has {model.foreign.reason}, so it runs through transformers"
     for name, refused in {
@@ -32,7 +33,7 @@ def choose_for(model: Model, settings: Settings) -> Choice:
     }.items():
         if refused:
             raise BadSetting(f"{state}, where {flag(name)} cannot apply.", "Leave it unset.")
-    choice = choose(replace(settings, backend="reference"))
+    choice = choose(replace(settings, backend="reference"), elsewhere)
     cost = "That is slower, takes one reply at a time, and may use more memory than the estimate."
     return replace(
         choice, notices=(*choice.notices, Notice("through_transformers", "warning", f"{state}. {cost}"))

@@ -13,9 +13,10 @@ from ..families.spec import ModelSpec
 from ..families.weights import Weight
 from ..settings import Settings
 from . import foreign
-from .buffers import cache_buffers, exchange_buffers, largest_work, weight_buffers, workspace_buffers
+from .buffers import cache_buffers, largest_work, weight_buffers, workspace_buffers
 from .choice import automatic_dtype, checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
 from .device import Device
+from .exchange import exchange_buffers
 from .plan import Buffer, Capacity, Plan, pages_for
 from .runtime_share import Runtime, RuntimeShare
 
@@ -159,9 +160,9 @@ class Problem:
         return self.changed(device=choice.device, backend=choice.backend)
 
 
-def pose(model: Model, settings: Settings, purpose: Purpose) -> Problem:
-    """The problem on this machine, now."""
-    choice = foreign.choose_for(model, settings) if model.foreign else choose(settings)
+def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
+    """The problem on this machine now, or on a card of another."""
+    choice = foreign.choose_for(model, settings, elsewhere) if model.foreign else choose(settings, elsewhere)
     if settings.trust_remote_code and not (model.foreign and model.foreign.own_code):
         unused = Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run.")
         choice = replace(choice, notices=(*choice.notices, unused))
@@ -185,6 +186,7 @@ def solve(problem: Problem) -> Plan:
     context = asked if isinstance(asked, int) else _longest_context(problem)
     candidates = [_one_sequence(problem, context, sequences, step) for sequences, step, _ in problem.tiers]
     capacity = next(filter(problem.within_budget, candidates), candidates[-1])
+    capacity = replace(capacity, reuses_pages=problem.settings.enable_prefix_caching)
     if problem.model.foreign:  # whose runner keeps the last sequence by itself
         return problem.plan(replace(capacity, reuses_pages=False))
     return problem.plan(_with_more_cache(problem, capacity))

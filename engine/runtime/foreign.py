@@ -15,11 +15,11 @@ from ...kernels.reference import ReferenceBackend
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, DoesNotFit
-from ..events import OnProgress, Progress
+from ..events import OnProgress, Pick, Progress
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .sampler import DRAW_RULES, Sampler
-from .step import Pick
+from .step import pick_of
 
 # What models call their state, as an argument and as a result.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -125,7 +125,7 @@ class ForeignRunner:
         logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
         out = Picks(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
         self._backend.sample(logits, draws, scratch=torch.empty_like(logits), out=out)
-        return Pick.of(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
+        return pick_of(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
 
 
 @contextmanager

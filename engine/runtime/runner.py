@@ -9,7 +9,7 @@ from ...kernels.interface import Array, Resources
 from ...kernels.registry import open_backend
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.source import Folder
-from ..events import OnProgress, Progress, ignore
+from ..events import OnProgress, Pick, Progress, ignore
 from ..families.spec import ModelSpec
 from ..families.tensors import text_tensors
 from ..home import cache_folder
@@ -18,7 +18,7 @@ from ..scheduling.sequence import Chunk
 from .decoder import Decoder
 from .memory import allocate
 from .sampler import Sampler
-from .step import Pick, StepExchange
+from .step import StepExchange
 
 _MOST_RECORDINGS = 96
 

@@ -2,26 +2,19 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.interface import Exchange
 from ...kernels.layouts import MAX_TOP_LOGPROBS
+from ..events import Pick
 from ..planning.plan import Plan, pages_for
 from ..scheduling.sequence import Chunk
 from .sampler import DRAW_RULES, Sampler
 
 
-@dataclass(frozen=True)
-class Pick:
-    token: int
-    logprob: float
-    likeliest: dict[int, float]
-
-    @classmethod
-    def of(cls, ids: Sequence[int], logprobs: Sequence[float]) -> "Pick":
-        """From a row of `Picks`."""
-        return cls(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
+def pick_of(ids: Sequence[int], logprobs: Sequence[float]) -> Pick:
+    """From a row of `Picks`."""
+    return Pick(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
 
 
 def _repeated(value: int, count: int) -> "array[int]":
@@ -90,4 +83,4 @@ class StepExchange:
         ids, logprobs = (
             self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")
         )
-        return Pick.of(ids, logprobs)
+        return pick_of(ids, logprobs)

@@ -11,6 +11,7 @@ from fastapi import Response
 
 from ..errors import BadRequest
 from ..service import Request, Service
+from ..text.chat import Chat as Conversation
 from .replies import Reply, interleaved, repeated
 from .schemas import Chat, Completion, Generate
 from .wire import Json, event_stream, whole
@@ -115,7 +116,9 @@ class ChatExchange(_Exchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, model: str, body: Chat) -> None:
-        super().__init__(service, model, body, [service.chat_request(body.messages, body.sampling())])
+        super().__init__(
+            service, model, body, [service.chat_request(Conversation(body.messages), body.sampling())]
+        )
 
     def _extras(self) -> Json:
         return {"prompt_token_ids": self._requests[0].prompt} if self._body.return_token_ids else {}

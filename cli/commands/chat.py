@@ -1,0 +1,31 @@
+"""The options of `llm chat`."""
+
+from typing import Annotated
+
+import typer
+
+from ..options import ModelArgument, Options, with_shared_options
+
+
+@with_shared_options
+def chat(
+    options: Options,
+    model: ModelArgument = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, with any piped input, and exit."),
+    ] = None,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Converse line by line, even on piped input.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", min=0, max=2, help="0 always takes the likeliest token.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
+) -> None:
+    """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
+    from ...engine.sampling import Sampling
+    from ..chat import run_chat
+
+    run_chat(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))

@@ -1,0 +1,35 @@
+"""The buffers that Python itself writes or reads."""
+
+from collections.abc import Iterator
+
+from ...kernels.layouts import MAX_TOP_LOGPROBS, Work
+from ..families.spec import ModelSpec
+from ..sampling import MAX_LOGIT_BIASES
+from ..units import MIB
+from .buffers import listed
+from .plan import Buffer, Capacity, pages_for
+
+_STAGING_BYTES = 4 * MIB
+
+
+def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
+    sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
+    edits = sequences * min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    # Weights are read from disk through this, at least a row at a time.
+    staging_bytes = max(_STAGING_BYTES, 8 * work.input_width)
+    yield Buffer("staging", "staging", (staging_bytes,), "uint8")
+    yield from listed(
+        "inputs",
+        int32={
+            **dict.fromkeys(("ids", "positions", "turns", "owners"), (capacity.step_tokens,)),
+            **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
+            **dict.fromkeys(("last_rows", "top_k", "top_count"), (sequences,)),
+            **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
+        },
+        float32={
+            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
+            "edits": (edits, 3),  # last, because a step sends only the part in use
+        },
+    )
+    picks = (sequences, 1 + MAX_TOP_LOGPROBS)
+    yield from listed("outputs", int32={"picked_ids": picks}, float32={"picked_logprobs": picks})

@@ -1,0 +1,1 @@
+"""The chat screen, its saved conversations, and the pictures that it shares with the other commands."""

@@ -1,0 +1,75 @@
+"""A device's memory as one bar. It needs Rich alone, and each part has a glyph, so it needs no colour."""
+
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from ..engine.planning.device import Device
+from ..engine.planning.plan import Plan
+from ..engine.units import format_size
+
+# name: (glyph, the same in ASCII, style)
+PARTS = {
+    "Other programs": ("▚", "o", "bright_black"),
+    "Weights": ("█", "#", "blue"),
+    "Cache": ("▓", "=", "green"),
+    "Activations": ("▒", "+", "yellow"),
+    "Runtime": ("░", "-", "magenta"),
+    "Free": ("·", ".", "dim"),
+}
+_LIMIT_STYLE = "bold red"
+
+
+def shares(sizes: list[int], cells: int) -> list[int]:
+    """Whole cells that add up. A part that is there at all gets one."""
+    counts = [int(size > 0) for size in sizes]
+    for _ in range(cells - sum(counts) if any(sizes) else 0):
+        counts[max(range(len(sizes)), key=lambda at: sizes[at] * cells - counts[at] * sum(sizes))] += 1
+    return counts
+
+
+@dataclass(frozen=True)
+class MemoryBar:
+    """Two lines when the plan passes the end of the memory, and with `legend` a key below."""
+
+    plan: Plan
+    device: Device
+    legend: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        plan, device = self.plan, self.device
+        planned = (plan.weights_bytes, plan.kv_cache_bytes, plan.activation_bytes, plan.runtime_bytes)
+        others, free = device.total_bytes - device.free_bytes, device.free_bytes - plan.total_bytes
+        return dict(zip(PARTS, (max(0, others), *planned, max(0, free)), strict=True))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        sizes, cells = self.sizes, options.max_width
+        bar = Text(no_wrap=True)
+        for name, count in zip(sizes, shares([*sizes.values()], cells), strict=True):
+            bar += key(name, options.ascii_only, count)
+        yield bar
+        if (over_bytes := self.plan.total_bytes - self.device.free_bytes) > 0:
+            over = min(cells, max(1, round(cells * over_bytes / sum(sizes.values()))))
+            label = f"{format_size(over_bytes)} past the end "
+            marks = ("^" if options.ascii_only else "▔") * over
+            yield Text(
+                (label + marks)[-cells:].rjust(cells)
+                if len(label) + over <= cells
+                else label.ljust(cells, marks[0]),
+                _LIMIT_STYLE,
+            )
+        if self.legend:
+            entries = (
+                key(name, options.ascii_only)
+                + Text(f" {name.lower()} {format_size(size)}".replace(" ", "\xa0"))
+                for name, size in sizes.items()
+                if size
+            )
+            yield Text("  ").join(entries)
+
+
+def key(part: str, ascii_only: bool, count: int = 1) -> Text:
+    glyph, plain, style = PARTS[part]
+    return Text.assemble(((plain if ascii_only else glyph) * count, style))

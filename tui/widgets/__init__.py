@@ -1,0 +1,1 @@
+"""Each widget owns its keys, and sends typed messages up."""
