@@ -10,6 +10,7 @@ from ...kernels.registry import backend_names, find_layout
 from ..errors import BadSetting, Unsupported
 from ..events import Notice
 from ..families.model import Model
+from ..installation import package_fix
 from ..settings import Settings
 from .cards import Card, Survey, survey, unusable
 from .device import Device, card_device, find_host, plug_in_device
@@ -109,17 +110,17 @@ def _on_card(settings: Settings, index: int | None) -> Choice:
     if found.cards and not cards:
         listed = ", ".join(f"cuda:{card.index} ({card.name})" for card in found.cards)
         raise BadSetting(f"There is no cuda:{index}.", f"Choose from {listed}.")
-    obstacles = {card: _obstacle(card, found) for card in cards}
+    obstacles = {card: obstacle(card, found) for card in cards}
     notices = tuple(dict.fromkeys((*filter(None, obstacles.values()), *found.notices)))
     devices = [card_device(card, found) for card in cards if not obstacles[card]]
     if not devices:
         fix = "Check that `nvidia-smi` lists it, or leave --device and --backend unset."
         raise _NoDevice(notices, "No NVIDIA card was found.", fix)
-    device = max(devices, key=lambda device: (not _why_no_triton(device), device.spare_bytes))
+    device = max(devices, key=lambda device: (not why_no_triton(device), device.spare_bytes))
     notices = notices if index is None else ()
     if settings.threads:
         notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
-    lack = _why_no_triton(device) if settings.backend in ("auto", "cuda") else None
+    lack = why_no_triton(device) if settings.backend in ("auto", "cuda") else None
     if lack and settings.backend == "cuda":
         raise Unsupported(lack.message, f"{lack.fix} Or use --backend reference.".strip())
     if lack:
@@ -129,19 +130,24 @@ def _on_card(settings: Settings, index: int | None) -> Choice:
     return Choice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
 
 
-def _obstacle(card: Card, found: Survey) -> Notice | None:
+def obstacle(card: Card, found: Survey) -> Notice | None:
     """Why the installed torch cannot use the card. What this misses, the first start finds."""
     build, newest = torch_build(), "{}.{}".format(*found.driver_cuda)
-    reinstall = "Replace it with a build of torch for CUDA {}; pytorch.org/get-started has the command."
+    reinstall = package_fix(
+        "Replace it with a build of torch for CUDA {}; pytorch.org/get-started has the command.",
+        "Install snugllm as a Python package, with a build of torch for CUDA {}.",
+    )
     if build.cuda is None:
         cause = f"The {card.name} cannot be used: torch {build.version} was built without CUDA."
-        return unusable(cause, reinstall.format(f"{newest} or older"))
+        fix = package_fix(reinstall.format(f"{newest} or older"), "This file is for CPUs: use the CUDA one.")
+        return unusable(cause, fix)
     if build.cuda[0] > found.driver_cuda[0]:
         cause = (
             f"The {card.name} cannot be used: torch {build.version} needs a driver for CUDA {build.cuda[0]}, "
             f"and driver {found.driver} knows only {newest}."
         )
-        return unusable(cause, f"Update the driver, or install a build of torch for CUDA {newest} or older.")
+        fix = f"Update the driver, or install a build of torch for CUDA {newest} or older."
+        return unusable(cause, package_fix(fix, "Update the driver."))
     too_old = card.capability < (7, 5) and build.cuda >= (12, 8)
     if too_old or (card.capability >= (10, 0) and build.cuda < (12, 8)):
         capability = "{}.{}".format(*card.capability)
@@ -150,7 +156,7 @@ def _obstacle(card: Card, found: Survey) -> Notice | None:
     return None
 
 
-def _why_no_triton(device: Device) -> Notice | None:
+def why_no_triton(device: Device) -> Notice | None:
     if device.capability and device.capability < (7, 0):
         return Notice("slow_back_end", "warning", f"The {device.name} is too old for Triton.")
     if not find_spec("triton"):

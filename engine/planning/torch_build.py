@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import Error
+from ..installation import package_fix, reinstall
 from ..units import MIB
 
 
@@ -30,8 +31,11 @@ class TorchBuild:
 def torch_build() -> TorchBuild:
     spec = find_spec("torch")
     if not spec or not spec.origin:
-        raise Error("torch is not installed.", "Run `pip install torch`.")
-    text = Path(spec.origin).with_name("version.py").read_text()
+        raise Error("torch is not installed.", package_fix("Run `pip install torch`.", reinstall("torch")))
+    try:
+        text = Path(spec.origin).with_name("version.py").read_text(errors="replace")
+    except OSError as error:
+        raise Error(f"torch is damaged: {error.filename} cannot be read.", reinstall("torch")) from None
     values = dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]", text, re.MULTILINE))
     cuda = re.match(r"(\d+)\.(\d+)", values.get("cuda", ""))
     return TorchBuild(
