@@ -4,21 +4,17 @@ A kernel that faults spoils its process's CUDA context for good, and a compiler 
 the engine down with it.
 """
 
-import json
-import os
 import pickle
-import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from .apart import Apart, tell
 from .interface import Activation, Routing, Unavailable, first_line
 from .layouts import Coding
 
 _MOST_SECONDS = 600
-_MARK = "verdict: "  # libraries print too
 REPORT = "Please report this, with the card's name and the versions of torch and Triton."
 
 
@@ -78,28 +74,13 @@ class Trial:
 def try_apart(module: str, trial: Trial) -> None:
     """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", module, pickle.dumps(trial).hex()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_MOST_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise Unavailable(
-            f"The kernels' check had not ended after {_MOST_SECONDS} seconds.", REPORT
-        ) from None
+        outcome = Apart(module, pickle.dumps(trial).hex(), most_seconds=_MOST_SECONDS).outcome()
     except OSError as error:
         cause = f"The kernels' check could not start ({first_line(error)})."
         raise Unavailable(cause, "Let this process start another Python.") from None
-    verdicts = [line.removeprefix(_MARK) for line in done.stdout.splitlines() if line.startswith(_MARK)]
-    if not verdicts:
-        last = (done.stderr.strip() or "no message").splitlines()[-1]
-        why = signal.strsignal(-done.returncode) if done.returncode < 0 else first_line(Exception(last))
-        raise Unavailable(f"The kernels' check crashed ({why}).", REPORT)
-    match json.loads(verdicts[-1]):
+    match outcome.facts.get("verdict"):
+        case None:
+            raise Unavailable(f"The kernels' check {outcome.failure}.", REPORT)
         case ["memory", cause]:
             raise MemoryError(cause)
         case ["unavailable", cause, fix, part]:
@@ -117,4 +98,4 @@ def answer(check: Callable[[Trial], object]) -> None:
         verdict = ["unavailable", *error.args]
     except Exception as error:
         verdict = ["unavailable", f"The kernels' check failed ({first_line(error)}).", REPORT, "backend"]
-    print(f"\n{_MARK}{json.dumps(verdict)}", flush=True)
+    tell(verdict=verdict)

@@ -1,7 +1,9 @@
 """What a look at the machine comes to."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
+
+from ..events import Notice
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,7 @@ class Check:
     state: Literal["ok", "info", "warning", "error"]
     message: str
     fix: str = ""
+
+    @classmethod
+    def of(cls, topic: str, notice: Notice) -> Self:
+        return cls(notice.code, topic, notice.severity, notice.message, notice.fix)

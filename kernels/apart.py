@@ -1,0 +1,71 @@
+"""Asking another process something that could crash or hang this one."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .interface import first_line
+
+_MARK = "found: "  # libraries print too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    facts: dict[str, Any]  # all that it told, even if it then failed
+    failure: str  # why it would not have told more, such as "crashed (Segmentation fault)"
+
+
+class Apart:
+    """Starts `module` at once, with this process's import path. The module calls `tell`."""
+
+    def __init__(self, module: str, *arguments: str, most_seconds: float) -> None:
+        self._most_seconds, self._deadline = most_seconds, time.monotonic() + most_seconds
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def outcome(self) -> Outcome:
+        ended = self._process.poll() is not None  # then its output counts, however late we come for it
+        try:
+            told, errors = self._process.communicate(
+                timeout=max(self._deadline - time.monotonic(), 1 if ended else 0.01)
+            )
+            failure = f"crashed ({_last_words(self._process.returncode, errors)})"
+        except subprocess.TimeoutExpired as late:
+            told, failure = late.stdout or b"", f"had not ended after {self._most_seconds:g} seconds"
+        finally:
+            self.close()
+        facts: dict[str, Any] = {}
+        for line in told.decode(errors="replace").splitlines():
+            if line.startswith(_MARK):
+                with suppress(ValueError):  # cut short
+                    facts |= json.loads(line.removeprefix(_MARK))
+        return Outcome(facts, failure)
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot be killed
+            self._process.wait(1)
+        for pipe in filter(None, (self._process.stdout, self._process.stderr)):
+            pipe.close()
+
+
+def _last_words(status: int, errors: bytes) -> str:
+    if status < 0:
+        return signal.strsignal(-status) or f"signal {-status}"
+    return first_line(Exception((errors.decode(errors="replace").strip() or "no message").splitlines()[-1]))
+
+
+def tell(**facts: object) -> None:
+    """The other process's side."""
+    print(f"\n{_MARK}{json.dumps(facts)}", flush=True)

@@ -1,0 +1,43 @@
+"""Run apart, for the doctor: tries what the back ends import. Each step is told as soon as it has passed."""
+
+import os
+import sys
+from importlib import import_module
+
+from .apart import tell
+from .interface import Unavailable, first_line
+
+
+def _cpu() -> None:
+    from .cpu.isa import available, chosen
+
+    import_module(".cpu.backend", __package__)
+    tell(chosen=chosen().name, best=available()[0].name)
+
+
+def _torch(device: str = "", uuid: str = "") -> None:
+    import torch
+
+    tell(version=str(torch.__version__))
+    if device:
+        from .card import Card
+
+        tell(architectures=torch.cuda.get_arch_list())
+        Card(device, uuid).close()
+        tell(runs=True)
+
+
+def _triton() -> None:
+    tell(version=import_module("triton").__version__)
+
+
+if __name__ == "__main__":
+    try:
+        {"cpu": _cpu, "torch": _torch, "triton": _triton}[sys.argv[1]](*sys.argv[2:])
+    except Unavailable as error:
+        tell(cause=error.cause, fix=error.fix)
+    except MemoryError:
+        tell(error="out of memory", out_of_memory=True)
+    except Exception as error:
+        tell(error=first_line(error))
+    os._exit(0)  # torch is slow to tear down
