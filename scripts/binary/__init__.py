@@ -1,0 +1,1 @@
+"""What `scripts/build-binary` runs, and the launcher that it puts at the head of the file."""
