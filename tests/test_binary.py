@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import pytest
-
 from binary import archive
+
 from snugllm.engine.home import cache_folder
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the launcher is C")

@@ -54,7 +54,9 @@ def _cores(count: float) -> str:
 
 
 def disk_checks() -> Iterator[Check]:
-    yield _disk(cache_root(), "models", _DEFAULT_MODEL_BYTES, "HF_HUB_CACHE")
+    # The hub's client fails so on a malformed HF_ENDPOINT, which it may quote. The hub's check reports it.
+    with suppress(ValueError):
+        yield _disk(cache_root(), "models", _DEFAULT_MODEL_BYTES, "HF_HUB_CACHE")
     ours = [
         _disk(folder, use, _OWN_FILES_BYTES, "SNUGLLM_HOME")
         for folder, use in ((cache_folder(), "kernels"), (data_folder(), "chats"))

@@ -17,6 +17,8 @@ from .checks import Check
 
 _REQUEST_SECONDS = 3
 _UNTRUSTED = "its certificate is not trusted"
+_CAUSES = {"ProxyError": "the proxy refused", "UnsupportedProtocol": "its URL must start with https://"}
+_SETTINGS = re.compile("(?i)(https?|all)_proxy|HF_ENDPOINT")
 _TOKEN_VARIABLES = ("HF_OIDC_RESOURCE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
@@ -79,16 +81,19 @@ def _why(error: BaseException) -> str:
             return "the name was not found"
         if isinstance(cause, TimeoutError):
             return f"no answer in {_REQUEST_SECONDS} seconds"
+        if isinstance(cause, FileNotFoundError):
+            return "SSL_CERT_FILE names no file"
         if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLError):
             return os.strerror(cause.errno).lower()
         cause = cause.__cause__ or cause.__context__
-    return type(error).__name__
+    return _CAUSES.get(type(error).__name__, type(error).__name__)
 
 
 def hub_checks(outcome: Outcome) -> Iterator[Check]:
     facts = outcome.facts
     if "host" not in facts:
-        yield Check("unchecked", "Hub", "warning", "Could not be checked, since its client did not start.")
+        fix = "Check HF_ENDPOINT and the HF_HUB_* variables."
+        yield Check("unchecked", "Hub", "warning", "Its client did not start.", fix)
         return
     yield _reach(facts)
     if "source" in facts:
@@ -103,8 +108,8 @@ def _reach(facts: dict[str, Any]) -> Check:
     if (status and status < 400) or private_mirror:
         return Check("hub", "Hub", "ok", f"{host} answers")
     why = f"HTTP {status}" if status else facts.get("failure", "no answer")
-    settings = [name for name in os.environ if re.fullmatch("(?i)(https?|all)_proxy|HF_ENDPOINT", name)]
-    fix = f"Check {' and '.join(['the network', *sorted(settings)])}."
+    settings = [name for name in os.environ if _SETTINGS.fullmatch(name)]
+    fix = "Check the network" + f", and {', '.join(sorted(settings))}" * bool(settings) + "."
     if why == _UNTRUSTED:
         fix = "If a proxy signs it, set SSL_CERT_FILE to that proxy's certificate."
     return Check(

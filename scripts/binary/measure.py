@@ -33,7 +33,12 @@ def timed(command: list[str | Path], home: Path) -> tuple[float, str]:
 def served(binary: Path, home: Path, model: str) -> str:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    body = {"model": model, "messages": [{"role": "user", "content": PROMPT}], "max_tokens": 8, "temperature": 0}
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": PROMPT}],
+        "max_tokens": 8,
+        "temperature": 0,
+    }
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/chat/completions",
         json.dumps(body).encode(),
@@ -66,7 +71,10 @@ def main() -> None:
         home = Path(folder)
         (home / ".cache/huggingface").mkdir(parents=True)
         (home / ".cache/huggingface/hub").symlink_to(HF_HUB_CACHE)
-        binary, installed = Path(shutil.copy(options.binary, home / "llm")), Path(sys.executable).with_name("llm")
+        binary, installed = (
+            Path(shutil.copy(options.binary, home / "llm")),
+            Path(sys.executable).with_name("llm"),
+        )
         subprocess.run(["sync", binary], check=True)  # or the first launch would wait for the copy too
         print(f"Size: {binary.stat().st_size >> 20} MiB")
         print(f"First launch: {timed([binary, '--version'], home)[0]:.1f} s")
