@@ -52,14 +52,9 @@ class MemoryBar:
         yield bar
         if (over_bytes := self.plan.total_bytes - self.device.free_bytes) > 0:
             over = min(cells, max(1, round(cells * over_bytes / sum(sizes.values()))))
-            label = f"{format_size(over_bytes)} past the end "
-            marks = ("^" if options.ascii_only else "▔") * over
-            yield Text(
-                (label + marks)[-cells:].rjust(cells)
-                if len(label) + over <= cells
-                else label.ljust(cells, marks[0]),
-                _LIMIT_STYLE,
-            )
+            marks, label = ("^" if options.ascii_only else "▔") * over, "past the end "
+            line = label + marks if len(label) + over <= cells else marks[len(label) :] + f" {label}"[:-1]
+            yield Text(line.rjust(cells), _LIMIT_STYLE, no_wrap=True)
         if self.legend:
             entries = (
                 key(name, options.ascii_only)

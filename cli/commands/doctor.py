@@ -4,7 +4,11 @@ from typing import Annotated
 
 import typer
 
+from ...engine.errors import BadSetting
+from ...engine.settings import Settings, flag
 from ..options import ModelArgument, Options, with_shared_options
+
+_APART = (("--gpu", "--gpu-memory"), ("--verify", "--gpu"), ("--verify", "--gpu-memory"), ("--verify", "--engine"))
 
 
 @with_shared_options
@@ -12,8 +16,69 @@ def doctor(
     options: Options,
     model: ModelArgument = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help='Plan for another card, such as 4090 or "A100 80GB".')
+    ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Plan for a card with this much, such as 24GiB.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Load the model, run the worst case, and measure it.")
+    ] = False,
+    log: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Explain another engine's start-up log; - is stdin.")
+    ] = None,
+    engine: Annotated[
+        str, typer.Option(metavar="NAME", help="vllm, for an estimate of the settings for vLLM itself.", show_default=False)
+    ] = "snugllm",
+    tensor_parallel_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many cards.")
+    ] = None,
 ) -> None:
-    """Say whether a model fits, and with which settings, without downloading it."""
-    from ..doctor import run_doctor
+    """Say whether a model fits and how to run it, without downloading it. With no MODEL, check this machine."""
+    from ..doctor import run
 
-    run_doctor(model, options, as_json)
+    with run.errors_as_json(as_json):
+        engine = engine.strip().lower()
+        if engine not in ("snugllm", "vllm"):
+            raise BadSetting(f"--engine is {engine[:60]!r}.", "Choose from snugllm and vllm.")
+        given = {
+            "--gpu": gpu is not None,
+            "--gpu-memory": gpu_memory is not None,
+            "--verify": verify,
+            "--engine": engine == "vllm",
+            "--tensor-parallel-size": (tensor_parallel_size or 1) > 1,
+        }
+        _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
+        screen, card = None if as_json else run.Screen(), run.other_card(gpu, gpu_memory)
+        if log is not None:
+            from ..doctor.log import look_at_log
+
+            result = look_at_log(log, screen)
+        elif model is None:
+            from ..doctor.machine import look_at_machine
+
+            result = look_at_machine(screen)
+        elif engine == "vllm":
+            from ..doctor.vllm import look_for_vllm
+
+            result = look_for_vllm(Settings(model, **options), card, tensor_parallel_size or 1, screen)
+        else:
+            result = run.look_at_model(Settings(model, **options), card, screen)
+            if verify and result["fits"]:
+                from ..verify import verified
+
+                result = verified(Settings(model, **options), result, screen)
+    run.conclude(result, as_json)
+
+
+def _check(flags: list[str], model: str | None, log: str | None) -> None:
+    if log is not None and (flags or model is not None):
+        raise BadSetting(f"--log reads a log, and has no use for {(flags or ['MODEL'])[0]}.", "Give it alone.")
+    if flags and model is None:
+        raise BadSetting(f"{flags[0]} needs a model to plan.", f"Use `llm doctor MODEL {flags[0]} ...`.")
+    for first, second in _APART:
+        if first in flags and second in flags:
+            raise BadSetting(f"{first} and {second} do not go together.", "Give one.")
+    if "--tensor-parallel-size" in flags and "--engine" not in flags:
+        raise BadSetting("snugllm runs on one device.", "Drop --tensor-parallel-size, or add --engine vllm.")

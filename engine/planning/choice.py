@@ -36,7 +36,7 @@ def layout_of(backend: str) -> Layout:
 
 def choose(settings: Settings, elsewhere: Device | None = None) -> Choice:
     if elsewhere:
-        return Choice(elsewhere, "cuda" if settings.backend == "auto" else settings.backend)
+        return _on_absent_card(settings, elsewhere)
     kind, _, number = settings.device.partition(":")
     kinds = ("cuda", "cpu") if settings.backend == "auto" else layout_of(settings.backend).devices
     if kind == "auto":  # whatever else a back end can use, it prefers to the CPU
@@ -117,6 +117,19 @@ def _on_card(settings: Settings, index: int | None) -> Choice:
         raise _NoDevice(notices, "No NVIDIA card was found.", fix)
     device = max(devices, key=lambda device: (not _why_no_triton(device), device.spare_bytes))
     notices = notices if index is None else ()
+    return _with_backend(settings, device, notices)
+
+
+def _on_absent_card(settings: Settings, device: Device) -> Choice:
+    runs_on = ("cuda",) if settings.backend == "auto" else layout_of(settings.backend).devices
+    if settings.device.partition(":")[0] not in ("auto", "cuda") or "cuda" not in runs_on:
+        raise BadSetting("The plan is for another machine's card.", "Leave --device and --backend unset.")
+    kind = "that the card is idle" if device.capability else "an idle card, RTX 30 or later"
+    assumed = Notice("other_machine", "info", f"This assumes {kind}. A desktop takes about 1 GiB.")
+    return _with_backend(settings, device, (assumed,))
+
+
+def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...]) -> Choice:
     if settings.threads:
         notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
     lack = _why_no_triton(device) if settings.backend in ("auto", "cuda") else None
@@ -153,7 +166,7 @@ def _obstacle(card: Card, found: Survey) -> Notice | None:
 def _why_no_triton(device: Device) -> Notice | None:
     if device.capability and device.capability < (7, 0):
         return Notice("slow_back_end", "warning", f"The {device.name} is too old for Triton.")
-    if not find_spec("triton"):
+    if not device.absent and not find_spec("triton"):
         fix = "Run `pip install triton`." if sys.platform == "linux" else "It needs Linux or WSL2."
         return Notice("slow_back_end", "warning", "Triton is not installed.", fix)
     return None
@@ -171,11 +184,11 @@ def nearest_dtype(wanted: str, usable: tuple[str, ...]) -> str:
 def automatic_dtype(model: Model, device: Device, layout: Layout) -> str:
     """As stored, or the nearest that works."""
     usable = usable_dtypes(device, layout)
-    safe = tuple(dtype for dtype in usable if not _overflows(dtype, model, device, layout))
+    safe = tuple(dtype for dtype in usable if not overflows(dtype, model, device, layout))
     return nearest_dtype(model.stored_dtype, safe or usable)
 
 
-def _overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
+def overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
     return model.spec.overflows_float16 and layout.activation_dtype(dtype, device.kind) == "float16"
 
 
@@ -198,7 +211,7 @@ def checked_types(settings: Settings, choice: Choice, model: Model, formats: set
             raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
     stored, dtype = model.stored_dtype, automatic_dtype(model, choice.device, layout)
     overflow = f"The activations of {model.spec.architecture} overflow float16"
-    if settings.dtype != "auto" and _overflows(settings.dtype, model, choice.device, layout):
+    if settings.dtype != "auto" and overflows(settings.dtype, model, choice.device, layout):
         notice = Notice(
             "dtype_unsafe", "warning", f"{overflow}, so replies may fail.", f"Use --dtype {dtype}."
         )

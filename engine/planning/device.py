@@ -36,6 +36,8 @@ class Device:
     capability: tuple[int, int] | None = None
     unified: bool = False  # its memory is the host's
     one_of_several: bool = False
+    absent: bool = False  # it is in another machine
+    listed_bytes_a_second: int | None = None
 
     @property
     def label(self) -> str:
@@ -91,6 +93,14 @@ def card_device(card: Card, found: Survey) -> Device:
     return _with_own_memory(device, card.total_bytes, card.free_bytes, reserve_bytes)
 
 
+def absent_card(
+    name: str, total_bytes: int, capability: tuple[int, int] | None = None, bytes_a_second: int | None = None
+) -> Device:
+    """Idle, and with no display."""
+    device = Device("cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second)
+    return _with_own_memory(device, total_bytes, total_bytes, _CARD_RESERVE_BYTES)
+
+
 def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
     device = replace(find_host(), kind=kind, name=memory.name, index=index)
     return _with_own_memory(device, memory.total_bytes, memory.free_bytes, _CARD_RESERVE_BYTES)
@@ -103,7 +113,7 @@ def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_
         total_bytes=total_bytes,
         free_bytes=free_bytes,
         spare_bytes=spare_bytes,
-        limited_by=device.label,
+        limited_by="the card" if device.absent else device.label,
     )
 
 

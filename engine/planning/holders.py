@@ -1,13 +1,18 @@
 """Which other programs hold a device's memory."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 import pynvml as nvml
 
+from ..units import MIB
 from .device import Device
+
+_LARGE_BYTES = 256 * MIB
+_DESKTOP = re.compile(r"Xorg|X$|Xwayland|gnome-shell|kwin|plasmashell|cinnamon|sway|Hyprland|dwm\.exe|WindowServer")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,18 @@ def holders(device: Device) -> list[Holder]:
     return sorted(
         (each for each in found if each.process_id != os.getpid()), key=lambda each: -each.size_bytes
     )
+
+
+def stoppable(device: Device) -> list[Holder]:
+    """Those worth naming in advice: large, and neither the desktop nor what this process runs inside."""
+    if device.absent or device.limited_by not in ("RAM", device.label) or device.kind not in ("cpu", "cuda"):
+        return []
+    ours = {parent.pid for parent in psutil.Process().parents()}
+    return [
+        each
+        for each in holders(device)
+        if each.size_bytes >= _LARGE_BYTES and each.process_id not in ours and not _DESKTOP.match(each.name)
+    ]
 
 
 def _in_ram() -> list[Holder]:

@@ -90,7 +90,7 @@ class Runtime:
         return graphs * (2 * MIB + len(self.model.spec.layers) * _GRAPH_BYTES_PER_LAYER)
 
     def expected(self) -> RuntimeShare:
-        measured = recall(self._note()).get("resting_bytes")
+        measured = None if self.device.absent else recall(self._note()).get("resting_bytes")
         if isinstance(measured, int) and self._plausible(measured):
             return RuntimeShare(measured, measured=True)
         return self.estimated()

@@ -57,7 +57,7 @@ def test_a_context_that_cannot_fit_exits_1_with_one_that_does(real_engine, comma
     options = ("--memory-limit", "800MiB", "--kv-cache-dtype", "float32")
     done = llm(*command, REAL_MODEL, *options, "--max-model-len", "8K")
     assert done.returncode == 1 and "Loading" not in done.stderr
-    advised = re.search(r"--max-model-len (\d+)", done.stdout + done.stderr)[1]
+    advised = re.search(r"  --max-model-len (\d+)", done.stdout + done.stderr)[1]
     # The doctor plans as serve does. A chat has a plan of its own.
     again = [*command, "--max-tokens", "1"] if command[0] == "chat" else ["doctor"]
     assert llm(*again, REAL_MODEL, *options, "--max-model-len", advised).returncode == 0

@@ -127,10 +127,10 @@ def test_a_model_too_large_for_the_card_is_offered_fewer_bits_or_else_the_cpu(ma
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
     machine(FakeCard(total_bytes=8 * GIB))
-    with pytest.raises(Error, match=r"free on cuda:0\. It fits with --quantization int4\.$"):
+    with pytest.raises(Error, match=r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"):
         plan(Settings(llama))
     machine(FakeCard(total_bytes=4 * GIB))
-    with pytest.raises(Error, match=r"free on cuda:0\. It fits with --device cpu\.$"):
+    with pytest.raises(Error, match=r"free on cuda:0\. This makes it fit:\n  --device cpu "):
         plan(Settings(llama))
 
 

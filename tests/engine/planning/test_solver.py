@@ -1,3 +1,5 @@
+import os
+import re
 import shlex
 import tempfile
 from dataclasses import replace
@@ -13,8 +15,19 @@ from snugllm.engine.families.model import open_model
 from snugllm.engine.planning.advice import fitting_plan, recommend
 from snugllm.engine.planning.device import Device
 from snugllm.engine.planning.runtime_share import RuntimeShare
-from snugllm.engine.planning.solver import Problem, solve
+from snugllm.engine.planning.solver import Problem, least_plan, solve
+from snugllm.engine.planning.ways import ways_out
+from snugllm.engine.planning import holders
+from snugllm.engine.planning.holders import Holder
+from snugllm.engine.planning.outlook import outlook
 from support import GIB, LLAMA_8B, MIB, edit_json
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_other_programs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(holders, "holders", lambda _: [])
+        yield
 
 
 @cache
@@ -55,26 +68,55 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "cause", "ways"),
     [
         (
             {"max_model_len": "128K", "memory_limit": "20GiB"},
-            r"more than the budget of 20.00 GiB.*--max-model-len 3\d{4}",
+            "more than the budget of 20.00 GiB",
+            [r"--memory-limit 3\d{4}MiB", "--kv-cache-dtype fp8 --quantization int8", r"--max-model-len 3\d{4}", ".*int4"],
         ),
-        ({"max_model_len": 200_000}, "own limit is 131,072 tokens. It fits with --max-model-len 131072.$"),
+        ({"max_model_len": 200_000}, "own limit is 131,072 tokens", ["--max-model-len 131072"]),
+        ({"gpu_memory_utilization": 0.99}, "more than the 60.00 GiB free", [r"--gpu-memory-utilization 0.4\d+"]),
         (
-            {"gpu_memory_utilization": 0.99},
-            r"more than the 60.00 GiB free.*with --gpu-memory-utilization 0.4\d+\.$",
+            {"max_num_batched_tokens": "64K", "free_bytes": 24 * GIB},
+            "to spare",
+            ["no --max-num-batched-tokens", ".*int4"],
         ),
-        ({"memory_limit": "1GiB", "max_model_len": 512}, r"It fits with --memory-limit 1\d{4}MiB\.$"),
-        ({"free_bytes": 12 * GIB}, "It fits with --quantization int8.$"),
-        ({"free_bytes": 8 * GIB}, "It fits with --quantization int4.$"),
-        ({"free_bytes": 4 * GIB}, "Choose a smaller model"),
+        ({"dtype": "float32", "free_bytes": 24 * GIB}, "to spare", ["--dtype bfloat16", ".*int8", ".*int4"]),
+        ({"free_bytes": 12 * GIB}, "to spare", ["--quantization int8", "--quantization int4"]),
+        ({"free_bytes": 4 * GIB}, "Choose a smaller model, or free", []),
     ],
 )
-def test_a_refusal_names_the_cause_and_settings_that_fit(options, words):
-    with pytest.raises(Error, match=words):
+def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, ways):
+    with pytest.raises(Error, match=cause) as refusal:
         fitting_plan(problem(**options))
+    offered = [line.partition("(")[0].strip() for line in refusal.value.fix.splitlines()[1:]]
+    assert re.fullmatch("\n".join(ways), "\n".join(offered))
+
+
+def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
+    programs = [Holder(7, "Xorg", 20 * GIB), Holder(os.getppid(), "sh", 9 * GIB), Holder(8, "ollama", 7 * GIB)]
+    monkeypatch.setattr(holders, "holders", lambda _: [*programs, Holder(9, "blender", GIB)])
+    posed = problem(13 * GIB, max_model_len=8192)
+    assert [way.action for way in ways_out(posed) if way.stopped] == ["Stop ollama (process 8)"]
+    assert not recommend(posed).stopped
+
+
+def test_as_many_sequences_fit_as_the_outlook_says():
+    posed = problem(30 * GIB, max_model_len=5000)
+    options = outlook(posed, 100 * 10**9)
+    assert 5000 in [each.max_model_len for each in options]
+    assert options[-1].max_model_len == solve(problem(30 * GIB, max_model_len="auto")).max_model_len
+    for each in options[:-1]:
+        held = []
+        for count in (each.sequences, each.sequences + 1):
+            sizes = {"max_model_len": each.max_model_len, "max_num_seqs": count, "max_num_batched_tokens": 256}
+            plan = solve(problem(30 * GIB, memory_limit=posed.budget_bytes, **sizes))
+            held.append(plan.kv_cache_tokens >= count * -(-each.max_model_len // 16) * 16)
+        assert held == [True, False]
+        # All of Llama-3.1-8B but its embedding table, and 128 KiB a token.
+        read_bytes = 2 * (8_030_261_248 - 128_256 * 4096) + each.max_model_len * 131_072
+        assert each.ceiling_tokens_per_second == pytest.approx(100e9 / read_bytes, rel=1e-3)
 
 
 OPTIONS = st.builds(
@@ -111,18 +153,18 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
     assert plan.kv_cache_tokens >= plan.max_model_len and plan.max_num_batched_tokens >= plan.max_num_seqs
     for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
-    advice = recommend(posed)
-    if posed.fits(plan):
-        assert plan.total_bytes <= free_bytes and advice.plan.max_model_len == plan.max_model_len
     assert plan.graph_sizes[-1:] == ((plan.max_num_seqs,) if plan.backend == "cuda" else ())
-    if advice and advice.plan.device == plan.device:
-        words = shlex.split(advice.command)[3:]
-        typed = {
-            flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)
-        }
-        if "gpu_memory_utilization" in typed:
-            typed["gpu_memory_utilization"] = float(typed["gpu_memory_utilization"])
-        assert fitting_plan(replace(posed, settings=Settings("m", **typed))) == advice.plan
+    assert posed.fits(plan) == posed.fits(least_plan(posed))
+    ways = [recommend(posed)] if posed.fits(plan) else ways_out(posed)
+    if posed.fits(plan):
+        assert plan.total_bytes <= free_bytes and ways[0].plan.max_model_len == plan.max_model_len
+    for way in ways:
+        words = shlex.split(way.command)[3:]
+        typed = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+        typed |= {name: float(typed[name]) for name in typed.keys() & {"gpu_memory_utilization"}}
+        again = replace(posed, settings=Settings("m", **typed))
+        assert fitting_plan(again if way.plan.device == plan.device else way.problem) == way.plan
+        assert way.longest_model_len >= way.plan.max_model_len
 
 
 @given(
@@ -134,3 +176,5 @@ def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind, win
     )
     assert solve(more).max_model_len >= solve(less).max_model_len
     assert more.fits(solve(more)) >= less.fits(solve(less))
+    at_once = [{each.max_model_len: each.sequences for each in outlook(side, None)} for side in (less, more)]
+    assert all(at_once[1][tokens] >= at_once[0][tokens] for tokens in at_once[0].keys() & at_once[1].keys())

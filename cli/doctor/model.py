@@ -1,0 +1,135 @@
+"""`llm doctor MODEL`."""
+
+from dataclasses import asdict
+
+from rich.table import Table
+
+from ...engine.diagnosis.examination import Examination
+from ...engine.planning.outlook import MOST_SEQUENCES, ceiling
+from ...engine.planning.plan import Plan
+from ...engine.planning.ways import Way
+from ...engine.units import format_size
+from ...tui.memory_bar import MemoryBar, key
+from ..terminal import counted, styled
+from .parts import Screen, grid
+from .report import Report, model_section, picked, report
+
+_PLAN_KEYS = """
+    weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes
+    kv_bytes_per_token kv_cache_tokens sequence_bytes max_model_len max_num_seqs max_num_batched_tokens
+    backend dtype kv_cache_dtype quantization runtime_measured estimated
+"""
+
+
+def model_report(found: Examination) -> Report:
+    return report(
+        found.problem.device,
+        [*found.findings, *filter(None, [found.shortfall])],
+        model=model_section(found.problem.model),
+        fits=not found.shortfall,
+        plan=picked(found.plan, _PLAN_KEYS),
+        recommended=found.recommended and _settings_section(found.recommended),
+        ways_out=[
+            _settings_section(way) | picked(way, "action cost") | {"stop": [*map(asdict, way.stopped)]}
+            for way in found.ways
+        ],
+        contexts=[asdict(option) for option in found.outlook],
+    )
+
+
+def _settings_section(way: Way) -> Report:
+    return picked(way.plan, "max_model_len max_num_seqs") | picked(
+        way, "gpu_memory_utilization longest_model_len command"
+    )
+
+
+def show_model(found: Examination, screen: Screen) -> None:
+    problem, plan = found.problem, found.plan
+    _verdict(found, screen)
+    screen.subject(problem.model, problem.device)
+    screen.say()
+    screen.draw(bar := MemoryBar(plan, problem.device))
+    screen.draw(_memory_table(plan, bar.sizes, screen.ascii_only))
+    if found.shortfall:
+        _ways_out(found, screen)
+    else:
+        _outlook(found, screen)
+    screen.findings(found.findings)
+    if way := found.recommended:
+        title = f"To serve it by way {found.ways.index(way) + 1}:" if found.ways[1:] else "To serve it:"
+        screen.command(title, way.command)
+
+
+def _verdict(found: Examination, screen: Screen) -> None:
+    name, context = (found.problem.name, "bold"), f"a context of {found.plan.max_model_len:,} tokens"
+    if found.shortfall:
+        asked = " as asked" * bool(found.ways)
+        if (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
+            asked += f": {format_size(short_bytes)} short"
+        screen.say(screen.mark("error"), " ", name, (" does not fit", "bold red"), asked)
+    elif any(each.severity == "error" or each.code == "unsupported" for each in found.findings):
+        screen.say(screen.mark("warning"), " ", name, (" would fit, but cannot run yet", "bold yellow"))
+    else:
+        verb = " should fit" if found.plan.estimated else " fits"
+        screen.say(screen.mark("ok"), " ", name, (verb, "bold green"), f", with {context}")
+
+
+def _memory_table(plan: Plan, sizes: dict[str, int], ascii_only: bool) -> Table:
+    step = f"{plan.max_num_batched_tokens:,} tokens a step, {counted(plan.max_num_seqs, 'sequence')}"
+    details = {
+        "Weights": plan.quantization or plan.dtype,
+        "Cache": _cache_detail(plan),
+        "Activations": step,
+        "Runtime": "measured here, with a margin" if plan.runtime_measured else "an estimate until the first start",
+    }
+    rows = [
+        (key(part, ascii_only) + f" {part}", format_size(size), (details.get(part, ""), "dim"))
+        for part, size in sizes.items()
+        if size or part in details
+    ]
+    sequence = f"with {format_size(plan.sequence_bytes)} for one sequence of {plan.max_model_len:,}"
+    total = (styled(("  Ours in all", "bold")), (format_size(plan.total_bytes), "bold"), (sequence, "dim"))
+    after = len(rows) - bool(sizes["Free"])
+    return grid("lrw", [*rows[:after], total, *rows[after:]])
+
+
+def _cache_detail(plan: Plan) -> str:
+    growing, tokens = plan.kv_bytes_per_token, f"{plan.kv_cache_tokens:,} tokens"
+    if not growing:
+        return "none of it grows with the context"
+    fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * growing
+    kind = "windows" if plan.capacity.windows else "state"
+    return f"{tokens} at {format_size(growing)}" + f", and {format_size(fixed_bytes)} of {kind}" * (fixed_bytes > 1 << 20)
+
+
+def _ways_out(found: Examination, screen: Screen) -> None:
+    assert found.shortfall
+    screen.say("\n", found.shortfall.message)
+    if not found.ways:
+        screen.say(found.shortfall.fix)
+        return
+    screen.say("\n", ("Ways out, cheapest first" if found.ways[1:] else "The way out", "bold"))
+    rows = (
+        (f"{number}.", styled(way.action, (f"\n{way.cost}", "dim"))) for number, way in enumerate(found.ways, 1)
+    )
+    screen.draw(grid("rw", rows))
+
+
+def _outlook(found: Examination, screen: Screen) -> None:
+    problem, options, rate = found.problem, found.outlook, found.bytes_a_second
+    room = "In this budget" if problem.set_budget_bytes else f"In the {format_size(problem.budget_bytes)} to spare"
+    rows = [
+        ["Context", *(f"{each.max_model_len:,}" for each in options)],
+        ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
+    ]
+    if rate:
+        rows.append(["Tokens/s", *(_rate(each.ceiling_tokens_per_second or 0) for each in options)])
+    screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))
+    screen.draw(grid("l" + "r" * len(options), rows))
+    if ceiling(found.plan, rate) and rate:
+        source = "measured here" if problem.device.kind == "cpu" else "the card's rating"
+        screen.say((f"  Tokens/s is a ceiling for one reply, at {rate / 1e9:,.0f} GB/s of memory ({source}).", "dim"))
+
+
+def _rate(tokens_a_second: float) -> str:
+    return f"{tokens_a_second:,.{0 if tokens_a_second >= 9.95 else 1}f}"

@@ -1,0 +1,74 @@
+"""All that can be said of a model on a device without loading it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import Error
+from ..events import Notice
+from ..families.model import open_model
+from ..planning import bandwidth
+from ..planning.advice import at_once, refusal
+from ..planning.device import Device
+from ..planning.outlook import Option, outlook
+from ..planning.plan import Plan
+from ..planning.solver import Problem, pose, solve
+from ..planning.ways import Way, as_asked, ways_out
+from ..settings import Settings
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+
+    @classmethod
+    def of(cls, found: Error | Notice, severity: Severity = "error") -> "Finding":
+        return cls(found.code, found.severity if isinstance(found, Notice) else severity, found.message, found.fix)
+
+
+@dataclass(frozen=True)
+class Examination:
+    problem: Problem
+    plan: Plan  # for the settings asked for, even if they do not fit
+    shortfall: Finding | None
+    ways: list[Way]  # out of the shortfall
+    recommended: Way | None
+    bytes_a_second: int | None
+    outlook: list[Option]
+    findings: list[Finding]  # besides the shortfall
+
+
+def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
+    problem = pose(open_model(settings), settings, "serve", elsewhere)
+    plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
+    fits = problem.fits(plan)
+    ways = [] if fits else ways_out(problem)
+    return Examination(
+        problem=problem,
+        plan=plan,
+        shortfall=None if fits else Finding.of(refusal(problem, plan, ways)),
+        ways=ways,
+        recommended=as_asked(problem, plan) if fits else at_once(ways),
+        bytes_a_second=rate,
+        outlook=outlook(problem, rate),
+        findings=[*map(Finding.of, problem.notices), *_obstacles(problem)],
+    )
+
+
+def _obstacles(problem: Problem) -> list[Finding]:
+    checkpoint, found = problem.model.checkpoint, []
+    unrunnable: Severity = "error" if checkpoint.tensors else "warning"  # a lone config is there to be planned
+    try:
+        checkpoint.check_runnable()
+    except Error as error:
+        found.append(Finding.of(error, unrunnable))
+    try:
+        if not problem.device.absent:
+            checkpoint.download_bytes()
+    except Error as error:
+        found.append(Finding.of(error))
+    return found

@@ -1,0 +1,131 @@
+"""The doctor's command, in this process where that is enough."""
+
+import json
+import re
+import shlex
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from rich.cells import cell_len
+from typer.testing import CliRunner
+
+from gpucheck.stand_in import FakeCard
+from snugllm import Error
+from snugllm.cli.main import app
+from snugllm.engine import verification
+from snugllm.engine.planning import holders
+from snugllm.tui.memory_bar import PARTS
+from support import GIB, LLAMA_8B, MIB, edit_json, llm
+
+WEIGHTS = {"num_bits": 8, "strategy": "channel", "symmetric": True, "type": "int"}
+INT8 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": WEIGHTS}},
+}
+
+
+def doctor(*arguments, **options):
+    runner = CliRunner(**options)
+    return runner.invoke(app, ["doctor", *map(str, arguments)], env={"COLUMNS": "80"}, catch_exceptions=False)
+
+
+def report(*arguments):
+    return json.loads(doctor(*arguments, "--json").stdout)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    edit_json(tmp_path / "config.json", **LLAMA_8B)
+    return tmp_path
+
+
+def test_llama_in_8_bits_has_more_cache_on_a_4090_than_vllm_found(llama):
+    edit_json(llama / "config.json", compression_config=INT8)
+    found = report(llama, "--gpu-memory", "23.64GiB", "--gpu-memory-utilization", 0.9, "--max-model-len", 65536)
+    plan = found["plan"]
+    assert found["fits"] and plan["weights_bytes"] == pytest.approx(8.49 * GIB, rel=0.01)
+    assert plan["sequence_bytes"] == 8 * GIB and plan["kv_cache_tokens"] >= 95_536
+    assert plan["runtime_bytes"] >= GIB / 2 and plan["total_bytes"] <= 0.9 * 23.64 * GIB
+
+
+def test_the_screen_reads_at_80_columns_without_colour(llama):
+    done = doctor(llama, "--gpu", "4090", "--max-model-len", "16K")
+    lines, found = done.stdout.splitlines(), report(llama, "--gpu", "4090", "--max-model-len", "16K")
+    assert done.exit_code == 0 and "\x1b" not in done.stdout
+    assert re.fullmatch("✓ .* fits, with a context of 16,384 tokens", lines[0])
+    assert cell_len(lines[4]) == 80 and max(map(cell_len, lines[4:18])) == 80
+    for part, name in (("Weights", "weights_bytes"), ("Cache", "kv_cache_bytes")):
+        cells = 80 * found["plan"][name] / found["device"]["total_bytes"]
+        assert abs(lines[4].count(PARTS[part][0]) - cells) < 1.5
+    assert re.search(r"Context .* 16,384 .*\n +At once .*\n +Tokens/s .*\n.* ceiling .* 1,008 GB/s", done.stdout)
+    assert lines[-1].strip() == found["recommended"]["command"]
+    assert "?" not in doctor(llama, "--gpu", "4090", charset="ascii").stdout
+
+
+def test_every_way_out_fits_when_it_is_pasted(llama):
+    card = ("--gpu", "RTX 4080")
+    asked = (llama, *card, "--max-model-len", "64K", "--gpu-memory-utilization", 0.8)
+    done, ways = doctor(*asked), report(*asked)["ways_out"]
+    assert done.exit_code == 1 and re.match(r"✗ .* does not fit as asked: \d+.\d+ GiB short", done.stdout)
+    assert len(ways) > 2 and "past the end" in done.stdout
+    for way in ways:
+        again = report(*shlex.split(way["command"])[2:], *card)
+        assert again["fits"] and again["plan"]["max_model_len"] == way["max_model_len"]
+
+
+def test_a_program_on_the_card_is_drawn_and_named(machine, llama, monkeypatch):
+    machine(FakeCard(used_bytes=12 * GIB))
+    ollama = SimpleNamespace(pid=4242, usedGpuMemory=12 * GIB)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [ollama])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
+    monkeypatch.setattr(holders, "_name", lambda _: "[bold]ollama\x1b[2J")
+    shown = doctor(llama).stdout
+    assert re.search(r"Other programs +12.00 GiB", shown)
+    assert "Stop [bold]ollama␛[2J (process 4242)" in shown and "frees 12.00 GiB" in shown
+
+
+def test_a_cards_bandwidth_comes_from_its_driver(machine, llama, monkeypatch):
+    machine()
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxClockInfo", lambda *_: 10_501)  # an RTX 4090's
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryBusWidth", lambda _: 384)
+    assert "1,008 GB/s" in doctor(llama).stdout
+
+
+def test_another_cards_capability_decides_the_type(llama):
+    assert [report(llama, "--gpu", name)["plan"]["dtype"] for name in ("T4", "L4")] == ["float16", "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--gpu 4090", "--gpu needs a model"),
+        ("m --gpu 4090 --gpu-memory 8GiB", "do not go together"),
+        ("m --gpu-memory 24", "with its unit"),
+        ("m --verify --gpu 4090", "do not go together"),
+        ("m --log x", "no use for MODEL"),
+        ("m --engine ollama", "snugllm and vllm"),
+        ("m --tensor-parallel-size 2", "one device"),
+        ("{} --gpu 4090 --device cpu", "another machine's card"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(llama, arguments, words):
+    with pytest.raises(Error, match=words):
+        doctor(*arguments.format(llama).split())
+
+
+def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
+    done = llm("doctor", tiny, "--verify", "--json", "--memory-limit", "600MiB", environment={"SNUGLLM_HOME": str(tmp_path)})
+    lines = {line.pop("part"): [*line.values()] for line in json.loads(done.stdout)["verified"]["lines"]}
+    assert done.returncode == 0 and all(0 < measured <= planned for planned, measured in lines.values())
+    assert lines["Cache"][0] == lines["Cache"][1] > 100 * MIB
+    assert [*map(sum, zip(*[*lines.values()][:4], strict=True))] == lines["Total"]
+
+
+def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
+    monkeypatch.setattr("snugllm.engine.startup.Startup._accept", lambda *_: True)  # this process is large
+    monkeypatch.setattr(verification, "peak_resident_bytes", lambda: 9 * GIB)
+    done = doctor(tiny, "--verify")
+    assert done.exit_code == 1 and re.search(r"Total .* 9.00 GiB +-[\d,.]+ MiB.*more than planned", done.stdout, re.S)
