@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from .config import Config, refuse_lfs_pointer
 from .headers import StoredTensor, read_header
-from .mistral_names import are_native, language_model_tensors, text_tensors
+from .mistral_names import are_native, renamed_tensors
 from .mistral_params import translate_params
 from .selection import CONFIGS, HF, INDEXES, MISTRAL, Formats, Selection, select
 from .source import Folder, Source, read_config
@@ -118,9 +118,7 @@ def read_config_and_headers(
         headers = dict(zip(files, pool.map(lambda file: read_header(source, file), files), strict=True))
     config, tensors = reading.result(), {key: t for header in headers.values() for key, t in header.items()}
     if are_native(tensors):
-        config, tensors = _for_native_weights(config), text_tensors(tensors)
-    elif selection.formats.config_format == MISTRAL:
-        tensors = language_model_tensors(tensors)
+        config, tensors = _for_native_weights(config), renamed_tensors(tensors)
     sizes = {
         file: max(tensor.offset + tensor.size_bytes for tensor in header.values())
         for file, header in headers.items()

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import BadCheckpoint, brief
@@ -40,6 +40,7 @@ class Config:
     file: str
     values: Mapping[str, Any]
     prefix: str = ""
+    spellings: Mapping[str, str] = field(default_factory=dict)  # the file's own names for keys
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -51,11 +52,17 @@ class Config:
     def overridden(self, **values: object) -> "Config":
         return replace(self, values={**self.values, **values})
 
+    def aliased(self, key: str, own: str, default: object = None) -> "Config":
+        """With the value of `own` under `key`. A complaint about it names `own`."""
+        values = {name: value for name, value in self.values.items() if name != key}
+        if (value := self._get(own, default)) is not None:
+            values[key] = value
+        return replace(self, values=values, spellings={**self.spellings, key: own})
+
     def complaint(self, key: str, expected: str) -> BadCheckpoint:
         found = f"is {brief(self.values[key])}" if key in self.values else "is missing"
-        return BadCheckpoint(
-            f"In {self.file}, {self.prefix}{key} {found}; it should be {expected}.", _RESTORE
-        )
+        name = self.prefix + self.spellings.get(key, key)
+        return BadCheckpoint(f"In {self.file}, {name} {found}; it should be {expected}.", _RESTORE)
 
     def _get(self, key: str, default: object) -> Any:
         return self.values[key] if self.has(key) else default

@@ -14,8 +14,6 @@ _SUFFIXES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}
 
 _IN_LAYER = re.compile(r"(layers\.\d+)\.(.+)")
 _IN_MLP = re.compile(r"feed_forward\.((?:experts\.\d+\.)?)(w[123])")
-_VISION = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
-_HF_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 def module_name(native: str) -> str:
@@ -41,19 +39,9 @@ def are_native(tensors: dict[str, StoredTensor]) -> bool:
     return any(".attention.wq." in name for name in tensors)
 
 
-def text_tensors(native: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def renamed_tensors(native: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     renamed = {}
     for name, tensor in native.items():
-        if not name.startswith(_VISION):
-            module, dot, suffix = name.rpartition(".")
-            renamed[module_name(module) + dot + _SUFFIXES.get(suffix, suffix)] = tensor
+        module, dot, suffix = name.rpartition(".")
+        renamed[module_name(module) + dot + _SUFFIXES.get(suffix, suffix)] = tensor
     return renamed
-
-
-def language_model_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Hugging Face's weights as params.json sees them: the text model, out of any vision model."""
-    return {
-        name.replace("language_model.", "", 1): tensor
-        for name, tensor in stored.items()
-        if not _HF_VISION.match(name)
-    }

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import BadCheckpoint, Unsupported, brief
+from ..errors import Unsupported, brief
 from .config import Config
 from .mistral_names import matrix_modules, module_name
 
@@ -36,14 +36,6 @@ _UNSTATED_CONTEXT = 131_072
 _LONGEST = 1 << 30
 
 
-class _Translated(Config):
-    def complaint(self, key: str, expected: str) -> BadCheckpoint:
-        """In the words of the file that the user would have to correct."""
-        own = _OWN_KEYS.get(key, key)
-        values = {own: self.values[key]} if key in self.values else {}
-        return Config(self.file, values, self.prefix).complaint(own, expected)
-
-
 def translate_params(params: Config, sibling: Config) -> Config:
     """`sibling` is config.json, which may be empty. It knows the context limit and dtype better."""
     _refuse_other_architectures(params)
@@ -58,7 +50,7 @@ def translate_params(params: Config, sibling: Config) -> Config:
     values |= _windows(params) | _experts(params) | _dtype(sibling)
     if quantization := _quantization(params):
         values["quantization_config"] = quantization
-    return _Translated(params.file, values)
+    return Config(params.file, values, spellings=_OWN_KEYS)
 
 
 def _unsupported(section: Config, key: str, what: str, fix: str = "Use another model.") -> Unsupported:

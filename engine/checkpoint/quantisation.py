@@ -1,4 +1,4 @@
-"""What a config says of how its weights are quantised. A scheme that cannot be read is refused by name."""
+"""What a config says of how its weights are quantised. A scheme that cannot be read is known by name."""
 
 import re
 from collections.abc import Callable
@@ -29,6 +29,13 @@ class Quantisation:
     method: str
     rules: tuple[tuple["re.Pattern[str]", Scheme], ...]  # the first that matches a module applies
     ignored: tuple["re.Pattern[str]", ...] = ()
+    unreadable: str = ""  # what our engine cannot read; then there may be no rules
+    bits: int = 4  # of a packed code
+
+    def refusal(self, owner: str) -> Unsupported:
+        return Unsupported(
+            f"{owner} is quantised with {self.unreadable}, which snugllm cannot read.", _READABLE
+        )
 
     def stated(self, module: str) -> Scheme | None:
         """For when there are no headers to look at."""
@@ -49,11 +56,11 @@ def read_quantisation(checkpoint: Checkpoint) -> Quantisation | None:
     try:
         if method not in _METHODS:
             raise _Unreadable(method)
-        return _METHODS[method](config)
+        found = _METHODS[method](config)
     except _Unreadable as scheme:
-        raise Unsupported(
-            f"{checkpoint.name} is quantised with {scheme}, which snugllm cannot read.", _READABLE
-        ) from None
+        bits = 8 if config.values.get("load_in_8bit") else config.integer("bits", 4, most=32)
+        return Quantisation(method, (), unreadable=str(scheme), bits=bits)
+    return replace(found, bits=min((scheme.bits for scheme in found.schemes), default=8))
 
 
 def _section(checkpoint: Checkpoint) -> Config | None:
@@ -167,6 +174,11 @@ def _fp8(config: Config) -> Quantisation:
     return _everywhere("fp8", _FP8_BY_TENSOR, replace(_FP8_BY_TENSOR, block_rows=1), ignored=ignored)
 
 
+def _mxfp4(config: Config) -> Quantisation:
+    rule = (re.compile(r".*\.experts\."), Scheme("blocks", "mxfp4", 32, scale_dtype="uint8"))
+    return Quantisation("mxfp4", (rule,), _fragments(config, "modules_to_not_convert"), unreadable="mxfp4")
+
+
 def _modelopt(config: Config) -> Quantisation:
     config = config.section("quantization") if config.has("quantization") else config
     if (algorithm := config.text("quant_algo")).upper() != "FP8":
@@ -256,4 +268,5 @@ _METHODS: dict[str, Callable[[Config], Quantisation]] = {
     "awq": _awq,
     "fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...kernels.layouts import CODE_BITS, Coding
+from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, Coding
 from .headers import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -28,9 +28,10 @@ class Scheme:
     - `packed`: `[rows, words]`. Its zeros are packed down the rows.
     - `gptq`: all transposed. Codes are packed along a row, and zeros down the rows.
     - `awq`: all transposed, and both are packed down the rows, in the order 0, 2, 4, 6, 1, 3, 5, 7.
+    - `blocks`: MXFP4, which is sized but never read. Two codes a byte, and a byte of exponent for each group.
     """
 
-    packing: Literal["plain", "packed", "gptq", "awq"]
+    packing: Literal["plain", "packed", "gptq", "awq", "blocks"]
     kind: str
     group: int = 0  # columns that share a scale, or 0 for all
     block_rows: int = 1  # likewise
@@ -42,7 +43,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return CODE_BITS[self.kind]
+        return 4 if self.packing == "blocks" else CODE_BITS[self.kind]
 
     @property
     def transposed(self) -> bool:
@@ -58,6 +59,12 @@ class Scheme:
         return Coding(
             self.kind, group, self.scale_dtype or model_dtype, self.has_zeros, self.reordered and group > 0
         )
+
+    def stored_bytes(self, rows: int, columns: int, model_dtype: str) -> int:
+        scales = -(-columns // (self.group or columns)) * -(-rows // (self.block_rows or rows))
+        scale_bits = 8 * DTYPE_BYTES[self.scale_dtype or model_dtype]
+        zero_bits = self.bits * (self.has_zeros or self.transposed)
+        return (rows * columns * self.bits + scales * (scale_bits + zero_bits)) // 8
 
     def as_stored(self, module: str, tensors: Tensors) -> "Scheme":
         """With what only the headers can say."""

@@ -1,8 +1,9 @@
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...kernels.interface import Routing
 from ..checkpoint.config import Config
-from ..errors import NotNative
+from ..errors import NotNative, brief
 from .decoder import FULL, decoder, dense, experts
 from .rotary import rotary, score_boost
 from .spec import Experts, FeedForward, LatentAttention, ModelSpec
@@ -24,30 +25,40 @@ def _attention(config: Config) -> LatentAttention:
     )
 
 
-def _experts(config: Config) -> Experts:
-    method, scoring = config.text("topk_method", "greedy"), config.text("scoring_func", "softmax")
-    if method not in ("greedy", "group_limited_greedy") or scoring != "softmax":
-        raise NotNative(f"{method} routing with {scoring} scores")
-    routing = Routing(renormalise=False, scale=config.number("routed_scaling_factor", 1))
-    if config.boolean("norm_topk_prob"):  # DeepSeek's own code then does not scale
-        routing = Routing(renormalise=True)
+def routed(config: Config, routing: Routing, *, grouped: bool) -> Experts:
     mixture = experts(config, "n_routed_experts", "moe_intermediate_size", routing)
-    if method != "greedy":
+    if grouped:
         groups = config.integer("n_group", most=mixture.count)
         kept = config.integer("topk_group", most=groups)
         if mixture.count % groups or mixture.count // groups * kept < mixture.chosen:
-            raise config.complaint("n_group", "a divisor of the experts that leaves enough to choose from")
+            raise config.complaint(
+                "n_group", "a divisor of n_routed_experts that leaves enough to choose from"
+            )
         mixture = replace(mixture, routing=replace(routing, groups=groups, kept_groups=kept))
     shared = config.integer("n_shared_experts", 0, least=0, most=64) * mixture.width
     return replace(mixture, shared=FeedForward(shared, config.boolean("mlp_bias")) if shared else None)
 
 
-def deepseek_v2(config: Config) -> ModelSpec:
-    config = config.with_defaults(max_position_embeddings=2048, q_lora_rank=1536, n_shared_experts=2)
+def _experts(config: Config) -> Experts:
+    method, scoring = config.text("topk_method", "greedy"), config.text("scoring_func", "softmax")
+    if method not in ("greedy", "group_limited_greedy") or scoring != "softmax":
+        raise NotNative(f"{brief(method)} routing with {brief(scoring)} scores")
+    routing = Routing(renormalise=False, scale=config.number("routed_scaling_factor", 1))
+    if config.boolean("norm_topk_prob"):  # DeepSeek's own code then does not scale
+        routing = Routing(renormalise=True)
+    return routed(config, routing, grouped=method != "greedy")
+
+
+def deepseek(config: Config, mixture: Callable[[Config], Experts]) -> ModelSpec:
     first, step = config.integer("first_k_dense_replace", 0, least=0), config.integer("moe_layer_freq", 1)
 
     def feed_forward(layer: int) -> FeedForward | Experts:
         plain = layer < first or layer % step
-        return dense(config, bias=config.boolean("mlp_bias")) if plain else _experts(config)
+        return dense(config, bias=config.boolean("mlp_bias")) if plain else mixture(config)
 
     return decoder(config, _attention(config), feed_forward)
+
+
+def deepseek_v2(config: Config) -> ModelSpec:
+    config = config.with_defaults(max_position_embeddings=2048, q_lora_rank=1536, n_shared_experts=2)
+    return deepseek(config, _experts)

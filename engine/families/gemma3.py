@@ -1,12 +1,13 @@
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..checkpoint.config import Config
 from ..errors import NotNative
-from .decoder import FULL, SLIDING, decoder, grouped_query
-from .spec import ModelSpec
+from .decoder import FULL, SLIDING, biased_attention, decoder
+from .spec import Attention, Experts, FeedForward, ModelSpec
 
 # Its configs leave out whatever equals these.
-_DEFAULTS = {
+DEFAULTS = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -31,17 +32,30 @@ def _rotary_by_layer_type(config: Config) -> Config:
     return config.overridden(rope_scaling=None, rope_parameters=parameters)
 
 
+def gemma(
+    config: Config,
+    attention: Attention,
+    pattern: int,
+    feed_forward: Callable[[int], FeedForward | Experts] | None = None,
+) -> ModelSpec:
+    """What all its generations share. Every `pattern`th layer sees the whole context."""
+    spec = decoder(
+        config,
+        attention,
+        feed_forward,
+        slides=lambda layer: (layer + 1) % pattern > 0,
+        activation_key="hidden_activation",
+    )
+    cap = config.number("final_logit_softcapping", 0, above=-1)
+    return replace(spec, embedding_scale=spec.width**0.5, output_norms=True, logit_cap=cap)
+
+
 def gemma3(config: Config) -> ModelSpec:
-    config = _rotary_by_layer_type(config.with_defaults(**_DEFAULTS))
+    config = _rotary_by_layer_type(config.with_defaults(**DEFAULTS))
     for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
         if config.values.get(key):
             raise NotNative(key)
-    bias, scale = config.boolean("attention_bias"), config.number("query_pre_attn_scalar") ** -0.5
-    attention = replace(grouped_query(config), scale=scale, qkv_bias=bias, out_bias=bias, qk_norm=True)
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    attention = replace(biased_attention(config), scale=scale, qk_norm=True)
     pattern = config.integer("sliding_window_pattern", 6)
-    spec = decoder(
-        config, attention, slides=lambda layer: (layer + 1) % pattern > 0, activation_key="hidden_activation"
-    )
-    return replace(
-        spec, embedding_scale=spec.width**0.5, norm_offset=1.0, output_norms=True, overflows_float16=True
-    )
+    return replace(gemma(config, attention, pattern), norm_offset=1.0, overflows_float16=True)

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 from ...kernels.interface import Routing
 from ..checkpoint.config import Config
-from .decoder import decoder, experts, grouped_query
+from .decoder import decoder, experts, grouped_query, with_mixers
 from .rotary import with_query_gain
-from .spec import ModelSpec
+from .spec import Mixer, ModelSpec
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
@@ -18,8 +18,10 @@ def mistral(config: Config) -> ModelSpec:
 def ministral3(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
     spec = decoder(config, grouped_query(config), slides=lambda _: True)
-    mixers = (replace(x.mixer, rotary=with_query_gain(x.mixer.rotary, config)) for x in spec.layers)
-    return replace(spec, layers=tuple(replace(x, mixer=m) for x, m in zip(spec.layers, mixers, strict=True)))
+    gained: dict[Mixer, Mixer] = {
+        mixer: replace(mixer, rotary=with_query_gain(mixer.rotary, config)) for mixer in spec.attentions
+    }
+    return with_mixers(spec, (gained[layer.mixer] for layer in spec.layers))
 
 
 def mixtral(config: Config) -> ModelSpec:

@@ -8,50 +8,80 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
 from ..checkpoint.headers import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
-from ..checkpoint.quantisation import read_quantisation
+from ..checkpoint.quantisation import Quantisation, read_quantisation
 from ..checkpoint.schemes import Tensors
-from ..checkpoint.selection import HF
 from ..checkpoint.source import Folder
-from ..errors import BadSetting, NotNative, Unsupported, brief
+from ..errors import BadSetting, NotNative, brief
+from ..events import Notice
 from ..settings import Settings
+from . import census
 from .codings import CONVERSIONS, as_stored, converted
 from .deepseek_v2 import deepseek_v2
-from .foreign import Foreign, foreign, likeness
+from .deepseek_v3 import deepseek_v3
+from .foreign import Foreign, foreign, loads_towers, refuse_encoders
+from .gemma2 import gemma2
 from .gemma3 import gemma3
+from .gemma4 import gemma4
+from .gpt_oss import gpt_oss
+from .likeness import likeness
 from .llama import llama
 from .mistral import ministral3, mistral, mixtral
 from .phi3 import phi3
 from .qwen2 import qwen2
 from .qwen3 import qwen3, qwen3_moe
+from .qwen3_5 import qwen3_5, qwen3_5_moe
+from .qwen3_next import qwen3_next
 from .spec import ModelSpec
-from .tensors import check_tensors, check_tied_weights, text_tensors
+from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family
     for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
 } | {"ministral": mistral, "gemma3_text": gemma3}
+# Their specs have parts that the runtime lacks.
+PLANNED_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    family.__name__: family for family in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
+} | {"qwen3_5_text": qwen3_5, "qwen3_5_moe_text": qwen3_5_moe, "gemma4_text": gemma4}
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
-_WRAPPERS = {"mistral3": "mistral", "gemma3": "gemma3_text"}
+_WRAPPERS = {"mistral3": "mistral"} | {
+    family: f"{family}_text" for family in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+}
+# Keys that may ask for what our engine lacks, but change the size of nothing.
+_SIZELESS = dict.fromkeys(
+    (
+        *("hidden_act", "hidden_activation", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+        *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+        *("topk_method", "scoring_func"),
+    )
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     checkpoint: Checkpoint
     spec: ModelSpec
     stored_dtype: str
-    stored_weights: tuple[Weight, ...]
+    stored_weights: tuple[Weight, ...]  # of a foreign model, as if nothing were quantised
+    parameters: int  # of the text model
     method: str | None = None  # by which the checkpoint is quantised
-    foreign: Foreign | None = None  # then the spec and the weights are only a likeness, for an estimate
+    foreign: Foreign | None = None  # then its plan is an estimate
+    notices: tuple[Notice, ...] = ()
+
+    def check_runnable(self) -> None:
+        """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
+        if self.foreign and self.foreign.obstacle:
+            raise self.foreign.obstacle
+        self.checkpoint.check_runnable()
 
     @property
-    def parameters(self) -> int:
-        return (self.foreign and self.foreign.parameters) or parameter_count(self.spec)
+    def runs_own_code(self) -> bool:
+        return bool(self.foreign and self.foreign.own_code)
 
     @property
     def code_files(self) -> list[str]:
-        files = self.checkpoint.source.files if self.foreign and self.foreign.own_code else ()
+        files = self.checkpoint.source.files if self.runs_own_code else ()
         return sorted(file for file in files if file.endswith(".py") and "/" not in file)
 
     def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
@@ -80,42 +110,84 @@ class Model:
 
 def open_model(settings: Settings) -> Model:
     checkpoint = open_checkpoint(settings)
-    tensors, quantisation = text_tensors(checkpoint.tensors), read_quantisation(checkpoint)
+    quantisation = read_quantisation(checkpoint)
     try:
-        spec = describe(checkpoint.config, tensors)
+        spec = describe(checkpoint.config, checkpoint.tensors)
     except NotNative as lack:
-        if quantisation or checkpoint.selection.formats.load_format != HF:
-            form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"
-            raise Unsupported(
-                f"{checkpoint.name} has {lack}, which runs only through transformers, and so not {form}.",
-                "Use its 16-bit original in Hugging Face's format.",
-            ) from None
-        other = foreign(checkpoint, str(lack), trust_remote_code=settings.trust_remote_code)
-        spec = likeness(checkpoint.config, settings.max_model_len)
-        return Model(
-            checkpoint, spec, _stored_dtype(checkpoint.config, tensors), (*weights(spec),), foreign=other
-        )
+        return _foreign_model(checkpoint, str(lack), quantisation, settings)
+    if quantisation and quantisation.unreadable:
+        return _foreign_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
+    tensors = text_tensors(checkpoint.tensors)
     dtype = _stored_dtype(checkpoint.config, tensors)
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:
         check_tensors(checkpoint.name, stored, tensors)
-    return Model(checkpoint, spec, dtype, stored, quantisation.method if quantisation else None)
+    method = quantisation.method if quantisation else None
+    return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method)
+
+
+def _foreign_model(
+    checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
+) -> Model:
+    config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
+    if quantisation and quantisation.unreadable and not (stored or quantisation.rules):
+        raise quantisation.refusal(checkpoint.name)  # only headers could give its size
+    if known := _known_shape(config, stored):
+        spec = known
+    else:
+        refuse_encoders(checkpoint, reason)
+        spec, assumed = likeness(config, stored, settings.max_model_len)
+    listed, text = tuple(weights(spec)), census.text_model(spec, stored)
+    dtype, with_towers = _stored_dtype(config, text), not quantisation and loads_towers(spec.architecture)
+    if text:
+        towers = (tensor for name, tensor in stored.items() if with_towers and not text_name(name))
+        sizes = census.from_headers(spec, text, towers, quantised=bool(quantisation))
+    else:
+        sizes = census.from_config(spec, listed, quantisation, dtype)
+        if with_towers and (config.has("vision_config") or config.has("audio_config")):
+            assumed.append("only its text model is loaded, since only headers give the size of the rest")
+    message = f"For {checkpoint.name}, the plan assumes that {'; '.join(assumed)}."
+    return Model(
+        checkpoint,
+        spec,
+        dtype,
+        listed,
+        parameter_count(listed) if known or not text else census.stored_parameters(text, quantisation),
+        quantisation.method if quantisation else None,
+        foreign(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
+        (Notice("assumed", "info" if known else "warning", message),) * bool(assumed),
+    )
 
 
 def describe(config: Config, tensors: Tensors) -> ModelSpec:
+    """Raises `NotNative` unless our engine can run it."""
+    text = _text_config(config, tensors)
+    if (family := text.text("model_type")) not in FAMILIES:
+        raise NotNative(f"the architecture {brief(config.text('model_type'))}")
+    return replace(FAMILIES[family](text), architecture=config.text("model_type"))
+
+
+def _known_shape(config: Config, tensors: Tensors) -> ModelSpec | None:
+    text = _text_config(config, tensors)
+    if not (family := (FAMILIES | PLANNED_FAMILIES).get(text.text("model_type"))):
+        return None
+    try:
+        spec = family(text)
+    except NotNative:
+        spec = family(text.overridden(**_SIZELESS))
+    return replace(spec, architecture=config.text("model_type"))
+
+
+def _text_config(config: Config, tensors: Tensors) -> Config:
     family = config.text("model_type")
-    if family in _WRAPPERS:
-        text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family])
-        # Both levels may say whether the embeddings are tied, with defaults that may differ.
-        tied, inner = config.boolean(_TIED, True), text.boolean(_TIED, family == "gemma3")
-        if tied != inner:
-            stored_apart = any(name.startswith("lm_head.") for name in tensors)
-            tied = not stored_apart if tensors else config.boolean(_TIED, inner)
-        text = text.overridden(tie_word_embeddings=tied)
-        return replace(describe(text, {}), architecture=family)
-    if family not in FAMILIES:
-        raise NotNative(f"the architecture {brief(family)}")
-    return FAMILIES[family](config)
+    if family not in _WRAPPERS:
+        return config
+    text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family])
+    # Both levels may say whether the embeddings are tied, with defaults that may differ.
+    tied = config.boolean(_TIED, not family.startswith("qwen"))
+    if tied != (inner := text.boolean(_TIED, family.startswith("gemma"))):
+        tied = not any("lm_head." in name for name in tensors) if tensors else config.boolean(_TIED, inner)
+    return text.overridden(tie_word_embeddings=tied)
 
 
 def _stored_dtype(config: Config, tensors: Tensors) -> str:

@@ -124,7 +124,21 @@ def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = F
         )
     if kind in ("yarn", "longrope") and not parameters.has("factor"):
         parameters = parameters.with_defaults(factor=_trained_length(config) / _original_length(parameters))
-    return _KINDS[kind]([_theta(parameters) ** (-j / size) for j in range(0, size, 2)], parameters)
+    theta = _theta(parameters)
+    return _KINDS[kind]([theta ** (-j / size) for j in range(0, size, 2)], parameters)
+
+
+def proportional(config: Config, head_size: int, layer_type: str) -> Rotary:
+    """As `rotary`, for a family in which all of a head's channels may pair up, but only the fastest turn."""
+    parameters = _parameters(config, layer_type)
+    if _kind(parameters) != "proportional":
+        return rotary(config, head_size, layer_type)
+    turning, factor = (
+        parameters.number("partial_rotary_factor", 1) * head_size // 2,
+        parameters.number("factor", 1),
+    )
+    theta, pairs = _theta(parameters), range(head_size // 2)
+    return Rotary(tuple(theta ** (-2 * j / head_size) / factor if j < turning else 0.0 for j in pairs))
 
 
 def with_query_gain(turning: Rotary, config: Config) -> Rotary:

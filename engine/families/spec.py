@@ -1,6 +1,8 @@
 """A model as the rest of the engine sees it. Nothing here or beyond knows a family's name."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...kernels.interface import Activation, Routing
 
@@ -36,6 +38,12 @@ class Attention:
     qk_norm: bool = False
     stored_fused: bool = False
     stored_neighbours: bool = False  # as stored, channels 2j and 2j + 1 turn together
+    gated: bool = False  # each head's query is followed by as many gates, whose sigmoid scales its result
+    sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
+    score_cap: float = 0.0  # a score becomes cap * tanh(score / cap)
+    value_norm: bool = False  # with no weight
+    keys_as_values: bool = False  # one matrix makes both; they are normalised apart, so both are cached
+    cache_of: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
     @property
     def query_width(self) -> int:
@@ -47,12 +55,12 @@ class Attention:
 
     @property
     def cached_width(self) -> int:
-        return 2 * self.kv_width
+        return 2 * self.kv_width if self.cache_of is None else 0
 
     @property
     def widths(self) -> tuple[int, int]:
         """For each token, the most numbers in the wide buffer and in the narrow one."""
-        return self.query_width + self.cached_width, self.query_width
+        return self.query_width * (1 + self.gated) + self.cached_width, self.query_width
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,40 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """A gated delta rule. For a sequence of any length it holds a matrix a head, and its last few inputs.
+
+    Queries, keys and values go through a convolution over so many `taps`, each channel by itself.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    stored_fused: bool = False  # in two matrices whose rows go by key head, rather than in four
+
+    window = None
+    cached_width = 0
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Besides the channels, a token has a gate for each value, and a rate and a decay for each head."""
+        return self.channels + self.value_width + 2 * self.value_heads, self.value_width
+
+
+Mixer = Attention | LatentAttention | Recurrent
+
+
+@dataclass(frozen=True)
 class FeedForward:
     width: int
     bias: bool = False
@@ -105,16 +147,29 @@ class Experts:
     width: int
     routing: Routing
     shared: FeedForward | None = None  # which every token goes through
+    shared_gate: bool = False  # whose result is scaled by the sigmoid of one more logit
+    own_norms: bool = False  # the router, the experts and the shared part are each normalised apart
+    sigmoid_scores: bool = False  # instead of a softmax, and with an offset that only affects the choice
+    bias: bool = False  # in the router and in each expert
+    stored_as: tuple[str, str, str] = ("mlp.gate", "mlp.experts", "mlp.shared_experts")  # the router first
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention | LatentAttention
+    mixer: Mixer
     feed_forward: FeedForward | Experts
 
     @property
     def dense(self) -> FeedForward | None:
         return self.feed_forward.shared if isinstance(self.feed_forward, Experts) else self.feed_forward
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """A second embedding, of which each layer mixes its own part into the residual."""
+
+    vocabulary: int
+    width: int  # for one layer
 
 
 @dataclass(frozen=True)
@@ -131,22 +186,35 @@ class ModelSpec:
     norm_offset: float = 0.0  # added to every norm's stored weight
     output_norms: bool = False  # each block's result is normalised before it joins the residual
     overflows_float16: bool = False  # in its activations
+    logit_cap: float = 0.0  # as an attention's `score_cap`
+    layer_inputs: LayerInputs | None = None
+    layer_scales: bool = False  # the residual is multiplied by a stored number after each layer
 
-    @property
+    @cached_property
+    def mixers(self) -> Counter[Mixer]:
+        """The distinct ones, and how many layers have each."""
+        return Counter(layer.mixer for layer in self.layers)
+
+    @cached_property
+    def attentions(self) -> list[Attention | LatentAttention]:
+        """The distinct ones."""
+        return [mixer for mixer in self.mixers if not isinstance(mixer, Recurrent)]
+
+    @cached_property
     def rotaries(self) -> list[Rotary]:
         """The distinct ones. Layers that turn alike share a table."""
-        return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers))
+        return list(dict.fromkeys(mixer.rotary for mixer in self.attentions))
 
     @property
     def short_tokens(self) -> int:
-        return max(layer.mixer.rotary.short_tokens for layer in self.layers)
+        return max((rotary.short_tokens for rotary in self.rotaries), default=0)
 
     @property
     def window(self) -> int:
         """The longest of any layer that has one, or 0."""
-        return max(layer.mixer.window or 0 for layer in self.layers)
+        return max(mixer.window or 0 for mixer in self.mixers)
 
-    @property
+    @cached_property
     def experts(self) -> list[Experts]:
         """The distinct ones."""
         kinds = (layer.feed_forward for layer in self.layers)

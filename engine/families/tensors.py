@@ -12,10 +12,12 @@ from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, Error, Unsupported
 from .weights import Source, Weight
 
-_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-_RENAMES = (
-    ("model.language_model.", "model."),
-    ("language_model.", ""),
+# What sees or hears, in Hugging Face's names and in Mistral's.
+_NOT_TEXT = re.compile(
+    r"(model\.)?(vision_(tower|model|encoder|language_adapter)|visual|audio_tower|embed_(vision|audio)"
+    r"|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
+)
+_MIXTRAL_NAMES = (
     (".block_sparse_moe.", ".mlp."),
     (".w1.", ".gate_proj."),
     (".w2.", ".down_proj."),
@@ -28,12 +30,17 @@ _REDUNDANT = re.compile(
 _FIX = "Make sure that the config and the weights come from the same model."
 
 
+def text_name(name: str) -> str | None:
+    """What a vision model's tensor would be called in its text model alone. None if it is no part of that."""
+    return None if _NOT_TEXT.match(name) else name.replace("language_model.", "", 1)
+
+
 def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
     """Of a vision model, only the text model's. Experts that are stored in one tensor are taken apart."""
     tensors: dict[str, StoredTensor] = {}
-    for name, tensor in stored.items():
-        if not _NOT_TEXT.match(name):
-            for old, new in _RENAMES:
+    for whole_name, tensor in stored.items():
+        if name := text_name(whole_name):
+            for old, new in _MIXTRAL_NAMES:
                 name = name.replace(old, new)
             tensors.update(_experts_apart(name, tensor))
     return tensors
@@ -60,7 +67,8 @@ def _experts_apart(name: str, tensor: StoredTensor) -> Iterator[tuple[str, Store
 def expected(module: str, source: Source, scheme: Scheme | None, tensors: Tensors) -> Expected:
     if scheme and source.columns:
         return scheme.expected(module, source.rows, source.columns, tensors)
-    return {f"{module}.weight": (FLOATS, (source.rows, source.columns) if source.columns else (source.rows,))}
+    shape = (source.rows, source.columns) if source.columns else (source.rows,)
+    return {module + source.suffix: (FLOATS, shape)}
 
 
 def mismatch(owner: str, wanted: Expected, tensors: Tensors) -> Error | None:
@@ -82,21 +90,20 @@ def mismatch(owner: str, wanted: Expected, tensors: Tensors) -> Error | None:
 
 def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> None:
     """Every stored tensor must be expected, and every expected one stored, in its shape."""
-    wanted: Expected = {}
-    unused = set()
+    used: set[str] = set()
     for weight in weights:
         for source in weight.sources:
             for module in weight.modules(source):
-                wanted |= expected(module, source, source.scheme, tensors)
+                wanted, bias = expected(module, source, source.scheme, tensors), f"{module}.bias"
                 if weight.bias:
-                    wanted[f"{module}.bias"] = (FLOATS, (source.rows,))
-                elif source.scheme and source.scheme.packing == "gptq":  # which the loader checks to be zero
-                    unused.add(f"{module}.bias")
-    wanted |= {name: (FLOATS, tensors[name].shape) for name in unused if name in tensors}
-    if error := mismatch(owner, wanted, tensors):
-        raise error
+                    wanted[bias] = (FLOATS, (source.rows,))
+                elif source.scheme and source.scheme.packing == "gptq" and bias in tensors:
+                    wanted[bias] = (FLOATS, tensors[bias].shape)  # which the loader checks to be zero
+                if error := mismatch(owner, wanted, tensors):
+                    raise error
+                used.update(wanted)
     for name in tensors:
-        if name not in wanted and not _REDUNDANT.fullmatch(name):
+        if name not in used and not _REDUNDANT.fullmatch(name):
             raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)
 
 

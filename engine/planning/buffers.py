@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ...kernels.layouts import PAGE_TOKENS, Layout, Work, round_up
-from ..families.spec import Attention, ModelSpec
+from ..families.spec import Attention, Mixer, ModelSpec, Recurrent
 from ..families.weights import Weight
 from .plan import Arena, Buffer, Capacity
 
@@ -21,33 +21,45 @@ def weight_buffers(
         ).items():
             yield Buffer(f"{weight.name}.{part}", "weights", (*stack, *shape), kind)
         if weight.bias:
-            yield Buffer(f"{weight.name}.bias", "weights", (weight.rows,), dtype)
+            yield Buffer(f"{weight.name}.bias", "weights", (*stack, weight.rows), dtype)
 
 
-def cache_buffers(spec: ModelSpec, capacity: Capacity, dtype: str) -> Iterator[Buffer]:
-    for index, layer in enumerate(spec.layers):
-        pages = capacity.window_pages if layer.mixer.window else capacity.pages
-        shape = (layer.mixer.kv_heads, pages, PAGE_TOKENS, layer.mixer.head_size)
-        yield Buffer(f"{index}.keys", "cache", shape, dtype)
-        if isinstance(layer.mixer, Attention):
-            yield Buffer(f"{index}.values", "cache", shape, dtype)
+def state_buffers(mixer: Mixer, sequences: int, dtype: str, prefix: str = "") -> Iterator[Buffer]:
+    if isinstance(mixer, Recurrent):  # the state is a running sum, which 16 bits would blur
+        shape = (sequences, mixer.value_heads, mixer.key_size, mixer.value_size)
+        yield Buffer(f"{prefix}state", "cache", shape, "float32")
+        yield Buffer(f"{prefix}recent", "cache", (sequences, mixer.channels, mixer.taps), dtype)
+
+
+def cache_buffers(
+    mixer: Mixer, capacity: Capacity, dtype: str, cache_dtype: str, prefix: str = ""
+) -> Iterator[Buffer]:
+    """Of one layer."""
+    if isinstance(mixer, Recurrent):
+        yield from state_buffers(mixer, capacity.sequences, dtype, prefix)
+    elif mixer.cached_width:
+        pages = capacity.window_pages if mixer.window else capacity.pages
+        shape = (mixer.kv_heads, pages, PAGE_TOKENS, mixer.head_size)
+        yield Buffer(f"{prefix}keys", "cache", shape, cache_dtype)
+        if isinstance(mixer, Attention):
+            yield Buffer(f"{prefix}values", "cache", shape, cache_dtype)
 
 
 def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Work:
-    layers, experts = set(spec.layers), spec.experts
+    layers, attentions, experts = spec.layers, spec.attentions, spec.experts
     gated = max((kind.width for kind in (*experts, *(x.dense for x in layers)) if kind), default=0)
-    matrices = [weight for weight in weights if weight.columns]
+    matrices = [weight for weight in weights if weight.columns and weight.name != "inputs"]
     # One token's input to a stack of heads is a row for each.
     inputs = ((w.columns or 0) * (w.stack if w.role.startswith("latent") else 1) for w in matrices)
     return Work(
         tokens=tokens,
         input_width=max(inputs),
         output_width=max(
-            spec.width, 2 * gated, *(x.mixer.widths[0] for x in layers), *(e.count for e in experts)
+            spec.width, 2 * gated, *(mixer.widths[0] for mixer in spec.mixers), *(e.count for e in experts)
         ),
-        query_heads=max(layer.mixer.query_heads for layer in layers),
-        head_size=max(layer.mixer.head_size for layer in layers),
-        kv_width=max(layer.mixer.kv_width for layer in layers),
+        query_heads=max((mixer.query_heads for mixer in attentions), default=1),
+        head_size=max((mixer.head_size for mixer in attentions), default=1),
+        kv_width=max((mixer.kv_width for mixer in attentions), default=1),
         vocabulary=spec.vocabulary,
         quantised=any(weight.coding for weight in matrices),
         experts=max((kind.count for kind in experts), default=0),
@@ -78,6 +90,8 @@ def workspace_buffers(
     }
     if any(kind.shared for kind in experts):
         activations["shared"] = (tokens, spec.width)
+    if spec.layer_inputs:
+        activations["layer_inputs"] = (tokens, len(spec.layers) * spec.layer_inputs.width)
     yield from listed("workspace", **{activation_dtype: activations})
     if experts:
         pairs = (tokens * work.chosen,)

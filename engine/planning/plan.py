@@ -1,6 +1,7 @@
 """The plan: the list that the engine allocates, and the one estimate beside it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
@@ -10,6 +11,7 @@ from ..families.weights import Weight
 
 # Only the back end touches the first three. Python writes or reads the others, each in one piece.
 Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
+_ARENAS: tuple[Arena, ...] = get_args(Arena)
 _ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
@@ -23,11 +25,11 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
 
-    @cached_property
+    @property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
-    @cached_property
+    @property
     def span_bytes(self) -> int:
         """From its start to the next buffer's."""
         return round_up(self.size_bytes, _BUFFER_ALIGNMENT)
@@ -77,6 +79,8 @@ class Plan:
     quantization: str | None
     kv_bytes_per_token: int
     window_bytes_per_token: int
+    state_bytes_per_sequence: int  # of recurrent layers, whatever its length
+    read_bytes_per_token: int  # of weights, to decode one: only the chosen experts, and no table
     runtime_bytes: int
     runtime_measured: bool
     capacity: Capacity
@@ -87,15 +91,12 @@ class Plan:
 
     @cached_property
     def arena_bytes(self) -> dict[Arena, int]:
-        sizes = dict.fromkeys(get_args(Arena), 0)
-        for buffer in self.buffers:
-            sizes[buffer.arena] += buffer.span_bytes
-        return {arena: round_up(size, _ARENA_ALIGNMENT) for arena, size in sizes.items()}
+        return arena_sizes((buffer, 1) for buffer in self.buffers)
 
     @cached_property
     def places(self) -> dict[str, slice]:
         """Each buffer's bytes within its arena."""
-        ends, places = dict.fromkeys(get_args(Arena), 0), {}
+        ends, places = dict.fromkeys(_ARENAS, 0), {}
         for buffer in self.buffers:
             places[buffer.name] = slice(ends[buffer.arena], ends[buffer.arena] + buffer.size_bytes)
             ends[buffer.arena] += buffer.span_bytes
@@ -129,7 +130,8 @@ class Plan:
     def sequence_bytes(self) -> int:
         tokens = round_up(self.max_model_len, PAGE_TOKENS)
         in_window = min(tokens, round_up(self.capacity.window_tokens, PAGE_TOKENS))
-        return tokens * self.kv_bytes_per_token + in_window * self.window_bytes_per_token
+        cached_bytes = tokens * self.kv_bytes_per_token + in_window * self.window_bytes_per_token
+        return cached_bytes + self.state_bytes_per_sequence
 
     @property
     def max_model_len(self) -> int:
@@ -142,6 +144,14 @@ class Plan:
     @property
     def max_num_batched_tokens(self) -> int:
         return self.capacity.step_tokens
+
+
+def arena_sizes(counted: Iterable[tuple[Buffer, int]]) -> dict[Arena, int]:
+    """Each buffer stands for so many of its size."""
+    sizes = dict.fromkeys(_ARENAS, 0)
+    for buffer, count in counted:
+        sizes[buffer.arena] += count * buffer.span_bytes
+    return {arena: round_up(size, _ARENA_ALIGNMENT) for arena, size in sizes.items()}
 
 
 def pages_for(tokens: int) -> int:

@@ -1,23 +1,24 @@
 """Context, concurrency and budget, solved together. A value that the user set is never changed here."""
 
-from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
-from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, PAGE_TOKENS, Layout, Work
+from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, Layout, Work
 from ..events import Notice
 from ..families.model import Model
 from ..families.spec import ModelSpec
 from ..families.weights import Weight
 from ..settings import Settings
-from . import foreign
-from .buffers import cache_buffers, largest_work, weight_buffers, workspace_buffers
-from .choice import automatic_dtype, checked_types, choose, layout_of, nearest_dtype, on_host, usable_dtypes
+from .buffers import cache_buffers, state_buffers, workspace_buffers
+from .choice import automatic_dtype, nearest_dtype, on_host, usable_dtypes
 from .device import Device
 from .exchange import exchange_buffers
-from .plan import Buffer, Capacity, Plan, pages_for
+from .execution import Execution, Holding
+from .foreign import execution_of
+from .plan import Buffer, Capacity, Plan, arena_sizes, pages_for
 from .runtime_share import Runtime, RuntimeShare
 
 Purpose = Literal["chat", "serve"]
@@ -30,6 +31,8 @@ _LEAN_TIERS = ((4, 128, 4096), (1, 32, 2048))
 _CPU_TIERS = ((16, 256, 1 << 30), *_LEAN_TIERS)
 _CARD_TIERS = ((32, 2048, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
 _LARGEST_GRAPH = 256
+# By back end, type and quantisation. Advice solves many problems that differ in none of those.
+_HOLDINGS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], Holding]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,12 @@ class Problem:
         return self.model.spec
 
     @cached_property
+    def execution(self) -> Execution:
+        return execution_of(self.model)
+
+    @cached_property
     def layout(self) -> Layout:
-        return foreign.ForeignLayout() if self.model.foreign else layout_of(self.backend)
+        return self.execution.layout(self.backend)
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -64,11 +71,15 @@ class Problem:
     def tiers(self) -> tuple[tuple[int, int, int], ...]:
         return _CPU_TIERS if self.device.kind == "cpu" else _CARD_TIERS
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         if self.settings.dtype == "auto":
             return automatic_dtype(self.model, self.device, self.layout)
         return nearest_dtype(self.settings.dtype, usable_dtypes(self.device, self.layout))
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.dtype if self.settings.kv_cache_dtype == "auto" else self.settings.kv_cache_dtype
 
     @property
     def set_budget_bytes(self) -> int | None:
@@ -81,68 +92,104 @@ class Problem:
         return self.device.spare_bytes if self.set_budget_bytes is None else self.set_budget_bytes
 
     @cached_property
+    def holding(self) -> Holding:
+        known, key = (
+            _HOLDINGS.setdefault(self.model, {}),
+            (self.backend, self.dtype, self.settings.quantization),
+        )
+        if key not in known:
+            known[key] = self.execution.holding(self.layout, self.dtype, self.settings.quantization)
+        return known[key]
+
+    @property
     def weights(self) -> tuple[Weight, ...]:
-        return self.model.weights(self.settings.quantization)
+        return self.holding.weights
 
-    @cached_property
+    @property
     def weight_buffers(self) -> tuple[Buffer, ...]:
-        if self.model.foreign:
-            return (foreign.weights_buffer(self.model, self.dtype),)
-        return tuple(weight_buffers(self.spec, self.weights, self.layout, self.dtype))
-
-    @cached_property
-    def _work(self) -> Work:
-        return largest_work(self.spec, self.weights, 1)
+        return self.holding.buffers
 
     def work(self, capacity: Capacity) -> Work:
-        return replace(self._work, tokens=capacity.step_tokens)
+        return replace(self.holding.work, tokens=capacity.step_tokens)
+
+    def cached_bytes_per_token(self, *, windowed: bool) -> int:
+        widths = (
+            x.cached_width * count for x, count in self.spec.mixers.items() if bool(x.window) == windowed
+        )
+        return sum(widths) * DTYPE_BYTES[self.cache_dtype]
+
+    def _graphs(self, capacity: Capacity) -> tuple[int, ...]:
+        return (
+            _graph_sizes(capacity.sequences)
+            if self.layout.captures and not self.settings.enforce_eager
+            else ()
+        )
+
+    def _runtime_bytes(self, capacity: Capacity, work: Work) -> int:
+        return (
+            self.share.resting_bytes
+            + self.runtime.drift_bytes
+            + self.runtime.allowance_bytes(capacity)
+            + self.layout.transient_bytes(work)
+            + (0 if self.share.measured else self.runtime.estimated_graph_bytes(len(self._graphs(capacity))))
+        )
+
+    def _step_buffers(self, capacity: Capacity, work: Work) -> Iterator[Buffer]:
+        activation_dtype = self.layout.activation_dtype(self.dtype, self.device.kind)
+        yield from workspace_buffers(self.spec, self.layout, capacity, work, activation_dtype)
+        yield from self.execution.more_buffers(capacity, work, self.dtype)
+        yield from exchange_buffers(self.spec, capacity, work)
 
     def plan(self, capacity: Capacity) -> Plan:
-        spec, settings, layout, runtime = self.spec, self.settings, self.layout, self.runtime
-        cache_dtype = self.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        graphs = _graph_sizes(capacity.sequences) if layout.captures and not settings.enforce_eager else ()
-        work, kinds = self.work(capacity), {weight.coding.kind for weight in self.weights if weight.coding}
-
-        def cached_bytes(windowed: bool) -> int:
-            mixers = (layer.mixer for layer in spec.layers if bool(layer.mixer.window) == windowed)
-            return sum(mixer.cached_width for mixer in mixers) * DTYPE_BYTES[cache_dtype]
-
-        beyond_rest = (
-            runtime.drift_bytes
-            + runtime.allowance_bytes(capacity)
-            + layout.transient_bytes(work)
-            + (foreign.growth_bytes(self.model, capacity, cache_dtype) if self.model.foreign else 0)
-            + (0 if self.share.measured else runtime.estimated_graph_bytes(len(graphs)))
+        spec, holding, work = self.spec, self.holding, self.work(capacity)
+        caches = (
+            buffer
+            for index, layer in enumerate(spec.layers)
+            for buffer in cache_buffers(layer.mixer, capacity, self.dtype, self.cache_dtype, f"{index}.")
         )
         return Plan(
             model=self.name,
             device=self.device.label,
             device_uuid=self.device.uuid,
-            backend=foreign.BACKEND if self.model.foreign else self.backend,
-            estimated=self.model.foreign is not None,
-            threads=settings.threads or self.device.cores,
+            backend=self.execution.label(self.backend),
+            estimated=self.execution.estimated,
+            threads=self.settings.threads or self.device.cores,
             dtype=self.dtype,
-            kv_cache_dtype=cache_dtype,
-            quantization=min(kinds, default=None, key=lambda kind: (CODE_BITS[kind], kind)),
-            kv_bytes_per_token=cached_bytes(windowed=False),
-            window_bytes_per_token=cached_bytes(windowed=True),
-            runtime_bytes=self.share.resting_bytes + beyond_rest,
+            kv_cache_dtype=self.cache_dtype,
+            quantization=holding.quantization,
+            kv_bytes_per_token=self.cached_bytes_per_token(windowed=False),
+            window_bytes_per_token=self.cached_bytes_per_token(windowed=True),
+            state_bytes_per_sequence=sum(
+                buffer.size_bytes * count
+                for mixer, count in spec.mixers.items()
+                for buffer in state_buffers(mixer, 1, self.dtype)
+            ),
+            read_bytes_per_token=holding.read_bytes_per_token,
+            runtime_bytes=self._runtime_bytes(capacity, work),
             runtime_measured=self.share.measured,
             capacity=capacity,
-            graph_sizes=graphs,
-            weights=self.weights,
-            buffers=(
-                *self.weight_buffers,
-                *cache_buffers(spec, capacity, cache_dtype),
-                *workspace_buffers(
-                    spec, layout, capacity, work, layout.activation_dtype(self.dtype, self.device.kind)
-                ),
-                *exchange_buffers(spec, capacity, work),
-            ),
+            graph_sizes=self._graphs(capacity),
+            weights=holding.weights,
+            buffers=(*holding.buffers, *caches, *self._step_buffers(capacity, work)),
         )
 
+    def total_bytes(self, capacity: Capacity) -> int:
+        """That of its plan, without listing the weights or every layer's cache."""
+        work = self.work(capacity)
+        counted = [(buffer, 1) for buffer in self._step_buffers(capacity, work)]
+        for mixer, count in self.spec.mixers.items():
+            counted += (
+                (part, count) for part in cache_buffers(mixer, capacity, self.dtype, self.cache_dtype)
+            )
+        return (
+            self.holding.size_bytes + sum(arena_sizes(counted).values()) + self._runtime_bytes(capacity, work)
+        )
+
+    def spare_bytes(self, capacity: Capacity) -> int:
+        return self.budget_bytes - self.total_bytes(capacity)
+
     def within_budget(self, capacity: Capacity) -> bool:
-        return self.plan(capacity).total_bytes <= self.budget_bytes
+        return self.holding.size_bytes < self.budget_bytes and self.spare_bytes(capacity) >= 0
 
     def fits(self, plan: Plan) -> bool:
         return (
@@ -162,16 +209,14 @@ class Problem:
 
 def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
     """The problem on this machine now, or on a card of another."""
-    choice = foreign.choose_for(model, settings, elsewhere) if model.foreign else choose(settings, elsewhere)
-    if settings.trust_remote_code and not (model.foreign and model.foreign.own_code):
-        unused = Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run.")
-        choice = replace(choice, notices=(*choice.notices, unused))
-    formats = {
-        weight.coding.kind if weight.coding else "float" for weight in model.weights(settings.quantization)
-    }
-    choice = checked_types(settings, choice, model, formats)
+    choice = execution_of(model).choose(settings, elsewhere)
+    notices = (*choice.notices, *model.notices)
+    if settings.trust_remote_code and not model.runs_own_code:
+        notices += (
+            Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run."),
+        )
     unknown = RuntimeShare(0, measured=False)
-    return Problem(model, settings, choice.device, choice.backend, purpose, unknown, choice.notices).changed()
+    return Problem(model, settings, choice.device, choice.backend, purpose, unknown, notices).changed()
 
 
 def _graph_sizes(sequences: int) -> tuple[int, ...]:
@@ -186,23 +231,36 @@ def solve(problem: Problem) -> Plan:
     context = asked if isinstance(asked, int) else _longest_context(problem)
     candidates = [_one_sequence(problem, context, sequences, step) for sequences, step, _ in problem.tiers]
     capacity = next(filter(problem.within_budget, candidates), candidates[-1])
-    capacity = replace(capacity, reuses_pages=problem.settings.enable_prefix_caching)
-    if problem.model.foreign:  # whose runner keeps the last sequence by itself
+    if problem.execution.one_sequence:
         return problem.plan(replace(capacity, reuses_pages=False))
+    capacity = replace(capacity, reuses_pages=problem.settings.enable_prefix_caching)
     return problem.plan(_with_more_cache(problem, capacity))
 
 
-def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
-    """The last of `least..most` for which `holds`, or `least` if there is none."""
-    if most <= least or holds(most):
+def _largest(least: int, most: int, spare: Callable[[int], int]) -> int:
+    """The last of `least..most` that leaves no less than nothing to `spare`, or `least` if there is none.
+
+    What is spare falls nearly in a line, so interpolating takes a few tries. Every third halves the range.
+    """
+    if most <= least or (lack := -spare(most)) <= 0:
         return max(least, most)
-    return least + bisect_left(range(least + 1, most), True, key=lambda value: not holds(value))
+    if (room := spare(least)) < 0:
+        return least
+    tries = 0
+    while most - least > 1:
+        tries += 1
+        middle = least + max(1, (most - least) * room // (room + lack) if tries % 3 else (most - least) // 2)
+        if (left := spare(middle)) >= 0:
+            least, room = middle, left
+        else:
+            most, lack = middle, -left
+    return least
 
 
 def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_step: int) -> Capacity:
     settings = problem.settings
     step = settings.max_num_batched_tokens if isinstance(settings.max_num_batched_tokens, int) else None
-    alone = problem.purpose == "chat" or problem.model.foreign
+    alone = problem.purpose == "chat" or problem.execution.one_sequence
     usual_sequences = 1 if alone else min(usual_sequences, step or usual_sequences)
     sequences = settings.max_num_seqs or usual_sequences
     step, window = step or max(sequences, usual_step), problem.spec.window
@@ -216,38 +274,37 @@ def _longest_context(problem: Problem) -> int:
     if problem.settings.max_model_len != "auto":
         limit = min(limit, _USUAL_CONTEXT)
 
-    def longest(sequences: int, step: int, most: int) -> int:
-        def tokens(pages: int) -> int:
-            return min(pages * PAGE_TOKENS, limit)
+    def tokens(pages: int) -> int:
+        return min(pages * PAGE_TOKENS, limit)
 
-        def holds(pages: int) -> bool:
-            return problem.within_budget(_one_sequence(problem, tokens(pages), sequences, step))
+    def spare(sequences: int, step: int, pages: int) -> int:
+        return problem.spare_bytes(_one_sequence(problem, tokens(pages), sequences, step))
 
-        return tokens(_largest(pages_for(_LEAST_CONTEXT), pages_for(min(limit, most)), holds))
-
-    return max(longest(*tier) for tier in problem.tiers)
+    pages = pages_for(_LEAST_CONTEXT)
+    for sequences, step, most in problem.tiers if problem.holding.size_bytes < problem.budget_bytes else ():
+        pages = _largest(pages, pages_for(min(limit, most)), partial(spare, sequences, step))
+    return tokens(pages)
 
 
 def _with_more_cache(problem: Problem, least: Capacity) -> Capacity:
     """Windows, where a model has them, may take half of what is to spare."""
-    plan, budget_bytes = problem.plan(least), problem.budget_bytes
-    page_bytes, unset = plan.kv_bytes_per_token * PAGE_TOKENS, problem.set_budget_bytes is None
+    page_bytes = problem.cached_bytes_per_token(windowed=False) * PAGE_TOKENS
+    unset, extra_bytes = problem.set_budget_bytes is None, problem.spare_bytes(least)
     most_pages = min(_CACHED_SEQUENCES[problem.purpose], least.sequences) * least.pages if unset else 1 << 40
-    extra_bytes = min(budget_bytes - plan.total_bytes, plan.weights_bytes if unset else budget_bytes)
+    extra_bytes = min(extra_bytes, problem.holding.size_bytes) if unset else extra_bytes
     capacity = least
-    if least.windows:
+    if window_bytes := problem.cached_bytes_per_token(windowed=True) * PAGE_TOKENS * least.pages_per_window:
 
         def with_windows(count: int) -> Capacity:  # if no layer uses the other pages, they only keep count
             return replace(least, windows=count, pages=least.pages * (1 if page_bytes else count))
 
         # One more than the sequences keeps the end of a prompt, for a next turn that changes the reply.
-        window_bytes = plan.window_bytes_per_token * PAGE_TOKENS * least.pages_per_window
         affordable = 1 + extra_bytes // (2 if page_bytes else 1) // window_bytes
         most = min(affordable, least.sequences + 1, -(-most_pages // least.pages_per_window))
-        capacity = with_windows(_largest(1, most, lambda count: problem.within_budget(with_windows(count))))
+        capacity = with_windows(_largest(1, most, lambda count: problem.spare_bytes(with_windows(count))))
         extra_bytes -= (capacity.windows - 1) * window_bytes
     if not page_bytes:
         return capacity
     most = min(most_pages, least.pages + extra_bytes // page_bytes)
-    pages = _largest(least.pages, most, lambda pages: problem.within_budget(replace(capacity, pages=pages)))
+    pages = _largest(least.pages, most, lambda pages: problem.spare_bytes(replace(capacity, pages=pages)))
     return replace(capacity, pages=pages)

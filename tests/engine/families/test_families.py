@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from gpucheck.stand_in import FakeCard
 from snugllm import Engine, Error, Settings, plan
 from snugllm.engine.families.model import open_model
-from snugllm.engine.families.weights import parameter_count
 from support import (
     BACKENDS,
     LLAMA_8B,
@@ -195,7 +194,7 @@ def test_of_a_vision_model_only_the_text_model_is_held(tmp_path, family, text, t
     held = (
         p.numel() for name, p in model.named_parameters() if "language_model" in name or "lm_head" in name
     )
-    assert parameter_count(open_model(Settings(tmp_path)).spec) == sum(held)
+    assert open_model(Settings(tmp_path)).parameters == sum(held)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -203,7 +202,7 @@ def test_parameters_are_counted_as_transformers_counts_them(tmp_path, name):
     config = transformers.AutoConfig.for_model(MODELS[name][0], **TINY | MODELS[name][1])
     config.save_pretrained(tmp_path)
     theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert parameter_count(open_model(Settings(tmp_path)).spec) == theirs
+    assert open_model(Settings(tmp_path)).parameters == theirs
 
 
 def test_latent_attention_caches_the_latent_and_windowed_layers_their_window(tmp_path):
@@ -249,7 +248,7 @@ def test_gemma_3_avoids_float16_on_a_card(machine, tmp_path, caplog):
 
 def test_llama_8b_from_its_config_alone(tmp_path):
     edit_json(tmp_path / "config.json", **LLAMA_8B)
-    assert parameter_count(open_model(Settings(tmp_path)).spec) == 8_030_261_248
+    assert open_model(Settings(tmp_path)).parameters == 8_030_261_248
 
 
 def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_path):

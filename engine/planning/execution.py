@@ -1,0 +1,65 @@
+"""What a plan owes to whatever runs the model. Here that is our own engine; `foreign.py` has the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...kernels.layouts import CODE_BITS, Layout, Work
+from ..families.model import Model
+from ..families.weights import Weight
+from ..settings import Settings
+from .buffers import largest_work, weight_buffers
+from .choice import Choice, checked_types, choose, layout_of
+from .device import Device
+from .plan import Buffer, Capacity, arena_sizes
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A model's weights as one back end holds them, which no other setting changes."""
+
+    weights: tuple[Weight, ...]
+    buffers: tuple[Buffer, ...]
+    size_bytes: int
+    read_bytes_per_token: int
+    quantization: str | None
+    work: Work  # for one token
+
+
+class Execution:
+    estimated = False
+    one_sequence = False  # and then it keeps the last by itself
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
+        weights = self.model.weights(settings.quantization)
+        formats = {weight.coding.kind if weight.coding else "float" for weight in weights}
+        return checked_types(settings, choose(settings, elsewhere), self.model, formats)
+
+    def label(self, backend: str) -> str:
+        return backend
+
+    def layout(self, backend: str) -> Layout:
+        return layout_of(backend)
+
+    def holding(self, layout: Layout, dtype: str, quantization: str | None) -> Holding:
+        spec, weights = self.model.spec, self.model.weights(quantization)
+        buffers, read_bytes = list[Buffer](), 0
+        for weight in weights:
+            parts, share = [*weight_buffers(spec, [weight], layout, dtype)], weight.share_read(spec)
+            buffers += parts
+            read_bytes += sum(part.size_bytes for part in parts) * share.numerator // share.denominator
+        kinds = {weight.coding.kind for weight in weights if weight.coding}
+        return Holding(
+            weights,
+            tuple(buffers),
+            arena_sizes((buffer, 1) for buffer in buffers)["weights"],
+            read_bytes,
+            min(kinds, default=None, key=lambda kind: (CODE_BITS[kind], kind)),
+            largest_work(spec, weights, 1),
+        )
+
+    def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:
+        """Beyond those that our engine would have."""
+        yield from ()
