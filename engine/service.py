@@ -59,7 +59,7 @@ class Service:
             on_notice(notice)
         self.startup = Startup(problem, owns_process=owns_process)
         self.loop: Loop | None = None
-        model.checkpoint.check_runnable()
+        model.check_runnable()
         self.download_bytes = model.checkpoint.download_bytes()
 
     @property

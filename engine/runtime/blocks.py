@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...kernels.interface import Array, Heads, Routes
-from ..families.spec import Attention, Experts, FeedForward, LatentAttention, ModelSpec
+from ..families.spec import Attention, Experts, FeedForward, LatentAttention, ModelSpec, Recurrent
 from .held import Held, Step
 
 Block = Callable[[Step], None]
@@ -13,6 +13,7 @@ _LATENT_EPSILON = 1e-6  # whatever the model's other norms have
 
 def mixer(spec: ModelSpec, index: int, held: Held) -> Block:
     kind, buffers = spec.layers[index].mixer, held.buffers
+    assert not isinstance(kind, Recurrent)  # such a model is only planned
     table, plain = spec.rotaries.index(kind.rotary), isinstance(kind, Attention)
     heads = Heads(
         queries=kind.query_heads,

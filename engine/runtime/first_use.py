@@ -31,7 +31,7 @@ def trial_for(spec: ModelSpec, plan: Plan) -> Trial:
         width=spec.width,
         vocabulary=spec.vocabulary,
         gate_widths=tuple(sorted(gated)),
-        heads=tuple(sorted({_head_shape(layer.mixer) for layer in layers})),
+        heads=tuple(sorted({_head_shape(mixer) for mixer in spec.attentions})),
         matrices=tuple(dict.fromkeys(_matrix_shapes(spec, plan))),
         routes=tuple(RouteShape(e.count, e.chosen, e.routing, e.shared is not None) for e in spec.experts),
         activation=spec.activation,
