@@ -1,17 +1,22 @@
 """A model's config and tensor headers, and which of its files are needed."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
-from .config import Config, refuse_lfs_pointer
-from .headers import StoredTensor, read_header
+from ..events import Notice
+from .config import MAX_JSON_BYTES, Config, refuse_lfs_pointer
+from .headers import USUAL_HEADER_BYTES, StoredTensor, read_header
 from .mistral_names import are_native, renamed_tensors
 from .mistral_params import translate_params
-from .selection import CONFIGS, HF, INDEXES, MISTRAL, Formats, Selection, select
+from .overrides import idle_overrides, overridden
+from .selection import CONFIGS, HF, INDEXES, MISTRAL, SINGLES, Formats, Selection, select
 from .source import Folder, Source, read_config
 
+_READERS = 32
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _COMPANIONS = (*CONFIGS.values(), "generation_config.json", *QUANTISATION_FILES)
@@ -39,6 +44,8 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]  # empty if there is only a config
     selection: Selection
     shard_bytes: dict[str, int]  # of whole files, with any tensors that are never loaded
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # which `config` has taken in
+    notices: tuple[Notice, ...] = ()
 
     @property
     def tokenizer_format(self) -> str:
@@ -55,7 +62,11 @@ class Checkpoint:
 
     def read_again(self, folder: Folder) -> "Checkpoint":
         """From where it was downloaded to, which may also hold the other format."""
-        return read_config_and_headers(self.name, folder, self.selection.formats)
+        return read_config_and_headers(self.name, folder, self.selection.formats).overridden(self.overrides)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Checkpoint":
+        config, notices = overridden(self.config, overrides), idle_overrides(self.config, overrides)
+        return replace(self, config=config, overrides=overrides, notices=tuple(notices))
 
     def check_runnable(self) -> None:
         """A config is enough to plan from, but not to run."""
@@ -75,6 +86,11 @@ class Checkpoint:
     def download_bytes(self) -> int:
         """Raises if the disk cannot hold them."""
         return self.source.check_room(self.shard_bytes)
+
+
+def first_reads() -> dict[str, int]:
+    """What planning usually begins with, and how many bytes it asks of each."""
+    return dict.fromkeys((CONFIGS[HF], INDEXES[HF]), MAX_JSON_BYTES + 1) | {SINGLES[HF]: USUAL_HEADER_BYTES}
 
 
 def runnable_selection(source: Source, asked: Formats) -> Selection | None:
@@ -113,7 +129,9 @@ def read_config_and_headers(
         raise BadCheckpoint(
             f"{source.describe(missing[0])} is missing: it is one of {len(files)} shards.", "Download it."
         )
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_READERS) as pool:
+        for file in source.files.intersection(QUANTISATION_FILES):  # so that the source has it at hand
+            pool.submit(read_config, source, file)
         reading = pool.submit(_read_model_config, source, selection)
         headers = dict(zip(files, pool.map(lambda file: read_header(source, file), files), strict=True))
     config, tensors = reading.result(), {key: t for header in headers.values() for key, t in header.items()}

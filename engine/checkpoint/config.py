@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import BadCheckpoint, brief
 
 MAX_JSON_BYTES = 32 << 20
+_MAX_JSON_VALUES = 1_500_000
 _RESTORE = "Correct it, or download the file again."
 
 
@@ -20,10 +21,16 @@ def refuse_lfs_pointer(name: str, start: bytes) -> None:
         )
 
 
+def refuse_oversized(name: str, size_bytes: int) -> None:
+    if size_bytes > MAX_JSON_BYTES:
+        raise BadCheckpoint(f"{name} is larger than {MAX_JSON_BYTES >> 20} MiB.", _RESTORE)
+
+
 def parse_json(name: str, content: bytes) -> dict[str, Any]:
     refuse_lfs_pointer(name, content)
-    if len(content) > MAX_JSON_BYTES:
-        raise BadCheckpoint(f"{name} is larger than {MAX_JSON_BYTES >> 20} MiB.", _RESTORE)
+    refuse_oversized(name, len(content))
+    if content.count(b",") > _MAX_JSON_VALUES:  # each may take a hundred bytes once it is parsed
+        raise BadCheckpoint(f"{name} has more than {_MAX_JSON_VALUES:,} values.", _RESTORE)
     try:
         values = json.loads(content)  # given bytes, this takes a BOM and UTF-16 in its stride
     except (ValueError, RecursionError) as error:
@@ -70,7 +77,7 @@ class Config:
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
         value = self._get(key, default)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            raise self.complaint(key, f"a whole number from {least} to {most:,}")
+            raise self.complaint(key, f"a whole number from {least:,} to {most:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:

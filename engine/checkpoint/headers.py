@@ -13,7 +13,7 @@ from .source import Source
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "I32": 4, "U32": 4}
-_USUAL_HEADER_BYTES = 128 << 10
+USUAL_HEADER_BYTES = 128 << 10
 _AGAIN = "Delete the file and download it again."
 
 
@@ -28,11 +28,14 @@ class StoredTensor:
 
 def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
     name = source.describe(file)
-    start, file_bytes = source.read(file, _USUAL_HEADER_BYTES)
+    start, file_bytes = source.read(file, USUAL_HEADER_BYTES)
     refuse_lfs_pointer(name, start)
     data_start = 8 + int.from_bytes(start[:8], "little")
-    if len(start) > 8 and (data_start > MAX_JSON_BYTES or start[8:9] != b"{"):
+    if len(start) > 8 and start[8:9] != b"{":
         raise BadCheckpoint(f"{name} is not a safetensors file: it has no valid header.", _AGAIN)
+    if len(start) > 8 and data_start > MAX_JSON_BYTES:
+        claim = f"its header claims {data_start - 8:,} bytes, and the limit is {MAX_JSON_BYTES >> 20} MiB"
+        raise BadCheckpoint(f"{name} is not a safetensors file that can be read: {claim}.", _AGAIN)
     if data_start > len(start):
         start, _ = source.read(file, min(data_start, MAX_JSON_BYTES))
     if data_start > len(start):
@@ -56,4 +59,4 @@ def _tensor(name: str, file: str, key: str, entry: object, data_start: int) -> S
             and (dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == end - begin)
         ):
             return StoredTensor(file, dtype, tuple(shape), data_start + begin, end - begin)
-    raise BadCheckpoint(f"The header of {name} has a damaged entry for {key}.", _AGAIN)
+    raise BadCheckpoint(f"The header of {name} has a damaged entry for {key[:200]}.", _AGAIN)

@@ -4,8 +4,9 @@ import errno
 import io
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..errors import DiskFull, HubFailure, ModelNotFound
 from ..events import OnProgress, Progress
 from ..units import MIB, format_size
 from .cache import cache_root, mark_absent, repository_folder
-from .checkpoint import OPTIONAL_FILES
+from .checkpoint import OPTIONAL_FILES, first_reads
 from .source import Folder
 from .suggestions import suggest_id
 
@@ -31,6 +32,15 @@ _SPARE_DISK_BYTES = 64 * MIB  # for the tokenizer and configs
 class Repository:
     id: str
     revision: str
+    _starts: dict[tuple[str, int], tuple[bytes, int | None]] = field(default_factory=dict, compare=False, repr=False)
+
+    def read_ahead(self) -> "Repository":
+        """Ask for the usual files together with the listing, which would take a round trip by itself."""
+        with ThreadPoolExecutor() as pool:
+            for file, most_bytes in first_reads().items():
+                pool.submit(self.read, file, most_bytes)  # if one that is needed fails, it is asked for again
+            _ = self.files
+        return self
 
     @cached_property
     def _info(self) -> Any:
@@ -45,6 +55,11 @@ class Repository:
         return f"{self.id}/{file}"
 
     def read(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
+        if (file, most_bytes) not in self._starts:
+            self._starts[file, most_bytes] = self._request(file, most_bytes)
+        return self._starts[file, most_bytes]
+
+    def _request(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
         url = hub.hf_hub_url(self.id, file, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes=0-{most_bytes - 1}", "Accept-Encoding": "identity"}
         options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
@@ -95,7 +110,7 @@ class Repository:
                 f"Accept its terms at {constants.ENDPOINT}/{self.id}, then {_LOG_IN}.",
             ) from None
         except errors.RevisionNotFoundError:
-            raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Check the URL.") from None
+            raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Give one of its branches, tags or commits.") from None
         except errors.OfflineModeIsEnabled:
             raise ModelNotFound(
                 f"{self.id} is not whole in the cache, and HF_HUB_OFFLINE is set.",

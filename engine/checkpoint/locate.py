@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-from ..errors import BadCheckpoint, HubFailure, ModelNotFound
+from ..errors import BadCheckpoint, BadSetting, HubFailure, ModelNotFound
 from ..settings import Settings
 from .cache import cached_ids, cached_snapshot, known_absent
 from .checkpoint import (
@@ -30,17 +31,29 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    model, asked = str(settings.model), Formats.asked(settings)
+    overrides = settings.hf_overrides if isinstance(settings.hf_overrides, Mapping) else {}
+    return _find(str(settings.model), settings.revision, Formats.asked(settings)).overridden(overrides)
+
+
+def _find(model: str, revision: str | None, asked: Formats) -> Checkpoint:
     typed = model if os.path.exists(model) else model.strip()
     path = Path(os.path.expanduser(typed))
     if os.path.exists(path):
+        if revision:
+            raise BadSetting(
+                f"--revision is {revision}, but {typed} is on this machine, and only the hub has revisions.",
+                "Leave --revision out, or give the model's hub id or URL.",
+            )
         return _local(typed, path, asked)
     if url := _HUB_URL.fullmatch(typed):
-        return _hub(url["id"].removesuffix(".git"), unquote(url["revision"] or "main"), asked)
+        named = unquote(url["revision"] or "")
+        if revision and named not in ("", revision):
+            raise BadSetting(f"--revision is {revision}, but the URL names the revision {named}.", "Give one.")
+        return _hub(url["id"].removesuffix(".git"), revision or named or "main", asked, in_name=not revision)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
     if _HUB_ID.fullmatch(typed.rstrip("/")) and not typed.lower().endswith(_FILE_SUFFIXES):
-        return _hub(typed.rstrip("/"), "main", asked)
+        return _hub(typed.rstrip("/"), revision or "main", asked, in_name=False)
     raise ModelNotFound(
         f"There is no folder {typed}.",
         suggest_path(path) or suggest_id(typed) or "Check the path, or give a hub id such as owner/name.",
@@ -57,11 +70,12 @@ def _local(typed: str, path: Path, asked: Formats) -> Checkpoint:
     )
 
 
-def _hub(repository: str, revision: str, asked: Formats) -> Checkpoint:
+def _hub(repository: str, revision: str, asked: Formats, *, in_name: bool) -> Checkpoint:
+    """`in_name` says that no setting holds the revision, so the name must."""
     # The hub ignores letter case, but its cache would download a second copy.
     twins = [known for known in cached_ids() if known.lower() == repository.lower()]
     repository = twins[0] if twins and repository not in twins else repository
-    name = repository if revision == "main" else f"https://huggingface.co/{repository}/tree/{revision}"
+    name = f"https://huggingface.co/{repository}/tree/{revision}" if in_name and revision != "main" else repository
     snapshot = cached_snapshot(repository, revision)
     runnable = snapshot and runnable_selection(snapshot, asked)
     if snapshot and runnable and absent_companions(snapshot, runnable) <= known_absent(snapshot):
@@ -71,7 +85,7 @@ def _hub(repository: str, revision: str, asked: Formats) -> Checkpoint:
 
     try:
         at_hand = weights_at_hand(snapshot) if snapshot else None
-        return read_config_and_headers(name, Repository(repository, revision), asked, at_hand)
+        return read_config_and_headers(name, Repository(repository, revision).read_ahead(), asked, at_hand)
     except (HubFailure, ModelNotFound):
         if not (snapshot and runnable):
             raise

@@ -34,6 +34,7 @@ _ACTIVATION_SCHEMES = {"TENSOR": "static", "NO_SCALES": "dynamic"}
 _ORIGINAL = "original_max_position_embeddings"
 _UNSTATED_CONTEXT = 131_072
 _LONGEST = 1 << 30
+_MOST_EXPERTS = 1 << 15
 
 
 def translate_params(params: Config, sibling: Config) -> Config:
@@ -161,6 +162,8 @@ def _quantization(params: Config) -> dict[str, Any]:
 
 def _compressed_tensors(block: Config, params: Config) -> dict[str, Any]:
     experts = params.section("moe").integer("num_experts", 0, least=0)
+    if experts * params.integer("n_layers") > _MOST_EXPERTS:  # each is about to be listed by name
+        raise params.section("moe").complaint("num_experts", f"at most {_MOST_EXPERTS:,} over all n_layers")
     modules = list(matrix_modules(params.integer("n_layers"), experts))
     stated, groups = block.section("config_groups"), dict[str, object]()
     for name, group in stated.values.items():

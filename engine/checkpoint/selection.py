@@ -10,8 +10,8 @@ from .source import Folder, Source, read_config
 
 HF, MISTRAL, AUTO = "hf", "mistral", "auto"
 CONFIGS = {HF: "config.json", MISTRAL: "params.json"}
-_SINGLES = {HF: "model.safetensors", MISTRAL: "consolidated.safetensors"}
-INDEXES = {kind: f"{single}.index.json" for kind, single in _SINGLES.items()}
+SINGLES = {HF: "model.safetensors", MISTRAL: "consolidated.safetensors"}
+INDEXES = {kind: f"{single}.index.json" for kind, single in SINGLES.items()}
 
 _BARE = "tokenizer.model"
 _HF_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), (_BARE,))
@@ -52,7 +52,7 @@ def select(name: str, source: Source, asked: Formats, at_hand: str | None = None
         weights = _detect_weights(source, at_hand)
     shards = _shards(source, weights)
     if not shards and asked.load_format != AUTO:
-        raise _unmet(name, "load_format", weights, f"{_SINGLES[weights]} or {INDEXES[weights]}")
+        raise _unmet(name, "load_format", weights, f"{SINGLES[weights]} or {INDEXES[weights]}")
 
     config = asked.config_format
     if config == AUTO:
@@ -100,8 +100,8 @@ def _is_lfs_pointer(source: Source, file: str) -> bool:
 
 
 def _shards(source: Source, kind: str) -> tuple[str, ...]:
-    if _SINGLES[kind] in source.files:
-        return (_SINGLES[kind],)
+    if SINGLES[kind] in source.files:
+        return (SINGLES[kind],)
     if INDEXES[kind] not in source.files:
         return _unlisted_native_shards(source) if kind == MISTRAL else _lone_gptq_file(source)
     index = read_config(source, INDEXES[kind])

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ..errors import BadCheckpoint
 from ..events import OnProgress
-from .config import MAX_JSON_BYTES, Config, parse_json
+from .config import MAX_JSON_BYTES, Config, parse_json, refuse_oversized
 
 
 class Source(Protocol):
@@ -32,9 +32,11 @@ class Source(Protocol):
 def read_config(source: Source, file: str) -> Config:
     """A JSON file. One that is absent reads as empty."""
     name = source.describe(file)
-    return Config(
-        name, parse_json(name, source.read(file, MAX_JSON_BYTES + 1)[0]) if file in source.files else {}
-    )
+    if file not in source.files:
+        return Config(name, {})
+    if isinstance(source, Folder):  # where its size costs nothing to ask
+        refuse_oversized(name, source.read(file, 0)[1] or 0)
+    return Config(name, parse_json(name, source.read(file, MAX_JSON_BYTES + 1)[0]))
 
 
 @dataclass(frozen=True)

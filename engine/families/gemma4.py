@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ...kernels.interface import Routing
 from ..checkpoint.config import Config
-from ..errors import NotNative
 from .decoder import FULL, SLIDING, biased_attention, dense, experts, layer_types, with_mixers
 from .gemma3 import DEFAULTS, gemma
 from .rotary import context_limit, proportional
@@ -68,8 +67,6 @@ def _experts(config: Config, shared: FeedForward) -> Experts:
 
 def gemma4(config: Config) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
-    if config.values.get("use_bidirectional_attention") == "all":
-        raise NotNative("use_bidirectional_attention")
     kinds = [*layer_types(config, SLIDING, lambda layer: (layer + 1) % _PATTERN > 0)[:-1], FULL]
     first_shared = len(kinds) - config.integer("num_kv_shared_layers", 0, least=0, most=len(kinds))
 

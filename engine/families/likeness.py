@@ -1,5 +1,6 @@
 """A guess at a model of an unknown family, from the usual keys of a config and the shapes in its headers."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import replace
@@ -128,7 +129,8 @@ def _mixers(config: Config, count: int, width: int, tensors: Tensors, assumed: l
     if window and not kinds:
         assumed.append("no layer uses its window, since the config does not say which do")
     if rows and not isinstance(attention, LatentAttention):
-        attention = attention or Attention(max(1, width // 64), 1, 64, 1.0, Rotary(()))
+        size = math.gcd(128, *(both // 2 for both in rows.values()))
+        attention = attention or Attention(max(1, width // 128), 1, size, 1.0, Rotary(()))
         assumed.append("keys and values are as wide as their matrices in the headers")
     owners = count - _size(config, 0, "num_kv_shared_layers", most=count)
 

@@ -130,8 +130,6 @@ def _foreign_model(
     checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
 ) -> Model:
     config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
-    if quantisation and quantisation.unreadable and not (stored or quantisation.rules):
-        raise quantisation.refusal(checkpoint.name)  # only headers could give its size
     if known := _known_shape(config, stored):
         spec = known
     else:
@@ -142,6 +140,8 @@ def _foreign_model(
     if text:
         towers = (tensor for name, tensor in stored.items() if with_towers and not text_name(name))
         sizes = census.from_headers(spec, text, towers, quantised=bool(quantisation))
+    elif quantisation and quantisation.unreadable and not (quantisation.rules and spec.experts):
+        raise quantisation.refusal(checkpoint.name)  # only headers could give its size
     else:
         sizes = census.from_config(spec, listed, quantisation, dtype)
         if with_towers and (config.has("vision_config") or config.has("audio_config")):

@@ -210,7 +210,7 @@ class Problem:
 def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
     """The problem on this machine now, or on a card of another."""
     choice = execution_of(model).choose(settings, elsewhere)
-    notices = (*choice.notices, *model.notices)
+    notices = (*choice.notices, *model.checkpoint.notices, *model.notices)
     if settings.trust_remote_code and not model.runs_own_code:
         notices += (
             Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run."),

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings, plan
-from support import edit_json, llm, random_tokens, write_model
+from support import TINY, edit_json, llm, random_tokens, write_model
 
 FAMILIES = {
     "gpt2": {},
@@ -18,6 +18,7 @@ FAMILIES = {
     "mamba": {},
     "rwkv": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "llama": {"hidden_act": "relu"},
 }
 OWN_CODE = """
@@ -121,6 +122,7 @@ def test_a_checkpoints_code_never_runs_for_a_family_that_is_known(with_code, fam
     [
         ({"model_type": "t5"}, {}, "'t5', which neither snugllm nor the installed transformers runs"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "and so not quantised with awq"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, {}, "is an encoder with a decoder"),
         ({"model_type": "bert"}, {}, "is an encoder"),
         ({}, {"quantization": "int8"}, "where --quantization cannot apply"),
         ({}, {"max_num_seqs": 2}, "where --max-num-seqs cannot apply"),
@@ -128,9 +130,9 @@ def test_a_checkpoints_code_never_runs_for_a_family_that_is_known(with_code, fam
     ],
 )
 def test_what_cannot_run_is_refused_from_the_config(tmp_path, changes, options, words):
-    edit_json(tmp_path / "config.json", **{"model_type": "gpt2", "vocab_size": 99} | changes)
+    edit_json(tmp_path / "config.json", **TINY | {"model_type": "gpt2"} | changes)
     with pytest.raises(Error, match=words):
-        plan(Settings(tmp_path, **options))
+        Engine(Settings(tmp_path, **options))
 
 
 def test_a_context_limit_that_is_not_stated_is_the_users_to_set(tmp_path):

@@ -10,6 +10,7 @@ from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.selection import Formats, select
 from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.families.model import open_model
+from snugllm.engine.families.tensors import text_tensors
 
 HF = "config.json model.safetensors"
 NATIVE = "params.json consolidated.safetensors"
@@ -82,8 +83,9 @@ def test_native_tensors_have_their_twins_names_and_vision_is_counted_but_dropped
     tensors = native_tensors(model) | {f"{name}.weight": torch.ones(99) for name in towers}
     folder = write_native(tmp_path / "native", tensors, shards=shards, vision_encoder={"hidden_size": 9})
     checkpoint, twin = open_model(Settings(folder)).checkpoint, load_file(tmp_path / "twin/model.safetensors")
-    assert set(checkpoint.tensors) == set(twin) and checkpoint.config.values["rope_interleave"] is True
-    for name, stored in checkpoint.tensors.items():
+    kept = text_tensors(checkpoint.tensors)
+    assert set(kept) == set(twin) and checkpoint.config.values["rope_interleave"] is True
+    for name, stored in kept.items():
         content = (folder / stored.file).read_bytes()[stored.offset :][: stored.size_bytes]
         assert (content == twin[name].numpy().tobytes()) != ("q_proj" in name or "k_proj" in name)
     assert checkpoint.shard_bytes == {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}

@@ -13,8 +13,9 @@ import pytest
 from huggingface_hub import constants
 from mistral_support import write_both
 
-from snugllm import Error
+from snugllm import Error, Settings
 from snugllm.engine.checkpoint.hub import Repository
+from snugllm.engine.families.model import open_model
 from support import llm, write_model
 
 COMMIT = "a" * 40
@@ -26,6 +27,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, self.path, byte_range))
         if not re.match(r"(/api/models)?/acme/(tiny-chat|gated)/", self.path):
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        if "/lost" in self.path:
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if self.path.startswith("/api/"):
             siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
             return self.answer(
@@ -33,7 +36,9 @@ class Handler(BaseHTTPRequestHandler):
             )
         if "/gated/" in self.path:
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        content = (hub.folder / self.path.rpartition("/")[2]).read_bytes()
+        if not (path := hub.folder / self.path.rpartition("/")[2]).exists():
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+        content = path.read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
         if byte_range and hub.honours_ranges:
             part = content[: int(byte_range.rpartition("-")[2]) + 1]
@@ -125,9 +130,32 @@ def test_nothing_is_downloaded_unless_it_fits(hub):
     assert not hub.cache.exists()
 
 
-def test_a_full_disk_is_found_before_the_download(hub, monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+@pytest.fixture
+def in_process(hub, monkeypatch):
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+
+
+def test_a_revision_is_read_with_one_request_a_file(hub, in_process):
+    for name in ("acme/tiny-chat", "https://huggingface.co/acme/tiny-chat/tree/v2"):
+        hub.requests.clear()
+        assert open_model(Settings(name, revision="v2")).checkpoint.name == "acme/tiny-chat"
+        paths = [path for _, path, _ in hub.requests]
+        assert len(set(paths)) == len(paths) and all("/v2" in path for path in paths)
+    for name, revision, words in (
+        ("acme/tiny-chat", "lost", "has no revision lost"),
+        ("https://huggingface.co/acme/tiny-chat/tree/main", "v2", "the URL names the revision main"),
+        (hub.folder, "v2", "only the hub has revisions"),
+    ):
+        with pytest.raises(Error, match=words):
+            open_model(Settings(name, revision=revision))
+
+
+def test_a_full_disk_is_found_before_the_download(hub, in_process):
     repository, free = Repository("acme/tiny-chat", "main"), shutil.disk_usage(hub.folder).free
     assert repository.check_room({"model.safetensors": 1000}) == 1000
     with pytest.raises(Error, match="disk that holds .* needs .* HF_HOME"):

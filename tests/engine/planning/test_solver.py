@@ -108,6 +108,7 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         plan.weights_bytes + plan.kv_cache_bytes + plan.activation_bytes + plan.runtime_bytes
         == plan.total_bytes
     )
+    assert posed.total_bytes(plan.capacity) == plan.total_bytes
     assert plan.kv_cache_tokens >= plan.max_model_len and plan.max_num_batched_tokens >= plan.max_num_seqs
     for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
