@@ -1,0 +1,69 @@
+"""One try at starting, as the log tells it, and which of its faults is the cause."""
+
+from dataclasses import dataclass, field
+
+from .pages import Line
+from .phrases import Values
+from .rule import Rule
+
+_MOST_ERRORS = 8
+_SAME_MESSAGE_LINES = 12
+
+
+@dataclass
+class Sighting:
+    rule: Rule
+    line: Line
+    opening: str = ""  # the squeezed words that matched
+    values: Values = field(default_factory=dict)
+    chained: bool = False  # another exception was raised in handling it
+
+
+@dataclass
+class Attempt:
+    """However long the log, it keeps one sighting a rule and a few unknown errors."""
+
+    facts: Values = field(default_factory=dict)
+    stage: str = ""
+    stage_line: Line | None = None
+    ready: Line | None = None
+    loaded: Line | None = None
+    faults: dict[str, Sighting] = field(default_factory=dict)
+    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings, or in quoted code
+    unknown: dict[str, Sighting] = field(default_factory=dict)
+    wrapper: Sighting | None = None
+    survived: dict[str, Sighting] = field(default_factory=dict)
+    not_inspected: bool = False
+    interrupted: bool = False
+
+    @property
+    def failures(self) -> list[Sighting]:
+        return [*self.faults.values(), *self.unknown.values(), *filter(None, [self.wrapper])]
+
+    def add_unknown(self, sighting: Sighting) -> None:
+        if len(self.unknown) < _MOST_ERRORS:
+            self.unknown.setdefault(sighting.line.text[:80], sighting)
+
+    def survive(self, *, everything: bool) -> None:
+        """It went on after its unknown errors, or after all of them."""
+        causes = self.causes()
+        if causes and (everything or not (self.faults or self.wrapper)):
+            self.survived[causes[0].rule.code] = causes[0]
+            self.faults, self.unknown, self.wrapper = {}, {}, None
+
+    def causes(self) -> list[Sighting]:
+        """The root cause first. Empty if nothing failed."""
+        known = dict(self.faults)
+        if self.not_inspected:
+            known.pop("unknown_architecture", None)
+        for code, hint in self.hints.items():
+            unexplained = not (known or self.unknown or self.ready or self.loaded)
+            if known.keys() & hint.rule.explains or (hint.rule.warns and unexplained):
+                known.setdefault(code, hint)
+        symptoms = {code for sighting in known.values() for code in sighting.rule.explains}
+        roots = sorted((x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number)
+        if not roots:
+            return [*self.unknown.values()] or [*filter(None, [self.wrapper])]
+        # An unknown error that comes with a known one, or after it, is almost always its echo.
+        first = min(sighting.line.number for sighting in known.values()) - _SAME_MESSAGE_LINES
+        return [*roots, *(x for x in self.unknown.values() if not x.chained and x.line.number < first)]

@@ -1,0 +1,55 @@
+"""Errors by their shape alone, for when no rule knows them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .pages import Line, Page
+
+_CRASHES = (
+    r"panic: ",
+    r"Fatal Python error: ",
+    r"terminate called after ",
+    r"(?:\S{1,200}+ )?(?:GGML_ASSERT|what\(\): |error loading model: )",
+    r"CUDA error: ",
+    r"[\w./-]{1,60}+: error: ",
+    r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
+    r'msg="[^"\n]{1,80}+" error="',
+)
+# A class's, such as `KeyError` or `zmq.error.Again`.
+_NAME = r"(?:[a-z_]\w{0,60}+\.){1,8}+[A-Z]\w{2,80}+|_?[A-Z]{1,8}+[a-z]{1,20}+[A-Z]\w{1,80}+|Error|Exception"
+_ERROR = re.compile(
+    rf"\n(?=.{{5}}) {{0,8}}+(?:{'|'.join(_CRASHES)}|(?P<name>{_NAME})(?=[:(\r\n]|$))"
+)
+_PLAINLY = ("Error", "Exception", "Interrupt")
+_UNFINISHED = re.compile(r"(?::|validation errors? for \S+)$")
+
+
+def errors(page: Page, most: int) -> Iterator[Line]:
+    """The first and the last `most` on the page."""
+    likely = [found for found in _ERROR.finditer(page.text) if _may_be_error(found)]
+    for found in likely if len(likely) <= 2 * most else likely[:most] + likely[-most:]:
+        row, name = page.row_at_text(found.start()), found["name"]
+        if row not in page.own:
+            continue
+        line = page.line(row)
+        if page.is_source(line) or line.rows.start != row:
+            continue
+        if not name or name.endswith(_PLAINLY) or page.follows_frame(row):
+            yield _completed(page, line)
+
+
+def _may_be_error(found: re.Match[str]) -> bool:
+    name, text, start = found["name"], found.string, found.start()
+    if not name or name.endswith(_PLAINLY):
+        return True
+    after_frame = '  File "' in text[max(0, start - 600) : start]
+    return after_frame and text[start + 1] != " " and not name.endswith("Warning")
+
+
+def _completed(page: Page, line: Line) -> Line:
+    """pydantic, among others, puts its message on the next rows."""
+    if not _UNFINISHED.search(line.text):
+        return line
+    following = page.bodies[line.rows.stop : line.rows.stop + 2]
+    return replace(line, text=" ".join([line.text, *following]))

@@ -1,0 +1,172 @@
+"""One pass over a log, keeping only what its last attempts showed."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import BinaryIO
+
+from . import marks, memory_rules, phrases, setup_rules, verdict
+from .attempt import Attempt, Sighting
+from .decoding import batches
+from .diagnosis import Diagnosis
+from .exceptions import errors
+from .pages import Line, Page, pages
+from .rule import Rule
+
+RULES = (*memory_rules.RULES, *setup_rules.RULES)
+_NO_GPU = next(rule for rule in RULES if rule.code == "no_gpu")
+# Of one phrase on a page, how many are read from either end. A page at either end of the log gets more.
+_REPEATS, _REPEATS_AT_ENDS = 3, 200
+_NEARBY = 1200  # squeezed characters
+_STOPS = ("KeyboardInterrupt", "SystemExit", "asyncio.exceptions.CancelledError", "asyncio.CancelledError")
+
+Match = re.Match[bytes]
+Handler = Callable[[Page, Match], None]
+
+
+def read_log(stream: BinaryIO) -> Diagnosis:
+    """Reads to the end, in bounded memory, and never seeks."""
+    reader = _Reader()
+    for page in pages(batches(stream)):
+        reader.read(page)
+    program = next((name for name in marks.PROGRAMS if name in reader.programs), None)
+    return verdict.judge(reader.attempt, reader.earlier, program, reader.lines)
+
+
+def _line(page: Page, found: Match) -> Line:
+    return page.line(page.row_at(found.start()), page.row_at(found.end() - 1))
+
+
+def _values(page: Page, found: Match) -> phrases.Values:
+    return {
+        name: phrases.respaced(value, _line(page, found).text) if isinstance(value, str) else value
+        for name, value in phrases.values(found).items()
+    }
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.attempt = Attempt()
+        self.earlier: Attempt | None = None  # the latest that failed
+        self.programs: set[str] = set()
+        self.lines = 0
+        self._ignoring = False  # the next exception, as Python did
+        self._wrapper_rows = range(0)
+        self._handlers: dict[str, list[Handler]] = {}
+        for group, handler in self._table():
+            for phrase in group:
+                self._handlers.setdefault(phrase, []).append(handler)
+        self._sieve = phrases.Sieve(self._handlers)
+
+    def _table(self) -> Iterator[tuple[tuple[str, ...], Handler]]:
+        yield marks.STARTS, self._start
+        yield marks.READY, self._ready
+        yield marks.WORKING, self._working
+        yield marks.LOADED, self._loaded
+        yield marks.FACTS, self._fact
+        yield marks.WRAPPERS, self._wrapper
+        yield marks.NO_PLATFORM, self._no_platform
+        yield marks.NOT_INSPECTED, self._not_inspected
+        yield marks.CHAINED, self._chained
+        yield marks.IGNORED, self._ignored
+        yield from ((group, partial(self._program, name)) for name, group in marks.PROGRAMS.items())
+        yield from ((group, partial(self._stage, name)) for name, group in marks.STAGES.items())
+        yield from ((rule.signs, partial(self._fault, rule)) for rule in RULES)
+
+    def read(self, page: Page) -> None:
+        repeats = _REPEATS_AT_ENDS if page.at_an_end else _REPEATS
+        start, end = page.starts[page.own.start], page.starts[page.own.stop]
+        events: list[tuple[float, Callable[[], None]]] = [
+            (found.start(), partial(handler, page, found))
+            for phrase, found in self._sieve.find(page.squeezed, start, end, repeats)
+            for handler in self._handlers[phrase]
+        ]
+        # An error's turn comes at its line's end, when it is known whether the line is a wrapper.
+        events += [(page.starts[x.rows.stop] - 0.5, partial(self._error, x)) for x in errors(page, repeats)]
+        self._wrapper_rows = range(0)
+        if page.at_an_end:
+            self.programs |= {name for name, x in marks.PREFIXES.items() if re.search(x, page.whole_text)}
+        for _, event in sorted(events, key=lambda event: event[0]):
+            event()
+        self.lines = page.line_number(page.own.stop - 1)
+
+    def _program(self, name: str, page: Page, found: Match) -> None:
+        self.programs.add(name)
+
+    def _start(self, page: Page, found: Match) -> None:
+        old = self.attempt
+        if old.failures or old.ready:
+            self.earlier = old if old.failures else self.earlier
+            self.attempt, self._ignoring = Attempt(), False
+
+    def _ready(self, page: Page, found: Match) -> None:
+        line = _line(page, found)
+        if page.is_source(line) or any(x.line.service != line.service for x in self.attempt.failures):
+            return
+        self.attempt.survive(everything=True)
+        self.attempt.ready, self.attempt.stage, self.attempt.interrupted = line, "ready", False
+
+    def _working(self, page: Page, found: Match) -> None:
+        if not self.attempt.ready or self.attempt.unknown:
+            self.attempt.survive(everything=False)
+        if not self.attempt.ready:
+            self.attempt.ready, self.attempt.stage = _line(page, found), "ready"
+
+    def _loaded(self, page: Page, found: Match) -> None:
+        if self.programs <= {"transformers"}:
+            self._start(page, found)
+            self.attempt.loaded, self.attempt.stage = _line(page, found), ""
+
+    def _stage(self, stage: str, page: Page, found: Match) -> None:
+        if not self.attempt.ready:
+            self.attempt.stage, self.attempt.stage_line = stage, _line(page, found)
+
+    def _fact(self, page: Page, found: Match) -> None:
+        self.attempt.facts |= _values(page, found)
+
+    def _no_platform(self, page: Page, found: Match) -> None:
+        self.attempt.hints.setdefault("no_gpu", Sighting(replace(_NO_GPU, warns=True), _line(page, found)))
+
+    def _not_inspected(self, page: Page, found: Match) -> None:
+        self.attempt.not_inspected = True
+
+    def _chained(self, page: Page, found: Match) -> None:
+        for sighting in [*self.attempt.unknown.values()][-1:]:
+            sighting.chained = True
+
+    def _ignored(self, page: Page, found: Match) -> None:
+        self._ignoring = True
+
+    def _wrapper(self, page: Page, found: Match) -> None:
+        line = _line(page, found)
+        self._wrapper_rows = line.rows
+        if line.level == "error" and not page.is_source(line) and not self.attempt.interrupted:
+            self.attempt.wrapper = self.attempt.wrapper or Sighting(verdict.CAUSE_NOT_SHOWN, line)
+
+    def _error(self, line: Line) -> None:
+        ignoring, self._ignoring = self._ignoring, False
+        if line.text.startswith(_STOPS):
+            self.attempt.interrupted |= line.text.startswith("KeyboardInterrupt")
+        elif ignoring or self.attempt.interrupted or line.level != "error":
+            return
+        elif line.rows.start not in self._wrapper_rows:
+            killed = re.search(r"(?:^|\d )Killed\b", line.text)
+            self.attempt.add_unknown(Sighting(verdict.KILLED if killed else verdict.UNKNOWN, line))
+
+    def _fault(self, rule: Rule, page: Page, found: Match) -> None:
+        attempt, line = self.attempt, _line(page, found)
+        level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
+        if level == "info" or (page.is_source(line) and not line.text.startswith('"')):
+            return
+        if rule is memory_rules.OUT_OF_MEMORY:
+            rule = memory_rules.BY_STAGE.get(attempt.stage, rule)
+        values = _values(page, found)
+        for detail in rule.details:
+            places = (page.starts[line.rows.start], found.start() - 200, found.start() - _NEARBY)
+            nearby = (phrases.search(detail, page.squeezed, x, found.end() + _NEARBY) for x in places)
+            if near := next(filter(None, nearby), None):
+                values = _values(page, near) | values
+        sightings = attempt.faults if level == "error" and not page.is_source(line) else attempt.hints
+        first = sightings.setdefault(rule.code, Sighting(rule, line, found[0].decode()))
+        first.values = values | first.values

@@ -1,0 +1,106 @@
+"""From what the last attempts showed to what the user is told."""
+
+import shlex
+
+from ...units import GIB
+from .attempt import Attempt, Sighting
+from .diagnosis import Diagnosis, Finding, Severity, State
+from .phrases import Values
+from .quoting import masked, quoted
+from .rule import Rule, with_derived, worded
+
+_MOST_FINDINGS = 6
+_LAST_LINES = 20
+_STAGES = {
+    "connecting": "connecting its workers",
+    "loading": "loading the weights",
+    "profiling": "measuring its memory",
+    "capturing": "capturing CUDA graphs",
+}
+
+UNKNOWN = Rule(
+    "unknown_error",
+    (),
+    "An error that no rule knows.",
+    "Search [{program}'s|the program's] issues for this line. The lines above it show where it arose.",
+)
+KILLED = Rule(
+    "killed",
+    (),
+    "The process was killed from outside, and the log cannot say by what.",
+    "`dmesg` shows whether the kernel did it for want of RAM. Check the container's limits too.",
+)
+CAUSE_NOT_SHOWN = Rule(
+    "cause_not_shown",
+    (),
+    "It failed, but this line only reports that. The cause is not in this log.",
+    "Give the whole log, from the start and with stderr[{ollama:if}: the server's, from `journalctl -u ollama`].",
+)
+_HANG = Rule(
+    "nccl_hang",
+    (),
+    "The log ends as NCCL starts. If it stays there, the cards cannot reach each other, most often because "
+    "of IOMMU or ACS.",
+    "Set NCCL_P2P_DISABLE=1, which is slower, or turn off ACS and IOMMU in the firmware.",
+)
+
+
+def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: int) -> Diagnosis:
+    def finding(attempt: Attempt, sighting: Sighting, severity: Severity, lead: str = "") -> Finding:
+        rule, line = sighting.rule, sighting.line
+        values = with_derived(attempt.facts | sighting.values, program)
+        values |= {"program": program} if program else {}
+        cause, fix = lead + worded(rule.cause, values), worded(rule.fix, values)
+        return Finding(rule.code, severity, cause, fix, quoted(line.text, sighting.opening), line.number)
+
+    def told(state: State, *findings: Finding, command: str | None = None) -> Diagnosis:
+        distinct = {x.line if x.code == UNKNOWN.code else x.code: x for x in reversed(findings)}.values()
+        return Diagnosis(state, tuple(x for x in findings if x in distinct)[:_MOST_FINDINGS], program, command)
+
+    def failed(attempt: Attempt, causes: list[Sighting], *more: Finding) -> Diagnosis:
+        root = causes[0]
+        lead = "It started, and failed later. " if attempt.ready and not root.rule.signs else ""
+        first = finding(attempt, root, "error", lead)
+        others = (finding(attempt, cause, "error") for cause in causes[1:])
+        values = with_derived(attempt.facts | root.values, program)
+        return told("failed", first, *others, *more, command=_command(values, program) if root.rule.plannable else None)
+
+    past = [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier.causes()[:1]] if earlier else []
+    warned = [finding(last, x, "warning") for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu"]
+    if causes := last.causes():
+        return failed(last, causes, *warned, *past)
+    if ready := last.ready or last.loaded:
+        words = "It started." if last.ready else "The model loaded, and no error follows."
+        survived = (finding(last, x, "info", "It carried on after this: ") for x in last.survived.values())
+        return told("healthy", Finding("healthy", "info", words, "", quoted(ready.text), ready.number), *warned, *survived, *past)
+    line = last.stage_line
+    if line and last.stage == "connecting" and lines - line.number < _LAST_LINES:
+        return failed(last, [Sighting(_HANG, line)], *past)
+    if earlier and (causes := earlier.causes()):
+        return failed(earlier, causes, Finding("restarted", "info", "The log ends during another attempt."))
+    if program or line:
+        doing = f", while {_STAGES[last.stage]}" if last.stage in _STAGES else ""
+        cause = f"The log {'was interrupted' if last.interrupted else 'ends'} with no error and no sign of a finished start{doing}."
+        fix = "If it is still running, wait. If it has gone, `dmesg` shows whether the kernel killed it."
+        shown = (quoted(line.text), line.number) if line else ("", None)
+        return told("unfinished", Finding("unfinished", "warning", cause, fix, *shown))
+    cause = "No start-up and no error were recognised in the log." if lines else "The log is empty."
+    fix = "Give the output of vLLM, Ray Serve, SGLang, transformers, Ollama or llama.cpp, with stderr (2>&1)."
+    return told("unrecognised", Finding("unrecognised" if lines else "empty_log", "warning", cause, fix))
+
+
+def _command(values: Values, program: str | None) -> str | None:
+    model = values.get("model")
+    if not isinstance(model, str) or model.startswith("-") or masked(model) != model:
+        return None
+    n = {name: value for name, value in values.items() if isinstance(value, float) and value > 0}
+    words = ["llm", "doctor", model]
+    if "total" in n:
+        words += ["--gpu-memory", f"{n['total'] / GIB:.2f}GiB"]
+    if "context" in n:
+        words += ["--max-model-len", f"{n['context']:.0f}"]
+    if program in ("vLLM", "Ray Serve"):
+        words += ["--engine", "vllm"]
+        if n.get("cards", 1) > 1:
+            words += ["--tensor-parallel-size", f"{n['cards']:.0f}"]
+    return shlex.join(words)
