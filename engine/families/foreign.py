@@ -39,6 +39,13 @@ def loads_towers(family: str) -> bool:
     return not (_classes("CAUSAL_LM") or {}).get(family, "").endswith("ForCausalLM")
 
 
+def needs_own_config(checkpoint: Checkpoint) -> bool:
+    """Whether only the checkpoint's own code can read its config, in any engine built on transformers."""
+    config, classes = checkpoint.config, _classes("CAUSAL_LM")
+    known = classes is None or config.text("model_type") in classes
+    return config.section("auto_map").has("AutoConfig") and not known
+
+
 def refuse_encoders(checkpoint: Checkpoint, reason: str) -> None:
     config = checkpoint.config
     masked = config.text("model_type") in (_classes("MASKED_LM") or ())
