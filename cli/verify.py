@@ -44,7 +44,9 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
 
 def _faults(total: Line) -> list[Finding]:
     if total.measured_bytes is None:
-        return [Finding("not_measured", "warning", "It ran, but this device does not tell how much it holds.")]
+        return [
+            Finding("not_measured", "warning", "It ran, but this device does not tell how much it holds.")
+        ]
     if (over_bytes := total.measured_bytes - total.planned_bytes) > 0:
         fix = "Leave that much more free. Unless another program took it meanwhile, please report this."
         return [Finding("over_plan", "error", f"It took {format_size(over_bytes)} more than planned.", fix)]
@@ -59,7 +61,10 @@ def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
         cells = [line.part, format_size(line.planned_bytes), "", ""]
         if line.measured_bytes is not None:
             unused = line.planned_bytes - line.measured_bytes
-            cells[2:] = format_size(line.measured_bytes), "-" * (unused < 0) + f"{abs(unused) / 2**20:,.1f} MiB"
+            cells[2:] = (
+                format_size(line.measured_bytes),
+                "-" * (unused < 0) + f"{abs(unused) / 2**20:,.1f} MiB",
+            )
         rows.append([(cell, "bold" if line is found.total else "") for cell in cells])
     screen.draw(grid("lrrr", rows))
     if found.tokens_per_second:

@@ -45,7 +45,11 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
         _largest_steps(runner, plan, service.model.spec.vocabulary)
         fill_cache(plan, runner.buffers)
         arenas = held_bytes(plan, runner.buffers)
-        held = {"Weights": arenas.pop("weights"), "Cache": arenas.pop("cache"), "Activations": sum(arenas.values())}
+        held = {
+            "Weights": arenas.pop("weights"),
+            "Cache": arenas.pop("cache"),
+            "Activations": sum(arenas.values()),
+        }
     else:  # transformers allocates as it goes, so only a real prompt fills its cache
         list(service.stream(service.completion_request([0] * (plan.max_model_len - 1), _COSTLIEST)))
     with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole
@@ -54,7 +58,11 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     total: int | None = None
     if device.kind == "cpu":
         total = peak_resident_bytes()
-    elif isinstance(runner, Runner) and not device.unified and (free := runner.backend.free_bytes()) is not None:
+    elif (
+        isinstance(runner, Runner)
+        and not device.unified
+        and (free := runner.backend.free_bytes()) is not None
+    ):
         total = device.free_bytes - free
     if held and total is not None:
         held["Runtime"] = total - sum(held.values())
@@ -77,7 +85,7 @@ def _decoding_rate(service: Service) -> float | None:
 def _largest_steps(runner: Runner, plan: Plan, vocabulary: int) -> None:
     """Every sequence samples with a penalty on a whole context; then a full step ends the longest one.
 
-    The engine is idle, so its runner is free. What precedes that step is not computed, which could take hours.
+    The engine is idle, so its runner is free. What precedes that step could take hours, and is skipped.
     """
     context = plan.max_model_len
     chunks = full_step(plan, plan.max_num_batched_tokens)

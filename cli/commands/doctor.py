@@ -8,7 +8,12 @@ from ...engine.errors import BadSetting
 from ...engine.settings import Settings, flag
 from ..options import ModelArgument, Options, with_shared_options
 
-_APART = (("--gpu", "--gpu-memory"), ("--verify", "--gpu"), ("--verify", "--gpu-memory"), ("--verify", "--engine"))
+_APART = (
+    ("--gpu", "--gpu-memory"),
+    ("--verify", "--gpu"),
+    ("--verify", "--gpu-memory"),
+    ("--verify", "--engine"),
+)
 
 
 @with_shared_options
@@ -29,14 +34,19 @@ def doctor(
         str | None, typer.Option(metavar="FILE", help="Explain another engine's start-up log; - is stdin.")
     ] = None,
     engine: Annotated[
-        str, typer.Option(metavar="NAME", help="vllm, for an estimate of the settings for vLLM itself.", show_default=False)
+        str,
+        typer.Option(
+            metavar="NAME", help="vllm, for an estimate of the settings for vLLM itself.", show_default=False
+        ),
     ] = "snugllm",
     tensor_parallel_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many cards.")
+        int | None,
+        typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many cards."),
     ] = None,
 ) -> None:
-    """Say whether a model fits and how to run it, without downloading it. With no MODEL, check this machine."""
+    """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
     from ..doctor import run
+    from ..doctor.parts import Screen
 
     with run.errors_as_json(as_json):
         engine = engine.strip().lower()
@@ -50,7 +60,7 @@ def doctor(
             "--tensor-parallel-size": (tensor_parallel_size or 1) > 1,
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
-        screen, card = None if as_json else run.Screen(), run.other_card(gpu, gpu_memory)
+        screen, card = None if as_json else Screen(), run.other_card(gpu, gpu_memory)
         if log is not None:
             from ..doctor.log import look_at_log
 
@@ -74,7 +84,9 @@ def doctor(
 
 def _check(flags: list[str], model: str | None, log: str | None) -> None:
     if log is not None and (flags or model is not None):
-        raise BadSetting(f"--log reads a log, and has no use for {(flags or ['MODEL'])[0]}.", "Give it alone.")
+        raise BadSetting(
+            f"--log reads a log, and has no use for {(flags or ['MODEL'])[0]}.", "Give it alone."
+        )
     if flags and model is None:
         raise BadSetting(f"{flags[0]} needs a model to plan.", f"Use `llm doctor MODEL {flags[0]} ...`.")
     for first, second in _APART:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from rich.table import Table
 
 from ...engine.diagnosis.examination import Examination
+from ...engine.errors import Unsupported
 from ...engine.planning.outlook import MOST_SEQUENCES, ceiling
 from ...engine.planning.plan import Plan
 from ...engine.planning.ways import Way
@@ -67,7 +68,7 @@ def _verdict(found: Examination, screen: Screen) -> None:
         if (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
             asked += f": {format_size(short_bytes)} short"
         screen.say(screen.mark("error"), " ", name, (" does not fit", "bold red"), asked)
-    elif any(each.severity == "error" or each.code == "unsupported" for each in found.findings):
+    elif any(each.severity == "error" or each.code == Unsupported.code for each in found.findings):
         screen.say(screen.mark("warning"), " ", name, (" would fit, but cannot run yet", "bold yellow"))
     else:
         verb = " should fit" if found.plan.estimated else " fits"
@@ -80,7 +81,9 @@ def _memory_table(plan: Plan, sizes: dict[str, int], ascii_only: bool) -> Table:
         "Weights": plan.quantization or plan.dtype,
         "Cache": _cache_detail(plan),
         "Activations": step,
-        "Runtime": "measured here, with a margin" if plan.runtime_measured else "an estimate until the first start",
+        "Runtime": "measured here, with a margin"
+        if plan.runtime_measured
+        else "an estimate until the first start",
     }
     rows = [
         (key(part, ascii_only) + f" {part}", format_size(size), (details.get(part, ""), "dim"))
@@ -99,7 +102,9 @@ def _cache_detail(plan: Plan) -> str:
         return "none of it grows with the context"
     fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * growing
     kind = "windows" if plan.capacity.windows else "state"
-    return f"{tokens} at {format_size(growing)}" + f", and {format_size(fixed_bytes)} of {kind}" * (fixed_bytes > 1 << 20)
+    return f"{tokens} at {format_size(growing)}" + f", and {format_size(fixed_bytes)} of {kind}" * (
+        fixed_bytes > 1 << 20
+    )
 
 
 def _ways_out(found: Examination, screen: Screen) -> None:
@@ -110,14 +115,19 @@ def _ways_out(found: Examination, screen: Screen) -> None:
         return
     screen.say("\n", ("Ways out, cheapest first" if found.ways[1:] else "The way out", "bold"))
     rows = (
-        (f"{number}.", styled(way.action, (f"\n{way.cost}", "dim"))) for number, way in enumerate(found.ways, 1)
+        (f"{number}.", styled(way.action, (f"\n{way.cost}", "dim")))
+        for number, way in enumerate(found.ways, 1)
     )
     screen.draw(grid("rw", rows))
 
 
 def _outlook(found: Examination, screen: Screen) -> None:
     problem, options, rate = found.problem, found.outlook, found.bytes_a_second
-    room = "In this budget" if problem.set_budget_bytes else f"In the {format_size(problem.budget_bytes)} to spare"
+    room = (
+        "In this budget"
+        if problem.set_budget_bytes
+        else f"In the {format_size(problem.budget_bytes)} to spare"
+    )
     rows = [
         ["Context", *(f"{each.max_model_len:,}" for each in options)],
         ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
@@ -127,8 +137,10 @@ def _outlook(found: Examination, screen: Screen) -> None:
     screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))
     screen.draw(grid("l" + "r" * len(options), rows))
     if ceiling(found.plan, rate) and rate:
-        source = "measured here" if problem.device.kind == "cpu" else "the card's rating"
-        screen.say((f"  Tokens/s is a ceiling for one reply, at {rate / 1e9:,.0f} GB/s of memory ({source}).", "dim"))
+        source = "as measured here" if problem.device.kind == "cpu" else "as rated"
+        screen.say(
+            (f"  Tokens/s is a ceiling for one reply, reading {rate / 1e9:,.0f} GB/s {source}.", "dim")
+        )
 
 
 def _rate(tokens_a_second: float) -> str:

@@ -33,7 +33,9 @@ class Screen:
         self._out.print(styled(*parts), width=WIDTH if self._out.is_terminal else None)
 
     def draw(self, picture: RenderableType) -> None:
-        for line in self._out.render_lines(picture, self._out.options.update_width(min(WIDTH, self._out.width))):
+        for line in self._out.render_lines(
+            picture, self._out.options.update_width(min(WIDTH, self._out.width))
+        ):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
             text.rstrip()
             self._out.print(text, soft_wrap=True)
@@ -55,14 +57,17 @@ class Screen:
         count = model.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}M"
         limit = f"up to {model.spec.max_model_len:,} tokens"
-        self.say((f"  {model.spec.architecture}, {size} parameters, {limit}\n  on {described(device)}", "dim"))
+        self.say(
+            (f"  {model.spec.architecture}, {size} parameters, {limit}\n  on {described(device)}", "dim")
+        )
 
 
 def described(device: Device) -> str:
     total = format_size(device.total_bytes)
     if device.absent:
         return f"{device.name}, with {total} usable"
-    return f"{device.name} ({device.label.replace('cpu', 'CPU')}), {format_size(device.free_bytes)} free of {total}"
+    label = device.label.replace("cpu", "CPU")
+    return f"{device.name} ({label}), {format_size(device.free_bytes)} free of {total}"
 
 
 def grid(alignments: str, rows: Iterable[Iterable[str | tuple[str, str] | Text]]) -> Table:

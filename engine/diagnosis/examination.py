@@ -14,6 +14,7 @@ from ..planning.plan import Plan
 from ..planning.solver import Problem, pose, solve
 from ..planning.ways import Way, as_asked, ways_out
 from ..settings import Settings
+from .compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
 
@@ -27,7 +28,9 @@ class Finding:
 
     @classmethod
     def of(cls, found: Error | Notice, severity: Severity = "error") -> "Finding":
-        return cls(found.code, found.severity if isinstance(found, Notice) else severity, found.message, found.fix)
+        return cls(
+            found.code, found.severity if isinstance(found, Notice) else severity, found.message, found.fix
+        )
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,17 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
 
 
 def _obstacles(problem: Problem) -> list[Finding]:
-    checkpoint, found = problem.model.checkpoint, []
-    unrunnable: Severity = "error" if checkpoint.tensors else "warning"  # a lone config is there to be planned
+    model, found = problem.model, []
     try:
-        checkpoint.check_runnable()
-    except Error as error:
-        found.append(Finding.of(error, unrunnable))
+        model.check_runnable()
+    except Error as error:  # a lone config is there to be planned
+        found.append(Finding.of(error, "error" if model.checkpoint.tensors else "warning"))
+    if problem.device.absent:
+        return found
     try:
-        if not problem.device.absent:
-            checkpoint.download_bytes()
+        model.checkpoint.download_bytes()
     except Error as error:
         found.append(Finding.of(error))
+    if problem.backend == "cuda" and (lack := compiler_notice()):
+        found.append(Finding.of(lack))
     return found

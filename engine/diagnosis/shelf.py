@@ -27,7 +27,7 @@ def prospect(name: str, options: Mapping[str, Any], purpose: Purpose, folder: st
         model = open_model(settings)
         problem = pose(model, settings, purpose)
         plan = solve(problem)
-        model.checkpoint.check_runnable()
+        model.check_runnable()
     except Error as error:
         return Prospect(name, obstacle=error.message.replace(folder or name, name))
     fits = problem.fits(plan)

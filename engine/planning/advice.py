@@ -32,7 +32,9 @@ def refusal(problem: Problem, plan: Plan, ways: list[Way]) -> DoesNotFit:
     elif device.absent:
         fix = "Choose a smaller model, or a larger card."
     elif device.limited_by in ("RAM", device.label):
-        fix = "Choose a smaller model" + ", or free some memory" * (plan.total_bytes < device.total_bytes) + "."
+        fix = (
+            "Choose a smaller model" + ", or free some memory" * (plan.total_bytes < device.total_bytes) + "."
+        )
     else:
         fix = f"Choose a smaller model, or raise {device.limited_by}."
     return DoesNotFit(_cause(problem, plan), fix)

@@ -54,7 +54,9 @@ def _remembered(device: Device) -> int:
 def measure_host(device: Device, seconds: float = _THOROUGH_SECONDS) -> int | None:
     """Every core searches its part of a block larger than the processor's caches, with the C library."""
     cache_bytes = _last_cache_bytes()
-    each_bytes = -(-max(4 * cache_bytes, 32 * MIB * device.cores) // device.cores // _PIECE_BYTES) * _PIECE_BYTES
+    each_bytes = (
+        -(-max(4 * cache_bytes, 32 * MIB * device.cores) // device.cores // _PIECE_BYTES) * _PIECE_BYTES
+    )
     if sys.platform == "win32" or each_bytes * device.cores > device.spare_bytes // 2:
         return None
     search = ctypes.CDLL(None).memchr

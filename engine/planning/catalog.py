@@ -138,7 +138,9 @@ def named_card(typed: str) -> Device:
             f"{question}For any other, give its memory, as in --gpu-memory 24GiB.",
         )
     card = found[0]
-    return absent_card(card.name, int(card.usable_gib * GIB), card.capability, card.gigabytes_a_second * 10**9)
+    return absent_card(
+        card.name, int(card.usable_gib * GIB), card.capability, card.gigabytes_a_second * 10**9
+    )
 
 
 def sized_card(typed: str) -> Device:
@@ -147,5 +149,7 @@ def sized_card(typed: str) -> Device:
     except BadSetting as error:
         raise BadSetting(f"--gpu-memory: {error.message}", error.fix) from None
     if not GIB // 4 <= size_bytes <= _LARGEST_BYTES:
-        raise BadSetting(f"--gpu-memory is {brief(typed)}.", "Give 256MiB to 4TiB, with its unit, as in 24GiB.")
+        raise BadSetting(
+            f"--gpu-memory is {brief(typed)}.", "Give 256MiB to 4TiB, with its unit, as in 24GiB."
+        )
     return absent_card("a card", size_bytes)

@@ -97,7 +97,9 @@ def absent_card(
     name: str, total_bytes: int, capability: tuple[int, int] | None = None, bytes_a_second: int | None = None
 ) -> Device:
     """Idle, and with no display."""
-    device = Device("cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second)
+    device = Device(
+        "cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second
+    )
     return _with_own_memory(device, total_bytes, total_bytes, _CARD_RESERVE_BYTES)
 
 

@@ -12,7 +12,9 @@ from ..units import MIB
 from .device import Device
 
 _LARGE_BYTES = 256 * MIB
-_DESKTOP = re.compile(r"Xorg|X$|Xwayland|gnome-shell|kwin|plasmashell|cinnamon|sway|Hyprland|dwm\.exe|WindowServer")
+_DESKTOP = re.compile(
+    r"Xorg|X$|Xwayland|gnome-shell|kwin|plasmashell|cinnamon|sway|Hyprland|dwm\.exe|WindowServer"
+)
 
 
 @dataclass(frozen=True)

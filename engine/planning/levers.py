@@ -47,7 +47,9 @@ def pulled(problem: Problem, levers: tuple[Lever, ...]) -> Problem:
 
 def _without(device: Device, stopped: list[Holder]) -> Device:
     freed_bytes = min(sum(each.size_bytes for each in stopped), device.total_bytes - device.free_bytes)
-    return replace(device, free_bytes=device.free_bytes + freed_bytes, spare_bytes=device.spare_bytes + freed_bytes)
+    return replace(
+        device, free_bytes=device.free_bytes + freed_bytes, spare_bytes=device.spare_bytes + freed_bytes
+    )
 
 
 def smaller_needs(problem: Problem) -> list[list[Lever]]:
@@ -61,7 +63,9 @@ def smaller_needs(problem: Problem) -> list[list[Lever]]:
         kinds = (kind for kind in CONVERSIONS if kind in layout.formats and kind != settings.quantization)
         weights += [Lever(kind, narrower | {"quantization": kind}) for kind in kinds]
     cache = [Lever("narrower", {"kv_cache_dtype": half})] * (settings.kv_cache_dtype == "float32" != half)
-    cache += [Lever("fp8_cache", {"kv_cache_dtype": "fp8"})] * (layout.fp8_cache and settings.kv_cache_dtype != "fp8")
+    cache += [Lever("fp8_cache", {"kv_cache_dtype": "fp8"})] * (
+        layout.fp8_cache and settings.kv_cache_dtype != "fp8"
+    )
     step = Lever("smaller_step", {"max_num_seqs": None, "max_num_batched_tokens": None})
     return [
         weights,
@@ -80,7 +84,9 @@ def more_room(problem: Problem) -> Iterator[tuple[Lever, ...]]:
         yield (Lever("higher_budget", NO_BUDGET),)
     # RAM's other users come and go, where a card's hardly do.
     margin_bytes = device.free_bytes // 20 if device.kind == "cpu" or device.unified else 64 * MIB
-    if (most_bytes := device.free_bytes - margin_bytes) > max(device.spare_bytes, device.total_bytes // 100, MIB):
+    if (most_bytes := device.free_bytes - margin_bytes) > max(
+        device.spare_bytes, device.total_bytes // 100, MIB
+    ):
         share = {"gpu_memory_utilization": math.floor(1000 * most_bytes / device.total_bytes) / 1000}
         size = {"memory_limit": most_bytes // MIB * MIB}
         yield (Lever("all_memory", NO_BUDGET | (size if problem.settings.memory_limit else share)),)
@@ -115,7 +121,9 @@ def price(lever: Lever, asked: Problem, problem: Problem, plan: Plan) -> str:
         "int8": "8-bit weights, a slight loss of quality",
         "int4": "4-bit weights, a clear loss of quality",
         "fp8_cache": "an 8-bit cache, a slight loss of quality",
-        "shorter_context": f"{max(0.01, min(share, 0.99)):.0%} of the context" if share < 1 else "the model's own limit",
+        "shorter_context": f"{max(0.01, min(share, 0.99)):.0%} of the context"
+        if share < 1
+        else "the model's own limit",
         "stop_programs": f"frees {format_size(sum(each.size_bytes for each in lever.stopped))}",
         "cpu": "much slower",
     }[lever.code]

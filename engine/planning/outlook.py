@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from .plan import Plan, pages_for
-from .solver import Problem, least_plan, solve
+from .solver import Problem, least_capacity, solve
 
 MOST_SEQUENCES = 256
 _MOST_COLUMNS = 7
@@ -41,8 +41,8 @@ def _with_context(problem: Problem, tokens: int | str) -> Problem:
 
 
 def _option(problem: Problem, bytes_a_second: int | None) -> Option:
-    plan, room_bytes = least_plan(problem), min(problem.budget_bytes, problem.device.free_bytes)
-    one = plan.capacity
+    one, room_bytes = least_capacity(problem), min(problem.budget_bytes, problem.device.free_bytes)
+    plan = problem.plan(one)
 
     def too_many(count: int) -> bool:
         step = problem.settings.max_num_batched_tokens
@@ -53,9 +53,9 @@ def _option(problem: Problem, bytes_a_second: int | None) -> Option:
             pages=count * pages_for(one.context_tokens),
             windows=count * one.windows,
         )
-        return problem.plan(capacity).total_bytes > room_bytes
+        return problem.total_bytes(capacity) > room_bytes
 
     most = 1 if plan.estimated else problem.settings.max_num_seqs or MOST_SEQUENCES
-    most = min(most, 1 + (room_bytes - plan.total_bytes) // max(1, plan.sequence_bytes))
+    most = min(most, 1 + (room_bytes - problem.total_bytes(one)) // max(1, plan.sequence_bytes))
     sequences = 1 + bisect_left(range(2, most + 1), True, key=too_many)
     return Option(plan.max_model_len, sequences, ceiling(plan, bytes_a_second))

@@ -29,7 +29,7 @@ _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
 # (sequences, tokens a step, the longest context that is worth giving up the tier above for).
 _LEAN_TIERS = ((4, 128, 4096), (1, 32, 2048))
 _CPU_TIERS = ((16, 256, 1 << 30), *_LEAN_TIERS)
-_CARD_TIERS = ((32, 2048, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
+_CARD_TIERS = ((32, 1024, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
 _LARGEST_GRAPH = 256
 # By back end, type and quantisation. Advice solves many problems that differ in none of those.
 _HOLDINGS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], Holding]] = WeakKeyDictionary()
@@ -191,11 +191,14 @@ class Problem:
     def within_budget(self, capacity: Capacity) -> bool:
         return self.holding.size_bytes < self.budget_bytes and self.spare_bytes(capacity) >= 0
 
-    def fits(self, plan: Plan) -> bool:
+    def has_room(self, total_bytes: int, context_tokens: int) -> bool:
         return (
-            plan.total_bytes <= self.budget_bytes <= self.device.free_bytes
-            and plan.max_model_len <= self.spec.max_model_len
+            total_bytes <= self.budget_bytes <= self.device.free_bytes
+            and context_tokens <= self.spec.max_model_len
         )
+
+    def fits(self, plan: Plan) -> bool:
+        return self.has_room(plan.total_bytes, plan.max_model_len)
 
     def changed(self, **changes: Any) -> "Problem":
         """With the runtime's share that such a start can expect."""
@@ -223,6 +226,13 @@ def _graph_sizes(sequences: int) -> tuple[int, ...]:
     """Powers of two: decoding waits on the weights, so a few rows of padding cost little."""
     most = min(sequences, _LARGEST_GRAPH)
     return (*(1 << power for power in range((most - 1).bit_length())), most)
+
+
+def least_capacity(problem: Problem) -> Capacity:
+    """If this does not fit, nothing under the settings does."""
+    asked, (sequences, step, _) = problem.settings.max_model_len, problem.tiers[-1]
+    context = asked if isinstance(asked, int) else min(_LEAST_CONTEXT, problem.spec.max_model_len)
+    return _one_sequence(problem, context, sequences, step)
 
 
 def solve(problem: Problem) -> Plan:

@@ -21,7 +21,9 @@ def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
     if problem.set_budget_bytes is None and asked.memory_limit is None:
         settings = replace(settings, gpu_memory_utilization=utilization(problem, plan))
     elif problem.set_budget_bytes is None:
-        settings = replace(settings, memory_limit=min(round_up(plan.total_bytes, MIB), problem.device.free_bytes))
+        settings = replace(
+            settings, memory_limit=min(round_up(plan.total_bytes, MIB), problem.device.free_bytes)
+        )
     if problem.device.one_of_several:  # the share is of this card
         settings = replace(settings, device=problem.device.label)
     return settings

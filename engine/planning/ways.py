@@ -7,9 +7,9 @@ from itertools import product
 from ..settings import Settings
 from . import spelling
 from .holders import Holder
-from .levers import NO_BUDGET, Lever, context_cost, lever_cost, more_room, price, pulled, smaller_needs
+from .levers import COSTS, NO_BUDGET, Lever, context_cost, lever_cost, more_room, price, pulled, smaller_needs
 from .plan import Plan, pages_for
-from .solver import Problem, least_plan, solve
+from .solver import Problem, least_capacity, solve
 
 _MOST_WAYS = 6
 _MOST_SOLVED = 12
@@ -61,16 +61,26 @@ def as_asked(problem: Problem, plan: Plan) -> Way:
 
 
 def ways_out(problem: Problem) -> list[Way]:
-    """Each offers something that the cheaper ones do not, if only that no program has to stop."""
     found = _search(problem, problem, ())
+    if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
+        return [_way(problem, found[0])]
     if problem.device.kind != "cpu" and not problem.device.absent:
         # A budget that was meant for a card says nothing of RAM.
         move = (Lever("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
-        found += [each for each in _search(problem, pulled(problem, move).on_host(), move) if "stop_programs" not in each.codes][:1]
+        found += [
+            each
+            for each in _search(problem, pulled(problem, move).on_host(), move)
+            if "stop_programs" not in each.codes
+        ][:1]
     kept: list[_Found] = []
     for each in found:
+        # Changes are combined only to offer something new, if only that no program has to stop.
         news = each.codes.difference(*(cheaper.codes for cheaper in kept))
-        if news or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept):
+        if (
+            len(each.levers) == 1
+            or news
+            or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
+        ):
             kept.append(each)
     return [_way(problem, each) for each in kept[:_MOST_WAYS]]
 
@@ -95,8 +105,9 @@ def _sufficient(problem: Problem) -> Iterator[tuple[Lever, ...]]:
     rooms = {levers: pulled(problem, levers) for levers in more_room(problem)}
     for choice in product(*([None, *group] for group in smaller_needs(problem))):
         levers = tuple(filter(None, choice))
-        least = least_plan(pulled(problem, levers))
-        yield from (room + levers for room, roomier in rooms.items() if roomier.fits(least))
+        least = least_capacity(smaller := pulled(problem, levers))
+        needs = smaller.total_bytes(least), least.context_tokens
+        yield from (room + levers for room, roomier in rooms.items() if roomier.has_room(*needs))
 
 
 def _way(asked: Problem, found: _Found) -> Way:
@@ -110,7 +121,9 @@ def _way(asked: Problem, found: _Found) -> Way:
         problem = replace(problem, settings=replace(settings, max_model_len=tokens))
         plan = solve(problem)
     if found.codes & {"higher_budget", "all_memory"}:  # raised no further than one sequence needs
-        one = replace(plan.capacity, pages=pages_for(plan.max_model_len), windows=min(1, plan.capacity.windows))
+        one = replace(
+            plan.capacity, pages=pages_for(plan.max_model_len), windows=min(1, plan.capacity.windows)
+        )
         problem = replace(problem, settings=replace(problem.settings, **NO_BUDGET))
         plan = problem.plan(one)
     spelled = replace(problem, settings=spelling.pinned(asked.settings, problem, plan))

@@ -68,6 +68,9 @@ class FakeNvml:
 
     def _GetHandleByUUID(self, uuid: Any, out: Any) -> int:
         for index, card in enumerate(self.cards):
+            if uuid.value.decode() == card.uuid:
+                self._hand_out(index + 1, out)
+                return 0
             if card.mig_bytes and uuid.value.decode() == card.uuid.replace("GPU", "MIG"):
                 self._hand_out(_INSTANCE + index + 1, out)
                 return 0

@@ -44,7 +44,9 @@ def llama(tmp_path):
 
 def test_llama_in_8_bits_has_more_cache_on_a_4090_than_vllm_found(llama):
     edit_json(llama / "config.json", compression_config=INT8)
-    found = report(llama, "--gpu-memory", "23.64GiB", "--gpu-memory-utilization", 0.9, "--max-model-len", 65536)
+    found = report(
+        llama, "--gpu-memory", "23.64GiB", "--gpu-memory-utilization", 0.9, "--max-model-len", 65536
+    )
     plan = found["plan"]
     assert found["fits"] and plan["weights_bytes"] == pytest.approx(8.49 * GIB, rel=0.01)
     assert plan["sequence_bytes"] == 8 * GIB and plan["kv_cache_tokens"] >= 95_536
@@ -60,7 +62,9 @@ def test_the_screen_reads_at_80_columns_without_colour(llama):
     for part, name in (("Weights", "weights_bytes"), ("Cache", "kv_cache_bytes")):
         cells = 80 * found["plan"][name] / found["device"]["total_bytes"]
         assert abs(lines[4].count(PARTS[part][0]) - cells) < 1.5
-    assert re.search(r"Context .* 16,384 .*\n +At once .*\n +Tokens/s .*\n.* ceiling .* 1,008 GB/s", done.stdout)
+    assert re.search(
+        r"Context .* 16,384 .*\n +At once .*\n +Tokens/s .*\n.* ceiling .* 1,008 GB/s", done.stdout
+    )
     assert lines[-1].strip() == found["recommended"]["command"]
     assert "?" not in doctor(llama, "--gpu", "4090", charset="ascii").stdout
 
@@ -117,7 +121,15 @@ def test_options_that_make_no_sense_are_refused(llama, arguments, words):
 
 
 def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
-    done = llm("doctor", tiny, "--verify", "--json", "--memory-limit", "600MiB", environment={"SNUGLLM_HOME": str(tmp_path)})
+    done = llm(
+        "doctor",
+        tiny,
+        "--verify",
+        "--json",
+        "--memory-limit",
+        "600MiB",
+        environment={"SNUGLLM_HOME": str(tmp_path)},
+    )
     lines = {line.pop("part"): [*line.values()] for line in json.loads(done.stdout)["verified"]["lines"]}
     assert done.returncode == 0 and all(0 < measured <= planned for planned, measured in lines.values())
     assert lines["Cache"][0] == lines["Cache"][1] > 100 * MIB
@@ -128,4 +140,6 @@ def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
     monkeypatch.setattr("snugllm.engine.startup.Startup._accept", lambda *_: True)  # this process is large
     monkeypatch.setattr(verification, "peak_resident_bytes", lambda: 9 * GIB)
     done = doctor(tiny, "--verify")
-    assert done.exit_code == 1 and re.search(r"Total .* 9.00 GiB +-[\d,.]+ MiB.*more than planned", done.stdout, re.S)
+    assert done.exit_code == 1 and re.search(
+        r"Total .* 9.00 GiB +-[\d,.]+ MiB.*more than planned", done.stdout, re.S
+    )

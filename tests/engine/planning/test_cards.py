@@ -107,7 +107,7 @@ def test_a_plan_counts_the_context_and_leaves_room_on_a_busy_card(machine, llama
     assert (planned.device, planned.backend, planned.dtype) == ("cuda:0", "cuda", "bfloat16")
     assert 8000 < planned.max_model_len < 32_768 and planned.runtime_bytes > 600 * MIB
     assert 0 <= USABLE_BYTES - 5 * GIB - left_bytes - planned.total_bytes < 3 * MIB
-    with pytest.raises(Error, match="more than the 18.52 GiB free on cuda:0.*--gpu-memory-utilization 0.7"):
+    with pytest.raises(Error, match="the 18.52 GiB free on cuda:0.*\n  --gpu-memory-utilization 0.7"):
         plan(Settings(llama, gpu_memory_utilization=0.9))
 
 
@@ -127,7 +127,9 @@ def test_a_model_too_large_for_the_card_is_offered_fewer_bits_or_else_the_cpu(ma
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
     machine(FakeCard(total_bytes=8 * GIB))
-    with pytest.raises(Error, match=r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"):
+    with pytest.raises(
+        Error, match=r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"
+    ):
         plan(Settings(llama))
     machine(FakeCard(total_bytes=4 * GIB))
     with pytest.raises(Error, match=r"free on cuda:0\. This makes it fit:\n  --device cpu "):

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.engine.families.model import open_model
+from snugllm.engine.planning import holders
 from snugllm.engine.planning.advice import fitting_plan, recommend
 from snugllm.engine.planning.device import Device
-from snugllm.engine.planning.runtime_share import RuntimeShare
-from snugllm.engine.planning.solver import Problem, least_plan, solve
-from snugllm.engine.planning.ways import ways_out
-from snugllm.engine.planning import holders
 from snugllm.engine.planning.holders import Holder
 from snugllm.engine.planning.outlook import outlook
+from snugllm.engine.planning.runtime_share import RuntimeShare
+from snugllm.engine.planning.solver import Problem, least_capacity, solve
+from snugllm.engine.planning.ways import ways_out
 from support import GIB, LLAMA_8B, MIB, edit_json
 
 
@@ -73,10 +73,20 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
         (
             {"max_model_len": "128K", "memory_limit": "20GiB"},
             "more than the budget of 20.00 GiB",
-            [r"--memory-limit 3\d{4}MiB", "--kv-cache-dtype fp8 --quantization int8", r"--max-model-len 3\d{4}", ".*int4"],
+            [
+                r"--memory-limit 3\d{4}MiB",
+                r"--max-model-len 9\d{4} --quantization int8",
+                "--kv-cache-dtype fp8 --quantization int8",
+                r"--max-model-len 3\d{4}",
+                ".*int4",
+            ],
         ),
         ({"max_model_len": 200_000}, "own limit is 131,072 tokens", ["--max-model-len 131072"]),
-        ({"gpu_memory_utilization": 0.99}, "more than the 60.00 GiB free", [r"--gpu-memory-utilization 0.4\d+"]),
+        (
+            {"gpu_memory_utilization": 0.99},
+            "more than the 60.00 GiB free",
+            [r"--gpu-memory-utilization 0.4\d+"],
+        ),
         (
             {"max_num_batched_tokens": "64K", "free_bytes": 24 * GIB},
             "to spare",
@@ -95,7 +105,11 @@ def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, ways):
 
 
 def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
-    programs = [Holder(7, "Xorg", 20 * GIB), Holder(os.getppid(), "sh", 9 * GIB), Holder(8, "ollama", 7 * GIB)]
+    programs = [
+        Holder(7, "Xorg", 20 * GIB),
+        Holder(os.getppid(), "sh", 9 * GIB),
+        Holder(8, "ollama", 7 * GIB),
+    ]
     monkeypatch.setattr(holders, "holders", lambda _: [*programs, Holder(9, "blender", GIB)])
     posed = problem(13 * GIB, max_model_len=8192)
     assert [way.action for way in ways_out(posed) if way.stopped] == ["Stop ollama (process 8)"]
@@ -110,7 +124,11 @@ def test_as_many_sequences_fit_as_the_outlook_says():
     for each in options[:-1]:
         held = []
         for count in (each.sequences, each.sequences + 1):
-            sizes = {"max_model_len": each.max_model_len, "max_num_seqs": count, "max_num_batched_tokens": 256}
+            sizes = {
+                "max_model_len": each.max_model_len,
+                "max_num_seqs": count,
+                "max_num_batched_tokens": 256,
+            }
             plan = solve(problem(30 * GIB, memory_limit=posed.budget_bytes, **sizes))
             held.append(plan.kv_cache_tokens >= count * -(-each.max_model_len // 16) * 16)
         assert held == [True, False]
@@ -155,13 +173,15 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
     for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
     assert plan.graph_sizes[-1:] == ((plan.max_num_seqs,) if plan.backend == "cuda" else ())
-    assert posed.fits(plan) == posed.fits(least_plan(posed))
+    assert posed.fits(plan) == posed.fits(posed.plan(least_capacity(posed)))
     ways = [recommend(posed)] if posed.fits(plan) else ways_out(posed)
     if posed.fits(plan):
         assert plan.total_bytes <= free_bytes and ways[0].plan.max_model_len == plan.max_model_len
     for way in ways:
         words = shlex.split(way.command)[3:]
-        typed = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+        typed = {
+            flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)
+        }
         typed |= {name: float(typed[name]) for name in typed.keys() & {"gpu_memory_utilization"}}
         again = replace(posed, settings=Settings("m", **typed))
         assert fitting_plan(again if way.plan.device == plan.device else way.problem) == way.plan

@@ -1,0 +1,77 @@
+"""`llm doctor` with no model: the machine, and the models that it already has."""
+
+from contextlib import suppress
+from dataclasses import asdict
+
+from ...engine.checkpoint.suggestions import DEFAULT_MODELS
+from ...engine.diagnosis.checks import Check
+from ...engine.diagnosis.examination import Finding
+from ...engine.diagnosis.machine import machine_checks
+from ...engine.diagnosis.shelf import Prospect, cached_models, prospect
+from ...engine.errors import Error
+from ...engine.planning import bandwidth
+from ...engine.planning.choice import choose
+from ...engine.planning.device import find_host
+from ...engine.settings import Settings
+from ...engine.units import format_size
+from ..terminal import counted, styled
+from .parts import Screen, described, grid
+from .report import Report, report
+
+_TOPIC_WIDTH = 9
+
+
+def look_at_machine(screen: Screen | None) -> Report:
+    """Each check is shown as it comes, since importing torch takes seconds."""
+    device = host = find_host()
+    with suppress(Error):  # a check will say why
+        device = choose(Settings("any")).device
+    bandwidth.measure_host(host)  # before the probes take the cores
+    if screen:
+        rate = bandwidth.bytes_a_second(device)
+        speed = f", read at {rate / 1e9:,.0f} GB/s" if rate else ""
+        screen.say(("Models run on ", "bold"), described(device), speed, "\n")
+    checks = []
+    for check in machine_checks():
+        checks.append(check)
+        if screen:
+            text = styled(check.message, (f"\n{check.fix}" * bool(check.fix), "dim"))
+            screen.draw(grid("llw", [(screen.mark(check.state), check.topic.ljust(_TOPIC_WIDTH), text)]))
+    models = [prospect(name, {}, "chat", folder) for name, folder in cached_models().items()]
+    if screen:
+        _show_models(models, screen)
+        _conclude(checks, models, screen)
+    return report(
+        device,
+        (Finding(each.code, each.state, each.message, each.fix) for each in checks if each.state != "ok"),
+        checks=[*map(asdict, checks)],
+        cached_models=[*map(asdict, models)],
+    )
+
+
+def _show_models(models: list[Prospect], screen: Screen) -> None:
+    def row(model: Prospect) -> list[str | tuple[str, str]]:
+        if model.obstacle:
+            return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
+        verdict = (
+            (f"fits, to {model.longest_model_len:,} tokens", "") if model.fits else ("does not fit", "red")
+        )
+        return [
+            screen.mark("ok" if model.fits else "error"),
+            model.name,
+            format_size(model.weights_bytes),
+            verdict,
+        ]
+
+    screen.say("\n", ("Downloaded models", "bold") if models else "No model has been downloaded yet.")
+    if models:
+        screen.draw(grid("lwrl", map(row, models)))
+
+
+def _conclude(checks: list[Check], models: list[Prospect], screen: Screen) -> None:
+    counts = {state: sum(check.state == state for check in checks) for state in ("error", "warning")}
+    faults = " and ".join(counted(count, state) for state, count in counts.items() if count)
+    name = next((model.name for model in models if not model.fits and not model.obstacle), DEFAULT_MODELS[0])
+    screen.command(
+        f"{f'Found {faults}' if faults else 'Nothing is wrong'}. To plan a model:", f"llm doctor {name}"
+    )
