@@ -15,7 +15,11 @@ import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from . import archive
 from .start import GLIBC
@@ -54,9 +58,14 @@ def pip_install(stage: Path, *arguments: str | Path) -> bool:
     return not subprocess.run([*command, *arguments], stdin=subprocess.DEVNULL).returncode
 
 
+def pins() -> dict[str, str]:
+    found = re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    return {canonicalize_name(name): version for name, version in found}
+
+
 def requirements(flavour: str) -> list[str]:
     stated = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    torch = re.search(r"^torch==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    torch = pins()["torch"]
     if flavour == "cuda":
         return [*stated, f"torch==={torch}"]  # with no suffix, which on Linux is a CUDA build
     return [*(each for each in stated if not each.startswith("triton")), f"torch=={torch}+cpu"]
@@ -84,8 +93,8 @@ def add_dependencies(stage: Path, flavour: str) -> None:
     # Whatever this machine's glibc, only wheels that run on the oldest that we promise.
     tags = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, GLIBC[1] + 1)))
     platforms = [f"--platform={tag}_{platform.machine()}" for tag in tags]
-    pins = ["--only-binary=:all:", "--constraint", ROOT / "constraints.txt"]
-    if not pip_install(stage, *platforms, *pins, *requirements(flavour)):
+    exact = ["--only-binary=:all:", "--constraint", ROOT / "constraints.txt"]
+    if not pip_install(stage, *platforms, *exact, *requirements(flavour)):
         fix = (
             "If it found no torch that ends in +cpu, set PIP_EXTRA_INDEX_URL to the index of CPU builds, "
             "which pytorch.org/get-started names."
@@ -130,25 +139,42 @@ def pack(stage: Path, target: Path, ending: bytes = b"") -> int:
     return unpacked_bytes
 
 
-def runtime(flavour: str, work: Path) -> tuple[Path, int]:
-    recipe = (
-        sorted(requirements(flavour)),
-        sorted(path.name for path in TOOLS.glob("conda-meta/*.json")),
-        [path.read_text() for path in (ROOT / "constraints.txt", HERE / "build.py", HERE / "archive.py")],
-        GLIBC,
+def installed(stage: Path) -> dict[str, str]:
+    found = metadata.distributions(path=[str(stage / PACKAGES)])
+    return {canonicalize_name(each.name): each.version for each in found}
+
+
+def recipe(flavour: str) -> str:
+    """All that makes a runtime but its packages' versions."""
+    extras = sorted(each for each in requirements(flavour) if Requirement(each).extras)
+    tools = sorted(path.name for path in TOOLS.glob("conda-meta/*.json"))
+    sources = [(HERE / name).read_text() for name in ("build.py", "archive.py")]
+    return hashlib.sha256(repr((extras, tools, sources, GLIBC)).encode()).hexdigest()
+
+
+def suffices(versions: dict[str, str], flavour: str) -> bool:
+    """So that naming a package that is already there, or pinning a test tool, costs no new runtime."""
+    needs = [*requirements(flavour), *(f"{name}=={pin}" for name, pin in pins().items() if name in versions)]
+    return all(
+        (version := versions.get(canonicalize_name(need.name))) and version in need.specifier
+        for need in map(Requirement, needs)
+        if not need.marker or need.marker.evaluate()
     )
-    part = work / f"runtime-{flavour}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.zst"
-    size = part.with_suffix(".size")  # written last
-    if not (part.exists() and size.exists()):
-        for stale in work.glob(f"runtime-{flavour}-*"):
-            stale.unlink()
+
+
+def runtime(flavour: str, work: Path) -> tuple[Path, int]:
+    part, note = work / f"runtime-{flavour}.zst", work / f"runtime-{flavour}.json"
+    kept = json.loads(note.read_text()) if part.exists() and note.exists() else {}
+    if kept.get("recipe") != recipe(flavour) or not suffices(kept["versions"], flavour):
+        note.unlink(missing_ok=True)
         with staging(work) as stage:
             say("Installing the dependencies. This is done again only when they change.")
             add_python(stage, flavour)
             add_dependencies(stage, flavour)
             say("Compiling and compressing them")
-            size.write_text(str(pack(stage, part)))
-    return part, int(size.read_text())
+            kept = {"recipe": recipe(flavour), "versions": installed(stage), "bytes": pack(stage, part)}
+        note.write_text(json.dumps(kept))
+    return part, kept["bytes"]
 
 
 def launcher(work: Path) -> Path:
