@@ -25,6 +25,7 @@ def main() -> None:
     # Our OpenSSL does not know where this distribution keeps its certificates.
     if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
         os.environ["SSL_CERT_FILE"] = next(filter(os.path.isfile, _TRUST_STORES), "")
+    os.environ.setdefault("PATH", os.defpath)  # or gcc, which Triton runs, would not find its linker
     del sys.argv[0]
 
     from snugllm.__main__ import main as run
