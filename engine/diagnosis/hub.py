@@ -93,7 +93,7 @@ def hub_checks(outcome: Outcome) -> Iterator[Check]:
     facts = outcome.facts
     if "host" not in facts:
         fix = "Check HF_ENDPOINT and the HF_HUB_* variables."
-        yield Check("unchecked", "Hub", "warning", "Its client did not start.", fix)
+        yield Check("unchecked", "Hub", "warning", "Its client failed, or was too slow, to start.", fix)
         return
     yield _reach(facts)
     if "source" in facts:

@@ -16,7 +16,7 @@ from .hub import hub_checks
 
 _MODULE = "snugllm.kernels.probe"
 _MOST_SECONDS = 45  # a CUDA build of torch is gigabytes, perhaps on a cold disk
-_HUB_SECONDS = 10
+_HUB_SECONDS = 15
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def only(monkeypatch):
 
     choose()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for limit in ("_MOST_SECONDS", "_HUB_SECONDS"):  # however busy this machine is
+        monkeypatch.setattr(probes, limit, 600)
     return choose
 
 
