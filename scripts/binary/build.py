@@ -110,6 +110,7 @@ def add_snugllm(stage: Path) -> None:
         fail("pip could not build snugllm.", "Its message is above.")
     shutil.rmtree(source)
     shutil.copy(HERE / "start.py", stage)
+    shutil.copy(HERE / "sitecustomize.py", stage / PACKAGES)
 
 
 @contextmanager
