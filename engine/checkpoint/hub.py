@@ -32,7 +32,9 @@ _SPARE_DISK_BYTES = 64 * MIB  # for the tokenizer and configs
 class Repository:
     id: str
     revision: str
-    _starts: dict[tuple[str, int], tuple[bytes, int | None]] = field(default_factory=dict, compare=False, repr=False)
+    _starts: dict[tuple[str, int], tuple[bytes, int | None]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     def read_ahead(self) -> "Repository":
         """Ask for the usual files together with the listing, which would take a round trip by itself."""
@@ -110,7 +112,9 @@ class Repository:
                 f"Accept its terms at {constants.ENDPOINT}/{self.id}, then {_LOG_IN}.",
             ) from None
         except errors.RevisionNotFoundError:
-            raise ModelNotFound(f"{self.id} has no revision {self.revision}.", "Give one of its branches, tags or commits.") from None
+            raise ModelNotFound(
+                f"{self.id} has no revision {self.revision}.", "Give one of its branches, tags or commits."
+            ) from None
         except errors.OfflineModeIsEnabled:
             raise ModelNotFound(
                 f"{self.id} is not whole in the cache, and HF_HUB_OFFLINE is set.",

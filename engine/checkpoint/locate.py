@@ -48,7 +48,9 @@ def _find(model: str, revision: str | None, asked: Formats) -> Checkpoint:
     if url := _HUB_URL.fullmatch(typed):
         named = unquote(url["revision"] or "")
         if revision and named not in ("", revision):
-            raise BadSetting(f"--revision is {revision}, but the URL names the revision {named}.", "Give one.")
+            raise BadSetting(
+                f"--revision is {revision}, but the URL names the revision {named}.", "Give one."
+            )
         return _hub(url["id"].removesuffix(".git"), revision or named or "main", asked, in_name=not revision)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
@@ -75,7 +77,11 @@ def _hub(repository: str, revision: str, asked: Formats, *, in_name: bool) -> Ch
     # The hub ignores letter case, but its cache would download a second copy.
     twins = [known for known in cached_ids() if known.lower() == repository.lower()]
     repository = twins[0] if twins and repository not in twins else repository
-    name = f"https://huggingface.co/{repository}/tree/{revision}" if in_name and revision != "main" else repository
+    name = (
+        f"https://huggingface.co/{repository}/tree/{revision}"
+        if in_name and revision != "main"
+        else repository
+    )
     snapshot = cached_snapshot(repository, revision)
     runnable = snapshot and runnable_selection(snapshot, asked)
     if snapshot and runnable and absent_companions(snapshot, runnable) <= known_absent(snapshot):

@@ -27,7 +27,9 @@ def idle_overrides(config: Config, overrides: Mapping[str, Any]) -> Iterator[Not
     known = {*_ROTARY_SECTIONS, *_ROTARY_KEYS, *config.values, *_section(config.values, _TEXT)}
     if added := [key for key in placed | _section(placed, _TEXT) if key not in known]:
         message = f"--hf-overrides sets {', '.join(map(brief, added))}, which {config.file} does not have."
-        yield Notice("new_config_key", "warning", message, "Check the spelling: an unknown key has no effect.")
+        yield Notice(
+            "new_config_key", "warning", message, "Check the spelling: an unknown key has no effect."
+        )
     if "architectures" in overrides:
         message = "architectures in --hf-overrides has no effect."
         yield Notice("unused_option", "info", message, "A model's family is its model_type.")
@@ -72,7 +74,9 @@ def _with_one_rotary_spelling(old: Mapping[str, Any], new: dict[str, Any]) -> di
         if key in new and other not in new and values.get(other):
             values[key] = values.pop(other)
         if section := _section(values, key):
-            values[key] = section | {name: new[name] for name in _ROTARY_KEYS if name in new and name in section}
+            values[key] = section | {
+                name: new[name] for name in _ROTARY_KEYS if name in new and name in section
+            }
             if key in new and not new[key]:
                 values |= {name: section[name] for name in _ROTARY_KEYS if name in section}
     return values

@@ -31,6 +31,7 @@ _HEADS = (
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "multi_query_group_num")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _STATE = ("state_size", "mamba_d_state", "ssm_state_size", "d_state")
+_KIND_LISTS = ("layer_types", "layers_block_type")
 _UNSTATED_CONTEXT = 2048
 _NO_CACHE = "none"
 _KINDS = {
@@ -38,7 +39,9 @@ _KINDS = {
     **dict.fromkeys((LINEAR, "mamba", "conv", "recurrent"), LINEAR),
     **dict.fromkeys(("mlp", "moe"), _NO_CACHE),
 }
-_PROJECTION = re.compile(r"\.([kv])_proj\.weight(_packed)?$")
+_PROJECTION = re.compile(
+    r"\.((?P<part>[kv])_proj\.weight(_packed)?|(qkv_proj|query_key_value|c_attn|Wqkv)\.weight)$"
+)
 
 
 def _size(config: Config, default: int, *keys: str, most: int = 1 << 20) -> int:
@@ -90,7 +93,7 @@ def _feed_forward(config: Config, width: int) -> FeedForward | Experts:
     keys = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
     mlp = FeedForward(_size(config, 8 * width // 3, *keys))
     count = _size(
-        config, 0, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", most=4096
+        config, 0, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", most=1 << 16
     )
     if count < 2:
         return mlp
@@ -102,7 +105,7 @@ def _feed_forward(config: Config, width: int) -> FeedForward | Experts:
 
 
 def _kinds(config: Config, count: int) -> list[str] | None:
-    for key in filter(config.has, ("layer_types", "layers_block_type")):
+    for key in filter(config.has, _KIND_LISTS):
         if len(listed := config.texts(key)) != count:
             raise config.complaint(key, f"a kind for each of the {count} layers")
         return [_KINDS.get(kind, FULL) for kind in listed]
@@ -112,18 +115,21 @@ def _kinds(config: Config, count: int) -> list[str] | None:
     return None
 
 
-def _projected_rows(tensors: Tensors) -> dict[int, int]:
+def _projected_rows(tensors: Tensors, query_width: int) -> dict[int, int]:
     """How many keys and values each layer makes of a token, where the headers show it."""
     rows: dict[int, dict[str, int]] = {}
     for name, tensor in tensors.items():
-        matrix, layer = _PROJECTION.search(name), LAYER.search(name)
-        if matrix and layer and len(tensor.shape) == 2 and min(tensor.shape) > 1:
-            rows.setdefault(int(layer[1]), {})[matrix[1]] = tensor.shape[0]
+        if len(tensor.shape) == 2 and (matrix := _PROJECTION.search(name)) and (layer := LAYER.search(name)):
+            # One that is fused with the queries' may be stored transposed.
+            size = tensor.shape[0] if matrix["part"] else (max(tensor.shape) - query_width) // 2
+            if min(*tensor.shape, size) > 1:
+                rows.setdefault(int(layer[1]), {})[matrix["part"]] = size
     return {layer: 2 * sum(found.values()) // len(found) for layer, found in rows.items()}
 
 
 def _mixers(config: Config, count: int, width: int, tensors: Tensors, assumed: list[str]) -> list[Mixer]:
-    attention, kinds, rows = _attention(config, width), _kinds(config, count), _projected_rows(tensors)
+    attention, kinds = _attention(config, width), _kinds(config, count)
+    rows = _projected_rows(tensors, attention.query_width if isinstance(attention, Attention) else width)
     window = _size(config, 0, "sliding_window", "attention_chunk_size", most=1 << 30)
     window *= config.values.get("use_sliding_window") is not False
     if window and not kinds:
@@ -164,10 +170,11 @@ def likeness(whole: Config, stored: Tensors, asked_context: int | str | None) ->
     tensors = {name: tensor for key, tensor in stored.items() if (name := text_name(key))}
     tables = (tensor.shape for name, tensor in tensors.items() if TABLE.search(name))
     rows, columns = max((shape for shape in tables if len(shape) == 2), default=(0, 0))
+    listed = max(len(config.texts(key)) for key in _KIND_LISTS)
     last = max((int(layer[1]) for name in tensors if (layer := LAYER.search(name))), default=-1)
     width, count = (
         _required(config, columns, *_WIDTH),
-        _required(config, last + 1, *_LAYERS, most=MOST_LAYERS),
+        _required(config, listed or last + 1, *_LAYERS, most=MOST_LAYERS),
     )
     vocabulary = _required(config, rows, "vocab_size", "padded_vocab_size", most=1 << 24)
 

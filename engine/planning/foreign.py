@@ -111,10 +111,10 @@ class ThroughTransformers(OnPaper):
             each = (
                 mixer.query_size + mixer.value_size if isinstance(mixer, LatentAttention) else mixer.head_size
             )
-            # The cache is copied as it grows and spread over the query heads. Scores may be held whole, in
-            # two types; for a prompt in one piece only a window's mask is.
+            # The cache is copied as it grows and spread over the query heads. Scores may be held whole,
+            # several times; for a prompt in one piece only a window's mask is.
             spread = (mixer.cached_width + 2 * mixer.query_heads * each) * size
-            scores = (1 + size) * bool(spec.window) if whole else (4 + 2 * size) * mixer.query_heads
+            scores = (1 + size) * bool(spec.window) if whole else (4 + 3 * size) * mixer.query_heads
             blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer.widths[1])
         kept = 6 * spec.width + (3 * len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0)
         if whole:  # a window is a view of all that came at once

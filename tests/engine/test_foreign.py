@@ -18,7 +18,12 @@ FAMILIES = {
     "mamba": {},
     "rwkv": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {"num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
     "llama": {"hidden_act": "relu"},
 }
 OWN_CODE = """

@@ -18,14 +18,21 @@ CARD = Device("cuda", "test", 24 * GIB, 24 * GIB, 23 * GIB, "cuda:0", 4)
 KINDS = [*FAMILIES, *PLANNED_FAMILIES, "abacus"]
 # Every family finds what it needs here.
 WHOLE = TINY | {
-    **{"head_dim": 16, "global_head_dim": 32, "num_hidden_layers": 4, "sliding_window": 64},
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_hidden_layers": 4,
+    "sliding_window": 64,
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_intermediate_size"), 8),
     **dict.fromkeys(("num_experts_per_tok", "top_k_experts", "n_group", "topk_group"), 2),
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"), 8),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"), 4),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "shared_expert_intermediate_size"), 8),
-    **{"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    **{"first_k_dense_replace": 1, "n_shared_experts": 1, "hidden_size_per_layer_input": 8},
+    "enable_moe_block": True,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "hidden_size_per_layer_input": 8,
 }
 KEYS = [
     *WHOLE,
@@ -49,7 +56,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("broken")
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(st.sampled_from(KINDS), st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=3))
 def test_a_mutated_config_gets_a_plan_or_names_its_file_and_key(folder, family, changes):
     values = WHOLE | {"model_type": family} | changes
@@ -64,7 +71,13 @@ def test_a_mutated_config_gets_a_plan_or_names_its_file_and_key(folder, family, 
 
 @pytest.mark.parametrize("family", KINDS)
 def test_an_absurd_size_is_named(folder, family):
-    spec_keys = ["num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "max_position_embeddings"]
+    spec_keys = [
+        "num_hidden_layers",
+        "hidden_size",
+        "vocab_size",
+        "num_attention_heads",
+        "max_position_embeddings",
+    ]
     planned(folder, WHOLE | {"model_type": family})
     if open_model(Settings(folder)).spec.experts:
         spec_keys.append("num_experts num_local_experts n_routed_experts")

@@ -18,20 +18,32 @@ from support import GIB, LLAMA_8B, TINY, edit_json
 
 TOKENS, WINDOW = 48, 17
 RECURRENT = {
-    **{"num_hidden_layers": 4, "head_dim": 16, "linear_conv_kernel_dim": 3},
-    **{"linear_num_key_heads": 2, "linear_key_head_dim": 8},
-    **{"linear_num_value_heads": 4, "linear_value_head_dim": 12},
+    "num_hidden_layers": 4,
+    "head_dim": 16,
+    "linear_conv_kernel_dim": 3,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 12,
 }
 EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
 QWEN_EXPERTS = EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
 GEMMA_4 = {
-    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    **{"head_dim": 8, "global_head_dim": 16, "sliding_window": WINDOW},
-    **{"vocab_size_per_layer_input": 340, "hidden_size_per_layer_input": 0},
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": WINDOW,
+    "vocab_size_per_layer_input": 340,
+    "hidden_size_per_layer_input": 0,
 }
 LATENT = {
-    **{"kv_lora_rank": 24, "q_lora_rank": 20, "num_key_value_heads": 6},
-    **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 10},
+    "kv_lora_rank": 24,
+    "q_lora_rank": 20,
+    "num_key_value_heads": 6,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 10,
 }
 KNOWN = {
     "qwen3_5": ("qwen3_5_text", RECURRENT | {"attention_bias": True}),
@@ -63,11 +75,18 @@ KNOWN = {
 UNKNOWN = {
     "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW},
     "falcon": {"multi_query": True},
+    "gpt2": {},  # which ignores the num_key_value_heads in its config
+    "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},
     "youtu": LATENT,
 }
 GPT_OSS_20B = {
-    **{"model_type": "gpt_oss", "vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880},
-    **{"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32},
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
 }
 
@@ -118,7 +137,9 @@ def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     for planned in (from_headers, plan(settings)):
         assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
         assert held_bytes(planned) == 2 * (model.num_parameters() + constants)
-        assert planned_bytes(planned) == cached_bytes(model) <= planned.sequence_bytes <= planned.kv_cache_bytes
+        assert (
+            planned_bytes(planned) == cached_bytes(model) <= planned.sequence_bytes <= planned.kv_cache_bytes
+        )
         assert planned.read_bytes_per_token == from_headers.read_bytes_per_token
     assert opened.parameters == model.num_parameters() and not opened.notices
 
@@ -128,7 +149,7 @@ def test_an_unknown_family_is_planned_from_what_its_files_say(tmp_path, family):
     model = saved(tmp_path, family, UNKNOWN[family])
     planned, [notice] = plan(Settings(tmp_path)), open_model(Settings(tmp_path)).notices
     assert (held_bytes(planned), planned_bytes(planned)) == (2 * model.num_parameters(), cached_bytes(model))
-    assert notice.code == "assumed" and "caching" in notice.message
+    assert notice.code == "assumed" and "the plan assumes that it has" in notice.message
 
 
 def test_headers_alone_give_the_sizes_of_a_family_that_nothing_knows(tmp_path):
@@ -174,9 +195,13 @@ def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens
         scales = [math.ceil(side / 32) for side in tensors[name].shape]
         tensors[f"{name}_scale_inv"] = torch.ones(scales, dtype=torch.bfloat16)
         tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-    tensors = {name: part.bfloat16() if part.dtype == torch.float32 else part for name, part in tensors.items()}
+    tensors = {
+        name: part.bfloat16() if part.dtype == torch.float32 else part for name, part in tensors.items()
+    }
     save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(99, 99)}, path)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    edit_json(
+        tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
+    )
     for _ in ("headers", "config"):
         opened = open_model(Settings(tmp_path))
         assert held_bytes(plan(Settings(tmp_path))) == sum(part.nbytes for part in tensors.values())
