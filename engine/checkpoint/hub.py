@@ -38,11 +38,16 @@ class Repository:
 
     def read_ahead(self) -> "Repository":
         """Ask for the usual files together with the listing, which would take a round trip by itself."""
+        _ = self._headers  # making them may itself ask the hub something, which each thread would repeat
         with ThreadPoolExecutor() as pool:
             for file, most_bytes in first_reads().items():
                 pool.submit(self.read, file, most_bytes)  # if one that is needed fails, it is asked for again
             _ = self.files
         return self
+
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        return build_hf_headers()
 
     @cached_property
     def _info(self) -> Any:
@@ -63,7 +68,7 @@ class Repository:
 
     def _request(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
         url = hub.hf_hub_url(self.id, file, revision=self.revision)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{most_bytes - 1}", "Accept-Encoding": "identity"}
+        headers = self._headers | {"Range": f"bytes=0-{most_bytes - 1}", "Accept-Encoding": "identity"}
         options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
         with self._explained(), get_session().stream("GET", url, **options) as response:
             if response.is_error:

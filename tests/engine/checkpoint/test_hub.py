@@ -144,7 +144,7 @@ def test_a_revision_is_read_with_one_request_a_file(hub, in_process):
     for name in ("acme/tiny-chat", "https://huggingface.co/acme/tiny-chat/tree/v2"):
         hub.requests.clear()
         assert open_model(Settings(name, revision="v2")).checkpoint.name == "acme/tiny-chat"
-        paths = [path for _, path, _ in hub.requests]
+        paths = [path for _, path, _ in hub.requests if "tiny-chat" in path]
         assert len(set(paths)) == len(paths) and all("/v2" in path for path in paths)
     for name, revision, words in (
         ("acme/tiny-chat", "lost", "has no revision lost"),

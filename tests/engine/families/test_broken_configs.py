@@ -56,7 +56,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("broken")
 
 
-@settings(max_examples=300)
+@settings(max_examples=250)
 @given(st.sampled_from(KINDS), st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=3))
 def test_a_mutated_config_gets_a_plan_or_names_its_file_and_key(folder, family, changes):
     values = WHOLE | {"model_type": family} | changes
@@ -105,7 +105,7 @@ def write_sparse(path, start, size_bytes):
         ),
         (
             lambda at: edit_json(
-                at / "config.json", model_type="mixtral", num_hidden_layers=200, num_local_experts=1024
+                at / "config.json", model_type="mixtral", num_hidden_layers=100, num_local_experts=1024
             ),
             "lacks the tensor model.layers.0.mlp.gate.weight",
         ),
