@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..engine.settings import flag
+from ..engine.settings import Settings, flag, switch
 
 Options = dict[str, Any]
 
@@ -29,6 +29,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
     "threads": (int, "N", "CPU threads. By default, one a usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
+    "enable_prefix_caching": (bool, "", "Compute every prompt afresh."),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
     "tokenizer_mode": (
@@ -39,8 +40,16 @@ _FILES: dict[str, tuple[type, str, str]] = {
     "config_format": (str, "FORMAT", "auto, hf (config.json) or mistral (params.json)."),
     "load_format": (str, "FORMAT", "auto, hf (model*.safetensors) or mistral (consolidated*.safetensors)."),
     "trust_remote_code": (bool, "", "Run the checkpoint's own code, if transformers has none for it."),
+    "revision": (str, "NAME", "A branch, tag or commit on the hub."),
+    "hf_overrides": (str, "JSON", "Changes to the model's config."),
 }
-_PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES}
+_REPLIES: dict[str, tuple[type, str, str]] = {
+    "chat_template": (str, "FILE", "A Jinja file, or its text, in place of the model's template."),
+    "tool_call_parser": (str, "NAME", "How the model writes tool calls, if auto is wrong."),
+    "reasoning_parser": (str, "NAME", "How the model marks its thinking, if auto is wrong."),
+    "seed": (int, "N", "Makes sampling repeatable."),
+}
+_PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES, "Prompts and replies": _REPLIES}
 
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="A hub id, a hub URL or a folder.", show_default=False)
@@ -53,7 +62,9 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def wrapper(**arguments: Any) -> None:
         given = {name: arguments.pop(name) for panel in _PANELS.values() for name in panel}
-        command(options={name: value for name, value in given.items() if value is not None}, **arguments)
+        options = {name: value for name, value in given.items() if value is not None}
+        flipped = {name: not getattr(Settings, name) for name, value in options.items() if value is True}
+        command(options=options | flipped, **arguments)
 
     own = [
         parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"
@@ -65,7 +76,12 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[
                 kind | None,
-                typer.Option(flag(name), metavar=placeholder or None, help=text, rich_help_panel=title),
+                typer.Option(
+                    switch(name) if kind is bool else flag(name),
+                    metavar=placeholder or None,
+                    help=text,
+                    rich_help_panel=title,
+                ),
             ],
         )
         for title, panel in _PANELS.items()

@@ -1,14 +1,17 @@
 """What the user asked for. None means unset: the planner chooses."""
 
+import json
+import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
 from typing import Any
 
 from ..kernels.registry import BUILT_IN, backend_names
 from .errors import BadSetting, brief
-from .units import MIB, parse_length, parse_size
+from .units import GIB, MIB, parse_length, parse_size
 
 _DTYPES = {
     "auto": "auto",
@@ -28,10 +31,25 @@ _SPELLINGS = {
 # Besides our own two, vLLM's names for what a checkpoint may already be.
 _QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors")}
 _QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt": "fp8"}
+_MOST_OVERRIDE_VALUES = 10_000
+_DEEPEST_OVERRIDE = 16
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def switch(name: str) -> str:
+    """The flag that turns a true-or-false setting from its default."""
+    return flag(f"no_{name}" if getattr(Settings, name) else name)
+
+
+def choices(name: str) -> list[str]:
+    """The usual spellings of a setting's values. Empty if they cannot be listed."""
+    known = {"quantization": ("int8", "int4"), "device": ("auto", "cpu", "cuda")}
+    if name == "backend":
+        return ["auto", *backend_names()]
+    return list(known.get(name) or dict.fromkeys(_SPELLINGS.get(name, {}).values()))
 
 
 @dataclass(frozen=True)
@@ -79,8 +97,13 @@ class Settings:
             "device": _device(self.device),
             "backend": _backend(self.backend),
             "threads": _count("threads", self.threads, 1, 1024),
+            "revision": _revision(self.revision),
+            "hf_overrides": _overrides(self.hf_overrides),
+            "chat_template": _template(self.chat_template),
+            **{name: _parser(name, getattr(self, name)) for name in ("tool_call_parser", "reasoning_parser")},
+            "seed": _seed(self.seed),
         }
-        for name in ("enforce_eager", "trust_remote_code"):
+        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching"):
             if not isinstance(getattr(self, name), bool):
                 raise BadSetting(f"{name} is {brief(getattr(self, name))}.", "Give True or False.")
         for name, value in checked.items():
@@ -93,6 +116,18 @@ class Settings:
                 f"A step of {step} tokens cannot advance {self.max_num_seqs} sequences.",
                 "Make --max-num-batched-tokens at least --max-num-seqs.",
             )
+
+
+def as_typed(settings: Settings, name: str) -> list[str]:
+    """A setting as words of a command line; none if it is unset."""
+    value = getattr(settings, name)
+    if value is None or value == getattr(Settings, name):
+        return []
+    if isinstance(value, bool):
+        return [switch(name)]
+    if name == "memory_limit" and value % MIB == 0:
+        value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
+    return [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
 
 
 def _model(value: object) -> str:
@@ -129,19 +164,19 @@ def _count(name: str, value: object, least: int, most: int) -> int | None:
     if value is None:
         return None
     try:
-        count = parse_length(value) if isinstance(value, str) else value
+        number = parse_length(value) if isinstance(value, str) else value
     except BadSetting as error:
         raise BadSetting(f"{flag(name)}: {error.message}", error.fix) from None
-    if isinstance(count, bool) or not isinstance(count, int) or not least <= count <= most:
+    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Give a whole number from {least} to {most:,}.")
-    return count
+    return number
 
 
 def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
     spelling = str(value).strip().lower().removeprefix("torch.")
     if spelling not in spellings:
-        choices = ", ".join(dict.fromkeys(spellings.values()))
-        raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Choose from {choices}.")
+        known = ", ".join(dict.fromkeys(spellings.values()))
+        raise BadSetting(f"{flag(name)} is {brief(value)}.", f"Choose from {known}.")
     return spellings[spelling]
 
 
@@ -160,3 +195,66 @@ def _device(value: object) -> str:
     if value is None or not match or (match[1] in ("auto", "cpu") and match[2]):
         raise BadSetting(f"--device is {brief(value)}.", "Choose from auto, cpu, cuda and cuda:N.")
     return {"gpu": "cuda"}.get(match[1], match[1]) + (f":{int(match[2])}" if match[2] else "")
+
+
+def _revision(value: object) -> str | None:
+    """It becomes part of a path in the cache, so it must be a name that Git would allow."""
+    if value is None:
+        return None
+    name, part = value.strip() if isinstance(value, str) else "", r"[^\0- \x7f~^:?*\[\\/]+"
+    if (
+        len(name) > 255
+        or ".." in name
+        or not name.isprintable()
+        or not re.fullmatch(rf"{part}(/{part})*", name)
+    ):
+        raise BadSetting(f"--revision is {brief(value)}.", "Give a branch, a tag or a commit, as text.")
+    return name
+
+
+def _overrides(value: object) -> dict[str, Any] | None:
+    """A copy of our own, of nothing but JSON's types."""
+    fix = """Give a JSON object, such as '{"max_position_embeddings": 8192}'."""
+    values = count()
+
+    def plain(part: object, depth: int) -> Any:
+        if depth > _DEEPEST_OVERRIDE or next(values) > _MOST_OVERRIDE_VALUES:
+            limits = f"{_MOST_OVERRIDE_VALUES:,} values or {_DEEPEST_OVERRIDE} levels"
+            raise BadSetting(f"--hf-overrides has more than {limits}.", "Give only what is to change.")
+        if isinstance(part, Mapping) and all(isinstance(key, str) for key in part):
+            return {key: plain(inner, depth + 1) for key, inner in part.items()}
+        if isinstance(part, list | tuple):
+            return [plain(inner, depth + 1) for inner in part]
+        if part is None or isinstance(part, str | int) or (isinstance(part, float) and math.isfinite(part)):
+            return part
+        raise BadSetting(f"--hf-overrides holds {brief(part)}, which JSON cannot.", fix)
+
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise BadSetting(f"--hf-overrides is not JSON: {error}.", fix) from None
+    if not isinstance(given, Mapping | None):
+        raise BadSetting(f"--hf-overrides is {brief(value)}.", fix)
+    return plain(given, 0) or None
+
+
+def _template(value: object) -> str | None:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if text is not None and (not isinstance(text, str) or not text.strip() or "\0" in text):
+        raise BadSetting(f"--chat-template is {brief(value)}.", "Give a Jinja file, or the template itself.")
+    return text
+
+
+def _parser(name: str, value: object) -> str:
+    """Whether there is such a parser is the question of those who keep the list."""
+    if not isinstance(value, str | None):
+        raise BadSetting(f"{flag(name)} is {brief(value)}.", "Give a parser's name, or auto.")
+    return (value or "").strip().lower() or "auto"
+
+
+def _seed(value: object) -> int | None:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 1 << 64
+    ):
+        raise BadSetting(f"--seed is {brief(value)}.", "Give a whole number from 0, of at most 64 bits.")
+    return value

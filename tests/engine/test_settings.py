@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,16 @@ from support import GIB
         *(("max_model_len", typed, "auto") for typed in ("auto", "AUTO", "-1", -1)),
         ("dtype", "Half", "float16"),
         ("device", "CPU", "cpu"),
+        ("revision", " refs/pr/12 ", "refs/pr/12"),
+        *(
+            ("hf_overrides", typed, {"a": [1, {"b": None}]})
+            for typed in ('{"a": [1, {"b": null}]}', {"a": (1, {"b": None})})
+        ),
+        ("hf_overrides", "{}", None),
+        ("chat_template", Path("my chat.jinja"), "my chat.jinja"),
+        ("tool_call_parser", "Hermes", "hermes"),
+        ("reasoning_parser", "", "auto"),
+        ("seed", 0, 0),
     ],
 )
 def test_spellings(name, typed, value):
@@ -40,6 +51,16 @@ def test_spellings(name, typed, value):
         {"backend": "vulkan"},
         *({"device": value} for value in ("cuda:x", "cpu:1", "cuda:-1", None)),
         {"enforce_eager": "yes"},
+        {"enable_prefix_caching": None},
+        *({"revision": value} for value in ("", "../../x", "/etc", "a b", "a\0", "\ud800", 7)),
+        *(
+            {"hf_overrides": value}
+            for value in ("{'a': 1}", "[1]", '{"a": NaN}', "[" * 99_999, {1: 2}, {"a": len}, len)
+        ),
+        {"hf_overrides": {"a": [[[0] * 99] * 99] * 99}},
+        *({"chat_template": value} for value in (" ", 5)),
+        {"tool_call_parser": 1},
+        *({"seed": value} for value in (-1, 1 << 64, True, "1")),
     ],
 )
 def test_a_bad_setting_says_how_to_put_it_right(options):
