@@ -13,6 +13,7 @@ import uvicorn
 
 from ..engine.errors import BadSetting, EngineFailure
 from ..engine.server.app import build_app
+from ..engine.server.policy import Policy
 from ..engine.service import Service
 from .launch import load, planned
 from .options import Options
@@ -45,7 +46,7 @@ def run_server(
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note((f"Anyone who can reach {host} can use this server. Consider --api-key.", "yellow"))
         config = uvicorn.Config(
-            build_app(service, names, api_key),
+            build_app(service, Policy(names, () if api_key is None else api_key)),
             log_level="warning",
             ws="none",
             timeout_graceful_shutdown=_GRACE_SECONDS + 2,

@@ -104,6 +104,6 @@ def create_app(
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """The routes of `llm serve`, as an ASGI app. The engine stays the caller's to close."""
     from .server.app import build_app
+    from .server.policy import Policy
 
-    names = [served_model_names] if isinstance(served_model_names, str) else served_model_names
-    return build_app(engine._service, names, api_key)
+    return build_app(engine._service, Policy(served_model_names, () if api_key is None else api_key))

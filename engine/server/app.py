@@ -3,23 +3,21 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..errors import BadSetting, Error, ModelNotFound, brief
+from ..errors import Error, ModelNotFound, brief
 from ..service import Service
 from .openai import ChatExchange, CompletionExchange
+from .policy import Policy
 from .schemas import Chat, Completion, Generate
 from .wire import Json, Unauthorised, body_limit_bytes, error_object, error_response, json_response, read_body
 
 
-def build_app(service: Service, served_names: Sequence[str], api_key: str | None) -> FastAPI:
-    if api_key is not None and not api_key.strip():
-        raise BadSetting("The API key is empty, which would let everyone in.", "Give a key, or leave it out.")
+def build_app(service: Service, policy: Policy) -> FastAPI:
     app = FastAPI(title="snugllm", openapi_url=None)
 
     @app.exception_handler(Error)
@@ -41,15 +39,18 @@ def build_app(service: Service, served_names: Sequence[str], api_key: str | None
 
     async def authorise(request: Request) -> None:
         scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
+        if policy.api_keys and not (
             scheme.lower() == "bearer"
-            and hmac.compare_digest(offered.strip().encode("latin-1"), api_key.encode())
+            and any(
+                hmac.compare_digest(offered.strip().encode("latin-1"), key.encode())
+                for key in policy.api_keys
+            )
         ):
             raise Unauthorised(
                 "The API key is missing or wrong.", "Send the header `Authorization: Bearer KEY`."
             )
 
-    names = list(served_names) or [service.plan.model]
+    names = list(policy.model_names) or [service.plan.model]
     app.include_router(_openai_routes(service, names), prefix="/v1", dependencies=[Depends(authorise)])
     return app
 

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from snugllm import Engine, Error, Settings, create_app
 from snugllm.engine.families.model import open_model
 from snugllm.engine.server.app import build_app
+from snugllm.engine.server.policy import Policy
 from snugllm.engine.server.schemas import Chat, Completion
 from snugllm.engine.service import Service
 from support import REAL_MODEL, edit_json, serving
@@ -221,7 +222,7 @@ def test_no_body_gets_a_5xx(mounted, changes):
 
 def test_health_is_200_only_while_ready(tiny):
     with closing(Service(open_model(Settings(tiny)), Settings(tiny), "serve")) as service:
-        http = TestClient(build_app(service, [], None))
+        http = TestClient(build_app(service, Policy()))
         assert (
             http.get("/health").status_code
             == http.post("/v1/completions", json={"prompt": "a"}).status_code
