@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any
 
 from ..kernels.registry import BUILT_IN, backend_names
+from .codec import JsonData
 from .errors import BadSetting, brief
 from .units import GIB, MIB, parse_length, parse_size
 
@@ -53,7 +54,7 @@ def choices(name: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(JsonData):
     """Plain data, checked and put in one spelling as it is made. The fields are the command's options."""
 
     model: str | os.PathLike[str]
