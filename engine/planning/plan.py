@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
+from ..codec import JsonData
 from ..families.weights import Weight
 
 # Only the back end touches the first three. Python writes or reads the others, each in one piece.
@@ -64,7 +65,7 @@ class Capacity:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(JsonData):
     """The attributes that docs/python.md lists are public; the others are internal."""
 
     model: str
