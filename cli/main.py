@@ -4,20 +4,21 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..engine.errors import DoesNotFit, EngineFailure, Error
+from .arguments.translation import translate
 from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
-from .terminal import complain
+from .completion import allow_naming_the_shell
+from .terminal import complain, tell
 
 app = typer.Typer(
     help="Know what fits before you load it, then run a language model in exactly that memory.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -42,19 +43,6 @@ for command in (chat, serve, doctor):
     app.command()(command)
 
 
-def _repeat_flag(arguments: list[str], flag: str) -> list[str]:
-    """vLLM takes `--served-model-name a b`, where Typer wants the flag before each value."""
-    result: list[str] = []
-    listing = False
-    for argument in arguments:
-        if argument.startswith("-"):
-            listing = argument == flag
-        elif listing and result[-1] != flag:
-            result.append(flag)
-        result.append(argument)
-    return result
-
-
 def _configure_libraries() -> None:
     """Before they are imported. The process is ours here, as it is not in the Python API."""
     # The hub's client would log the failures that we go on to explain.
@@ -73,6 +61,16 @@ def _configure_libraries() -> None:
         os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
 
 
+def _dispatch(words: list[str]) -> None:
+    allow_naming_the_shell(words)
+    group: Any = typer.main.get_command(app)
+    translation = translate(words, group.commands)
+    for notice in translation.notices:
+        tell(notice)
+    os.environ.update(translation.variables)
+    group(translation.words)
+
+
 def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -81,7 +79,7 @@ def run() -> None:
     try:
         if sys.stdout is None:
             raise Error("Standard output is closed.", "Send it to /dev/null instead.")
-        app(_repeat_flag(sys.argv[1:], "--served-model-name"))
+        _dispatch(sys.argv[1:])
     except Error as error:
         complain(error)
         sys.exit(1 if isinstance(error, DoesNotFit | EngineFailure) else 2)

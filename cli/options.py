@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..engine.settings import Settings, flag, switch
+from . import completion
 
 Options = dict[str, Any]
 
@@ -52,7 +53,13 @@ _REPLIES: dict[str, tuple[type, str, str]] = {
 _PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES, "Prompts and replies": _REPLIES}
 
 ModelArgument = Annotated[
-    str | None, typer.Argument(metavar="MODEL", help="A hub id, a hub URL or a folder.", show_default=False)
+    str | None,
+    typer.Argument(
+        metavar="MODEL",
+        help="A hub id, a hub URL or a folder.",
+        show_default=False,
+        autocompletion=completion.models,
+    ),
 ]
 
 
@@ -81,6 +88,7 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
                     metavar=placeholder or None,
                     help=text,
                     rich_help_panel=title,
+                    autocompletion=completion.values_of(name),
                 ),
             ],
         )

@@ -2,65 +2,93 @@
 
 import errno
 import ipaddress
-import os
-import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import uvicorn
 
-from ..engine.errors import BadSetting, EngineFailure
+from ..engine.errors import BadSetting, DoesNotFit, EngineFailure, Error, NotReady, Unsupported
+from ..engine.families.model import open_model
+from ..engine.planning.advice import fitting_plan, recommend
+from ..engine.planning.solver import pose
 from ..engine.server.app import build_app
 from ..engine.server.policy import Policy
 from ..engine.service import Service
+from ..engine.settings import Settings
+from .connections import PATIENCE_SECONDS, bounded_protocol, room_for_connections
 from .launch import load, planned
 from .options import Options
-from .terminal import note
+from .terminal import LABELS, note
 
-_GRACE_SECONDS = 5
+_SPARE_CONNECTIONS = 768
+_MOST_HEADER_BYTES = 32 << 10
+_SECONDS_TO_SEND_ERRORS = 2
 
 
-class _Terminated(BaseException):
-    """SIGTERM, which unlike Ctrl-C is an ordinary way for a server to end."""
+def refusal_to_split(model: str | None, options: Options, devices: int) -> Error:
+    cause = f"--tensor-parallel-size {devices} cannot be honoured: a model runs on one device."
+    if model is None:
+        return Unsupported(cause, "Leave it out; `llm doctor MODEL` says what fits on one.")
+    settings = Settings(model, **options)
+    problem = pose(open_model(settings), settings, "serve")
+    try:
+        plan = fitting_plan(problem)
+    except DoesNotFit as refusal:
+        advice = recommend(problem)
+        return DoesNotFit(
+            f"{cause} {refusal.message}", f"This fits: {advice.command}" if advice else refusal.fix
+        )
+    fits = f"with a context of {plan.max_model_len:,} tokens"
+    return Unsupported(cause, f"Leave it out: {problem.name} fits on {plan.device} alone, {fits}.")
 
 
 def run_server(
-    model: str | None, options: Options, host: str, port: int, api_key: str | None, names: list[str]
+    model: str | None, options: Options, host: str, port: int, policy: Policy, grace_seconds: float
 ) -> None:
-    def terminate(*_: object) -> None:
-        raise _Terminated
-
-    if model is None and names[1:] and ("/" in names[-1] or os.path.isdir(names[-1])):
-        raise BadSetting(
-            f"--served-model-name took {names[-1]} as another name.", "Put MODEL before the options."
-        )
-    signal.signal(signal.SIGTERM, terminate)
-    with (
-        suppress(_Terminated),
-        _listener(host, port) as listener,
-        closing(planned(model, options, "serve")) as service,
-    ):
+    with _listener(host, port) as listener, closing(planned(model, options, "serve")) as service:
         address, port = listener.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
-            note((f"Anyone who can reach {host} can use this server. Consider --api-key.", "yellow"))
-        config = uvicorn.Config(
-            build_app(service, Policy(names, () if api_key is None else api_key)),
-            log_level="warning",
-            ws="none",
-            timeout_graceful_shutdown=_GRACE_SECONDS + 2,
-        )
-        with _serving(uvicorn.Server(config), listener, service) as stopped:
+        if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
+            note(
+                LABELS["warning"], f"Anyone who can reach {address} can use this server. Consider --api-key."
+            )
+        with _serving(_server(service, policy), listener, service, grace_seconds) as stopped:
             load(service)
+            host = host or address
             note(("Ready", "bold green"), f" at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            while not stopped.wait(1):  # a signal that reaches another thread is seen only between waits
-                pass
+            while not stopped.wait(0.5):  # a signal that reaches another thread is seen only between waits
+                _check_engine(service)
             raise EngineFailure("The HTTP server stopped.", "Start it again, and report this.")
 
 
+def _check_engine(service: Service) -> None:
+    """A server without its engine exits, so that whatever supervises it can start another."""
+    try:
+        service.check_ready()
+    except NotReady as ended:
+        raise EngineFailure(ended.message, ended.fix) from None
+
+
+def _server(service: Service, policy: Policy) -> uvicorn.Server:
+    connections = room_for_connections(service.plan.max_num_seqs + policy.max_queue + _SPARE_CONNECTIONS)
+    config = uvicorn.Config(
+        build_app(service, policy),
+        log_level="error",
+        ws="none",
+        http=bounded_protocol(connections),
+        backlog=connections,
+        h11_max_incomplete_event_size=_MOST_HEADER_BYTES,
+        # Longer than clients keep an idle connection, or one would be closed just as it is used again.
+        timeout_keep_alive=PATIENCE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
 @contextmanager
-def _serving(server: uvicorn.Server, listener: socket.socket, service: Service) -> Iterator[threading.Event]:
+def _serving(
+    server: uvicorn.Server, listener: socket.socket, service: Service, grace_seconds: float
+) -> Iterator[threading.Event]:
     stopped = threading.Event()
 
     def serve() -> None:
@@ -75,9 +103,11 @@ def _serving(server: uvicorn.Server, listener: socket.socket, service: Service) 
     finally:
         # Replies under way get a moment to finish; closing the engine then ends the rest with an error.
         server.should_exit = True
-        stopped.wait(_GRACE_SECONDS)
-        service.close()
-        stopped.wait(3)
+        try:
+            stopped.wait(grace_seconds)
+        finally:  # a second signal only cuts the wait short
+            service.close()
+            stopped.wait(_SECONDS_TO_SEND_ERRORS)
 
 
 def _listener(host: str, port: int) -> socket.socket:

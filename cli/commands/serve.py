@@ -1,10 +1,21 @@
 """The options of `llm serve`."""
 
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 import typer
 
+from ...engine.errors import BadSetting
+from ...engine.server.policy import Policy
 from ..options import ModelArgument, Options, with_shared_options
+from ..terminal import LABELS, note
+
+_KEY_VARIABLES = ("SNUGLLM_API_KEY", "VLLM_API_KEY")
+_SECONDS_TO_END_REPLIES = 5
+
+
+def _guard(placeholder: str, text: str) -> Any:
+    return typer.Option(metavar=placeholder, help=text, rich_help_panel="Clients")
 
 
 @with_shared_options
@@ -12,13 +23,52 @@ def serve(
     options: Options,
     model: ModelArgument = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Require this bearer token.")] = None,
+    port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
         list[str] | None, typer.Option(metavar="NAME...", help="What clients call the model.")
     ] = None,
+    config: Annotated[  # it has been read, and taken off the line, by now
+        str | None, typer.Option(metavar="FILE", help="Options in YAML, as vLLM takes them.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None, _guard("KEY...", "Require one of these. Or set SNUGLLM_API_KEY.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, _guard("NAME...", "Other names that clients may call this machine by.")
+    ] = None,
+    allowed_origins: Annotated[list[str] | None, _guard("URL...", "Web pages that may call.")] = None,
+    max_queue: Annotated[int, _guard("N", "Requests that may wait.")] = Policy.max_queue,
+    keep_alive: Annotated[
+        float, _guard("SECONDS", "Of silence in a stream before a comment is sent; 0 is never.")
+    ] = Policy.keep_alive_seconds,
+    shutdown_timeout: Annotated[float, _guard("SECONDS", "For replies to finish after a signal.")] = 5,
+    tensor_parallel_size: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API. With no MODEL: the last one used, or else SmolLM2."""
-    from ..serve import run_server
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs. It takes the command lines of `vllm serve`.
 
-    run_server(model, options, host, port, api_key, served_model_name or [])
+    With no MODEL: the last one used, or else SmolLM2.
+    """
+    from ..signals import ending_on_signals
+
+    if not 0 <= port <= 65535:
+        raise BadSetting(f"--port is {port}.", "Give a number from 0 to 65535.")
+    if not 0 <= shutdown_timeout <= 86_400:
+        raise BadSetting(f"--shutdown-timeout is {shutdown_timeout}.", "Give seconds, from 0 to 86,400.")
+    keys = api_key or _key_in_environment()
+    policy = Policy(
+        served_model_name or (), keys, allowed_hosts or (), allowed_origins or (), max_queue, keep_alive
+    )
+    with ending_on_signals(shutdown_timeout + _SECONDS_TO_END_REPLIES):
+        from ..serve import refusal_to_split, run_server
+
+        if tensor_parallel_size > 1:
+            raise refusal_to_split(model, options, tensor_parallel_size)
+        run_server(model, options, host, port, policy, shutdown_timeout)
+
+
+def _key_in_environment() -> list[str]:
+    for name in _KEY_VARIABLES:
+        if key := os.environ.get(name):
+            note(LABELS["info"], f"Clients must send the key that is in {name}.")
+            return [key]
+    return []

@@ -1,0 +1,1 @@
+"""Command lines and config files as vLLM takes them, translated to what Typer takes."""

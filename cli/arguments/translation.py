@@ -1,0 +1,203 @@
+"""What a command makes of vLLM's spellings, flags and config file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...engine.errors import BadSetting, brief
+from ...engine.events import Notice
+from .vllm_flags import ECHOES, FOREIGN, OVERRIDES, SAME_FILES, VARIABLES, Arity
+from .words import Given, Vocabulary
+
+_JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
+_TAKE_VLLMS_FLAGS = ("serve", "doctor")
+
+
+@dataclass
+class Translation:
+    words: list[str]
+    notices: list[Notice] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)  # for the environment
+
+    def note(self, message: str) -> None:
+        self.notices.append(Notice("unused_option", "info", message))
+
+
+def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
+    """`commands` are Typer's, by name. What is not meant for one of them is left as it is."""
+    if not words or words[0] not in commands:
+        return Translation(list(words))
+    name, *rest = words
+    if "--help" in rest or rest[-1:] == ["-h"]:  # even of a line that is wrong
+        return Translation([name, "--help"])
+    vocabulary, own = _vocabulary(name, commands), _flags(commands[name])
+    loose, options = vocabulary.split(rest[2:] if rest[:2] == ["vllm", "serve"] else rest)
+    options = [*(Given("--model", [word]) for word in loose), *options]
+    _check_models(options)
+    result = Translation([name])
+    options = _with_overrides_merged(_with_config(options, vocabulary, result))
+    _check_lists(options)
+
+    last = {given.flag: given for given in options}
+    for given in options:
+        arity = vocabulary.arities[given.flag]
+        if given.flag != "--model" and (arity == "many" or given is last[given.flag]):
+            if given.flag in own or _negative(given.flag) in own:
+                _pass_on(given, arity, own, result)
+            elif given.flag in FOREIGN or given.flag in VARIABLES:
+                _judge(given, last, result)
+    serving = _flags(commands["serve"]).keys() - own.keys() - {"--config"}
+    if unused := [flag for flag in last if flag in serving]:
+        result.note(f"The plan does not depend on {', '.join(unused)}.")
+    if "--model" in last:
+        result.words += ["--", *last["--model"].values]
+    return result
+
+
+def _flags(command: Any) -> dict[str, Arity]:
+    return {
+        flag: "switch" if option.is_flag else "many" if option.multiple else "one"
+        for option in command.params
+        for flag in (*option.opts, *option.secondary_opts)
+        if flag.startswith("--")
+    } | {"--help": "switch"}
+
+
+def _negative(flag: str) -> str:
+    return flag.replace("--", "--no-", 1)
+
+
+def _vocabulary(name: str, commands: Mapping[str, Any]) -> Vocabulary:
+    arities: dict[str, Arity] = {"--model": "one"}
+    if name in _TAKE_VLLMS_FLAGS:
+        arities |= {flag: row.arity for flag, row in FOREIGN.items()} | _flags(commands["serve"])
+        arities |= dict.fromkeys((*OVERRIDES, *VARIABLES), "one")
+    arities |= _flags(commands[name])
+    short = {
+        flag: max(option.opts, key=len)
+        for option in commands[name].params
+        for flag in option.opts
+        if len(flag) == 2
+    }
+    elsewhere = dict.fromkeys(FOREIGN, "serve")
+    elsewhere |= {flag: other for other in reversed(list(commands)) for flag in _flags(commands[other])}
+    positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
+    return Vocabulary(name, positive, short | {"-h": "--help"}, elsewhere)
+
+
+def _check_models(options: list[Given]) -> None:
+    models = list(dict.fromkeys(given.values[0] for given in options if given.flag == "--model"))
+    if len(models) > 1:
+        fix = "Give one MODEL, and put quotes around a value that has spaces."
+        raise BadSetting(
+            f"{brief(models[1])} belongs to no option, and the model is {brief(models[0])}.", fix
+        )
+
+
+def _check_lists(options: list[Given]) -> None:
+    if any(given.flag == "--model" for given in options):
+        return
+    for given in options:
+        if len(given.values) > 1 and not given.place:
+            raise BadSetting(
+                f"No MODEL is named, and {given.flag} may have taken it as another value.",
+                "Put MODEL before the options, or repeat the flag before each value.",
+            )
+
+
+def _with_config(options: list[Given], vocabulary: Vocabulary, result: Translation) -> list[Given]:
+    """As in vLLM, an option on the command line replaces the file's."""
+    files = [given.values[0] for given in options if given.flag == "--config"]
+    if not files:
+        return options
+    if len(files) > 1:
+        raise BadSetting("--config is given twice.", "Give one file.")
+    from .config_file import read_config
+
+    saved: dict[tuple[str, ...], Given] = {}
+    for entry in read_config(files[0]):
+        key = entry.key.strip().removeprefix("--")
+        given = vocabulary.option(f"--{key}", entry.values, entry.place)
+        if given.flag in ("--config", "--help"):
+            raise given.error(f"{given.flag} cannot be used in a file.", "Leave it out.")
+        if (given.flag, *given.keys) in saved:
+            result.note(f"{entry.place}: {key} is set again, and this replaces the earlier value.")
+        saved[given.flag, *given.keys] = given
+    typed = {given.flag for given in options if not given.keys}
+    if typed & (budgets := {"--gpu-memory-utilization", "--memory-limit"}):
+        typed |= budgets
+    kept = [given for given in saved.values() if given.flag not in typed]
+    return kept + [given for given in options if given.flag != "--config"]
+
+
+def _with_overrides_merged(options: list[Given]) -> list[Given]:
+    """`--rope-theta 5` and `--hf-overrides.rope_theta 5` are parts of one JSON object."""
+    options = [
+        replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
+        if given.flag in OVERRIDES
+        else given
+        for given in options
+    ]
+    parts = [given for given in options if given.flag == "--hf-overrides"]
+    if not any(given.keys for given in parts):
+        return options
+    merged: dict[str, Any] = {}
+    for given in sorted(parts, key=lambda given: bool(given.keys)):
+        *path, leaf = "all", *given.keys
+        holder = merged
+        for key in path:
+            holder = holder.setdefault(key, {})
+            if not isinstance(holder, dict):
+                raise given.error(f"--hf-overrides has no object to put {brief(leaf)} in.", "Give JSON.")
+        holder[leaf] = _json_or_text(given)
+    others = [given for given in options if given.flag != "--hf-overrides"]
+    return [*others, Given("--hf-overrides", [json.dumps(merged["all"])])]
+
+
+def _json_or_text(given: Given) -> Any:
+    try:
+        return json.loads(given.values[0])
+    except (ValueError, RecursionError) as error:
+        if given.values[0].lstrip().startswith(("{", "[")):
+            fix = "Put it in single quotes, with double quotes inside."
+            raise given.error(f"{brief(given.values[0])} is not JSON: {error}.", fix) from None
+        return given.values[0]
+
+
+def _pass_on(given: Given, arity: Arity, own: Mapping[str, Arity], result: Translation) -> None:
+    flag, values = given.flag, given.values
+    if given.keys:
+        raise given.error(f"{flag} has no part called {brief(given.keys[0])}.", "Give it whole.")
+    if arity == "switch":  # the spelling that a command lacks is its default
+        spelled = flag if values == ["true"] else _negative(flag)
+        result.words += [spelled] * (spelled in own)
+    elif values[0].lower() in SAME_FILES.get(flag, ()):
+        result.note(f"{flag} {values[0]} has no effect here: the same files are read in our own way.")
+    else:
+        listed = [item for value in values for item in _items(value)] if flag in _JSON_LISTS else values
+        result.words += [f"{flag}={value}" for value in listed]
+
+
+def _items(value: str) -> list[str]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(items := json.loads(value), list):
+            return [str(item) for item in items]
+    return [value]
+
+
+def _judge(given: Given, last: Mapping[str, Given], result: Translation) -> None:
+    flag = given.flag
+    if flag in VARIABLES:
+        result.variables[VARIABLES[flag]] = given.values[0]
+        return
+    row, echoed = FOREIGN[flag], last.get(ECHOES.get(flag, ""))
+    shown = _negative(flag) if row.arity == "switch" and given.values == ["false"] else flag
+    if row.harmless(given.values) or (echoed and echoed.values == given.values):
+        result.note(f"{shown} has no effect here: {row.reason}.")
+    elif result.words[0] == "doctor":
+        message = f"The plan leaves out {flag}, and `llm serve` would refuse it: {row.reason}."
+        result.notices.append(Notice("unused_option", "warning", message))
+    else:
+        raise given.error(f"{flag} cannot be honoured: {row.reason}.", row.fix)

@@ -1,0 +1,161 @@
+"""The flags of `vllm serve` that we do not have, and what becomes of each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Arity = Literal["switch", "one", "many"]
+
+
+@dataclass(frozen=True)
+class Foreign:
+    arity: Arity
+    reason: str  # why it has no effect, or why it is refused
+    # If it is refused, the values that ask for what we do anyway. A switch's are "true" and "false".
+    only: tuple[str, ...] | None = None
+    fix: str = "Leave it out."
+
+    def harmless(self, values: list[str]) -> bool:
+        return self.only is None or all(value.lower().removesuffix(".0") in self.only for value in values)
+
+
+def _rows(reason: str, flags: str, *, refused: bool, fix: str = Foreign.fix) -> dict[str, Foreign]:
+    """`name` is a switch, `name=` takes a value and `name=...` several. `name=a|b` lists harmless ones."""
+    rows = {}
+    for entry in flags.split():
+        name, valued, values = entry.partition("=")
+        arity: Arity = "many" if values == "..." else "one" if valued else "switch"
+        only = {"switch": ("false",), "many": (), "one": tuple(filter(None, values.split("|")))}[arity]
+        rows[f"--{name}"] = Foreign(arity, reason, only if refused else None, fix)
+    return rows
+
+
+_NO_EFFECT = {
+    "tool calls are always recognised": "enable-auto-tool-choice",
+    "reasoning is always split from the answer": "enable-reasoning",
+    "long prompts are always read in chunks": """enable-chunked-prefill max-num-partial-prefills=
+        max-long-partial-prefills= long-prefill-token-threshold= disable-chunked-mm-input""",
+    "requests are never logged": """disable-log-requests enable-log-requests enable-log-outputs max-log-len=
+        disable-uvicorn-access-log disable-access-log-for-endpoints= uvicorn-log-level= log-error-stack""",
+    "statistics are at /metrics, not in the log": """disable-log-stats enable-server-load-tracking
+        enable-mfu-metrics kv-cache-metrics""",
+    "usage always counts cached tokens": "enable-prompt-tokens-details",
+    "a sequence that is set aside is computed again": "swap-space= preemption-mode=",
+    "the planner lays out the cache": """block-size= use-v2-block-manager prefix-caching-hash-algo=
+        disable-hybrid-kv-cache-manager calculate-kv-scales mamba-cache-mode= mamba-ssm-cache-dtype=""",
+    "the engine is one process on one device": """distributed-executor-backend= disable-custom-all-reduce
+        disable-frontend-multiprocessing enable-expert-parallel worker-use-ray engine-use-ray
+        api-server-count= tokenizer-pool-size=""",
+    "the scheduler has no such setting": """async-scheduling num-scheduler-steps= scheduler-delay-factor=
+        disable-async-output-proc multi-step-stream-outputs stream-interval= performance-mode=""",
+    "the kernels and graphs are our own": """compilation-config= optimization-level= max-seq-len-to-capture=
+        max-context-len-to-capture= cuda-graph-sizes=... cudagraph-capture-sizes=... attention-backend=
+        max-cudagraph-capture-size= attention-config= disable-cascade-attn moe-backend= model-impl=""",
+    "llguidance enforces every format": """guided-decoding-backend= structured-outputs-config=
+        guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
+    "no draft model is used, which changes only the speed": """speculative-config= speculative-model=
+        num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
+    "only text is served": """limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb=
+        mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache skip-mm-profiling
+        language-model-only allowed-local-media-path= allowed-media-domains=... media-io-kwargs=""",
+    "weights are streamed into place, and only those that are needed are fetched": """use-tqdm-on-load
+        max-parallel-loading-workers= safetensors-load-strategy= model-loader-extra-config=
+        ignore-patterns=...""",
+    "a template is always given text": "chat-template-content-format=",
+    "only --allowed-origins says who may call": "allow-credentials allowed-methods= allowed-headers=",
+    "there are no such pages": "disable-fastapi-docs enable-offline-docs",
+    "a request may ask for up to 20": "max-logprobs=",
+    "there are no LoRA adapters": "max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras",
+}
+# reason: (flags, fix)
+_REFUSED = {
+    "a model runs on one device": (
+        """pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1
+        node-rank=0 headless""",
+        "Leave it out; `llm doctor MODEL` says what fits on one.",
+    ),
+    "a server has one engine": (
+        "data-parallel-size=1 data-parallel-size-local=1",
+        "Start one for each --device, or use the Ray Serve application in docs/serving.md.",
+    ),
+    "LoRA adapters are not supported": (
+        "enable-lora lora-modules=...",
+        "Merge the adapter into the weights, and serve those.",
+    ),
+    "the server does not speak TLS": (
+        "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= enable-ssl-refresh",
+        "Put a reverse proxy in front of it.",
+    ),
+    "the server listens on TCP only": ("uds=", "Use --host and --port."),
+    "the routes have no prefix": ("root-path=/", "Have the proxy strip it."),
+    "the server loads no plug-ins": (
+        """middleware=... tool-parser-plugin= reasoning-parser-plugin= logits-processors=... tool-server=
+        worker-extension-cls= otlp-traces-endpoint=""",
+        "Leave it out, or mount snugllm.create_app in an app of your own.",
+    ),
+    "all the weights stay on the device": (
+        "cpu-offload-gb=0",
+        "Use --quantization int8 or int4, or --device cpu; `llm doctor MODEL` says what fits.",
+    ),
+    "the cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", Foreign.fix),
+    "the cache gets what the budget leaves": (
+        "kv-cache-memory-bytes= kv-cache-memory= num-gpu-blocks-override=",
+        "Set the budget with --memory-limit.",
+    ),
+    "only text generation is served": (
+        "task=auto|generate runner=auto|generate convert=auto|none pooler-config= enable-prompt-embeds",
+        Foreign.fix,
+    ),
+    "sampling defaults always come from the model's generation_config.json": (
+        "generation-config=auto override-generation-config={}",
+        "Send other values in each request.",
+    ),
+    "a template's arguments come only with a request": (
+        "default-chat-template-kwargs={}",
+        "Send chat_template_kwargs in each request, or set them in a --chat-template.",
+    ),
+    "the config and the tokenizer always come with the weights": (
+        "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
+        "Put the files in one folder, and serve that.",
+    ),
+    "requests are served in the order in which they come": ("scheduling-policy=fcfs", Foreign.fix),
+    "a model keeps its sliding windows": ("disable-sliding-window", Foreign.fix),
+    "the engine cannot sleep": ("enable-sleep-mode", "Leave it out; stop the server to free its memory."),
+    "replies keep to the protocol's own form": (
+        """response-role=assistant return-tokens-as-token-ids enable-force-include-usage
+        enable-request-id-headers logprobs-mode=raw_logprobs""",
+        Foreign.fix,
+    ),
+    "a request cannot bring a template": ("trust-request-chat-template", "Give one with --chat-template."),
+}
+
+FOREIGN = {
+    name: row
+    for rows in (
+        *(_rows(reason, flags, refused=False) for reason, flags in _NO_EFFECT.items()),
+        *(_rows(reason, flags, refused=True, fix=fix) for reason, (flags, fix) in _REFUSED.items()),
+    )
+    for name, row in rows.items()
+}
+SHORT = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-asc": "--api-server-count",
+    "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+    "-O": "--optimization-level",
+}
+# Flags that are a key of --hf-overrides.
+OVERRIDES = {"--rope-scaling": "rope_scaling", "--rope-theta": "rope_theta"}
+# Flags that the hub's client takes as variables.
+VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
+# Flags that are harmless if they repeat another.
+ECHOES = {"--tokenizer": "--model", "--tokenizer-revision": "--revision", "--code-revision": "--revision"}
+# Values of our own options that only choose among vLLM's ways of reading the same files.
+SAME_FILES = {
+    "--load-format": ("fastsafetensors", "runai_streamer", "instanttensor"),
+    "--tokenizer-mode": ("slow",),
+}
