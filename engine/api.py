@@ -12,6 +12,7 @@ from .planning.advice import fitting_plan
 from .planning.plan import Plan
 from .planning.solver import pose
 from .sampling import Sampling
+from .server.policy import Policy
 from .settings import Settings
 from .text.chat import Chat
 
@@ -100,10 +101,20 @@ class Engine:
 
 
 def create_app(
-    engine: Engine, *, served_model_names: Sequence[str] = (), api_key: str | None = None
+    engine: Engine,
+    *,
+    served_model_names: Sequence[str] = (),
+    api_key: Sequence[str] | None = None,
+    allowed_hosts: Sequence[str] = (),
+    allowed_origins: Sequence[str] = (),
+    max_queue: int = Policy.max_queue,
+    keep_alive: float = Policy.keep_alive_seconds,
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """The routes of `llm serve`, as an ASGI app. The engine stays the caller's to close."""
     from .server.app import build_app
-    from .server.policy import Policy
 
-    return build_app(engine._service, Policy(served_model_names, () if api_key is None else api_key))
+    if not isinstance(engine, Engine):
+        raise BadSetting(f"engine is {brief(engine)}.", "Give Engine(settings).")
+    keys = () if api_key is None else api_key
+    policy = Policy(served_model_names, keys, allowed_hosts, allowed_origins, max_queue, keep_alive)
+    return build_app(engine._service, policy)
