@@ -33,7 +33,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         name="snugllm",
         ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_card)},
         # Serve's own default of five would leave most of a batch empty. The rest wait in its queue.
-        max_ongoing_requests=settings.max_num_seqs or _USUAL_SEQUENCES,
+        max_ongoing_requests=2 * (settings.max_num_seqs or _USUAL_SEQUENCES),
     )(serve.ingress()(_Replica))
     return deployment.bind(settings, keywords)
 

@@ -23,10 +23,19 @@ class Entry:
     place: str
 
 
+class _Loader(yaml.SafeLoader):
+    """Gives up early on what `_check_size` would refuse: nested brackets take quadratic time to scan."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level > _DEEPEST or self.tokens_taken > 4 * _MOST_VALUES:
+            raise RecursionError
+        super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+
+
 def read_config(path: str) -> list[Entry]:
     text = _text(path)
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return []
         if not isinstance(root, yaml.MappingNode):
