@@ -1,98 +1,109 @@
 """The routes."""
 
 import asyncio
-import hmac
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..errors import Error, ModelNotFound, brief
+from ..errors import Error, brief
 from ..service import Service
-from .openai import ChatExchange, CompletionExchange
+from .chat import ChatExchange
+from .completions import CompletionExchange
+from .desk import Desk
+from .exchange import Exchange
+from .failures import NoRoute, WrongMethod, route_path, speaks_anthropic
+from .guards import HEALTH_PATHS, Guards
+from .memory import memory_report
+from .messages import CountExchange, MessageExchange
+from .metrics import CONTENT_TYPE
 from .policy import Policy
-from .schemas import Chat, Completion, Generate
-from .wire import Json, Unauthorised, body_limit_bytes, error_object, error_response, json_response, read_body
+from .responses import ResponseExchange
+from .tokens import DetokenizeExchange, TokenizeExchange
+from .wire import Deferred, Json, error_response, json_response
+
+EXCHANGES: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionExchange,
+    "/v1/responses": ResponseExchange,
+    "/v1/messages": MessageExchange,
+    "/v1/messages/count_tokens": CountExchange,
+    "/tokenize": TokenizeExchange,
+    "/detokenize": DetokenizeExchange,
+}
 
 
 def build_app(service: Service, policy: Policy) -> FastAPI:
-    app = FastAPI(title="snugllm", openapi_url=None)
+    app, desk = FastAPI(title="snugllm", openapi_url=None), Desk(service, policy)
+    app.add_middleware(Guards, policy=policy)
 
     @app.exception_handler(Error)
-    async def explain(_: Request, error: Error) -> Response:
-        return error_response(error)
+    async def explain(request: Request, error: Error) -> Response:
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def explain_routing(request: Request, error: HTTPException) -> Response:
-        routes = "GET /health and /v1/models, and POST /v1/chat/completions and /v1/completions"
-        message = f"{error.detail}: {request.method} {brief(request.url.path)}. This server has {routes}."
-        response = json_response(error_object(message, error.status_code), error.status_code)
+        kind = WrongMethod if error.status_code == 405 else NoRoute
+        found = f"{error.detail}: {request.method} {brief(route_path(request.scope))}."
+        fix = f"This server has GET /health, /v1/models, /metrics and /plan, and POST {', '.join(EXCHANGES)}."
+        response = error_response(kind(found, fix), request.scope)
         response.headers.update(error.headers or {})
         return response
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        service.check_ready()
-        return json_response({"status": "ok"})
+    def handler(kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            return Deferred(partial(desk.handle, kind, request))
 
-    async def authorise(request: Request) -> None:
-        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-        if policy.api_keys and not (
-            scheme.lower() == "bearer"
-            and any(
-                hmac.compare_digest(offered.strip().encode("latin-1"), key.encode())
-                for key in policy.api_keys
-            )
-        ):
-            raise Unauthorised(
-                "The API key is missing or wrong.", "Send the header `Authorization: Bearer KEY`."
-            )
+        return handle
 
-    names = list(policy.model_names) or [service.plan.model]
-    app.include_router(_openai_routes(service, names), prefix="/v1", dependencies=[Depends(authorise)])
+    for path, kind in EXCHANGES.items():
+        app.post(path)(handler(kind))
+    _add_models(app, desk)
+    _add_status(app, desk)
     return app
 
 
-def _openai_routes(service: Service, names: list[str]) -> APIRouter:
-    router, created = APIRouter(), int(time.time())
-    # Templates and tokenisers run off the event loop, and one at a time, which bounds their memory.
-    preparing = ThreadPoolExecutor(1, "snugllm-requests")
+def _add_models(app: FastAPI, desk: Desk) -> None:
+    created = int(time.time())
 
-    def served(name: str | None) -> str:
-        for known in names:
-            if not name or name.lower() == known.lower():
-                return known
-        raise ModelNotFound(f"The model {brief(name)} is not served here.", f"Ask for {' or '.join(names)}.")
+    def card(name: str, request: Request) -> Json:
+        context = desk.service.plan.max_model_len
+        if speaks_anthropic(request.scope):
+            facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
+            return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
+        return {"id": name, "object": "model", "created": created, "owned_by": "snugllm", "max_model_len": context}
 
-    def card(name: str) -> Json:
-        facts = {"created": created, "owned_by": "snugllm", "max_model_len": service.plan.max_model_len}
-        return {"id": name, "object": "model", **facts}
+    @app.get("/v1/models")
+    @app.get("/v1/models/")
+    async def models(request: Request) -> Response:
+        cards = [card(name, request) for name in desk.names]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
-    async def generate(request: Request, schema: type[Generate], exchange: Any) -> Response:
-        service.check_ready()
-        body = await read_body(request, schema, body_limit_bytes(service.plan.max_model_len))
-        body.refuse_unsupported()
-        arguments = (service, served(body.model), body)
-        response: Response = (await asyncio.wrap_future(preparing.submit(exchange, *arguments))).response()
-        return response
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Response:
+        return json_response(card(desk.served(name), request))
 
-    @router.get("/models")
-    @router.get("/models/")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in names]})
 
-    @router.get("/models/{name:path}")
-    async def model(name: str) -> Response:
-        return json_response(card(served(name)))
+def _add_status(app: FastAPI, desk: Desk) -> None:
+    async def health() -> Response:
+        desk.service.check_ready()
+        return json_response({"status": "ok"})
 
-    @router.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, Chat, ChatExchange)
+    for path in HEALTH_PATHS:
+        app.api_route(path, methods=["GET", "HEAD", "POST"])(health)
 
-    @router.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, Completion, CompletionExchange)
+    @app.get("/version")
+    async def our_version() -> Response:
+        return json_response({"version": version("snugllm")})
 
-    return router
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(desk.metrics.text(), media_type=CONTENT_TYPE)
+
+    @app.get("/plan")
+    async def plan() -> Response:
+        return json_response(await asyncio.to_thread(memory_report, desk.service))

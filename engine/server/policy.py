@@ -20,7 +20,7 @@ class Policy:
     api_keys: Sequence[str] = field(default=(), repr=False)  # any one of them lets a client in
     allowed_hosts: Sequence[str] = ()  # beside this machine's own names; "*" is any
     allowed_origins: Sequence[str] = ()  # beside pages that this machine serves; "*" is any
-    max_queue: int = 256  # requests that may wait, beyond the plan's max_num_seqs
+    max_queue: int = 1024  # requests that may wait, beyond the plan's max_num_seqs
     keep_alive_seconds: float = 10  # of silence in a stream before a comment is sent; 0 is never
 
     def __post_init__(self) -> None:

@@ -1,89 +1,122 @@
-"""Several replies to one HTTP request, run together."""
+"""Deltas joined up compactly, whether for a whole response or while a stream's reader is behind."""
 
-import asyncio
 from array import array
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
-from ..events import Delta
-from ..service import Request, Service
+from ..events import Delta, FinishReason
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
-
-
-def repeated(request: Request, count: int) -> list[Request]:
-    """Each copy gets a seed of its own, or they would all be the same."""
-    seed = request.sampling.seed
-    return [
-        replace(
-            request, sampling=replace(request.sampling, seed=None if seed is None else (seed + i) % 2**64)
-        )
-        for i in range(count)
-    ]
-
-
-async def interleaved(
-    service: Service, requests: Sequence[Request]
-) -> AsyncGenerator[tuple[int, Delta], None]:
-    """Deltas as they come, each with its request's index. Closing this cancels them all."""
-    events: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
-
-    async def forward(index: int, request: Request) -> None:
-        try:
-            async with aclosing(service.astream(request)) as deltas:
-                async for delta in deltas:
-                    events.put_nowait((index, delta))
-        except Exception as error:
-            events.put_nowait(error)
-
-    tasks = [asyncio.create_task(forward(*numbered)) for numbered in enumerate(requests)]
-    try:
-        unfinished = len(tasks)
-        while unfinished:
-            event = await events.get()
-            if isinstance(event, Exception):
-                raise event
-            unfinished -= bool(event[1].finish_reason)
-            yield event
-    finally:
-        for task in tasks:
-            task.cancel()
-
+_PART_BYTES = 400
 
 Step = tuple[int, float, dict[int, float]]  # a token, its logprob, and the likeliest tokens with theirs
 
 
-class Reply:
-    """Deltas joined up, in eight bytes a logprob rather than as Python objects."""
+class Scores:
+    """Steps in eight bytes a logprob, rather than as Python objects."""
 
-    def __init__(self, *deltas: Delta) -> None:
-        self.token_ids, self._logprobs = array("i"), array("f")
-        self._top_ids, self._top_logprobs = array("i"), array("f")
-        self._text = bytearray()
-        for delta in deltas:
-            self.add(delta)
+    def __init__(self) -> None:
+        # Each step's own token, and then its likeliest.
+        self._tokens, self._logprobs, self._widths = array("i"), array("f"), array("B")
 
-    def add(self, delta: Delta) -> None:
-        self.finish_reason, self.cached_tokens = delta.finish_reason, delta.cached_tokens
-        self._text += delta.text.encode()
-        self.token_ids.extend(delta.token_ids)
-        self._logprobs.extend(delta.logprobs)
-        for top in delta.top_logprobs:
-            self._top_ids.extend(top)
-            self._top_logprobs.extend(top.values())
+    def add(self, token: int, logprob: float, likeliest: Mapping[int, float]) -> None:
+        self._tokens.extend((token, *likeliest))
+        self._logprobs.extend(max(value, _IMPOSSIBLE) for value in (logprob, *likeliest.values()))
+        self._widths.append(1 + len(likeliest))
+
+    def __len__(self) -> int:
+        return len(self._widths)
+
+    def __iter__(self) -> Iterator[Step]:
+        start = 0
+        for width in self._widths:
+            top = slice(start + 1, start + width)
+            likeliest = dict(zip(self._tokens[top], self._logprobs[top], strict=True))
+            yield self._tokens[start], self._logprobs[start], likeliest
+            start += width
+
+    @property
+    def size_bytes(self) -> int:
+        return 8 * len(self._tokens) + len(self._widths)
+
+
+@dataclass
+class Part:
+    """A stretch of reasoning, of text, or of one call's arguments. A call's first part has its id and name."""
+
+    kind: Literal["reasoning", "text", "call"]
+    index: int = 0  # among the calls
+    id: str = ""
+    name: str = ""
+    content: bytearray = field(default_factory=bytearray)
 
     @property
     def text(self) -> str:
-        return self._text.decode()
+        return self.content.decode()
+
+    def continues(self, earlier: "Part") -> bool:
+        return (self.kind, self.index) == (earlier.kind, earlier.index)
+
+
+class Reply:
+    """What one choice has generated since it was last read, in order."""
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.token_ids, self.scores, self.prompt_scores = array("i"), Scores(), Scores()
+        self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
+        self._part_bytes = 0
+
+    def add(self, delta: Delta) -> None:
+        self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
+        self.token_ids.extend(delta.token_ids)
+        for step in zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=False):
+            self.scores.add(*step)
+        for pick in delta.prompt_picks:
+            self.prompt_scores.add(pick.token, pick.logprob, pick.likeliest)
+        # The end of an open call comes before any text that the same token brought.
+        ending = [call for call in delta.calls[:1] if not call.id]
+        for call in ending:
+            self._append(Part("call", call.index), call.arguments)
+        if delta.reasoning:
+            self._append(Part("reasoning"), delta.reasoning)
+        if delta.text:
+            self._append(Part("text"), delta.text)
+        for call in delta.calls[len(ending) :]:
+            self._append(Part("call", call.index, call.id, call.name), call.arguments)
+
+    def _append(self, part: Part, text: str) -> None:
+        if not (self.parts and part.continues(self.parts[-1])):
+            self.parts.append(part)
+            self._part_bytes += _PART_BYTES
+        self.parts[-1].content += (encoded := text.encode())
+        self._part_bytes += len(encoded)
+
+    def joined(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
 
     @property
-    def has_logprobs(self) -> bool:
-        return bool(self._logprobs)
+    def generated_bytes(self) -> int:
+        return self._part_bytes + 4 * len(self.token_ids) + self.scores.size_bytes
 
-    def steps(self) -> Iterator[Step]:
-        width = len(self._top_ids) // len(self.token_ids)
-        for index, (token, logprob) in enumerate(zip(self.token_ids, self._logprobs, strict=True)):
-            row = slice(index * width, (index + 1) * width)
-            top = zip(self._top_ids[row], self._top_logprobs[row], strict=True)
-            yield token, max(logprob, _IMPOSSIBLE), {other: max(value, _IMPOSSIBLE) for other, value in top}
+    @property
+    def size_bytes(self) -> int:
+        return self.generated_bytes + self.prompt_scores.size_bytes
+
+
+@dataclass
+class Tally:
+    """One choice's tokens so far."""
+
+    prompt: int
+    cached: int = 0
+    generated: int = 0
+    reasoning: int = 0  # up to the last that showed any
+
+    def add(self, delta: Delta) -> None:
+        self.cached = delta.cached_tokens
+        self.generated += len(delta.token_ids)
+        if delta.reasoning:
+            self.reasoning = self.generated

@@ -1,0 +1,141 @@
+"""From a request's bytes to checked fields. Each limit is applied before what it bounds is allocated."""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+from starlette.requests import ClientDisconnect
+
+from ..errors import BadRequest, brief
+from ..units import MIB
+from .admission import Ticket
+from .failures import BodyTooLarge, TooSlow
+
+MAX_DEPTH = 64
+UPLOAD_SECONDS = 120
+
+# The closing quote is optional, so that a string without one is scanned only once.
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+_Item = TypeVar("_Item")
+# Otherwise pydantic would describe every bad item of a long list.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+
+
+def most_body_bytes(context_tokens: int) -> int:
+    return 4 * MIB + 16 * context_tokens
+
+
+def most_values(context_tokens: int) -> int:
+    """Keys count too."""
+    return (1 << 17) + context_tokens
+
+
+class Fields(BaseModel):
+    """A JSON object. Keys that we do not know are ignored."""
+
+    model_config = ConfigDict(strict=True)
+    # Fields that would change the answer and that we cannot honour, with the values that change nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_meant(cls, values: object) -> object:
+        """Clients send null for what they leave unset, and some write 40 as 40.0."""
+        if not isinstance(values, dict):
+            return values
+        for name, harmless in cls.unsupported.items():
+            if values.get(name) not in (None, *harmless):
+                raise BadRequest(f"snugllm does not support {name}.", "Leave it out.", name)
+        return {
+            key: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+            for key, value in values.items()
+            if value is not None
+        }
+
+
+class Body(Fields):
+    model: str = ""
+
+    @classmethod
+    def parse(cls, content: bytes, context_tokens: int) -> Self:
+        values = parse_json(content, most_values(context_tokens), "The body")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise _explained(error.errors(include_url=False)[0], values) from None
+
+
+def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
+    """Unlike Python's own, this parser makes no decoded copy of the whole, and refuses broken Unicode."""
+    _check_shape(content, most, subject)
+    try:
+        values = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise BadRequest(f"{subject} is not valid JSON in UTF-8 ({error}).", "Send a JSON object.") from None
+    if not isinstance(values, dict):
+        raise BadRequest(f"{subject} is {brief(values)}.", "Send a JSON object.")
+    return values
+
+
+async def read_body(request: Request, content: bytearray, context_tokens: int, ticket: Ticket) -> None:
+    """Into `content`, whatever its content type says: `curl -d` calls JSON a form."""
+    most_bytes = most_body_bytes(context_tokens)
+    too_large = f"The request is over {most_bytes:,} bytes, far past the maximum context length."
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > most_bytes:
+        raise BodyTooLarge(too_large, "Shorten the prompt.")
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for piece in request.stream():
+                if len(content) + len(piece) > most_bytes:
+                    raise BodyTooLarge(too_large, "Shorten the prompt.")
+                ticket.admit(len(content) + len(piece))
+                content += piece
+    except ClientDisconnect:
+        raise BadRequest("The request was cut short.", "Send it again.") from None
+    except TimeoutError:
+        raise TooSlow(f"The body did not arrive within {UPLOAD_SECONDS} s.", "Send it again.") from None
+
+
+def _check_shape(content: bytes, most: int, subject: str) -> None:
+    """Parsed, a small value takes forty times its text."""
+    skeleton, strings = _STRING.subn(b"", content, most + 1)
+    brackets = skeleton.translate(None, _NOT_BRACKETS)
+    if max(strings, len(brackets) // 2 + skeleton.count(b",") + skeleton.count(b":")) > most:
+        raise BodyTooLarge(f"{subject} has over {most:,} JSON values.", "Send less at once.")
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
+        raise BadRequest(f"{subject} is nested over {MAX_DEPTH} deep.", "Flatten it.")
+
+
+def _explained(error: ErrorDetails, values: dict[str, Any]) -> BadRequest:
+    name, node, tagged = "", values, False
+    for step in error["loc"]:
+        # The path names the member of a union too, which is no part of the request.
+        if isinstance(node, dict) and not tagged and name and step == (node.get("type") or "message"):
+            tagged = True
+            continue
+        name += f"[{step}]" if isinstance(step, int) else f".{step[:60]}" if name else step
+        try:
+            node, tagged = node[step], False  # type: ignore[index]
+        except (LookupError, TypeError):
+            node = {}
+    match error["type"]:
+        case "value_error":  # one of our own
+            refusal: BadRequest = error["ctx"]["error"]
+            return refusal
+        case "missing":
+            return BadRequest(f"{name} is missing.", "Give it.", name)
+        case "union_tag_invalid":
+            found, known = brief(error["ctx"]["tag"]), error["ctx"]["expected_tags"]
+            return BadRequest(f"{name} has the type {found}.", f"This server takes only {known}.", name)
+        case "model_type" | "model_attributes_type":
+            return BadRequest(f"{name} is {brief(error['input'])}.", "Give an object.", name)
+    return BadRequest(f"{name} is {brief(error['input'])}.", f"{error['msg']}.", name)

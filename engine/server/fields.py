@@ -1,0 +1,98 @@
+"""What the protocols' bodies have in common. Ranges and messages are checked by the engine, for every caller."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ..errors import BadRequest, brief
+from ..sampling import Sampling
+from ..text.chat import Schema, Tool
+from .bodies import Body, Fields
+
+Object = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolMode = Literal["auto", "none", "required"]
+
+# In place of a picture that a tool returned. A refusal would end an agent's session, as it resends its history.
+UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
+
+
+def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
+    """For a field that takes a string in place of its full form."""
+    return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
+
+
+def typed_by_default(kind: str) -> BeforeValidator:
+    """For a union in which one member's type may be left out."""
+    return BeforeValidator(
+        lambda value: value | {"type": kind} if isinstance(value, dict) and not value.get("type") else value
+    )
+
+
+BY_TYPE = Field(discriminator="type")
+
+
+class Sampled(Body):
+    stream: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+
+    def sampling_with(self, **others: Any) -> Sampling:
+        alike = Sampled.model_fields.keys() - {"model", "stream"}
+        return Sampling(**{name: getattr(self, name) for name in alike}, **others)
+
+
+class Function(Fields):
+    name: str
+    description: str = ""
+    parameters: Object = {}
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class PlainFormat(Fields):
+    type: Literal["text", "json_object"]
+
+    def to_match(self) -> Schema | None:
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    rules: Annotated[Object, Field(alias="schema")]
+
+    def to_match(self) -> Schema:
+        return self.rules
+
+
+def named_tool(tools: Sequence[Tool], name: str) -> Tool:
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    found = f"tool_choice names {brief(name)}, which is not among the tools."
+    raise BadRequest(found, "Name one of them.", "tool_choice")
+
+
+def thinking_values(effort: str | None, given: Object) -> Object:
+    """Templates read one name or the other. What the client gave them itself comes first."""
+    if effort is None:
+        return given
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
+
+
+def call_message(call_id: str, name: str, arguments: object) -> Object:
+    """An entry of `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,88 @@
+"""Prometheus's figures. Those that vLLM has too go by its names, so that its dashboards and routers work."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..engine import Load
+from ..events import Delta
+from ..runtime.profile import resident_bytes
+from ..service import Service
+from .admission import Admission
+from .replies import Tally
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics(Collector):
+    """With a registry of its own, as a process may have several apps, and metrics of its host's."""
+
+    def __init__(self, service: Service, model: str, admission: Admission) -> None:
+        self._service, self._model, self._admission = service, model, admission
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            buckets = _SECONDS if name.endswith("seconds") else _TOKENS
+            return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model)
+
+        self._first = histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
+        self._between = histogram("vllm:inter_token_latency_seconds", "From one token to the next")
+        self._whole = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token")
+        self._prompt = histogram("vllm:request_prompt_tokens", "Tokens in a prompt")
+        self._generated = histogram("vllm:request_generation_tokens", "Tokens in a reply")
+        self._successes = Counter(
+            "vllm:request_success", "Finished replies", ["model_name", "finished_reason"], registry=registry
+        )
+        self._failures = Counter(
+            "snugllm:request_failure", "Requests refused or failed", ["model_name", "status"], registry=registry
+        )
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def count_failure(self, status: int) -> None:
+        self._failures.labels(self._model, status).inc()
+
+    def observer(self, arrived_at: float) -> Callable[[Delta, Tally], None]:
+        """For the deltas of one reply."""
+        last, histogram = arrived_at, self._first
+
+        def observe(delta: Delta, tally: Tally) -> None:
+            nonlocal last, histogram
+            now = time.monotonic()
+            histogram.observe(now - last)
+            last, histogram = now, self._between
+            if delta.finish_reason:
+                self._whole.observe(now - arrived_at)
+                self._prompt.observe(tally.prompt)
+                self._generated.observe(tally.generated)
+                self._successes.labels(self._model, "length" if delta.finish_reason == "length" else "stop").inc()
+
+        return observe
+
+    def collect(self) -> Iterator[Metric]:
+        service = self._service
+        load = service.loop.load if service.loop else Load()
+        for name, meaning, value in (
+            ("vllm:num_requests_running", "Replies in the batch", load.running),
+            ("vllm:num_requests_waiting", "Replies in the queue", load.waiting),
+            ("vllm:kv_cache_usage_perc", "The cache in use, from 0 to 1", load.held_pages / (load.pages or 1)),
+            ("vllm:num_preemptions_total", "Replies set aside for want of cache", load.set_aside),
+            ("vllm:prompt_tokens_total", "Prompt tokens", load.prompt_tokens),
+            ("vllm:generation_tokens_total", "Generated tokens", load.generated_tokens),
+            ("vllm:prefix_cache_queries_total", "Prompt tokens looked for in the cache", load.prompt_tokens),
+            ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache", load.cached_tokens),
+            ("snugllm:planned_bytes", "The plan's total, on its device", service.plan.total_bytes),
+            ("snugllm:resident_bytes", "The process's RAM", resident_bytes()),
+            ("snugllm:request_bytes", "RAM held by requests in flight", self._admission.held_bytes),
+        ):
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family

@@ -1,0 +1,89 @@
+"""An exchange's requests in the engine. They are read as fast as it generates, however slow the client is."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Self
+
+from .admission import Ticket
+from .exchange import Exchange
+from .failures import TooSlow
+from .metrics import Metrics
+from .replies import Reply
+
+# For each choice, beyond what the socket holds: some 25,000 tokens, or 1,400 with 20 logprobs each.
+MAX_BACKLOG_BYTES = 256 << 10
+
+
+class Run:
+    """Leaving its `async with` cancels whatever is unfinished."""
+
+    def __init__(self, exchange: Exchange, ticket: Ticket, metrics: Metrics, arrived_at: float) -> None:
+        self._exchange, self._ticket, self._metrics, self._arrived_at = exchange, ticket, metrics, arrived_at
+        self._unread: dict[int, Reply] = {}
+        self._held_bytes, self._unfinished = 0, len(exchange.requests)
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [asyncio.create_task(self._follow(index)) for index in range(self._unfinished)]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def finished(self) -> list[Reply]:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._ticket.leave_queue()
+        if self._error:
+            raise self._error
+        return [self._unread[index] for index in range(len(self._tasks))]
+
+    async def news(self) -> AsyncIterator[tuple[int, Reply]]:
+        """Each choice's index with what it has added, which is several tokens if the reader was slow."""
+        while self._unread or (self._unfinished and not self._error):
+            if not self._unread:
+                self._news.clear()
+                await self._news.wait()
+                continue
+            index = next(iter(self._unread))
+            yield index, (reply := self._unread.pop(index))
+            kept = sum(len(part.content) for part in reply.parts) if self._exchange.keeps_output else 0
+            self._held_bytes -= reply.size_bytes - kept
+        if self._error:
+            raise self._error
+
+    async def _follow(self, index: int) -> None:
+        exchange = self._exchange
+        tally, observe = exchange.tallies[index], self._metrics.observer(self._arrived_at)
+        try:
+            async with aclosing(exchange.service.astream(exchange.requests[index])) as deltas:
+                async for delta in deltas:
+                    reply = self._unread.get(index) or self._unread.setdefault(index, Reply())
+                    self._held_bytes -= reply.size_bytes
+                    reply.add(delta)
+                    self._held_bytes += reply.size_bytes
+                    tally.add(delta)
+                    observe(delta, tally)
+                    self._ticket.hold(self._held_bytes)
+                    if exchange.stream:
+                        self._news.set()
+                        _check_backlog(reply)
+        except Exception as error:
+            self._error = self._error or error
+            self._cancel()
+        finally:
+            self._unfinished -= 1
+            self._news.set()
+            if self._error or not self._unfinished:
+                self._ticket.leave_queue()
+
+    def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+def _check_backlog(reply: Reply) -> None:
+    if reply.generated_bytes > MAX_BACKLOG_BYTES and not reply.finish_reason:
+        raise TooSlow("The stream was not being read, so it has been ended.", "Read it as it comes.")

@@ -1,0 +1,97 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import BadRequest, ContextExceeded, brief
+from ..planning.runtime_share import most_prompt_bytes
+from ..service import Service
+from .bodies import Body, Items
+from .chat import Conversation
+from .exchange import Exchange, spelling
+from .replies import Reply
+from .wire import Json
+
+
+class TokenizeBody(Conversation, Body):
+    prompt: str | None = None
+    messages: list[Any] = []
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeExchange(Exchange):
+    body_type = TokenizeBody
+
+    def __init__(self, service: Service, model: str, body: TokenizeBody) -> None:
+        super().__init__(service, model, body)
+        if (body.prompt is None) != bool(body.messages):
+            raise BadRequest("There must be one thing to tokenise.", "Give prompt or messages.", "prompt")
+        if body.prompt is not None:
+            ids = encoded(service, body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        elif body.add_special_tokens:
+            raise BadRequest("The chat template adds its own special tokens.", "Leave it out.", "add_special_tokens")
+        else:
+            ids = service.chat_tokens(body.chat())
+        self._ids, self._spells = array("i", ids), body.return_token_strs
+        self.keep(self._ids)
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        spellings = map(spelling, map(self.service.prompts.tokenizer.bytes_of, self._ids))
+        return {
+            "count": len(self._ids),
+            "max_model_len": self.service.plan.max_model_len,
+            "tokens": self._ids,
+            "token_strs": spellings if self._spells else None,
+        }
+
+
+class DetokenizeBody(Body):
+    tokens: Items[int]
+
+
+class DetokenizeExchange(Exchange):
+    body_type = DetokenizeBody
+
+    def __init__(self, service: Service, model: str, body: DetokenizeBody) -> None:
+        super().__init__(service, model, body)
+        vocabulary = service.model.spec.vocabulary
+        for token in body.tokens:
+            if not 0 <= token < vocabulary:
+                fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+                raise BadRequest(f"tokens holds {brief(token)}.", fix, "tokens")
+        self._text = decoded(service, body.tokens)
+        self.keep(self._text)
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        return {"prompt": self._text}
+
+
+def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[int]:
+    """The tokens may exceed the context."""
+    _check_size(service, len(text.encode()), "prompt")
+    return service.prompts.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def decoded(service: Service, tokens: Sequence[int]) -> str:
+    tokenizer, text = service.prompts.tokenizer, bytearray()
+    drops_space = tokenizer.adds_leading_space
+    for token in tokens:
+        piece = tokenizer.bytes_of(token)
+        if drops_space and tokenizer.shown_bytes_of(token):
+            piece, drops_space = piece.removeprefix(b" "), False
+        text += piece
+        _check_size(service, len(text), "tokens")
+    return text.decode(errors="replace")
+
+
+def _check_size(service: Service, size_bytes: int, parameter: str) -> None:
+    context = service.plan.max_model_len
+    if size_bytes > (most_bytes := most_prompt_bytes(context)):
+        raise ContextExceeded(
+            f"This model's maximum context length is {context} tokens,"
+            f" but the text has over the {most_bytes:,} bytes allowed for that.",
+            "Send it in parts.",
+            parameter,
+        )
