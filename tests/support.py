@@ -108,6 +108,10 @@ def random_draws(rows, width):
 
     counts = among(0, 1, 300)
     ids = torch.cat([torch.randperm(width)[:count] for count in counts])
+    # Masks that leave half the tokens, a few or one, with any bits past the last token.
+    allowed = torch.rand(rows, -(-width // 32) * 32) < among(0.5, 0.01, 0.0)[:, None]
+    allowed[:, width:], allowed[range(rows), torch.randint(width, (rows,))] = True, True
+    masks = (allowed.view(rows, -1, 32).long() << torch.arange(32)).sum(2).int()
     return logits, Draws(
         temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
         top_k=among(0, 0, 1, 40, 1002).int(),
@@ -117,6 +121,8 @@ def random_draws(rows, width):
         top_count=among(0, 1, 20).int(),
         edit_starts=torch.tensor([0, *counts.cumsum(0)]).int(),
         edits=torch.stack((ids, torch.rand(len(ids)) + 0.5, torch.randn(len(ids))), 1),
+        mask_starts=(torch.arange(rows) * masks.shape[1]).where(among(False, True), -1).int(),
+        masks=masks.flatten(),
     )
 
 
