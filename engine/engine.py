@@ -3,19 +3,24 @@
 import logging
 import math
 import threading
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import TypeVar
 
 from .errors import EngineFailure, Error, NotReady
 from .events import Delta, Pick
 from .planning.plan import Plan
 from .runtime.runner import Runs
 from .runtime.sampler import Sampler
+from .sampling import Sampling
 from .scheduling.scheduler import Scheduler
-from .scheduling.sequence import Sequence
+from .scheduling.sequence import Chunk, Sequence
 from .text.reply import Reply
 
+_Result = TypeVar("_Result")
 _log = logging.getLogger("snugllm")
 
 
@@ -26,10 +31,11 @@ class Job:
     sequence: Sequence
     make_sampler: Callable[[], Sampler]
     make_reply: Callable[[], Reply]
-    max_tokens: int
+    max_tokens: int  # with 0, one delta without a token follows the prompt
     wants_logprobs: bool
     emit: Callable[[Delta | Error], None]
     prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
+    _prompt_picks: list[Pick] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @cached_property
     def reply(self) -> Reply:
@@ -40,29 +46,49 @@ class Job:
         """Made at the first token: with a penalty it is as large as the prompt, and the queue may be long."""
         return self.make_sampler()
 
-    def advance(self, pick: Pick) -> Delta:
+    def prepare(self) -> Sampler:
+        """For the next token."""
+        if not self.max_tokens:
+            return Sampler(Sampling(temperature=0), (), 1)  # its pick is thrown away
+        self.sampler.restrict(self.reply.allowed())
+        return self.sampler
+
+    def advance(self, pick: Pick | None, scores: list[Pick]) -> Delta | None:
+        """Takes what a step gave it. There is no pick, and no delta, until the prompt has ended."""
+        if any(math.isnan(each.logprob) for each in (pick, *scores) if each):
+            raise _overflow()
+        self._prompt_picks.extend(scores)
+        if pick is None:
+            return None
+        delta = partial(
+            Delta,
+            prompt_tokens=self.sequence.prompt_length,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            prompt_picks=tuple(self._prompt_picks),
+        )
+        self._prompt_picks.clear()
+        if not self.max_tokens:
+            return delta(text="", token_ids=(), finish_reason="length")
         self.sequence.tokens.append(pick.token)
         self.sampler.observe(pick.token)
         piece = self.reply.read(pick.token, last=self.sequence.generated >= self.max_tokens)
-        return Delta(
+        return delta(
             **vars(piece),
             token_ids=(pick.token,),
             logprobs=(pick.logprob,) if self.wants_logprobs else (),
             top_logprobs=(pick.likeliest,) if self.wants_logprobs else (),
-            prompt_tokens=self.sequence.prompt_length,
-            cached_tokens=self.sequence.cached_tokens or 0,
         )
 
 
 @dataclass(frozen=True)
 class Load:
-    """As of the last step."""
+    """A job counts as waiting once `submit` returns, and no longer counts when its last event is emitted."""
 
     running: int = 0
     waiting: int = 0
     held_pages: int = 0
     pages: int = 0
-    # The rest count from the start.
+    # The rest count from the start. A prompt counts when it first runs, with its cached tokens.
     set_aside: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -75,7 +101,8 @@ class Loop:
     def __init__(self, runner: Runs, plan: Plan) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
-        self.load = Load(pages=plan.capacity.pages)
+        self.load = Load(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
+        self._capacity, self._generated_tokens = plan.capacity, 0
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -85,17 +112,19 @@ class Loop:
 
     def submit(self, job: Job) -> None:
         with self._mail:
-            if self.ended:
-                job.emit(self.ended)
-            else:
+            if not (ended := self.ended):
                 self._arrived.append(job)
+                self.load = replace(self.load, waiting=self.load.waiting + 1)
                 self._mail.notify()
+                return
+        job.emit(ended)
 
     def cancel(self, job: Job) -> None:
         """Harmless if the job is over."""
         with self._mail:
-            self._cancelled.append(job)
-            self._mail.notify()
+            if not self.ended:
+                self._cancelled.append(job)
+                self._mail.notify()
 
     def close(self) -> None:
         with self._mail:
@@ -105,15 +134,59 @@ class Loop:
             self._thread.join()
 
     def step(self) -> None:
-        chunks = self.scheduler.next_batch()
-        jobs = [self._jobs[chunk.sequence] for chunk in chunks if chunk.samples]
-        picks = self.runner.run(chunks, [job.sampler for job in jobs])
+        chunks, samplers = self._prepare(self.scheduler.next_batch())
+        self._publish_load()
+        if not chunks:
+            return
+        picks = self.runner.run(chunks, samplers)
+        drawn, scores = iter(picks), iter(picks[len(samplers) :])
+        results = [(next(drawn) if c.samples else None, [*islice(scores, len(c.scored))]) for c in chunks]
         self.scheduler.commit(chunks)
-        for job, pick in zip(jobs, picks, strict=True):
-            event = _overflow() if math.isnan(pick.logprob) else job.advance(pick)
+        events = []
+        for chunk, result in zip(chunks, results, strict=True):
+            job = self._jobs[chunk.sequence]
+            if event := _alone(job.advance, *result):
+                events.append((job, event))
+        self._deliver(events)
+
+    def _prepare(self, batch: list[Chunk]) -> tuple[list[Chunk], list[Sampler]]:
+        """A job that cannot say how to choose its token leaves the batch."""
+        chunks, samplers = [], []
+        for chunk in batch:
+            if chunk.samples:
+                job = self._jobs[chunk.sequence]
+                if isinstance(sampler := _alone(job.prepare), Error):
+                    self._deliver([(job, sampler)])
+                    continue
+                samplers.append(sampler)
+            chunks.append(chunk)
+        return chunks, samplers
+
+    def _deliver(self, events: list[tuple[Job, Delta | Error]]) -> None:
+        for job, event in events:
+            self._generated_tokens += len(event.token_ids) if isinstance(event, Delta) else 0
             if isinstance(event, Error) or event.finish_reason:
                 self._drop(job)
-            job.emit(event)
+        self._publish_load()
+        for job, event in events:
+            if failure := _alone(job.emit, event):
+                self._drop(job)
+                self._publish_load()
+                _alone(job.emit, failure)  # or its reader might wait for ever
+
+    def _publish_load(self) -> None:
+        scheduler = self.scheduler
+        with self._mail:
+            self.load = Load(
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting) + len(self._arrived),
+                held_pages=scheduler.pool.held,
+                pages=scheduler.pool.capacity,
+                set_aside=scheduler.set_aside_count,
+                prompt_tokens=scheduler.prompt_tokens,
+                cached_tokens=scheduler.cached_tokens,
+                generated_tokens=self._generated_tokens,
+            )
 
     def _run(self) -> None:
         try:
@@ -121,13 +194,22 @@ class Loop:
                 if self._jobs:
                     self.step()
         except BaseException as error:  # a panic in a Rust library is no Exception
-            _log.exception("The engine stopped")
             with self._mail:
                 self.ended = EngineFailure(
                     f"The engine stopped: {error!r}.", "Start it again, and report this."
                 )
-        for job in (*self._jobs.values(), *self._arrived):
-            self.submit(job)  # which now only tells it why it ends
+            _log.exception("The engine stopped")
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        """No more mail can come."""
+        jobs = (*self._jobs.values(), *self._arrived)
+        self._jobs, self._arrived, self._cancelled = {}, [], []
+        self.scheduler = Scheduler(self._capacity)
+        self.load = replace(self.load, running=0, waiting=0, held_pages=0)
+        for job in jobs:
+            _alone(job.emit, self.ended)
         self.runner.close()
 
     def _read_mail(self) -> bool:
@@ -137,14 +219,31 @@ class Loop:
             arrived, self._arrived, cancelled, self._cancelled = self._arrived, [], self._cancelled, []
         for job in arrived:
             self._jobs[job.sequence] = job
+            if job.prompt_logprobs is not None:
+                job.sequence.score_prompt(job.prompt_logprobs)
             self.scheduler.add(job.sequence)
         for job in cancelled:
             self._drop(job)
+        if cancelled:
+            self._publish_load()
         return not self.ended
 
     def _drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
+
+
+def _alone(action: Callable[..., _Result], *arguments: object) -> _Result | Error:
+    """Runs one job's own code. What it raises is returned, to end that job and no other."""
+    try:
+        return action(*arguments)
+    except Error as error:
+        return error
+    except BaseException as error:
+        # Its message may quote the prompt or the reply, so only its kind and its place are told.
+        kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        _log.error("A reply failed with %s, at:\n%s", kind, frames.rstrip())
+        return EngineFailure(f"This reply failed inside the engine, with {kind}.", "Please report this.")
 
 
 def _overflow() -> Error:

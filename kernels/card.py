@@ -53,8 +53,12 @@ class Card:
         return self._arenas[-1]
 
     def mirror(self, raw: Tensor) -> Exchange:
-        with self.active():
-            return _Mirror(self, raw, torch.zeros(len(raw), dtype=torch.uint8, device="cpu", pin_memory=True))
+        try:
+            with self.active():
+                pinned = torch.zeros(len(raw), dtype=torch.uint8, device="cpu", pin_memory=True)
+        except MemoryError as error:  # CUDA uses the same words as for the card's own memory
+            raise MemoryError("it could not be pinned for the card") from error
+        return _Mirror(self, raw, pinned)
 
     def wait(self) -> None:
         self._stream.synchronize()

@@ -152,8 +152,9 @@ class Draws:
     """How to choose a token from each row of logits.
 
     Edits come first: a listed logit is divided by its penalty if positive, multiplied by it otherwise,
-    and then its offset is added. Temperature, top-k, top-p and min-p follow in that order, and ties at
-    a cut are kept. The token is where `uniform` falls among the survivors, in order of id.
+    and then its offset is added. A mask then rules out each token whose bit is 0; it must leave one.
+    Temperature, top-k, top-p and min-p follow in that order, and ties at a cut are kept. The token is where
+    `uniform` falls among the survivors, in order of id.
     """
 
     temperature: Array  # [rows]; 0 is greedy
@@ -164,11 +165,13 @@ class Draws:
     top_count: Array  # [rows] int32: how many of the likeliest tokens to report
     edit_starts: Array  # [rows + 1] int32: where each row's edits begin
     edits: Array  # [edits, 3]: an id (exact as a float, and distinct within a row), a penalty, an offset
+    mask_starts: Array  # [rows] int32: where each row's mask begins, or -1 if it has none
+    masks: Array  # int32: token t is bit t % 32 of a mask's word t // 32. Bits past the last mean nothing
 
 
 @dataclass(frozen=True)
 class Picks:
-    """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's, before any edit."""
+    """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's, before edits and masks."""
 
     ids: Array  # [rows, 1 + MAX_TOP_LOGPROBS] int32
     logprobs: Array
@@ -203,7 +206,7 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def exchange(self, raw: Array) -> Exchange:
-        """For an arena that Python reads or writes."""
+        """For an arena that Python reads or writes. A MemoryError is about the host's memory."""
 
     def free_bytes(self) -> int | None:
         """What the device says is free, if it has memory of its own and can tell."""

@@ -23,6 +23,10 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
 @dataclass(frozen=True)
 class Coding:
     """How a quantised matrix is held. Every checkpoint's format is translated to one of these.

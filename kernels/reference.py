@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .interface import Activation, Batch, Draws, Heads, Matrix, Norm, Picks, Routes, Routing
-from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS
+from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS, mask_words
 from .quantising import weights_of
 from .torch_backend import TorchBackend
 
@@ -164,6 +164,10 @@ def _edited(logits: Tensor, draws: Draws, row: int) -> Tensor:
     ids, penalties, offsets = draws.edits[slice(*draws.edit_starts[row : row + 2].tolist())].unbind(1)
     listed = logits[ids.long()]
     logits[ids.long()] = torch.where(listed > 0, listed / penalties, listed * penalties) + offsets
+    if (start := int(draws.mask_starts[row])) >= 0:
+        words = draws.masks[start : start + mask_words(len(logits))]
+        bits = words[:, None] >> torch.arange(32, dtype=words.dtype, device=words.device) & 1
+        logits.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
     return logits
 
 

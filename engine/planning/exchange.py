@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...kernels.layouts import MAX_TOP_LOGPROBS, Work
+from ...kernels.layouts import MAX_TOP_LOGPROBS, Work, mask_words
 from ..families.spec import ModelSpec
 from ..sampling import MAX_LOGIT_BIASES
 from ..units import MIB
@@ -14,7 +14,8 @@ _STAGING_BYTES = 4 * MIB
 
 def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
     sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
-    edits = sequences * min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    edits = min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    edits_per_mask = -(-mask_words(spec.vocabulary) // 3)
     # Weights are read from disk through this, at least a row at a time.
     staging_bytes = max(_STAGING_BYTES, 8 * work.input_width)
     yield Buffer("staging", "staging", (staging_bytes,), "uint8")
@@ -23,12 +24,13 @@ def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterato
         int32={
             **dict.fromkeys(("ids", "positions", "turns", "owners"), (capacity.step_tokens,)),
             **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
-            **dict.fromkeys(("last_rows", "top_k", "top_count"), (sequences,)),
+            **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (sequences,)),
             **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
         },
         float32={
             **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
-            "edits": (edits, 3),  # last, because a step sends only the part in use
+            # Last, because a step sends only the part in use: its edits, and straight after them its masks.
+            "edits": (sequences * (edits + edits_per_mask), 3),
         },
     )
     picks = (sequences, 1 + MAX_TOP_LOGPROBS)

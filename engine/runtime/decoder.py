@@ -16,6 +16,8 @@ class Decoder:
         self, spec: ModelSpec, weights: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]
     ) -> None:
         self._buffers, self._backend, self._embedding_scale = buffers, backend, spec.embedding_scale
+        edits = buffers["edits"]
+        self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
         held, epsilon = Held(weights, buffers, backend), spec.norm_epsilon
         [self._embedding], self._norm = held.projections["embedding"], Norm(buffers["norm"], epsilon)
         self._head = held.projection("embedding" if spec.tied_embeddings else "head")
@@ -53,9 +55,10 @@ class Decoder:
                 buffers[n][: turn.stop - first] for n in ("last_hidden", "logits", "sampler")
             )
             draws = Draws(
-                **{name: buffers[name][turn] for name in (*DRAW_RULES, "uniform")},
+                **{name: buffers[name][turn] for name in (*DRAW_RULES, "mask_starts")},
                 edit_starts=buffers["edit_starts"][first : turn.stop + 1],
                 edits=buffers["edits"],
+                masks=self._masks,
             )
             picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)

@@ -1,5 +1,6 @@
 """A model run by transformers, one sequence at a time. Nothing here is allocated from the plan."""
 
+import gc
 import inspect
 from array import array
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from .step import pick_of
 
 # What models call their state, as an argument and as a result.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_SCORED_ROWS = 32  # of logits at a time
 
 
 class ForeignRunner:
@@ -79,49 +81,68 @@ class ForeignRunner:
         [chunk] = chunks
         tokens = chunk.sequence.tokens[: chunk.end]
         with self._backend.active():
+            scores = [*self._score(chunk)]
             if not samplers and self._takes_chunks and self._tokens[: len(tokens)] != tokens:
                 self._advance(tokens)
-            return [self._pick(self._advance(tokens), sampler) for sampler in samplers]
+            return [self._pick(self._advance(tokens), sampler) for sampler in samplers] + scores
 
     def close(self) -> None:
         self._model = self._state = None
+        gc.collect()  # a model may refer to itself
         self._backend.close()
 
-    def _wind_back(self, tokens: "array[int]") -> None:
-        """To a state from which `tokens` can go on, by one at least."""
+    def _score(self, chunk: Chunk) -> Iterator[Pick]:
+        # A recurrent state goes on by one token at a time, or else starts again.
+        recurrent = not self._takes_chunks and self._state is not None
+        tokens, most = chunk.sequence.tokens, 1 if recurrent else _SCORED_ROWS
+        for first in chunk.scored[::most]:
+            end = min(chunk.scored.stop, first + most)
+            rows = self._advance(tokens[:end], end - first).log_softmax(1).cpu()
+            for token, row in zip(tokens[first + 1 : end + 1], rows, strict=True):
+                logprobs, ids = row.topk(min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, len(row)))
+                yield pick_of([token, *ids.tolist()], [float(row[token]), *logprobs.tolist()])
+
+    def _wind_back(self, tokens: "array[int]", rows: int) -> None:
+        """To a state from which `tokens` can go on, by `rows` at least."""
         held = common = len(self._tokens)
-        if held >= len(tokens) or tokens[:held] != self._tokens:
-            pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
-            common = next((at for at, (old, new) in pairs if old != new), min(held, len(tokens) - 1))
+        if held > len(tokens) - rows or tokens[:held] != self._tokens:
+            pairs = enumerate(zip(self._tokens, tokens[:-rows], strict=False))
+            common = next((at for at, (old, new) in pairs if old != new), min(held, len(tokens) - rows))
         if 0 < common < held and self._rewinds:
             self._state.crop(common - held)
         elif common < held or self._state is None or not (self._takes_chunks or len(tokens) == held + 1):
             self._state, common = None, 0
         del self._tokens[common:]
 
-    def _advance(self, tokens: "array[int]") -> torch.Tensor:
-        """The logits after them."""
-        self._wind_back(tokens)
+    def _advance(self, tokens: "array[int]", rows: int = 1) -> torch.Tensor:
+        """The logits after each of the last `rows` of them."""
+        self._wind_back(tokens, rows)
+        logits = []
         step = self._plan.max_num_batched_tokens if self._takes_chunks else len(tokens)
         for start in range(len(self._tokens), len(tokens), step):
             ids = torch.tensor([tokens[start : start + step]], device=self._device)
             positions = torch.arange(start, start + ids.shape[1], device=self._device)
-            offered = {"use_cache": True, "logits_to_keep": 1, "cache_position": positions}
+            kept = start + ids.shape[1] - max(start, len(tokens) - rows)
+            offered = {"use_cache": True, "logits_to_keep": max(1, kept), "cache_position": positions}
             if self._state is not None:
                 offered[next(name for name in _STATE_NAMES if name in self._arguments)] = self._state
             with torch.no_grad():
                 result = self._model(ids, **{k: v for k, v in offered.items() if k in self._arguments})
             if any(name in self._arguments for name in _STATE_NAMES):
                 self._state = next((result[name] for name in _STATE_NAMES if name in result), None)
+            if kept > 0:
+                logits.append(result["logits"][0, -kept:].float())
         self._tokens = tokens
-        logits: torch.Tensor = result["logits"][:, -1].float()
-        return logits
+        return torch.cat(logits)
 
     def _pick(self, logits: torch.Tensor, sampler: Sampler) -> Pick:
         numbers = {name: [getattr(sampler, name)] for name in DRAW_RULES}
-        numbers |= {"uniform": [sampler.uniform()], "edit_starts": [0, len(sampler.edits) // 3]}
+        numbers |= {"edit_starts": [0, len(sampler.edits) // 3], "mask_starts": [0 if sampler.mask else -1]}
         edits = torch.tensor(sampler.edits, dtype=torch.float32).view(-1, 3)
-        draws = Draws(**{name: torch.tensor(values) for name, values in numbers.items()}, edits=edits)
+        masks = torch.frombuffer(bytearray(sampler.mask or 4), dtype=torch.int32)
+        draws = Draws(
+            **{name: torch.tensor(each) for name, each in numbers.items()}, edits=edits, masks=masks
+        )
         logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
         out = Picks(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
         self._backend.sample(logits, draws, scratch=torch.empty_like(logits), out=out)

@@ -18,6 +18,7 @@ from ..families.spec import ModelSpec, Rotary
 from ..families.weights import Source, Weight
 from ..planning.plan import Plan
 from .held import matrix_of
+from .memory import open_exchange
 from .stored import Numbers, Stored
 from .unpacking import Unpacker
 
@@ -62,7 +63,7 @@ def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
 class Loader:
     def __init__(self, spec: ModelSpec, plan: Plan, buffers: dict[str, Array], backend: Backend[Any]) -> None:
         self._spec, self._plan, self._buffers, self._backend = spec, plan, buffers, backend
-        self._exchange = backend.exchange(buffers["staging"])
+        self._exchange = open_exchange(backend, buffers["staging"])
         self._staging = self._exchange.host
 
     def _send(self, size_bytes: int) -> None:

@@ -16,9 +16,9 @@ from ..home import cache_folder
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .decoder import Decoder
-from .memory import allocate
+from .memory import allocate, open_exchange
 from .sampler import Sampler
-from .step import StepExchange
+from .step import StepExchange, given_tokens
 
 _MOST_RECORDINGS = 96
 
@@ -28,7 +28,11 @@ class Runs(Protocol):
 
     def load(self, folder: Folder, stored: Tensors) -> None: ...
 
-    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]: ...
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
+        """One sampler, and one pick, for each chunk that reaches its sequence's end.
+
+        After those picks comes one for each position that a chunk scores.
+        """
 
     def close(self) -> None: ...
 
@@ -49,7 +53,7 @@ class Runner:
         self.backend = open_backend(plan.backend, resources)
         try:
             arenas, self.buffers = allocate(plan, self.backend)
-            exchanges = map(self.backend.exchange, (arenas["inputs"], arenas["outputs"]))
+            exchanges = [open_exchange(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
             self._exchange = StepExchange(plan, *exchanges)
         except BaseException:
             self.backend.close()
@@ -76,7 +80,6 @@ class Runner:
         self._graphs.clear()
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
-        """One sampler, and one pick, for each chunk that reaches its sequence's end."""
         tokens, rows = sum(chunk.end - chunk.start for chunk in chunks), len(samplers)
         if sizes := [size for size in self._graphs if size >= tokens]:
             tokens = rows = min(sizes)
@@ -88,7 +91,19 @@ class Runner:
             ]
         self._exchange.send(chunks, samplers, tokens, rows)
         self.backend.replay(*recordings)
-        return self._exchange.receive(samplers)
+        return self._exchange.receive(samplers) + self._score(chunks)
+
+    def _score(self, chunks: list[Chunk]) -> list[Pick]:
+        """The step has left each token's final state behind. They go through the sampler's rows in turns."""
+        if not any(chunk.scored for chunk in chunks):
+            return []
+        given, most, picks = given_tokens(chunks, self._spec.vocabulary), self._plan.max_num_seqs, []
+        for first in range(0, len(given), most):
+            turn = given[first : first + most]
+            self._exchange.send_given(turn)
+            self.backend.replay(self._recording(self._decoder.pick, len(turn)))
+            picks += self._exchange.receive(turn)
+        return picks
 
     def close(self) -> None:
         self.backend.close()

@@ -5,19 +5,24 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 
+from ...kernels.layouts import mask_words
+from ..errors import BadRequest
 from ..sampling import Sampling
 
 # The attributes of a sampler that go to the buffers of the same names.
-DRAW_RULES = ("temperature", "top_k", "top_p", "min_p", "top_count")
+DRAW_RULES = ("temperature", "top_k", "top_p", "min_p", "top_count", "uniform")
 _GREEDY_BELOW = 1e-5
 _PENALTY, _OFFSET = 1, 2
 
 
 class Sampler:
-    """Its edits grow by at most one a token, so a step's cost does not grow with the reply."""
+    """Its edits grow by at most one a token, so a step's cost does not grow with the reply.
+
+    A runner only reads its attributes, so whatever fails here fails outside the step that replies share.
+    """
 
     def __init__(self, sampling: Sampling, prompt: Iterable[int], vocabulary: int) -> None:
-        self._sampling = sampling
+        self._sampling, self._vocabulary = sampling, vocabulary
         self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
@@ -25,6 +30,8 @@ class Sampler:
         self.top_p = 1.0 if sampling.top_p is None else sampling.top_p
         self.min_p = sampling.min_p or 0.0
         self.top_count = min(sampling.logprobs or 0, vocabulary)
+        self.uniform = self._draw()
+        self.mask = b""  # for the next token, as `Draws` has it; empty for none
 
         self.edits = array("f")  # in threes, as `Draws` has them
         self._places: dict[int, int] = {}
@@ -43,12 +50,26 @@ class Sampler:
             self.edits.extend((token, 1.0, 0.0))
         return self._places[token]
 
-    def uniform(self) -> float:
+    def _draw(self) -> float:
         """One a token, so that a seed means the same however the tokens were scheduled. Exact in float32."""
         return self._random.getrandbits(24) / 2**24
 
+    def restrict(self, allowed: memoryview | None) -> None:
+        """The next token must be one of these."""
+        self.mask = mask = b"" if allowed is None else allowed.tobytes()
+        if allowed is None:
+            return
+        if len(mask) != 4 * mask_words(self._vocabulary):
+            raise ValueError(f"A mask of {len(mask)} bytes does not suit {self._vocabulary} tokens.")
+        whole, bits = divmod(self._vocabulary, 8)
+        if not (mask[:whole].lstrip(b"\0") or (bits and mask[whole] % (1 << bits))):
+            raise BadRequest(
+                "No token of this model can continue the reply in the required format.",
+                "Loosen the schema of the response or the tool.",
+            )
+
     def observe(self, token: int) -> None:
-        sampling = self._sampling
+        sampling, self.uniform = self._sampling, self._draw()
         presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
         if presence or frequency or self._penalty != 1:
             self._counts[token] += 1

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...kernels.interface import Exchange
 from ...kernels.layouts import MAX_TOP_LOGPROBS
@@ -10,6 +10,26 @@ from ..events import Pick
 from ..planning.plan import Plan, pages_for
 from ..scheduling.sequence import Chunk
 from .sampler import DRAW_RULES, Sampler
+
+# Added to a logit, this makes its token the greedy choice, whose logprob is still the model's own.
+_DECISIVE = 1e30
+
+
+class Given(NamedTuple):
+    """A token of a prompt, to be scored from a row of the step's final states."""
+
+    row: int
+    token: int
+    top_count: int
+
+
+def given_tokens(chunks: list[Chunk], vocabulary: int) -> list[Given]:
+    given, first_row = [], 0
+    for chunk in chunks:
+        tokens, top_count = chunk.sequence.tokens, min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, vocabulary)
+        given += [Given(first_row + at - chunk.start, tokens[at + 1], top_count) for at in chunk.scored]
+        first_row += chunk.end - chunk.start
+    return given
 
 
 def pick_of(ids: Sequence[int], logprobs: Sequence[float]) -> Pick:
@@ -31,16 +51,26 @@ class StepExchange:
             if exchange := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
                 raw = exchange.host[plan.places[buffer.name]]
                 self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
+        self._mask_bytes = inputs.host[plan.places["edits"]]
 
     def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
         """Padded to that many tokens and that many rows of logits."""
         self._write_batch(chunks, tokens)
-        edit_words = self._write_draws(samplers, rows)
-        self._inputs.send(self._edits_at + 4 * edit_words)
+        words = self._write_masks(samplers, rows, self._write_draws(samplers, rows))
+        self._inputs.send(self._edits_at + 4 * words)
 
-    def receive(self, samplers: list[Sampler]) -> list[Pick]:
+    def send_given(self, given: list[Given]) -> None:
+        """Draws that can only choose these tokens, for the step that has just run."""
+        host = self._host
+        for row, each in enumerate(given):
+            host["last_rows"][row], host["top_count"][row] = each.row, each.top_count
+            host["temperature"][row], host["mask_starts"][row], host["edit_starts"][row + 1] = 0, -1, row + 1
+            host["edits"][3 * row : 3 * row + 3] = array("f", (each.token, 1, _DECISIVE))
+        self._inputs.send(self._edits_at + 4 * 3 * len(given))
+
+    def receive(self, draws: Sequence[Sampler | Given]) -> list[Pick]:
         self._outputs.receive()
-        return [self._read_pick(row, sampler.top_count) for row, sampler in enumerate(samplers)]
+        return [self._read_pick(row, draw.top_count) for row, draw in enumerate(draws)]
 
     def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
         host, end, sampled = self._host, 0, 0
@@ -69,13 +99,22 @@ class StepExchange:
         for row, sampler in enumerate(samplers):
             for name in DRAW_RULES:
                 host[name][row] = getattr(sampler, name)
-            host["uniform"][row] = sampler.uniform()
             host["edits"][words : words + len(sampler.edits)] = sampler.edits
             words += len(sampler.edits)
             host["edit_starts"][row + 1] = words // 3
         for row in range(len(samplers), rows):  # the cheapest draw there is
             host["temperature"][row] = host["top_count"][row] = 0
             host["edit_starts"][row + 1] = words // 3
+        return words
+
+    def _write_masks(self, samplers: list[Sampler], rows: int, words: int) -> int:
+        """After that many words of edits. Says how many words there are then."""
+        self._host["mask_starts"][:rows] = _repeated(-1, rows)
+        for row, sampler in enumerate(samplers):
+            if sampler.mask:
+                self._host["mask_starts"][row] = words
+                self._mask_bytes[4 * words : 4 * words + len(sampler.mask)] = sampler.mask
+                words += len(sampler.mask) // 4
         return words
 
     def _read_pick(self, row: int, top_count: int) -> Pick:

@@ -1,6 +1,6 @@
 """Continuous batching over a paged cache."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from itertools import takewhile
 
 from ...kernels.layouts import PAGE_TOKENS
@@ -8,6 +8,9 @@ from ..planning.plan import Capacity, pages_for
 from .pages import PagePool
 from .sequence import Chunk, Sequence
 from .windows import Windows
+
+# A prompt is scored in turns of one row for each sequence of the plan, and each turn reads the output matrix.
+_MOST_SCORING_TURNS = 8
 
 
 class Scheduler:
@@ -21,37 +24,49 @@ class Scheduler:
         self._capacity = capacity
         self.pool = PagePool(capacity.pages)
         self.windows = Windows(capacity) if capacity.windows else None
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
         self.set_aside_count = 0
+        self.prompt_tokens = self.cached_tokens = 0  # of all the sequences that have started
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self._release(sequence)
+        if sequence in self.waiting:
+            del self.waiting[sequence]
         else:
-            self.waiting.remove(sequence)
+            self._release(sequence)
 
     def next_batch(self) -> list[Chunk]:
         self._make_room_for_new_tokens()
-        budget, chunks = self._capacity.step_tokens, []
+        budget, scores, chunks = self._capacity.step_tokens, self._most_scores(), []
         # Decoding goes first, so that a long prompt never holds up a stream.
         queue = deque(sorted(self.running, key=lambda sequence: sequence.pending > 1))
         while budget and (sequence := queue.popleft() if queue else self._admit()):
             count = min(budget, sequence.pending)
+            if len(sequence.unscored) > scores:
+                count = min(count, sequence.unscored.start + scores - sequence.computed)
+            if not count:
+                continue
             if self.windows:
                 count = self.windows.extend(sequence, count, self.running)
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
-            budget -= count
+            budget, scores = budget - count, scores - len(chunks[-1].scored)
         return chunks
+
+    def _most_scores(self) -> int:
+        """A scored token costs more than a prompt's others, so beside a stream a step takes fewer of them."""
+        tokens = self._capacity.step_tokens
+        if any(sequence.generated for sequence in self.running):
+            return min(-(-tokens // 2), _MOST_SCORING_TURNS * self._capacity.sequences)
+        return tokens
 
     def commit(self, chunks: list[Chunk]) -> None:
         """These tokens are now in the cache."""
         for chunk in chunks:
             sequence = chunk.sequence
-            sequence.computed = chunk.end
+            sequence.computed, sequence.unscored = chunk.end, sequence.unscored[len(chunk.scored) :]
             for index in chunk.filled_pages:
                 self.pool.publish(sequence.pages[index], sequence.key(index))
             if self.windows:
@@ -75,12 +90,13 @@ class Scheduler:
         """Start the next in line, if there are pages for all of its tokens."""
         if not self.waiting or len(self.running) == self._capacity.sequences:
             return None
-        sequence = self.waiting[0]
+        sequence = next(iter(self.waiting))
         if self.windows and not self.windows.have_room([*self.running, sequence]):
             return None
         sequence.set_short(len(sequence.tokens) <= self._capacity.short_tokens)
-        # The last token always runs, because its logits are needed.
-        most = (len(sequence.tokens) - 1) // PAGE_TOKENS if self._capacity.reuses_pages else 0
+        # A token whose logits are needed always runs: the last, and any that is yet to give a score.
+        first_needed = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        most = first_needed // PAGE_TOKENS if self._capacity.reuses_pages else 0
         lookups = (self.pool.find(sequence.key(index)) for index in range(most))
         found = [page for page in takewhile(lambda page: page is not None, lookups) if page is not None]
         if self.windows:
@@ -96,12 +112,16 @@ class Scheduler:
             self.windows.start(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+            self.prompt_tokens += sequence.prompt_length
+            self.cached_tokens += sequence.computed
+        del self.waiting[sequence]
+        self.running.append(sequence)
         return sequence
 
     def _set_aside(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
         self.set_aside_count += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -18,7 +18,12 @@ class Sequence:
         self.short = False  # whether it turns by the rotary frequencies of short sequences
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # how many were there already when it first ran
+        self.unscored = range(0)  # the positions whose logits are yet to score the prompt's next token
+        self.likeliest = 0  # how many of the likeliest tokens go with each score
         self._keys: list[bytes] = []
+
+    def score_prompt(self, likeliest: int) -> None:
+        self.unscored, self.likeliest = range(self.prompt_length - 1), likeliest
 
     @property
     def generated(self) -> int:
@@ -52,6 +57,12 @@ class Chunk:
     @property
     def filled_pages(self) -> range:
         return range(self.start // PAGE_TOKENS, self.end // PAGE_TOKENS)
+
+    @property
+    def scored(self) -> range:
+        """The positions that it scores, until it is committed. None is scored twice, even if recomputed."""
+        unscored = self.sequence.unscored
+        return range(unscored.start, min(self.end, unscored.stop))
 
     @property
     def samples(self) -> bool:

@@ -201,7 +201,7 @@ class CpuBackend(Backend[Program]):
     def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
         rows, width = logits.shape
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
-        edits = (draws.edit_starts, draws.edits)
+        edits = (draws.edit_starts, draws.edits, draws.mask_starts, draws.masks)
         self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)
 
 

@@ -24,6 +24,8 @@ def sample(
     top_count: Pointer,
     edit_starts: Pointer,
     edits: Pointer,
+    mask_starts: Pointer,
+    masks: Pointer,
     ids: Pointer,
     logprobs: Pointer,
 ) -> None:
@@ -42,6 +44,8 @@ def sample(
         token, penalty = edit[0].convert("fptosi", width.element), edit[1]
         logit = work[token]
         work[token] = (logit / penalty).where(logit > 0.0, logit * penalty) + edit[2]
+    with k.when(mask_starts[row] >= 0):
+        _mask(k, work, width, masks + mask_starts[row])
 
     ids[0] = _argmax(k, work, width)
     with k.when(temperature[row] > 0.0):
@@ -60,6 +64,15 @@ def sample(
     normaliser = log(row_fold(k, width, lambda span: exp(span.load(raw, _NOTHING) - top)))
     with k.loop(0, top_count[row] + 1) as rank:
         logprobs[rank] = raw[ids[rank]] - top - normaliser
+
+
+def _mask(k: Tracer, row: Pointer, width: Value, words: Pointer) -> None:
+    def rule_out(span: Span) -> None:
+        """Lanes divide 32, so one word covers a span."""
+        bits = k.narrow(words[span.start // 32]) >> k.indices(span.start % 32, span.lanes)
+        span.store(row, span.load(row).where((bits & 1).equals(1), _NOTHING))
+
+    k.across(width, rule_out)
 
 
 def _largest(k: Tracer, row: Pointer, width: Value) -> Value:

@@ -176,7 +176,7 @@ class CudaBackend(TorchBackend):
     def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
         rows, width = logits.shape
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
-        rest = (draws.edit_starts, draws.edits, out.ids, out.logprobs)
+        rest = (draws.edit_starts, draws.edits, draws.mask_starts, draws.masks, out.ids, out.logprobs)
         self._launch(sampling.sample, (rows,), logits, scratch, width, *rules, *rest, **_SAMPLER)
 
 

@@ -26,6 +26,8 @@ def sample(
     top_count: tl.tensor,
     edit_starts: tl.tensor,
     edits: tl.tensor,
+    mask_starts: tl.tensor,
+    masks: tl.tensor,
     ids: tl.tensor,
     logprobs: tl.tensor,
     BLOCK: tl.constexpr,
@@ -43,8 +45,11 @@ def sample(
 
     edited, top = raw, raw_top
     first_edit, end_edit = tl.load(edit_starts + row), tl.load(edit_starts + row + 1)
-    if first_edit < end_edit:
+    mask_start = tl.load(mask_starts + row)
+    if (first_edit < end_edit) | (mask_start >= 0):
         _edit(raw, work, width, edits + first_edit.to(tl.int64) * 3, end_edit - first_edit, BLOCK)
+        if mask_start >= 0:
+            _mask(work, width, masks + mask_start, BLOCK)
         top, token = _next_best(work, width, float("inf"), -1, BLOCK)
         edited = work
 
@@ -103,6 +108,15 @@ def _edit(
         logit = tl.load(raw + token)
         logit = tl.where(logit > 0, tl.div_rn(logit, penalty), logit * penalty) + offset
         tl.store(work + token, logit, edit < count)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _mask(work: tl.tensor, width: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr) -> None:
+    for start in range(0, width, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        bits = tl.load(words + at // 32, at < width, -1) >> (at % 32)
+        tl.store(work + at, -float("inf"), (bits & 1) == 0)
     tl.debug_barrier()
 
 

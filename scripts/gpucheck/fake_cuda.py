@@ -33,7 +33,7 @@ class FakeCuda:
         self.log: list[str] = []  # all that was put on a stream
         self.index: int | None = None  # the card that has a context
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._thread = threading.local()
+        self._thread, self._pins = threading.local(), 0
 
     @property
     def stream(self) -> "Stream":
@@ -47,6 +47,10 @@ class FakeCuda:
     def place(self, result: Any) -> Any:
         self._storages.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor))
         return result
+
+    def count_pin(self) -> int:
+        self._pins += 1
+        return self._pins
 
     def used_bytes(self) -> int:
         tensors = sum(storage.nbytes() for storage in list(self._storages))
@@ -155,7 +159,8 @@ class _Placement(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         cuda, named = self._cuda, dict(named or {})
-        named.pop("pin_memory", None)
+        if named.pop("pin_memory", None) and cuda.machine.fault == f"pin {cuda.count_pin()}":
+            raise RuntimeError("CUDA error: out of memory")
         if function == Tensor.device.__get__ and cuda.on_card(arguments[0]):
             return torch.device("cuda", cuda.index)
         if function in (Tensor.cpu, Tensor.tolist, Tensor.numpy) and cuda.on_card(arguments[0]):

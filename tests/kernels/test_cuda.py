@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from snugllm import Sampling, Settings
+from snugllm.engine.errors import DoesNotFit
 from snugllm.engine.families.model import open_model
-from snugllm.engine.runtime.profile import warm_up
+from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
 from snugllm.kernels.card import Card
@@ -94,6 +95,24 @@ def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         next(steps(runner))
         assert sent == [planned.places["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
+
+
+def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monkeypatch):
+    machine()
+    with loaded_runner(tiny, **SIZES) as (runner, planned):
+        inputs, sent = runner._exchange._inputs, []
+        monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
+        samplers = [Sampler(Sampling(logit_bias={7: 100}), [], VOCABULARY) for _ in range(2)]
+        samplers[1].restrict(memoryview((1 << 330).to_bytes(44, "little")))
+        assert [pick.token for pick in runner.run(full_step(planned, 2), samplers)] == [7, 330]
+        assert sent == [planned.places["edits"].start + 2 * 12 + 44]
+
+
+@pytest.mark.parametrize("allocation", [1, 2, 3])
+def test_refused_pinned_memory_is_not_blamed_on_the_card(machine, tiny, allocation):
+    machine(fault=f"pin {allocation}")
+    with pytest.raises(DoesNotFit, match="refused .* of RAM .*pinned"), loaded_runner(tiny, **SIZES):
+        pass
 
 
 def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypatch):

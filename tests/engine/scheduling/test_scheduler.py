@@ -31,11 +31,15 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
     def contents(sequence, at):
         return len(sequence.tokens) <= capacity.short_tokens, sequence.tokens[: at + 1]
 
+    scored = {}
     pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
     for _ in range(20_000):
         if arrivals and chance.random() < 0.3:
             sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)])
             limits[sequence], arrivals = chance.randint(len(sequence.tokens) + 1, 96), arrivals - 1
+            if chance.random() < 0.3:
+                sequence.score_prompt(0)
+                scored[sequence] = []
             scheduler.add(sequence)
         if limits and chance.random() < 0.02:
             del limits[cancelled := chance.choice(list(limits))]
@@ -56,6 +60,12 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
                 assert window_slots[chunk.sequence.window_pages[at // 16], at % 16] == contents(
                     chunk.sequence, at
                 )
+        for chunk in chunks:
+            assert all(chunk.start <= at < chunk.end for at in chunk.scored)
+            if chunk.sequence in scored:
+                scored[chunk.sequence] += chunk.scored
+                if chunk.samples:
+                    assert scored[chunk.sequence] == [*range(chunk.sequence.prompt_length - 1)]
         scheduler.commit(chunks)
         for chunk in chunks:
             sequence = chunk.sequence
@@ -81,6 +91,20 @@ def test_a_long_prompt_does_not_hold_up_a_stream():
     step(scheduler)
     scheduler.add(Sequence(range(1000)))
     assert [[chunk.end - chunk.start for chunk in step(scheduler)] for _ in range(3)] == [[1, 31]] * 3
+
+
+def test_beside_a_stream_scored_prompts_share_part_of_a_step_and_leave_the_rest():
+    scheduler, stream = Scheduler(Capacity(1024, 4, 256, 256)), Sequence([1])
+    scheduler.add(stream)
+    step(scheduler)
+    for length, scored in ((1000, True), (1000, True), (100, False)):
+        scheduler.add(sequence := Sequence(range(length)))
+        if scored:
+            sequence.score_prompt(0)
+    assert [chunk.end - chunk.start for chunk in step(scheduler)] == [1, 32, 100]
+    scheduler.remove(stream)
+    scheduler.remove(sequence)
+    assert [chunk.end - chunk.start for chunk in step(scheduler)] == [256]
 
 
 def test_a_later_turn_computes_only_its_new_tokens_on_the_lowest_pages():
