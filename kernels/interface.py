@@ -171,7 +171,7 @@ class Draws:
 
 @dataclass(frozen=True)
 class Picks:
-    """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's, before edits and masks."""
+    """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's own, unedited."""
 
     ids: Array  # [rows, 1 + MAX_TOP_LOGPROBS] int32
     logprobs: Array

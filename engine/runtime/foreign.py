@@ -140,9 +140,8 @@ class ForeignRunner:
         numbers |= {"edit_starts": [0, len(sampler.edits) // 3], "mask_starts": [0 if sampler.mask else -1]}
         edits = torch.tensor(sampler.edits, dtype=torch.float32).view(-1, 3)
         masks = torch.frombuffer(bytearray(sampler.mask or 4), dtype=torch.int32)
-        draws = Draws(
-            **{name: torch.tensor(each) for name, each in numbers.items()}, edits=edits, masks=masks
-        )
+        rules = {name: torch.tensor(values) for name, values in numbers.items()}
+        draws = Draws(**rules, edits=edits, masks=masks)
         logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
         out = Picks(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
         self._backend.sample(logits, draws, scratch=torch.empty_like(logits), out=out)

@@ -37,7 +37,7 @@ class StandIn:
     context_bytes: int = 450 * MIB
     processors: int = 4  # few, because the interpreter runs programs one by one
     triton: str = "interpret"  # or compile, or real
-    # "init", "capture", "pin 2" for the second pinned allocation, or a kernel's name after "skip " or "abort ".
+    # "init", "capture", "pin N" for the Nth pinned allocation, or a kernel's name after "skip " or "abort ".
     fault: str = ""
 
     def __post_init__(self) -> None:
