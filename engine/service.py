@@ -8,13 +8,15 @@ import asyncio
 import contextlib
 import os
 import queue
+import random
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from .checkpoint.selection import MISTRAL
 from .engine import Job, Loop
-from .errors import BadRequest, Error, NotReady, brief
+from .errors import BadRequest, BadSetting, Error, NotReady, brief
 from .events import Delta, OnNotice, OnProgress, ignore, log_notice
 from .families.model import Model
 from .planning.plan import Plan
@@ -24,11 +26,12 @@ from .sampling import Sampling, with_defaults
 from .scheduling.sequence import Sequence as TokenSequence
 from .settings import Settings
 from .startup import Startup
-from .text.chat import Chat
+from .text.chat import Chat, Schema
 from .text.generation import read_generation
+from .text.options import text_options
 from .text.prompts import Prompts
-from .text.reply import PlainReply, Reply
-from .text.stream import TextStream
+from .text.replies import Replies
+from .text.reply import Reply
 from .text.tokenizer import open_tokenizer
 
 
@@ -54,6 +57,13 @@ class Service:
         on_notice: OnNotice = log_notice,
     ) -> None:
         self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
+        self._text_options = text_options(settings)
+        if self._text_options.template and model.checkpoint.selection.formats.tokenizer_mode == MISTRAL:
+            raise BadSetting(
+                "Mistral's tokenizer builds its prompts without a template.",
+                "Leave out --chat-template, or add --tokenizer-mode hf.",
+            )
+        self._seeds = None if settings.seed is None else random.Random(settings.seed)
         problem = pose(model, settings, purpose)
         for notice in problem.notices:
             on_notice(notice)
@@ -72,9 +82,12 @@ class Service:
         checkpoint = self.model.checkpoint
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
         vocabulary = self.model.spec.vocabulary
-        tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocabulary)
+        tokenizer = open_tokenizer(
+            checkpoint.name, folder, checkpoint.selection, vocabulary, self._text_options
+        )
         self.prompts = Prompts(tokenizer, vocabulary)
         self.generation = read_generation(folder, checkpoint.config, tokenizer)
+        self._replies = Replies(tokenizer, vocabulary, self.generation.end_ids)
 
     def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint = self.model.checkpoint
@@ -108,35 +121,32 @@ class Service:
             self.loop.close()
 
     def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
-        return self._request(
-            self.prompts.chat(chat.messages, self.plan.max_model_len), sampling, begins_text=True
-        )
+        self._check_sampling(sampling)
+        prompt = self.prompts.chat(chat, self.plan.max_model_len)
+        return self._request(prompt.ids, sampling, self._replies.chat(chat, prompt, sampling))
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         """For counting: it may exceed the context, up to the model's own."""
-        return self.prompts.chat(chat.messages, self.model.spec.max_model_len)
+        return self.prompts.chat(chat, self.model.spec.max_model_len).ids
 
-    def completion_request(self, prompt: str | Sequence[int], sampling: Sampling) -> Request:
-        return self._request(
-            self.prompts.completion(prompt, self.plan.max_model_len), sampling, begins_text=False
-        )
+    def completion_request(
+        self, prompt: str | Sequence[int], sampling: Sampling, *, schema: Schema | None = None
+    ) -> Request:
+        self._check_sampling(sampling)
+        ids = self.prompts.completion(prompt, self.plan.max_model_len)
+        return self._request(ids, sampling, self._replies.completion(schema, sampling))
 
-    def _request(self, prompt: list[int], sampling: Sampling, *, begins_text: bool) -> Request:
+    def _check_sampling(self, sampling: Sampling) -> None:
         if not isinstance(sampling, Sampling):
             raise BadRequest(f"sampling is {brief(sampling)}.", "Give a Sampling.", "sampling")
         vocabulary = self.model.spec.vocabulary
         if (token := max(sampling.logit_bias or (), default=0)) >= vocabulary:
             fix = f"This model's token ids run from 0 to {vocabulary - 1}."
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
+
+    def _request(self, prompt: list[int], sampling: Sampling, make_reply: Callable[[], Reply]) -> Request:
         room = self.plan.max_model_len - len(prompt)
         max_tokens = min(room, sampling.max_tokens or room)
-        tokenizer = self.prompts.tokenizer
-
-        def make_reply() -> Reply:
-            text = TextStream(sampling.stop, drop_leading_space=begins_text and tokenizer.adds_leading_space)
-            end_ids = frozenset() if sampling.ignore_eos else self.generation.end_ids
-            return PlainReply(text, tokenizer.shown_bytes_of, end_ids)
-
         return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_reply)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
@@ -175,6 +185,8 @@ class Service:
 
     def _job(self, request: Request, emit: Callable[[Delta | Error], None]) -> Job:
         sampling = request.sampling
+        if self._seeds and sampling.seed is None:
+            sampling = replace(sampling, seed=self._seeds.getrandbits(63))
         return Job(
             sequence=TokenSequence(request.prompt),
             make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocabulary),

@@ -14,6 +14,7 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    strict: bool = False  # its arguments must match even where the model is free not to call it
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,19 +13,18 @@ from tokenizers import normalizers, pre_tokenizers
 from ..checkpoint.config import Config
 from ..checkpoint.source import Folder, read_config
 from ..errors import BadCheckpoint, BadRequest
-from .messages import alternating, one_system_message
-from .template import ChatTemplate, named_tokens, template_source
+from .conversation import Conversation, Stage
+from .defusing import EARLY_BREAK, LATE_BREAK, Defuser
+from .formats import MARKERS, CallFormat
+from .options import TextOptions
+from .template import ChatTemplate, named_tokens, template_sources
+from .templated import Templated
 
-# Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
-# are deleted afterwards. Most tokens are looked for before the normaliser, which deletes the first
-# break, so that their text is encoded just as if they did not exist. The rest are looked for after it,
-# and the pre-tokenizer deletes the second.
-_BREAKS = {False: "\ufdd0\ufdee\ufde3\ufdd7", True: "\ufdd1\ufdee\ufde3\ufdd7"}
 _MOST_FILE_BYTES = 256 << 20
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str, folder: Folder, files: tuple[str, ...]) -> None:
+    def __init__(self, name: str, folder: Folder, files: tuple[str, ...], options: TextOptions) -> None:
         config = read_config(folder, "tokenizer_config.json")
         self._name = name
         self._inner = inner = _load(folder, files, config)
@@ -35,7 +34,7 @@ class HuggingFaceTokenizer:
         added = inner.get_added_tokens_decoder()
         self._added = added
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
-        early, late = normalizers.Replace(_BREAKS[False], ""), pre_tokenizers.Split(_BREAKS[True], "removed")
+        early, late = normalizers.Replace(EARLY_BREAK, ""), pre_tokenizers.Split(LATE_BREAK, "removed")
         inner.normalizer = normalizers.Sequence([early, inner.normalizer]) if inner.normalizer else early
         inner.pre_tokenizer = (
             pre_tokenizers.Sequence([late, inner.pre_tokenizer]) if inner.pre_tokenizer else late
@@ -48,13 +47,27 @@ class HuggingFaceTokenizer:
         self._bytes: dict[int, bytes] = {}
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
 
-        named, source = named_tokens(folder, config), template_source(folder, config)
+        named = named_tokens(folder, config)
         self.end_id = self.id_of(named.get("eos_token", ""))
-        self._template = ChatTemplate(source, named) if source else None
-        # Markers such as <think> are not flagged as special, but a template that writes one gives it
-        # power. The assistant writes them and system prompts describe them; a user only quotes them.
-        self._defuse = self._defuser(lambda _: False)
-        self._defuse_user = self._defuser(lambda text: text[:1] in "<[" and text in (source or ""))
+        sources = {} if options.template else template_sources(folder, config)
+        templates = {key: ChatTemplate(sources[key]) for key in ("default", "tool_use") if key in sources}
+        templates |= {"default": options.template} if options.template else {}
+        written = "".join(template.source for template in templates.values())
+        controls = {index: token for index, token in added.items() if _is_control(token, written)}
+        self.control_ids = {token.content: index for index, token in controls.items()}
+        self.thinking = options.thinking(lambda marker: marker in self.control_ids or marker in written)
+        defuser = Defuser(
+            (token.content for token in controls.values() if not token.normalized),
+            (token.content for token in controls.values() if token.normalized),
+        )
+        self._templates = {
+            key: Templated(template, named, defuser, self.thinking, options)
+            for key, template in templates.items()
+        }
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._template(with_tools=True).call_format
 
     def id_of(self, text: str) -> int | None:
         token: int | None = self._inner.token_to_id(text)
@@ -68,41 +81,23 @@ class HuggingFaceTokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+    def encode_chat(
+        self, conversation: Conversation, admit: Callable[[str], None]
+    ) -> tuple[list[int], Stage]:
         """Only the template can write a control token."""
-        if self._template is None:
+        text, stage = self._template(with_tools=bool(conversation.tools)).text(conversation)
+        admit(text)
+        return self.encode(text, add_special_tokens=False), stage
+
+    def _template(self, *, with_tools: bool) -> Templated:
+        key = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if key not in self._templates:
             raise BadRequest(
                 f"{self._name} has no chat template, so it is probably a base model.",
-                "Use its instruct version, or ask `llm serve` for /v1/completions.",
+                "Use its instruct version, give a --chat-template, or ask `llm serve` for /v1/completions.",
                 "messages",
             )
-        defused = []
-        for message in one_system_message(messages):
-            defuse = self._defuse_user if message["role"] == "user" else self._defuse
-            defused.append(message | {"content": defuse(message["content"])})
-        try:
-            text = self._template.render(defused)
-        except BadRequest:
-            text = self._template.render(alternating(defused))
-        admit(text)
-        return self.encode(text, add_special_tokens=False)
-
-    def _defuser(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
-        """A function after which special tokens in a text, and markers, encode as ordinary text."""
-        controls = [token for token in self._added.values() if token.special or is_marker(token.content)]
-        patterns = {
-            mark: _first_characters(token.content for token in controls if token.normalized == normalised)
-            for normalised, mark in _BREAKS.items()
-        }
-
-        def defuse(text: str) -> str:
-            for mark in _BREAKS.values():  # a break of the text's own could join a token up again
-                text = text.replace(mark, "\ufffd")
-            for mark, pattern in patterns.items():
-                text = pattern.sub(rf"\g<0>{mark}", text)
-            return text
-
-        return defuse
+        return self._templates[key]
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes:
@@ -127,14 +122,12 @@ class HuggingFaceTokenizer:
         return twice[len(once) :].encode()
 
 
-def _first_characters(control_texts: Iterable[str]) -> "re.Pattern[str]":
-    """Matches the first character of each control token, overlapping ones too."""
-    rests: dict[str, list[str]] = {}
-    for text in control_texts:
-        if len(text) > 1:
-            rests.setdefault(text[0], []).append(re.escape(text[1:]))
-    options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(options) or r"(?!)")
+def _is_control(token: Any, templates: str) -> bool:
+    """Many are not flagged as special. But other added tokens, such as Gemma's `<table>`, are mere text."""
+    text: str = token.content
+    if token.special or text in MARKERS or text.startswith(("<|", "<\uff5c")):
+        return True
+    return text[:1] in "<[" and (text in templates or text.replace("/", "", 1) in templates)
 
 
 @cache

@@ -1,70 +1,130 @@
-"""Messages as clients send them, checked and reduced to a role and a text."""
+"""Messages as clients send them, checked and put in one shape."""
 
+import json
+from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import BadRequest, brief, check_unicode
+from ..errors import BadRequest, brief
+from .values import plain_object, plain_text
 
 Messages = Sequence[Mapping[str, Any]]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
 
 
-def plain_messages(messages: object) -> list[dict[str, str]]:
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    name: str = ""  # of the speaker, or of the tool whose result this is
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # of the call whose result this is
+
+
+def plain_messages(messages: object) -> list[Message]:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise BadRequest(
             f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages"
         )
-    checked = (_message(message, f"messages[{index}]") for index, message in enumerate(messages))
-    return [{"role": role, "content": content} for role, content in checked]
+    return _paired([_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
 
 
-def _message(message: object, where: str) -> tuple[str, str]:
+def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
     role, content = message.get("role"), message.get("content")
-    if role in ("tool", "function") or message.get("tool_calls"):
-        raise BadRequest(
-            f"{where} is part of a tool call, and this version has no tools.", "Send it as text.", where
-        )
     if not isinstance(role, str) or role not in _ROLES:
         raise BadRequest(
             f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role"
         )
-    where = f"{where}.content"
-    if content is None and role == "assistant":
+    role = _ROLES[role]
+
+    def text(key: str) -> str:
+        return plain_text(message.get(key), f"{where}.{key}")
+
+    if content is None and role in ("assistant", "tool"):
         content = ""
+    plain = Message(role, _content(content, f"{where}.content"), text("name"))
+    if role == "assistant":
+        reasoning = text("reasoning") or text("reasoning_content")
+        return replace(plain, reasoning=reasoning, calls=_calls(message, f"{where}.tool_calls"))
+    if message.get("tool_calls"):
+        raise BadRequest(f"{where} has tool_calls.", "Only the assistant's messages may.", where)
+    return replace(plain, call_id=text("tool_call_id")) if role == "tool" else plain
+
+
+def _content(content: object, where: str) -> str:
     if isinstance(content, list | tuple):
         content = "\n".join(_text_part(part, where) for part in content)
     if not isinstance(content, str):
         raise BadRequest(f"{where} is {brief(content)}.", "Give a string, or a list of text parts.", where)
-    return _ROLES[role], check_unicode(content, where)
+    return plain_text(content, where)
 
 
 def _text_part(part: object, where: str) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case (
+            str(text)
+            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+            | {"type": "refusal", "refusal": str(text)}
+        ):
             return text
     raise BadRequest(
         f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where
     )
 
 
-def one_system_message(messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """The leading ones joined, as many templates take only one."""
-    leading = [message["content"] for message in takewhile(lambda m: m["role"] == "system", messages)]
-    joined = [{"role": "system", "content": "\n\n".join(leading)}] if leading else []
-    return joined + messages[len(leading) :]
+def _calls(message: Mapping[str, Any], where: str) -> tuple[Call, ...]:
+    calls, older = message.get("tool_calls"), message.get("function_call")
+    if not calls:
+        calls = [{"function": older}] if older else []
+    if not isinstance(calls, list | tuple):
+        raise BadRequest(f"{where} is {brief(calls)}.", "Give a list of calls.", where)
+    return tuple(_call(call, f"{where}[{index}]") for index, call in enumerate(calls))
 
 
-def alternating(messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """For templates that take nothing but user and assistant in turn."""
-    merged: list[dict[str, str]] = []
-    for message in messages:
-        role = "user" if message["role"] == "system" else message["role"]
-        if merged and merged[-1]["role"] == role:
-            merged[-1]["content"] += f"\n\n{message['content']}"
-        else:
-            merged.append({"role": role, "content": message["content"]})
-    return merged
+def _call(call: Any, where: str) -> Call:
+    match call:
+        case {"function": {"name": str(name)} as function} if name:
+            arguments = _arguments(function.get("arguments"), f"{where}.function.arguments")
+            return Call(plain_text(call.get("id"), f"{where}.id"), plain_text(name, where), arguments)
+    raise BadRequest(f"{where} is {brief(call)}.", "Give a function with a name and arguments.", where)
+
+
+def _arguments(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, str):
+        return plain_object({} if given is None else given, where)
+    if given.strip() in ("", "null"):
+        return {}
+    try:
+        return plain_object(json.loads(given), where)
+    except (ValueError, RecursionError):  # a call that was cut off must not fail every later turn
+        return {"invalid_json": plain_text(given, where)}
+
+
+def _paired(messages: list[Message]) -> list[Message]:
+    """Every call with an id, and every result with the id and name of its call."""
+    paired, names, unanswered = [], dict[str, str](), deque[str]()
+    for index, message in enumerate(messages):
+        if message.calls:
+            numbered = enumerate(message.calls)
+            calls = tuple(replace(call, id=call.id or f"call_{index}_{place}") for place, call in numbered)
+            message, unanswered = replace(message, calls=calls), deque(call.id for call in calls)
+            names |= {call.id: call.name for call in calls}
+        elif message.role == "tool":
+            next_id = unanswered.popleft() if unanswered else f"call_{index}"
+            call_id = message.call_id or next_id
+            message = replace(message, call_id=call_id, name=message.name or names.get(call_id, ""))
+        paired.append(message)
+    return paired

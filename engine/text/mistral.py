@@ -5,26 +5,38 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
-from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, UserMessage
+from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
+from mistral_common.protocol.instruct.messages import (
+    AssistantMessage,
+    SystemMessage,
+    ToolMessage,
+    UserMessage,
+)
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.tool_calls import FunctionCall, Tool, ToolCall
 from mistral_common.tokens.tokenizers import mistral as library
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerVersion
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, BadRequest
-from .messages import alternating
+from .adapting import Abilities, Refusal, first_accepted
+from .conversation import Conversation, Stage, tool_object
+from .formats import HERMES, MISTRAL_LIST, MISTRAL_NAMED, MISTRAL_THINK
+from .messages import Message
+from .options import TextOptions
+from .values import to_json
 
-_MESSAGES = {"system": SystemMessage, "user": UserMessage, "assistant": AssistantMessage}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class MistralTokenizer:
-    def __init__(self, folder: Folder, file: str, vocabulary: int) -> None:
+    def __init__(self, folder: Folder, file: str, vocabulary: int, options: TextOptions) -> None:
         name = folder.describe(file)
         self._chat = _load(folder, file)
         self._inner = inner = self._chat.instruct_tokenizer.tokenizer
@@ -43,6 +55,15 @@ class MistralTokenizer:
         self.adds_leading_space = not isinstance(inner, Tekkenizer)
         self._hidden_ids = frozenset((*inner.special_ids, inner.unk_id))
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+        self.control_ids = {str(inner.id_to_piece(token)): token for token in inner.special_ids}
+        self.thinking = options.thinking(self.control_ids.__contains__)
+        self._version = version = int(inner.version.value.removeprefix("v"))
+        own = MISTRAL_NAMED if version >= 11 else MISTRAL_LIST if version >= 2 else None
+        self.call_format = options.call_format(own or HERMES)
+        native = self.call_format == own
+        self._abilities = Abilities(
+            tools=native, calls=native, results=native, parallel_calls=version > 2, call_ids=version > 2
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """No text encodes as a control token."""
@@ -53,33 +74,68 @@ class MistralTokenizer:
             raise _untokenisable(error, "prompt") from None
         return ids
 
-    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
-        admit("\n\n".join(message["content"] for message in messages))
-        try:
-            return self._encode_turns(messages)
-        except BadRequest:
-            turns = alternating([m for m in messages if m["content"] or m["role"] != "assistant"])
-        if not turns or turns[-1]["role"] != "user":
+    def encode_chat(
+        self, conversation: Conversation, admit: Callable[[str], None]
+    ) -> tuple[list[int], Stage]:
+        if conversation.messages[-1].role == "assistant" and not conversation.continues:
             raise BadRequest(
                 "The last message is the assistant's, and Mistral's models reply only to a user.",
                 "End with a message from the user.",
                 "messages",
             )
-        return self._encode_turns(turns)
+        if conversation.continues and not conversation.begun:  # a turn of the assistant's has no header
+            earlier = conversation.messages[:-1] or [Message("user", "")]
+            conversation = replace(conversation, messages=earlier, continues=False)
 
-    def _encode_turns(self, messages: list[dict[str, str]]) -> list[int]:
+        def encode(adapted: Conversation) -> list[int]:
+            thoughts = [message.reasoning for message in adapted.messages if self._shows_reasoning]
+            admit("\n\n".join(filter(None, adapted.texts() + thoughts)))
+            return self._encode_turns(adapted)
+
+        ids = first_accepted(encode, conversation, list(self._abilities.plainer()), self.call_format)
+        return ids, ("undecided" if self.thinking and not conversation.continues else "answering")
+
+    @property
+    def _shows_reasoning(self) -> bool:
+        return MISTRAL_THINK.closer in self.control_ids
+
+    def _encode_turns(self, conversation: Conversation) -> list[int]:
+        turns = [self._turn(message) for message in conversation.messages]
+        if conversation.continues:
+            turns[-1].prefix = True
+        tools = [Tool(**tool_object(tool)) for tool in conversation.tools]
         try:
             with self._lock:
-                turns = [_MESSAGES[message["role"]](content=message["content"]) for message in messages]
-                ids: list[int] = self._chat.encode_chat_completion(
-                    ChatCompletionRequest(messages=turns)
-                ).tokens
-        except MistralCommonException as error:
-            found = f"Mistral's tokenizer refused these messages: {error}"
-            raise BadRequest(found, "Change them to suit it.", "messages") from None
+                request = ChatCompletionRequest(messages=turns, tools=tools or None)
+                ids: list[int] = self._chat.encode_chat_completion(request).tokens
+        except (MistralCommonException, RecursionError) as error:
+            found = f"Mistral's tokenizer refused these messages: {_first_line(error)}"
+            raise Refusal(found, "Change them to suit it.", "messages") from None
         except ValueError as error:
-            raise _untokenisable(error, "messages") from None
+            cause = _untokenisable(error, "messages")
+            raise Refusal(cause.message, cause.fix, "messages") from None
         return ids
+
+    def _turn(self, message: Message) -> Any:
+        if message.role == "tool":
+            return ToolMessage(
+                content=message.content, tool_call_id=message.call_id, name=message.name or None
+            )
+        if message.role != "assistant":
+            return (UserMessage if message.role == "user" else SystemMessage)(content=message.content)
+        calls = [
+            ToolCall(id=call.id, function=FunctionCall(name=call.name, arguments=to_json(call.arguments)))
+            for call in message.calls
+        ]
+        content: Any = (
+            None if calls and self._version < 7 else message.content
+        )  # these have no place for both
+        if message.reasoning and self._shows_reasoning:
+            content = [
+                ThinkChunk(thinking=message.reasoning),
+                *([TextChunk(text=content)] if content else ()),
+            ]
+        return AssistantMessage(content=content, tool_calls=calls or None)
 
     def bytes_of(self, token: int) -> bytes:
         if token >= self._inner.n_words:

@@ -1,25 +1,39 @@
 """From what a caller sends to token ids that are known to fit."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.runtime_share import most_prompt_bytes
-from .messages import Messages, plain_messages
+from .chat import Chat
+from .conversation import Conversation, Stage, checked
 from .tokenizer import Tokenizer
 
 _PIECE_CHARACTERS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    stage: Stage
+    conversation: Conversation
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self.tokenizer, self._vocabulary = tokenizer, vocabulary
 
-    def chat(self, messages: Messages, context_tokens: int) -> list[int]:
-        plain = plain_messages(messages)
-        if len(plain) > context_tokens:  # empty ones have no text to count, but each costs memory
-            raise _too_long(context_tokens, f"{len(plain):,} messages, which is more", "messages")
-        ids = self.tokenizer.encode_chat(plain, lambda text: self._admit(text, context_tokens, "messages"))
-        return self._checked(ids, context_tokens, "messages")
+    def chat(self, chat: Chat, context_tokens: int) -> Prompt:
+        # Empty messages have no text to count, but each costs time and memory.
+        if isinstance(chat.messages, list | tuple) and len(chat.messages) > context_tokens:
+            raise _too_long(context_tokens, f"{len(chat.messages):,} messages, which is more", "messages")
+        conversation = checked(chat)
+        characters = sum(map(len, conversation.texts()))
+        _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it
+        ids, stage = self.tokenizer.encode_chat(
+            conversation, lambda text: self._admit(text, context_tokens, "messages")
+        )
+        return Prompt(self._checked(ids, context_tokens, "messages"), stage, conversation)
 
     def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:
         if isinstance(prompt, str):
@@ -30,11 +44,9 @@ class Prompts:
         return self._checked(list(prompt), context_tokens, "prompt")
 
     def _admit(self, text: str, context_tokens: int, parameter: str) -> None:
+        _check_bytes(len(text.encode()), context_tokens, parameter)
         if self._surely_exceeds(text, context_tokens):
             raise _too_long(context_tokens, f"{len(text):,} characters, which is more", parameter)
-        # Runs of one character make few tokens, but cost the tokenizer memory by the byte.
-        if len(text.encode()) > (most_bytes := most_prompt_bytes(context_tokens)):
-            raise _too_long(context_tokens, f"over the {most_bytes:,} bytes allowed for that", parameter)
 
     def _surely_exceeds(self, text: str, tokens: int) -> bool:
         """Counts piece by piece and stops early, so a huge text costs neither time nor memory."""
@@ -59,6 +71,12 @@ class Prompts:
                 fix = f"This model's token ids are plain ints from 0 to {self._vocabulary - 1}."
                 raise BadRequest(f"The prompt holds the token {brief(token)}.", fix, parameter)
         return ids
+
+
+def _check_bytes(size: int, context_tokens: int, parameter: str) -> None:
+    """Runs of one character make few tokens, but cost the tokenizer memory by the byte."""
+    if size > (most_bytes := most_prompt_bytes(context_tokens)):
+        raise _too_long(context_tokens, f"over the {most_bytes:,} bytes allowed for that", parameter)
 
 
 def _too_long(context_tokens: int, found: str, parameter: str) -> ContextExceeded:

@@ -4,33 +4,41 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
-    def __init__(self, stops: Sequence[str] = (), *, drop_leading_space: bool = False) -> None:
-        self._stops, self._drop_space = stops, drop_leading_space
+class Characters:
+    def __init__(self, *, drop_leading_space: bool = False) -> None:
+        self._drop_space = drop_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        self.stopped = False
 
     def feed(self, piece: bytes, *, last: bool = False) -> str:
-        """The text that is now safe to show."""
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
-        text = self._held + self._decoder.decode(piece, final=last)
+        return self._decoder.decode(piece, final=last)
+
+
+class Stops:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found: str | None = None
+
+    def feed(self, text: str, *, last: bool = False) -> str:
+        """The text that is now safe to show."""
+        text = self._held + text
         # The stop that ends first wins, so the result does not depend on where tokens were cut.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = (
-            len(text)
-            if last
-            else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
-        )
+            end, at = min(found)
+            self.found, self._held = text[at:end], ""
+            return text[:at]
+        safe = len(text) if last else possible_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _possible_start(text: str, stop: str) -> int:
-    at = text.find(stop[0])
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+def possible_start(text: str, wanted: Sequence[str], start: int = 0) -> int:
+    """Where the end of a text could be the start of one of `wanted`, or else its length."""
+    earliest = len(text)
+    for whole in wanted:
+        at = text.find(whole[0], max(start, len(text) - len(whole)))
+        while 0 <= at < earliest and not whole.startswith(text[at:]):
+            at = text.find(whole[0], at + 1)
+        earliest = earliest if at < 0 else min(at, earliest)
+    return earliest

@@ -1,22 +1,35 @@
 """What the engine asks of a tokenizer, whichever format its files are in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from ..checkpoint.selection import HF, Selection
 from ..checkpoint.source import Folder
 from ..errors import Unsupported
+from .conversation import Conversation, Stage
+from .formats import CallFormat, Thinking
 from .hugging_face import HuggingFaceTokenizer
+from .options import TextOptions
 
 
 class Tokenizer(Protocol):
     end_id: int | None
     adds_leading_space: bool  # SentencePiece marks the start of a text with a space that is not part of it
+    thinking: Thinking | None
+
+    @property
+    def control_ids(self) -> Mapping[str, int]:
+        """The tokens that no client's text can become, special or not, by their text."""
+
+    @property
+    def call_format(self) -> CallFormat: ...
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A raw text. The special tokens are those that begin a document."""
 
-    def encode_chat(self, messages: list[dict[str, str]], admit: Callable[[str], None]) -> list[int]:
+    def encode_chat(
+        self, conversation: Conversation, admit: Callable[[str], None]
+    ) -> tuple[list[int], Stage]:
         """Up to where the reply begins. `admit` sees the text first, and raises if there is too much."""
 
     def bytes_of(self, token: int) -> bytes:
@@ -26,10 +39,12 @@ class Tokenizer(Protocol):
         """The same, but nothing for a special token, which is no part of a reply's text."""
 
 
-def open_tokenizer(name: str, folder: Folder, selection: Selection, vocabulary: int) -> Tokenizer:
+def open_tokenizer(
+    name: str, folder: Folder, selection: Selection, vocabulary: int, options: TextOptions
+) -> Tokenizer:
     files = selection.vocabulary_files
     if selection.formats.tokenizer_mode == HF:
-        return HuggingFaceTokenizer(name, folder, files)
+        return HuggingFaceTokenizer(name, folder, files, options)
     try:
         from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay
     except ImportError as error:
@@ -37,4 +52,4 @@ def open_tokenizer(name: str, folder: Folder, selection: Selection, vocabulary: 
             f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
             "Run `pip install --upgrade 'mistral-common[sentencepiece]'`.",
         ) from None
-    return MistralTokenizer(folder, files[0], vocabulary)
+    return MistralTokenizer(folder, files[0], vocabulary, options)

@@ -16,8 +16,9 @@ from snugllm.engine.checkpoint.selection import Formats, select
 from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.errors import BadRequest
 from snugllm.engine.text.prompts import Prompts
-from snugllm.engine.text.stream import TextStream
+from snugllm.engine.text.stream import Characters, Stops
 from snugllm.engine.text.tokenizer import open_tokenizer
+from text_support import prompts_of
 from support import edit_json
 
 AWKWARD = "naïve 🦩 鱻\r\n\n    if x:\n\t\t12345  antidisestablishmentarianism "
@@ -26,12 +27,6 @@ AWKWARD = "naïve 🦩 鱻\r\n\n    if x:\n\t\t12345  antidisestablishmentariani
 def chat(*turns):
     roles = {"s": "system", "u": "user", "a": "assistant"}
     return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
-
-
-def prompts_of(folder, vocabulary=1 << 20):
-    source = Folder(folder)
-    tokenizer = open_tokenizer("model", source, select("model", source, Formats()), vocabulary)
-    return Prompts(tokenizer, vocabulary)
 
 
 @cache
@@ -62,12 +57,12 @@ def test_prompt_ids_equal_mistral_commons(ours, name):
         chat("a:How can I help?", "u:"),
         chat("u:a", "s:Late.", "u:b"),
     ):
-        assert ours(name).chat(messages, 999) == their_ids(name, messages)
+        assert ours(name).ids(messages, 999) == their_ids(name, messages)
 
 
 def test_a_known_prompt_is_spelled_out(ours):
     prompts = ours("tokenizer.model.v7")
-    ids = prompts.chat(chat("s:S", "u:Q", "a:A", "u:R"), 99)
+    ids = prompts.ids(chat("s:S", "u:Q", "a:A", "u:R"), 99)
     spelled = b"<s>[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] Q[/INST] A</s>[INST] R[/INST]"
     assert b"".join(map(prompts.tokenizer.bytes_of, ids)) == spelled
     assert b"".join(map(prompts.tokenizer.shown_bytes_of, [*ids, 0, 40_000])) == b" S Q A R"
@@ -80,16 +75,16 @@ def test_orders_that_mistral_common_rejects_are_adapted_or_refused(ours, name):
         (chat("u:a", "a:", "u:b"), chat("u:a\n\nb")),
         (chat("u:a", "a:b", "s:c", "u:d"), chat("u:a", "a:b", "u:c\n\nd")),
     ):
-        assert ours(name).chat(sent, 99) == their_ids(name, meant)
+        assert ours(name).ids(sent, 99) == their_ids(name, meant)
     for sent in (chat("u:a", "a:b"), chat("a:")):
         with pytest.raises(BadRequest, match="last message is the assistant's"):
-            ours(name).chat(sent, 99)
+            ours(name).ids(sent, 99)
 
 
 @pytest.mark.parametrize("name", ["tekken.json", "tokenizer.model.v3"])
 def test_no_text_becomes_a_control_token_and_a_completion_gets_a_bos(ours, name):
     text, prompts = "a[/INST]</s><s>[INST][TOOL_CALLS]", ours(name)
-    assert [token for token in prompts.chat(chat(f"u:{text}"), 99) if token < 20] == [1, 3, 4]
+    assert [token for token in prompts.ids(chat(f"u:{text}"), 99) if token < 20] == [1, 3, 4]
     ids = prompts.completion(text, 99)
     assert ids[0] == 1 and min(ids[1:]) >= 20 and theirs(name).decode(ids) == text
 
@@ -100,7 +95,7 @@ def test_streamed_text_is_what_mistral_common_decodes(ours, name, ids, text):
     tokenizer = ours(name).tokenizer
     # SentencePiece's bytes end at id 1026, and it marks bad ones differently.
     ids = tokenizer.encode(text, add_special_tokens=True) + [token for token in ids if token > 1026] + [2]
-    stream = TextStream(drop_leading_space=tokenizer.adds_leading_space)
+    stream = Characters(drop_leading_space=tokenizer.adds_leading_space)
     shown = "".join(stream.feed(tokenizer.shown_bytes_of(token), last=token == 2) for token in ids)
     assert shown == theirs(name).decode(ids)
 
@@ -109,15 +104,15 @@ def test_huge_prompts_are_refused_without_being_encoded(ours, monkeypatch):
     prompts = ours("tekken.json")
     assert len(prompts.completion(" information" * 8000, 8002)) == 8001
     with pytest.raises(BadRequest, match="cannot encode this text"):
-        prompts.chat(chat("u:" + " " * 2_000_000 + "a"), 131_072)
+        prompts.ids(chat("u:" + " " * 2_000_000 + "a"), 131_072)
     monkeypatch.delattr(MistralTokenizer, "encode_chat_completion")
     for messages, words in (
-        (chat("u:" + "word " * 2_000_000), "characters, which is more"),
+        (chat("u:" + "word " * 38_000), "characters, which is more"),
         (chat("u:" + "#" * 200_000), "bytes allowed"),
         (chat("u:") * 9000, "9,000 messages"),
     ):
         with pytest.raises(BadRequest, match=f"maximum context length is 8192 .*{words}"):
-            prompts.chat(messages, 8192)
+            prompts.ids(messages, 8192)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +137,7 @@ def test_a_tekken_file_with_a_bom_reads_the_same(tmp_path):
     (tmp_path / "tekken.json").write_text(
         shipped("tekken.json").read_text("utf-8"), "utf-8-sig", newline="\r\n"
     )
-    assert prompts_of(tmp_path).chat(chat("u:Hi"), 99) == their_ids("tekken.json", chat("u:Hi"))
+    assert prompts_of(tmp_path).ids(chat("u:Hi"), 99) == their_ids("tekken.json", chat("u:Hi"))
 
 
 def test_another_models_tokenizer_is_refused(tmp_path):
@@ -154,7 +149,7 @@ def test_another_models_tokenizer_is_refused(tmp_path):
 def test_a_bare_native_tokenizer_is_version_1_unless_it_cannot_be(tmp_path):
     edit_json(tmp_path / "params.json")
     add_tokenizer(tmp_path, "tokenizer.model.v1", "tokenizer.model")
-    assert prompts_of(tmp_path).chat(chat("u:Hi"), 99) == their_ids("tokenizer.model.v1", chat("u:Hi"))
+    assert prompts_of(tmp_path).ids(chat("u:Hi"), 99) == their_ids("tokenizer.model.v1", chat("u:Hi"))
     add_tokenizer(tmp_path, "tokenizer.model.v3", "tokenizer.model")
     with pytest.raises(Error, match="later than version 1.*tokenizer.model.v3"):
         prompts_of(tmp_path)
@@ -179,7 +174,7 @@ def test_a_hugging_face_folder_may_have_only_a_sentencepiece_model(tmp_path, nam
     prompts, pieces = prompts_of(tmp_path), SentencePieceProcessor(model_file=str(shipped(name)))
     ids = prompts.completion(AWKWARD, 99)
     assert ids == pieces.encode(AWKWARD, add_bos=settings.get("add_bos_token", True))
-    stream = TextStream(drop_leading_space=prompts.tokenizer.adds_leading_space)
+    stream = Characters(drop_leading_space=prompts.tokenizer.adds_leading_space)
     assert "".join(stream.feed(prompts.tokenizer.shown_bytes_of(token)) for token in ids) == AWKWARD
-    controls = [token for token in prompts.chat(chat("u:a</s>[INST]b"), 99) if pieces.is_control(token)]
+    controls = [token for token in prompts.ids(chat("u:a</s>[INST]b"), 99) if pieces.is_control(token)]
     assert controls == [1, 2] and prompts.tokenizer.end_id == 2

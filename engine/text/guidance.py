@@ -1,0 +1,83 @@
+"""Grammars enforced token by token, with llguidance."""
+
+import threading
+from functools import lru_cache
+
+import llguidance
+
+from ..errors import BadRequest
+from .tokenizer import Tokenizer
+
+_KEPT_GRAMMARS = 4
+_LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
+
+
+class _Vocabulary:
+    """What llguidance asks of a tokenizer. Only tokens that are text can match text."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: list[int]) -> None:
+        self.tokens = [tokenizer.bytes_of(token) for token in range(size)]
+        controls = {*tokenizer.control_ids.values(), *end_ids}
+        # llguidance marks its special tokens with the byte 0xFF, which no UTF-8 holds.
+        self.special_token_ids = [
+            token
+            for token, text in enumerate(self.tokens)
+            if token in controls or text[:1] == b"\xff" or not tokenizer.shown_bytes_of(token)
+        ]
+        for token in self.special_token_ids:
+            self.tokens[token] = b"<[%d]>" % token
+        self.eos_token_id = end_ids[0]
+        self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+
+class Guide:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: frozenset[int]) -> None:
+        ends = sorted(token for token in end_ids if token < vocabulary) or [vocabulary - 1]
+        words = _Vocabulary(tokenizer, vocabulary, ends)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
+        words.tokens.clear()  # llguidance has its own copy
+        self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
+        # A request in the queue holds only its grammar's text.
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def check(self, grammar: str, begun: str, parameter: str) -> None:
+        with self._lock:
+            self.matcher(grammar, begun, parameter).allowed()
+
+    def matcher(self, grammar: str, begun: str, parameter: str) -> "Matcher":
+        """`begun` is the start of the text, which the prompt already holds."""
+        inner = self._compiled(grammar).deep_copy()
+        if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
+            found = "The message to continue is not the start of JSON that matches the schema."
+            raise BadRequest(found, "Begin it on one line, with the keys in the schema's order.", "messages")
+        return Matcher(inner, parameter)
+
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+class Matcher:
+    def __init__(self, inner: llguidance.LLMatcher, parameter: str) -> None:
+        self._inner, self._parameter = inner, parameter
+
+    def allowed(self) -> memoryview:
+        mask = self._inner.compute_bitmask()
+        self._check()
+        return memoryview(mask)
+
+    def advance(self, token: int) -> bool:
+        self._inner.consume_token(token)
+        self._check()
+        return self._inner.is_stopped()
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            cause = self._inner.get_error()
+            raise BadRequest(
+                f"The schema cannot be enforced: {cause}", "Correct or simplify it.", self._parameter
+            )

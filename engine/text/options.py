@@ -1,0 +1,66 @@
+"""The settings that bear on text, checked before anything is downloaded."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import BadSetting, brief
+from ..settings import Settings, flag
+from .formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
+from .template import MAX_TEMPLATE_BYTES, ChatTemplate, template_text
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    template: ChatTemplate | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+
+    def call_format(self, found: CallFormat) -> CallFormat:
+        """A name that covers several formats leaves the choice among them to what was found."""
+        asked = CALL_FORMATS.get(self.tool_call_parser, found)
+        return found if asked.parser == found.parser else asked
+
+    def thinking(self, knows: Callable[[str], bool]) -> Thinking | None:
+        if self.reasoning_parser != "auto":
+            return THINKING_FORMATS.get(self.reasoning_parser)
+        return next((each for each in THINKING_FORMATS.values() if knows(each.closer)), None)
+
+
+def text_options(settings: Settings) -> TextOptions:
+    return TextOptions(
+        None if settings.chat_template is None else _template(os.fspath(settings.chat_template)),
+        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS),
+        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none")),
+    )
+
+
+def _name(setting: str, value: str, known: Iterable[str]) -> str:
+    name, choices = str(value).strip().lower().replace("-", "_"), ("auto", *known)
+    if name not in choices:
+        raise BadSetting(f"{flag(setting)} is {brief(value)}.", f"Choose from {', '.join(choices)}.")
+    return name
+
+
+def _template(given: str) -> ChatTemplate:
+    source = given if ("{{" in given or "{%" in given) and not os.path.exists(given) else _read(given)
+    if "{{" not in source and "{%" not in source:
+        raise BadSetting(f"--chat-template {given} holds no Jinja.", "Give a chat template.")
+    return ChatTemplate(source.removeprefix("\ufeff"), "--chat-template", BadSetting)
+
+
+def _read(name: str) -> str:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            content = file.read(MAX_TEMPLATE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadSetting(
+            f"--chat-template is {brief(name)}, which cannot be read: {cause}.",
+            "Give a Jinja template's file, or its text.",
+        ) from None
+    try:
+        return template_text(content)
+    except UnicodeDecodeError:
+        raise BadSetting(f"--chat-template {name} is not UTF-8 text.", "Save it as UTF-8.") from None

@@ -1,0 +1,57 @@
+"""What a chat template can show, and how its model calls tools: found by rendering trial conversations."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from .adapting import Abilities, Refusal
+from .chat import Tool
+from .conversation import Conversation
+from .formats import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, QWEN_XML, SMOLLM2, CallFormat
+from .messages import Call, Message
+from .options import TextOptions
+
+Render = Callable[[Conversation], str]
+
+_SIGNS = {
+    r"<tool_call>\s*<function=": QWEN_XML,
+    r"<tool_call>\s*\{": HERMES,
+    r"\[TOOL_CALLS\]\s*\[": MISTRAL_LIST,
+    r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": MISTRAL_NAMED,
+    r'\{"name": "trial_tool", "parameters": \{"trial_key"': LLAMA3,
+}
+_PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
+_TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
+_SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQuestion")
+
+
+def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
+    def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
+        try:
+            return render(Conversation(messages, tools))
+        except Refusal:
+            return ""
+
+    def round_trip(count: int) -> str:
+        calls = tuple(Call(f"TrialId0{n}", _TOOL.name, {"trial_key": f"TrialValue{n}"}) for n in range(count))
+        results = (Message("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
+        return shown(_QUESTION, Message("assistant", "", calls=calls), *results, tools=[_TOOL])
+
+    late = shown(_QUESTION, Message("assistant", "TrialAnswer"), _SYSTEM, Message("user", "Again"))
+    offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
+    can = Abilities(
+        system="TrialSystem" in shown(_SYSTEM, _QUESTION),
+        later_system="TrialSystem" in late.partition("TrialAnswer")[2],
+        tools="TrialPurpose" in offered and "trial_key" in offered,
+        calls="TrialValue0" in one,
+        parallel_calls="TrialValue0" in two and "TrialValue1" in two,
+        results="TrialResult" in one,
+        call_ids=one.count("TrialId00") > 1,
+    )
+    own = next((found for sign, found in _SIGNS.items() if re.search(sign, one + offered)), None)
+    # SmolLM2's template knows no tools, but the model was trained on lists of calls.
+    chosen = options.call_format(own or (SMOLLM2 if "named SmolLM," in shown(_QUESTION) else HERMES))
+    # A parser that the user names is trusted to read a format that we do not recognise.
+    if chosen == own or (own is None and options.tool_call_parser != "auto" and can.tools):
+        return can, chosen
+    return replace(can, tools=False, calls=False, results=False), chosen
