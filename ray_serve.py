@@ -5,6 +5,7 @@ Called `ray.py`, this file would hide Ray from any Python that was started in th
 
 import difflib
 import inspect
+import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -59,7 +60,8 @@ class _Replica:
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
         replicas = serve.get_replica_context().world_size
-        self._keywords = keywords
+        # Serve logs `args`, so a key is better kept out of them.
+        self._keywords: dict[str, Any] = {"api_key": os.environ.get("SNUGLLM_API_KEY") or None} | keywords
         self._engine = Engine(
             _confined(settings, context.get_assigned_resources(), node["Resources"], replicas)
         )

@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ..engine.settings import choices
 
@@ -27,10 +29,32 @@ def _is_checkpoint(folder: str) -> bool:
 
 
 def values_of(setting: str) -> Callable[[], list[str]]:
-    return lambda: choices(setting)
+    def values() -> list[str]:
+        if not setting.endswith("_parser"):
+            return choices(setting)
+        from ..engine.text.formats import CALL_FORMATS, THINKING_FORMATS
+
+        return ["auto", *(CALL_FORMATS if setting == "tool_call_parser" else (*THINKING_FORMATS, "none"))]
+
+    return values
 
 
-def allow_naming_the_shell(words: list[str]) -> None:
-    """Typer either detects the shell or is told it, by this variable. Untold, it would ignore the name."""
+@contextmanager
+def mending_typer(words: list[str]) -> Iterator[None]:
+    """Around a run of the command, in case it is one of Typer's two for completion."""
     if len(words) == 2 and words[0] in ("--install-completion", "--show-completion"):
+        # Typer either detects the shell or, by this variable, is told it. Untold, it would ignore the name.
         os.environ["_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION"] = "1"
+    try:
+        yield
+    finally:
+        if words[:1] == ["--install-completion"]:
+            _complete_on_first_tab(Path(sys.argv[0]).name)
+
+
+def _complete_on_first_tab(program: str) -> None:
+    """zsh runs the file at the first Tab of a session, and as Typer writes it, that only loads it."""
+    script, call = Path.home() / ".zfunc" / f"_{program}", f"_{program}_completion"
+    with suppress(OSError, ValueError):
+        if (text := script.read_text()).endswith(f"compdef {call} {program}"):
+            script.write_text(f'{text}\n{call} "$@"\n')

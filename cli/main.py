@@ -13,7 +13,7 @@ from .arguments.translation import translate
 from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
-from .completion import allow_naming_the_shell
+from .completion import mending_typer
 from .terminal import complain, tell
 
 app = typer.Typer(
@@ -62,7 +62,6 @@ def _configure_libraries() -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    allow_naming_the_shell(words)
     group: Any = typer.main.get_command(app)
     translation = translate(words, group.commands)
     for notice in translation.notices:
@@ -79,7 +78,8 @@ def run() -> None:
     try:
         if sys.stdout is None:
             raise Error("Standard output is closed.", "Send it to /dev/null instead.")
-        _dispatch(sys.argv[1:])
+        with mending_typer(sys.argv[1:]):
+            _dispatch(sys.argv[1:])
     except Error as error:
         complain(error)
         sys.exit(1 if isinstance(error, DoesNotFit | EngineFailure) else 2)

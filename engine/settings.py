@@ -77,7 +77,7 @@ class Settings(JsonData):
     trust_remote_code: bool = False
     revision: str | None = None
     hf_overrides: Mapping[str, Any] | str | None = field(default=None, hash=False)
-    chat_template: str | None = None
+    chat_template: str | os.PathLike[str] | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     enable_prefix_caching: bool = True

@@ -9,7 +9,8 @@ import os
 import socket
 import struct
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -37,8 +38,9 @@ def keep_to_loopback(home):
     os.environ.update(
         HOME=str(home),
         PYTHONPATH=os.pathsep.join(filter(None, (str(home), os.environ.get("PYTHONPATH")))),
+        SNUGLLM_API_KEY="sesame",
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # the node's address is then loopback, with no search for another
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # the node's address is then loopback, with no search
         RAY_enable_worker_prestart="0",
         RAY_prestart_worker_first_driver="0",
         RAY_memory_monitor_refresh_ms="0",
@@ -60,6 +62,9 @@ def use(url):
             ]
             return ["".join(next(stream).choices[0].text for _ in range(4)) for stream in streams]
 
+    with suppress(openai.AuthenticationError):
+        client.with_options(api_key="other").models.list()
+        raise AssertionError("A wrong key was let in")
     # Replies that would take hours: only hanging up on the first two makes room for the next two.
     streamed = [*two_at_once(1_000_000), *two_at_once(1_000_000)]
     return {"streamed": streamed, "whole": client.completions.create(max_tokens=32, **asked).choices[0].text}
@@ -84,7 +89,10 @@ def main(home, ray_folder):
     )
     try:
         serve.start(http_options={"host": config.http_options.host, "port": config.http_options.port})
-        _get_global_client().deploy_apps(config, _blocking=True)  # as `serve run` does
+        _get_global_client().deploy_apps(config)  # as `serve run` does
+        while (status := serve.status().applications["llm"]).status in ("NOT_STARTED", "DEPLOYING"):
+            time.sleep(0.2)
+        assert status.status == "RUNNING", status
         seen = use(f"http://127.0.0.1:{config.http_options.port}/llm/v1")
         listening = {found.laddr.ip for found in psutil.net_connections() if found.status == "LISTEN"}
         replicas = serve.status().applications["llm"].deployments["snugllm"].replica_states

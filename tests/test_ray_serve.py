@@ -4,12 +4,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from snugllm import Engine, Error, Sampling, Settings, plan
-from snugllm.ray_serve import _confined, _Replica, build
 from support import GIB, LLAMA_8B, MIB, edit_json
 
 CONFIG = """
@@ -23,7 +24,6 @@ applications:
       max-model-len: 1M
       max_num_seqs: 1
       served_model_names: [tiny]
-      api_key: sesame
     deployments:
       - name: snugllm
         num_replicas: 2
@@ -31,6 +31,13 @@ applications:
 """
 # Every process of Ray's ends with the first one in the namespace.
 APART = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+
+
+@pytest.fixture
+def module():
+    """Imported late, since each process that collects the tests would otherwise pay for Ray."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return import_module("snugllm.ray_serve")
 
 
 @pytest.mark.first
@@ -48,13 +55,15 @@ def test_two_replicas_stream_and_notice_disconnects_on_loopback_alone(copy, tmp_
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert (seen["replicas"], seen["whole"]) == ({"RUNNING": 2}, expected)
     assert len(seen["streamed"]) == 4 and all(text and expected.startswith(text) for text in seen["streamed"])
-    assert {ipaddress.ip_address(found.removeprefix("::ffff:")).is_loopback for found in seen["listening"]} == {True}
+    assert {
+        ipaddress.ip_address(found.removeprefix("::ffff:")).is_loopback for found in seen["listening"]
+    } == {True}
 
 
-def test_replicas_divide_a_machines_memory_and_cores(copy):
+def test_replicas_divide_a_machines_memory_and_cores(module, copy):
     edit_json(copy / "config.json", max_position_embeddings=32_768)
     alone, node = plan(Settings(copy, threads=1)), {"CPU": 4}
-    roomy = _confined(Settings(copy), {"CPU": 1}, node | {"memory": 64 * GIB}, 2)
+    roomy = module._confined(Settings(copy), {"CPU": 1}, node | {"memory": 64 * GIB}, 2)
     assert roomy == Settings(copy, device="cpu", threads=1)
 
     share_bytes = alone.total_bytes - alone.kv_cache_bytes // 2
@@ -63,30 +72,30 @@ def test_replicas_divide_a_machines_memory_and_cores(copy):
         ({"CPU": 1}, 4 * share_bytes, 9),  # the others are on other machines
         ({"CPU": 1, "memory": share_bytes}, 64 * GIB, 1),
     ):
-        confined = _confined(Settings(copy), assigned, node | {"memory": memory_bytes}, replicas)
+        confined = module._confined(Settings(copy), assigned, node | {"memory": memory_bytes}, replicas)
         assert share_bytes - MIB < plan(confined).total_bytes <= share_bytes
 
     chosen = Settings(copy, device="cpu", threads=2, memory_limit="1g")
-    assert _confined(chosen, {"CPU": 1}, node | {"memory": GIB}, 4) == chosen
+    assert module._confined(chosen, {"CPU": 1}, node | {"memory": GIB}, 4) == chosen
     with pytest.raises(Error, match="replica's share of cpu is 16 MiB"):
-        _confined(Settings(copy), {"CPU": 1}, node | {"memory": 64 * MIB}, 4)
+        module._confined(Settings(copy), {"CPU": 1}, node | {"memory": 64 * MIB}, 4)
 
 
-def test_a_replica_keeps_to_the_card_that_it_was_given(machine, tmp_path):
+def test_a_replica_keeps_to_the_card_that_it_was_given(module, machine, tmp_path):
     machine()
     edit_json(tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 8})
     settings, node = Settings(tmp_path), {"CPU": 4, "memory": 64 * GIB}
-    assert _confined(settings, {"CPU": 1, "GPU": 1}, node, 2) == settings
+    assert module._confined(settings, {"CPU": 1, "GPU": 1}, node, 2) == settings
     whole = plan(settings)
-    part = plan(_confined(settings, {"CPU": 1, "GPU": 0.33}, node, 3))
+    part = plan(module._confined(settings, {"CPU": 1, "GPU": 0.33}, node, 3))
     assert whole.device == part.device == "cuda:0" and part.total_bytes < whole.total_bytes
-    assert _confined(settings, {"CPU": 1}, node, 1).device == "cpu"
+    assert module._confined(settings, {"CPU": 1}, node, 1).device == "cpu"
     with pytest.raises(Error, match="num_gpus"):
-        _confined(Settings(tmp_path, device="cuda"), {"CPU": 1}, node, 1)
+        module._confined(Settings(tmp_path, device="cuda"), {"CPU": 1}, node, 1)
 
 
-def test_a_replica_without_its_engine_fails_its_health_check(tiny):
-    replica = object.__new__(_Replica)
+def test_a_replica_without_its_engine_fails_its_health_check(module, tiny):
+    replica = object.__new__(module._Replica)
     with Engine(Settings(tiny)) as replica._engine:
         replica.check_health()
     with pytest.raises(Error):
@@ -102,6 +111,6 @@ def test_a_replica_without_its_engine_fails_its_health_check(tiny):
         ({"model": "m", "device": "cuda:1"}, "Ray gives"),
     ],
 )
-def test_wrong_args_are_refused_before_any_replica_starts(args, words):
+def test_wrong_args_are_refused_before_any_replica_starts(module, args, words):
     with pytest.raises(Error, match=words):
-        build(args)
+        module.build(args)

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
     def fetch_more_tokens(self) -> None:
         if self.flow_level > _DEEPEST or self.tokens_taken > 4 * _MOST_VALUES:
             raise RecursionError
-        super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+        super().fetch_more_tokens()
 
 
 def read_config(path: str) -> list[Entry]:

@@ -39,7 +39,9 @@ def refusal(line):
 @pytest.fixture
 def config(tmp_path):
     def write(content):
-        (path := tmp_path / "my options.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        (path := tmp_path / "my options.yaml").write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
         return f"--config {shlex.quote(str(path))}"
 
     return write
@@ -50,12 +52,18 @@ def config(tmp_path):
     [
         ("serve m --max_model_len=-1 --Port 1", {"max_model_len": "-1", "port": 1}),
         ("serve --model m --max-model-len -1 -q int8 -tp 1", {"max_model_len": "-1", "quantization": "int8"}),
-        ("serve --model=m --served_model_name a_b c --port 1", {"served_model_name": ["a_b", "c"], "port": 1}),
+        (
+            "serve --model=m --served_model_name a_b c --port 1",
+            {"served_model_name": ["a_b", "c"], "port": 1},
+        ),
         ("serve m --api-key a b --api-key=-c", {"api_key": ["a", "b", "-c"]}),
         ("serve --api-key a -- m", {"api_key": ["a"]}),
         ("""serve m --allowed-origins '["http://a", "*"]'""", {"allowed_origins": ["http://a", "*"]}),
         ("serve m --allowed-hosts [::1] b", {"allowed_hosts": ["[::1]", "b"]}),
-        ("serve m --gpu-memory-util 0.5 --tensor-parallel 2", {"gpu_memory_utilization": 0.5, "tensor_parallel_size": 2}),
+        (
+            "serve m --gpu-memory-util 0.5 --tensor-parallel 2",
+            {"gpu_memory_utilization": 0.5, "tensor_parallel_size": 2},
+        ),
         ("serve m --enforce-eager --no-enforce-eager --enable-prefix-caching", {}),
         ("serve m --enforce-eager=True --trust-remote-code False", {"enforce_eager": True}),
         ("serve m ' ' --port 1 \\\\", {"port": 1}),
@@ -70,11 +78,18 @@ def test_vllms_spellings(line, expected):
 
 def test_every_setting_can_be_typed_back(monkeypatch):
     asked = Settings(
-        "-m", memory_limit="3g", enforce_eager=True, enable_prefix_caching=False, hf_overrides={"a": None}, seed=0
+        "-m",
+        memory_limit="3g",
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        hf_overrides={"a": None},
+        seed=0,
     )
     words = [word for name in list(vars(asked))[1:] for word in as_typed(asked, name)]
     made = []
-    monkeypatch.setattr("snugllm.cli.serve.run_server", lambda model, given, *_: made.append(Settings(model, **given)))
+    monkeypatch.setattr(
+        "snugllm.cli.serve.run_server", lambda model, given, *_: made.append(Settings(model, **given))
+    )
     typer.main.get_command(app)(translated(["serve", *words, "--", "-m"]).words, standalone_mode=False)
     assert made == [asked]
 
@@ -110,7 +125,10 @@ def test_each_flag_without_effect_gets_one_line():
     result = translated(f"serve m {' '.join(flags)}")
     assert result.words == ["serve", "--", "m"] and len(result.notices) == len(flags)
     assert all("no effect here" in notice.message and not notice.fix for notice in result.notices)
-    assert translated("serve --download-dir /d --hf-token t").variables == {"HF_HUB_CACHE": "/d", "HF_TOKEN": "t"}
+    assert translated("serve --download-dir /d --hf-token t").variables == {
+        "HF_HUB_CACHE": "/d",
+        "HF_TOKEN": "t",
+    }
 
 
 @pytest.mark.parametrize(
@@ -189,12 +207,18 @@ def test_a_config_file_however_it_was_saved(config, encoding, newline):
 
 
 def test_the_command_line_wins_wherever_the_file_is_named(config):
-    given = parsed(f"serve m --port 1 --no-enforce-eager {config(SAVED)} --served-model-name c --memory-limit 1g")
+    given = parsed(
+        f"serve m --port 1 --no-enforce-eager {config(SAVED)} --served-model-name c --memory-limit 1g"
+    )
     assert (given["model"], given["port"], given["served_model_name"]) == ("m", 1, ["c"])
     assert given["host"] == "127.0.0.2" and not {"enforce_eager", "gpu_memory_utilization"} & given.keys()
     assert parsed(f"doctor {config(SAVED)}")["model"] == "org/saved"
     assert parsed(f"serve {config('')}") == {}
-    assert parsed(f"serve {config('<<: {port: 1, host: &h a}' + chr(10) + 'model: *h')}") == {"port": 1, "host": "a", "model": "a"}
+    assert parsed(f"serve {config('<<: {port: 1, host: &h a}' + chr(10) + 'model: *h')}") == {
+        "port": 1,
+        "host": "a",
+        "model": "a",
+    }
 
 
 LAUGHS = "k0: &k0 [a, a]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(12))
@@ -203,7 +227,10 @@ LAUGHS = "k0: &k0 [a, a]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("port: 1\nmax-model-length: 5", "line 2: `llm serve` has no option --max-model-length. Did you mean"),
+        (
+            "port: 1\nmax-model-length: 5",
+            "line 2: `llm serve` has no option --max-model-length. Did you mean",
+        ),
         ("\n\nenable-lora: true", "line 3: --enable-lora cannot be honoured"),
         ("port: 1\n\thost: a", "line 2"),
         ("port: [1, 2]", "line 1: --port takes one value"),
@@ -230,10 +257,15 @@ def test_no_flag_of_vllms_hides_one_of_ours():
     assert not ours & FOREIGN.keys() and set(SHORT.values()) <= ours | FOREIGN.keys()
 
 
-WORDS = st.sampled_from(["--port", "--api-key", "--hf-overrides", "--enforce-eager", "-O", "--", "-", "m", "{}", "[", "true"])
+WORDS = st.sampled_from(
+    ["--port", "--api-key", "--hf-overrides", "--enforce-eager", "-O", "--", "-", "m", "{}", "[", "true"]
+)
 
 
-@given(st.sampled_from(list(COMMANDS)), st.lists(st.lists(WORDS | st.text("-=._ 1", max_size=2), min_size=1, max_size=3).map("".join)))
+@given(
+    st.sampled_from(list(COMMANDS)),
+    st.lists(st.lists(WORDS | st.text("-=._ 1", max_size=2), min_size=1, max_size=3).map("".join)),
+)
 @settings(max_examples=60)
 def test_any_line_is_translated_or_explained(command, words):
     try:

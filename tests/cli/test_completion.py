@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from snugllm import Settings
 from snugllm.cli import completion, main
 from support import LLM, llm
 
@@ -53,3 +54,15 @@ def test_other_shells_are_offered_the_same(shelf, shell, monkeypatch, capsys):
 
 def test_paths_are_left_to_the_shell(shelf):
     assert completion.models("./o") == completion.models("~/") == completion.models("oth") == []
+
+
+def test_zshs_script_completes_when_it_is_first_run(tmp_path):
+    llm("--install-completion", "zsh", environment={"HOME": str(tmp_path)})
+    assert (tmp_path / ".zfunc/_llm").read_text().endswith('\n_llm_completion "$@"\n')
+
+
+def test_every_value_that_is_offered_is_accepted():
+    for name in ("dtype", "kv_cache_dtype", "quantization", "device", "backend", "load_format"):
+        offered = completion.values_of(name)()
+        assert offered and [getattr(Settings("m", **{name: value}), name) for value in offered] == offered
+    assert "hermes" in completion.values_of("tool_call_parser")()

@@ -1,5 +1,3 @@
-import http.client
-import os
 import re
 import shlex
 import signal
@@ -8,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
@@ -17,7 +15,7 @@ from mistral_support import write_both
 
 from snugllm.cli import main, serve
 from snugllm.cli.connections import bounded_protocol
-from support import LLAMA_8B, LLM, REAL_MODEL, edit_json, serving
+from support import LLAMA_8B, REAL_MODEL, edit_json, serving
 
 FIRST_LINE = (
     "--host 0.0.0.0 --served-model-name a b --port 8000 --max-model-len 65536 "
@@ -36,12 +34,16 @@ def client_of(url, key="none"):
 
 @pytest.fixture
 def here(monkeypatch, capsys):
-    """Runs a command in this process, on loopback whatever it asks for. `use` is called once it has loaded."""
+    """Runs a command in this process, on loopback whatever it asks for. Once loaded, it calls `use`."""
     create_server, asked, listeners = socket.create_server, [], []
+
+    class Pretending(socket.socket):
+        def getsockname(self):
+            return asked[-1][0], super().getsockname()[1]
 
     def on_loopback(address, **_):
         asked.append(address)
-        listeners.append(create_server(("127.0.0.1", 0)))
+        listeners.append(Pretending(fileno=create_server(("127.0.0.1", 0)).detach()))
         return listeners[-1]
 
     def run(*words, use=lambda service, url: signal.raise_signal(signal.SIGTERM)):
@@ -68,13 +70,17 @@ def test_the_first_line_asks_for_every_address_with_a_warning(here, copy):
     code, log, asked = here("serve", copy, *shlex.split(FIRST_LINE))
     assert (code, asked) == (0, [("0.0.0.0", 8000)])
     assert "--enable-auto-tool-choice has no effect" in log and "65,536" in log
+    assert "Anyone who can reach 0.0.0.0" in log
 
 
 def test_the_first_line_serves_both_names(copy):
     edit_json(copy / "config.json", max_position_embeddings=131_072)
     with serving(copy, *shlex.split(FIRST_LINE.replace("0.0.0.0", "127.0.0.1"))) as (_, url):
         client = client_of(url)
-        assert [(model.id, model.max_model_len) for model in client.models.list()] == [("a", 65536), ("b", 65536)]
+        assert [(model.id, model.max_model_len) for model in client.models.list()] == [
+            ("a", 65536),
+            ("b", 65536),
+        ]
         assert client.chat.completions.create(model="b", **HELLO).usage.completion_tokens == 2
 
 
@@ -91,15 +97,19 @@ def test_the_second_line_serves_with_a_key_from_the_environment(here, tmp_path, 
 
     code, log, asked = here("serve", write_both(tmp_path), *shlex.split(SECOND_LINE), use=use)
     assert (code, asked, answered[0].usage.completion_tokens) == (0, [("127.0.0.1", 8000)], 2)
-    assert "VLLM_API_KEY" in log and "sesame" not in log
+    assert "VLLM_API_KEY" in log and "sesame" not in log and "Anyone" not in log
 
 
 def test_several_devices_are_refused_with_what_fits_on_one(here, machine, tmp_path, tiny):
     code, log, asked = here("serve", tiny, "-tp", "2")
-    assert (code, asked) == (2, []) and re.search("one device.*fits on cpu alone.* 512 tokens", log, re.DOTALL)
+    assert (code, asked) == (2, []) and re.search(
+        "one device.*fits on cpu alone.* 512 tokens", log, re.DOTALL
+    )
     machine()
     edit_json(tmp_path / "config.json", **LLAMA_8B)
-    code, log, _ = here("serve", tmp_path, "--tensor_parallel_size=2", "--max-model-len", "128K", "--memory-limit", "17g")
+    code, log, _ = here(
+        "serve", tmp_path, "--tensor_parallel_size=2", "--max-model-len", "128K", "--memory-limit", "17g"
+    )
     assert code == 1 and re.search(r"one device.*This fits: llm serve .*--max-model-len \d+", log, re.DOTALL)
 
 
@@ -170,12 +180,20 @@ def guarded(most, patience_seconds):
             return
         await send({"type": "http.response.start", "status": 200})
         if scope["path"] != "/":
-            await send({"type": "http.response.body", "body": bytes(32 << 20) * (scope["path"] == "/large"), "more_body": True})
+            await send(
+                {
+                    "type": "http.response.body",
+                    "body": bytes(32 << 20) * (scope["path"] == "/large"),
+                    "more_body": True,
+                }
+            )
             await receive()
             ended.set()
         await send({"type": "http.response.body"})
 
-    config = uvicorn.Config(app, http=bounded_protocol(most, patience_seconds), lifespan="off", log_config=None)
+    config = uvicorn.Config(
+        app, http=bounded_protocol(most, patience_seconds), lifespan="off", log_config=None
+    )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         address = listener.getsockname()

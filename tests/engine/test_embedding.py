@@ -13,9 +13,9 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from snugllm import Engine, Error, Plan, Settings, create_app, plan
+from snugllm import Engine, Error, Plan, Sampling, Settings, create_app, plan
 from snugllm.engine import errors
-from support import LLAMA_8B, MIB, REAL_MODEL, edit_json
+from support import LLAMA_8B, MIB, REAL_MODEL, TEMPLATE, edit_json
 
 
 def test_an_engine_made_in_a_lifespan_is_mounted_beside_the_hosts_routes(tiny):
@@ -29,13 +29,29 @@ def test_an_engine_made_in_a_lifespan_is_mounted_beside_the_hosts_routes(tiny):
     host.get("/own")(lambda: "ours")
     with TestClient(host, base_url="http://localhost") as http:
         client = openai.OpenAI(base_url="http://localhost/llm/v1", api_key="new", http_client=http)
-        asked = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "temperature": 0}
+        asked = {
+            "model": "m",
+            "messages": [{"role": "user", "content": "Hi"}],
+            "max_tokens": 5,
+            "temperature": 0,
+        }
         chunks = client.chat.completions.create(stream=True, **asked)
         streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         assert streamed == client.chat.completions.create(**asked).choices[0].message.content != ""
         statuses = [http.get(path).status_code for path in ("/own", "/llm/health", "/llm/v1/models")]
         assert statuses == [200, 200, 401] and http.get("/nothing").json() == {"detail": "Not Found"}
     assert http.get("/llm/health").status_code == 503
+
+
+def test_reasoning_is_kept_out_of_the_text(tiny):
+    thinks = TEMPLATE.replace("assistant\n", "assistant\n<think>")
+    greedy, asked = Sampling(temperature=0, max_tokens=12), [{"role": "user", "content": "Hi"}]
+    replies = []
+    for parser in ("qwen3", "none"):
+        with Engine(Settings(tiny, chat_template=thinks, reasoning_parser=parser)) as engine:
+            deltas = list(engine.chat(asked, greedy))
+        replies.append(["".join(getattr(d, part) for d in deltas).strip() for part in ("reasoning", "text")])
+    assert replies[0] == replies[1][::-1] and replies[0][0] and not replies[0][1]
 
 
 CHILD = """
@@ -102,7 +118,11 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, 
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"quantization_config": AWQ}, {"model_type": "mixtral", "num_local_experts": 2, "sliding_window": 64}],
+    [
+        {},
+        {"quantization_config": AWQ},
+        {"model_type": "mixtral", "num_local_experts": 2, "sliding_window": 64},
+    ],
     ids=["plain", "quantised", "experts"],
 )
 def test_a_plan_survives_pickle_deepcopy_and_json(tmp_path, machine, changes):
@@ -110,7 +130,9 @@ def test_a_plan_survives_pickle_deepcopy_and_json(tmp_path, machine, changes):
     edit_json(tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 1000} | changes)
     planned = plan(Settings(tmp_path))
     assert copies(planned) == [planned] * 3 and len({planned, *copies(planned)}) == 1
-    assert json.loads(planned.to_json())["total_bytes"] == copies(planned)[2].total_bytes == planned.total_bytes
+    assert (
+        json.loads(planned.to_json())["total_bytes"] == copies(planned)[2].total_bytes == planned.total_bytes
+    )
 
 
 @pytest.mark.parametrize(
