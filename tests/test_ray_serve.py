@@ -54,7 +54,10 @@ def test_two_replicas_stream_and_notice_disconnects_on_loopback_alone(copy, tmp_
         subprocess.run(command, cwd=tmp_path, check=True, timeout=400)
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert (seen["replicas"], seen["whole"]) == ({"RUNNING": 2}, expected)
-    assert len(seen["streamed"]) == 4 and all(text and expected.startswith(text) for text in seen["streamed"])
+    # A chunk may hold any number of tokens, and the whole reply may end in the middle of a character.
+    assert [text[: len(expected) - 1] == expected[:-1][: len(text)] != "" for text in seen["streamed"]] == [
+        True
+    ] * 4
     assert {
         ipaddress.ip_address(found.removeprefix("::ffff:")).is_loopback for found in seen["listening"]
     } == {True}

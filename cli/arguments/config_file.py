@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,6 +31,12 @@ class _Loader(yaml.SafeLoader):
         if self.flow_level > _DEEPEST or self.tokens_taken > 4 * _MOST_VALUES:
             raise RecursionError
         super().fetch_more_tokens()
+
+
+# PyYAML would take 1e6 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
+)
 
 
 def read_config(path: str) -> list[Entry]:

@@ -186,7 +186,7 @@ trust-remote-code: false
 quantization:
 swap-space: 4
 hf-overrides:
-  rope_scaling: {rope_type: yarn, factor: 4.0}
+  rope_scaling: {rope_type: yarn, factor: 4e0}
 """
 
 
