@@ -46,8 +46,7 @@ class Attempt:
 
     def survive(self, *, everything: bool) -> None:
         """It went on after its unknown errors, or after all of them."""
-        causes = self.causes()
-        if causes and (everything or not (self.faults or self.wrapper)):
+        if self.failures and (everything or not (self.faults or self.wrapper)) and (causes := self.causes()):
             self.survived[causes[0].rule.code] = causes[0]
             self.faults, self.unknown, self.wrapper = {}, {}, None
 
@@ -61,7 +60,9 @@ class Attempt:
             if known.keys() & hint.rule.explains or (hint.rule.warns and unexplained):
                 known.setdefault(code, hint)
         symptoms = {code for sighting in known.values() for code in sighting.rule.explains}
-        roots = sorted((x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number)
+        roots = sorted(
+            (x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number
+        )
         if not roots:
             return [*self.unknown.values()] or [*filter(None, [self.wrapper])]
         # An unknown error that comes with a known one, or after it, is almost always its echo.

@@ -29,7 +29,17 @@ _ESCAPES = ("#033[", "^[[", "\\x1b[", "\\033[", "\u241b[", "\ufffd[")
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,32}+[ -/]{0,2}+[@-~]|\][^\x07\x1b\n]{0,256}+\x07?|\(B|\\)")
 _BARE_COLOUR = re.compile(r"\[\d{1,2}(?:;\d{1,3}){0,5}m")
 _RETURNS = re.compile(r"\r\r++")
-_JSON_TEXTS = ("log", "message", "msg", "MESSAGE", "textPayload", "error", "exc_text", "exc_info", "exception")
+_JSON_TEXTS = (
+    "log",
+    "message",
+    "msg",
+    "MESSAGE",
+    "textPayload",
+    "error",
+    "exc_text",
+    "exc_info",
+    "exception",
+)
 _FLAT_TRACEBACK = "(most recent call last):\\n"
 
 
@@ -107,7 +117,9 @@ def _rows(text: str) -> list[str]:
             text = text.replace(spelling, "\x1b[")
     text = _BARE_COLOUR.sub("", _SEQUENCE.sub("", text))
     if BREAK in text:
-        text = _RETURNS.sub(BREAK, text).removesuffix(BREAK).replace("\r\n", "\n").replace(BREAK, BREAK + "\n")
+        text = (
+            _RETURNS.sub(BREAK, text).removesuffix(BREAK).replace("\r\n", "\n").replace(BREAK, BREAK + "\n")
+        )
     rows = text.split("\n")
     return rows if max(map(len, rows)) <= _ROW_CHARACTERS else [*chain.from_iterable(map(_folded, rows))]
 

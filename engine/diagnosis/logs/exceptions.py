@@ -13,14 +13,13 @@ _CRASHES = (
     r"(?:\S{1,200}+ )?(?:GGML_ASSERT|what\(\): |error loading model: )",
     r"CUDA error: ",
     r"[\w./-]{1,60}+: error: ",
-    r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
+    r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?"
+    r"(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
     r'msg="[^"\n]{1,80}+" error="',
 )
 # A class's, such as `KeyError` or `zmq.error.Again`.
-_NAME = r"(?:[a-z_]\w{0,60}+\.){1,8}+[A-Z]\w{2,80}+|_?[A-Z]{1,8}+[a-z]{1,20}+[A-Z]\w{1,80}+|Error|Exception"
-_ERROR = re.compile(
-    rf"\n(?=.{{5}}) {{0,8}}+(?:{'|'.join(_CRASHES)}|(?P<name>{_NAME})(?=[:(\r\n]|$))"
-)
+_NAME = r"(?:[a-z_]\w{0,60}+\.){1,8}+[A-Z]\w{2,80}+|_?[A-Z][a-z\d]{0,20}+[A-Z]\w{1,80}+|Error|Exception"
+_ERROR = re.compile(rf"\n(?=.{{5}}) {{0,8}}+(?:{'|'.join(_CRASHES)}|(?P<name>{_NAME})(?=[:(\r\n]|$))")
 _PLAINLY = ("Error", "Exception", "Interrupt")
 _UNFINISHED = re.compile(r"(?::|validation errors? for \S+)$")
 
@@ -44,7 +43,7 @@ def _may_be_error(found: re.Match[str]) -> bool:
     if not name or name.endswith(_PLAINLY):
         return True
     after_frame = '  File "' in text[max(0, start - 600) : start]
-    return after_frame and text[start + 1] != " " and not name.endswith("Warning")
+    return after_frame and text[start + 1] != " " and not name.endswith("Warning") and not name.isupper()
 
 
 def _completed(page: Page, line: Line) -> Line:

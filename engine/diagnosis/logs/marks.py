@@ -3,8 +3,21 @@
 # A wrapper comes before what it wraps, and the first that the log shows is its program.
 PROGRAMS = {
     "Ray Serve": ("ray::ServeReplica", "/ray/serve/_private/", "Started a local Ray instance"),
-    "SGLang": ("server_args=ServerArgs(", "/sglang/srt/", "--mem-fraction-static", "Capture cuda graph", "fired up and ready to roll"),
-    "Ollama": ("llama runner ", "OLLAMA_MAX_LOADED_MODELS", "Error: listen tcp", "model requires more system memory", "msg='Listening on", "starting llama server"),
+    "SGLang": (
+        "server_args=ServerArgs(",
+        "/sglang/srt/",
+        "--mem-fraction-static",
+        "Capture cuda graph",
+        "fired up and ready to roll",
+    ),
+    "Ollama": (
+        "llama runner ",
+        "OLLAMA_MAX_LOADED_MODELS",
+        "Error: listen tcp",
+        "model requires more system memory",
+        "msg='Listening on",
+        "starting llama server",
+    ),
     "vLLM": (
         "vLLM API server",
         "Starting vLLM server",
@@ -16,10 +29,21 @@ PROGRAMS = {
         "vLLM is using nccl",
         "'gpu_memory_utilization'",
     ),
-    "llama.cpp": ("llama_model_load", "ggml_backend_cuda_", "llama_init_from_", "common_init_from_params", "llama_context: n_ctx", "main: server is listening"),
+    "llama.cpp": (
+        "llama_model_load",
+        "ggml_backend_cuda_",
+        "llama_init_from_",
+        "common_init_from_params",
+        "llama_context: n_ctx",
+        "main: server is listening",
+    ),
     "transformers": ("-packages/transformers/", "Loading checkpoint shards", "Loading weights: 100%"),
 }
-PREFIXES = {"Ray Serve": r"\(Serve(?:Controller|Replica)", "vLLM": r"\((?:EngineCore|APIServer|VllmWorker)", "Ollama": r" source=\w{1,20}\.go:"}
+PREFIXES = {
+    "Ray Serve": r"\(Serve(?:Controller|Replica)",
+    "vLLM": r"\((?:EngineCore|APIServer|VllmWorker)",
+    "Ollama": r" source=\w{1,20}\.go:",
+}
 # After a fault or a good start, one of these opens a new attempt.
 STARTS = (
     "vLLM API server version",
@@ -54,11 +78,24 @@ WORKING = (
     "Avg generation throughput",
     "update_slots: all slots are idle",
 )
+# After a good start, this shows that Ollama is still there. It also answers while no model will load.
+ANSWERING = ("[GIN] {year}/{month}/{day} - {hour}:{minute}:{second} | 200 |",)
 # All that transformers says of a good start.
-LOADED = ("Loading checkpoint shards: 100%", "Loading weights: 100%", "All model checkpoint weights were used")
+LOADED = (
+    "Loading checkpoint shards: 100%",
+    "Loading weights: 100%",
+    "All model checkpoint weights were used",
+)
 STAGES = {
     "connecting": ("vLLM is using nccl==",),
-    "loading": ("Starting to load model", "Load weight begin", ", in load_model", ", in from_pretrained", "Loading safetensors checkpoint shards", "Loading checkpoint shards: 0%"),
+    "loading": (
+        "Starting to load model",
+        "Load weight begin",
+        ", in load_model",
+        ", in from_pretrained",
+        "Loading safetensors checkpoint shards",
+        "Loading checkpoint shards: 0%",
+    ),
     "profiling": (
         "Loading model weights took",
         "Model loading took",
@@ -110,7 +147,10 @@ FACTS = (
     "with CUDA capability sm_{sm}",
 )
 # Hints that vLLM found no card, which it logs as if all were well.
-NO_PLATFORM = ("No platform detected, vLLM is running on UnspecifiedPlatform", "NVML Shared Library Not Found")
+NO_PLATFORM = (
+    "No platform detected, vLLM is running on UnspecifiedPlatform",
+    "NVML Shared Library Not Found",
+)
 # vLLM then calls the architecture unsupported, whatever the cause.
 NOT_INSPECTED = ("Error in inspecting model architecture", "failed to be inspected")
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")

@@ -13,16 +13,15 @@ _TORCH = (
 _ASKED = (
     "[ It needed {asked:size} more, with {free:size} free of {total:size}.| It needed {asked:size} more.]"
 )
-_LOWER = (
-    "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
-)
+_LOWER = "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
 _SMALLER = "a quantised or smaller model, or more cards"
 
 OUT_OF_MEMORY = Rule(
     "out_of_memory",
     ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory", "XPU out of memory"),
     f"The card ran out of memory.{_ASKED}",
-    f"Check with nvidia-smi that no other process holds the card. Then shorten the context, or use {_SMALLER}.",
+    f"Check with nvidia-smi that no other process holds the card. Then shorten the context, or use "
+    f"{_SMALLER}.",
     _TORCH,
     plannable=True,
 )
@@ -82,15 +81,16 @@ BY_STAGE = {
         OUT_OF_MEMORY,
         code="serving_out_of_memory",
         cause=f"It started, and later ran out of the card's memory under load.{_ASKED}",
-        fix=f"Leave more room for a batch: [{{ollama:if}}lower num_ctx|{{llamacpp:if}}lower -c or -ub|"
+        fix="Leave more room for a batch: [{ollama:if}lower num_ctx|{llamacpp:if}lower -c or -ub|"
         "{transformers:if}shorten the input or the batch|{sglang:if}lower --mem-fraction-static|"
-        "lower --gpu-memory-utilization or --max-num-batched-tokens][ (the share was {share}; try {lower_share})].",
+        "lower --gpu-memory-utilization or --max-num-batched-tokens][ (the share was {share}; try "
+        "{lower_share})].",
     ),
 }
 _GGML_FIX = (
     "[{llamacpp:if}Lower -c|Lower num_ctx][ from {context} to {half_context} or less]"
-    "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL], turn on flash attention, or offload "
-    "fewer layers with [{llamacpp:if}-ngl|num_gpu]."
+    "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL], turn on flash attention, "
+    "or offload fewer layers with [{llamacpp:if}-ngl|num_gpu]."
 )
 
 RULES = (
@@ -132,11 +132,22 @@ RULES = (
     Rule(
         "gpu_memory_in_use",
         ("on startup is less than desired GPU memory utilization",),
-        "Other processes hold[ {others:size} of] the card's memory, so the share asked for[ ({share})] is not "
-        "free[: only {free_gib} of {total_gib} GiB is]. This does not mean that the model is too big.",
+        "Other processes hold[ {others:size} of] the card's memory, so the share asked for[ "
+        "({share})] is not free[: only {free_gib} of {total_gib} GiB is]. This does not mean that the "
+        "model is too big.",
         "Find them with nvidia-smi and stop them; one is often an earlier vLLM."
-        "[ Or lower --gpu-memory-utilization to {free_share}.|{others:if}| Or lower --gpu-memory-utilization.]",
+        "[ Or lower --gpu-memory-utilization to {free_share}.|{others:if}| Or lower "
+        "--gpu-memory-utilization.]",
         ("({free_gib}/{total_gib} GiB)", "desired GPU memory utilization ({share}"),
+    ),
+    Rule(
+        "too_many_sequences",
+        ("exceeds available Mamba cache blocks",),
+        "Each sequence needs a block of the cache for its recurrent state[, and there are {blocks} for "
+        "{sequences}|, and there are too few].",
+        "[Set --max-num-seqs {blocks} or less|Lower --max-num-seqs].",
+        ("max_num_seqs ({sequences})", "Mamba cache blocks ({blocks})"),
+        plannable=True,
     ),
     _WEIGHTS,
     _GRAPHS,

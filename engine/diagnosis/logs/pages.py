@@ -1,6 +1,7 @@
 """A stretch of the log with its prefixes set aside, and the way back from a match to its line."""
 
 import re
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from .phrases import squeezed
 
 _MARGIN_ROWS = 64  # of the pages on either side, for a message that crosses over
 _MOST_JOINED = 24
-_WIDEST_TERMINAL = 320
+_USUAL_TERMINAL, _WIDEST_TERMINAL = 132, 320
 _LEVEL = r"(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)"
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?+(?:Z|[+-]\d\d:?\d\d)?+"
 _SERVICE = r"[a-zA-Z][\w.-]{0,62}+ {1,40}+\|"
@@ -21,7 +22,8 @@ _PREFIXES = (
     rf"{_LEVEL}(?::| {{1,4}}\d\d-\d\d {_TIME}(?: \[?[\w./-]{{1,80}}+:\d{{1,6}}\])?+| (?=\d{{4}}-))",
     r"\((?:[^()\n]{1,160}? )?pid=[^()\n]{1,80}+\)",  # vLLM's and Ray's workers
     rf"\[(?:rank\d{{1,4}}\]:|{_LEVEL}(?:\|[^\]\n]{{1,80}}+)?\]|\d{{4}}-\d\d-\d\d[^\]\n]{{0,60}}+\]|pod/[^\]\n]{{1,200}}+\])",
-    rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?: std(?:out|err) [FP]|[ \t-]{{1,3}}{_LEVEL}\b| >>| [\w.-]{{1,64}}+ [\w.@-]{{1,64}}+\[\d{{1,8}}\]:)?+",
+    rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?: std(?:out|err) [FP]|[ \t-]{{1,3}}{_LEVEL}\b| >>"
+    r"| [\w.-]{1,64}+ [\w.@-]{1,64}+\[\d{1,8}\]:)?+",
     rf"time=\S{{1,40}}+ level={_LEVEL}(?: source=\S{{1,80}}+)?+",  # Ollama
     rf"[A-Z][a-z]{{2}} [ \d]\d {_TIME} \S{{1,64}}+ [^\s:]{{1,80}}+:",  # journald and syslog
     _SERVICE,  # docker compose
@@ -31,7 +33,11 @@ _PREFIXES = (
 _PREFIX = re.compile(rf"\n(?=.{{4}})(?: {{0,4}}+(?:{'|'.join(_PREFIXES)})){{1,8}}+ ?")
 _FRAME = re.compile(r'\s{0,16}File "')
 _FRAME_END = re.compile(r", line \d+, in \S+$")
-_OPENING = re.compile(r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: ")
+# A row that begins like this is not the rest of the one above.
+_OPENING = re.compile(
+    r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: |/\S{1,120}: "
+    r"|\[[A-Z]{1,8}\]|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Line:
     @property
     def level(self) -> str:
         """`info`, `warning`, or else `error`, since tracebacks have none."""
+        if re.search(r"ERROR \d\d-\d\d ", self.text):  # two lines have run together
+            return "error"
         levels = re.findall(_LEVEL, self.prefix) or re.findall(rf"\b{_LEVEL}\b", self.text[:60])[:1]
         if re.search(r"Warning: |^W\d{4} |^\[W", self.text[:400]) or "".join(levels[-1:]).startswith("WARN"):
             return "warning"
@@ -91,10 +99,10 @@ class Page:
         """The width at which rows may have been wrapped, and whether that was in mid-word."""
         lengths = [*map(len, self._rows)]
         width = max(lengths)
-        if width > _WIDEST_TERMINAL:
-            return _WIDEST_TERMINAL * 100, False
         near = [length for length in lengths if length > width - 12]
-        return width, 3 * sum(length >= width - 1 for length in near) >= 2 * len(near)
+        if width > (_WIDEST_TERMINAL if len(near) > 2 else _USUAL_TERMINAL):
+            return sys.maxsize, False
+        return width, 2 * sum(length >= width - 1 for length in near) >= len(near)
 
     def row_at(self, place: int) -> int:
         return bisect_right(self.starts, place) - 1

@@ -98,6 +98,11 @@ class Sieve:
                         yield phrase, found
 
 
+@cache
+def sieve(phrases: tuple[str, ...]) -> Sieve:
+    return Sieve(phrases)
+
+
 def _words(text: bytes) -> memoryview:
     return memoryview(text)[: len(text) // _GRAM * _GRAM].cast("Q")
 

@@ -57,12 +57,13 @@ class _Reader:
         for group, handler in self._table():
             for phrase in group:
                 self._handlers.setdefault(phrase, []).append(handler)
-        self._sieve = phrases.Sieve(self._handlers)
+        self._sieve = phrases.sieve(tuple(self._handlers))
 
     def _table(self) -> Iterator[tuple[tuple[str, ...], Handler]]:
         yield marks.STARTS, self._start
         yield marks.READY, self._ready
         yield marks.WORKING, self._working
+        yield marks.ANSWERING, self._answering
         yield marks.LOADED, self._loaded
         yield marks.FACTS, self._fact
         yield marks.WRAPPERS, self._wrapper
@@ -108,10 +109,13 @@ class _Reader:
         self.attempt.ready, self.attempt.stage, self.attempt.interrupted = line, "ready", False
 
     def _working(self, page: Page, found: Match) -> None:
-        if not self.attempt.ready or self.attempt.unknown:
-            self.attempt.survive(everything=False)
-        if not self.attempt.ready:
+        self.attempt.survive(everything=False)
+        if not (self.attempt.ready or self.attempt.failures):
             self.attempt.ready, self.attempt.stage = _line(page, found), "ready"
+
+    def _answering(self, page: Page, found: Match) -> None:
+        if self.attempt.ready:
+            self.attempt.survive(everything=False)
 
     def _loaded(self, page: Page, found: Match) -> None:
         if self.programs <= {"transformers"}:

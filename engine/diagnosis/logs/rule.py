@@ -64,7 +64,11 @@ def with_derived(given: Values, program: str | None) -> Values:
             values["free_share"] = share / 100
     if "share" in n:
         short = n.get("needed", 0) - n.get("available", 0)
-        more = short / n["total"] + 0.005 if "total" in n and short > 0 else max(0.05, min(0.1, 0.9 - n["share"]))
+        more = (
+            short / n["total"] + 0.005
+            if "total" in n and short > 0
+            else max(0.05, min(0.1, 0.9 - n["share"]))
+        )
         if n["share"] + more <= 0.9501:
             values["higher_share"] = math.ceil(100 * (n["share"] + more) - 1e-6) / 100
             if "total" in n and short > 0:
@@ -88,6 +92,7 @@ def with_derived(given: Values, program: str | None) -> Values:
     if "gemma" in str(given.get("model", "")).lower():
         values["gemma"] = ""
     if isinstance(library := given.get("library"), str):
+        library = library.replace(" ", "")
         package = re.search(r"-packages/([A-Za-z_]+?)(?:_\d|_cuda|[/.])", library)
         values["package"] = package[1] if package else library.rpartition("/")[2].partition(".")[0]
     return values

@@ -19,8 +19,8 @@ _CARD = (
             "is not compatible with the current PyTorch installation",
         ),
         "torch or one of its extensions was built without kernels for this card[ (sm_{sm})].",
-        "Install a torch that is built for it (for the RTX 50 series, cu128 or later), and upgrade the engine "
-        "and its extensions to match. A card older than the build needs an older torch.",
+        "Install a torch that is built for it (for the RTX 50 series, cu128 or later), and upgrade "
+        "the engine and its extensions to match. A card older than the build needs an older torch.",
         warns=True,
     ),
     Rule(
@@ -30,9 +30,10 @@ _CARD = (
             "the provided PTX was compiled with an unsupported toolchain",
             "CUDA driver version is insufficient for CUDA runtime version",
         ),
-        "The driver[ supports CUDA {driver_cuda}, which] is older than the CUDA that the packages were built for.",
-        "Upgrade the driver, or install torch and the engine as built for [CUDA {driver_cuda}|the CUDA version "
-        "that nvidia-smi shows].",
+        "The driver[ supports CUDA {driver_cuda}, which] is older than the CUDA that the packages "
+        "were built for.",
+        "Upgrade the driver, or install torch and the engine as built for [CUDA {driver_cuda}|the "
+        "CUDA version that nvidia-smi shows].",
         ("(found version {driver})",),
         explains=("no_gpu",),
         warns=True,
@@ -159,7 +160,11 @@ _MODEL = (
         "[{no_access:if}Request access on the model's page, and wait until it is granted|Set HF_TOKEN where "
         "the engine runs, or run `hf auth login`, for an account that has been granted access on the model's "
         "page].",
-        ("Error: {status} Client Error", ". {status} Client Error", "huggingface.co/{repository:text}/resolve"),
+        (
+            "Error: {status} Client Error",
+            ". {status} Client Error",
+            "huggingface.co/{repository:text}/resolve",
+        ),
     ),
     Rule(
         "path_not_found",
@@ -176,21 +181,28 @@ _MODEL = (
         "{partial:if}: its download is incomplete].",
         "[{pointer:if}Run `git lfs install` and `git lfs pull` in the model's folder, or download|Delete the "
         "model's files and download] it again.",
-        ("header: header too {pointer:text}arge", "header: metadata in{partial:text}omplete", "header: in{partial:text}omplete"),
+        (
+            "header: header too {pointer:text}arge",
+            "header: metadata in{partial:text}omplete",
+            "header: in{partial:text}omplete",
+        ),
     ),
     Rule(
         "no_chat_template",
         ("default chat template is no longer allowed", "tokenizer.chat_template is not set"),
-        "A chat request came for a model[, {model},] that has no chat template, which usually means a base model.",
+        "A chat request came for a model[, {model},] that has no chat template, which usually means "
+        "a base model.",
         "Use its instruct version, send plain text to /v1/completions, or give --chat-template. The version "
         "of transformers is not the cause.",
     ),
     Rule(
         "context_above_limit",
         ("is greater than the derived max_model_len", "is greater than the derived context_length"),
-        "The context asked for[, {context} tokens,] is longer than the model's config allows[, which is {limit}].",
-        "Set [{sglang:if}--context-length|--max-model-len] [{limit}|to the config's length] or less, or configure "
-        "the RoPE scaling that the model's card describes. Overriding the check risks wrong output and CUDA errors.",
+        "The context asked for[, {context} tokens,] is longer than the model's config allows[, which "
+        "is {limit}].",
+        "Set [{sglang:if}--context-length|--max-model-len] [{limit}|to the config's length] or less, "
+        "or configure the RoPE scaling that the model's card describes. Overriding the check risks wrong "
+        "output and CUDA errors.",
         (
             "User-specified max_model_len ({context})",
             "User-specified context_length ({context})",
@@ -201,10 +213,10 @@ _MODEL = (
     Rule(
         "mistral_tokenizer",
         ("TypeError: not a string",),
-        "A Hugging Face tokenizer loader found no tokenizer.model[ in {model}]. That happens with Mistral's own "
-        "format, which has tekken.json instead.",
-        "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral. Ray Serve loads the "
-        "tokenizer itself too, so upgrade Ray as well. `llm serve` detects the format.",
+        "A Hugging Face tokenizer loader found no tokenizer.model[ in {model}]. That happens with "
+        "Mistral's own format, which has tekken.json instead.",
+        "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral. Ray Serve "
+        "loads the tokenizer itself too, so upgrade Ray as well. `llm serve` detects the format.",
     ),
     Rule(
         "remote_code_not_pickled",
@@ -225,14 +237,15 @@ _PROCESSES = (
         "heads_not_divisible",
         ("must be divisible by tensor parallel size",),
         "The model's[ {heads}] attention heads cannot be shared evenly between [{cards}|that many] cards.",
-        "Choose a --tensor-parallel-size that divides them[ ({divisors})]; the KV heads may rule out some. Or "
-        "use --pipeline-parallel-size[ {cards}] instead.",
+        "Choose a --tensor-parallel-size that divides them[ ({divisors})]; the KV heads may rule out "
+        "some. Or use --pipeline-parallel-size[ {cards}] instead.",
         ("attention heads ({heads})", "tensor parallel size ({cards})"),
     ),
     Rule(
         "cuda_before_fork",
         ("Cannot re-initialize CUDA in forked subprocess",),
-        "The parent process used CUDA before it forked its workers. Asking whether CUDA is available is enough.",
+        "The parent process used CUDA before it forked its workers. Asking whether CUDA is available "
+        "is enough.",
         "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, and make no call to torch.cuda before the engine starts.",
     ),
     Rule(
@@ -252,14 +265,16 @@ _PROCESSES = (
     Rule(
         "nccl_system_error",
         ("unhandled system error", "ncclSystemError"),
-        "A system call failed in NCCL, and the log does not say which. A small /dev/shm is one cause of several.",
+        "A system call failed in NCCL, and the log does not say which. A small /dev/shm is one cause "
+        "of several.",
         "Run again with NCCL_DEBUG=INFO. In Docker, try --shm-size=10g.",
     ),
     Rule(
         "internal_port_in_use",
         ("The server socket has failed to listen on any local network address",),
         "torch's internal port[ {port}] is taken. This is not the HTTP port, so --port will not help.",
-        "Stop the process that holds it, often an earlier worker, or set VLLM_PORT or MASTER_PORT to a free one.",
+        "Stop the process that holds it, often an earlier worker, or set VLLM_PORT or MASTER_PORT to "
+        "a free one.",
         ("port: {port}", "[::]:{port}"),
         explains=("address_in_use",),
     ),
@@ -272,8 +287,8 @@ _PROCESSES = (
             "couldn't bind HTTP server socket",
         ),
         "[Port {port}|The port] is taken[{ollama:if}, most likely by Ollama's own service].",
-        "[{ollama:if}Use the Ollama that is running, or stop it with `systemctl stop ollama` or from the tray: it "
-        "restarts if killed|Stop the process that holds it, or choose another --port].",
+        "[{ollama:if}Use the Ollama that is running, or stop it with `systemctl stop ollama` or from "
+        "the tray: it restarts if killed|Stop the process that holds it, or choose another --port].",
         ("bind on address ('~', {port})", "listen tcp ~:{port}: bind", "port: {port}"),
     ),
     Rule(

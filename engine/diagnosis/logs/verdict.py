@@ -34,7 +34,8 @@ CAUSE_NOT_SHOWN = Rule(
     "cause_not_shown",
     (),
     "It failed, but this line only reports that. The cause is not in this log.",
-    "Give the whole log, from the start and with stderr[{ollama:if}: the server's, from `journalctl -u ollama`].",
+    "Give the whole log, from the start and with stderr[{ollama:if}: the server's, from `journalctl "
+    "-u ollama`].",
 )
 _HANG = Rule(
     "nccl_hang",
@@ -55,7 +56,9 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
 
     def told(state: State, *findings: Finding, command: str | None = None) -> Diagnosis:
         distinct = {x.line if x.code == UNKNOWN.code else x.code: x for x in reversed(findings)}.values()
-        return Diagnosis(state, tuple(x for x in findings if x in distinct)[:_MOST_FINDINGS], program, command)
+        return Diagnosis(
+            state, tuple(x for x in findings if x in distinct)[:_MOST_FINDINGS], program, command
+        )
 
     def failed(attempt: Attempt, causes: list[Sighting], *more: Finding) -> Diagnosis:
         root = causes[0]
@@ -63,16 +66,34 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
         first = finding(attempt, root, "error", lead)
         others = (finding(attempt, cause, "error") for cause in causes[1:])
         values = with_derived(attempt.facts | root.values, program)
-        return told("failed", first, *others, *more, command=_command(values, program) if root.rule.plannable else None)
+        return told(
+            "failed",
+            first,
+            *others,
+            *more,
+            command=_command(values, program) if root.rule.plannable else None,
+        )
 
-    past = [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier.causes()[:1]] if earlier else []
-    warned = [finding(last, x, "warning") for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu"]
+    past = (
+        [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier.causes()[:1]]
+        if earlier
+        else []
+    )
+    warned = [
+        finding(last, x, "warning") for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu"
+    ]
     if causes := last.causes():
         return failed(last, causes, *warned, *past)
     if ready := last.ready or last.loaded:
         words = "It started." if last.ready else "The model loaded, and no error follows."
         survived = (finding(last, x, "info", "It carried on after this: ") for x in last.survived.values())
-        return told("healthy", Finding("healthy", "info", words, "", quoted(ready.text), ready.number), *warned, *survived, *past)
+        return told(
+            "healthy",
+            Finding("healthy", "info", words, "", quoted(ready.text), ready.number),
+            *warned,
+            *survived,
+            *past,
+        )
     line = last.stage_line
     if line and last.stage == "connecting" and lines - line.number < _LAST_LINES:
         return failed(last, [Sighting(_HANG, line)], *past)
@@ -80,7 +101,8 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
         return failed(earlier, causes, Finding("restarted", "info", "The log ends during another attempt."))
     if program or line:
         doing = f", while {_STAGES[last.stage]}" if last.stage in _STAGES else ""
-        cause = f"The log {'was interrupted' if last.interrupted else 'ends'} with no error and no sign of a finished start{doing}."
+        ending = "was interrupted" if last.interrupted else "ends"
+        cause = f"The log {ending} with no error and no sign of a finished start{doing}."
         fix = "If it is still running, wait. If it has gone, `dmesg` shows whether the kernel killed it."
         shown = (quoted(line.text), line.number) if line else ("", None)
         return told("unfinished", Finding("unfinished", "warning", cause, fix, *shown))

@@ -1,5 +1,7 @@
 """The logs are written here. Only their error lines are the programs' own words."""
 
+# ruff: noqa: E501
+
 import gzip
 import io
 import json
@@ -14,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugllm.engine.diagnosis.logs import decoding, read_log, verdict
-from snugllm.engine.diagnosis.logs.reader import RULES
 from snugllm.engine.diagnosis.logs.memory_rules import BY_STAGE
+from snugllm.engine.diagnosis.logs.reader import RULES
 from snugllm.engine.errors import BadSetting
 
 INFO = "INFO 03-05 10:11:12 [core.py:58] "
@@ -95,6 +97,7 @@ FAILURES = [
     ("graph_out_of_memory", SGLANG + raised(OOM) + raised("Exception: Capture cuda graph failed: CUDA out of memory."), ["--disable-cuda-graph", "from 0.84 to 0.79"]),
     ("sampler_out_of_memory", CAPTURING + raised(OOM) + raised("RuntimeError: CUDA out of memory occurred when warming up sampler with 1024 dummy requests."), ["1024", "--max-num-seqs to 128"]),
     ("serving_out_of_memory", HEALTHY + raised(OOM), ["It started", "try 0.85"]),
+    ("too_many_sequences", raised("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (127)."), ["--max-num-seqs 127"]),
     ("out_of_memory", OOM, ["224 MiB"]),
     ("context_out_of_memory", LLAMA_CPP + MALLOC + "llama_init_from_model: failed to allocate buffer for kv cache\n", ["4.00 GiB", "-c from 32768 to 16384"]),
     ("context_out_of_memory", OLLAMA + "Error: model requires more system memory (74.1 GiB) than is available (30.2 GiB)\n", ["74.10 GiB", "30.20 GiB", "num_ctx from 131072", "2 slots"]),
@@ -256,9 +259,25 @@ def test_unknown_errors_come_innermost_first_and_memory_is_not_blamed():
     assert "memory" not in repr(diagnosis) and diagnosis.command is None
 
 
+@pytest.mark.parametrize(
+    "name", ["OSError", "Exception", "StopIteration", "queue.Empty", "_pickle.PickleError"]
+)
+def test_an_exception_is_known_by_its_shape(name):
+    assert read(LOADED + raised(f"{name}: no")).findings[0].line == f"{name}: no"
+
+
+def test_lines_are_neither_lost_nor_joined():
+    longest = f"{INFO}Starting to load model acme/a-model-with-a-long-name...\n"
+    assert read(longest + "Killed\n").code == "killed"
+    assert read(longest + "/bin/sh: 1: nvcc: not found\n").code == "no_nvcc"
+    assert read(f"{INFO}Loaded. ERROR 03-05 10:11:12 [core.py:9] {TOO_LONG}").code == "kv_cache_too_small"
+
+
 def test_a_failed_inspection_is_not_an_unknown_architecture():
     inspecting = "ERROR 03-05 10:11:12 registry.py:2] Error in inspecting model architecture 'Llama'\n"
-    diagnosis = read(inspecting + raised("ModuleNotFoundError: No module named 'einops'") + raised(UNSUPPORTED))
+    diagnosis = read(
+        inspecting + raised("ModuleNotFoundError: No module named 'einops'") + raised(UNSUPPORTED)
+    )
     assert (diagnosis.code, diagnosis.findings[0].line_number) == ("unknown_error", 5)
 
 
@@ -283,15 +302,28 @@ def test_distinct_faults_are_listed_once_each():
         ("vLLM", HEALTHY + f"{INFO}Received request 1: prompt: 'why CUDA out of memory? KeyError: 1'\n"),
         ("vLLM", HEALTHY + raised("KeyboardInterrupt") + raised("RuntimeError: Event loop is closed")),
         ("vLLM", HEALTHY + "Exception ignored in: <function f>\n" + raised("AttributeError: 'NoneType'")),
-        ("vLLM", HEALTHY + raised("ValueError: too long") + 'INFO:  "POST /v1/chat/completions HTTP/1.1" 200 OK'),
+        (
+            "vLLM",
+            HEALTHY + raised("ValueError: too long") + 'INFO:  "POST /v1/chat/completions HTTP/1.1" 200 OK',
+        ),
         ("vLLM", raised("ImportError: no plug-in") + HEALTHY.replace(VLLM, "")),
         ("vLLM", prefixed("WARNING 03-05 10:11:12 [x.py:1] ")(raised(SYMBOL)) + HEALTHY),
         ("vLLM", f"{INFO}vLLM is using nccl==2.21.5\n{HEALTHY}"),
-        ("Ray Serve", f"(ServeController pid=3) {INFO}\n{LOADED}INFO 2025-06-01 09:00:00,1 serve 9 -- Application 'a' is ready at http://x/."),
+        (
+            "Ray Serve",
+            f"(ServeController pid=3) {INFO}\n{LOADED}INFO 2025-06-01 09:00:00,1 serve 9 -- Application 'a' is ready at http://x/.",
+        ),
         ("SGLang", SGLANG + "[2025-06-01 09:01:00] The server is fired up and ready to roll!\n"),
         ("Ollama", f'{OLLAMA}{LLAMA_CPP}{GO}msg="llama runner started in 0.75 seconds"\n'),
+        (
+            "Ollama",
+            f'{GO}msg="Listening on 127.0.0.1:11434"\n{GO.replace("INFO", "ERROR")}msg="no update" error="timeout"\n[GIN] 2025/06/01 - 09:00:02 | 200 | 1ms\n',
+        ),
         ("llama.cpp", LLAMA_CPP + "main: server is listening on http://127.0.0.1:8080\n"),
-        ("transformers", "Loading checkpoint shards:  50%|#  | 1/2\rLoading checkpoint shards: 100%|##| 2/2\n"),
+        (
+            "transformers",
+            "Loading checkpoint shards:  50%|#  | 1/2\rLoading checkpoint shards: 100%|##| 2/2\n",
+        ),
     ],
     ids=lambda value: value[:9],
 )
@@ -353,7 +385,9 @@ def test_the_command_plans_what_failed():
 )
 def test_secrets_are_masked(form):
     secret = "Zq7" * 11
-    log = LOADED + raised(f"OSError: the request was refused, with max_tokens=5 and {form.format(secret)} \x07")
+    log = LOADED + raised(
+        f"OSError: the request was refused, with max_tokens=5 and {form.format(secret)} \x07"
+    )
     for text in (log, wrapped(log, 70)):
         line = read(text).findings[0].line
         assert "Zq7" not in line and "***" in line and "max_tokens=5" in line and line.isprintable()
@@ -372,7 +406,10 @@ def test_where_a_fault_falls_among_the_pages_changes_nothing(before, after, one_
 
 
 @settings(max_examples=60)
-@given(st.lists(st.sampled_from([x for case in FAILURES for x in case[1].split("\n")]) | st.text(max_size=9)), st.data())
+@given(
+    st.lists(st.sampled_from([x for case in FAILURES for x in case[1].split("\n")]) | st.text(max_size=9)),
+    st.data(),
+)
 def test_any_mixture_gets_a_printable_answer(lines, data):
     log = data.draw(st.sampled_from(["\n", "\r", " ", ""])).join(lines)
     log = re.sub(r"\d+", data.draw(st.sampled_from([r"\g<0>", "0", "-1", "9" * 30])), log)
@@ -381,7 +418,7 @@ def test_any_mixture_gets_a_printable_answer(lines, data):
 
 
 def test_a_long_line_is_read_in_bounded_memory():
-    content = b"x" * (12 << 20) + b" " + TOO_LONG.encode() + b" y" * (1 << 16)
+    content = b"x".ljust(128) * (3 << 15) + TOO_LONG.encode() + b" y" * 4096
     stream = Pipe(gzip.compress(content, 1), 1 << 20)
     tracemalloc.start()
     (finding,) = read_log(stream).findings
