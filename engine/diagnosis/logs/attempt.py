@@ -29,9 +29,10 @@ class Attempt:
     ready: Line | None = None
     loaded: Line | None = None
     faults: dict[str, Sighting] = field(default_factory=dict)
-    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings, or in quoted code
+    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings
     unknown: dict[str, Sighting] = field(default_factory=dict)
     wrapper: Sighting | None = None
+    raising: Sighting | None = None  # in the code that a traceback quotes, for if it is cut off there
     survived: dict[str, Sighting] = field(default_factory=dict)
     not_inspected: bool = False
     interrupted: bool = False
@@ -64,7 +65,8 @@ class Attempt:
             (x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number
         )
         if not roots:
-            return [*self.unknown.values()] or [*filter(None, [self.wrapper])]
+            cut_off = None if self.ready else self.raising
+            return [*self.unknown.values()] or [*filter(None, [cut_off or self.wrapper])]
         # An unknown error that comes with a known one, or after it, is almost always its echo.
         first = min(sighting.line.number for sighting in known.values()) - _SAME_MESSAGE_LINES
         return [*roots, *(x for x in self.unknown.values() if not x.chained and x.line.number < first)]

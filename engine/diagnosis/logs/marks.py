@@ -42,7 +42,7 @@ PROGRAMS = {
 PREFIXES = {
     "Ray Serve": r"\(Serve(?:Controller|Replica)",
     "vLLM": r"\((?:EngineCore|APIServer|VllmWorker)",
-    "Ollama": r" source=\w{1,20}\.go:",
+    "Ollama": r" source=\w{1,20}\.go:| ollama\[\d",
 }
 # After a fault or a good start, one of these opens a new attempt.
 STARTS = (

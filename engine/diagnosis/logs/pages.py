@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, compress, count
+from itertools import accumulate, compress, count, islice
 from operator import methodcaller
 
 from .decoding import BREAK, FOLD
@@ -99,7 +99,8 @@ class Page:
         """The width at which rows may have been wrapped, and whether that was in mid-word."""
         lengths = [*map(len, self._rows)]
         width = max(lengths)
-        near = [length for length in lengths if length > width - 12]
+        long = (row for row, length in enumerate(lengths[:-1]) if length > width - 12)
+        near = [lengths[row] for row in islice(long, 200) if self._may_continue(row + 1)]
         if width > (_WIDEST_TERMINAL if len(near) > 2 else _USUAL_TERMINAL):
             return sys.maxsize, False
         return width, 2 * sum(length >= width - 1 for length in near) >= len(near)
@@ -137,11 +138,15 @@ class Page:
     def follows_frame(self, row: int) -> bool:
         return any(map(_FRAME.match, self.bodies[max(0, row - 4) : row]))
 
+    def _may_continue(self, row: int) -> bool:
+        text = self._rows[row]
+        return bool(text.strip()) and text == self.bodies[row] and not _OPENING.match(text)
+
     def _runs_on(self, row: int) -> bool:
         this, following = self._rows[row], self._rows[row + 1]
         if this.endswith((FOLD, BREAK)):
             return this.endswith(FOLD)
-        if not following.strip() or following != self.bodies[row + 1] or _OPENING.match(following):
+        if not self._may_continue(row + 1):
             return False
         width, mid_word = self._wrap
         return len(this) >= width - 1 if mid_word else len(this) + len(following.split()[0]) >= width

@@ -161,7 +161,9 @@ class _Reader:
     def _fault(self, rule: Rule, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
         level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
-        if level == "info" or (page.is_source(line) and not line.text.startswith('"')):
+        if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():
+            attempt.raising = Sighting(rule, line)
+        if level == "info" or page.is_source(line):
             return
         if rule is memory_rules.OUT_OF_MEMORY:
             rule = memory_rules.BY_STAGE.get(attempt.stage, rule)
@@ -171,6 +173,6 @@ class _Reader:
             nearby = (phrases.search(detail, page.squeezed, x, found.end() + _NEARBY) for x in places)
             if near := next(filter(None, nearby), None):
                 values = _values(page, near) | values
-        sightings = attempt.faults if level == "error" and not page.is_source(line) else attempt.hints
+        sightings = attempt.faults if level == "error" else attempt.hints
         first = sightings.setdefault(rule.code, Sighting(rule, line, found[0].decode()))
         first.values = values | first.values

@@ -8,7 +8,13 @@ from ...units import MIB, format_size
 from .phrases import Values
 from .quoting import masked
 
-_PROGRAMS = {"SGLang": "sglang", "Ollama": "ollama", "llama.cpp": "llamacpp", "transformers": "transformers"}
+_PROGRAMS = {
+    "Ray Serve": "ray",
+    "SGLang": "sglang",
+    "Ollama": "ollama",
+    "llama.cpp": "llamacpp",
+    "transformers": "transformers",
+}
 _CONTEXT_STEP = 256
 
 

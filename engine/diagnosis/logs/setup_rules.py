@@ -215,8 +215,8 @@ _MODEL = (
         ("TypeError: not a string",),
         "A Hugging Face tokenizer loader found no tokenizer.model[ in {model}]. That happens with "
         "Mistral's own format, which has tekken.json instead.",
-        "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral. Ray Serve "
-        "loads the tokenizer itself too, so upgrade Ray as well. `llm serve` detects the format.",
+        "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral."
+        "[{ray:if} Upgrade Ray too, since Ray Serve also loads the tokenizer.] `llm serve` needs no flags.",
     ),
     Rule(
         "remote_code_not_pickled",
