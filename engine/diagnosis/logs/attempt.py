@@ -32,7 +32,7 @@ class Attempt:
     hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings
     unknown: dict[str, Sighting] = field(default_factory=dict)
     wrapper: Sighting | None = None
-    raising: Sighting | None = None  # in the code that a traceback quotes, for if it is cut off there
+    raising: Sighting | None = None  # what a traceback has shown, until its exception comes
     survived: dict[str, Sighting] = field(default_factory=dict)
     not_inspected: bool = False
     interrupted: bool = False

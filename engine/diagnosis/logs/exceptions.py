@@ -10,7 +10,7 @@ _CRASHES = (
     r"panic: ",
     r"Fatal Python error: ",
     r"terminate called after ",
-    r"(?:\S{1,200}+ )?(?:GGML_ASSERT|what\(\): |error loading model: )",
+    r"what\(\): ",
     r"CUDA error: ",
     r"[\w./-]{1,60}+: error: ",
     r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?"

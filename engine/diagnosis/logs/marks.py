@@ -153,6 +153,9 @@ NO_PLATFORM = (
 )
 # vLLM then calls the architecture unsupported, whatever the cause.
 NOT_INSPECTED = ("Error in inspecting model architecture", "failed to be inspected")
+# llama.cpp's errors, which have no class to know them by.
+CRASHES = ("error loading model: ", "GGML_ASSERT")
+TRACEBACKS = ("Traceback (most recent call last)",)
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 IGNORED = ("Exception ignored in",)
 # They say that something failed, but not what.

@@ -69,6 +69,8 @@ class _Reader:
         yield marks.WRAPPERS, self._wrapper
         yield marks.NO_PLATFORM, self._no_platform
         yield marks.NOT_INSPECTED, self._not_inspected
+        yield marks.CRASHES, self._crash
+        yield marks.TRACEBACKS, self._traceback
         yield marks.CHAINED, self._chained
         yield marks.IGNORED, self._ignored
         yield from ((group, partial(self._program, name)) for name, group in marks.PROGRAMS.items())
@@ -148,8 +150,15 @@ class _Reader:
         if line.level == "error" and not page.is_source(line) and not self.attempt.interrupted:
             self.attempt.wrapper = self.attempt.wrapper or Sighting(verdict.CAUSE_NOT_SHOWN, line)
 
+    def _traceback(self, page: Page, found: Match) -> None:
+        if (line := _line(page, found)).level == "error":
+            self.attempt.raising = Sighting(verdict.CAUSE_NOT_SHOWN, line)
+
+    def _crash(self, page: Page, found: Match) -> None:
+        self._error(_line(page, found))
+
     def _error(self, line: Line) -> None:
-        ignoring, self._ignoring = self._ignoring, False
+        ignoring, self._ignoring, self.attempt.raising = self._ignoring, False, None
         if line.text.startswith(_STOPS):
             self.attempt.interrupted |= line.text.startswith("KeyboardInterrupt")
         elif ignoring or self.attempt.interrupted or line.level != "error":

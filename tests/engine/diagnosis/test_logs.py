@@ -244,6 +244,7 @@ def test_quoted_code_is_not_the_line():
     error = "ValueError: No available memory for the cache blocks."
     assert read(raised(source + error)).findings[0].line == error
     assert read(raised(source)).code == "no_kv_cache_memory"  # cut off there
+    assert read(LOADED + raised("")).code == "cause_not_shown"
     guard = '  File "a.py", line 3, in f\n    if "CUDA out of memory" in text(e):\n'
     assert read(raised(guard + "NameError: name 'text' is not defined")).code == "unknown_error"
 
