@@ -41,8 +41,6 @@ def test_the_doctors_json_keeps_the_contract(tiny):
     assert all(set(keys.split()) <= set(report[section]) for section, keys in expected.items())
     assert (report["schema"], report["fits"], report["findings"]) == (1, True, [])
     assert report["plan"]["total_bytes"] == plan(Settings(tiny)).total_bytes
-    bare = json.loads(llm("doctor", "--json").stdout)
-    assert [bare[key] for key in ("model", "fits", "plan", "recommended")] == [None] * 4
 
 
 def test_a_config_alone_can_be_planned_but_not_run(tmp_path):

@@ -14,6 +14,7 @@ from gpucheck.stand_in import FakeCard
 from snugllm import Error
 from snugllm.cli.main import app
 from snugllm.engine import verification
+from snugllm.engine.diagnosis.checks import Check
 from snugllm.engine.planning import holders
 from snugllm.tui.memory_bar import PARTS
 from support import GIB, LLAMA_8B, MIB, edit_json, llm
@@ -118,6 +119,42 @@ def test_another_cards_capability_decides_the_type(llama):
 def test_options_that_make_no_sense_are_refused(llama, arguments, words):
     with pytest.raises(Error, match=words):
         doctor(*arguments.format(llama).split())
+
+
+def test_the_command_for_vllm_is_safe_when_it_is_asked_about(llama):
+    asked = ("--engine", "vllm", "--gpu", "3090")
+    done, found = doctor(llama, *asked), report(llama, *asked)
+    assert done.exit_code == 1 and "may not start" in done.stdout and "cautious estimate" in done.stdout
+    words = shlex.split(found["recommended"]["command"])
+    assert words[:2] == ["vllm", "serve"] and report(*words[2:], *asked)["fits"]
+    assert "each of 2 cards" in doctor(llama, *asked, "--tensor-parallel-size", 2).stdout
+
+
+def test_a_log_is_explained_from_a_file_or_a_pipe(tmp_path):
+    line = "OSError: [Errno 98] Address already in use [bold]"
+    (path := tmp_path / "my log.txt").write_text(f"INFO starting\r\n\x1b[31m{line}\r\n", encoding="utf-16")
+    done, piped = doctor("--log", path), llm("doctor", "--log", "-", "--json", stdin=path.read_bytes())
+    assert done.exit_code == piped.returncode == 1 and f"Line 2  {line}" in done.stdout
+    assert json.loads(piped.stdout)["findings"] == report("--log", path)["findings"]
+    with pytest.raises(Error, match="cannot be read: Is a directory"):
+        doctor("--log", tmp_path)
+
+
+def test_the_machines_report_has_its_faults_and_its_models(copy, monkeypatch):
+    checks = [
+        Check("fine", "CPU", "ok", "Fast"),
+        Check("torch_broken", "torch", "error", "Crashes", "Reinstall"),
+    ]
+    monkeypatch.setattr("snugllm.cli.doctor.machine.machine_checks", lambda: iter(checks))
+    monkeypatch.setattr(
+        "snugllm.cli.doctor.machine.cached_models", lambda: {"a/b": str(copy), "a/c": str(copy.parent)}
+    )
+    done, found = doctor(), report()
+    assert done.exit_code == 1 and re.search(
+        r"✗ +torch +Crashes\n +Reinstall.*a/b .* fits.*a/c .*cannot run.*1 error", done.stdout, re.S
+    )
+    assert [found[key] for key in ("model", "fits", "plan", "recommended")] == [None] * 4
+    assert [each["code"] for each in found["findings"]] == ["torch_broken"]
 
 
 def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):

@@ -1,0 +1,85 @@
+"""`llm doctor MODEL --engine vllm`."""
+
+from dataclasses import replace
+
+from ...engine.diagnosis.examination import Finding
+from ...engine.diagnosis.vllm import VllmEstimate, VllmRun, estimate_vllm
+from ...engine.errors import BadSetting
+from ...engine.families.model import Model, open_model
+from ...engine.planning.cards import survey
+from ...engine.planning.device import Device, card_device
+from ...engine.settings import Settings
+from ...engine.units import format_size
+from ..terminal import counted
+from .parts import Screen, grid
+from .report import Report, model_section, picked, report
+
+
+def look_for_vllm(settings: Settings, elsewhere: Device | None, cards: int, screen: Screen | None) -> Report:
+    device, model = elsewhere or _own_card(settings, cards), open_model(settings)
+    found = estimate_vllm(model, settings, device, cards)
+    findings = [replace(Finding.of(risk), severity="error") for risk in found.asked.risks]
+    findings += map(Finding.of, found.notices)
+    if screen:
+        _show(found, model, device, screen)
+        screen.findings(findings)
+    recommended = None
+    if advice := found.recommended:
+        longest = estimate_vllm(model, replace(advice.settings, max_model_len="auto"), device, cards).asked
+        recommended = picked(advice.run, "gpu_memory_utilization max_model_len max_num_seqs") | {
+            "longest_model_len": max(longest.max_model_len, advice.run.max_model_len),
+            "command": advice.command,
+        }
+        if screen:
+            screen.command(f"This should be safe, with {advice.run.max_model_len:,} tokens:", advice.command)
+    sections = {"model": model_section(model), "plan": _plan_section(found.asked), "recommended": recommended}
+    return report(device, findings, fits=found.safe, engine="vllm", **sections)
+
+
+def _own_card(settings: Settings, count: int) -> Device:
+    """vLLM has a torch of its own, so what ours can use does not matter. The fullest card sets the limit."""
+    found, (kind, _, index) = survey(), settings.device.partition(":")
+    cards = found.cards[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
+    if len(cards) < count:
+        raise BadSetting(
+            f"The estimate for vLLM needs {counted(count, 'NVIDIA card')}, and has {len(cards) or 'none'}.",
+            "Name one with --gpu or --gpu-memory.",
+        )
+    return min((card_device(card, found) for card in cards), key=lambda device: device.free_bytes)
+
+
+def _plan_section(run: VllmRun) -> Report:
+    sizes = picked(run, "weights_bytes kv_cache_bytes activation_bytes")
+    sizes["runtime_bytes"] = run.non_torch_bytes + run.graph_bytes
+    return {
+        **sizes,
+        "total_bytes": sum(sizes.values()),
+        "kv_bytes_per_token": run.sequence_bytes // run.max_model_len,
+        **picked(
+            run, "kv_cache_tokens sequence_bytes max_model_len max_num_seqs max_num_batched_tokens dtype"
+        ),
+        "estimated": True,
+    }
+
+
+def _show(found: VllmEstimate, model: Model, device: Device, screen: Screen) -> None:
+    run, cards = found.asked, found.tensor_parallel_size
+    state, verdict = (
+        ("ok", ("should start", "bold green")) if found.safe else ("error", ("may not start", "bold red"))
+    )
+    screen.say(screen.mark(state), " ", (model.checkpoint.name, "bold"), " ", verdict, " in vLLM as asked")
+    screen.subject(model, device)
+    each = f" on each of {cards} cards" * (cards > 1)
+    screen.say(
+        f"\nEstimated{each}, for a share of {run.gpu_memory_utilization:g} and {run.max_model_len:,} tokens"
+    )
+    step = f"{run.max_num_batched_tokens:,} tokens a step, {counted(run.max_num_seqs, 'sequence')}"
+    cache = f"{run.kv_cache_tokens:,} tokens; one sequence needs {format_size(run.sequence_bytes)}"
+    rows = (
+        ("Weights", run.weights_bytes, ""),
+        ("Activations", run.activation_bytes, step),
+        ("Non-torch", run.non_torch_bytes, ""),
+        ("Graphs", run.graph_bytes, ""),
+        ("Left for the cache", run.kv_cache_bytes, cache),
+    )
+    screen.draw(grid("lrw", ((part, format_size(size), (detail, "dim")) for part, size, detail in rows)))
