@@ -55,7 +55,7 @@ def _in_ram() -> list[Holder]:
 
 def _on_card(uuid: str) -> list[Holder]:
     sizes: dict[int, int] = {}
-    with suppress(nvml.NVMLError):
+    with suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError):
         nvml.nvmlInit()
         try:
             handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
