@@ -68,7 +68,7 @@ class Startup:
         if problem.model.foreign:
             from .runtime.foreign import ForeignRunner
 
-            return ForeignRunner(plan, on_progress, own_code=problem.model.foreign.own_code)
+            return ForeignRunner(problem.model, plan, on_progress)
         on_progress(Progress("Measuring memory"))
         if problem.device.kind == "cpu":
             measured = profile(problem.spec, plan, on_progress)

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from rich.table import Table
 
 from ...engine.diagnosis.examination import Examination
-from ...engine.errors import Unsupported
 from ...engine.planning.outlook import MOST_SEQUENCES, ceiling
 from ...engine.planning.plan import Plan
 from ...engine.planning.ways import Way
@@ -56,7 +55,7 @@ def show_model(found: Examination, screen: Screen) -> None:
     else:
         _outlook(found, screen)
     screen.findings(found.findings)
-    if way := found.recommended:
+    if (way := found.recommended) and found.runnable:
         title = f"To serve it by way {found.ways.index(way) + 1}:" if found.ways[1:] else "To serve it:"
         screen.command(title, way.command)
 
@@ -68,7 +67,7 @@ def _verdict(found: Examination, screen: Screen) -> None:
         if (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
             asked += f": {format_size(short_bytes)} short"
         screen.say(screen.mark("error"), " ", name, (" does not fit", "bold red"), asked)
-    elif any(each.severity == "error" or each.code == Unsupported.code for each in found.findings):
+    elif not found.runnable or any(each.severity == "error" for each in found.findings):
         screen.say(screen.mark("warning"), " ", name, (" would fit, but cannot run yet", "bold yellow"))
     else:
         verb = " should fit" if found.plan.estimated else " fits"

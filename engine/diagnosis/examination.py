@@ -44,6 +44,11 @@ class Examination:
     outlook: list[Option]
     findings: list[Finding]  # besides the shortfall
 
+    @property
+    def runnable(self) -> bool:
+        """Given its files."""
+        return not (self.problem.model.foreign and self.problem.model.foreign.obstacle)
+
 
 def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
     problem = pose(open_model(settings), settings, "serve", elsewhere)

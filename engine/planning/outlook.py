@@ -55,7 +55,7 @@ def _option(problem: Problem, bytes_a_second: int | None) -> Option:
         )
         return problem.total_bytes(capacity) > room_bytes
 
-    most = 1 if plan.estimated else problem.settings.max_num_seqs or MOST_SEQUENCES
+    most = 1 if problem.execution.one_sequence else problem.settings.max_num_seqs or MOST_SEQUENCES
     most = min(most, 1 + (room_bytes - problem.total_bytes(one)) // max(1, plan.sequence_bytes))
     sequences = 1 + bisect_left(range(2, most + 1), True, key=too_many)
     return Option(plan.max_model_len, sequences, ceiling(plan, bytes_a_second))

@@ -1,18 +1,16 @@
 """Settings that fit, as a command to paste."""
 
-import json
 import math
 import shlex
-from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from ...kernels.layouts import round_up
-from ..settings import Settings, flag
-from ..units import GIB, MIB
+from ..settings import Settings, as_typed, flag
+from ..units import MIB
 from .plan import Plan
 from .solver import Problem
 
-_OPTIONS = {field.name: field.default for field in fields(Settings)[1:]}
+_OPTIONS = [field.name for field in fields(Settings)[1:]]
 
 
 def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
@@ -42,25 +40,13 @@ def utilization(problem: Problem, plan: Plan) -> float:
 
 
 def command(purpose: str, settings: Settings) -> str:
-    words = (word for name in _OPTIONS for word in _option(settings, name))
+    words = (word for name in _OPTIONS for word in as_typed(settings, name))
     return shlex.join(["llm", purpose, str(settings.model), *words])
 
 
 def difference(asked: Settings, settings: Settings, spelled: Settings) -> str:
     """What `settings` changes, in the values of `spelled`."""
     changed = [name for name in _OPTIONS if getattr(settings, name) != getattr(asked, name)]
-    added = shlex.join(word for name in changed for word in _option(spelled, name))
-    dropped = " or ".join(flag(name) for name in changed if not _option(spelled, name))
+    added = shlex.join(word for name in changed for word in as_typed(spelled, name))
+    dropped = " or ".join(flag(name) for name in changed if not as_typed(spelled, name))
     return ", ".join(filter(None, (added, dropped and f"no {dropped}")))
-
-
-def _option(settings: Settings, name: str) -> list[str]:
-    """As it would be typed; nothing if it is unset."""
-    value = getattr(settings, name)
-    if value is None or value == _OPTIONS[name]:
-        return []
-    if isinstance(value, bool):
-        return [flag(name if value else f"no_{name}")]
-    if name == "memory_limit" and value % MIB == 0:
-        value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
-    return [flag(name), json.dumps(value) if isinstance(value, Mapping) else str(value)]

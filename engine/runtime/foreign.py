@@ -1,5 +1,6 @@
 """A model run by transformers, one sequence at a time. Nothing here is allocated from the plan."""
 
+import copy
 import gc
 import inspect
 from array import array
@@ -17,6 +18,7 @@ from ..checkpoint.schemes import Tensors
 from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, DoesNotFit
 from ..events import OnProgress, Pick, Progress
+from ..families.model import Model
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .sampler import DRAW_RULES, Sampler
@@ -30,8 +32,9 @@ _SCORED_ROWS = 32  # of logits at a time
 class ForeignRunner:
     """It keeps the state of the last tokens that it ran, and passes over those that come again."""
 
-    def __init__(self, plan: Plan, on_progress: OnProgress, *, own_code: bool) -> None:
-        self._plan, self._on_progress, self._own_code = plan, on_progress, own_code
+    def __init__(self, model: Model, plan: Plan, on_progress: OnProgress) -> None:
+        self._plan, self._on_progress, self._own_code = plan, on_progress, model.runs_own_code
+        self._checkpoint = model.checkpoint
         resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.device_uuid)
         self._backend = ReferenceBackend(resources)
         self._device = self._backend.card.device if self._backend.card else torch.device("cpu")
@@ -48,7 +51,7 @@ class ForeignRunner:
         try:
             with _quietly(), self._backend.active():
                 model, report = AutoModelForCausalLM.from_pretrained(
-                    folder.path, dtype=self._plan.dtype, **options
+                    folder.path, config=self._config(folder), dtype=self._plan.dtype, **options
                 )
                 if missing := sorted(report["missing_keys"]):  # transformers would make them up
                     raise LookupError(f"it lacks the tensor {missing[0]}")
@@ -63,6 +66,17 @@ class ForeignRunner:
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
                 "Check that its files are whole, and what packages its model card asks for.",
             ) from None
+
+    def _config(self, folder: Folder) -> Any:
+        """With `--hf-overrides`. None leaves transformers to read the file."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        if not self._checkpoint.overrides:
+            return None
+        values = copy.deepcopy(dict(self._checkpoint.config.values))
+        if self._own_code:
+            return type(AutoConfig.from_pretrained(folder.path, trust_remote_code=True)).from_dict(values)
+        return CONFIG_MAPPING[values["model_type"]].from_dict(values)
 
     def _learn_its_state(self) -> None:
         self._advance(array("i", [0] * 2))

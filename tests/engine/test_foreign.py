@@ -67,6 +67,13 @@ def test_replies_are_transformers_own_whatever_ran_before(tmp_path, family, capl
     assert "runs through transformers. That is slower" in caplog.text
 
 
+def test_transformers_sees_overrides(tmp_path):
+    write_model(tmp_path, "gpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, activation_function="relu")
+    with Engine(Settings(tmp_path, hf_overrides={"activation_function": "relu"})) as engine:
+        check_reply(engine, model, random_tokens(9))
+
+
 def test_a_later_turn_computes_only_its_new_tokens(tmp_path):
     prompt, counts = random_tokens(40), []
     with Engine(Settings(write_model(tmp_path, "gpt2"), max_num_batched_tokens=16)) as engine:
