@@ -71,7 +71,10 @@ class Job:
             return delta(text="", token_ids=(), finish_reason="length")
         self.sequence.tokens.append(pick.token)
         self.sampler.observe(pick.token)
-        piece = self.reply.read(pick.token, last=self.sequence.generated >= self.max_tokens)
+        last = self.sequence.generated >= self.max_tokens
+        piece = self.reply.read(pick.token, last=last)
+        if last and not piece.finish_reason:  # outgrowing the context would stop the whole engine
+            piece = replace(piece, finish_reason="length")
         return delta(
             **vars(piece),
             token_ids=(pick.token,),
@@ -169,7 +172,7 @@ class Loop:
                 self._drop(job)
         self._publish_load()
         for job, event in events:
-            if failure := _alone(job.emit, event):
+            if isinstance(failure := _alone(job.emit, event), Error):
                 self._drop(job)
                 self._publish_load()
                 _alone(job.emit, failure)  # or its reader might wait for ever

@@ -120,11 +120,10 @@ def check_scores(folder, client, deltas):
 
 def check_masks(loop, folder, steps):
     masks = [[5, 31, 32, 330], None, [330], range(100, 200), None, [0, 63]][:steps]
-    rules = {"temperature": 2, "top_k": 1, "repetition_penalty": 1.0}
     clients = [
         Client(random_tokens(3, 1), steps, masks=masks, logit_bias={7: 100}),
         Client(random_tokens(2, 2), steps),
-        Client(random_tokens(3, 3), steps, masks=masks[::-1], **rules),
+        Client(random_tokens(3, 3), steps, masks=masks[::-1], temperature=2, top_k=1),
     ]
     replies = together(loop, *clients)
     for client, deltas, allowed in zip(clients, replies, (masks, [None] * steps, masks[::-1]), strict=True):
@@ -224,6 +223,13 @@ def test_a_mask_that_is_empty_or_of_the_wrong_size_ends_its_job(loop):
     short.allowed = lambda: memoryview(b"\xff" * 4)
     [_, refusal], [failure], deltas = together(loop, empty, short, Client([5], 9))
     assert "No token" in refusal.message and type(failure) is EngineFailure and len(deltas) == 9
+
+
+def test_a_reply_that_would_go_on_is_ended_at_its_limit(loop):
+    client = Client(random_tokens(90), 6)
+    client.read = lambda token, last: Piece()
+    [deltas] = together(loop, client)
+    assert [delta.finish_reason for delta in deltas] == [None] * 5 + ["length"]
 
 
 def held_at_each_step(loop):
