@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings
 from snugllm.engine import startup
@@ -23,7 +25,7 @@ from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.service import Service
 from snugllm.kernels.registry import BUILT_IN
-from support import GIB, MIB, REAL_MODEL, loaded_runner
+from support import GIB, MIB, REAL_MODEL, edit_json, loaded_runner
 
 BENCH = Path(__file__).parents[3] / "scripts" / "bench.py"
 
@@ -72,8 +74,21 @@ def test_the_reference_allocates_within_its_declared_bound(real_engine):
     assert MIB < resident <= bound
 
 
-def test_a_server_under_the_worst_load_stays_inside_its_plan(real_engine):
-    command = [sys.executable, BENCH, "memory", "--model", REAL_MODEL, "--max-model-len", "512"]
+def with_first_layers(layers, folder):
+    """The real tokenizer, vocabulary and widths, which are what the memory outside the buffers follows."""
+    source, kept = open_model(Settings(REAL_MODEL)).checkpoint.source.path, re.compile(r"layers\.(\d+)")
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(source / "model.safetensors")
+    names = [name for name in tensors if all(int(index) < layers for index in kept.findall(name))]
+    save_file({name: tensors[name] for name in names}, folder / "model.safetensors")
+    edit_json(folder / "config.json", num_hidden_layers=layers)
+    return folder
+
+
+@pytest.mark.parametrize("layers", [2, pytest.param(30, marks=pytest.mark.slow)])
+def test_a_server_under_the_worst_load_stays_inside_its_plan(real_engine, tmp_path, layers):
+    model = with_first_layers(layers, tmp_path / "model")
+    command = [sys.executable, BENCH, "memory", "--model", model, "--max-model-len", "512"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     cold, warm = [tuple(map(int, row)) for row in re.findall(r"\| (\d+) \| (\d+) \|", table)]
     assert cold[1] <= cold[0] and warm[0] - 300 <= warm[1] <= warm[0]
