@@ -1,7 +1,8 @@
 """Checks snugllm on an NVIDIA card, and measures it. Offline, in under eight minutes, with one table.
 
-    python scripts/gpu_check.py             on a card
-    python scripts/gpu_check.py --no-gpu    in Triton's interpreter, and compiling for several cards
+    python scripts/gpu_check.py                     on a card
+    python scripts/gpu_check.py --no-gpu            in Triton's interpreter, and compiling for several cards
+    python scripts/gpu_check.py --no-gpu --quick    a selection of that, which the tests run
 
 It runs from a checkout, installed or not. It needs torch, Triton, transformers, psutil and nvidia-ml-py,
 and on a card up to 16 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
@@ -42,13 +43,14 @@ def use_checkout(scratch: Path) -> None:
     os.environ |= {"SNUGLLM_HOME": str(scratch / "home"), "HF_HUB_OFFLINE": "1"}
 
 
-def correctness_jobs(parts: list[str], environment: dict[str, str]) -> Iterator[Job]:
+def correctness_jobs(options: argparse.Namespace, environment: dict[str, str]) -> Iterator[Job]:
+    parts, quick = options.only, options.quick
     if "models" in parts:
-        yield "Tiny models", "correctness.models", (), environment
-        yield "Tiny models of other kinds", "correctness.kinds", (), environment
+        yield "Tiny models", "correctness.models", (quick,), environment
+        yield "Tiny models of other kinds", "correctness.kinds", (quick,), environment
     if "kernels" in parts:
         for dtype in ("float16", "bfloat16", "float32"):
-            yield f"Kernels, {dtype}", "operations.kernels", (dtype,), environment
+            yield f"Kernels, {dtype}", "operations.kernels", (dtype, quick), environment
         yield "64-bit offsets", "operations.far_offsets", (), environment
 
 
@@ -74,16 +76,17 @@ def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from gpucheck.stand_in import FakeCard, StandIn
 
     yield Row("Card", "None: kernels are interpreted on the CPU, or compiled and not run")
-    jobs = [*correctness_jobs(options.only, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
+    jobs = [*correctness_jobs(options, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
     capabilities = sorted(CAPABILITIES + RARER_CAPABILITIES * options.all_builds)
-    for capability in capabilities if "compile" in options.only else ():
+    for index, capability in enumerate(capabilities if "compile" in options.only else ()):
+        share = (index, len(capabilities)) if options.quick else (0, 1)
         card = FakeCard(capability=divmod(capability, 10))
         environment = StandIn([card], processors=128, triton="compile").environment()
         jobs.append(
             (
                 f"Compiles for sm_{capability}",
                 "compiling.builds",
-                (capability, options.all_builds),
+                (capability, options.all_builds, *share),
                 environment,
             )
         )
@@ -108,9 +111,7 @@ def on_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     began = time.monotonic()
     # Most of this is compiling. Each process takes a context, and one of them 4 GiB more.
     workers = max(1, min(4, device.cores // 2, (device.spare_bytes >> 30) - 5))
-    yield from run_jobs(
-        [*correctness_jobs(options.only, {})], Children(MOST_SECONDS["card"]), scratch, workers
-    )
+    yield from run_jobs([*correctness_jobs(options, {})], Children(MOST_SECONDS["card"]), scratch, workers)
     if "speed" in options.only:
         print("Speed and memory...", file=sys.stderr, flush=True)
         children = Children(MOST_SECONDS["card"] - (time.monotonic() - began))
@@ -133,6 +134,9 @@ def main() -> int:
         action="store_true",
         help="also compile for sm_75 and sm_100, and rarer formats and types",
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="fewer shapes and models, and each variant for one card"
+    )
     parser.add_argument("--rehearsal", action="store_true", help="measure a tiny model, to try this script")
     options = parser.parse_args()
     unavailable = "speed" if options.no_gpu else "compile"
@@ -141,6 +145,8 @@ def main() -> int:
     options.only = options.only or PARTS
     if options.all_builds and not (options.no_gpu and "compile" in options.only):
         parser.error("--all-builds is for the compile part of --no-gpu")
+    if options.quick and (options.all_builds or not options.no_gpu):
+        parser.error("--quick is for --no-gpu, without --all-builds")
     if sys.platform != "linux":
         parser.error("Triton needs Linux or WSL2")
 

@@ -27,15 +27,43 @@ def check(*arguments, environment=None, before="pass"):
     return done.returncode, {name: (result, verdict) for name, result, verdict in rows}
 
 
-@pytest.mark.first
+EXPECTED = {
+    "compile": [f"Compiles for sm_{capability}" for capability in (80, 86, 89, 90, 120)],
+    "kernels": [
+        *(f"Kernels, {dtype}" for dtype in ("float16", "bfloat16", "float32")),
+        *("64-bit offsets", "64-bit offsets, experts"),
+    ],
+    "models": [
+        *(f"Tiny {kind}, float32" for kind in ("llama", "deepseek_v2", "gemma3", "GPTQ qwen3_moe")),
+        *("Tiny llama, bfloat16", "Tiny gemma3, int4, fp8 cache"),
+    ],
+}
+
+
+@pytest.mark.parametrize("part", [pytest.param("compile", marks=pytest.mark.first), "kernels", "models"])
+def test_the_quick_check_passes(part):
+    code, rows = check("--no-gpu", "--quick", "--only", part)
+    assert code == 0 and {rows[name][1] for name in EXPECTED[part]} == {"pass"}
+    if part == "compile":
+        assert all("builds of 14 kernels" in rows[name][0] for name in EXPECTED[part])
+
+
+@pytest.mark.slow
 def test_all_that_can_be_checked_without_a_card_passes():
     code, rows = check("--no-gpu")
-    expected = [f"Kernels, {dtype}" for dtype in ("float16", "bfloat16", "float32")]
-    expected += [f"Compiles for sm_{capability}" for capability in (80, 86, 89, 90, 120)]
-    expected += ["64-bit offsets", "Tiny llama, float32", "Tiny llama, bfloat16", "Graphs against eager"]
-    expected += [f"Tiny {kind}, float32" for kind in ("deepseek_v2", "gemma3", "GPTQ qwen3_moe")]
-    expected += ["Tiny gemma3, int4, fp8 cache", "64-bit offsets, experts"]
+    expected = [name for names in EXPECTED.values() for name in names]
+    expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda back end"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
+
+
+def test_each_card_gets_every_kernel_and_some_card_each_variant():
+    from gpucheck.compiling import Build, share_of  # which needs Triton
+
+    wanted = [Build(str(count), None) for count in range(1, 13) for _ in range(count)]
+    shares = [share_of(wanted, index, 5) for index in range(5)]
+    assert all(len({build.name for build in share}) == 12 for share in shares)
+    assert {build for share in shares for build in share} == {*wanted}
+    assert sum(map(len, shares)) == len(wanted) + 4 + 3 + 2 + 1 and share_of(wanted, 0, 1) == wanted
 
 
 def test_a_missing_triton_fails():

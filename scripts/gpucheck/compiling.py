@@ -18,6 +18,7 @@ from snugllm.engine.runtime.sampler import Sampler
 
 from . import fake_triton
 from .checkpoints import config, write_config
+from .fake_triton import Build
 from .report import Row, checked
 
 # The most shared memory that a program may have, from NVIDIA's table of compute capabilities.
@@ -82,11 +83,11 @@ def _launch_all(folder: Path, **options: str) -> int:
     spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **options))
     with closing(Runner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
-        ready = len(fake_triton.compiled)
+        ready = len(fake_triton.builds)
         for tokens in (1, 3, 17, 33, 48, 100, 257, 2047):
             chunks = full_step(planned, tokens)
             runner.run(chunks, [Sampler(Sampling(), [], spec.vocabulary) for _ in chunks[1:]])
-    return len(fake_triton.compiled) - ready
+    return len(fake_triton.builds) - ready
 
 
 def _registers_and_stack(kernel: Any) -> tuple[int, int]:
@@ -117,27 +118,38 @@ def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
             yield "passes decoded weights through shared memory"
 
 
-def builds(capability: int, everything: bool, scratch: Path) -> Iterator[Row]:
+def share_of(wanted: list[Build], index: int, shares: int) -> list[Build]:
+    """Each share has every kernel, and the shares together have every variant."""
+    kernels: dict[str, list[Build]] = {}
+    for build in wanted:
+        kernels.setdefault(build.name, []).append(build)
+    return [build for variants in kernels.values() for build in variants[index % len(variants) :: shares]]
+
+
+def builds(capability: int, everything: bool, index: int, shares: int, scratch: Path) -> Iterator[Row]:
+    """Compiles one of so many shares of the variants."""
     folders = {name: write_config(scratch / name, values) for name, values in SHAPES.items()}
     dtypes = ("bfloat16", "float16") if capability >= 80 else ("float16",)
     late = sum(_launch_all(folder, dtype=dtype) for dtype in dtypes for folder in folders.values())
     for name, (values, options) in (KINDS | RARER if everything else KINDS).items():
         for dtype in dtypes if everything else (values["torch_dtype"],):
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
-    narrow = set(fake_triton.compiled)
+    narrow = set(fake_triton.builds)
     # These take the path without tensor cores, which is the same on every card, and need only fit.
-    if everything or capability == 86:
+    if everything or shares > 1 or capability == 86:
         late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
         late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
 
+    kernels = {build: build.make() for build in share_of([*fake_triton.builds], index, shares)}
     found = [
-        f"{kernel.name}{tuple(constants.values())[:-1]} {fault}"
-        for kernel, constants in fake_triton.compiled.items()
-        for fault in faults(kernel, capability, narrow=kernel in narrow)
+        f"{kernel.name}{tuple(fake_triton.builds[build].values())[:-1]} {fault}"
+        for build, kernel in kernels.items()
+        for fault in faults(kernel, capability, narrow=build in narrow)
     ] + [f"{late} builds were needed after the warm-up"] * bool(late)
-    shared = max(kernel.metadata.shared for kernel in fake_triton.compiled) / 1024
+    shared = max(kernel.metadata.shared for kernel in kernels.values()) / 1024
     summary = (
-        f"{len(fake_triton.compiled)} builds; at most {shared:.0f} of {SHARED_KIB[capability]} KiB shared"
+        f"{len(kernels)} of {len(fake_triton.builds)} builds of {len({b.name for b in kernels})} kernels"
     )
+    summary += f"; at most {shared:.0f} of {SHARED_KIB[capability]} KiB shared"
     summary += "; tensor cores; no spills" * (capability >= 80)
     yield checked(f"Compiles for sm_{capability}", "; ".join(found) or summary, not found)

@@ -21,13 +21,17 @@ from .report import Row, checked
 
 
 def _generate(
-    folder: Path, prompts: list[list[int]], **options: object
+    folder: Path, prompts: list[list[int]], *, quick: bool = False, **options: object
 ) -> tuple[list[list[int]], torch.Tensor]:
     """Greedily, all at once. Sequence i gets 3 + i tokens, so that the batch shrinks through the graphs."""
     settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **ON_CARD)
     model, planned = open_model(Settings(folder)), plan(replace(settings, **options))
     with closing(Runner(model.spec, planned)) as runner:
-        warm_up(runner, model.spec, planned)
+        if quick:  # the interpreter has nothing to compile before a capture
+            for size in planned.graph_sizes:
+                runner.capture(size)
+        else:
+            warm_up(runner, model.spec, planned)
         runner.load(model.checkpoint.source, model.checkpoint.tensors)
         scheduler, logits = Scheduler(planned.capacity), {Sequence(prompt): [] for prompt in prompts}
         lengths = {sequence: 3 + index for index, sequence in enumerate(logits)}
@@ -61,14 +65,19 @@ def _theirs(folder: Path, prompts: list[list[int]], texts: list[list[int]], dtyp
 
 
 def _exactly(name: str, folder: Path, twin: Path, prompts: list[list[int]], **options: object) -> Row:
-    texts, ours = _generate(folder, prompts, dtype="float32", **options)
+    return _compared(name, twin, prompts, *_generate(folder, prompts, dtype="float32", **options))
+
+
+def _compared(
+    name: str, twin: Path, prompts: list[list[int]], texts: list[list[int]], ours: torch.Tensor
+) -> Row:
     error = float((ours - _theirs(twin, prompts, texts, "float32")).abs().max())
     return checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
 
 
-def kinds(scratch: Path) -> Iterator[Row]:
+def kinds(quick: bool, scratch: Path) -> Iterator[Row]:
     """Other layers and formats. Their prompts run eagerly, and all later steps as padded graphs."""
-    prompts, small = _prompts(29, 1, 5), {"max_num_batched_tokens": 16}
+    prompts, small = _prompts(29, 1, 5), {"max_num_batched_tokens": 16, "quick": quick}
     latent = write_random(scratch / "latent", TINY_LATENT, 0.15)
     gemma = write_random(scratch / "gemma", TINY_GEMMA, 0.15)
     twin = write_random(scratch / "twin", TINY_MIXTURE, 0.15)
@@ -87,23 +96,31 @@ def kinds(scratch: Path) -> Iterator[Row]:
     )
 
 
-def models(scratch: Path) -> Iterator[Row]:
-    prompts = _prompts(70, 1, 19)
+def models(quick: bool, scratch: Path) -> Iterator[Row]:
+    prompts, sizes = _prompts(70, 1, 19), {}
+    if quick:
+        prompts, sizes = _prompts(21, 1, 5), {"max_num_batched_tokens": 16, "quick": True}
     llama = write_random(scratch / "llama", TINY, 0.15)
-    qwen = TINY | {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True}
-    qwen |= {"use_sliding_window": True, "sliding_window": 23, "max_window_layers": 1}
-    for name, folder in (("llama", llama), ("windowed qwen3", write_random(scratch / "qwen", qwen, 0.15))):
-        yield _exactly(name, folder, folder, prompts)
+    captured = _generate(llama, prompts, dtype="float32", **sizes)
+    yield _compared("llama", llama, prompts, *captured)
 
     dtype = card()[1][0]
-    texts, ours = _generate(llama, prompts, dtype=dtype)
+    texts, ours = _generate(llama, prompts, dtype=dtype, **sizes)
     exact = _theirs(llama, prompts, texts, "float32")
     errors = [float((found - exact).abs().mean()) for found in (ours, _theirs(llama, prompts, texts, dtype))]
     result = "Mean distance from float32: {:.4f}; transformers' {:.4f}".format(*errors)
     yield checked(f"Tiny llama, {dtype}", result, errors[0] <= errors[1])
+    if quick:
+        return
+
+    qwen = TINY | {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True}
+    qwen |= {"use_sliding_window": True, "sliding_window": 23, "max_window_layers": 1}
+    folder = write_random(scratch / "qwen", qwen, 0.15)
+    yield _exactly("windowed qwen3", folder, folder, prompts)
 
     (texts, ours), (eager_texts, eager) = (
-        _generate(llama, prompts, dtype="float32", enforce_eager=eager) for eager in (False, True)
+        captured,
+        _generate(llama, prompts, dtype="float32", enforce_eager=True),
     )
     error = float((ours - eager).abs().max())  # padding changes the order of cuBLAS's sums
     holds = texts == eager_texts and error < 2e-5

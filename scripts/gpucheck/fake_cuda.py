@@ -181,7 +181,8 @@ class _Placement(TorchFunctionMode):
         if function is torch.zeros and named.get("dtype") == torch.uint8:
             if arguments[0] > cuda.free_bytes():
                 raise torch.OutOfMemoryError("CUDA out of memory.")
-            if arguments[0] > 64 << 20:  # the system gives such a block zeroed, and resident only once used
+            # The system gives a large block zeroed, and resident only once used.
+            if arguments[0] > 64 << 20 or cuda.machine.triton == "compile":  # where no kernel runs
                 function = torch.empty
         with _disable_current_modes():
             return cuda.place(function(*arguments, **named | {"device": "cpu"}))
@@ -191,6 +192,11 @@ class _Queueing(TorchDispatchMode):
     def __init__(self, cuda: FakeCuda) -> None:
         super().__init__()
         self._cuda = cuda
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing here is compiled by torch, and guarding against it imports its compiler."""
+        return False
 
     def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         cuda, named = self._cuda, named or {}

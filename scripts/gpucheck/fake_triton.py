@@ -1,15 +1,16 @@
-"""Triton's launches on the stand-in: interpreted with every address checked, or compiled and not run."""
+"""Triton's launches on the stand-in: interpreted with every address checked, or noted for compiling."""
 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
@@ -17,9 +18,19 @@ from triton.runtime import driver, interpreter
 from triton.runtime.jit import KernelInterface
 
 from .fake_cuda import FakeCuda
+from .hasten import remember_types
 
-# Each build, with the constants of the launch that first asked for it.
-compiled: dict[Any, dict[str, int]] = {}
+
+@dataclass(eq=False)
+class Build:
+    """A variant that Triton has asked for, by its own rules. Calling `make` compiles it."""
+
+    name: str
+    make: Callable[[], Any]
+
+
+# With the constants of the launch that first asked for each.
+builds: dict[Build, dict[str, int]] = {}
 _allowed: list[tuple[int, int]] = []
 _prepared: set[str] = set()
 
@@ -37,7 +48,7 @@ def launches(cuda: FakeCuda) -> ExitStack:
             if machine.fault == f"abort {kernel.__name__}":
                 os.abort()
             if machine.triton == "compile":
-                compiled.setdefault(kernel.run(*arguments, grid=grid, warmup=True, **constants), constants)
+                builds.setdefault(kernel.run(*arguments, grid=grid, warmup=True, **constants), constants)
             elif machine.fault != f"skip {kernel.__name__}":
                 cuda.stream.put(kernel.__name__, lambda: _interpret(kernel, grid, arguments, constants))
 
@@ -48,6 +59,12 @@ def launches(cuda: FakeCuda) -> ExitStack:
     else:
         stack.enter_context(patch.object(KernelInterface, "__getitem__", launcher))
     if machine.triton == "compile":
+        build = triton.compiler.compile
+
+        def put_off(source: Any, **options: Any) -> Build:
+            return Build(source.name, lambda: build(source, **options))
+
+        stack.enter_context(patch.object(triton.compiler, "compile", put_off))
         major, minor = machine.cards[0].capability
         target = GPUTarget("cuda", 10 * major + minor, 32)
         driver.set_active(
@@ -60,6 +77,7 @@ def launches(cuda: FakeCuda) -> ExitStack:
     if machine.triton == "interpret":
         _mend_interpreter(stack)
         _hasten_interpreter(stack)
+        remember_types(stack)
     return stack
 
 
@@ -72,7 +90,8 @@ def _interpret(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], c
 
 
 def _check_bounds(pointers: Any, mask: Any) -> None:
-    used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    kept, shape = mask.data.astype(bool, copy=False), pointers.data.shape
+    used = pointers.data[kept if kept.shape == shape else np.broadcast_to(kept, shape)]
     if used.size:
         first, last = int(used.min()), int(used.max())
         if not any(start <= first and last < end for start, end in _allowed):
@@ -80,7 +99,7 @@ def _check_bounds(pointers: Any, mask: Any) -> None:
 
 
 def _widened(handle: Any) -> Any:
-    if handle.dtype.scalar != tl.bfloat16:
+    if handle.dtype.scalar.name != "bf16":
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
@@ -92,7 +111,7 @@ def _mend_interpreter(stack: ExitStack) -> None:
     dot, cast, binary = builder.create_dot, builder.cast_impl, builder.binary_op
 
     def converted(source: Any, kind: Any) -> Any:
-        if kind.scalar != tl.bfloat16:
+        if kind.scalar.name != "bf16":
             return cast(_widened(source), kind)
         rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
@@ -101,7 +120,7 @@ def _mend_interpreter(stack: ExitStack) -> None:
         result = binary(_widened(left), _widened(right), operation)
         return (
             converted(result, tl.bfloat16)
-            if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+            if left.dtype.scalar.name == "bf16" and result.data.dtype != bool
             else result
         )
 

@@ -28,6 +28,12 @@ PARTIAL = HeadShape(6, 2, 64, True, still=24, query_gains=True)
 LATENT = HeadShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
 # More queries than a tile has rows, and a real latent.
 CROWDED = HeadShape(18, 1, 576, True, still=512, latent=True)
+# For a quick check, each size and each group in one type. An fp8 cache adds PARTIAL or LATENT to each.
+QUICK_HEADS = {
+    "float16": (HeadShape(2, 2, 256, False), CROWDED),
+    "bfloat16": (HeadShape(8, 2, 128, True), HeadShape(6, 2, 80, False)),
+    "float32": (HeadShape(7, 1, 64, True), HeadShape(2, 2, 96, False)),
+}
 
 _ASIDE = {"bias": True, "first_output": 7, "output_width": 101}
 # Every type takes the first of these lists, since the bit operations differ by type.
@@ -62,7 +68,7 @@ def card() -> tuple[Device, tuple[str, ...]]:
     return device, usable_dtypes(device, BUILT_IN["cuda"])
 
 
-def kernels(dtype: str, _: Path) -> Iterator[Row]:
+def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
     device, dtypes = card()
     if dtype not in dtypes:
         yield Row(f"Kernels, {dtype}", "The card does not have this type")
@@ -78,6 +84,8 @@ def kernels(dtype: str, _: Path) -> Iterator[Row]:
     else:
         trial = replace(trial, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
         trial = replace(trial, activation="gelu_tanh", norm_dtype="float32")
+    if quick:
+        trial = replace(trial, heads=QUICK_HEADS[dtype])
     try:
         worst = check(trial)
         with closing(Comparer(replace(trial, cache_dtype="fp8"))) as on:
