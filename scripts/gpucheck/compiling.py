@@ -84,7 +84,7 @@ def _launch_all(folder: Path, **options: str) -> int:
     with closing(Runner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
         ready = len(fake_triton.builds)
-        for tokens in (1, 3, 17, 33, 48, 100, 257, 2047):
+        for tokens in (1, 3, 17, 33, 48, 100, 257, planned.max_num_batched_tokens - 1):
             chunks = full_step(planned, tokens)
             runner.run(chunks, [Sampler(Sampling(), [], spec.vocabulary) for _ in chunks[1:]])
     return len(fake_triton.builds) - ready
