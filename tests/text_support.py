@@ -19,7 +19,11 @@ from support import TEMPLATE, write_tokenizer
 STOCK = Tool(
     "stock",
     "Count a part in stock",
-    {"type": "object", "properties": {"sku": {"type": "string"}, "bin": {"type": "integer"}}, "required": ["sku"]},
+    {
+        "type": "object",
+        "properties": {"sku": {"type": "string"}, "bin": {"type": "integer"}},
+        "required": ["sku"],
+    },
 )
 CLOCK = Tool("clock", "Tell the time", {"type": "object", "properties": {}})
 QUESTION = [{"role": "user", "content": "Count A7."}]
@@ -137,7 +141,9 @@ class TextLayer(Prompts):
     def babbles(self, seed, *, limit=600, **asked):
         """The model picks at random among what is allowed, with a liking for what closes things."""
         reply, answer, choose = self.reply(**asked), Answer(), random.Random(seed)
-        closing = [self.tokens(text)[-1] for text in ('"', "}", "]", ",", "</think>")]
+        closing = [self.tokens(text)[-1] for text in ('"', "}", "]", ",", "</think>")] + [
+            self.tokenizer.end_id
+        ]
         while not answer.finish_reason:
             mask = int.from_bytes(reply.allowed(), "little")
             options = [token for token in closing if mask >> token & 1 and choose.random() < 0.3]

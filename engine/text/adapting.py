@@ -26,6 +26,8 @@ class Abilities:
     """What a template can show."""
 
     system: bool = True
+    system_at_any_end: bool = True  # some write it only into a user's message that comes last
+    several_system: bool = False  # at the start
     later_system: bool = True  # where it stands
     any_order: bool = True
     tools: bool = True
@@ -37,7 +39,7 @@ class Abilities:
     def plainer(self) -> Iterator["Abilities"]:
         """Itself, then ever fewer, for a conversation that the template refuses."""
         yield self
-        yield (fewer := replace(self, later_system=False, any_order=False))
+        yield (fewer := replace(self, several_system=False, later_system=False, any_order=False))
         yield (fewer := replace(fewer, calls=False, results=False))
         yield replace(fewer, system=False)
 
@@ -72,10 +74,12 @@ def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat
         turns = [_calls_as_text(turn, call_format) for turn in turns]
     if not can.results:
         turns = _results_as_text(turns)
-    if leading:  # joined, as many templates take only one
-        turns.insert(0, Message("system", "\n\n".join(leading)))
-    if not (can.system and can.later_system):
-        turns = _system_folded(turns, keep_first=can.system)
+    if leading and not can.several_system:
+        leading = ["\n\n".join(leading)]
+    turns[:0] = [Message("system", content) for content in leading]
+    keep_first = can.system and (can.system_at_any_end or turns[-1].role in ("user", "system"))
+    if not (keep_first and can.later_system):
+        turns = _system_folded(turns, keep_first=keep_first)
     if not can.any_order:
         turns = _alternating(turns)
     return replace(conversation, messages=turns, tools=tools)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from .chat import Schema
+from .schemas import referred
 from .values import to_json
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -57,13 +58,5 @@ def _alternatives(root: Schema, waiting: list[Any]) -> list[Schema]:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
             found[id(schema)] = schema
             waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
-            waiting.append(_referred(root, schema.get("$ref")))
+            waiting.append(referred(root, schema.get("$ref")))
     return list(found.values())
-
-
-def _referred(root: Any, reference: object) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for step in reference.split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root

@@ -225,7 +225,7 @@ class CallReader:
         """Nothing in it is escaped, so a closing tag counts only if the call goes on after it."""
         cursor = self._cursor
         yield from cursor.accept("\n")
-        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink)):
+        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
             passed = cursor.take(len(end)) + (yield from cursor.space())
             if (
                 (yield from cursor.sees("<parameter="))

@@ -76,11 +76,14 @@ class Cursor:
         yield from self.run(_SPACE, pieces.append)
         return "".join(pieces)
 
-    def until(self, literals: Sequence[str], sink: Sink) -> Waits[str | None]:
-        """Stops just before the first of `literals` and names it, or else at the end."""
+    def until(self, literals: Sequence[str], sink: Sink, *, to_end: bool = True) -> Waits[str | None]:
+        """Stops just before the first of `literals` and names it, or else at the end.
+
+        Unless `to_end`, what looks like the start of one is left unread even there.
+        """
         pattern = re.compile("|".join(map(re.escape, literals)) or "(?!)")
         while not (found := pattern.search(self._text, self._at)):
-            safe = len(self._text) if self.ended else possible_start(self._text, literals, self._at)
+            safe = possible_start(self._text, () if self.ended and to_end else literals, self._at)
             sink(self.take(safe - self._at))
             if self.ended:
                 return None

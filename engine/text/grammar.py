@@ -4,24 +4,18 @@ import json
 import re
 from typing import Any
 
-from ..errors import BadRequest, brief
+from ..errors import BadRequest
 from .chat import Schema, Tool
 from .formats import ARGS, CALL_ID, CallFormat
 from .marks import Marks
 from .parsing import Expected
+from .schemas import enforceable, of_arguments
 from .values import plain_object
 
 MAX_SCHEMA_BYTES = 256 << 10  # of all that one request enforces
 
 # JSON comes on one line. Where blank space is free, a model that is unsure can write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ENFORCED_FORMATS = {
-    *("date-time", "time", "date", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
-}
-_DATA = ("const", "enum", "default", "examples")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 _ANY_TEXT = r"/(?s:.*)/"
 
 
@@ -91,10 +85,7 @@ class _Writer:
         )
 
     def _call(self, call_format: CallFormat, tool: Tool, *, free: bool) -> str:
-        parameters = {"type": "object", **tool.parameters}
-        if "properties" in parameters and not _OPENS_AN_OBJECT & parameters.keys():
-            parameters["additionalProperties"] = False  # a function takes no arguments but its own
-        arguments = self._json(parameters if tool.strict or not free else {"type": "object"}, "tools")
+        arguments = self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")
         head, tail = map(self._literal, call_format.around_json(tool.name))
         if call_format.syntax == "named" and CALL_ID in self._marks.ids:
             name, call_id, args = map(self._literal, (tool.name, CALL_ID, ARGS))
@@ -102,27 +93,9 @@ class _Writer:
         return f"{head} {arguments} {tail}"
 
     def _json(self, schema: dict[str, Any], parameter: str) -> str:
-        text = json.dumps(_prepared(schema, parameter) | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+        text = json.dumps(enforceable(schema, parameter) | {"x-guidance": _LAYOUT}, ensure_ascii=False)
         self._schema_bytes += len(text.encode())
         if self._schema_bytes > MAX_SCHEMA_BYTES:
             found = f"The schemas to enforce are larger than {MAX_SCHEMA_BYTES >> 10} KiB in all."
             raise BadRequest(found, "Make them smaller, or name one tool in tool_choice.", parameter)
         return self._rule(f"%json {text}")
-
-
-def _prepared(schema: Any, parameter: str) -> Any:
-    """Without what only annotates: in JSON Schema, a format that is not known constrains nothing."""
-    if isinstance(schema, list):
-        return [_prepared(item, parameter) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    prepared = {}
-    for key, value in schema.items():
-        if key == "$ref" and not str(value).startswith("#"):
-            found = f"The schema refers to {brief(value)}, and nothing is ever fetched."
-            raise BadRequest(found, "Put that schema under $defs, and refer to #/$defs/NAME.", parameter)
-        if key in _BY_NAME and isinstance(value, dict):
-            prepared[key] = {name: _prepared(each, parameter) for name, each in value.items()}
-        elif key != "description" and (key != "format" or str(value) in _ENFORCED_FORMATS):
-            prepared[key] = value if key in _DATA else _prepared(value, parameter)
-    return prepared

@@ -1,15 +1,25 @@
 """Grammars enforced token by token, with llguidance."""
 
+import re
+import hashlib
+import subprocess
+import sys
 import threading
+from collections import deque
 from functools import lru_cache
+from pathlib import Path
 
 import llguidance
 
-from ..errors import BadRequest
+from ..errors import BadRequest, EngineFailure
+from . import grammar_trial
 from .tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 4
-_LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
+# A grammar that is short and has none of these is cheap to compile.
+_SHORT_CHARACTERS = 1 << 14
+_COSTLY = re.compile(r'"(pattern|patternProperties|allOf|oneOf|multipleOf|\$ref)":')
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=10_000, max_lexer_states=50_000, verbose_errors=False)
 
 
 class _Vocabulary:
@@ -42,11 +52,16 @@ class Guide:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
         words.tokens.clear()  # llguidance has its own copy
         self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
+        self._tried = deque[bytes](maxlen=256)
         # A request in the queue holds only its grammar's text.
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def check(self, grammar: str, begun: str, parameter: str) -> None:
+        key = hashlib.sha256(grammar.encode()).digest()
         with self._lock:
+            if key not in self._tried and (len(grammar) > _SHORT_CHARACTERS or _COSTLY.search(grammar)):
+                _try_apart(grammar, parameter)
+                self._tried.append(key)
             self.matcher(grammar, begun, parameter).allowed()
 
     def matcher(self, grammar: str, begun: str, parameter: str) -> "Matcher":
@@ -77,7 +92,27 @@ class Matcher:
 
     def _check(self) -> None:
         if self._inner.is_error():
-            cause = self._inner.get_error()
+            cause = _cause(self._inner.get_error())
             raise BadRequest(
-                f"The schema cannot be enforced: {cause}", "Correct or simplify it.", self._parameter
+                f"The schema cannot be enforced: {cause}.", "Correct or simplify it.", self._parameter
             )
+
+
+def _try_apart(grammar: str, parameter: str) -> None:
+    command = [sys.executable, "-I", "-S", grammar_trial.__file__, str(Path(llguidance.__file__).parents[1])]
+    try:
+        done = subprocess.run(command, input=grammar.encode(), capture_output=True)
+        if done.stdout != grammar_trial.STARTED:
+            raise OSError(f"it ended with {done.returncode}")
+    except OSError as error:
+        found = f"Cannot start {sys.executable} to try this schema out ({error})."
+        raise EngineFailure(found, "Check that this process may start Python.") from None
+    if done.returncode:
+        found = "The schema is too costly to enforce: compiling it takes too much time or memory."
+        raise BadRequest(found, "Use fewer patterns, references and optional properties.", parameter)
+
+
+def _cause(error: str) -> str:
+    """Without the lines that quote our grammar."""
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    return " ".join(re.split(r"\n +\d+ \| |\n<|Enable 'coerce", error)[0].split())[:200].rstrip(". ")

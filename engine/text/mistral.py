@@ -62,7 +62,12 @@ class MistralTokenizer:
         self.call_format = options.call_format(own or HERMES)
         native = self.call_format == own
         self._abilities = Abilities(
-            tools=native, calls=native, results=native, parallel_calls=version > 2, call_ids=version > 2
+            several_system=True,
+            tools=native,
+            calls=native,
+            results=native,
+            parallel_calls=version > 2,
+            call_ids=version > 2,
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -112,8 +117,7 @@ class MistralTokenizer:
             found = f"Mistral's tokenizer refused these messages: {_first_line(error)}"
             raise Refusal(found, "Change them to suit it.", "messages") from None
         except ValueError as error:
-            cause = _untokenisable(error, "messages")
-            raise Refusal(cause.message, cause.fix, "messages") from None
+            raise _untokenisable(error, "messages") from None
         return ids
 
     def _turn(self, message: Message) -> Any:

@@ -15,7 +15,7 @@ Render = Callable[[Conversation], str]
 
 _SIGNS = {
     r"<tool_call>\s*<function=": QWEN_XML,
-    r"<tool_call>\s*\{": HERMES,
+    r'<tool_call>\s*\{\s*"(name|arguments)"': HERMES,
     r"\[TOOL_CALLS\]\s*\[": MISTRAL_LIST,
     r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": MISTRAL_NAMED,
     r'\{"name": "trial_tool", "parameters": \{"trial_key"': LLAMA3,
@@ -23,6 +23,7 @@ _SIGNS = {
 _PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
 _SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQuestion")
+_ANSWER = Message("assistant", "TrialAnswer")
 
 
 def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
@@ -37,10 +38,12 @@ def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
         results = (Message("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
         return shown(_QUESTION, Message("assistant", "", calls=calls), *results, tools=[_TOOL])
 
-    late = shown(_QUESTION, Message("assistant", "TrialAnswer"), _SYSTEM, Message("user", "Again"))
+    needed = () if shown(_QUESTION) else [_TOOL]  # a `tool_use` template may fail without any
+    late = shown(_QUESTION, _ANSWER, _SYSTEM, Message("user", "Again"), tools=needed)
     offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
     can = Abilities(
-        system="TrialSystem" in shown(_SYSTEM, _QUESTION),
+        system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),
+        system_at_any_end="TrialSystem" in shown(_SYSTEM, _QUESTION, _ANSWER, tools=needed),
         later_system="TrialSystem" in late.partition("TrialAnswer")[2],
         tools="TrialPurpose" in offered and "trial_key" in offered,
         calls="TrialValue0" in one,

@@ -19,6 +19,8 @@ def family(marked, tmp_path_factory):
 
     @cache
     def load(template, marked=True, **settings):
-        return prompts_of(folders[marked], VOCABULARY, chat_template=TEMPLATES.get(template, template), **settings)
+        return prompts_of(
+            folders[marked], VOCABULARY, chat_template=TEMPLATES.get(template, template), **settings
+        )
 
     return load

@@ -162,7 +162,9 @@ def test_long_arguments_stream_as_they_come(family, name):
 )
 def test_xml_arguments_take_their_types_from_the_schema(family, schema, text, value):
     tool = Tool("f", "", {"properties": {"x": schema}, "$defs": {"list": {"type": "array"}}})
-    answer = family("xml").says(f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", tools=[tool])
+    answer = family("xml").says(
+        f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", tools=[tool]
+    )
     assert answer.calls == [("f", json.dumps({"x": value}))]
 
 
@@ -189,7 +191,9 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(family, name, parts, 
 @pytest.mark.parametrize("filler", ["a", "\n", "<"])
 def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
     sizes, extend = [], Cursor.extend
-    monkeypatch.setattr(Cursor, "extend", lambda self, text: (extend(self, text), sizes.append(len(self._text))))
+    monkeypatch.setattr(
+        Cursor, "extend", lambda self, text: (extend(self, text), sizes.append(len(self._text)))
+    )
     family("xml").says(start + filler * 300, tools=TOOLS)
     assert len(sizes) > 300 and max(sizes) < 30
 
@@ -205,14 +209,20 @@ def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
         ("thinker", "Never\n\ndone", "Never\n\ndone", ""),
     ],
 )
-def test_reasoning_is_split_off_starting_from_the_prompts_state(family, name, said, reasoning, text, has_tokens):
+def test_reasoning_is_split_off_starting_from_the_prompts_state(
+    family, name, said, reasoning, text, has_tokens
+):
     assert family(name, has_tokens).says(said) == Answer(text, reasoning, finish_reason="stop")
 
 
 def test_nothing_is_reasoning_where_thinking_is_off_or_unknown(family):
     said = "<think>a</think>b"
     assert family("hermes").says(said, template_values={"enable_thinking": False}).text == said
-    assert family("plain", False).says(said).text == family("hermes", reasoning_parser="none").says(said).text == said
+    assert (
+        family("plain", False).says(said).text
+        == family("hermes", reasoning_parser="none").says(said).text
+        == said
+    )
     assert family("plain", False, reasoning_parser="deepseek_r1").says(said).text == "b"
 
 
@@ -220,7 +230,9 @@ def test_a_continued_message_may_be_in_the_middle_of_a_thought(family):
     begun = [*QUESTION, {"role": "assistant", "content": "<think>\nSo"}]
     for name in ("hermes", "thinker"):
         assert family(name).spelled(begun, continues=True).endswith("assistant\n<think>\nSo")
-        assert family(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer("Yes", " it is.", [], "stop")
+        assert family(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer(
+            "Yes", " it is.", [], "stop"
+        )
     begun[-1]["content"] = "It"
     assert family("thinker").says(" is.", messages=begun, continues=True).text == " is."
 

@@ -15,14 +15,25 @@ from snugllm.engine.text.messages import Call
 from support import VOCABULARY
 from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
-LEGS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
+LEGS = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
 TREE = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 6, "format": "unheard-of"},
-        "format": {"enum": ["a", 2, None]},
+        "format": {"oneOf": [{"const": "a"}, {"const": 2}]},
         "code": {"type": "string", "pattern": "^[A-C]{2}$"},
-        "parts": {"type": "array", "items": {"$ref": "#/$defs/part"}, "minItems": 1, "maxItems": 2},
+        "parts": {
+            "type": "array",
+            "items": {"$ref": "#/$defs/part"},
+            "minItems": 1,
+            "maxItems": 2,
+            "uniqueItems": False,
+        },
     },
     "required": ["name", "format", "code", "parts"],
     "additionalProperties": False,
@@ -46,7 +57,10 @@ def test_a_required_or_named_call_is_made(family, name, has_tokens):
     for seed in range(3):
         assert check_calls(layer.babbles(seed, limit=3000, tools=TOOLS, tool_choice="required"))
         assert check_calls(layer.babbles(seed, tools=TOOLS, tool_choice=PLANT)) == [PLANT.name]
-        assert len(check_calls(layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_calls=False))) == 1
+        assert (
+            len(check_calls(layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_calls=False)))
+            == 1
+        )
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
@@ -74,7 +88,9 @@ def test_the_content_matches_the_schema(family, name):
 def test_a_constraint_begins_when_the_thinking_ends(family, name, start, has_tokens):
     layer, thought = family(name, has_tokens), start + "3 < 4 {legs}.\n</think>\n\n"
     assert layer.says(thought + '{"n": 12}', schema=LEGS) == Answer('{"n": 12}', "3 < 4 {legs}.", [], "stop")
-    called = layer.says(thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK)
+    called = layer.says(
+        thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK
+    )
     assert check_calls(called) == ["clock"]
     for wrong in (thought + "Twelve", start + "The turn ends here."):
         with pytest.raises(AssertionError, match="not allowed"):
@@ -131,12 +147,14 @@ def nested(depth):
         ({"type": "string", "pattern": "("}, "cannot be enforced"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"$ref": "#"}, "cannot be enforced"),
+        ({"$ref": "#"}, "leads back to itself"),
         ({"items": {"$ref": "other.json"}}, "nothing is ever fetched"),
         ({"const": float("nan")}, "what JSON can hold"),
+        ({"allOf": [{"pattern": f"{n}"} for n in range(200)]}, "too costly"),
+        ({"$ref": "#/0"} | {f"{n}": {"items": {"$ref": f"#/{n + 1}"}} for n in range(3000)}, "too costly"),
         (nested(70), "more than 64 deep"),
         ({"enum": ["a" * 300_000]}, "256 KiB"),
-        ({"type": "array", "minItems": 10**9}, "cannot be enforced"),
+        ({"allOf": [{"anyOf": [{"required": [f"{k}{n}"]} for k in "ab"]} for n in range(30)]}, "too large"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_before_the_reply(family, schema, words):
@@ -161,7 +179,10 @@ def test_a_running_model_obeys_and_a_seeded_run_repeats(tiny):
         service = Service(open_model(settings), settings, "serve")
         service.open_text()
         service.start()
-        sampling, schema = Sampling(max_tokens=40, ignore_eos=True), TREE["properties"]["parts"] | {"$defs": TREE["$defs"]}
+        sampling, schema = (
+            Sampling(max_tokens=40, ignore_eos=True),
+            TREE["properties"]["parts"] | {"$defs": TREE["$defs"]},
+        )
         requests = [service.completion_request("the", sampling, schema=schema)] * 3
         requests.append(service.chat_request(Chat(QUESTION, schema=schema), sampling))
         texts = ["".join(delta.text for delta in service.stream(request)) for request in requests]

@@ -1,12 +1,16 @@
 """Mistral's real tokenizer files, against mistral-common and SentencePiece called directly."""
 
+import base64
+import json
 import sys
 from functools import cache
 
+import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_support import TOKENIZERS, add_tokenizer, shipped
 from sentencepiece import SentencePieceProcessor
@@ -15,13 +19,15 @@ from snugllm import Error
 from snugllm.engine.checkpoint.selection import Formats, select
 from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.errors import BadRequest
+from snugllm.engine.text.conversation import tool_object
 from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.stream import Characters, Stops
 from snugllm.engine.text.tokenizer import open_tokenizer
-from text_support import prompts_of
+from text_support import CLOCK, QUESTION, STOCK, Answer, call, prompts_of, round_trip
 from support import edit_json
 
 AWKWARD = "naïve 🦩 鱻\r\n\n    if x:\n\t\t12345  antidisestablishmentarianism "
+LATER = ("v11", "v13")  # mistral-common ships no file of these versions
 
 
 def chat(*turns):
@@ -38,12 +44,31 @@ def their_ids(name, messages):
     return theirs(name).encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
 
 
+def small_tekken(version):
+    specials = dict.fromkeys(["<unk>", "<s>", "</s>", *(token.value for token in SpecialTokens)])
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 356, "default_num_special_tokens": 100}
+    return {
+        "config": {"pattern": r"\s+|\S+", "version": version, **sizes},
+        "vocab": [
+            {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+            for byte in range(256)
+        ],
+        "special_tokens": [
+            {"rank": n, "token_str": text, "is_control": True} for n, text in enumerate(specials)
+        ],
+    }
+
+
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
     @cache
     def load(name):
-        add_tokenizer(folder := tmp_path_factory.mktemp("a tokenizer"), name)
-        return prompts_of(folder)
+        folder = tmp_path_factory.mktemp("a tokenizer")
+        if name in LATER:
+            (folder / "tekken.json").write_text(json.dumps(small_tekken(name)))
+            return prompts_of(folder, 400)
+        add_tokenizer(folder, name)
+        return prompts_of(folder, 1 << 17 if name == "tekken.json" else 32_800)
 
     return load
 
@@ -58,6 +83,69 @@ def test_prompt_ids_equal_mistral_commons(ours, name):
         chat("u:a", "s:Late.", "u:b"),
     ):
         assert ours(name).ids(messages, 999) == their_ids(name, messages)
+
+
+def library_ids(layer, messages, tools=(), **options):
+    request = ChatCompletionRequest.from_openai(
+        messages, [tool_object(tool) for tool in tools] or None, **options
+    )
+    return layer.tokenizer._chat.encode_chat_completion(request).tokens
+
+
+@pytest.mark.parametrize(
+    "name", ["tekken.json", "tokenizer.model.v2", "tokenizer.model.v3", "tokenizer.model.v7", *LATER]
+)
+def test_calls_are_shown_and_read_as_mistral_common_writes_them(ours, name):
+    layer, tools = ours(name), [STOCK, CLOCK]
+    calls = [call("stock", '{"sku": "é[ARGS]"}', "abcdefghi"), call("clock", "{}", "123456789")]
+    calls = calls[:1] if name.endswith("v2") else calls
+    messages = round_trip(*calls)
+    messages[2]["name"] = "stock"
+    ids = library_ids(layer, messages, tools)
+    assert layer.ids(messages, tools=tools) == ids
+    said = ids[len(library_ids(layer, QUESTION, tools)) : ids.index(2)]
+    expected = Answer(calls=[tuple(each["function"].values()) for each in calls], finish_reason="tool_calls")
+    assert layer.says(said, tools=tools) == expected
+    assert (
+        layer.says('[TOOL_CALLS][{"name": "clock"}]', tools=tools).text == '[TOOL_CALLS][{"name": "clock"}]'
+    )
+    foreign = layer.spelled(
+        round_trip(call("stock", "", "call_made-by-client_01"), content="Wait."), tools=tools
+    )
+    assert "[TOOL_RESULTS]" in foreign and foreign.count("call_made") == 1  # in the result's own text
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model.v1", "tokenizer.model.v3", *LATER])
+def test_a_schema_and_a_required_call_are_enforced_in_mistrals_tokens(ours, name):
+    for seed in range(2):
+        [(called, arguments)] = ours(name).babbles(seed, tools=[STOCK, CLOCK], tool_choice=STOCK).parsed
+        jsonschema.validate(arguments, STOCK.parameters)
+        schema = STOCK.parameters | {"additionalProperties": False}
+        jsonschema.validate(json.loads(ours(name).babbles(seed, schema=schema).text), schema)
+        assert called == "stock"
+
+
+def test_what_mistral_common_cannot_show_is_written_out(ours):
+    text = ours("tokenizer.model.v1").spelled(round_trip(call("stock", '{"sku": "B2"}')), tools=[STOCK])
+    assert STOCK.description in text and '{"sku": "B2"}' in text and "got c1" in text
+    orphan = ours("v13").spelled([*QUESTION, round_trip(call("stock", ""))[2]], tools=[STOCK])
+    assert "got c1" in orphan and "[AVAILABLE_TOOLS]" in orphan
+    late = ours("v13").spelled([*round_trip(call("stock", "")), *chat("s:Late.")], tools=[STOCK])
+    assert late.endswith("got c1\n\nLate.[/TOOL_RESULTS]")
+
+
+def test_mistrals_thinking_is_split_off_and_shown_again(ours):
+    layer, control = ours("v13"), ours("v13").tokenizer.control_ids
+    said = [control["[THINK]"], *layer.tokens("Hm."), control["[/THINK]"], *layer.tokens("1")]
+    assert layer.says(said) == layer.says(said, schema={"type": "integer"}) == Answer("1", "Hm.", [], "stop")
+    earlier = {"role": "assistant", "content": "1", "reasoning_content": "Hm."}
+    assert "[/INST][THINK]Hm.[/THINK]1</s>" in layer.spelled([*QUESTION, earlier, *QUESTION])
+
+
+def test_a_continued_message_keeps_the_space_that_follows_it(ours):
+    layer, messages = ours("tokenizer.model.v3"), chat("u:a", "a:It")
+    assert layer.ids(messages, continues=True) == library_ids(layer, messages, continue_final_message=True)
+    assert layer.says("is", messages=messages, continues=True).text == " is"
 
 
 def test_a_known_prompt_is_spelled_out(ours):

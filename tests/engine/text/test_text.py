@@ -28,7 +28,7 @@ CONVERSATIONS = [
 ]
 BUSY_TEMPLATE = """{{ bos_token }}{% set seen = namespace(count=0) %}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if not m.content %}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
@@ -182,7 +182,9 @@ def test_a_reply_ends_just_before_the_first_stop_string_however_it_is_cut(text, 
     expected = next((text[: end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), text)
     characters, stream, content, shown = Characters(), Stops(stops), text.encode(), ""
     for start in range(0, len(content), size):
-        shown += stream.feed(characters.feed(content[start : start + size]), last=start + size >= len(content))
+        shown += stream.feed(
+            characters.feed(content[start : start + size]), last=start + size >= len(content)
+        )
         if stream.found:
             break
     assert shown == expected

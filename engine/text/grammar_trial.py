@@ -1,0 +1,40 @@
+"""A script that compiles the grammar on its input, and dies if that is too costly.
+
+llguidance cannot be interrupted, and its own limits miss some schemas: 200 patterns under one `allOf` keep it
+busy for minutes, and a chain of 3,000 references overflows the stack, which ends the process.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+
+MAX_SECONDS = 1.0  # of this process's own time, so a busy machine refuses nothing
+MAX_BYTES = 64 << 20  # Python's own ten or so included
+_STACK_BYTES = 1 << 20  # well under any thread's that will compile it again
+STARTED = b"started"
+
+
+def main() -> None:
+    sys.path.append(sys.argv[1])
+    import llguidance
+
+    grammar = sys.stdin.buffer.read().decode()
+    os.write(1, STARTED)
+    with contextlib.suppress(ImportError, ValueError, OSError):  # not every system has these limits
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    compiling = threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(grammar,))
+    deadline = time.process_time() + MAX_SECONDS
+    compiling.start()
+    while compiling.is_alive() and time.process_time() < deadline:
+        compiling.join(0.02)
+    os._exit(compiling.is_alive())
+
+
+if __name__ == "__main__":
+    main()
