@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import BadCheckpoint, Unsupported, brief
+from ..errors import Unsupported, brief
 from .config import Config
 from .mistral_names import matrix_modules, module_name
 
@@ -34,14 +34,7 @@ _ACTIVATION_SCHEMES = {"TENSOR": "static", "NO_SCALES": "dynamic"}
 _ORIGINAL = "original_max_position_embeddings"
 _UNSTATED_CONTEXT = 131_072
 _LONGEST = 1 << 30
-
-
-class _Translated(Config):
-    def complaint(self, key: str, expected: str) -> BadCheckpoint:
-        """In the words of the file that the user would have to correct."""
-        own = _OWN_KEYS.get(key, key)
-        values = {own: self.values[key]} if key in self.values else {}
-        return Config(self.file, values, self.prefix).complaint(own, expected)
+_MOST_EXPERTS = 1 << 15
 
 
 def translate_params(params: Config, sibling: Config) -> Config:
@@ -58,7 +51,7 @@ def translate_params(params: Config, sibling: Config) -> Config:
     values |= _windows(params) | _experts(params) | _dtype(sibling)
     if quantization := _quantization(params):
         values["quantization_config"] = quantization
-    return _Translated(params.file, values)
+    return Config(params.file, values, spellings=_OWN_KEYS)
 
 
 def _unsupported(section: Config, key: str, what: str, fix: str = "Use another model.") -> Unsupported:
@@ -169,6 +162,8 @@ def _quantization(params: Config) -> dict[str, Any]:
 
 def _compressed_tensors(block: Config, params: Config) -> dict[str, Any]:
     experts = params.section("moe").integer("num_experts", 0, least=0)
+    if experts * params.integer("n_layers") > _MOST_EXPERTS:  # each is about to be listed by name
+        raise params.section("moe").complaint("num_experts", f"at most {_MOST_EXPERTS:,} over all n_layers")
     modules = list(matrix_modules(params.integer("n_layers"), experts))
     stated, groups = block.section("config_groups"), dict[str, object]()
     for name, group in stated.values.items():
