@@ -6,6 +6,7 @@ the plan (on construction), `open_text`, then `start`.
 
 import asyncio
 import contextlib
+import copy
 import os
 import queue
 import random
@@ -200,5 +201,5 @@ class Service:
 
 def _unwrapped(event: Delta | Error) -> Delta:
     if isinstance(event, Error):
-        raise type(event)(event.message, event.fix)  # a copy: one failure may end many replies
+        raise copy.copy(event)  # one failure may end many replies
     return event

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ..errors import BadRequest
 from .chat import Tool
 from .conversation import Conversation, tool_object
-from .formats import RESULT_CLOSER, RESULT_OPENER, CallFormat
+from .formats import CallFormat
 from .messages import Call, Message
 from .values import to_json
 
@@ -73,7 +73,7 @@ def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat
     if not can.calls:
         turns = [_calls_as_text(turn, call_format) for turn in turns]
     if not can.results:
-        turns = _results_as_text(turns)
+        turns = _results_as_text(turns, call_format)
     if leading and not can.several_system:
         leading = ["\n\n".join(leading)]
     turns[:0] = [Message("system", content) for content in leading]
@@ -147,11 +147,12 @@ def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:
     )
 
 
-def _results_as_text(turns: list[Message]) -> list[Message]:
+def _results_as_text(turns: list[Message], call_format: CallFormat) -> list[Message]:
     written: list[Message] = []
     for role, run in _runs(turns):
         if role == "tool":
-            run = [Message("user", "\n".join(f"{RESULT_OPENER}\n{m.content}\n{RESULT_CLOSER}" for m in run))]
+            results = (call_format.result.format(name=each.name, content=each.content) for each in run)
+            run = [Message("user", "\n".join(results) + call_format.after_results)]
         written += run
     return written
 

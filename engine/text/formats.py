@@ -23,6 +23,9 @@ class CallFormat:
     after: str = ""
     arguments_key: str = "arguments"
     bare: bool = False  # a reply may be a call with no opener
+    # For a template that cannot show results: each of them, and what follows the last.
+    result: str = "<tool_response>\n{content}\n</tool_response>"
+    after_results: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -52,7 +55,15 @@ class CallFormat:
 _OPEN, _CLOSE, _CALLS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]"
 HERMES = CallFormat("hermes", "json", _OPEN, _CLOSE, f"{_OPEN}\n", f"\n{_CLOSE}\n{_OPEN}\n", f"\n{_CLOSE}")
 QWEN_XML = replace(HERMES, parser="qwen3_xml", syntax="xml")
-SMOLLM2 = replace(HERMES, before=f"{_OPEN}[", between=", ", after=f"]{_CLOSE}")
+# It was not trained on results, and unless it is told to answer it makes the same call again.
+SMOLLM2 = replace(
+    HERMES,
+    before=f"{_OPEN}[",
+    between=", ",
+    after=f"]{_CLOSE}",
+    result="The tool {name} returned:\n{content}",
+    after_results="\n\nNow answer from this result.",
+)
 LLAMA3 = CallFormat(
     "llama3_json", "json", "<|python_tag|>", between="; ", arguments_key="parameters", bare=True
 )
@@ -80,12 +91,11 @@ THINKING_FORMATS = {
     "seed_oss": Thinking("<seed:think>", "</seed:think>"),
 }
 
-RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
 MARKERS = frozenset(
     (
         *(marker for each in (*CALL_FORMATS.values(), MISTRAL_NAMED) for marker in each.markers),
         *(marker for each in THINKING_FORMATS.values() for marker in (each.opener, each.closer)),
-        RESULT_OPENER,
-        RESULT_CLOSER,
+        "<tool_response>",
+        "</tool_response>",
     )
 )

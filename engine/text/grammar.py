@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from ..errors import BadRequest
+from .calls import FUNCTION
 from .chat import Schema, Tool
 from .formats import ARGS, CALL_ID, CallFormat
 from .marks import Marks
@@ -60,29 +61,32 @@ class _Writer:
             f"<[{ids[part]}]>" if part in ids else json.dumps(part, ensure_ascii=False) for part in parts
         )
 
-    def _text_through(self, marker: str) -> str:
+    def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
         if marker in self._marks.ids:
-            return f"{_ANY_TEXT} {self._literal(marker)}"
-        return self._rule(f"{_ANY_TEXT} {json.dumps(marker)}", "[lazy]")
+            return f"{text} {self._literal(marker)}"
+        return self._rule(f"{text} {json.dumps(marker)}", "[lazy]")
 
     def _calls(self, call_format: CallFormat, *, free: bool) -> str:
-        """Models of the XML format write JSON here, since a schema cannot be enforced on bare text."""
-        call = self._rule(
-            " | ".join(self._call(call_format, tool, free=free) for tool in self._expected.tools)
-        )
-        more = f"({self._literal(call_format.between)} {call})*" if self._expected.parallel else ""
-        rest = call_format.before.removeprefix(call_format.opener)
-        # SentencePiece puts a space after a control token.
-        body = f'" "? {self._literal(rest)} {call} {more} {self._literal(call_format.after)}'
+        """With `free`, the model may write text before its calls, or make none.
+
+        Models of the XML format write JSON here, since a schema cannot be enforced on bare text.
+        """
+        each = (self._call(call_format, tool, free=free) for tool in self._expected.tools)
+        calls = call = self._rule(" | ".join(each))
+        if self._expected.parallel:
+            calls = f"{call} ({self._literal(call_format.between)} {call})*"
         opener = self._literal(call_format.opener)
         if call_format.bare:
-            calls = (
-                f"({opener})? {call} {more}" if call_format.opener in self._marks.ids else f"{call} {more}"
-            )
-            return f"{calls} | /[^{{\\s](?s:.*)/" if free else calls
-        return (
-            f"{self._text_through(call_format.opener)} {body} | {_ANY_TEXT}" if free else f"{opener} {body}"
-        )
+            calls = f"({opener})? {calls}" if call_format.opener in self._marks.ids else calls
+            return calls + (r" | /[^{\s](?s:.*)/" if free else "")
+        before = self._literal(call_format.before.removeprefix(call_format.opener))
+        # SentencePiece puts a space after a control token.
+        calls = f'" "? {before} {calls} {self._literal(call_format.after)}'
+        if not free:
+            return f"{opener} {calls}"
+        no_xml = f" & ~/(?s:.*){FUNCTION}(?s:.*)/" if call_format.syntax == "xml" else ""
+        self._lines.append(f"TEXT: {_ANY_TEXT}{no_xml}")
+        return f"{self._text_through(call_format.opener, 'TEXT')} {calls} | TEXT"
 
     def _call(self, call_format: CallFormat, tool: Tool, *, free: bool) -> str:
         arguments = self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")

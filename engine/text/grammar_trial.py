@@ -26,6 +26,7 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (5, 5))  # in case this thread never gets the GIL back
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     threading.stack_size(_STACK_BYTES)
     compiling = threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(grammar,))

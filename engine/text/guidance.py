@@ -28,13 +28,11 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: list[int]) -> None:
-        self.tokens = [tokenizer.bytes_of(token) for token in range(size)]
+        self.tokens = [tokenizer.shown_bytes_of(token) for token in range(size)]
         controls = {*tokenizer.control_ids.values(), *end_ids}
         # llguidance marks its special tokens with the byte 0xFF, which no UTF-8 holds.
         self.special_token_ids = [
-            token
-            for token, text in enumerate(self.tokens)
-            if token in controls or text[:1] == b"\xff" or not tokenizer.shown_bytes_of(token)
+            token for token, text in enumerate(self.tokens) if token in controls or text[:1] in (b"", b"\xff")
         ]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token

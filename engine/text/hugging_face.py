@@ -21,6 +21,7 @@ from .template import ChatTemplate, named_tokens, template_sources
 from .templated import Templated
 
 _MOST_FILE_BYTES = 256 << 20
+_KEPT_SPELLINGS = 1 << 13
 
 
 class HuggingFaceTokenizer:
@@ -100,9 +101,11 @@ class HuggingFaceTokenizer:
         return self._templates[key]
 
     def bytes_of(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
+        if (spelled := self._bytes.get(token)) is None:
+            if len(self._bytes) >= _KEPT_SPELLINGS:
+                self._bytes.clear()
+            spelled = self._bytes[token] = self._spell(token)
+        return spelled
 
     def shown_bytes_of(self, token: int) -> bytes:
         return b"" if token in self._special_ids else self.bytes_of(token)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.messages import (
     AssistantMessage,
@@ -113,11 +112,11 @@ class MistralTokenizer:
             with self._lock:
                 request = ChatCompletionRequest(messages=turns, tools=tools or None)
                 ids: list[int] = self._chat.encode_chat_completion(request).tokens
-        except (MistralCommonException, RecursionError) as error:
+        except Exception as error:  # it parses each result as JSON, which can fail in many ways
+            if isinstance(error, ValueError) and "regex" in str(error).lower():
+                raise _untokenisable(error, "messages") from None
             found = f"Mistral's tokenizer refused these messages: {_first_line(error)}"
             raise Refusal(found, "Change them to suit it.", "messages") from None
-        except ValueError as error:
-            raise _untokenisable(error, "messages") from None
         return ids
 
     def _turn(self, message: Message) -> Any:

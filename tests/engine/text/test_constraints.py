@@ -12,6 +12,7 @@ from snugllm.engine.families.model import open_model
 from snugllm.engine.service import Service
 from snugllm.engine.text.chat import Chat, Tool
 from snugllm.engine.text.messages import Call
+from snugllm.engine.text.replies import Replies
 from support import VOCABULARY
 from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
@@ -92,6 +93,7 @@ def test_a_constraint_begins_when_the_thinking_ends(family, name, start, has_tok
         thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK
     )
     assert check_calls(called) == ["clock"]
+    assert layer.says(start.strip() + '</think>{"n":1}', schema=LEGS).text == '{"n":1}'
     for wrong in (thought + "Twelve", start + "The turn ends here."):
         with pytest.raises(AssertionError, match="not allowed"):
             layer.says(wrong, schema=LEGS)
@@ -116,8 +118,9 @@ def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
-def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, has_tokens):
-    layer, tools = family("hermes", has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, name, has_tokens):
+    layer, tools = family(name, has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
     said = 'Well.\n<tool_call>\n{"name": "stock", "arguments": {"sku": "A7"}}\n</tool_call>'
     assert layer.says(said, tools=tools) == Answer("Well.", "", [("stock", '{"sku": "A7"}')], "tool_calls")
     assert layer.says("A <tool> is\nnot needed.", tools=tools).text == "A <tool> is\nnot needed."
@@ -125,6 +128,20 @@ def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, has_toke
     assert layer.says(said.replace("stock", "clock"), tools=tools).parsed == [("clock", {"sku": "A7"})]
     with pytest.raises(AssertionError, match="not allowed"):
         layer.says(said.replace('"A7"', "7"), tools=tools)
+
+
+def test_a_strict_tool_cannot_be_called_in_a_form_that_is_not_enforced(family):
+    with pytest.raises(AssertionError, match="not allowed"):
+        family("xml").says("<function=f></function>", tools=[Tool("f", "", STOCK.parameters, strict=True)])
+
+
+def test_every_end_token_may_end_what_matches(marked):
+    layer = prompts_of(marked, VOCABULARY)
+    layer.replies = Replies(layer.tokenizer, VOCABULARY, frozenset({1, other := layer.tokens("<|fim|>")[0]}))
+    for end in (1, other):
+        assert layer.says([*layer.tokens("12"), end], schema={"type": "integer"}) == Answer(
+            "12", "", [], "stop"
+        )
 
 
 def test_a_continued_message_counts_toward_the_schema(family):

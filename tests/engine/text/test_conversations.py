@@ -151,6 +151,11 @@ def test_tools_calls_and_results_that_a_template_cannot_show_are_written_out(fam
     assert "stock" not in family("plain").spelled(QUESTION, tools=[STOCK], tool_choice="none")
 
 
+def test_smollm2_is_taught_lists_of_calls_and_told_to_answer(family):
+    text = family("smollm2").spelled(round_trip(call("stock", A7)), tools=[STOCK])
+    assert text.count('<tool_call>[{"name": ') == 2 and "stock returned:\ngot c1\n\nNow answer" in text
+
+
 def test_tools_that_break_the_template_are_described_instead(family):
     fussy = TEMPLATES["hermes"].replace(
         "t | tojson", "t | tojson ~ t.function.parameters.required[:]  | join"

@@ -130,6 +130,10 @@ def test_what_mistral_common_cannot_show_is_written_out(ours):
     assert STOCK.description in text and '{"sku": "B2"}' in text and "got c1" in text
     orphan = ours("v13").spelled([*QUESTION, round_trip(call("stock", ""))[2]], tools=[STOCK])
     assert "got c1" in orphan and "[AVAILABLE_TOOLS]" in orphan
+    for result in ('"\\ud800"', "9" * 5000):  # JSON that the library reads, and then cannot write
+        messages = round_trip(call("stock", ""))
+        messages[2]["content"] = result
+        assert result in ours("tokenizer.model.v3").spelled(messages, tools=[STOCK])
     late = ours("v13").spelled([*round_trip(call("stock", "")), *chat("s:Late.")], tools=[STOCK])
     assert late.endswith("got c1\n\nLate.[/TOOL_RESULTS]")
 
@@ -246,7 +250,7 @@ def test_a_bare_native_tokenizer_is_version_1_unless_it_cannot_be(tmp_path):
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
     add_tokenizer(tmp_path, "tokenizer.model.v3")
     monkeypatch.delitem(sys.modules, "snugllm.engine.text.mistral", raising=False)
-    monkeypatch.setitem(sys.modules, "mistral_common.exceptions", None)
+    monkeypatch.setitem(sys.modules, "mistral_common.protocol.instruct.request", None)
     with pytest.raises(Error, match="needs mistral-common.*pip install"):
         prompts_of(tmp_path)
 

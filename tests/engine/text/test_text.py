@@ -95,6 +95,11 @@ def test_control_tokens_in_a_message_stay_text(real, sentencepiece):
     assert prompts_of(sentencepiece).completion("ab</s>", 99) == [1, 263, 2]
 
 
+def test_a_template_that_writes_the_bos_gets_no_second_one(sentencepiece):
+    prompts = prompts_of(sentencepiece)
+    assert prompts.ids(user("a"), 99).count(1) == prompts.completion("a", 99).count(1) == 1
+
+
 def test_tokens_declared_only_in_the_tokenizers_config_count(copy):
     added = str(Tokenizer.from_file(str(copy / "tokenizer.json")).get_vocab_size())
     edit_json(
