@@ -55,7 +55,8 @@ TEMPLATES = {
     ),
     "llama": _template(
         '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
-        check="{% if 'tool_calls' in m and m.tool_calls | length != 1 %}{{ raise_exception('one') }}{% endif %}",
+        check="{% if 'tool_calls' in m and m.tool_calls | length != 1 %}"
+        "{{ raise_exception('one') }}{% endif %}",
     ),
     "mistral": _template(
         "[TOOL_CALLS][{{ f | tojson }}] {{ c.id }}",

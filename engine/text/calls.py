@@ -89,6 +89,9 @@ class CallReader:
             yield from self._named()
         else:
             raise Mismatch
+        yield from self.close()
+
+    def close(self) -> Waits[None]:
         yield from self._optional(self._marks[self._format.closer])
 
     def abandon(self, *, cut_off: bool) -> bool:

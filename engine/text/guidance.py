@@ -1,7 +1,7 @@
 """Grammars enforced token by token, with llguidance."""
 
-import re
 import hashlib
+import re
 import subprocess
 import sys
 import threading

@@ -151,3 +151,5 @@ class ReplyParser:
                 self._add_content(self._cursor.taken())
             elif self._cursor.ended:
                 yield from self._cursor.until((), len)
+            else:
+                yield from reader.close()

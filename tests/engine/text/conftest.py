@@ -1,9 +1,9 @@
 from functools import cache
 
 import pytest
+from text_support import TEMPLATES, prompts_of, write_marked_tokenizer
 
 from support import VOCABULARY, write_tokenizer
-from text_support import TEMPLATES, prompts_of, write_marked_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,10 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from text_support import CLOCK, QUESTION, STOCK, Answer
 
 from snugllm.engine.text.chat import Tool
 from snugllm.engine.text.cursor import Cursor
-from text_support import CLOCK, QUESTION, STOCK, Answer
 
 TOOLS = [STOCK, CLOCK]
 A7, B2 = '{"sku": "A7"}', '{"sku": "B2", "bin": 3}'
@@ -140,6 +140,12 @@ def test_long_arguments_stream_as_they_come(family, name):
     assert sum(bool(piece.calls) for piece in answer.pieces) > 100
     unfinished = family(name).says(said[:390], tools=TOOLS)
     assert (unfinished.text, len(unfinished.calls), unfinished.finish_reason) == ("", 1, "stop")
+
+
+def test_a_call_that_breaks_after_it_began_to_stream_is_not_offered_to_be_run(family):
+    arguments = f'{{"sku": "{"x" * 400}",}}'
+    answer = family("hermes").says(f"<tool_call>{ONE.replace(A7, arguments)}\n</tool_call>", tools=TOOLS)
+    assert answer == Answer(calls=[("stock", arguments)], finish_reason="stop")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sys
 
 import jsonschema
 import pytest
+from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
 from snugllm import Sampling, Settings
 from snugllm.engine.errors import BadRequest
@@ -14,7 +15,6 @@ from snugllm.engine.text.chat import Chat, Tool
 from snugllm.engine.text.messages import Call
 from snugllm.engine.text.replies import Replies
 from support import VOCABULARY
-from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
 LEGS = {
     "type": "object",
@@ -111,7 +111,8 @@ def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_
     layer = prompts_of(marked, 1000)
     reply = layer.reply(schema={"type": "string"})
     reply.read(*layer.tokens('"'), last=False)
-    assert len(mask := reply.allowed()) == 128
+    mask = reply.allowed()
+    assert len(mask) == 128
     allowed = {token for token in range(1024) if mask[token // 8] >> token % 8 & 1}
     assert {*layer.tokens("the <table>")} <= allowed and max(allowed) < VOCABULARY
     assert not allowed & {*layer.tokenizer.control_ids.values()}

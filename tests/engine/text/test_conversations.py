@@ -6,14 +6,6 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from snugllm import Settings
-from snugllm.engine.errors import BadRequest, BadSetting, ContextExceeded
-from snugllm.engine.families.model import open_model
-from snugllm.engine.service import Service
-from snugllm.engine.text import sandbox
-from snugllm.engine.text.chat import Tool
-from support import TEMPLATE, edit_json
 from text_support import (
     CLOCK,
     QUESTION,
@@ -24,6 +16,14 @@ from text_support import (
     round_trip,
     write_marked_tokenizer,
 )
+
+from snugllm import Settings
+from snugllm.engine.errors import BadRequest, BadSetting, ContextExceeded
+from snugllm.engine.families.model import open_model
+from snugllm.engine.service import Service
+from snugllm.engine.text import sandbox
+from snugllm.engine.text.chat import Tool
+from support import TEMPLATE, edit_json
 
 A7 = {"sku": "A7"}
 ALTERNATING = (

@@ -14,16 +14,12 @@ from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_support import TOKENIZERS, add_tokenizer, shipped
 from sentencepiece import SentencePieceProcessor
+from text_support import CLOCK, QUESTION, STOCK, Answer, call, prompts_of, round_trip
 
 from snugllm import Error
-from snugllm.engine.checkpoint.selection import Formats, select
-from snugllm.engine.checkpoint.source import Folder
 from snugllm.engine.errors import BadRequest
 from snugllm.engine.text.conversation import tool_object
-from snugllm.engine.text.prompts import Prompts
-from snugllm.engine.text.stream import Characters, Stops
-from snugllm.engine.text.tokenizer import open_tokenizer
-from text_support import CLOCK, QUESTION, STOCK, Answer, call, prompts_of, round_trip
+from snugllm.engine.text.stream import Characters
 from support import edit_json
 
 AWKWARD = "naïve 🦩 鱻\r\n\n    if x:\n\t\t12345  antidisestablishmentarianism "

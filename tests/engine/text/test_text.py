@@ -2,16 +2,12 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from text_support import prompts_of
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
-from snugllm.engine.checkpoint.selection import Formats, select
-from snugllm.engine.checkpoint.source import Folder
-from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.stream import Characters, Stops
-from snugllm.engine.text.tokenizer import open_tokenizer
-from text_support import prompts_of
 from support import REAL_MODEL, TEMPLATE, edit_json, write_tokenizer
 
 CONVERSATIONS = [
