@@ -107,8 +107,9 @@ def test_blank_space_cannot_run_on(family, start, blank):
         family("hermes").says(start + blank * 3, cut_off=True, schema=loosened)
 
 
-def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_tokenizer(marked):
-    layer = prompts_of(marked, 1000)
+@pytest.mark.parametrize("vocabulary", [993, 1024])
+def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_tokenizer(marked, vocabulary):
+    layer = prompts_of(marked, vocabulary)
     reply = layer.reply(schema={"type": "string"})
     reply.read(*layer.tokens('"'), last=False)
     mask = reply.allowed()
