@@ -48,8 +48,8 @@ class Guide:
         ends = sorted(token for token in end_ids if token < vocabulary) or [vocabulary - 1]
         words = _Vocabulary(tokenizer, vocabulary, ends)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
+        self._mask_bytes = -(-vocabulary // 32) * 4
         words.tokens.clear()  # llguidance has its own copy
-        self._mask_bytes = (vocabulary + 31) // 32 * 4
         self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
         self._tried = deque[bytes](maxlen=256)
         # A request in the queue holds only its grammar's text.
@@ -69,20 +69,20 @@ class Guide:
         if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
             found = "The message to continue is not the start of JSON that matches the schema."
             raise BadRequest(found, "Begin it on one line, with the keys in the schema's order.", "messages")
-        return Matcher(inner, self._mask_bytes, parameter)
+        return Matcher(inner, parameter, self._mask_bytes)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
 class Matcher:
-    def __init__(self, inner: llguidance.LLMatcher, mask_bytes: int, parameter: str) -> None:
-        self._inner, self._mask_bytes, self._parameter = inner, mask_bytes, parameter
+    def __init__(self, inner: llguidance.LLMatcher, parameter: str, mask_bytes: int) -> None:
+        self._inner, self._parameter, self._mask_bytes = inner, parameter, mask_bytes
 
     def allowed(self) -> memoryview:
         mask = self._inner.compute_bitmask()
         self._check()
-        return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a spare bit, which may take a word
+        return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a bit past the last token
 
     def advance(self, token: int) -> bool:
         self._inner.consume_token(token)
