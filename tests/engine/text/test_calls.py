@@ -6,10 +6,10 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from text_support import CLOCK, QUESTION, STOCK, Answer
 
 from snugllm.engine.text.chat import Tool
 from snugllm.engine.text.cursor import Cursor
-from text_support import CLOCK, QUESTION, STOCK, Answer
 
 TOOLS = [STOCK, CLOCK]
 A7, B2 = '{"sku": "A7"}', '{"sku": "B2", "bin": 3}'
@@ -142,6 +142,12 @@ def test_long_arguments_stream_as_they_come(family, name):
     assert (unfinished.text, len(unfinished.calls), unfinished.finish_reason) == ("", 1, "stop")
 
 
+def test_a_call_that_breaks_after_it_began_to_stream_is_not_offered_to_be_run(family):
+    arguments = f'{{"sku": "{"x" * 400}",}}'
+    answer = family("hermes").says(f"<tool_call>{ONE.replace(A7, arguments)}\n</tool_call>", tools=TOOLS)
+    assert answer == Answer(calls=[("stock", arguments)], finish_reason="stop")
+
+
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
@@ -162,7 +168,9 @@ def test_long_arguments_stream_as_they_come(family, name):
 )
 def test_xml_arguments_take_their_types_from_the_schema(family, schema, text, value):
     tool = Tool("f", "", {"properties": {"x": schema}, "$defs": {"list": {"type": "array"}}})
-    answer = family("xml").says(f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", tools=[tool])
+    answer = family("xml").says(
+        f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", tools=[tool]
+    )
     assert answer.calls == [("f", json.dumps({"x": value}))]
 
 
@@ -189,7 +197,9 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(family, name, parts, 
 @pytest.mark.parametrize("filler", ["a", "\n", "<"])
 def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
     sizes, extend = [], Cursor.extend
-    monkeypatch.setattr(Cursor, "extend", lambda self, text: (extend(self, text), sizes.append(len(self._text))))
+    monkeypatch.setattr(
+        Cursor, "extend", lambda self, text: (extend(self, text), sizes.append(len(self._text)))
+    )
     family("xml").says(start + filler * 300, tools=TOOLS)
     assert len(sizes) > 300 and max(sizes) < 30
 
@@ -205,14 +215,20 @@ def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
         ("thinker", "Never\n\ndone", "Never\n\ndone", ""),
     ],
 )
-def test_reasoning_is_split_off_starting_from_the_prompts_state(family, name, said, reasoning, text, has_tokens):
+def test_reasoning_is_split_off_starting_from_the_prompts_state(
+    family, name, said, reasoning, text, has_tokens
+):
     assert family(name, has_tokens).says(said) == Answer(text, reasoning, finish_reason="stop")
 
 
 def test_nothing_is_reasoning_where_thinking_is_off_or_unknown(family):
     said = "<think>a</think>b"
     assert family("hermes").says(said, template_values={"enable_thinking": False}).text == said
-    assert family("plain", False).says(said).text == family("hermes", reasoning_parser="none").says(said).text == said
+    assert (
+        family("plain", False).says(said).text
+        == family("hermes", reasoning_parser="none").says(said).text
+        == said
+    )
     assert family("plain", False, reasoning_parser="deepseek_r1").says(said).text == "b"
 
 
@@ -220,7 +236,9 @@ def test_a_continued_message_may_be_in_the_middle_of_a_thought(family):
     begun = [*QUESTION, {"role": "assistant", "content": "<think>\nSo"}]
     for name in ("hermes", "thinker"):
         assert family(name).spelled(begun, continues=True).endswith("assistant\n<think>\nSo")
-        assert family(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer("Yes", " it is.", [], "stop")
+        assert family(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer(
+            "Yes", " it is.", [], "stop"
+        )
     begun[-1]["content"] = "It"
     assert family("thinker").says(" is.", messages=begun, continues=True).text == " is."
 
