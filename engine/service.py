@@ -58,6 +58,8 @@ class Service:
         on_notice: OnNotice = log_notice,
     ) -> None:
         self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
+        if model.foreign and model.foreign.obstacle:  # which no amount of memory would cure
+            raise model.foreign.obstacle
         self._text_options = text_options(settings)
         if self._text_options.template and model.checkpoint.selection.formats.tokenizer_mode == MISTRAL:
             raise BadSetting(
