@@ -29,9 +29,10 @@ class Attempt:
     ready: Line | None = None
     loaded: Line | None = None
     faults: dict[str, Sighting] = field(default_factory=dict)
-    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings, or in quoted code
+    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings
     unknown: dict[str, Sighting] = field(default_factory=dict)
     wrapper: Sighting | None = None
+    raising: Sighting | None = None  # what a traceback has shown, until its exception comes
     survived: dict[str, Sighting] = field(default_factory=dict)
     not_inspected: bool = False
     interrupted: bool = False
@@ -46,8 +47,7 @@ class Attempt:
 
     def survive(self, *, everything: bool) -> None:
         """It went on after its unknown errors, or after all of them."""
-        causes = self.causes()
-        if causes and (everything or not (self.faults or self.wrapper)):
+        if self.failures and (everything or not (self.faults or self.wrapper)) and (causes := self.causes()):
             self.survived[causes[0].rule.code] = causes[0]
             self.faults, self.unknown, self.wrapper = {}, {}, None
 
@@ -61,9 +61,12 @@ class Attempt:
             if known.keys() & hint.rule.explains or (hint.rule.warns and unexplained):
                 known.setdefault(code, hint)
         symptoms = {code for sighting in known.values() for code in sighting.rule.explains}
-        roots = sorted((x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number)
+        roots = sorted(
+            (x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number
+        )
         if not roots:
-            return [*self.unknown.values()] or [*filter(None, [self.wrapper])]
+            cut_off = None if self.ready else self.raising
+            return [*self.unknown.values()] or [*filter(None, [cut_off or self.wrapper])]
         # An unknown error that comes with a known one, or after it, is almost always its echo.
         first = min(sighting.line.number for sighting in known.values()) - _SAME_MESSAGE_LINES
         return [*roots, *(x for x in self.unknown.values() if not x.chained and x.line.number < first)]
