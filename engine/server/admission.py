@@ -86,5 +86,7 @@ class Ticket:
 
 def parsed_bytes(value: object) -> int:
     """The memory of a parsed JSON value."""
-    inside = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    inside = (
+        [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    )
     return sys.getsizeof(value) + sum(map(parsed_bytes, inside))

@@ -75,7 +75,13 @@ def _add_models(app: FastAPI, desk: Desk) -> None:
         if speaks_anthropic(request.scope):
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
-        return {"id": name, "object": "model", "created": created, "owned_by": "snugllm", "max_model_len": context}
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "snugllm",
+            "max_model_len": context,
+        }
 
     @app.get("/v1/models")
     @app.get("/v1/models/")

@@ -1,5 +1,7 @@
 """OpenAI's chat completions."""
 
+# ruff: noqa: RUF012  (pydantic copies a default)
+
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,7 +14,19 @@ from ..service import Service
 from ..text.chat import Chat, Schema, Tool
 from .bodies import Fields, Items
 from .choices import ChoicesBody, ChoicesExchange
-from .fields import BY_TYPE, Effort, Reasoning, Function, Object, ToolMode, call_message, named_tool, shorthand, thinking_values, typed_by_default
+from .fields import (
+    BY_TYPE,
+    Effort,
+    Function,
+    Object,
+    Reasoning,
+    ToolMode,
+    call_message,
+    named_tool,
+    shorthand,
+    thinking_values,
+    typed_by_default,
+)
 from .replies import Part, Reply
 from .wire import Json
 
@@ -37,7 +51,10 @@ class Subset(Fields):
 
 
 ToolChoice = Annotated[
-    Mode | FunctionTool | Subset, BY_TYPE, typed_by_default("function"), shorthand(lambda mode: {"type": mode})
+    Mode | FunctionTool | Subset,
+    BY_TYPE,
+    typed_by_default("function"),
+    shorthand(lambda mode: {"type": mode}),
 ]
 
 
@@ -76,7 +93,13 @@ class Conversation(Fields):
                 tools, choice = [named_tool(tools, each.function.name) for each in subset.tools], subset.mode
         values = thinking_values(self.reasoning_effort or self.reasoning.effort, self.chat_template_kwargs)
         return Chat(
-            self.messages, tools, choice, self.parallel_tool_calls, schema, values, self.continue_final_message
+            self.messages,
+            tools,
+            choice,
+            self.parallel_tool_calls,
+            schema,
+            values,
+            self.continue_final_message,
         )
 
 
@@ -103,7 +126,9 @@ class ChatExchange(ChoicesExchange):
     def __init__(self, service: Service, model: str, body: ChatBody) -> None:
         super().__init__(service, model, body)
         if body.top_logprobs and not body.logprobs:
-            raise BadRequest("top_logprobs is set, but logprobs is not.", "Set logprobs to true.", "top_logprobs")
+            raise BadRequest(
+                "top_logprobs is set, but logprobs is not.", "Set logprobs to true.", "top_logprobs"
+            )
         self._shows_reasoning, chat = body.include_reasoning, body.chat(body.to_match())
         body.check_endings(constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
@@ -124,7 +149,10 @@ class ChatExchange(ChoicesExchange):
         calls = [self._call(part) for part in reply.parts if part.kind == "call"]
         message: Json = {"content": text if text or not calls else None}
         if self._shows_reasoning and (reasoning := reply.joined("reasoning")):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients read one or the other
+            message |= {
+                "reasoning": reasoning,
+                "reasoning_content": reasoning,
+            }  # clients read one or the other
         if calls:
             message["tool_calls"] = calls
         logprobs = {"content": starmap(self._step, reply.scores)} if reply.scores else None
@@ -136,7 +164,9 @@ class ChatExchange(ChoicesExchange):
         return {"prompt_token_ids": self.requests[0].prompt} if self.returns_ids else {}
 
     def _call(self, part: Part) -> Json:
-        call = call_message(part.id, part.name, part.text) if part.id else {"function": {"arguments": part.text}}
+        call = (
+            call_message(part.id, part.name, part.text) if part.id else {"function": {"arguments": part.text}}
+        )
         return {"index": part.index, **call} if self.stream else call
 
     def _step(self, token: int, logprob: float, top: dict[int, float]) -> Json:

@@ -1,11 +1,12 @@
 """What OpenAI's chat completions and completions share, with vLLM's extra fields."""
 
-import json
+# ruff: noqa: RUF012  (pydantic copies a default)
+
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -45,7 +46,9 @@ GuidedJson = Annotated[Object, shorthand(lambda text: parse_json(text.encode(), 
 
 
 class StructuredOutputs(Fields):
-    unsupported: ClassVar = dict.fromkeys(("regex", "choice", "grammar", "structural_tag", "whitespace_pattern"), ())
+    unsupported: ClassVar = dict.fromkeys(
+        ("regex", "choice", "grammar", "structural_tag", "whitespace_pattern"), ()
+    )
 
     rules: Annotated[GuidedJson | None, Field(alias="json")] = None
     json_object: bool = False

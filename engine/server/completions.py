@@ -52,7 +52,9 @@ class CompletionExchange(ChoicesExchange):
             request = service.completion_request(source, sampling, schema=schema)
             request = request if body.max_tokens else replace(request, max_tokens=0)
             if body.echo:
-                self._echoes.append((prompt if isinstance(prompt, str) else decoded(service, prompt)).encode())
+                self._echoes.append(
+                    (prompt if isinstance(prompt, str) else decoded(service, prompt)).encode()
+                )
                 request = _scoring(request)
             self.ask_choices(request, body)
         self.keep(schema, self._echoes)
@@ -105,7 +107,7 @@ def _scoring(request: Request) -> Request:
     likeliest = request.sampling.logprobs
     if likeliest is not None and len(request.prompt) * (3 + likeliest) > MAX_PROMPT_LOGPROBS:
         most = MAX_PROMPT_LOGPROBS // (3 + likeliest)
-        found = f"With logprobs of {likeliest}, echo takes up to {most:,} tokens; this has {len(request.prompt):,}."
+        found = f"With logprobs of {likeliest}, echo takes a prompt of up to {most:,} tokens."
         raise BadRequest(found, "Lower logprobs, or shorten the prompt.", "logprobs")
     return replace(request, prompt_logprobs=likeliest)
 

@@ -26,7 +26,7 @@ class Desk:
         self.names = policy.model_names or (service.plan.model,)
         self.admission = Admission(lambda: service.plan.max_num_seqs + policy.max_queue)
         self.metrics = Metrics(service, self.names[0], self.admission)
-        # Parsers, templates and tokenisers run off the event loop, and one at a time, which bounds their memory.
+        # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
         self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
 
     def served(self, name: str) -> str:

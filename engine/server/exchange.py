@@ -66,8 +66,8 @@ class Exchange(ABC):
         self.size_bytes += sum(map(parsed_bytes, values))
 
     def keep_rules(self, chat: Chat) -> None:
-        """A reply is read by its tools and its schema."""
-        self.keep(chat.schema, *(vars(tool) for tool in chat.tools))
+        """A reply is read by its tools and its schema, and by a grammar that is made from them."""
+        self.size_bytes += 2 * parsed_bytes([chat.schema, *(vars(tool) for tool in chat.tools)])
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...

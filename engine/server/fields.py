@@ -1,4 +1,6 @@
-"""What the protocols' bodies have in common. Ranges and messages are checked by the engine, for every caller."""
+"""What the protocols' bodies have in common. The engine checks ranges and messages, for every caller."""
+
+# ruff: noqa: RUF012  (pydantic copies a default)
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
@@ -14,7 +16,7 @@ Object = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
 
-# In place of a picture that a tool returned. A refusal would end an agent's session, as it resends its history.
+# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
 UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
 
 
@@ -54,9 +56,10 @@ class Function(Fields):
     name: str
     description: str = ""
     parameters: Object = {}
+    strict: bool = False
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class Reasoning(Fields):

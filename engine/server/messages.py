@@ -11,6 +11,7 @@ from .exchange import Exchange, Streamable
 from .failures import Failure
 from .messages_body import CountBody, MessageBody
 from .replies import Part, Reply
+from .tokens import chat_encoded
 from .wire import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -29,7 +30,7 @@ class CountExchange(Exchange):
 
     def __init__(self, service: Service, model: str, body: CountBody) -> None:
         super().__init__(service, model, body)
-        self._count = len(service.chat_tokens(body.chat()))
+        self._count = len(chat_encoded(service, body.chat()))
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         return {"input_tokens": self._count}

@@ -1,5 +1,7 @@
 """A request to Anthropic's Messages API, as a `Chat`."""
 
+# ruff: noqa: RUF012  (pydantic copies a default)
+
 import json
 from typing import Annotated, ClassVar, Literal
 
@@ -8,7 +10,18 @@ from pydantic import Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from .bodies import Body, Fields, Items
-from .fields import BY_TYPE, UNSEEN, Effort, Object, Sampled, SchemaFormat, ToolMode, call_message, named_tool, shorthand
+from .fields import (
+    BY_TYPE,
+    UNSEEN,
+    Effort,
+    Object,
+    Sampled,
+    SchemaFormat,
+    ToolMode,
+    call_message,
+    named_tool,
+    shorthand,
+)
 
 # Claude Code puts this first, and changes it with every request, so that no prefix would ever be reused.
 _BILLING = "x-anthropic-billing-header:"
@@ -58,12 +71,13 @@ class ClientTool(Fields):
     name: str = ""
     description: str = ""
     input_schema: Object = {}
+    strict: bool = False
 
     def tool(self) -> Tool:
         if self.type != "custom":
             found = f"The tool type {brief(self.type)} is defined by Anthropic, and unknown here."
             raise BadRequest(found, "Give tools that have an input_schema.", "tools")
-        return Tool(self.name, self.description, self.input_schema or {"type": "object", "properties": {}})
+        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoice(Fields):
@@ -87,7 +101,7 @@ class OutputConfig(Fields):
 
 
 class CountBody(Body):
-    unsupported: ClassVar = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar = dict.fromkeys(("container", "mcp_servers"), ([],))
 
     messages: Items[Turn] = Field(min_length=1)
     system: Annotated[Items[Text], _AS_BLOCKS] = []

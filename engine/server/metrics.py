@@ -40,7 +40,10 @@ class Metrics(Collector):
             "vllm:request_success", "Finished replies", ["model_name", "finished_reason"], registry=registry
         )
         self._failures = Counter(
-            "snugllm:request_failure", "Requests refused or failed", ["model_name", "status"], registry=registry
+            "snugllm:request_failure",
+            "Requests refused or failed",
+            ["model_name", "status"],
+            registry=registry,
         )
 
     def text(self) -> bytes:
@@ -62,7 +65,9 @@ class Metrics(Collector):
                 self._whole.observe(now - arrived_at)
                 self._prompt.observe(tally.prompt)
                 self._generated.observe(tally.generated)
-                self._successes.labels(self._model, "length" if delta.finish_reason == "length" else "stop").inc()
+                self._successes.labels(
+                    self._model, "length" if delta.finish_reason == "length" else "stop"
+                ).inc()
 
         return observe
 
@@ -72,7 +77,11 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("vllm:num_requests_running", "Replies in the batch", load.running),
             ("vllm:num_requests_waiting", "Replies in the queue", load.waiting),
-            ("vllm:kv_cache_usage_perc", "The cache in use, from 0 to 1", load.held_pages / (load.pages or 1)),
+            (
+                "vllm:kv_cache_usage_perc",
+                "The cache in use, from 0 to 1",
+                load.held_pages / (load.pages or 1),
+            ),
             ("vllm:num_preemptions_total", "Replies set aside for want of cache", load.set_aside),
             ("vllm:prompt_tokens_total", "Prompt tokens", load.prompt_tokens),
             ("vllm:generation_tokens_total", "Generated tokens", load.generated_tokens),

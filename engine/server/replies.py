@@ -43,7 +43,7 @@ class Scores:
 
 @dataclass
 class Part:
-    """A stretch of reasoning, of text, or of one call's arguments. A call's first part has its id and name."""
+    """A stretch of reasoning, of text, or of one call's arguments. A call's first has its id and name."""
 
     kind: Literal["reasoning", "text", "call"]
     index: int = 0  # among the calls

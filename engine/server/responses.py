@@ -46,14 +46,14 @@ class _Item:
         return self.part.text
 
     def content(self) -> Json:
-        extras = {"annotations": [], "logprobs": []} if self.type == "message" else {}
+        extras: Json = {"annotations": [], "logprobs": []} if self.type == "message" else {}
         return {"type": self.event, "text": self.text, **extras}
 
     def json(self) -> Json:
         item: Json = {"id": self.id, "type": self.type, "status": self.status}
         if self.part.kind != "call":
             item["content"] = [self.content()] if self.part.content else []
-            return item | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+            return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
         item |= {"call_id": self.part.id, "name": self._tool.name if self._tool else self.part.name}
         if self._tool and self._tool.namespace:
             item["namespace"] = self._tool.namespace
@@ -79,13 +79,14 @@ class ResponseExchange(Streamable):
             "model": model,
             "instructions": body.instructions or None,
             "metadata": body.metadata,
-            "tools": [{"type": "function", **vars(tool), "strict": None} for tool in chat.tools],
+            "tools": [{"type": "function", **vars(tool)} for tool in chat.tools],
             "tool_choice": {"type": "function", "name": choice.name} if isinstance(choice, Tool) else choice,
             **body.model_dump(include={"max_output_tokens", "parallel_tool_calls", "temperature", "top_p"}),
             "store": False,
             "truncation": "disabled",
         }
-        self.keep(self._head, chat.schema)
+        self.keep(self._head)
+        self.keep_rules(chat)
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         *_, last = self.events(0, replies[0])
@@ -93,7 +94,9 @@ class ResponseExchange(Streamable):
         return response
 
     def opening(self) -> Iterable[Json]:
-        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+        return [
+            self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")
+        ]
 
     def events(self, index: int, reply: Reply) -> Iterator[Json]:
         for part in reply.parts:

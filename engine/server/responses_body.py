@@ -1,5 +1,7 @@
 """A request to OpenAI's Responses API, as a `Chat`."""
 
+# ruff: noqa: RUF012  (pydantic copies a default)
+
 import json
 import logging
 from collections.abc import Iterator
@@ -12,7 +14,22 @@ from pydantic import BeforeValidator, Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from .bodies import Fields, Items
-from .fields import BY_TYPE, UNSEEN, Reasoning, Function, Object, PlainFormat, Sampled, SchemaFormat, ToolMode, call_message, named_tool, shorthand, thinking_values, typed_by_default
+from .fields import (
+    BY_TYPE,
+    UNSEEN,
+    Function,
+    Object,
+    PlainFormat,
+    Reasoning,
+    Sampled,
+    SchemaFormat,
+    ToolMode,
+    call_message,
+    named_tool,
+    shorthand,
+    thinking_values,
+    typed_by_default,
+)
 
 # A custom tool takes free text. The model sees it as a function with this one argument.
 CUSTOM_ARGUMENT = "input"
@@ -153,7 +170,9 @@ class ResponseBody(Sampled):
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[OuterTool] = []
-    tool_choice: Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})] | None = None
+    tool_choice: Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})] | None = (
+        None
+    )
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)
     reasoning: Reasoning = Field(default_factory=Reasoning)
@@ -196,7 +215,9 @@ class ResponseBody(Sampled):
 
     def _messages(self) -> list[Object]:
         """A turn of the assistant's comes as several items: its reasoning, its text and its calls."""
-        messages: list[Object] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Object] = (
+            [{"role": "system", "content": self.instructions}] if self.instructions else []
+        )
 
         def turn(*, unless: str = "") -> Object:
             if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(unless):

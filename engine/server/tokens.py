@@ -1,12 +1,17 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
+# ruff: noqa: RUF012  (pydantic copies a default)
+
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from ..errors import BadRequest, ContextExceeded, brief
 from ..planning.runtime_share import most_prompt_bytes
 from ..service import Service
+from ..text.chat import Chat
 from .bodies import Body, Items
 from .chat import Conversation
 from .exchange import Exchange, spelling
@@ -31,9 +36,11 @@ class TokenizeExchange(Exchange):
         if body.prompt is not None:
             ids = encoded(service, body.prompt, add_special_tokens=body.add_special_tokens is not False)
         elif body.add_special_tokens:
-            raise BadRequest("The chat template adds its own special tokens.", "Leave it out.", "add_special_tokens")
+            raise BadRequest(
+                "The chat template adds its own special tokens.", "Leave it out.", "add_special_tokens"
+            )
         else:
-            ids = service.chat_tokens(body.chat())
+            ids = chat_encoded(service, body.chat())
         self._ids, self._spells = array("i", ids), body.return_token_strs
         self.keep(self._ids)
 
@@ -72,6 +79,12 @@ def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[in
     """The tokens may exceed the context."""
     _check_size(service, len(text.encode()), "prompt")
     return service.prompts.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def chat_encoded(service: Service, chat: Chat) -> list[int]:
+    """So may these, but the plan allows for tokenising no more text than a prompt can have."""
+    _check_size(service, len(to_json([chat.messages, chat.tools, chat.template_values])), "messages")
+    return service.chat_tokens(chat)
 
 
 def decoded(service: Service, tokens: Sequence[int]) -> str:

@@ -1,0 +1,48 @@
+from contextlib import ExitStack, closing
+from functools import cache
+
+import pytest
+
+from served import TEMPLATES, listening, scripted_service, write_scripted_model
+from snugllm import Engine, Settings
+
+
+@pytest.fixture(scope="session")
+def server():
+    with listening() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted_folder(tiny, tmp_path_factory):
+    return cache(lambda name: write_scripted_model(tiny, tmp_path_factory.mktemp("script") / "m", TEMPLATES[name]))
+
+
+@pytest.fixture
+def scripted(server, scripted_folder):
+    """Serves a script behind one of `TEMPLATES`, through the real service, engine loop and parsers."""
+
+    def serve(template="json", settings=None, **policy):
+        service = stack.enter_context(closing(scripted_service(scripted_folder(template), **settings or {})))
+        stack.callback(service.loop.runner.going.set)
+        return server.serve(service, **policy)
+
+    with ExitStack() as stack:
+        yield serve
+
+
+@pytest.fixture
+def real(server, real_engine):
+    return server.serve(real_engine._service, model_names=["m", "other"])
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(scripted_folder):
+    """Random weights behind the scripted tokenizer, with a cache of four contexts."""
+    with Engine(Settings(scripted_folder("json"), max_model_len=512, threads=1)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def babbling(server, tiny_engine):
+    return server.serve(tiny_engine._service)
