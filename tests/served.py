@@ -62,7 +62,7 @@ TEMPLATES = {
     "alternating": (
         "{{ bos_token }}{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
         "{{ raise_exception('Roles must alternate.') }}{% endif %}"
-        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n\n"
     ),
     "short ids": (
         "{% macro id(text) %}{% if text | length != 9 or not text.isalnum() %}{{ raise_exception('Bad id.') }}"
@@ -103,7 +103,7 @@ def write_scripted_model(tiny, folder, template):
 
 
 class Script:
-    """A runner that writes `text` and then ends. Where a mask forbids that, it takes the first token allowed."""
+    """A runner that writes `text` and then ends. Where a mask forbids that, it hurries to the end."""
 
     def __init__(self, folder):
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -135,7 +135,8 @@ class Script:
         token = self._tokens[sequence.generated % len(self._tokens)]
         mask = int.from_bytes(sampler.mask, "little")
         if mask and not mask >> token & 1:
-            token = (mask & -mask).bit_length() - 1
+            hasty = map(self.tokenizer.token_to_id, ("<|im_end|>", "<tool_call>", "}", '"'))
+            token = next(other for other in (*hasty, *range(mask.bit_length())) if mask >> other & 1)
         return Pick(token, -0.5, {other: -1.0 - other for other in range(sampler.top_count)})
 
     def close(self):

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import re
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from fastapi import Request
@@ -107,7 +107,11 @@ async def read_body(request: Request, content: bytearray, context_tokens: int, t
 
 def _check_shape(content: bytes, most: int, subject: str) -> None:
     """Parsed, a small value takes forty times its text."""
-    skeleton, strings = _STRING.subn(b"", content, most + 1)
+    skeleton, strings, start = bytearray(), 0, 0
+    for string in islice(_STRING.finditer(content), most + 1):  # `sub` would take 200 bytes for each
+        skeleton += content[start : string.start()]
+        strings, start = strings + 1, string.end()
+    skeleton += memoryview(content)[start:]
     brackets = skeleton.translate(None, _NOT_BRACKETS)
     if max(strings, len(brackets) // 2 + skeleton.count(b",") + skeleton.count(b":")) > most:
         raise BodyTooLarge(f"{subject} has over {most:,} JSON values.", "Send less at once.")
@@ -117,9 +121,10 @@ def _check_shape(content: bytes, most: int, subject: str) -> None:
 
 def _explained(error: ErrorDetails, values: dict[str, Any]) -> BadRequest:
     name, node, tagged = "", values, False
-    for step in error["loc"]:
+    for place, step in enumerate(error["loc"], 1):
         # The path names the member of a union too, which is no part of the request.
-        if isinstance(node, dict) and not tagged and name and step == (node.get("type") or "message"):
+        inner = 1 < place < len(error["loc"])
+        if inner and not tagged and isinstance(node, dict) and step == (node.get("type") or "message"):
             tagged = True
             continue
         name += f"[{step}]" if isinstance(step, int) else f".{step[:60]}" if name else step

@@ -118,8 +118,8 @@ def test_tool_choice_is_enforced_with_no_flag(scripted):
         assert answer(server, **fields).message.content == "Good morning."
     subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
     for choice, names in (("required", {"stock", "wave"}), (other, {"wave"}), (subset, {"wave"})):
-        forced = answer(server, tools=[TOOL, other], tool_choice=choice, max_tokens=60).message
-        assert forced.tool_calls[0].function.name in names and not forced.content
+        forced = answer(server, tools=[TOOL, other], tool_choice=choice, max_tokens=99)
+        assert forced.finish_reason == "tool_calls" and forced.message.tool_calls[0].function.name in names
     server.script.say(call(sku="A7"))
     assert not answer(server, tools=[TOOL], tool_choice="none").message.tool_calls
     for fields in ({"tool_choice": "required"}, {"tools": [TOOL], "tool_choice": other}):

@@ -222,11 +222,12 @@ def mixed_request(server, seed):
     assert kind == 2 or '"error":{' not in response.text
 
 
-def test_after_2000_mixed_requests_nothing_is_lost_and_nothing_runs(scripted_folder):
+@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
+def test_after_many_mixed_requests_nothing_is_lost_and_nothing_runs(scripted_folder, count):
     with serving(scripted_folder("json"), "--max-model-len", 512, "--threads", 1) as (process, url):
         server = Server((httpx.URL(url).host, httpx.URL(url).port))
         with server.http, ThreadPoolExecutor(16) as pool:
-            list(pool.map(lambda seed: mixed_request(server, seed), range(2000)))
+            list(pool.map(lambda seed: mixed_request(server, seed), range(count)))
             wait_until(lambda: is_idle(server))
             report = server.http.get("/plan").json()
             assert report["measured"]["peak_resident_bytes"] <= report["plan"]["total_bytes"]
