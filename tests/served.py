@@ -24,7 +24,12 @@ from snugllm.engine.server.policy import Policy
 from snugllm.engine.service import Service
 from support import edit_json
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+)
 PARAMETERS = {
     "type": "object",
     "properties": {"sku": {"type": "string"}, "bin": {"type": "integer"}},
@@ -68,7 +73,7 @@ TEMPLATES = {
         "{% macro id(text) %}{% if text | length != 9 or not text.isalnum() %}{{ raise_exception('Bad id.') }}"
         "{% endif %}{{ text }}{% endmacro %}{% if tools %}{{ tools | tojson }}{% endif %}"
         "{% for m in messages %}{% if m.role == 'tool' %}result {{ id(m.tool_call_id) }}: {% endif %}"
-        "{{ m.content }}{% for call in m.tool_calls or [] %}[TOOL_CALLS][{\"name\": \"{{ call.function.name }}\", "
+        '{{ m.content }}{% for call in m.tool_calls or [] %}[TOOL_CALLS][{"name": "{{ call.function.name }}", '
         '"arguments": {{ call.function.arguments | tojson }}, "id": "{{ id(call.id) }}"}]{% endfor %}'
         "<|im_end|>{% endfor %}"
     ),
@@ -96,7 +101,9 @@ def write_scripted_model(tiny, folder, template):
     tokenizer.add_special_tokens(list(_SPECIAL))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in _MARKERS])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="<|im_end|>", chat_template=template)
+    edit_json(
+        folder / "tokenizer_config.json", bos_token="<s>", eos_token="<|im_end|>", chat_template=template
+    )
     edit_json(folder / "generation_config.json", eos_token_id=[3, 4])
     edit_json(folder / "config.json", max_position_embeddings=32_768)
     return folder
@@ -190,7 +197,9 @@ class Server:
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return {
-            " ".join((sample.name, *(value for key, value in sample.labels.items() if key != "model_name"))): sample.value
+            " ".join(
+                (sample.name, *(value for key, value in sample.labels.items() if key != "model_name"))
+            ): sample.value
             for family in families
             for sample in family.samples
         }
@@ -201,7 +210,9 @@ class Server:
         connection.settimeout(60)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(self.address)
-        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(content)}"
+        head = (
+            f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(content)}"
+        )
         connection.sendall(f"{head}\r\n\r\n{content}".encode())
         return connection
 
@@ -214,7 +225,9 @@ def events_of(stream):
 @contextmanager
 def listening():
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)  # so that a stalled reader soon tells
+        listener.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14
+        )  # so that a stalled reader soon tells
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ours = Server(listener.getsockname())
         options = {"interface": "asgi3", "lifespan": "off", "ws": "none", "timeout_keep_alive": 600}

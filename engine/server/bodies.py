@@ -12,13 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
-from ..errors import BadRequest, brief
+from ..errors import BadRequest, ContextExceeded, brief
 from ..units import MIB
 from .admission import Ticket
 from .failures import BodyTooLarge, TooSlow
 
 MAX_DEPTH = 64
 UPLOAD_SECONDS = 120
+# A body this far past the limit is still taken for a long history, which its agent can shorten.
+_DRAINED_BYTES = 4 * MIB
 
 # The closing quote is optional, so that a string without one is scanned only once.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -30,12 +32,13 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 def most_body_bytes(context_tokens: int) -> int:
-    return 4 * MIB + 16 * context_tokens
+    """A body costs up to twenty times its size while it is parsed and translated."""
+    return MIB + 32 * context_tokens
 
 
 def most_values(context_tokens: int) -> int:
     """Keys count too."""
-    return (1 << 17) + context_tokens
+    return (1 << 16) + 2 * context_tokens
 
 
 class Fields(BaseModel):
@@ -87,22 +90,30 @@ def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
 
 async def read_body(request: Request, content: bytearray, context_tokens: int, ticket: Ticket) -> None:
     """Into `content`, whatever its content type says: `curl -d` calls JSON a form."""
-    most_bytes = most_body_bytes(context_tokens)
-    too_large = f"The request is over {most_bytes:,} bytes, far past the maximum context length."
+    most_bytes, size_bytes = most_body_bytes(context_tokens), 0
+    found = (
+        f"This model's maximum context length is {context_tokens} tokens,"
+        f" but the request has over the {most_bytes:,} bytes allowed for that."
+    )
+    fix = "Shorten the prompt, and leave out any picture or file."
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > most_bytes:
-        raise BodyTooLarge(too_large, "Shorten the prompt.")
+    if declared.isdecimal() and float(declared) > most_bytes + _DRAINED_BYTES:
+        raise BodyTooLarge(found, fix)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for piece in request.stream():
-                if len(content) + len(piece) > most_bytes:
-                    raise BodyTooLarge(too_large, "Shorten the prompt.")
-                ticket.admit(len(content) + len(piece))
-                content += piece
+                size_bytes += len(piece)
+                if size_bytes <= most_bytes:
+                    ticket.admit(2 * size_bytes)  # as it grows, it leaves holes in the heap
+                    content += piece
+                elif size_bytes > most_bytes + _DRAINED_BYTES:
+                    raise BodyTooLarge(found, fix)
     except ClientDisconnect:
         raise BadRequest("The request was cut short.", "Send it again.") from None
     except TimeoutError:
         raise TooSlow(f"The body did not arrive within {UPLOAD_SECONDS} s.", "Send it again.") from None
+    if size_bytes > most_bytes:
+        raise ContextExceeded(found, fix)
 
 
 def _check_shape(content: bytes, most: int, subject: str) -> None:

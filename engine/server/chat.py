@@ -12,6 +12,7 @@ from ...kernels.layouts import MAX_TOP_LOGPROBS
 from ..errors import BadRequest
 from ..service import Service
 from ..text.chat import Chat, Schema, Tool
+from ..text.conversation import MAX_TOOLS
 from .bodies import Fields, Items
 from .choices import ChoicesBody, ChoicesExchange
 from .fields import (
@@ -68,7 +69,7 @@ class Conversation(Fields):
     }
 
     messages: list[Any]
-    tools: Items[FunctionTool] = []
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -133,8 +134,7 @@ class ChatExchange(ChoicesExchange):
         body.check_endings(constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
         sampling = body.sampling(max_tokens, body.top_logprobs if body.logprobs else None)
-        self.ask_choices(service.chat_request(chat, sampling), body)
-        self.keep_rules(chat)
+        self.ask_choices(self.chat_request(chat, sampling), body)
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         return super().whole(replies) | self._prompt_ids()

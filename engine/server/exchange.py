@@ -6,7 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ..errors import BadRequest
+from pydantic_core import to_json
+
+from ..errors import BadRequest, ContextExceeded
+from ..planning.runtime_share import most_prompt_bytes
+from ..sampling import Sampling
 from ..service import Request, Service
 from ..text.chat import Chat
 from .admission import parsed_bytes
@@ -65,9 +69,14 @@ class Exchange(ABC):
         """Counts parsed JSON that will outlive the body."""
         self.size_bytes += sum(map(parsed_bytes, values))
 
-    def keep_rules(self, chat: Chat) -> None:
-        """A reply is read by its tools and its schema, and by a grammar that is made from them."""
+    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
+        # Past calls' arguments are JSON inside strings, which no limit on the body has looked into.
+        messages = (message for message in chat.messages if isinstance(message, dict))
+        calls = [message.get("tool_calls") or message.get("function_call") for message in messages]
+        check_size(self.service, len(to_json(calls)), "messages")
+        # Its reply is read by its tools and its schema, and by a grammar that is made from them.
         self.size_bytes += 2 * parsed_bytes([chat.schema, *(vars(tool) for tool in chat.tools)])
+        return self.service.chat_request(chat, sampling)
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...
@@ -88,6 +97,18 @@ class Streamable(Exchange):
     @abstractmethod
     def failing(self, failure: Failure) -> Iterable[Json]:
         """In place of `closing`."""
+
+
+def check_size(service: Service, size_bytes: int, parameter: str) -> None:
+    """Of text that is to be tokenised, or has been."""
+    context = service.plan.max_model_len
+    if size_bytes > (most_bytes := most_prompt_bytes(context)):
+        raise ContextExceeded(
+            f"This model's maximum context length is {context} tokens,"
+            f" but the text has over the {most_bytes:,} bytes allowed for that.",
+            "Shorten it.",
+            parameter,
+        )
 
 
 def spelling(piece: bytes) -> str:

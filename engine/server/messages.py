@@ -43,8 +43,7 @@ class MessageExchange(Streamable):
     def __init__(self, service: Service, model: str, body: MessageBody) -> None:
         super().__init__(service, model, body)
         chat, sampling = body.chat(), body.sampling_with(max_tokens=body.max_tokens, stop=body.stop_sequences)
-        self.ask(service.chat_request(chat, sampling))
-        self.keep_rules(chat)
+        self.ask(self.chat_request(chat, sampling))
         self._open: Part | None = None  # the stream's current block
         self._index = -1
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
+from ..text.conversation import MAX_TOOLS
 from .bodies import Body, Fields, Items
 from .fields import (
     BY_TYPE,
@@ -105,7 +106,7 @@ class CountBody(Body):
 
     messages: Items[Turn] = Field(min_length=1)
     system: Annotated[Items[Text], _AS_BLOCKS] = []
-    tools: Items[ClientTool] = []
+    tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)

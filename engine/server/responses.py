@@ -67,7 +67,7 @@ class ResponseExchange(Streamable):
     def __init__(self, service: Service, model: str, body: ResponseBody) -> None:
         super().__init__(service, model, body)
         chat = body.chat()
-        self.ask(service.chat_request(chat, body.sampling_with(max_tokens=body.max_output_tokens)))
+        self.ask(self.chat_request(chat, body.sampling_with(max_tokens=body.max_output_tokens)))
         self._tools = {tool.name: offered for tool, offered in body.offered()}
         self._items: list[_Item] = []
         self._numbers = count()
@@ -86,7 +86,6 @@ class ResponseExchange(Streamable):
             "truncation": "disabled",
         }
         self.keep(self._head)
-        self.keep_rules(chat)
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         *_, last = self.events(0, replies[0])

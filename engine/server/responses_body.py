@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
+from ..text.conversation import MAX_TOOLS
 from .bodies import Fields, Items
 from .fields import (
     BY_TYPE,
@@ -169,7 +170,7 @@ class ResponseBody(Sampled):
     input: Annotated[Items[Item], shorthand(lambda text: [{"role": "user", "content": text}])]
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Items[OuterTool] = []
+    tools: Items[OuterTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})] | None = (
         None
     )

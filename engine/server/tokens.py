@@ -9,14 +9,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..errors import BadRequest, ContextExceeded, brief
-from ..planning.runtime_share import most_prompt_bytes
 from ..service import Service
 from ..text.chat import Chat
 from .bodies import Body, Items
 from .chat import Conversation
-from .exchange import Exchange, spelling
+from .exchange import Exchange, check_size, spelling
 from .replies import Reply
 from .wire import Json
+
+_PIECE_CHARACTERS = 1 << 14
 
 
 class TokenizeBody(Conversation, Body):
@@ -77,13 +78,13 @@ class DetokenizeExchange(Exchange):
 
 def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[int]:
     """The tokens may exceed the context."""
-    _check_size(service, len(text.encode()), "prompt")
+    _check_count(service, text, "prompt")
     return service.prompts.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def chat_encoded(service: Service, chat: Chat) -> list[int]:
-    """So may these, but the plan allows for tokenising no more text than a prompt can have."""
-    _check_size(service, len(to_json([chat.messages, chat.tools, chat.template_values])), "messages")
+    """So may these."""
+    _check_count(service, to_json([chat.messages, chat.tools, chat.template_values]).decode(), "messages")
     return service.chat_tokens(chat)
 
 
@@ -95,16 +96,16 @@ def decoded(service: Service, tokens: Sequence[int]) -> str:
         if drops_space and tokenizer.shown_bytes_of(token):
             piece, drops_space = piece.removeprefix(b" "), False
         text += piece
-        _check_size(service, len(text), "tokens")
+        check_size(service, len(text), "tokens")
     return text.decode(errors="replace")
 
 
-def _check_size(service: Service, size_bytes: int, parameter: str) -> None:
-    context = service.plan.max_model_len
-    if size_bytes > (most_bytes := most_prompt_bytes(context)):
-        raise ContextExceeded(
-            f"This model's maximum context length is {context} tokens,"
-            f" but the text has over the {most_bytes:,} bytes allowed for that.",
-            "Send it in parts.",
-            parameter,
-        )
+def _check_count(service: Service, text: str, parameter: str) -> None:
+    """Tokenising costs memory by the token too, and the plan allows for about this many."""
+    check_size(service, len(text.encode()), parameter)
+    context, encode = service.plan.max_model_len, service.prompts.tokenizer.encode
+    most = 4 * context + _PIECE_CHARACTERS
+    pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+    if len(text.encode()) > most and sum(len(encode(each, add_special_tokens=False)) for each in pieces) > most:
+        found = f"This model's maximum context length is {context} tokens, and no more than {most:,} are counted."
+        raise ContextExceeded(found, "Send the text in parts.", parameter)

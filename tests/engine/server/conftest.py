@@ -15,7 +15,9 @@ def server():
 
 @pytest.fixture(scope="session")
 def scripted_folder(tiny, tmp_path_factory):
-    return cache(lambda name: write_scripted_model(tiny, tmp_path_factory.mktemp("script") / "m", TEMPLATES[name]))
+    return cache(
+        lambda name: write_scripted_model(tiny, tmp_path_factory.mktemp("script") / "m", TEMPLATES[name])
+    )
 
 
 @pytest.fixture

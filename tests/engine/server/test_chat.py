@@ -58,7 +58,11 @@ def test_max_tokens_is_lowered_to_the_room_left(scripted):
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_over_long_prompt_is_refused_before_any_header_in_words_that_agents_know(scripted, stream):
     server, text = scripted(settings={"max_model_len": 128}), "word " * 100
-    for route, body in ((CHAT, {"messages": user(text)}), (COMPLETIONS, {"prompt": text}), (RESPONSES, {"input": text})):
+    for route, body in (
+        (CHAT, {"messages": user(text)}),
+        (COMPLETIONS, {"prompt": text}),
+        (RESPONSES, {"input": text}),
+    ):
         error = server.post(route, 400, stream=stream, **body)["error"]
         assert error["code"] == "context_length_exceeded"
         assert error["message"].startswith("This model's maximum context length is 128 tokens")
@@ -76,9 +80,15 @@ def test_usage_has_a_last_chunk_only_when_asked_for(scripted):
     assert len({(chunk["id"], chunk["created"]) for chunk in (*chunks, last)}) == 1
     assert last["choices"] == [] and all(chunk["usage"] is None for chunk in chunks)
     prompt_tokens = len(server.script.prompts[-1])
-    assert (last["usage"]["prompt_tokens"], last["usage"]["total_tokens"]) == (prompt_tokens, prompt_tokens + 12)
+    assert (last["usage"]["prompt_tokens"], last["usage"]["total_tokens"]) == (
+        prompt_tokens,
+        prompt_tokens + 12,
+    )
     options = {"include_usage": True, "continuous_usage_stats": True}
-    counts = [chunk["usage"]["completion_tokens"] for chunk in server.events(CHAT, **HI, stream_options=options)[:-1]]
+    counts = [
+        chunk["usage"]["completion_tokens"]
+        for chunk in server.events(CHAT, **HI, stream_options=options)[:-1]
+    ]
     assert counts == sorted(counts) and counts[-1] == 6
 
 
@@ -114,7 +124,11 @@ def test_a_whole_call_finishes_as_a_call_and_a_cut_one_by_length(scripted):
 def test_tool_choice_is_enforced_with_no_flag(scripted):
     server, other = scripted(), {"type": "function", "function": {"name": "wave"}}
     server.script.say("Good morning.")
-    for fields in ({"tools": [TOOL]}, {"tools": [TOOL], "tool_choice": "auto"}, {"tools": [], "tool_choice": "auto"}):
+    for fields in (
+        {"tools": [TOOL]},
+        {"tools": [TOOL], "tool_choice": "auto"},
+        {"tools": [], "tool_choice": "auto"},
+    ):
         assert answer(server, **fields).message.content == "Good morning."
     subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
     for choice, names in (("required", {"stock", "wave"}), (other, {"wave"}), (subset, {"wave"})):
@@ -139,7 +153,11 @@ def test_a_stop_string_is_found_across_tokens_and_never_leaks(scripted):
     server.script.say("red green blue black")
     for stop in ("en blu", ["en blu"]):
         choice = answer(server, stop=stop)
-        assert (choice.message.content, choice.finish_reason, choice.stop_reason) == ("red gre", "stop", "en blu")
+        assert (choice.message.content, choice.finish_reason, choice.stop_reason) == (
+            "red gre",
+            "stop",
+            "en blu",
+        )
     assert answer(server, stop="blackbird").message.content == "red green blue black"
     assert answer(server, stop="en blu", include_stop_str_in_output=True).message.content == "red green blu"
 
@@ -173,10 +191,18 @@ def test_min_tokens_and_stop_token_ids(scripted):
 def test_reasoning_goes_in_and_out_under_both_names(scripted, name):
     server = scripted("thinking")
     server.script.say("No factor.</think>Yes.")
-    messages = [*user("Is 51 prime?"), {"role": "assistant", name: "3 times 17.", "content": "No."}, *user("53?")]
+    messages = [
+        *user("Is 51 prime?"),
+        {"role": "assistant", name: "3 times 17.", "content": "No."},
+        *user("53?"),
+    ]
     message = answer(server, messages=messages).message
     assert "<think>3 times 17.</think>No." in server.script.prompt
-    assert (message.reasoning, message.reasoning_content, message.content) == ("No factor.", "No factor.", "Yes.")
+    assert (message.reasoning, message.reasoning_content, message.content) == (
+        "No factor.",
+        "No factor.",
+        "Yes.",
+    )
     assert not hasattr(answer(server, include_reasoning=False).message, name)
 
 
@@ -197,7 +223,9 @@ def test_a_schema_binds_only_what_follows_the_thinking(scripted, fields):
 
 def test_edge_values_of_sampling_work_alone_and_together(babbling):
     def text(**fields):
-        return babbling.post(CHAT, **HI, max_tokens=8, seed=1, return_token_ids=True, **fields)["choices"][0]["token_ids"]
+        return babbling.post(CHAT, **HI, max_tokens=8, seed=1, return_token_ids=True, **fields)["choices"][0][
+            "token_ids"
+        ]
 
     greedy, sampled = text(temperature=0), text()
     assert greedy != sampled

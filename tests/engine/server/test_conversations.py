@@ -71,7 +71,9 @@ def test_call_ids_suit_a_template_that_wants_nine_letters_or_digits(scripted):
     mapped = text.partition('"id": "')[2][:9]
     assert f"result {mapped}: 4" in text
     server.script.say('[TOOL_CALLS][{"name": "stock", "arguments": {"sku": "C3"}}]')
-    [made] = server.post(CHAT, messages=user("Count C3."), tools=[TOOL])["choices"][0]["message"]["tool_calls"]
+    [made] = server.post(CHAT, messages=user("Count C3."), tools=[TOOL])["choices"][0]["message"][
+        "tool_calls"
+    ]
     assert len(made["id"]) == 9 and made["id"].isalnum()
 
 

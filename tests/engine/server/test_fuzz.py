@@ -12,7 +12,11 @@ from snugllm.engine.server.app import EXCHANGES
 
 SEEDED = settings(suppress_health_check=list(HealthCheck), max_examples=60)
 CALL = {"id": "c", "function": {"name": "stock", "arguments": "{}"}}
-TURNS = [*user([{"type": "text", "text": "a"}]), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "4"}]
+TURNS = [
+    *user([{"type": "text", "text": "a"}]),
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "content": "4"},
+]
 BLOCKS = [
     {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "stock", "input": {"bin": 1}}]},
     *user([{"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "4"}]}]),
@@ -24,15 +28,27 @@ ITEMS = [
 SCHEMA = {"type": "json_schema", "schema": PARAMETERS}
 ANTHROPIC = {"messages": user("a") + BLOCKS, "tools": [{"name": "stock", "input_schema": {}}]}
 VALID = {
-    CHAT: {"messages": TURNS, "tools": [{"function": {"name": "stock"}}], "guided_json": PARAMETERS, "max_tokens": 3},
+    CHAT: {
+        "messages": TURNS,
+        "tools": [{"function": {"name": "stock"}}],
+        "guided_json": PARAMETERS,
+        "max_tokens": 3,
+    },
     COMPLETIONS: {"prompt": [[9, 9], "a"], "echo": True, "logprobs": 1, "max_tokens": 3},
-    RESPONSES: {"input": user("a") + ITEMS, "tools": [{"type": "function", **FUNCTION}], "text": {"format": SCHEMA}, "max_output_tokens": 3},
+    RESPONSES: {
+        "input": user("a") + ITEMS,
+        "tools": [{"type": "function", **FUNCTION}],
+        "text": {"format": SCHEMA},
+        "max_output_tokens": 3,
+    },
     MESSAGES: ANTHROPIC | {"tool_choice": {"type": "any"}, "max_tokens": 3},
     f"{MESSAGES}/count_tokens": ANTHROPIC,
     "/tokenize": {"messages": TURNS, "tools": [TOOL]},
     "/detokenize": {"tokens": [9, 200]},
 }
-ODD = st.sampled_from([None, True, -1, 0, 2**70, 1e308, 0.5, "", "text", "\0", "\ud800", [], [[]], [None], {}, {"type": {}}])
+ODD = st.sampled_from(
+    [None, True, -1, 0, 2**70, 1e308, 0.5, "", "text", "\0", "\ud800", [], [[]], [None], {}, {"type": {}}]
+)
 
 
 def field_values(route):
@@ -52,7 +68,10 @@ def field_values(route):
         members = node.get("anyOf") or node.get("oneOf")
         return {"anyOf": list(map(bounded, members))} if members else node | {"maxProperties": 2}
 
-    return {name: st.deferred(lambda each=each: from_schema(bounded(each))) for name, each in schema["properties"].items()}
+    return {
+        name: st.deferred(lambda each=each: from_schema(bounded(each)))
+        for name, each in schema["properties"].items()
+    }
 
 
 def places(value, path=()):

@@ -27,7 +27,12 @@ def test_every_route_but_health_needs_a_key(scripted):
     routes = [(method, route.path) for route in server.app.routes for method in route.methods]
     assert len(routes) > 15
     for method, path in (*routes, ("GET", "/nowhere")):
-        for headers in ({}, {"authorization": "Bearer ke"}, {"authorization": "Basic key"}, {"x-api-key": b"\xff"}):
+        for headers in (
+            {},
+            {"authorization": "Bearer ke"},
+            {"authorization": "Basic key"},
+            {"x-api-key": b"\xff"},
+        ):
             status = server.http.request(method, path, headers=headers).status_code
             assert status == (200 if path in ("/health", "/ping") else 401)
     assert [model.id for model in server.openai.models.list()] == ["m"]
@@ -38,22 +43,40 @@ def test_every_route_but_health_needs_a_key(scripted):
 
 def test_on_loopback_only_this_machines_names_are_hosts(scripted):
     server = scripted(allowed_hosts=["LLM.invalid"])
-    for host in ("localhost:1", "LOCALHOST", "[::1]:80", "0.0.0.0", "host.docker.internal:8000", "llm.invalid.:9"):
+    for host in (
+        "localhost:1",
+        "LOCALHOST",
+        "[::1]:80",
+        "0.0.0.0",
+        "host.docker.internal:8000",
+        "llm.invalid.:9",
+    ):
         assert server.http.get("/v1/models", headers={"host": host}).status_code == 200
     for host in ("other.invalid", "", "localhost.invalid", "127.0.0.1.invalid", "localhost@other.invalid"):
         response = server.http.get("/v1/models", headers={"host": host})
         assert response.status_code == 403 and "--allowed-hosts" in response.text
-    assert scripted(allowed_hosts="*").http.get("/health", headers={"host": "other.invalid"}).status_code == 200
+    assert (
+        scripted(allowed_hosts="*").http.get("/health", headers={"host": "other.invalid"}).status_code == 200
+    )
 
 
 def test_only_allowed_pages_get_their_headers_reflected(scripted):
     server = scripted(api_keys="key", allowed_origins=["https://Chat.invalid:443/", "moz-extension://*"])
-    for origin in ("http://localhost:4100", "https://chat.invalid", "moz-extension://a1", "vscode-webview://a1"):
+    for origin in (
+        "http://localhost:4100",
+        "https://chat.invalid",
+        "moz-extension://a1",
+        "vscode-webview://a1",
+    ):
         granted = server.http.options(CHAT, headers=PREFLIGHT | {"origin": origin})
         assert granted.headers["access-control-allow-headers"] == PREFLIGHT["access-control-request-headers"]
         refused = server.http.post(CHAT, headers={"origin": origin})
         assert (granted.status_code, refused.status_code) == (200, 401)
-        assert granted.headers["access-control-allow-origin"] == refused.headers["access-control-allow-origin"] == origin
+        assert (
+            granted.headers["access-control-allow-origin"]
+            == refused.headers["access-control-allow-origin"]
+            == origin
+        )
     for server in (server, scripted()):
         for origin in ("http://chat.invalid", "null", "http://localhost.invalid"):
             for method, headers in (("OPTIONS", PREFLIGHT), ("POST", {})):
@@ -100,14 +123,15 @@ def test_a_bad_policy_is_refused(values):
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
         (b'{"prompt": "\\ud800"}', 400, "UTF-8"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
-        (b'"' + b'\\"' * MIB, 400, "not valid JSON"),
+        (b'"' + b'\\"' * (MIB // 2), 400, "not valid JSON"),
         (b'{"prompt": "a", "x":' + b"[" * 64 + b"]" * 64 + b"}", 400, "over 64 deep"),
         (b'{"prompt": "a", "x":' + b"[" * 63 + b"]" * 63 + b"}", 200, "Fine."),
         (b'\xef\xbb\xbf{"prompt": "a", "x": "\\"' + b"[," * 200_000 + b'"}', 200, "Fine."),
-        (b"[" + b"[[]]," * 800_000, 413, "JSON values"),
-        (b"[" + b'"",' * MIB, 413, "JSON values"),
-        (b" " * (5 * MIB), 413, "bytes"),
-        ((b" " * MIB,) * 5, 413, "bytes"),
+        (b"[" + b"[[]]," * 200_000, 413, "JSON values"),
+        (b"[" + b'"",' * 300_000, 413, "JSON values"),
+        (b" " * (5 * MIB), 400, "context_length_exceeded"),
+        (b" " * (6 * MIB), 413, "request_too_large"),
+        ((b" " * MIB,) * 6, 413, "request_too_large"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -119,16 +143,29 @@ def test_a_body_past_a_limit_is_refused_before_it_costs_memory(scripted, body, s
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert response.status_code == status and words in response.text and peak_bytes < 32 * MIB
+    assert response.status_code == status and words in response.text and peak_bytes < 24 * MIB
+
+
+def test_json_inside_a_past_call_is_refused_before_it_is_parsed(scripted, monkeypatch):
+    server, call = scripted(), {"function": {"name": "a", "arguments": "[" + "[[]]," * 200_000 + "1]"}}
+    monkeypatch.delattr(type(server.service), "chat_request")
+    error = server.post(CHAT, 400, messages=[{"role": "assistant", "tool_calls": [call]}])["error"]
+    assert error["code"] == "context_length_exceeded"
 
 
 def test_a_full_queue_is_refused_with_retry_after(scripted):
     server = scripted(settings={"max_num_seqs": 1}, max_queue=1)
     server.script.going.clear()
-    with closing(server.send_only(COMPLETIONS, prompt="a")), closing(server.send_only(COMPLETIONS, prompt="b")):
+    with (
+        closing(server.send_only(COMPLETIONS, prompt="a")),
+        closing(server.send_only(COMPLETIONS, prompt="b")),
+    ):
         wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
         refused = server.http.post(MESSAGES, json={"messages": user("Hi")})
-        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1") and "--max-queue" in refused.text
+        assert (refused.status_code, refused.headers["retry-after"]) == (
+            429,
+            "1",
+        ) and "--max-queue" in refused.text
         assert server.http.get("/health").status_code == 200
     wait_until(lambda: not server.metrics()["snugllm:request_bytes"])
     server.script.going.set()
@@ -143,7 +180,7 @@ def test_queued_prompts_and_bodies_share_a_bounded_memory(scripted, monkeypatch)
     with closing(server.send_only(COMPLETIONS, **large)):
         wait_until(lambda: server.script.steps)
         server.post(COMPLETIONS, 429, **large)
-        server.post(COMPLETIONS, 429, prompt="a", padding="a" * (MIB // 2))
+        server.post(COMPLETIONS, 429, prompt="a", padding="a" * (MIB // 4))
         server.post("/tokenize", prompt="a")
     wait_until(lambda: not server.metrics()["snugllm:request_bytes"])
 

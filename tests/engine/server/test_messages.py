@@ -18,7 +18,10 @@ def answer(server, **fields):
         streamed = stream.get_final_message()
 
     def facts(message):
-        blocks = [block.model_dump(include={"type", "text", "thinking", "signature", "name", "input"}) for block in message.content]
+        blocks = [
+            block.model_dump(include={"type", "text", "thinking", "signature", "name", "input"})
+            for block in message.content
+        ]
         prompt_tokens = message.usage.input_tokens + message.usage.cache_read_input_tokens
         return blocks, message.stop_reason, message.stop_sequence, prompt_tokens, message.usage.output_tokens
 
@@ -53,7 +56,11 @@ def test_stop_reasons_and_no_thinking_unless_asked_for(scripted):
     server = scripted("thinking")
     assert (answer(server).stop_reason, answer(server).content[0].text) == ("end_turn", "Fine.")
     stopped = answer(server, stop_sequences=["ne"])
-    assert (stopped.stop_reason, stopped.stop_sequence, stopped.content[0].text) == ("stop_sequence", "ne", "Fi")
+    assert (stopped.stop_reason, stopped.stop_sequence, stopped.content[0].text) == (
+        "stop_sequence",
+        "ne",
+        "Fi",
+    )
     server.script.say(call(bin=3, sku="ZX-4410-LONG"))
     cut = answer(server, tools=[STOCK], max_tokens=55)
     assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {"bin": 3})
@@ -66,9 +73,15 @@ def test_a_system_message_among_the_turns_is_accepted_and_counted(scripted):
         "messages": [*user("Name a bird."), {"role": "system", "content": "Use lower case."}],
         "tools": [STOCK],
     }
-    usual = {"metadata": {"user_id": "u"}, "context_management": {"edits": []}, "output_config": {"effort": "high"}}
+    usual = {
+        "metadata": {"user_id": "u"},
+        "context_management": {"edits": []},
+        "output_config": {"effort": "high"},
+    }
     usage = server.post(f"{MESSAGES}?beta=true", max_tokens=32, **body, **usual)["usage"]
-    assert "system\nBe brief.<|im_end|>\n<|im_start|>user\nName a bird.\nUse lower case." in server.script.prompt
+    assert (
+        "system\nBe brief.<|im_end|>\n<|im_start|>user\nName a bird.\nUse lower case." in server.script.prompt
+    )
     counted = server.anthropic.beta.messages.count_tokens(model="m", **body).input_tokens
     assert counted == usage["input_tokens"] == len(server.script.prompts[-1])
     assert server.anthropic.messages.count_tokens(model="m", messages=user("a" * 9000)).input_tokens > 9000
@@ -82,7 +95,10 @@ def test_claude_codes_next_turn_reuses_the_prefix(scripted):
             {"type": "text", "text": f"x-anthropic-billing-header: cch=0000{turn};"},
             {"type": "text", "text": "Fixed text. " * 40, **marked},
         ]
-        messages += [*user(f"Step {turn}."), {"role": "system", "content": f"<total_tokens>{turn}</total_tokens>"}]
+        messages += [
+            *user(f"Step {turn}."),
+            {"role": "system", "content": f"<total_tokens>{turn}</total_tokens>"},
+        ]
         reply = server.post(MESSAGES, max_tokens=8, system=system, messages=messages)
         messages.append({"role": "assistant", "content": reply["content"]})
     first, second = server.script.prompts
@@ -96,7 +112,11 @@ def test_claude_codes_next_turn_reuses_the_prefix(scripted):
     [
         ({"model": "claude"}, "not_found_error", "Ask for m"),
         ({"messages": user([{"type": "image"}])}, "invalid_request_error", "content[0] has the type 'image'"),
-        ({"messages": user([{"type": "tool_use", "id": "c", "name": "n"}])}, "invalid_request_error", "tool_use"),
+        (
+            {"messages": user([{"type": "tool_use", "id": "c", "name": "n"}])},
+            "invalid_request_error",
+            "tool_use",
+        ),
         ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "invalid_request_error", "web_search"),
         ({"mcp_servers": [{"type": "url"}]}, "invalid_request_error", "mcp_servers"),
     ],

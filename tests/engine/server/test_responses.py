@@ -45,7 +45,12 @@ def test_codexs_tools_and_replayed_items_are_understood(scripted, caplog):
         {"type": "function_call", "call_id": "c1", "name": "stock", "arguments": '{"sku":"A7"}'},
         {"type": "function_call_output", "call_id": "c1", "output": "4"},
     ]
-    usual = {"store": False, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "k", "reasoning": None}
+    usual = {
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "k",
+        "reasoning": None,
+    }
     reply = server.post(RESPONSES, input=items, tools=[{"type": "web_search"}, STOCK], **usual)
     assert server.script.prompt.endswith(
         f"user\nCount A7.<|im_end|>\n<|im_start|>assistant\n<think>Look.</think>Checking.{call(sku='A7')}"
@@ -61,10 +66,20 @@ def test_custom_and_namespaced_tools_make_a_round_trip(scripted, checked):
     patching = call(input='*** Begin\n"x"').replace("stock", "apply_patch")
     counting = call(sku="A7").replace("stock", "mcp__shop__stock")
     server.script.say(f"{patching}\n{counting}")
-    done = [e.item for e in checked(server, input="Go.", tools=tools) if e.type == "response.output_item.done"]
+    done = [
+        e.item for e in checked(server, input="Go.", tools=tools) if e.type == "response.output_item.done"
+    ]
     assert "start: begin_patch" in server.script.prompt
-    assert (done[0].type, done[0].name, done[0].input) == ("custom_tool_call", "apply_patch", '*** Begin\n"x"')
-    assert (done[1].namespace, done[1].name, json.loads(done[1].arguments)) == ("mcp__shop", "stock", {"sku": "A7"})
+    assert (done[0].type, done[0].name, done[0].input) == (
+        "custom_tool_call",
+        "apply_patch",
+        '*** Begin\n"x"',
+    )
+    assert (done[1].namespace, done[1].name, json.loads(done[1].arguments)) == (
+        "mcp__shop",
+        "stock",
+        {"sku": "A7"},
+    )
     outputs = [
         {"type": "custom_tool_call_output", "call_id": done[0].call_id, "output": "Patched."},
         {"type": "function_call_output", "call_id": done[1].call_id, "output": [{"type": "input_image"}]},
@@ -86,11 +101,25 @@ def test_every_item_is_opened_filled_and_closed_in_order(scripted, checked):
         return item("content_part.added", f"{name}.delta", f"{name}.done", "content_part.done")
 
     calling = item("function_call_arguments.delta", "function_call_arguments.done")
-    assert kinds(events) == ["created", "in_progress", *part("reasoning_text"), *part("output_text"), *calling, "completed"]
+    assert kinds(events) == [
+        "created",
+        "in_progress",
+        *part("reasoning_text"),
+        *part("output_text"),
+        *calling,
+        "completed",
+    ]
     final = events[-1].response
     assert final.output == [event.item for event in events if event.type == "response.output_item.done"]
-    assert (final.output[0].summary, final.output[0].content[0].text, final.output_text) == ([], "Hm.", "Oak.")
-    assert (final.usage.input_tokens, final.usage.output_tokens_details.reasoning_tokens) == (len(server.script.prompts[0]), 3)
+    assert (final.output[0].summary, final.output[0].content[0].text, final.output_text) == (
+        [],
+        "Hm.",
+        "Oak.",
+    )
+    assert (final.usage.input_tokens, final.usage.output_tokens_details.reasoning_tokens) == (
+        len(server.script.prompts[0]),
+        3,
+    )
     with server.openai.responses.stream(model="m", input="Name a tree.", tools=[STOCK]) as stream:
         assert stream.get_final_response().output[2].arguments == final.output[2].arguments
 
@@ -99,7 +128,10 @@ def test_a_reply_that_is_cut_short_is_incomplete(scripted, checked):
     server = scripted()
     last = checked(server, input="Hi", max_output_tokens=2)[-1]
     assert last.type == "response.incomplete"
-    for response in (last.response, server.openai.responses.create(model="m", input="Hi", max_output_tokens=2)):
+    for response in (
+        last.response,
+        server.openai.responses.create(model="m", input="Hi", max_output_tokens=2),
+    ):
         assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
         assert (response.output_text, response.output[0].status) == ("Fi", "incomplete")
 
@@ -110,7 +142,11 @@ def test_a_reply_that_is_cut_short_is_incomplete(scripted, checked):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "stores nothing"),
         ({"background": True}, "background", "does not support"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "input_image"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0].type",
+            "input_image",
+        ),
         ({"input": [{"type": "function_call", "name": "stock"}]}, "input[0].call_id", "missing"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "web_search"),
     ],

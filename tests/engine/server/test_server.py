@@ -26,7 +26,10 @@ class Capital(BaseModel):
 
 
 def test_models_are_listed_and_found(real):
-    assert [(model.id, model.max_model_len) for model in real.openai.models.list()] == [("m", 1024), ("other", 1024)]
+    assert [(model.id, model.max_model_len) for model in real.openai.models.list()] == [
+        ("m", 1024),
+        ("other", 1024),
+    ]
     assert real.openai.models.retrieve("OTHER").id == real.anthropic.models.retrieve("other").id == "other"
     with pytest.raises(openai.NotFoundError, match="Ask for m or other"):
         real.openai.chat.completions.create(**ASK | {"model": "gpt-4"})
@@ -48,13 +51,18 @@ def test_every_protocol_gives_the_same_answer_streamed_or_whole(real):
     assert rebuilt.usage.prompt_tokens_details.cached_tokens == 32
     with real.openai.responses.stream(model="m", input=QUESTION, temperature=0) as stream:
         assert stream.get_final_response().output_text == text
-    with real.anthropic.messages.stream(model="m", messages=QUESTION, max_tokens=50, extra_body={"temperature": 0}) as stream:
+    with real.anthropic.messages.stream(
+        model="m", messages=QUESTION, max_tokens=50, extra_body={"temperature": 0}
+    ) as stream:
         assert "".join(stream.text_stream) == text
 
 
 def test_the_sdks_parse_structured_output(real):
     expected = Capital(city="Paris")
-    assert real.openai.chat.completions.parse(**ASK, response_format=Capital).choices[0].message.parsed == expected
+    assert (
+        real.openai.chat.completions.parse(**ASK, response_format=Capital).choices[0].message.parsed
+        == expected
+    )
     response = real.openai.responses.parse(model="m", input=QUESTION, temperature=0, text_format=Capital)
     message = real.anthropic.messages.parse(
         model="m", messages=QUESTION, max_tokens=50, output_format=Capital, extra_body={"temperature": 0}
@@ -63,14 +71,24 @@ def test_the_sdks_parse_structured_output(real):
 
 
 def test_the_sdks_parse_a_required_call(real):
-    tools, fields = [openai.pydantic_function_tool(Capital)], {"tool_choice": "required", "parallel_tool_calls": False}
+    tools, fields = (
+        [openai.pydantic_function_tool(Capital)],
+        {"tool_choice": "required", "parallel_tool_calls": False},
+    )
     with real.openai.chat.completions.stream(**ASK, tools=tools, **fields) as stream:
         [choice] = stream.get_final_completion().choices
-    assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Capital) and choice.finish_reason == "tool_calls"
+    assert (
+        isinstance(choice.message.tool_calls[0].function.parsed_arguments, Capital)
+        and choice.finish_reason == "tool_calls"
+    )
     response = real.openai.responses.parse(model="m", input=QUESTION, temperature=0, tools=tools, **fields)
     assert isinstance(response.output[0].parsed_arguments, Capital)
     tool = {"name": "Capital", "input_schema": Capital.model_json_schema()}
-    named = {"tools": [tool], "tool_choice": {"type": "tool", "name": "Capital"}, "extra_body": {"temperature": 0}}
+    named = {
+        "tools": [tool],
+        "tool_choice": {"type": "tool", "name": "Capital"},
+        "extra_body": {"temperature": 0},
+    }
     with real.anthropic.messages.stream(model="m", messages=QUESTION, max_tokens=50, **named) as stream:
         message = stream.get_final_message()
     assert Capital.model_validate(message.content[0].input) and message.stop_reason == "tool_use"
@@ -78,7 +96,9 @@ def test_the_sdks_parse_a_required_call(real):
 
 def test_choices_differ_and_a_seed_repeats_them(real):
     options = {"model": "m", "prompt": ["Once", "Twice"], "n": 2, "seed": 1, "max_tokens": 6}
-    first, second = ([choice.text for choice in real.openai.completions.create(**options).choices] for _ in range(2))
+    first, second = (
+        [choice.text for choice in real.openai.completions.create(**options).choices] for _ in range(2)
+    )
     assert first == second and len(set(first)) == 4
 
 
@@ -106,7 +126,11 @@ def test_an_echoed_prompt_is_scored_as_transformers_scores_it(babbling, scripted
     assert scores["token_logprobs"][1:] == pytest.approx(expected.tolist(), abs=1e-4)
     assert scores["tokens"] == ["<s>", "a", "bytes:\\xc3", "bytes:\\xa9", " ", "b"]
     assert scores["text_offset"] == [0, 0, 1, 2, 2, 3]
-    assert (choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("aé b", "length", 0)
+    assert (choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "aé b",
+        "length",
+        0,
+    )
     bare = babbling.post(COMPLETIONS, **body, add_special_tokens=False)["choices"][0]
     assert bare["prompt_token_ids"] == ids[1:]
 
@@ -123,12 +147,16 @@ def test_an_answer_does_not_depend_on_what_else_is_running(real):
 def test_tokens_are_those_of_transformers(real):
     theirs, text = transformers.AutoTokenizer.from_pretrained(REAL_MODEL), "Hi 🦩<|im_end|> there"
     reply = real.post("/tokenize", prompt=text, return_token_strs=True)
-    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids := theirs.encode(text), len(ids), 1024)
+    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (
+        ids := theirs.encode(text),
+        len(ids),
+        1024,
+    )
     assert reply["token_strs"][-2:] == ["<|im_end|>", " there"]
     assert real.post("/detokenize", tokens=ids) == {"prompt": text}
     expected = theirs.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     assert real.post("/tokenize", messages=QUESTION)["tokens"] == expected
-    for body in ({"prompt": "a" * 90_000}, {"messages": user("a" * 90_000)}):
+    for body in ({"prompt": "a" * 90_000}, {"messages": user("a" * 90_000)}, {"prompt": "1" * 30_000}):
         assert real.post("/tokenize", 400, **body)["error"]["code"] == "context_length_exceeded"
 
 
@@ -139,11 +167,20 @@ def test_metrics_and_the_plan_tell_what_happened(scripted):
     metrics = server.metrics()
     assert metrics["vllm:prompt_tokens_total"] == sum(usage["prompt_tokens"] for usage in usages)
     assert metrics["vllm:prefix_cache_hits_total"] == usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
-    assert (metrics["vllm:generation_tokens_total"], metrics["vllm:inter_token_latency_seconds_count"]) == (8, 6)
-    for name in ("vllm:request_success_total stop", "vllm:request_success_total length", "snugllm:request_failure_total 400"):
+    assert (metrics["vllm:generation_tokens_total"], metrics["vllm:inter_token_latency_seconds_count"]) == (
+        8,
+        6,
+    )
+    for name in (
+        "vllm:request_success_total stop",
+        "vllm:request_success_total length",
+        "snugllm:request_failure_total 400",
+    ):
         assert metrics[name] == 1
     report = server.http.get("/plan").json()
-    assert report["plan"]["total_bytes"] == metrics["snugllm:planned_bytes"] == server.service.plan.total_bytes
+    assert (
+        report["plan"]["total_bytes"] == metrics["snugllm:planned_bytes"] == server.service.plan.total_bytes
+    )
     assert report["measured"]["total_bytes"] == pytest.approx(psutil.Process().memory_info().rss, rel=0.05)
     assert server.serve(server.service).metrics()["vllm:time_to_first_token_seconds_count"] == 0
 

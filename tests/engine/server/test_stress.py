@@ -36,8 +36,18 @@ def is_idle(server):
 
 def test_64_clients_on_a_cache_too_small_for_them_all_get_what_they_would_alone(babbling, monkeypatch):
     def ask(seed):
-        body = {"prompt": f"{seed} " * 20, "max_tokens": 100, "seed": seed, "ignore_eos": True, "return_token_ids": True}
-        choices = [c["choices"][0] for c in babbling.events(COMPLETIONS, **body)[:-1]] if seed % 2 else babbling.post(COMPLETIONS, **body)["choices"]
+        body = {
+            "prompt": f"{seed} " * 20,
+            "max_tokens": 100,
+            "seed": seed,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
+        choices = (
+            [c["choices"][0] for c in babbling.events(COMPLETIONS, **body)[:-1]]
+            if seed % 2
+            else babbling.post(COMPLETIONS, **body)["choices"]
+        )
         return [token for choice in choices for token in choice["token_ids"]]
 
     loop = babbling.service.loop
@@ -76,7 +86,9 @@ def test_a_disconnect_queued_or_running_frees_its_pages_by_the_next_step(scripte
     assert script.steps == 20
 
 
-@pytest.mark.parametrize(("route", "filler"), [(CHAT, ": keep-alive"), (RESPONSES, ": keep-alive"), (MESSAGES, "event: ping")])
+@pytest.mark.parametrize(
+    ("route", "filler"), [(CHAT, ": keep-alive"), (RESPONSES, ": keep-alive"), (MESSAGES, "event: ping")]
+)
 @pytest.mark.parametrize("tools", [False, True])
 def test_a_silent_stream_is_kept_alive(scripted, route, filler, tools):
     server = scripted(keep_alive_seconds=0.01)
@@ -84,7 +96,11 @@ def test_a_silent_stream_is_kept_alive(scripted, route, filler, tools):
     if tools:  # tokens come, but none of them can be shown
         server.script.say('<tool_call>\n{"name": "' + "a" * 200, end="")
         server.script.before_step = lambda _: time.sleep(0.002)
-        body["tools"] = [TOOL if route == CHAT else {"name": "stock", "type": "function" if route == RESPONSES else "custom"}]
+        body["tools"] = [
+            TOOL
+            if route == CHAT
+            else {"name": "stock", "type": "function" if route == RESPONSES else "custom"}
+        ]
     else:
         server.script.going.clear()
     with server.http.stream("POST", route, json=body) as response:
@@ -173,7 +189,10 @@ def test_one_failure_takes_no_other_request_with_it_and_every_sdk_sees_it(script
 
     monkeypatch.setattr(script, "_pick", pick_badly)
     script.going.clear()
-    with closing(server.send_only(COMPLETIONS, prompt="a")) as good, closing(server.send_only(COMPLETIONS, prompt="a" * 101)) as bad:
+    with (
+        closing(server.send_only(COMPLETIONS, prompt="a")) as good,
+        closing(server.send_only(COMPLETIONS, prompt="a" * 101)) as bad,
+    ):
         wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
         script.going.set()
         assert "Fine." in read_all(good) and "engine_failure" in read_all(bad)
@@ -190,7 +209,10 @@ def test_one_failure_takes_no_other_request_with_it_and_every_sdk_sees_it(script
 def test_when_the_engine_dies_requests_fail_at_once_and_health_says_so(scripted):
     server = scripted(settings={"max_num_seqs": 1})
     server.script.going.clear()
-    with closing(server.send_only(CHAT, **ASKS[CHAT], stream=True)) as first, closing(server.send_only(CHAT, **ASKS[CHAT])) as second:
+    with (
+        closing(server.send_only(CHAT, **ASKS[CHAT], stream=True)) as first,
+        closing(server.send_only(CHAT, **ASKS[CHAT])) as second,
+    ):
         wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
         server.script.before_step = lambda _: 1 / 0
         server.script.going.set()
@@ -216,7 +238,9 @@ def mixed_request(server, seed):
             connection.recv(1)
         return
     if kind == 1 and route == CHAT:
-        body |= draw.choice(({"response_format": {"type": "json_object"}}, {"tools": [TOOL], "tool_choice": "required"}))
+        body |= draw.choice(
+            ({"response_format": {"type": "json_object"}}, {"tools": [TOOL], "tool_choice": "required"})
+        )
     response = server.http.post(route, json=body | ({"top_p": 2} if kind == 2 else {}))
     assert response.status_code == (400 if kind == 2 else 200), response.text
     assert kind == 2 or '"error":{' not in response.text
