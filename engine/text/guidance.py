@@ -50,6 +50,7 @@ class Guide:
         ends = sorted(token for token in end_ids if token < vocabulary) or [vocabulary - 1]
         words = _Vocabulary(tokenizer, vocabulary, ends)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
+        self._mask_bytes = -(-vocabulary // 32) * 4
         words.tokens.clear()  # llguidance has its own copy
         self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
         self._tried = deque[bytes](maxlen=256)
@@ -70,20 +71,20 @@ class Guide:
         if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
             found = "The message to continue is not the start of JSON that matches the schema."
             raise BadRequest(found, "Begin it on one line, with the keys in the schema's order.", "messages")
-        return Matcher(inner, parameter)
+        return Matcher(inner, parameter, self._mask_bytes)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
 class Matcher:
-    def __init__(self, inner: llguidance.LLMatcher, parameter: str) -> None:
-        self._inner, self._parameter = inner, parameter
+    def __init__(self, inner: llguidance.LLMatcher, parameter: str, mask_bytes: int) -> None:
+        self._inner, self._parameter, self._mask_bytes = inner, parameter, mask_bytes
 
     def allowed(self) -> memoryview:
         mask = self._inner.compute_bitmask()
         self._check()
-        return memoryview(mask)
+        return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a bit past the last token
 
     def advance(self, token: int) -> bool:
         self._inner.consume_token(token)
