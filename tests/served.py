@@ -43,7 +43,7 @@ _TURNS = """
 Tools: {{ tools | tojson }}<|im_end|>
 {% endif %}
 {%- for m in messages %}
-{%- if m.role not in ("system", "user", "assistant", "tool") %}{{ raise_exception("Unexpected role.") }}{% endif %}
+{%- if m.role not in ("system", "user", "assistant", "tool") %}{{ raise_exception("Role?") }}{% endif %}
 {%- if m.role == "system" and not loop.first %}{{ raise_exception("System must come first.") }}{% endif %}
 {%- if m.tool_calls is defined and not m.tool_calls %}{{ raise_exception("No calls.") }}{% endif -%}
 <|im_start|>{{ m.role + "\\n" }}
@@ -52,8 +52,8 @@ Tools: {{ tools | tojson }}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>{{ "assistant\\n" }}OPENING{% endif %}"""
 _JSON_CALL = (
-    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n'
-    "</tool_call>"
+    '<tool_call>\n{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
 )
 _XML_CALL = (
     "<tool_call>\n<function={{ call.function.name }}>\n{% for key, value in call.function.arguments | items %}"
@@ -70,10 +70,11 @@ TEMPLATES = {
         "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n\n"
     ),
     "short ids": (
-        "{% macro id(text) %}{% if text | length != 9 or not text.isalnum() %}{{ raise_exception('Bad id.') }}"
+        "{% macro id(text) %}{% if text | length != 9 or not text.isalnum() %}{{ raise_exception('Id?') }}"
         "{% endif %}{{ text }}{% endmacro %}{% if tools %}{{ tools | tojson }}{% endif %}"
         "{% for m in messages %}{% if m.role == 'tool' %}result {{ id(m.tool_call_id) }}: {% endif %}"
-        '{{ m.content }}{% for call in m.tool_calls or [] %}[TOOL_CALLS][{"name": "{{ call.function.name }}", '
+        "{{ m.content }}{% for call in m.tool_calls or [] %}"
+        '[TOOL_CALLS][{"name": "{{ call.function.name }}", '
         '"arguments": {{ call.function.arguments | tojson }}, "id": "{{ id(call.id) }}"}]{% endfor %}'
         "<|im_end|>{% endfor %}"
     ),
@@ -142,7 +143,7 @@ class Script:
         token = self._tokens[sequence.generated % len(self._tokens)]
         mask = int.from_bytes(sampler.mask, "little")
         if mask and not mask >> token & 1:
-            hasty = map(self.tokenizer.token_to_id, ("<|im_end|>", "<tool_call>", "}", '"'))
+            hasty = map(self.tokenizer.token_to_id, ("<|im_end|>", "<tool_call>", '"', "}"))
             token = next(other for other in (*hasty, *range(mask.bit_length())) if mask >> other & 1)
         return Pick(token, -0.5, {other: -1.0 - other for other in range(sampler.top_count)})
 

@@ -11,13 +11,16 @@ from ..text.reply import Piece, Reply
 def with_endings(service: Service, request: Request, min_tokens: int, stop_ids: Collection[int]) -> Request:
     if not min_tokens and not stop_ids:
         return request
-    vocabulary, end_ids = service.model.spec.vocabulary, service.generation.end_ids
-    if not all(0 <= token < vocabulary for token in stop_ids) or not end_ids:
+    vocabulary = service.model.spec.vocabulary
+    end_ids = {token for token in service.generation.end_ids if token < vocabulary}
+    if not all(0 <= token < vocabulary for token in stop_ids):
         fix = f"This model's token ids run from 0 to {vocabulary - 1}."
         raise BadRequest(f"stop_token_ids is {brief(stop_ids)}.", fix, "stop_token_ids")
+    if stop_ids and not end_ids:
+        raise BadRequest("This model has no end token to stand for.", "Use stop instead.", "stop_token_ids")
     if min_tokens and request.sampling.stop:
         raise BadRequest("min_tokens cannot be used with stop.", "Leave one of them out.", "min_tokens")
-    barred = frozenset(stop_ids) | (frozenset() if request.sampling.ignore_eos else end_ids)
+    barred = {*stop_ids, *(() if request.sampling.ignore_eos else end_ids)}
     if min_tokens and len(barred) >= vocabulary:
         raise BadRequest("stop_token_ids leaves no token.", "Give fewer.", "stop_token_ids")
     make_reply, stops = request.make_reply, frozenset(stop_ids)
@@ -26,7 +29,7 @@ def with_endings(service: Service, request: Request, min_tokens: int, stop_ids: 
         mask = bytearray(b"\xff" * (-(-vocabulary // 32) * 4))
         for token in barred:
             mask[token // 8] &= ~(1 << token % 8)
-        return _Ended(make_reply(), min_tokens, memoryview(mask), stops, min(end_ids))
+        return _Ended(make_reply(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
 
     return replace(request, make_reply=make)
 

@@ -106,6 +106,11 @@ def _check_count(service: Service, text: str, parameter: str) -> None:
     context, encode = service.plan.max_model_len, service.prompts.tokenizer.encode
     most = 4 * context + _PIECE_CHARACTERS
     pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-    if len(text.encode()) > most and sum(len(encode(each, add_special_tokens=False)) for each in pieces) > most:
-        found = f"This model's maximum context length is {context} tokens, and no more than {most:,} are counted."
+    if (
+        len(text.encode()) > most
+        and sum(len(encode(each, add_special_tokens=False)) for each in pieces) > most
+    ):
+        found = (
+            f"This model's maximum context length is {context} tokens, and no more than {most:,} are counted."
+        )
         raise ContextExceeded(found, "Send the text in parts.", parameter)

@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
-
 from served import TEMPLATES, listening, scripted_service, write_scripted_model
+
 from snugllm import Engine, Settings
 
 

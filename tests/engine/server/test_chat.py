@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-
 from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, call, user
 
 HI = {"model": "m", "messages": user("Hi")}

@@ -1,7 +1,6 @@
 """The messages that real clients send, and the prompts that they become."""
 
 import pytest
-
 from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, user
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
-
 from served import CHAT, COMPLETIONS, FUNCTION, MESSAGES, PARAMETERS, RESPONSES, TOOL, events_of, user
+
 from snugllm.engine.server.app import EXCHANGES
 
 SEEDED = settings(suppress_health_check=list(HealthCheck), max_examples=60)

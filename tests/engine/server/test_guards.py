@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-
 from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user, wait_until
+
 from snugllm import Error
 from snugllm.engine.server import admission, bodies
 from snugllm.engine.server.app import build_app
@@ -77,7 +77,8 @@ def test_only_allowed_pages_get_their_headers_reflected(scripted):
             == refused.headers["access-control-allow-origin"]
             == origin
         )
-    for server in (server, scripted()):
+    for allowed in ("https://chat.invalid", ()):
+        server = scripted(allowed_origins=allowed)
         for origin in ("http://chat.invalid", "null", "http://localhost.invalid"):
             for method, headers in (("OPTIONS", PREFLIGHT), ("POST", {})):
                 response = server.http.request(method, CHAT, headers=headers | {"origin": origin})

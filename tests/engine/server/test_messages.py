@@ -4,7 +4,6 @@ import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
-
 from served import MESSAGES, PARAMETERS, call, user
 
 STOCK = {"name": "stock", "description": "Count a part in stock", "input_schema": PARAMETERS}

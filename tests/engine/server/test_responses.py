@@ -6,8 +6,9 @@ from itertools import groupby
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-
 from served import FUNCTION, RESPONSES, call
+
+from snugllm.engine.server import responses_body
 
 STOCK = {"type": "function", **FUNCTION}
 PATCH = {
@@ -36,6 +37,7 @@ def kinds(events):
 
 def test_codexs_tools_and_replayed_items_are_understood(scripted, caplog):
     server = scripted()
+    responses_body._warn_of.cache_clear()
     items = [
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Count A7."}]},
         {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import transformers
 from pydantic import BaseModel
-
 from served import CHAT, COMPLETIONS, user
+
 from snugllm import Settings
 from snugllm.engine.families.model import open_model
 from snugllm.engine.service import Service

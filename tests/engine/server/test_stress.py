@@ -14,8 +14,8 @@ import httpx2 as httpx
 import openai
 import psutil
 import pytest
-
 from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, Server, events_of, user, wait_until
+
 from snugllm.engine.server import admission, running, wire
 from support import serving
 
