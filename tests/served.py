@@ -56,7 +56,8 @@ _JSON_CALL = (
     '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
 )
 _XML_CALL = (
-    "<tool_call>\n<function={{ call.function.name }}>\n{% for key, value in call.function.arguments | items %}"
+    "<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments | items %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
 _THINKS = "<think>{% if enable_thinking is false %}</think>{% endif %}"
