@@ -18,7 +18,12 @@ FAMILIES = {
     "mamba": {},
     "rwkv": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {"num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
     "llama": {"hidden_act": "relu"},
 }
 OWN_CODE = """
@@ -60,6 +65,13 @@ def test_replies_are_transformers_own_whatever_ran_before(tmp_path, family, capl
         for later in (prompt + reply + [5, 6], prompt, [*prompt[:21], 9, 9], [7], random_tokens(33, 1)):
             check_reply(engine, model, later)
     assert "runs through transformers. That is slower" in caplog.text
+
+
+def test_transformers_sees_overrides(tmp_path):
+    write_model(tmp_path, "gpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, activation_function="relu")
+    with Engine(Settings(tmp_path, hf_overrides={"activation_function": "relu"})) as engine:
+        check_reply(engine, model, random_tokens(9))
 
 
 def test_a_later_turn_computes_only_its_new_tokens(tmp_path):
