@@ -232,7 +232,14 @@ def listening():
         )  # so that a stalled reader soon tells
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ours = Server(listener.getsockname())
-        options = {"interface": "asgi3", "lifespan": "off", "ws": "none", "timeout_keep_alive": 600}
+        options = {
+            "interface": "asgi3",
+            "lifespan": "off",
+            "ws": "none",
+            "http": "h11",
+            "loop": "asyncio",
+            "timeout_keep_alive": 600,
+        }
         server = uvicorn.Server(uvicorn.Config(ours, log_config=None, access_log=False, **options))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

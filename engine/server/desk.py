@@ -43,7 +43,8 @@ class Desk:
             with self.admission.ticket() as ticket, suppress(Gone):
                 try:
                     await read_body(request, content, self.service.plan.max_model_len, ticket)
-                    await while_connected(self._answer(kind, content, ticket, writer), request.receive)
+                    answering = self._answer(kind, content, ticket, writer)
+                    await while_connected(answering, request.receive, writer)
                 finally:
                     content.clear()  # or it would stay in the thread's queue, or in a traceback
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -39,22 +40,22 @@ class Deferred(Response):
         await self._respond(send)
 
 
-async def while_connected(work: Coroutine[None, None, None], receive: Receive) -> None:
-    """Cancels the work when the client goes. The body must have been read."""
+async def while_connected(work: Coroutine[None, None, None], receive: Receive, writer: "Writer") -> None:
+    """Cancels the work when the client goes, or stops reading for good. The body must have been read."""
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = tasks = asyncio.create_task(work), asyncio.create_task(disconnect())
+    tasks = [asyncio.create_task(each) for each in (work, disconnect(), writer.until_stalled())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
-        watching.cancel()
+        for task in tasks:
+            task.cancel()
         await asyncio.wait(tasks)
-    if not working.cancelled():
-        working.result()
+    if not tasks[0].cancelled():
+        tasks[0].result()
 
 
 def json_pieces(value: object) -> Iterator[str]:
@@ -97,7 +98,7 @@ def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
 
 
 class Gone(Exception):
-    """The client has stopped reading for good."""
+    """The client has disconnected, which some ASGI servers report when they are given more to send."""
 
 
 class Writer:
@@ -106,7 +107,7 @@ class Writer:
     def __init__(self, send: Send) -> None:
         self._send, self._clock = send, asyncio.get_running_loop().time
         self._turn, self._written_at = asyncio.Lock(), self._clock()
-        self.started = False
+        self._sending_since, self.started = math.inf, False
 
     async def whole(self, content: Json) -> None:
         await self._start({"content-type": "application/json"})
@@ -134,6 +135,11 @@ class Writer:
             if self._clock() >= self._written_at + seconds:
                 await self.write([filler])
 
+    async def until_stalled(self) -> None:
+        """One timer for the response, as one for each send would add to the cost of every token."""
+        while (left := self._sending_since + STALLED_SECONDS - self._clock()) > 0:
+            await asyncio.sleep(min(left, STALLED_SECONDS))
+
     async def end(self) -> None:
         await self._body(b"", more=False)
 
@@ -143,8 +149,10 @@ class Writer:
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def _body(self, block: bytes, *, more: bool) -> None:
+        self._sending_since = self._clock()
         try:
-            async with asyncio.timeout(STALLED_SECONDS):
-                await self._send({"type": "http.response.body", "body": block, "more_body": more})
-        except OSError as error:  # the timeout, or how some ASGI servers report a disconnect
+            await self._send({"type": "http.response.body", "body": block, "more_body": more})
+        except OSError as error:
             raise Gone from error
+        finally:
+            self._sending_since = math.inf
