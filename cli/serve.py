@@ -112,7 +112,12 @@ def _serving(
 
 def _listener(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+        # Connections inherit it. Without it a token may wait 40 ms for the last one's acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except (OSError, TypeError, ValueError) as error:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +115,7 @@ class Repository:
         except errors.GatedRepoError:
             raise HubFailure(
                 f"{self.id} is gated, and this machine has no token with access to it.",
-                f"Accept its terms at {constants.ENDPOINT}/{self.id}, then {_LOG_IN}.",
+                f"Accept its terms at {_without_login(constants.ENDPOINT)}/{self.id}, then {_LOG_IN}.",
             ) from None
         except errors.RevisionNotFoundError:
             raise ModelNotFound(
@@ -148,9 +149,14 @@ class Repository:
             )
         cause = str(error).partition("\n")[0] or type(error).__name__
         return HubFailure(
-            f"Cannot reach {constants.ENDPOINT} for {self.id}, which is not whole in the cache ({cause}).",
+            f"Cannot reach {_without_login(constants.ENDPOINT)} for {self.id}, which is not whole in the cache "
+            f"({_without_login(cause)}).",
             f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
         )
+
+
+def _without_login(text: str) -> str:
+    return re.sub(r"(?<=://)\S*@", "", text)
 
 
 def _disk_full(state: str) -> DiskFull:

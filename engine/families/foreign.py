@@ -10,6 +10,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.quantisation import Quantisation
 from ..checkpoint.selection import HF
 from ..errors import Unsupported
+from ..installation import package_fix
 from .census import Census
 
 
@@ -67,7 +68,7 @@ def foreign(
     elif unlisted and not config.section("auto_map").has("AutoModelForCausalLM"):
         obstacle = Unsupported(
             f"{has}, which neither snugllm nor the installed transformers runs as a causal language model.",
-            "If the model is newer than that, run `pip install --upgrade transformers`.",
+            package_fix("If the model is newer than that, run `pip install --upgrade transformers`."),
         )
     elif quantisation or checkpoint.selection.formats.load_format != HF:
         form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"

@@ -25,7 +25,8 @@ _TOKENIZER_BYTES_PER_ENTRY = 900
 _MISTRAL_COMMON_BYTES = 40 * MIB
 _TRANSFORMERS_BYTES = 200 * MIB
 # Requests in flight, and recorded steps.
-_REQUESTS_BYTES = 96 * MIB
+_REQUESTS_BYTES = {"chat": 96 * MIB, "serve": 128 * MIB}
+_GRAMMAR_BYTES_PER_ENTRY = 600  # llguidance's view of the vocabulary, made for the first schema
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
 
@@ -80,7 +81,8 @@ class Runtime:
     def allowance_bytes(self, capacity: Capacity) -> int:
         """What serving requests may add to the runtime at rest."""
         in_ram = (
-            _REQUESTS_BYTES
+            _REQUESTS_BYTES[self.purpose]
+            + self.model.spec.vocabulary * _GRAMMAR_BYTES_PER_ENTRY * (self.purpose == "serve")
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
         )

@@ -86,7 +86,9 @@ def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat
 
 
 def _description(tools: Sequence[Tool], call_format: CallFormat) -> str:
-    listed = "\n".join(to_json(tool_object(tool)) for tool in tools)
+    # A small model copies the schema's first key into its arguments, unless that key is `type`.
+    ordered = (replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools)
+    listed = "\n".join(to_json(tool_object(tool)) for tool in ordered)
     example = call_format.write([Call("", "tool_name", {"argument_name": "value"})])
     return (
         f"You have access to the following tools:\n<tools>\n{listed}\n</tools>\n\n"

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..errors import BadRequest
+from ..installation import reinstall
 from ..sampling import Sampling
 from .chat import Chat, Schema, Tool
 from .grammar import reply_grammar
@@ -82,7 +83,7 @@ class Replies:
             from .guidance import Guide
         except ImportError as error:
             found = f"A schema or a required call needs llguidance, which cannot be imported ({error})."
-            raise BadRequest(found, "Run `pip install --upgrade llguidance`.") from None
+            raise BadRequest(found, reinstall("llguidance")) from None
         with self._lock:
             self._guide = self._guide or Guide(self._tokenizer, self._vocabulary, self._end_ids)
             return self._guide

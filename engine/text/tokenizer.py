@@ -6,6 +6,7 @@ from typing import Protocol
 from ..checkpoint.selection import HF, Selection
 from ..checkpoint.source import Folder
 from ..errors import Unsupported
+from ..installation import reinstall
 from .conversation import Conversation, Stage
 from .formats import CallFormat, Thinking
 from .hugging_face import HuggingFaceTokenizer
@@ -50,6 +51,6 @@ def open_tokenizer(
     except ImportError as error:
         raise Unsupported(
             f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
-            "Run `pip install --upgrade 'mistral-common[sentencepiece]'`.",
+            reinstall("'mistral-common[sentencepiece]'"),
         ) from None
     return MistralTokenizer(folder, files[0], vocabulary, options)
