@@ -29,13 +29,13 @@ _Result = TypeVar("_Result")
 
 
 class Startup:
-    def __init__(self, problem: Problem, *, owns_process: bool) -> None:
+    def __init__(self, problem: Problem, *, owns_process: bool, remembers: bool = True) -> None:
         """The size of another program's process says nothing of ours, so there the estimate stands."""
         if problem.device.kind != "cpu" and problem.share.measured and not problem.fits(solve(problem)):
             # The figure remembered may hold what another program took meanwhile: it must not bar a new one.
             afresh = replace(problem, share=problem.runtime.estimated())
             problem = afresh if afresh.fits(solve(afresh)) else problem
-        self.problem, self._owns_process = problem, owns_process
+        self.problem, self._owns_process, self._remembers = problem, owns_process, remembers
         self.plan = fitting_plan(problem)
         self.measured_runtime_bytes: int | None = None
 
@@ -113,7 +113,7 @@ class Startup:
         self.measured_runtime_bytes, later_bytes = size_bytes, runtime.allowance_bytes(self.plan.capacity)
         if self.problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
             later_bytes += self.problem.layout.transient_bytes(self.problem.work(self.plan.capacity))
-        if remember:
+        if remember and self._remembers:
             runtime.remember(measured.resting_bytes)
         if size_bytes + later_bytes <= self.plan.runtime_bytes:
             return True
