@@ -146,6 +146,10 @@ def _progress_bar(stage: str, on_progress: OnProgress) -> Any:
             options |= {"disable": False, "file": io.StringIO()}
             super().__init__(**options)  # type: ignore[no-untyped-call]
 
+        def refresh(self, *_: object, **__: object) -> None:
+            """Without tqdm's one lock, which would stay held for ever if a listener raised to cancel."""
+            self.display()
+
         def display(self, *_: object, **__: object) -> None:
             nonlocal shown
             total = shown.total or self.total
