@@ -1,37 +1,28 @@
-"""`llm chat`: one answer, or a conversation line by line."""
+"""`llm chat`: the screen, a conversation line by line, or one answer."""
 
-import re
+import os
 import sys
-from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from ..engine.errors import BadRequest
 from ..engine.sampling import Sampling, with_defaults
-from ..engine.service import Request, Service
+from ..tui.conversation import Conversation
+from ..tui.history import History
+from ..tui.records import Record
 from . import reading
-from .conversation import Conversation
-from .launch import load, planned
 from .options import Options
-from .terminal import ReplyWriter, complain, counted, note
-
-# For a model that states no temperature. At the API's default of 1, small models ramble.
-_STEADY = Sampling(temperature=0.6, top_p=0.9)
-
-_HELP = """\
-/clear     start a new conversation
-/help      show this
-/exit      leave (or Ctrl-D)
-Ctrl-C     stop a reply and keep the conversation
-Alt-Enter  break the line; a paste is one message"""
 
 
 def run_chat(
     model: str | None,
     options: Options,
     prompt: str | None,
-    plain: bool,
     system: str | None,
     sampling: Sampling,
+    *,
+    plain: bool,
+    resume: bool,
+    saves: bool,
 ) -> None:
     prompt, system = reading.argument_text(prompt), reading.argument_text(system)
     conversing = prompt is None and (plain or reading.is_interactive())
@@ -41,72 +32,34 @@ def run_chat(
             "There is nothing to answer.", "Give -p PROMPT, pipe some text in, or run in a terminal."
         )
 
-    # A reader that has had enough, as `head` does, is no failure.
-    with suppress(BrokenPipeError), closing(planned(model, options, "chat")) as service:
-        if sampling.temperature is None and service.generation.defaults.temperature is None:
-            sampling = with_defaults(with_defaults(sampling, service.generation.defaults), _STEADY)
-        conversation = Conversation(service, system, sampling)
-        # Refuses an over-long prompt or a base model before the weights are read. The request is made
-        # again afterwards, because loading may shorten the context.
-        conversation.ask(question)
-        load(service)
-        if not conversing:
-            _reply(service, conversation.ask(question)[0], [])
-        elif reading.is_interactive():
-            note(("Type a message, or /help.", "dim"))
-            _converse(service, conversation, reading.typed_messages())
-        else:
-            _converse(service, conversation, reading.piped_lines())
+    with closing(History(saves=saves)) as history:
+        record = history.latest() if resume else Record()
+        record.system = record.system if system is None else system
+        record.sampling = with_defaults(sampling, record.sampling)
+        if conversing and not plain and _has_screen():
+            from .screen import run_screen
+
+            run_screen(model, options, record, history)
+            return
+
+        from .conversation import Dialogue, answer, report_unsaved
+        from .launch import load, planned
+
+        if model is None and record.model:
+            model = record.model
+        # A reader that has had enough, as `head` does, is no failure.
+        with suppress(BrokenPipeError), closing(planned(model, options, "chat")) as service:
+            conversation = Conversation(record, history if conversing or resume else None, report_unsaved)
+            # Refuses an over-long prompt or a base model before the weights are read. The request is made
+            # again afterwards, because loading may shorten the context.
+            conversation.prompt(service, conversation.question(question))
+            load(service, remembers=saves)
+            if conversing:
+                Dialogue(service, conversation, history).run()
+            else:
+                answer(service, conversation, conversation.question(question))
 
 
-def _converse(service: Service, conversation: Conversation, messages: Iterator[str]) -> None:
-    for message in messages:
-        match message.strip().lower():
-            case "":
-                pass
-            case "/exit" | "/quit" | "/bye":
-                return
-            case "/help" | "/?":
-                note(_HELP)
-            case "/clear":
-                conversation.turns.clear()
-                note(("Started a new conversation.", "dim"))
-            case command if re.fullmatch(r"/[a-z]+|/(clear|exit|help) .*", command):
-                note(f"There is no command {command}. Try /help.")
-            case _:
-                _turn(service, conversation, message)
-
-
-def _turn(service: Service, conversation: Conversation, question: str) -> None:
-    said: list[str] = []
-    try:
-        request, dropped = conversation.ask(question)
-        if dropped:
-            note(
-                (
-                    f"The context is full: the model no longer sees the oldest {counted(dropped, 'turn')}.",
-                    "yellow",
-                )
-            )
-        _reply(service, request, said)
-    except BadRequest as error:
-        complain(error)
-        return
-    except KeyboardInterrupt:
-        note(("Stopped.", "dim"))
-    conversation.turns.append((question, "".join(said)))
-    if reading.is_interactive():
-        note()
-
-
-def _reply(service: Service, request: Request, said: list[str]) -> None:
-    """Print the reply as it comes. `said` keeps what was printed, even if this is interrupted."""
-    with closing(ReplyWriter(sys.stdout)) as writer, closing(service.stream(request)) as deltas:
-        for delta in deltas:
-            said.append(delta.text)
-            writer.write(delta.text)
-    if delta.finish_reason == "length":
-        limited = request.max_tokens == request.sampling.max_tokens
-        note(
-            (f"The reply was cut off by {'--max-tokens' if limited else 'the end of the context'}.", "yellow")
-        )
+def _has_screen() -> bool:
+    streams = (sys.stdout, sys.stderr)
+    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

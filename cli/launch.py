@@ -2,26 +2,20 @@
 
 import atexit
 import gc
-import os
 import sys
 from functools import cache
-from pathlib import Path
 
 from ..engine.checkpoint.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
 from ..engine.families.model import open_model
-from ..engine.home import data_folder, recall, remember
 from ..engine.planning.plan import Plan
 from ..engine.planning.solver import Purpose
 from ..engine.service import Service
 from ..engine.settings import Settings
 from ..engine.units import format_size
+from ..tui.last_model import last_model, remember_model
 from .options import Options
 from .terminal import ProgressLine, counted, note, tell
-
-
-def _last_model_note() -> Path:
-    return data_folder() / "last-model.json"
 
 
 def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
@@ -36,7 +30,7 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
     origin = ""
     if model is not None:
         service = service_for(model)
-    elif isinstance(last := recall(_last_model_note()).get("model"), str):
+    elif last := last_model():
         try:
             service, origin = service_for(last), " (the last used)"
         except ModelNotFound as error:
@@ -81,7 +75,7 @@ def _announce(plan: Plan) -> None:
     note(("  " + " + ".join(f"{name} {format_size(size)}" for name, size in parts.items()), "dim"))
 
 
-def load(service: Service) -> None:
+def load(service: Service, *, remembers: bool = True) -> None:
     announced = service.plan
     with ProgressLine() as progress:
         service.start(progress)
@@ -99,5 +93,5 @@ def load(service: Service) -> None:
             f"Measured: {format_size(measured)} of {format_size(plan.total_bytes)} planned",
             (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
         )
-    folder = os.path.expanduser(plan.model)
-    remember(_last_model_note(), {"model": os.path.abspath(folder) if os.path.isdir(folder) else plan.model})
+    if remembers:
+        remember_model(plan.model)

@@ -1,46 +1,17 @@
 """What the user types, pastes or pipes."""
 
-import codecs
 import os
 import select
 import stat
 import sys
 from collections.abc import Iterator
 
-from ..engine.errors import BadRequest
-from .terminal import note
-
-MAX_INPUT_BYTES = 16 << 20
-_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+from ..tui.text import MAX_INPUT_BYTES, UTF_16_MARKS, decoded
+from .terminal import note, warn
 
 
 def _decoded(content: bytes) -> str:
-    if len(content) > MAX_INPUT_BYTES:
-        raise BadRequest(
-            f"The input is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Pipe a part of it."
-        )
-    if content.startswith(_UTF_16_MARKS):
-        text = content.decode("utf-16", "replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = _damaged_or_legacy(content)
-    if "\0" in text:
-        raise BadRequest("The input is binary, not text.", "Convert it to UTF-8 text first.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _damaged_or_legacy(content: bytes) -> str:
-    text = content.decode("utf-8-sig", "replace")
-    if b"\0" in content:
-        return text
-    # Text in another encoding almost never forms a valid multi-byte character by chance.
-    if sum(character > "\x7f" for character in text) >= 2 * text.count("\ufffd"):
-        note(("The input has bytes that are not UTF-8; they were replaced by \ufffd.", "yellow"))
-        return text
-    note(("The input is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.", "yellow"))
-    return content.decode("cp1252", "replace")
+    return decoded(content, "The input", warn)
 
 
 def is_interactive() -> bool:
@@ -58,13 +29,13 @@ def piped_text() -> str:
         note(("Waiting for standard input to end. If there is none, add </dev/null.", "dim"))
     content = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
     if not content and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
-        note(("The piped input was empty.", "yellow"))
+        warn("The piped input was empty.")
     return _decoded(content).strip("\n")
 
 
 def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
-        if line.startswith(_UTF_16_MARKS):  # there a line does not end at a byte
+        if line.startswith(UTF_16_MARKS):  # there a line does not end at a byte
             line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
         yield from _decoded(line).rstrip("\n").split("\n")
 

@@ -14,26 +14,16 @@ from rich.text import Text
 from ..engine.errors import Error
 from ..engine.events import Notice, Progress
 from ..engine.units import format_size
+from ..tui.text import counted as counted
+from ..tui.text import printable as printable
 
 LABELS = {
     "error": ("Error: ", "bold red"),
     "warning": ("Warning: ", "bold yellow"),
     "info": ("Note: ", "bold"),
 }
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 10
 _LONGEST_WORD = 20
-
-
-def printable(text: str) -> str:
-    """Control characters as their pictures (ESC is ␛), so that they cannot drive the terminal."""
-    return _CONTROLS.sub(
-        lambda match: chr(0x2400 + ord(match[0])) if match[0] < " " else "\ufffd", text.replace("\r", "")
-    )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -66,6 +56,10 @@ def tell(notice: Notice) -> None:
         console(stderr=True).print(styled(notice.fix), soft_wrap=True)
 
 
+def warn(message: str) -> None:
+    note((message, "yellow"))
+
+
 def _erase_line() -> None:
     sys.stderr.write("\r\x1b[K")
     sys.stderr.flush()
@@ -74,8 +68,9 @@ def _erase_line() -> None:
 class ReplyWriter:
     """Streams a reply. On a terminal, a word waits for its end so that it is not broken across lines."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, *, dim: bool = False) -> None:
         self._stream, self._wraps = stream, stream.isatty()
+        self._dim = dim and self._wraps and os.environ.get("TERM") != "dumb"
         self._held, self._column, self._line_open = "", 0, True
 
     def write(self, text: str) -> None:
@@ -108,7 +103,7 @@ class ReplyWriter:
         if text:
             self._line_open = not text.endswith("\n")
             try:
-                self._stream.write(text)
+                self._stream.write(f"\x1b[2m{text}\x1b[22m" if self._dim else text)
                 self._stream.flush()
             except BrokenPipeError:  # leave nothing for the exit to flush
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

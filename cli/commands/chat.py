@@ -16,16 +16,19 @@ def chat(
         typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, with any piped input, and exit."),
     ] = None,
     plain: Annotated[
-        bool, typer.Option("--plain", help="Converse line by line, even on piped input.")
+        bool, typer.Option("--plain", help="Converse line by line, with no screen; even on piped input.")
     ] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     temperature: Annotated[
         float | None, typer.Option(metavar="T", min=0, max=2, help="0 always takes the likeliest token.")
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
+    resume: Annotated[bool, typer.Option("--continue", help="Go on with the last conversation.")] = False,
+    no_save: Annotated[bool, typer.Option("--no-save", help="Keep nothing of this chat.")] = False,
 ) -> None:
     """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
     from ...engine.sampling import Sampling
     from ..chat import run_chat
 
-    run_chat(model, options, prompt, plain, system, Sampling(temperature=temperature, max_tokens=max_tokens))
+    sampling = Sampling(temperature=temperature, max_tokens=max_tokens)
+    run_chat(model, options, prompt, system, sampling, plain=plain, resume=resume, saves=not no_save)

@@ -1,0 +1,244 @@
+"""The chat screen's application: which model and which conversation are open."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from textual import events, work
+from textual.actions import ActionParseResult
+from textual.app import App
+from textual.dom import DOMNode
+from textual.notifications import SeverityLevel
+
+from ..engine.errors import Error
+from ..engine.home import data_folder, recall, remember
+from ..engine.sampling import Sampling
+from ..engine.settings import Settings
+from . import background, themes
+from .clipboard import copy_with_tool
+from .conversation import Conversation, sampling_for
+from .history import History
+from .last_model import last_model, lasting_name, remember_model
+from .models import Cancelled, Loading, Models, Wish
+from .records import Record
+from .screens.chat import ChatScreen
+from .screens.conversations import Conversations, Export
+from .screens.dialogs import Ask
+from .screens.help import Help
+from .screens.picker import STEPPED, Picker
+from .screens.settings import SettingsDialog
+from .text import printable, unix_lines
+from .widgets.plan import LoadPanel
+
+_PROGRESS_SECONDS = 0.1
+
+
+class ChatApp(App[None]):
+    TITLE = "snugllm"
+    CSS_PATH = "screen.tcss"
+    COMMANDS: ClassVar = set()  # the chat screen has them
+    NOTIFICATION_TIMEOUT = 8
+
+    def __init__(
+        self, model: str | None, options: Mapping[str, Any], record: Record, history: History
+    ) -> None:
+        super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
+        self.models, self._history, self._options = Models(), history, options
+        self._preferences = recall(_preferences_note())
+        self._first = Wish(model, options) if model else self._as_last_time(record.model or last_model())
+        self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
+        self.animation_level = "none"
+        self.register_theme(themes.DARK)
+        self.register_theme(themes.LIGHT)
+        self.ansi_theme_dark = themes.terminal_colours(themes.DARK)
+        self.ansi_theme_light = themes.terminal_colours(themes.LIGHT)
+        chosen = self._preferences.get("theme")
+        is_known = isinstance(chosen, str) and chosen in self.available_themes
+        self.theme = self._first_theme = (
+            str(chosen) if is_known and not self.no_color else themes.first_theme()
+        )
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.chat.conversation
+
+    def get_default_screen(self) -> ChatScreen:
+        return self.chat
+
+    def on_mount(self) -> None:
+        if not self.is_headless and sys.platform != "win32":  # so that the terminal is put back
+            leave = partial(self.exit, return_code=128 + signal.SIGTERM)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave)
+        self._check_history()
+        self._load(self._first) if self._first else self.action_pick_model()
+
+    def on_unmount(self) -> None:
+        if self.chat.attempt:
+            self.chat.attempt.cancel()
+        if self.theme != self._first_theme:
+            self._prefer(theme=self.theme)
+        self.models.close()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Paste):
+            event.text = printable(unix_lines(event.text))
+        await super().on_event(event)
+
+    async def run_action(
+        self,
+        action: "str | ActionParseResult",
+        default_namespace: DOMNode | None = None,
+        namespaces: Mapping[str, DOMNode] | None = None,
+    ) -> bool:
+        try:
+            return await super().run_action(action, default_namespace, namespaces)
+        except Error as error:
+            self.notify(str(error), severity="warning", timeout=4)
+            return True
+
+    def notify(
+        self,
+        message: str,
+        *,
+        title: str = "",
+        severity: SeverityLevel = "information",
+        timeout: float | None = None,
+        markup: bool = False,
+    ) -> None:
+        """Never as markup, whatever is asked: most messages quote a name."""
+        super().notify(printable(message), title=title, severity=severity, timeout=timeout, markup=False)
+
+    def copy_to_clipboard(self, text: str) -> None:
+        """What is copied may be pasted into a shell, so it is made as harmless as what is shown."""
+        super().copy_to_clipboard(text := printable(text))
+        if not self.is_headless:
+            self.run_worker(background.run(partial(copy_with_tool, text)))
+
+    def action_help_quit(self) -> None:
+        self.notify("Esc goes back, and Ctrl+Q leaves.")
+
+    def _as_last_time(self, model: str | None) -> Wish | None:
+        """With what was chosen for it in the picker, unless the command says otherwise."""
+        if not model:
+            return None
+        chosen = self._preferences.get("options") if self._preferences.get("model") == model else None
+        options = {**chosen, **self._options} if isinstance(chosen, dict) else self._options
+        try:
+            Settings(model, **options)
+        except (Error, TypeError):
+            options = self._options
+        return Wish(model, options)
+
+    def _prefer(self, **changes: object) -> None:
+        if self._history.saves:
+            remember(_preferences_note(), recall(_preferences_note()) | changes)
+
+    def _report_unsaved(self, error: Error) -> None:
+        self.notify(str(error), title="This conversation is not being saved", severity="error", timeout=20)
+
+    @work
+    async def _check_history(self) -> None:
+        await background.run(self.conversation.check_history)
+        self.chat.show()
+
+    @work(exclusive=True, group="load")
+    async def _load(self, wish: Wish) -> None:
+        chat = self.chat
+        await chat.settle()
+        if chat.attempt:
+            chat.attempt.cancel()
+        loading = chat.attempt = Loading(wish)
+        self.models.retire()
+        attempt, failure = asyncio.ensure_future(background.run(partial(self.models.load, loading))), None
+        chat.show()
+        try:
+            # A cancelled stage may take a while to notice, and nobody needs to watch that.
+            while not (attempt.done() or loading.is_cancelled):
+                if chat.is_active:
+                    chat.query_one(LoadPanel).show(loading)
+                await asyncio.wait([attempt], timeout=_PROGRESS_SECONDS)
+            if attempt.done():
+                attempt.result()
+        except Error as error:
+            failure = error
+        except Cancelled:
+            pass
+        finally:
+            attempt.cancel()
+        chat.attempt = None
+        if self.models.service:
+            chat.query_one(LoadPanel).show(loading, is_ready=True)
+            self._remember(wish)
+            await chat.send_waiting()
+        else:
+            chat.query_one(LoadPanel).display = False
+            chat.show()
+            self._pick(wish, failure)
+
+    def _remember(self, wish: Wish) -> None:
+        if self._history.saves:
+            remember_model(wish.model)
+        # A flag holds for one run.
+        chosen = {n: v for n, v in wish.options.items() if n in STEPPED and v != self._options.get(n)}
+        self._prefer(model=lasting_name(wish.model), options=chosen)
+
+    def action_pick_model(self) -> None:
+        self._pick(self.chat.attempt.wish if self.chat.attempt else self.models.wish or self._first, None)
+
+    def _pick(self, first: Wish | None, failure: Error | None) -> None:
+        def picked(wish: Wish | None) -> None:
+            service = self.models.service
+            if wish and (wish != self.models.wish or (service and service.loop and service.loop.ended)):
+                self._load(wish)
+
+        if not any(isinstance(screen, Picker) for screen in self.screen_stack):
+            self.push_screen(Picker(self.models, self._options, first, failure), picked)
+
+    async def action_new(self) -> None:
+        await self.chat.switch_to(self.conversation.fresh())
+
+    async def action_browse(self, words: str = "") -> None:
+        async def opened(record: Record | None) -> None:
+            if record:
+                await self.chat.switch_to(Conversation(record, self._history, self._report_unsaved))
+
+        await self.chat.settle()  # or a reply's next save would bring back what was deleted
+        self.push_screen(Conversations(self._history, self.conversation.record.id, words), opened)
+
+    async def on_conversations_changed(self, event: Conversations.Changed) -> None:
+        if event.id != self.conversation.record.id:
+            return
+        if event.title is None:
+            await self.action_new()
+        else:
+            self.conversation.record.title = event.title
+
+    def action_rename(self, title: str = "") -> None:
+        self.push_screen(Ask("Rename", self.conversation.rename, title or self.conversation.record.title))
+
+    def action_export(self, path: str = "") -> None:
+        self.push_screen(Export(self.conversation.record, path))
+
+    def action_settings(self) -> None:
+        conversation, service = self.conversation, self.models.service
+        record = conversation.record
+
+        async def apply(settings: tuple[str | None, Sampling] | None) -> None:
+            if settings:
+                record.system, record.sampling = settings
+                await background.run(conversation.save)
+
+        defaults = sampling_for(service, Sampling()) if service else None
+        self.push_screen(SettingsDialog(record.system, record.sampling, defaults), apply)
+
+    def action_help(self) -> None:
+        self.push_screen(Help())
+
+
+def _preferences_note() -> Path:
+    return data_folder() / "screen.json"

@@ -1,0 +1,28 @@
+"""The system's clipboard, for terminals that ignore OSC 52."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+# (the variable that shows it has something to talk to, or None; the command; its encoding)
+_TOOLS = (
+    (None, ("pbcopy",), "utf-8"),
+    ("WAYLAND_DISPLAY", ("wl-copy",), "utf-8"),
+    ("DISPLAY", ("xclip", "-selection", "clipboard"), "utf-8"),
+    ("DISPLAY", ("xsel", "--clipboard", "--input"), "utf-8"),
+    (None, ("clip.exe",), "utf-16"),
+    ("TMUX", ("tmux", "load-buffer", "-w", "-"), "utf-8"),  # which by default takes no OSC 52 from a pane
+)
+
+
+def copy_with_tool(text: str) -> bool:
+    for variable, command, encoding in _TOOLS:
+        if (variable is None or os.environ.get(variable)) and shutil.which(command[0]):
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                quiet = subprocess.DEVNULL
+                subprocess.run(
+                    command, input=text.encode(encoding), stdout=quiet, stderr=quiet, timeout=3, check=True
+                )
+                return True
+    return False

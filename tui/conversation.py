@@ -1,0 +1,239 @@
+"""A conversation under way: what the model can see of it, and keeping it saved."""
+
+import threading
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ..engine.errors import BadRequest, ContextExceeded
+from ..engine.events import Delta
+from ..engine.sampling import Sampling, with_defaults
+from ..engine.text.chat import Chat
+from .database import HistoryError
+from .files import with_attachments
+from .history import History
+from .last_model import lasting_name
+from .records import Attachment, Message, Record, sampling_values
+from .text import one_line, printable
+
+if TYPE_CHECKING:
+    from ..engine.service import Request, Service
+
+_REPLY_ROOM = 512
+_SECONDS_BETWEEN_SAVES = 0.5
+# For a model that states no temperature. At the API's default of 1, small models ramble.
+_STEADY = Sampling(temperature=0.6, top_p=0.9)
+
+
+def sampling_for(service: "Service", asked: Sampling) -> Sampling:
+    sampling = with_defaults(asked, service.generation.defaults)
+    return with_defaults(sampling, _STEADY) if sampling.temperature is None else sampling
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A question that is known to fit."""
+
+    question: Message
+    request: "Request"
+    first_seen: Message
+    dropped_turns: int  # by this question
+
+
+class Conversation:
+    """Without a history it is not saved. `on_trouble` is told once, on any thread, that saving fails."""
+
+    def __init__(
+        self, record: Record, history: History | None, on_trouble: Callable[[HistoryError], object]
+    ) -> None:
+        self.record, self._on_trouble = record, on_trouble
+        self._history = history if history and history.saves else None
+        self._unsaved: dict[Message, None] = {}
+        self._saving = threading.Lock()
+        self._failing = False
+
+    @property
+    def is_kept(self) -> bool:
+        return self._history is not None and not self._failing
+
+    def fresh(self) -> "Conversation":
+        """An empty one with the same settings."""
+        record = Record(system=self.record.system, sampling=self.record.sampling)
+        return Conversation(record, self._history, self._on_trouble)
+
+    def last_question(self) -> Message:
+        if not (asked := [message for message in self.record.branch() if message.role == "user"]):
+            raise BadRequest("Nothing has been said yet.")
+        return asked[-1]
+
+    def question(
+        self, text: str, attachments: Sequence[Attachment] = (), instead_of: Message | None = None
+    ) -> Message:
+        parent = instead_of.parent if instead_of else self.record.head
+        return Message(role="user", text=text, attachments=tuple(attachments), parent=parent)
+
+    def prompt(self, service: "Service", question: Message) -> Prompt:
+        """Changes nothing. A full context is cut to half at once, so that later turns can reuse the cache."""
+        record, context = self.record, service.plan.max_model_len
+        sampling = sampling_for(service, record.sampling)
+        messages = [*Record(messages=record.messages, head=question.parent).branch(), question]
+        # What has left the view stays out, unless the context has grown since.
+        if len(messages) > 1 and messages[-2].details.get("context_tokens", 0) >= context:
+            messages = messages[unseen_count(messages) :]
+        starts = [at for at, message in enumerate(messages) if message.role == "user"]
+
+        @cache
+        def request(dropped: int) -> "Request":
+            return service.chat_request(_chat(record.system, messages[starts[dropped] :]), sampling)
+
+        def within(dropped: int, tokens: int) -> bool:
+            try:
+                return len(request(dropped).prompt) <= tokens
+            except ContextExceeded:
+                return False
+
+        dropped = 0
+        if not within(0, context - min(sampling.max_tokens or _REPLY_ROOM, context // 4)):
+            request(earlier := len(starts) - 1)  # a question that cannot fit alone is refused
+            dropped = bisect_left(range(earlier), True, key=lambda count: within(count, context // 2))
+        return Prompt(question, request(dropped), messages[starts[dropped]], dropped)
+
+    def begin(self, service: "Service", prompt: Prompt) -> "Turn":
+        """Once this returns, the question survives a kill."""
+        record, question, request = self.record, prompt.question, prompt.request
+        model = printable(lasting_name(service.plan.model))
+        details = {
+            "system": record.system,
+            "sampling": sampling_values(request.sampling),
+            "context_tokens": service.plan.max_model_len,
+            "prompt_tokens": len(request.prompt),
+            "reply_tokens": 0,
+        }
+        reply = Message(
+            role="assistant",
+            parent=question.id,
+            model=model,
+            first_seen=prompt.first_seen.id,
+            details=details,
+        )
+        added = [message for message in (question, reply) if message.id not in record.messages]
+        record.messages |= {message.id: message for message in added}
+        record.head, record.model = reply.id, model
+        record.title = record.title or one_line(question.text, 60) or one_line(with_attachments(question), 60)
+        self.save(*added)
+        return Turn(self, request, reply)
+
+    def show_next_version(self, message: Message) -> Message:
+        """Moves to the newest end of that version's branch."""
+        children = self.record.children()
+        versions = children[message.parent]
+        version = end = versions[(versions.index(message) + 1) % len(versions)]
+        while end.id in children:
+            end = children[end.id][-1]
+        self.record.head = end.id
+        return version
+
+    def last_with_versions(self) -> Message:
+        children = self.record.children()
+        if not (found := [message for message in self.record.branch() if len(children[message.parent]) > 1]):
+            raise BadRequest("No message here has another version.", "Editing and regenerating make them.")
+        return found[-1]
+
+    def rename(self, title: str) -> None:
+        if not (title := one_line(title)):
+            raise BadRequest("The title is empty.", "Give a few words.")
+        if self._history and self.record.messages:
+            self._history.rename(self.record.id, title)
+        self.record.title = title
+
+    def save(self, *changed: Message) -> None:
+        """What cannot be saved now is tried again with the next change."""
+        if not (self._history and self.record.messages):
+            return
+        with self._saving:
+            self._unsaved |= dict.fromkeys(changed)
+            try:
+                self._history.save(self.record, self._unsaved)
+            except HistoryError as error:
+                self._fail(error)
+            else:
+                self._unsaved, self._failing = {}, False
+
+    def check_history(self) -> None:
+        """So that a damaged file is reported before anything is said."""
+        try:
+            if self._history:
+                self._history.check()
+        except HistoryError as error:
+            self._fail(error)
+
+    def _fail(self, error: HistoryError) -> None:
+        was_failing, self._failing = self._failing, True
+        if not was_failing:
+            self._on_trouble(error)
+
+
+class Turn:
+    """A reply being written. A thread saves it, so that neither a slow disk nor a slow model delays that."""
+
+    def __init__(self, conversation: Conversation, request: "Request", reply: Message) -> None:
+        self.request, self.reply, self._conversation = request, reply, conversation
+        self._began = self._first_token_at = time.perf_counter()
+        self._ended = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saved, name="snugllm-history", daemon=True)
+        self._saver.start()
+
+    def add(self, delta: Delta) -> None:
+        reply, now = self.reply, time.perf_counter()
+        reply.text += delta.text
+        reply.reasoning += delta.reasoning
+        tokens = reply.details["reply_tokens"] + len(delta.token_ids)
+        figures: dict[str, float] = {"reply_tokens": tokens}
+        if "first_token_seconds" not in reply.details:
+            self._first_token_at = now
+            figures |= {"first_token_seconds": now - self._began, "cached_tokens": delta.cached_tokens}
+        elif now > self._first_token_at:
+            figures["tokens_per_second"] = (tokens - 1) / (now - self._first_token_at)
+        reply.details = reply.details | figures  # a new one, as the saver may be reading the old
+        if delta.finish_reason == "length":
+            limited = self.request.max_tokens == self.request.sampling.max_tokens
+            reply.ending = "max_tokens" if limited else "context"
+        elif delta.finish_reason:
+            reply.ending = "done"
+
+    def end(self, otherwise: str) -> None:
+        """`otherwise` is the ending of a reply that has not reached its own."""
+        self.reply.ending = self.reply.ending or otherwise
+        self._ended.set()
+
+    def wait_until_saved(self) -> None:
+        self._saver.join()
+
+    def _keep_saved(self) -> None:
+        saved_tokens = 0
+        while not self._ended.wait(_SECONDS_BETWEEN_SAVES):
+            if saved_tokens != (saved_tokens := self.reply.details["reply_tokens"]):
+                self._conversation.save(self.reply)
+        self._conversation.save(self.reply)
+
+
+def unseen_count(branch: Sequence[Message]) -> int:
+    """How many of its first messages the model did not see for its last reply."""
+    first = next((message.first_seen for message in reversed(branch) if message.first_seen), None)
+    return next((at for at, message in enumerate(branch) if message.id == first), 0)
+
+
+def _chat(system: str | None, messages: Sequence[Message]) -> Chat:
+    """A reply that was stopped before its first word is left out, and templates want roles to alternate."""
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    for message in messages:
+        content = with_attachments(message)
+        if turns and turns[-1]["role"] == message.role:
+            turns[-1]["content"] += f"\n\n{content}"
+        elif content or message.role == "user":
+            thought = {"reasoning_content": message.reasoning} if message.reasoning else {}
+            turns.append({"role": message.role, "content": content, **thought})
+    return Chat(turns)

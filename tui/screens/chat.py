@@ -1,0 +1,340 @@
+"""Talking: the transcript, the editor and the reply under way."""
+
+import asyncio
+from contextlib import aclosing
+from functools import partial
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Static
+
+from ...engine.errors import BadRequest, ContextExceeded, Error
+from ...engine.service import Service
+from .. import background, commands
+from ..conversation import Conversation, Turn
+from ..entry import Entry, short_name
+from ..files import read_attachment
+from ..models import Loading, Models
+from ..records import Attachment, Message
+from ..text import counted, one_line, printable
+from ..widgets.bars import StatusLine, TitleBar, hints
+from ..widgets.editor import Editor
+from ..widgets.plan import LoadPanel
+from ..widgets.transcript import Transcript
+from .dialogs import Ask, Choose
+
+# While the engine's threads use every core, each frame's time is taken from decoding.
+_FRAME_SECONDS = 0.1
+_FRAMES_A_STATUS = 5
+
+
+class ChatScreen(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *commands.BINDINGS,
+        Binding("ctrl+c", "interrupt", priority=True),
+    ]
+    COMMANDS: ClassVar = {commands.Palette}
+    AUTO_FOCUS = "Editor"
+
+    def __init__(self, models: Models, conversation: Conversation) -> None:
+        super().__init__()
+        self.conversation, self._models = conversation, models
+        self.attempt: Loading | None = None
+        self.transcript, self.editor = Transcript(), Editor()
+        self._attachments: list[Attachment] = []
+        self._editing: Message | None = None
+        self._draft: tuple[str, list[Attachment]] = ("", [])  # put aside while editing
+        self._waiting: str | None = None  # sent while the model was busy
+        self._replying: asyncio.Task[None] | None = None
+        self._live: Message | None = None
+        self._stopping = asyncio.Event()
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar()
+        keys = hints(("Ctrl+O", "conversations"), ("Ctrl+L", "model"), ("Ctrl+S", "settings"))
+        yield Static(Content.assemble(("snugllm\n\n", "bold $text-primary"), keys), id="welcome")
+        yield self.transcript
+        yield LoadPanel()
+        yield self.editor
+        yield StatusLine()
+
+    def on_mount(self) -> None:
+        self.show()
+
+    def on_screen_resume(self) -> None:
+        self.show()
+
+    async def on_unmount(self) -> None:
+        await self.settle()
+
+    def show(self) -> None:
+        if not self.is_running or not self.query(StatusLine):
+            return
+        record, service = self.conversation.record, self._models.service
+        self.query_one("#welcome").display = not record.messages
+        self.transcript.display = bool(record.messages)
+        self.transcript.show(record, live=self._live)
+        model = short_name(service.plan.model) if service else ""
+        model += f", {service.plan.quantization}" if service and service.plan.quantization else ""
+        self.query_one(TitleBar).show(
+            record.title or "New conversation", model, is_kept=self.conversation.is_kept
+        )
+        self._show_status()
+        self._show_state()
+
+    def _show_status(self) -> None:
+        if (service := self._models.service) is None:
+            self.query_one(StatusLine).say(
+                "Loading…" if self.attempt else "No model is loaded. Ctrl+L chooses one."
+            )
+            return
+        figures = self.transcript.entries[-1].message.details if self.transcript.entries else {}
+        plan, used_bytes = service.plan, self._models.used_bytes()
+        self.query_one(StatusLine).show(figures, plan.max_model_len, used_bytes, plan.total_bytes)
+
+    def _show_state(self) -> None:
+        state = [f"+ {one_line(attachment.name, 30)}" for attachment in self._attachments]
+        keys = [("Enter", "send"), ("Ctrl+J", "new line"), ("Ctrl+P", "commands"), ("F1", "help")]
+        if self._waiting is not None:
+            state, keys = ["Will be sent when the model is ready", *state], [("Esc", "do not send")]
+        elif self._replying or self.attempt:
+            keys = [("Esc", "stop" if self._replying else "cancel loading"), *keys[2:]]
+        elif self.transcript.marked:
+            keys = [
+                ("Ctrl+Y", "copy"),
+                ("Ctrl+G", "code"),
+                ("F4", "edit"),
+                ("Ctrl+R", "again"),
+                ("Esc", "back"),
+            ]
+        elif self._editing:
+            state, keys = ["Editing; the old version is kept", *state], [*keys[:2], ("Esc", "cancel")]
+        self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(*keys)
+
+    async def switch_to(self, conversation: Conversation) -> None:
+        self._waiting = None
+        await self.settle()
+        self._end_edit()
+        self.conversation = conversation
+        self.show()
+
+    async def settle(self) -> None:
+        """Stops any reply, and waits until it is saved."""
+        if self._replying:
+            self._stopping.set()
+            await asyncio.shield(self._replying)
+
+    async def send_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting == self.editor.text and self._models.service:
+            await self.on_editor_submitted()
+        self.show()
+
+    async def on_editor_submitted(self) -> None:
+        text = self.editor.text
+        if action := commands.typed_action(text):
+            self.editor.clear()
+            await self.run_action(action)
+        elif not (text.strip() or self._attachments):
+            return
+        elif self._replying or self._models.service is None:
+            self._waiting = text
+            self._show_state()
+            if not (self._replying or self.attempt):
+                await self.app.run_action("pick_model")
+        else:
+            self._reply_to(self.conversation.question(text, self._attachments, self._editing), is_typed=True)
+
+    def on_text_area_changed(self) -> None:
+        if self._waiting not in (None, self.editor.text):
+            self._waiting = None
+            self._show_state()
+
+    def _reply_to(self, question: Message, *, is_typed: bool) -> None:
+        if (service := self._models.service) is None:
+            raise BadRequest("No model is loaded.", "Ctrl+L chooses one.")
+        self._stopping.clear()
+        self._replying = asyncio.create_task(self._converse(service, question, is_typed))
+        self.run_worker(asyncio.shield(self._replying))  # which reports a fault of ours
+
+    async def _converse(self, service: Service, question: Message, is_typed: bool) -> None:
+        conversation = self.conversation
+        try:
+            turn = await background.run(
+                lambda: conversation.begin(service, conversation.prompt(service, question))
+            )
+            if is_typed:  # only now that it is saved; more may have been typed meanwhile
+                self._waiting, rest = None, self.editor.text.removeprefix(question.text)
+                self._attachments = []
+                self.editor.put(rest)
+                self._end_edit()
+            await self._stream(service, turn)
+        except ContextExceeded:
+            fit = f"That does not fit in the context of {service.plan.max_model_len:,} tokens, even alone."
+            self.notify(f"{fit} Shorten it, or choose a longer context with Ctrl+L.", severity="error")
+        except Error as error:
+            self.notify(str(error), severity="error")
+        finally:
+            self._replying = self._live = None
+        if self._stopping.is_set():
+            self._waiting = None
+        await self.send_waiting()
+
+    async def _stream(self, service: Service, turn: Turn) -> None:
+        async def read() -> None:
+            async with aclosing(service.astream(turn.request)) as deltas:
+                async for delta in deltas:
+                    turn.add(delta)
+
+        self._live, frames = turn.reply, 0
+        reader, stopper = asyncio.create_task(read()), asyncio.create_task(self._stopping.wait())
+        try:
+            if not self._stopping.is_set():
+                self.query_one(LoadPanel).display = False
+                self.show()
+                self.transcript.follow()
+            while not (
+                await asyncio.wait((reader, stopper), timeout=_FRAME_SECONDS, return_when="FIRST_COMPLETED")
+            )[0]:
+                if self.is_active:  # behind a dialog, a frame would repaint everything
+                    self.transcript.redraw()
+                    if (frames := frames + 1) % _FRAMES_A_STATUS == 0:
+                        self._show_status()
+            if reader.done():
+                reader.result()
+        finally:
+            turn.end("failed" if reader.done() else "stopped")
+            reader.cancel()
+            stopper.cancel()
+            await background.run(turn.wait_until_saved)
+
+    def _entry(self) -> Entry:
+        """The one that commands act on."""
+        if not self.transcript.entries:
+            raise BadRequest("Nothing has been said yet.")
+        return self.transcript.marked or self.transcript.entries[-1]
+
+    def _question(self) -> Message:
+        message = self._entry().message
+        return message if message.role == "user" else self.conversation.record.messages[str(message.parent)]
+
+    def action_stop(self) -> None:
+        if self._replying:
+            self._stopping.set()
+        elif self._waiting is not None:
+            self._waiting = None
+        elif self.attempt:
+            self.attempt.cancel()
+        elif self._editing and not self.transcript.marked:
+            self._end_edit()
+        else:
+            self.clear_selection()
+            self.transcript.follow()
+        self._show_state()
+
+    def action_interrupt(self) -> None:
+        if text := self.get_selected_text() or self.editor.selected_text:
+            self._copy(text, "the selection")
+            self.clear_selection()
+        elif self._replying or self.attempt or self._editing:
+            self.action_stop()
+        elif self.editor.text:
+            self.editor.clear()
+        else:
+            self.notify("Ctrl+Q or Ctrl+D leaves.")
+
+    async def action_regenerate(self) -> None:
+        await self.settle()
+        self._reply_to(self._question(), is_typed=False)
+
+    async def on_editor_edit_wanted(self) -> None:
+        if self.transcript.entries and not self._replying:
+            await self.action_edit()
+
+    async def action_edit(self) -> None:
+        await self.settle()
+        question = self._question()
+        if not self._editing:
+            self._draft = (self.editor.text, self._attachments)
+        self._editing, self._attachments = question, [*question.attachments]
+        self.editor.put(printable(question.text))
+        self.transcript.marked = None
+        self.show()
+
+    def _end_edit(self) -> None:
+        if self._editing:
+            self._editing, (text, self._attachments) = None, self._draft
+            self.editor.put(text)
+
+    async def action_next_version(self) -> None:
+        marked = self.transcript.marked
+        await self._next_version(marked.message if marked else self.conversation.last_with_versions())
+
+    async def on_transcript_version_wanted(self, event: Transcript.VersionWanted) -> None:
+        await self._next_version(event.message)
+
+    async def _next_version(self, message: Message) -> None:
+        await self.settle()
+        was_marked, version = self.transcript.marked, self.conversation.show_next_version(message)
+        self.show()
+        place = self.conversation.record.branch().index(version)
+        self.transcript.mark(place) if was_marked else self.transcript.reveal(place)
+        await background.run(self.conversation.save)
+
+    def action_attach(self, path: str = "") -> None:
+        def attach(attachment: Attachment | None) -> None:
+            self._attachments += [attachment] if attachment else []
+            self._show_state()
+
+        read = partial(read_attachment, warn=partial(self.app.notify, severity="warning"))
+        self.app.push_screen(
+            Ask("Attach a text file", read, path, hint="Tab completes a path.", is_path=True), attach
+        )
+
+    def action_detach(self) -> None:
+        self._attachments = []
+        self._show_state()
+
+    def _copy(self, text: str, what: str) -> None:
+        self.app.copy_to_clipboard(text)
+        self.notify(f"Copied {what}.", timeout=2)
+
+    def action_copy_message(self) -> None:
+        self._copy(self._entry().message.text, "the message")
+
+    def action_copy_code(self) -> None:
+        def copy(at: int | None) -> None:
+            if at is not None:
+                self._copy(blocks[at], "the code")
+
+        if not (blocks := self.transcript.code_blocks(self._entry())):
+            raise BadRequest("That message has no code block.", "Ctrl+Up chooses an earlier one.")
+        labels = [f"{counted(block.count(chr(10)) + 1, 'line')}: {block}" for block in blocks]
+        self.app.push_screen(Choose("Copy which code block?", labels), copy) if blocks[1:] else copy(0)
+
+    def on_transcript_code_chosen(self, event: Transcript.CodeChosen) -> None:
+        self._copy(event.code, "the code")
+
+    def action_reasoning(self) -> None:
+        entries = [self.transcript.marked] if self.transcript.marked else self.transcript.entries
+        if not (thinking := [entry for entry in entries if entry.message.reasoning]):
+            raise BadRequest("There is no reasoning here.")
+        thinking[-1].shows_reasoning = not thinking[-1].shows_reasoning
+        self.transcript.redraw()
+
+    def action_page(self, step: int) -> None:
+        self.transcript.scroll_pages(step)
+
+    def action_to_start(self) -> None:
+        self.transcript.reveal(0)
+
+    def action_to_end(self) -> None:
+        self.transcript.follow()
+        self._show_state()
+
+    def action_mark(self, step: int) -> None:
+        self.transcript.move_mark(step)
+        self._show_state()

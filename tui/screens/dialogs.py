@@ -1,0 +1,117 @@
+"""Small questions, over whatever screen is showing."""
+
+import glob
+import os
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.suggester import Suggester
+from textual.widgets import Input, OptionList, Static
+
+from ...engine.errors import Error
+from .. import background
+from ..text import one_line, printable
+from ..widgets.bars import hints
+
+_Result = TypeVar("_Result")
+
+
+class Dialog(ModalScreen[_Result | None]):
+    """Esc dismisses it with None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave")]
+
+    def action_leave(self) -> None:
+        self.leave(None)
+
+    def leave(self, result: _Result | None) -> None:
+        if self.is_active:  # a key may have been pressed twice
+            self.dismiss(result)
+
+    def frame(self, title: str, *keys: tuple[str, str], classes: str = "") -> Vertical:
+        box = Vertical(classes=f"dialog {classes}")
+        box.border_title, box.border_subtitle = Content(one_line(title)), hints(*keys)
+        return box
+
+    def complain(self, error: Error | None) -> None:
+        complaint = self.query_one(".complaint", Static)
+        complaint.display = error is not None
+        complaint.update(Content(printable(str(error))))
+
+
+class ListDialog(Dialog[_Result]):
+    """The arrows move through the first list while typing goes elsewhere."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "in_list('cursor_up')"),
+        Binding("down", "in_list('cursor_down')"),
+        Binding("pageup", "in_list('page_up')"),
+        Binding("pagedown", "in_list('page_down')"),
+    ]
+
+    async def action_in_list(self, action: str) -> None:
+        await self.query(OptionList).first().run_action(action)
+
+
+class Ask(Dialog[_Result]):
+    """`take` is run on the answer, off this thread. If it raises, the cause is shown and the dialog stays."""
+
+    def __init__(
+        self,
+        title: str,
+        take: Callable[[str], _Result],
+        value: str = "",
+        *,
+        hint: str = "",
+        is_path: bool = False,
+    ) -> None:
+        super().__init__()
+        self._title, self._take, self._hint = title, take, hint
+        self._input = Input(printable(value), suggester=_Paths() if is_path else None, compact=True)
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._title, ("Enter", "accept"), ("Esc", "cancel")):
+            yield self._input
+            if self._hint:
+                yield Static(Content(self._hint), classes="hint")
+            yield Static(classes="complaint")
+
+    def key_tab(self) -> None:
+        self._input.action_cursor_right()
+
+    async def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            if event.value.strip():
+                self.leave(await background.run(lambda: self._take(event.value)))
+        except Error as error:
+            self.complain(error)
+
+
+class Choose(Dialog[int]):
+    def __init__(self, title: str, choices: Sequence[str]) -> None:
+        super().__init__()
+        self._title, self._choices = title, choices
+
+    def compose(self) -> ComposeResult:
+        with self.frame(self._title, ("Enter", "choose"), ("Esc", "cancel")):
+            yield OptionList(*(Content(one_line(choice)) for choice in self._choices), compact=True)
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.leave(event.option_index)
+
+
+class _Paths(Suggester):
+    def __init__(self) -> None:
+        super().__init__(use_cache=False, case_sensitive=True)
+
+    async def get_suggestion(self, value: str) -> str | None:
+        start = os.path.expanduser(value)
+        found = min(await background.run(lambda: glob.glob(glob.escape(start) + "*")), default=None)
+        if found is None or not found.isprintable():
+            return None
+        return value + found[len(start) :] + os.sep * os.path.isdir(found)

@@ -1,0 +1,246 @@
+"""Choosing a model, with its plan in sight before anything is downloaded or loaded."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from rich.cells import cell_len, set_cell_size
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.content import Content
+from textual.widgets import Input, OptionList, Static
+
+from ...engine.checkpoint.suggestions import DEFAULT_MODELS
+from ...engine.diagnosis.shelf import cached_models
+from ...engine.errors import Error, HubFailure, ModelNotFound
+from ...engine.settings import Settings
+from ...engine.units import format_size
+from .. import background
+from ..entry import short_name
+from ..models import Forecast, Models, Wish
+from ..text import one_line, printable
+from ..widgets.plan import PlanView
+from ..widgets.stepper import Stepper
+from .dialogs import ListDialog
+
+# None is gated, and each runs natively.
+SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3-4B", "Qwen/Qwen3-8B")
+STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "Cache", "quantization": "Quantisation"}
+
+_TYPING_SECONDS = 0.5  # so that the hub is not asked about every prefix of a name
+_FACTS_CELLS = 40
+
+
+class Picker(ListDialog[Wish]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load")]
+    AUTO_FOCUS = "Input"
+
+    def __init__(
+        self, models: Models, options: Mapping[str, Any], first: Wish | None, failure: Error | None = None
+    ) -> None:
+        """`options` are the command's. `first` is highlighted, and `failure` is why it did not load."""
+        super().__init__()
+        self._models, self._options, self._first, self._failure = models, options, first, failure
+        self._chosen = {first.model: first.options} if first else {}
+        self._cached = cached_models()
+        own = [first.model] if first else [name for name in DEFAULT_MODELS if name in self._cached]
+        self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
+        self._names: list[str] = []
+        self._longest: dict[str, Forecast | Error] = {}
+        self._shown: tuple[Wish, Forecast | Error] | None = None
+        self._loads_when_planned = False
+        self._list, self._ways = OptionList(id="models", compact=True), OptionList(id="ways", compact=True)
+        self._list.can_focus = False
+
+    def compose(self) -> ComposeResult:
+        keys = (("Enter", "load"), ("↑↓", "model"), ("Tab ←→", "change the plan"), ("Esc", "back"))
+        with self.frame("Choose a model", *keys, classes="tall wide"):
+            yield Input(placeholder="Filter, or give any hub id or folder", compact=True)
+            yield Static(id="columns", classes="hint")
+            yield self._list
+            with Vertical(id="plan"):
+                yield PlanView()
+                with Horizontal():
+                    yield from (Stepper(option, label) for option, label in STEPPED.items())
+                yield Static(id="verdict")
+                yield self._ways
+
+    def on_mount(self) -> None:
+        self._models.forget_forecasts()
+        self._filter("")
+        for name in self._known:
+            self._survey(name)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._relabel)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._filter(event.value.strip())
+
+    def _filter(self, typed: str) -> None:
+        words = typed.lower().split()
+        self._names = [name for name in self._known if all(word in name.lower() for word in words)]
+        self._names.sort(key=lambda name: name.lower() != typed.lower())
+        if typed and typed.lower() not in map(str.lower, self._names):
+            self._names.insert(0 if os.path.isdir(os.path.expanduser(typed)) else len(self._names), typed)
+        self._list.set_options(map(self._label, self._names))
+        self._list.highlighted = 0
+
+    def _relabel(self) -> None:
+        heading = f"{set_cell_size('Model', self._name_cells)}{'Weights':>10}  {'Fits up to':<16}"
+        self.query_one("#columns", Static).update(heading)
+        for at, name in enumerate(self._names):
+            self._list.replace_option_prompt_at_index(at, self._label(name))
+
+    @property
+    def _name_cells(self) -> int:
+        return max(10, self._list.size.width - _FACTS_CELLS - 1)
+
+    def _label(self, name: str) -> Content:
+        found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
+        where = (
+            "cached"
+            if name in self._cached
+            else "folder"
+            if os.path.isdir(os.path.expanduser(name))
+            else "download"
+        )
+        if isinstance(found, Forecast):
+            size, longest = format_size(found.plan.weights_bytes), f"{found.plan.max_model_len:,} tokens"
+            verdict = (longest, "") if found.fits else ("does not fit", "italic")
+        elif found:
+            verdict = (
+                "unavailable" if isinstance(found, HubFailure | ModelNotFound) else "cannot run",
+                "dim",
+            )
+        shown = one_line(name, 4096)
+        while cell_len(shown) > self._name_cells:  # a path's end says most
+            shown = "…" + shown[2:]
+        return Content.assemble(
+            f"{set_cell_size(shown, self._name_cells)}{size:>10}  ",
+            (f"{verdict[0]:<18}", verdict[1]),
+            (where, "dim"),
+        )
+
+    def _wish(self, name: str) -> Wish:
+        return Wish(name, self._chosen.get(name, self._options))
+
+    @property
+    def _highlighted(self) -> Wish:
+        return self._wish(self._names[self._list.highlighted or 0])
+
+    async def _forecast(self, wish: Wish, *, advises: bool) -> Forecast | Error:
+        try:
+            folder = self._cached.get(wish.model)
+            return await background.run(partial(self._models.forecast, wish, folder, advises=advises))
+        except Error as error:
+            return error
+
+    @work(group="survey")
+    async def _survey(self, name: str) -> None:
+        wish = self._wish(name)
+        found = await self._forecast(Wish(name, {**wish.options, "max_model_len": "auto"}), advises=False)
+        if wish == self._wish(name):
+            self._longest[name] = found
+            self._relabel()
+
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        if event.option_list is self._list:
+            self._plan()
+
+    def on_stepper_changed(self, event: Stepper.Changed) -> None:
+        wish = self._highlighted
+        self._chosen[wish.model] = {**wish.options, event.option: event.value}
+        self._plan()
+
+    @work(exclusive=True, group="plan")
+    async def _plan(self) -> None:
+        wish = self._highlighted
+        if not self._shown or self._shown[0].model != wish.model:
+            self._shown = None
+            self._show(wish, None)
+            await asyncio.sleep(_TYPING_SECONDS * (wish.model not in self._known))
+        self._shown = wish, await self._forecast(wish, advises=True)
+        self._show(*self._shown)
+        if isinstance(self._shown[1], Forecast):
+            self._survey(wish.model)
+        if self._loads_when_planned:
+            self.action_load()
+
+    def _show(self, wish: Wish, found: Forecast | Error | None) -> None:
+        self.query_one("#plan").border_title = Content(short_name(wish.model))
+        forecast = found if isinstance(found, Forecast) else None
+        view, ways = self.query_one(PlanView), forecast.ways if forecast else ()
+        view.visible = forecast is not None
+        view.display = not isinstance(found, Error)
+        if forecast:
+            view.show(forecast.problem, forecast.plan)
+        self._offer(wish.settings, forecast)
+        self.query_one("#verdict", Static).update(self._verdict(wish, found))
+        self._ways.display = bool(ways)
+        self._ways.set_options(Content(one_line(way.label, 400)) for way in ways)
+        self._ways.highlighted = 0 if ways else None
+        if ways and self._failure and wish == self._first:
+            self._failure = None
+            self._ways.focus()
+
+    def _verdict(self, wish: Wish, found: Forecast | Error | None) -> Content:
+        if found is None:
+            return Content.styled("Planning…", "dim")
+        if isinstance(found, Error):
+            return Content.styled(printable(str(found)), "$text-error")
+        if refusal := found.refusal:
+            fix = "Enter applies a way out:" if found.ways else refusal.fix
+            return Content.assemble((printable(refusal.message), "$text-error"), " ", printable(fix))
+        if self._failure and wish == self._first:
+            return Content.styled(printable(str(self._failure)), "$text-error")
+        download = f"downloads {format_size(found.download_bytes)} and " * bool(found.download_bytes)
+        notices = "".join(f" {notice.message}" for notice in found.problem.notices)
+        return Content.assemble(
+            ("✓ It fits.", "$text-success"),
+            f" Enter {download}loads it.",
+            (printable(notices), "dim"),
+        )
+
+    def _offer(self, settings: Settings, forecast: Forecast | None) -> None:
+        limit = forecast.problem.spec.max_model_len if forecast else 1 << 15
+        lengths = {*(1 << power for power in range(9, limit.bit_length())), limit}
+        lengths |= {settings.max_model_len} if isinstance(settings.max_model_len, int) else set()
+        offers: dict[str, dict[object, str]] = {
+            "max_model_len": {None: "auto", **{n: f"{n:,}" for n in sorted(lengths)}, "auto": "longest"},
+            "kv_cache_dtype": {name: name for name in ("auto", "fp8", "float32")},
+            "quantization": {None: "as stored", "int8": "int8", "int4": "int4"},
+        }
+        for option, labels in offers.items():
+            self.query_one(f"#{option}", Stepper).offer(labels, getattr(settings, option))
+
+    def on_input_submitted(self) -> None:
+        self.action_load()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        """A click on a model only shows its plan."""
+        if (
+            event.option_list is self._ways
+            and self._shown
+            and isinstance(forecast := self._shown[1], Forecast)
+        ):
+            if wish := forecast.ways[event.option_index].wish:
+                self._chosen[wish.model] = wish.options
+                self.query_one(Input).focus()
+            self._plan()  # or a program had to be stopped, and may have been by now
+
+    def action_load(self) -> None:
+        wish, shown = self._highlighted, self._shown
+        self._loads_when_planned = not shown or shown[0] != wish
+        if self._loads_when_planned or not shown:
+            return
+        if isinstance(shown[1], Forecast) and shown[1].fits:
+            self.leave(wish)
+        elif self._ways.display:
+            self._ways.focus()
+        else:
+            self._plan()

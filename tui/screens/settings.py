@@ -1,0 +1,66 @@
+"""A conversation's system prompt and sampling."""
+
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Grid
+from textual.widgets import Input, Label, Static, TextArea
+
+from ...engine.errors import BadRequest
+from ...engine.sampling import Sampling
+from ..records import SAMPLING_FIELDS, sampling_values
+from ..text import printable
+from .dialogs import Dialog
+
+_LABELS = ("Temperature", "Top-p", "Top-k", "Min-p", "Repetition penalty", "Longest reply", "Seed")
+_UNSET = {"max_tokens": "no limit", "seed": "random"}
+
+
+class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "save")]
+
+    def __init__(self, system: str | None, sampling: Sampling, defaults: Sampling | None) -> None:
+        super().__init__()
+        self._system, self._sampling, self._defaults = system, sampling, defaults
+
+    def compose(self) -> ComposeResult:
+        values = sampling_values(self._sampling)
+        defaults = _UNSET | sampling_values(self._defaults or Sampling())
+        with self.frame(
+            "Settings of this conversation", ("Tab", "next"), ("Ctrl+S", "save"), ("Esc", "cancel")
+        ):
+            yield Label("System prompt")
+            system = printable(self._system or "")
+            yield TextArea(system, placeholder="The model's own", compact=True, highlight_cursor_line=False)
+            with Grid():
+                for name, label in zip(SAMPLING_FIELDS, _LABELS, strict=True):
+                    default = str(defaults.get(name, "off" if self._defaults else "default"))
+                    yield Label(label)
+                    yield Input(str(values.get(name, "")), default, id=name, compact=True)
+            yield Static("An empty field takes the default that it shows.", classes="hint")
+            yield Static(classes="complaint")
+
+    def on_input_submitted(self) -> None:
+        self.action_save()
+
+    def action_save(self) -> None:
+        typed: dict[str, Any] = {str(field.id): _number(field.value) for field in self.query(Input)}
+        try:
+            sampling = Sampling(**typed)
+        except BadRequest as error:
+            self.complain(error)
+            self.query_one(f"#{error.parameter}").focus()
+            return
+        system = self.query_one(TextArea).text
+        self.leave((self._system if system == printable(self._system or "") else system or None, sampling))
+
+
+def _number(typed: str) -> int | float | str | None:
+    """What is no number is left for `Sampling` to refuse."""
+    for kind in (int, float):
+        try:
+            return kind(typed.replace(",", "." if typed.startswith("0,") else ","))
+        except ValueError:
+            pass
+    return typed.strip() or None

@@ -1,0 +1,73 @@
+"""Text from users, files and models, made fit for a terminal."""
+
+import codecs
+import re
+import time
+from collections.abc import Callable
+
+from ..engine.errors import BadRequest
+
+MAX_INPUT_BYTES = 16 << 20
+UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+# Besides C0 and C1: what reorders a line, and the halves of pairs that a file's name may hold.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_AGES = ((86_400, "day"), (3600, "hour"), (60, "minute"))
+
+
+def printable(text: str) -> str:
+    """Control characters as their pictures (ESC is ␛), so that they cannot drive the terminal."""
+    return _CONTROLS.sub(
+        lambda match: chr(0x2400 + ord(match[0])) if match[0] < " " else "\ufffd", text.replace("\r", "")
+    )
+
+
+def one_line(text: str, most: int = 200) -> str:
+    line = " ".join(printable(text[: 8 * most]).split())
+    return line if len(line) <= most else f"{line[: most - 1].rstrip()}…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ago(moment: float) -> str:
+    seconds = time.time() - moment
+    if seconds > 30 * 86_400:
+        return time.strftime("%Y-%m-%d", time.localtime(moment))
+    ages = (f"{counted(int(seconds // span), unit)} ago" for span, unit in _AGES if seconds >= span)
+    return next(ages, "just now")
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
+    """Text however it was saved. `subject` opens each sentence about it."""
+    if len(content) > MAX_INPUT_BYTES:
+        raise BadRequest(
+            f"{subject} is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Give a part of it."
+        )
+    if content.startswith(UTF_16_MARKS):
+        text = content.decode("utf-16", "replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = _damaged_or_legacy(content, subject, warn)
+    if "\0" in text:
+        raise BadRequest(f"{subject} is binary, not text.", "Convert it to UTF-8 text first.")
+    return unix_lines(text)
+
+
+def _damaged_or_legacy(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
+    text = content.decode("utf-8-sig", "replace")
+    if b"\0" in content:
+        return text
+    # Text in another encoding almost never forms a valid multi-byte character by chance.
+    if sum(character > "\x7f" for character in text) >= 2 * text.count("\ufffd"):
+        warn(f"{subject} has bytes that are not UTF-8; they were replaced by \ufffd.")
+        return text
+    warn(f"{subject} is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.")
+    return content.decode("cp1252", "replace")

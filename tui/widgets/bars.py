@@ -1,0 +1,74 @@
+"""Lines that fit themselves to the width, and change without a new layout."""
+
+from typing import Any
+
+from textual.content import Content
+from textual.widget import Widget
+
+from ...engine.units import format_size
+from ..text import one_line
+
+_GAUGE_CELLS = 10
+
+
+def hints(*pairs: tuple[str, str]) -> Content:
+    parts = (Content.assemble((key, "bold"), (f" {what}", "dim")) for key, what in pairs)
+    return Content("   ").join(parts)
+
+
+class _Bar(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._choices = [(Content(), Content())]
+
+    def _set(self, *choices: tuple[Content, Content]) -> None:
+        """Each is a left and a right part. The first that fits is shown."""
+        if repr(choices) != repr(tuple(self._choices)):
+            self._choices = [*choices]
+            self.refresh()
+
+    def render(self) -> Content:
+        width = self.size.width
+        fitting = (pair for pair in self._choices if pair[0].cell_length + pair[1].cell_length + 2 <= width)
+        left, right = next(fitting, self._choices[-1])
+        return left.truncate(max(1, width - right.cell_length - 2), ellipsis=True, pad=True) + "  " + right
+
+
+class TitleBar(_Bar):
+    def show(self, title: str, model: str, *, is_kept: bool) -> None:
+        unsaved = Content.styled("not saved  " * (not is_kept), "$text-warning")
+        self._set((Content.styled(one_line(title), "bold"), unsaved + Content.styled(model, "dim")))
+
+
+class StatusLine(_Bar):
+    def say(self, text: str) -> None:
+        self._set((Content.styled(text, "dim"), Content()))
+
+    def show(self, figures: dict[str, Any], context_tokens: int, used_bytes: int, planned_bytes: int) -> None:
+        """`figures` are the details of the last reply."""
+        tokens = figures.get("prompt_tokens", 0) + figures.get("reply_tokens", 0)
+        colour = "$text-warning" if tokens > 0.8 * context_tokens else "$text-primary"
+        filled = min(_GAUGE_CELLS, -(-tokens * _GAUGE_CELLS // context_tokens))
+        gauge = Content.assemble(("━" * filled, colour), ("─" * (_GAUGE_CELLS - filled) + " ", "dim"))
+        rate = f"{figures['tokens_per_second']:.1f}" if "tokens_per_second" in figures else "–"
+        wait = f"{figures['first_token_seconds']:.2f} s" if "first_token_seconds" in figures else "–"
+        cached = f", {figures['cached_tokens']:,} cached" if figures.get("cached_tokens") else ""
+        used = (format_size(used_bytes), "$text-warning" if used_bytes > planned_bytes else "")
+        memory = Content.assemble(used, (f"/{format_size(planned_bytes)}", "dim"))
+
+        def line(context: Content, first: str, after: str, label: str) -> tuple[Content, Content]:
+            left = Content.assemble(
+                *(context, f"{tokens:,}", (f"/{context_tokens:,}  ", "dim")),
+                *(rate, (f" tok/s  {first}", "dim"), wait, (after, "dim")),
+            )
+            return left, Content.styled(label, "dim") + memory
+
+        context = Content.styled("Context ", "dim")
+        self._set(
+            line(context + gauge, "First token ", cached, "Memory "),
+            line(context, "First token ", "", "Memory "),
+            line(context, "First ", "", "Mem "),
+            line(Content(), "", "", ""),
+        )

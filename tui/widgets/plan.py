@@ -1,0 +1,85 @@
+"""A plan as a memory bar, and the progress of carrying it out."""
+
+import time
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+from textual.content import Content
+from textual.widgets import Static
+
+from ...engine.events import Progress
+from ...engine.planning.plan import Plan
+from ...engine.planning.solver import Problem
+from ...engine.units import format_size
+from ..entry import short_name
+from ..memory_bar import MemoryBar
+from ..models import Loading
+from ..text import counted, one_line, printable
+
+_BAR_CELLS = 24
+_PULSE_CELLS = 6
+
+
+class PlanView(Vertical):
+    def compose(self) -> ComposeResult:
+        yield Static(classes="headline")
+        yield Static(classes="memory")
+
+    def show(self, problem: Problem, plan: Plan) -> None:
+        device = problem.device
+        place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else one_line(device.name)
+        self.query_one(".headline", Static).update(
+            Content.assemble(
+                "About " * plan.estimated,
+                (format_size(plan.total_bytes), "bold"),
+                f" for {plan.max_model_len:,} tokens of context",
+                (f", in {plan.quantization or plan.dtype} on {place}", "dim"),
+            )
+        )
+        self.query_one(".memory", Static).update(MemoryBar(plan, device, legend=True))
+        self.display = True
+
+
+class LoadPanel(Vertical):
+    """It stays until the first message, so that the plan can be read at leisure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._plan: Plan | None = None
+
+    def compose(self) -> ComposeResult:
+        yield PlanView()
+        yield Static(id="notices")
+        yield Static(id="progress")
+
+    def show(self, loading: Loading, *, is_ready: bool = False) -> None:
+        self.display, self.border_title = True, Content(short_name(loading.wish.model))
+        if loading.planned is None:
+            self.query_one(PlanView).display = False
+        elif loading.planned[1] is not self._plan:
+            self._plan = loading.planned[1]
+            self.query_one(PlanView).show(*loading.planned)
+        notices = self.query_one("#notices", Static)
+        told = printable("\n".join(f"{each.message} {each.fix}" for each in loading.notices))
+        notices.display = bool(told)
+        if notices.content != (content := Content(told)):
+            notices.update(content)
+        line = Content.styled("✓ Ready", "$text-success") if is_ready else _progress_line(loading.progress)
+        self.query_one("#progress", Static).update(line, layout=False)
+
+
+def _progress_line(progress: Progress) -> Content:
+    if progress.total:
+        start, length = 0, _BAR_CELLS * progress.done // progress.total
+        detail = f"{format_size(progress.done)} of {format_size(progress.total)}"
+    else:  # nobody knows how long it is, so a pulse goes to and fro
+        span = _BAR_CELLS - _PULSE_CELLS
+        start, length = abs(int(time.monotonic() * 12) % (2 * span) - span), _PULSE_CELLS
+        detail = progress.detail
+    return Content.assemble(
+        ("─" * start, "dim"),
+        ("━" * length, "$text-primary"),
+        ("─" * (_BAR_CELLS - start - length), "dim"),
+        f" {one_line(progress.stage, 29 if progress.total else 200)} ",
+        (one_line(detail), "dim"),
+    )
