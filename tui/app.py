@@ -36,6 +36,11 @@ from .text import printable, unix_lines
 from .widgets.plan import LoadPanel
 
 _PROGRESS_SECONDS = 0.1
+# Options that were meant for the model named beside them, and not for one that is picked later.
+_ONE_MODELS = (
+    *("trust_remote_code", "revision", "hf_overrides", "chat_template", "reasoning_parser"),
+    *("tokenizer_mode", "config_format", "load_format"),
+)
 
 
 class ChatApp(App[None]):
@@ -49,6 +54,7 @@ class ChatApp(App[None]):
     ) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.models, self._history, self._options = Models(), history, options
+        self._general = {name: value for name, value in options.items() if not (model and name in _ONE_MODELS)}
         self._preferences = recall(_preferences_note())
         self._first = Wish(model, options) if model else self._as_last_time(record.model or last_model())
         self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
@@ -70,12 +76,16 @@ class ChatApp(App[None]):
     def get_default_screen(self) -> ChatScreen:
         return self.chat
 
-    def on_mount(self) -> None:
+    def on_ready(self) -> None:
         if not self.is_headless and sys.platform != "win32":  # so that the terminal is put back
             leave = partial(self.exit, return_code=128 + signal.SIGTERM)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave)
         self._check_history()
         self._load(self._first) if self._first else self.action_pick_model()
+
+    def exit(self, *arguments: Any, **options: Any) -> None:
+        self.workers.cancel_all()  # before the widgets that they write to are taken down
+        super().exit(*arguments, **options)
 
     def on_unmount(self) -> None:
         if self.chat.attempt:
@@ -197,7 +207,8 @@ class ChatApp(App[None]):
                 self._load(wish)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
-            self.push_screen(Picker(self.models, self._options, first, failure), picked)
+            wishes = [wish for wish in (first, self._first) if wish]
+            self.push_screen(Picker(self.models, self._general, wishes, failure), picked)
 
     async def action_new(self) -> None:
         await self.chat.switch_to(self.conversation.fresh())

@@ -96,7 +96,7 @@ class Models:
         """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
         settings = wish.settings
         if (model := self._opened.get(wish.model)) is None:
-            model = open_model(replace(settings, model=folder or wish.model))
+            model = open_model(replace(settings, model=folder) if folder and not settings.revision else settings)
             model = replace(model, checkpoint=replace(model.checkpoint, name=wish.model))
             self._opened[wish.model] = model
         model.checkpoint.check_runnable()
@@ -122,8 +122,9 @@ class Models:
         if self._one_at_a_time.locked():
             loading.report(Progress("Waiting for the last attempt to stop"))
         with self._one_at_a_time:
-            self.close()
-            _give_back()
+            if self.service or self._retired:
+                self.close()
+                _give_back()
             try:
                 service = self._started(loading)
             except (Error, Cancelled) as error:
@@ -135,7 +136,8 @@ class Models:
                 # What start-up made lives on, so the collector need not walk it in the middle of replies.
                 gc.freeze()
                 return service
-            _give_back()
+            if loading.planned:
+                _give_back()
             raise failure
 
     def used_bytes(self) -> int:

@@ -153,8 +153,8 @@ def highlight(line: str, language: str, before: str, palette: Palette) -> tuple[
         return (Segment(line, palette.code),), ""
     start, end = len(before), len(before) + len(line)
     spans, kinds, open_kind = [], set(), Token.Text
-    # Some lexers see a comment only once it is closed.
-    for at, kind, text in lexer.get_tokens_unprocessed(f"{before}{line}\n*/ -->\n"):
+    # Some lexers see a comment or a string only once it is closed.
+    for at, kind, text in lexer.get_tokens_unprocessed(f"{before}{line}\n*/ --> '\n"):
         if part := text[max(0, start - at) : max(0, end - at)]:
             spans.append(Segment(part, _colour(kind, palette)))
             kinds.add(kind)

@@ -23,7 +23,7 @@ def test_help_planning_and_the_cpu_engine_import_no_torch(tiny):
     timed = {"PYTHONPROFILEIMPORTTIME": "1"}
     for arguments in (["--help"], ["doctor", tiny], ["chat", tiny, "-p", "Hi", *GREEDY]):
         modules = imported(llm(*arguments, environment=timed).stderr)
-        assert "typer" in modules and not modules & {"torch", "transformers", "fastapi"}
+        assert "typer" in modules and not modules & {"torch", "transformers", "fastapi", "textual"}
     script = f"import snugllm, sys; snugllm.plan(snugllm.Settings({str(tiny)!r})); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"torch", "numpy", "llvmlite"}.intersection(modules)

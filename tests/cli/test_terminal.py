@@ -38,7 +38,7 @@ class Terminal:
 @pytest.fixture
 def terminal(real_engine):
     master, slave = os.openpty()
-    command = [sys.executable, "-P", "-c", LOGIN, LLM, "chat", REAL_MODEL, "--temperature", "0"]
+    command = [sys.executable, "-P", "-c", LOGIN, LLM, "chat", REAL_MODEL, "--plain", "--temperature", "0"]
     with subprocess.Popen(command, stdin=slave, env=os.environ | {"TERM": "xterm"}) as process:
         try:
             terminal = Terminal(master)

@@ -70,8 +70,13 @@ class ChatScreen(Screen[None]):
     async def on_unmount(self) -> None:
         await self.settle()
 
+    @property
+    def _is_up(self) -> bool:
+        """A reply outlives the widgets, until it is saved."""
+        return self.app.is_running and bool(self.query(StatusLine))
+
     def show(self) -> None:
-        if not self.is_running or not self.query(StatusLine):
+        if not self._is_up:
             return
         record, service = self.conversation.record, self._models.service
         self.query_one("#welcome").display = not record.messages
@@ -159,6 +164,7 @@ class ChatScreen(Screen[None]):
         self._stopping.clear()
         self._replying = asyncio.create_task(self._converse(service, question, is_typed))
         self.run_worker(asyncio.shield(self._replying))  # which reports a fault of ours
+        self._show_state()
 
     async def _converse(self, service: Service, question: Message, is_typed: bool) -> None:
         conversation = self.conversation
@@ -166,7 +172,7 @@ class ChatScreen(Screen[None]):
             turn = await background.run(
                 lambda: conversation.begin(service, conversation.prompt(service, question))
             )
-            if is_typed:  # only now that it is saved; more may have been typed meanwhile
+            if is_typed and self._is_up:  # only now that it is saved; more may have been typed meanwhile
                 self._waiting, rest = None, self.editor.text.removeprefix(question.text)
                 self._attachments = []
                 self.editor.put(rest)
@@ -192,14 +198,14 @@ class ChatScreen(Screen[None]):
         self._live, frames = turn.reply, 0
         reader, stopper = asyncio.create_task(read()), asyncio.create_task(self._stopping.wait())
         try:
-            if not self._stopping.is_set():
+            if self._is_up:
                 self.query_one(LoadPanel).display = False
                 self.show()
                 self.transcript.follow()
             while not (
                 await asyncio.wait((reader, stopper), timeout=_FRAME_SECONDS, return_when="FIRST_COMPLETED")
             )[0]:
-                if self.is_active:  # behind a dialog, a frame would repaint everything
+                if self.is_active and self.app.is_running:  # behind a dialog, a frame would repaint everything
                     self.transcript.redraw()
                     if (frames := frames + 1) % _FRAMES_A_STATUS == 0:
                         self._show_status()

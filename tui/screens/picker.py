@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -40,14 +40,15 @@ class Picker(ListDialog[Wish]):
     AUTO_FOCUS = "Input"
 
     def __init__(
-        self, models: Models, options: Mapping[str, Any], first: Wish | None, failure: Error | None = None
+        self, models: Models, options: Mapping[str, Any], wishes: Sequence[Wish], failure: Error | None
     ) -> None:
-        """`options` are the command's. `first` is highlighted, and `failure` is why it did not load."""
+        """`wishes` head the list with options of their own, and `failure` is why the first did not load."""
         super().__init__()
-        self._models, self._options, self._first, self._failure = models, options, first, failure
-        self._chosen = {first.model: first.options} if first else {}
+        self._models, self._options, self._failure = models, options, failure
+        self._first = next(iter(wishes), None)
+        self._chosen = {wish.model: wish.options for wish in reversed(wishes)}
         self._cached = cached_models()
-        own = [first.model] if first else [name for name in DEFAULT_MODELS if name in self._cached]
+        own = [wish.model for wish in wishes] or [name for name in DEFAULT_MODELS if name in self._cached]
         self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
         self._names: list[str] = []
         self._longest: dict[str, Forecast | Error] = {}

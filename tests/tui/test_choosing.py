@@ -1,0 +1,145 @@
+"""Picking, planning, loading and switching models."""
+
+import os
+import shutil
+import threading
+
+import pytest
+
+from scripted import chatting, synchronous
+from snugllm import Sampling
+from snugllm.engine.checkpoint.hub import _progress_bar
+from snugllm.engine.events import ignore
+from snugllm.engine.home import cache_folder
+from snugllm.engine.units import format_size
+from snugllm.tui import models
+from snugllm.tui.last_model import last_model
+from snugllm.tui.records import Record
+from snugllm.tui.screens.picker import SUGGESTED
+from support import REAL_MODEL
+
+
+@pytest.fixture
+def cached(script, tiny, tmp_path):
+    for name in ("one", "two"):
+        folder = tmp_path / "hub" / f"models--acme--{name}"
+        shutil.copytree(tiny, folder / "snapshots" / "abc")
+        (folder / "refs").mkdir()
+        (folder / "refs" / "main").write_text("abc")
+
+
+def legend(user):
+    return " ".join(user.screen.replace("│", "").split())
+
+
+@synchronous
+async def test_the_picker_needs_no_hub_and_its_plan_is_the_one_that_loads(script, cached, monkeypatch):
+    hub_answers, open_model = threading.Event(), models.open_model
+
+    def slow_hub(settings):
+        if settings.model in SUGGESTED:
+            hub_answers.wait(120)
+        return open_model(settings)
+
+    monkeypatch.setattr(models, "open_model", slow_hub)
+    async with chatting(None, until="It fits") as user:
+        await user.sees("acme/one", "acme/two", "512 tokens  ", SUGGESTED[0], "cached", "download")
+        hub_answers.set()
+        await user.sees("unavailable")
+        await user.press("down", "tab", "tab")
+        await user.until(lambda: "cache 192 KiB" in legend(user))  # 512 tokens of 2 * 2 * 2 * 12 floats
+        await user.press("right")
+        await user.until(lambda: "cache 48 KiB" in legend(user))
+        await user.press("tab", "right")
+        await user.sees("in int8")
+        await user.press("enter")
+        await user.sees("Ready", "two, int8")
+        plan = user.app.models.service.plan
+        assert (plan.model, plan.kv_cache_dtype, plan.quantization) == ("acme/two", "fp8", "int8")
+
+    async with chatting(None) as user:  # the next time, with no key pressed
+        assert user.app.models.service.plan.kv_cache_dtype == "fp8" and "cache 48 KiB" in legend(user)
+
+
+@synchronous
+async def test_any_folder_or_id_can_be_typed_and_switching_frees_the_old_model_first(script, cached, copy):
+    async with chatting("acme/one", trust_remote_code=True) as user:
+        await user.say("Hello")
+        await user.press("ctrl+l")
+        await user.send("acme/nothing")
+        await user.sees("acme/nothing is not whole in the cache")
+        await user.press("ctrl+u")
+        await user.send(copy.name)
+        await user.until(lambda: last_model() == str(copy))
+        assert script.log == ["start one", "close one", "start my model"]
+        assert not user.app.models.wish.settings.trust_remote_code
+        await user.say("Again")
+        assert len(script.chats[1]) == 3
+
+
+@synchronous
+async def test_loading_shows_progress_takes_a_message_and_can_be_cancelled(script, cached):
+    script.loaded = threading.Event()
+    async with chatting("acme/one", until="━━━━━━────────────────── Loading weights 1 MiB of 4 MiB") as user:
+        assert "512 tokens of context" in user.screen and "weights" in user.screen
+        await user.press("escape")
+        await user.sees("Choose a model", "It fits")
+        await user.until(lambda: script.log == ["start one", "close one"])
+        await user.press("enter")
+        await user.sees("Loading weights")
+        await user.send("Early")
+        await user.sees("Will be sent")
+        script.loaded.set()
+        await user.sees("▎ Early", "Fine.")
+
+
+@synchronous
+async def test_a_model_that_does_not_fit_shows_the_ways_out(script, cached):
+    async with chatting("acme/one", until="a way out", memory_limit="100MiB") as user:
+        assert "more than the budget of 100 MiB" in legend(user) and "--memory-limit" in user.screen
+        assert not script.log
+        await user.press("enter")
+        await user.sees("It fits")
+        await user.press("enter")
+        await user.sees("Ready")
+
+
+@synchronous
+async def test_a_base_model_is_refused_before_loading(script, copy):
+    (copy / "chat_template.jinja").unlink()
+    async with chatting(copy, until="Choose a model") as user:
+        await user.until(lambda: "no chat template" in legend(user))
+        assert not script.log
+
+
+def test_a_cancelled_download_does_not_block_the_next():
+    def cancel(progress):
+        if progress.done:
+            raise models.Cancelled
+
+    bar = _progress_bar("First", cancel)(total=9, mininterval=0)
+    with pytest.raises(models.Cancelled):
+        bar.update(1)
+    following = threading.Thread(target=lambda: _progress_bar("Next", ignore)(total=9).close(), daemon=True)
+    following.start()
+    following.join(30)
+    assert not following.is_alive()
+    with pytest.raises(models.Cancelled):
+        bar.close()
+
+
+@synchronous
+async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_engine, tmp_path, monkeypatch):
+    kernels = cache_folder() / "kernels"
+    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
+    cache_folder().mkdir()
+    os.symlink(kernels, cache_folder() / "kernels")
+    record = Record(sampling=Sampling(temperature=0, max_tokens=12))
+    async with chatting(REAL_MODEL, record, max_model_len=1024) as user:
+        await user.say("What is the capital of France?")
+        await user.say("And of Italy?")
+        await user.sees("Paris", "Rome", format_size(user.app.models.service.plan.total_bytes))
+    first, second = (message.details for message in record.branch()[1::2])
+    # All but the last page, which was not full.
+    assert second["cached_tokens"] == (first["prompt_tokens"] + first["reply_tokens"] - 1) // 16 * 16 > 0
+    assert not (cache_folder() / "runtime").exists()  # this process says nothing of the next
