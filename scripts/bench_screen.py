@@ -57,8 +57,9 @@ def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) 
     advance, sampling_for = Job.advance, conversation.sampling_for
     main_clock = time.pthread_getcpuclockid(threading.get_ident())
 
-    def scripted(job, pick):
-        delta = advance(job, pick)
+    def scripted(*given):
+        if (delta := advance(*given)) is None:  # still in the prompt
+            return None
         if (token := next(count)) in (first, last):
             marks.append((time.perf_counter(), time.clock_gettime(main_clock)))
         if token == last:
@@ -127,9 +128,17 @@ def measure(options: argparse.Namespace, name: str, home: Path, *, screen: bool)
         save_turns(home / "data" / "history.db", case.turns)
     first = options.depth if case.is_deep else 16
     child = json.dumps([name, first, first + options.tokens, str(result)])
-    arguments = [options.model, "--device", "cpu", *["--continue"] * bool(case.turns), *["-p", "Go"] * (not screen)]
+    arguments = [
+        options.model,
+        "--device",
+        "cpu",
+        *["--continue"] * bool(case.turns),
+        *["-p", "Go"] * (not screen),
+    ]
     environment = os.environ | {"SNUGLLM_HOME": str(home), "TERM": "xterm-256color", "COLORTERM": "truecolor"}
-    terminal = Terminal([sys.executable, "-P", __file__, "--child", child, *arguments], environment, options.size)
+    terminal = Terminal(
+        [sys.executable, "-P", __file__, "--child", child, *arguments], environment, options.size
+    )
     try:
         if screen:
             terminal.read_until(lambda seen: b"Ready" in seen)
@@ -160,7 +169,9 @@ def main() -> None:
     if sys.argv[1:2] == ["--child"]:
         name, first, last, result = json.loads(sys.argv[2])
         return chat(CASES[name], first, last, Path(result), sys.argv[3:])
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
@@ -168,7 +179,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=300, help="how many are measured")
     parser.add_argument("--size", default="120x40", help="of the terminal")
     options = parser.parse_args()
-    print("| Case | `-p`, tokens/s | Screen, tokens/s | Ratio (range) | Screen's CPU, ms/s | Key, ms (worst) |")
+    print(
+        "| Case | `-p`, tokens/s | Screen, tokens/s | Ratio (range) | Screen's CPU, ms/s | Key, ms (worst) |"
+    )
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as home:
         for name in options.cases:

@@ -1,6 +1,6 @@
 """Makes the pictures in docs/images from the real program.
 
-    .venv/bin/python scripts/screenshots.py [NAME ...]
+.venv/bin/python scripts/screenshots.py [NAME ...]
 """
 
 import argparse
@@ -49,7 +49,9 @@ PICTURES = {"chat": chat}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PICTURES))
     names = parser.parse_args().names or PICTURES
     for name in ("NO_COLOR", "COLORFGBG"):
@@ -60,7 +62,9 @@ def main() -> None:
         for name in names:
             # Rich names a web font, which looking at the picture would fetch.
             picture = re.sub(r"\s*@font-face \{.*?\}", "", PICTURES[name](), flags=re.DOTALL)
-            if found := [path for path in (home, str(Path.home()), str(IMAGES.parents[1])) if path in picture]:
+            if found := [
+                path for path in (home, str(Path.home()), str(IMAGES.parents[1])) if path in picture
+            ]:
                 sys.exit(f"The picture of {name} shows {found[0]}.")
             (IMAGES / f"{name}.svg").write_text(picture, encoding="utf-8")
             print(f"docs/images/{name}.svg")

@@ -54,7 +54,9 @@ class ChatApp(App[None]):
     ) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.models, self._history, self._options = Models(), history, options
-        self._general = {name: value for name, value in options.items() if not (model and name in _ONE_MODELS)}
+        self._general = {
+            name: value for name, value in options.items() if not (model and name in _ONE_MODELS)
+        }
         self._preferences = recall(_preferences_note())
         self._first = Wish(model, options) if model else self._as_last_time(record.model or last_model())
         self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
@@ -129,6 +131,10 @@ class ChatApp(App[None]):
         if not self.is_headless:
             self.run_worker(background.run(partial(copy_with_tool, text)))
 
+    def action_command_palette(self) -> None:
+        if self.chat.is_active:  # whose commands they are
+            super().action_command_palette()
+
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")
 
@@ -198,12 +204,15 @@ class ChatApp(App[None]):
         self._prefer(model=lasting_name(wish.model), options=chosen)
 
     def action_pick_model(self) -> None:
-        self._pick(self.chat.attempt.wish if self.chat.attempt else self.models.wish or self._first, None)
+        self._pick(self._in_use() or self._first, None)
+
+    def _in_use(self) -> Wish | None:
+        return self.chat.attempt.wish if self.chat.attempt else self.models.wish
 
     def _pick(self, first: Wish | None, failure: Error | None) -> None:
         def picked(wish: Wish | None) -> None:
-            service = self.models.service
-            if wish and (wish != self.models.wish or (service and service.loop and service.loop.ended)):
+            loop = self.models.service and self.models.service.loop
+            if wish and (wish != self._in_use() or (loop and loop.ended)):
                 self._load(wish)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
@@ -217,6 +226,8 @@ class ChatApp(App[None]):
         async def opened(record: Record | None) -> None:
             if record:
                 await self.chat.switch_to(Conversation(record, self._history, self._report_unsaved))
+                if (wish := self._in_use()) and lasting_name(wish.model) != record.model:
+                    self.notify(f"This conversation was with {record.model}. Ctrl+L switches model.")
 
         await self.chat.settle()  # or a reply's next save would bring back what was deleted
         self.push_screen(Conversations(self._history, self.conversation.record.id, words), opened)

@@ -96,7 +96,9 @@ class Models:
         """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
         settings = wish.settings
         if (model := self._opened.get(wish.model)) is None:
-            model = open_model(replace(settings, model=folder) if folder and not settings.revision else settings)
+            model = open_model(
+                replace(settings, model=folder) if folder and not settings.revision else settings
+            )
             model = replace(model, checkpoint=replace(model.checkpoint, name=wish.model))
             self._opened[wish.model] = model
         model.checkpoint.check_runnable()

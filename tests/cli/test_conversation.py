@@ -2,12 +2,11 @@
 
 import io
 import json
-import sys
 
 import pytest
+from scripted import Script, Thought
 from typer.testing import CliRunner
 
-from scripted import Script, Thought
 from snugllm import Error
 from snugllm.cli import launch
 from snugllm.cli.main import app
@@ -36,9 +35,15 @@ def test_slash_commands_manage_the_history(script, tiny, tmp_path):
     assert "[b]Pets␛  3 messages" in chat("--plain", lines=["/list"]).stderr
     found = chat("--plain", lines=["/search zEBRA"]).stderr
     assert "Pets" in found and "Dogs" not in found
-    done = chat("--plain", lines=["/resume 9", "/RESUME 1", "More", "/export json", "/export 2 D.md", "/delete 2"])
+    done = chat(
+        "--plain", lines=["/resume 9", "/RESUME 1", "More", "/export json", "/export 2 D.md", "/delete 2"]
+    )
     assert done.stdout == "Fine.\n" and "no conversation 9" in done.stderr
-    assert [message["content"] for message in script.chats[-1]] == ["My Notes:\n```\nZebra\n```\n\nCats", "Fine.", "More"]
+    assert [message["content"] for message in script.chats[-1]] == [
+        "My Notes:\n```\nZebra\n```\n\nCats",
+        "Fine.",
+        "More",
+    ]
     assert len(json.loads((tmp_path / "b-pets.json").read_text())["messages"]) == 5
     assert "Dogs" in (tmp_path / "D.md").read_text() and len(History().search()) == 1
 

@@ -3,12 +3,15 @@
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 
+from snugllm.tui.history import History
 from support import LLM, REAL_MODEL
 
 # Makes the terminal the child's own, so that Ctrl-C reaches it as a signal.
@@ -35,22 +38,48 @@ class Terminal:
         return self.read_until(r"\x1b\[\?2004l.*\x1b\[\?2004h.*>>>").rpartition("\x1b[?2004l")[2]
 
 
-@pytest.fixture
-def terminal(real_engine):
+@contextmanager
+def on_a_terminal(*arguments):
     master, slave = os.openpty()
-    command = [sys.executable, "-P", "-c", LOGIN, LLM, "chat", REAL_MODEL, "--plain", "--temperature", "0"]
-    with subprocess.Popen(command, stdin=slave, env=os.environ | {"TERM": "xterm"}) as process:
+    command = [sys.executable, "-P", "-c", LOGIN, LLM, "chat", *arguments, "--temperature", "0"]
+    no_clipboard = dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "TMUX"), "")
+    with subprocess.Popen(command, stdin=slave, env=os.environ | no_clipboard | {"TERM": "xterm"}) as process:
         try:
-            terminal = Terminal(master)
-            terminal.read_until(">>>")
-            yield terminal
-            terminal.type("/exit\r")
-            terminal.read_until(r"\x1b\[\?2004l")
-            assert process.wait(30) == 0
+            yield Terminal(master), process
         finally:
             process.kill()
             os.close(master)
             os.close(slave)
+
+
+@pytest.fixture
+def terminal(real_engine):
+    with on_a_terminal(REAL_MODEL, "--plain") as (terminal, process):
+        terminal.read_until(">>>")
+        yield terminal
+        terminal.type("/exit\r")
+        terminal.read_until(r"\x1b\[\?2004l")
+        assert process.wait(30) == 0
+
+
+def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
+    with on_a_terminal(tiny, "--max-tokens", "3") as (terminal, process):
+        terminal.read_until("Ready")
+        terminal.type("\x1b[200~one\r\x1b[201~\ntwo\x1b[13;2uthree\r")
+        terminal.read_until("You")
+        process.send_signal(signal.SIGKILL)
+    assert History().latest().branch()[0].text == "one\n\ntwo\nthree"
+
+    with on_a_terminal("--continue") as (terminal, process):
+        terminal.read_until("three.*Ready")
+        if sys.platform == "linux":  # as native code would
+            with open(f"/proc/{process.pid}/fd/2", "a") as stderr:
+                stderr.write("stray\x07")
+        terminal.type("\x1b[1;5A\x1b[1;5A\x19")
+        assert "stray" not in terminal.read_until("\x1b]52;c;b25lCgp0d28KdGhyZWU=\x07")
+        terminal.type("\x11")
+        after = terminal.read_until("llm chat --continue").partition("\x1b[?1049l")[2]
+        assert process.wait(30) == 0 and ("stray␇" in after or sys.platform != "linux")
 
 
 @pytest.mark.parametrize("paste", ["\x1b[200~{}\x1b[201~", "{}"], ids=["bracketed", "bare"])

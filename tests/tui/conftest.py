@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
-
 from scripted import Script
+
 from snugllm.tui import models
 
 

@@ -5,8 +5,8 @@ import shutil
 import threading
 
 import pytest
-
 from scripted import chatting, synchronous
+
 from snugllm import Sampling
 from snugllm.engine.checkpoint.hub import _progress_bar
 from snugllm.engine.events import ignore
@@ -129,7 +129,9 @@ def test_a_cancelled_download_does_not_block_the_next():
 
 
 @synchronous
-async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_engine, tmp_path, monkeypatch):
+async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(
+    real_engine, tmp_path, monkeypatch
+):
     kernels = cache_folder() / "kernels"
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
     cache_folder().mkdir()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -17,7 +18,21 @@ from snugllm.tui.spans import Palette
 
 PALETTE = Palette(**{field.name: Style(color=f"color({at})") for at, field in enumerate(fields(Palette))})
 BITS = [
-    *("word ", "日本語", "x" * 90, "long words " * 30, "**", "*", "`", "~~", "\t", "    ", "\n", "\n", "\n\n"),
+    *(
+        "word ",
+        "日本語",
+        "x" * 90,
+        "long words " * 30,
+        "**",
+        "*",
+        "`",
+        "~~",
+        "\t",
+        "    ",
+        "\n",
+        "\n",
+        "\n\n",
+    ),
     *("```", "```py\n", "# ", "> ", "- ", "12. ", "[x] ", "| a | b |\n", "|---|-:|\n", "|", "---\n", "<div>"),
     *("[link](url)", "![alt](src)", "\x1b", "'''", "\\"),
 ]
@@ -76,7 +91,9 @@ def test_line_by_line_colours_are_those_of_the_whole_block(language, code):
         return [(character, style) for text, style in pairs for character in text if not character.isspace()]
 
     ours = [span[:2] for row in laid_out([f"```{language}\n{code}\n```"])[1:-1] for span in row.spans]
-    theirs = [(text, spans._colour(kind, PALETTE)) for kind, text in get_lexer_by_name(language).get_tokens(code)]
+    theirs = [
+        (text, spans._colour(kind, PALETTE)) for kind, text in get_lexer_by_name(language).get_tokens(code)
+    ]
     assert by_character(ours) == by_character(theirs)
 
 
@@ -103,13 +120,13 @@ def test_a_frame_late_in_a_reply_handles_a_bounded_piece_of_it(opening, repeated
     layout, handled = Flow(80, PALETTE, Style(), markdown=True), []
     layout.feed(opening + repeated * (12_000 // len(repeated)))
     finished = layout.rows[:]
+
+    def counting(real, *arguments):
+        handled.extend(len(argument) for argument in arguments if isinstance(argument, str))
+        return real(*arguments)
+
     for name in ("inline", "highlight"):
-
-        def counting(*arguments, real=getattr(flow, name)):
-            handled.extend(len(argument) for argument in arguments if isinstance(argument, str))
-            return real(*arguments)
-
-        monkeypatch.setattr(flow, name, counting)
+        monkeypatch.setattr(flow, name, partial(counting, getattr(flow, name)))
     layout.feed(repeated)
     assert len(layout.tail()) < 30 and sum(handled) < 1100
     assert layout.rows[: len(finished)] == finished and len(finished) > 100

@@ -10,7 +10,6 @@ import sys
 import threading
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +17,7 @@ from snugllm import Error, Sampling
 from snugllm.tui.conversation import Conversation, unseen_count
 from snugllm.tui.files import export, export_name, read_attachment
 from snugllm.tui.history import History
-from snugllm.tui.records import Attachment, Message, Record
+from snugllm.tui.records import Attachment, Record
 
 # As the first release wrote it. Never change this: users' files do not.
 VERSION_1 = """
@@ -34,7 +33,8 @@ CREATE INDEX messages_by_conversation ON messages (conversation);
 CREATE TABLE attachments (message TEXT NOT NULL REFERENCES messages (id) ON DELETE CASCADE,
     position INTEGER NOT NULL, name TEXT NOT NULL, media_type TEXT NOT NULL, content BLOB NOT NULL,
     PRIMARY KEY (message, position));
-INSERT INTO conversations VALUES (7, 'c', 'Tea', 0, 9, 'acme/m', 'Be brief.', '{"top_k": 5, "later": 1}', 'e');
+INSERT INTO conversations VALUES (7, 'c', 'Tea', 0, 9, 'acme/m',
+    'Be brief.', '{"top_k": 5, "later": 1}', 'e');
 INSERT INTO messages VALUES
     (1, 'a', 'c', NULL, 'user', 1, 'Tea?', '', NULL, NULL, NULL, '{}'),
     (2, 'x', 'c', 'a', 'assistant', 2, 'No', '', 'done', 'acme/m', 'a', '{}'),
@@ -116,8 +116,12 @@ def test_a_version_1_database_opens_and_is_what_we_still_write(path, history, tm
 
     def shape(path):
         with closing(sqlite3.connect(path)) as connection:
-            tables = ["".join(sql.split()) for (sql,) in connection.execute("SELECT sql FROM sqlite_master") if sql]
-            return tables, connection.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchall()
+            tables = [
+                "".join(sql.split()) for (sql,) in connection.execute("SELECT sql FROM sqlite_master") if sql
+            ]
+            return tables, connection.execute(
+                "SELECT * FROM pragma_application_id, pragma_user_version"
+            ).fetchall()
 
     with closing(History(tmp_path / "new ?#%.db")) as new:
         talk(new, "Hello")
@@ -145,16 +149,27 @@ def test_files_are_private_and_what_is_deleted_is_gone_from_them(history):
     history.delete(talk(history, "Zebulon" * 999).record.id)
     folder = history.path.parent
     modes = {each.name: each.stat().st_mode & 0o777 for each in (folder, *folder.iterdir())}
-    assert modes == {"data": 0o700, **dict.fromkeys(("history.db", "history.db-wal", "history.db-shm"), 0o600)}
+    assert modes == {
+        "data": 0o700,
+        **dict.fromkeys(("history.db", "history.db-wal", "history.db-shm"), 0o600),
+    }
     history.close()
     assert not any(b"Zebulon" in content for content in files(folder).values())
 
 
 def test_a_search_is_only_text(history):
-    said = ["100% sure", "100 x", "it's \"so\"", "a_b", "axb", "STRASSE", "'; DROP TABLE messages; --", "a\\b"]
+    said = ["100% sure", "100 x", 'it\'s "so"', "a_b", "axb", "STRASSE", "'; DROP TABLE messages; --", "a\\b"]
     for text in said:
         talk(history, "Hello", text)
-    for query, at in (("0%", 0), ("%", 0), ("'s \"", 2), ("_", 3), ("straße hello", 5), ("'; drop", 6), ("\\", 7)):
+    for query, at in (
+        ("0%", 0),
+        ("%", 0),
+        ("'s \"", 2),
+        ("_", 3),
+        ("straße hello", 5),
+        ("'; drop", 6),
+        ("\\", 7),
+    ):
         assert [found.excerpt for found in history.search(query)] == [said[at]]
     assert history.search("* OR NEAR(") == [] and len(history.search(" ")) == len(said)
 
@@ -202,8 +217,9 @@ def overwrite(path, at):
 
 
 def leave_newer_in_the_log(path):
-    script = "import os, sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('PRAGMA user_version = 2'); os._exit(0)"
-    subprocess.run([sys.executable, "-Sc", script, path], check=True)
+    script = f"import os, sqlite3; c = sqlite3.connect({str(path)!r})\n"
+    script += "c.execute('PRAGMA user_version = 2'); os._exit(0)"
+    subprocess.run([sys.executable, "-Sc", script], check=True)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from scripted import Thought, chatting, synchronous
 from textual import events
 
-from scripted import Thought, chatting, synchronous
 from snugllm.engine.errors import EngineFailure
 from snugllm.tui import spans
 from snugllm.tui.clipboard import copy_with_tool
@@ -83,7 +83,11 @@ async def test_markdown_reasoning_and_copying(script, model):
         assert user.app.clipboard.startswith("Read rows, which") and "on one row of the" in user.app.clipboard
 
         await user.say("More")
-        assert script.chats[1][1] == {"role": "assistant", "content": RICH_REPLY, "reasoning_content": "Let me see."}
+        assert script.chats[1][1] == {
+            "role": "assistant",
+            "content": RICH_REPLY,
+            "reasoning_content": "Let me see.",
+        }
         await user.press("ctrl+g", "down", "enter")
         assert user.app.clipboard == "two"
         await user.press(*["ctrl+up"] * 4, "ctrl+y")
@@ -95,7 +99,9 @@ async def test_only_enter_sends_and_a_paste_never_does(script, model):
     async with chatting(model) as user:
         await user.paste("a\r\nb\r")
         await user.press("shift+enter", "ctrl+j")
-        keys = [events.Key(key, key if len(key) == 1 else None) for key in ("c", "enter", "tab", "d", "enter")]
+        keys = [
+            events.Key(key, key if len(key) == 1 else None) for key in ("c", "enter", "tab", "d", "enter")
+        ]
         for key in keys:  # as from a terminal that does not bracket a paste
             key.time = keys[0].time
             user.app.post_message(key)
@@ -128,7 +134,10 @@ async def test_stopping_regenerating_and_editing_lose_nothing(script, model):
         await user.say(", changed")
         await user.send("Go on")
         await user.sees("Other", "It broke [/].", "The reply failed.")
-    assert [*map(contents, script.chats)] == [["First"]] * 2 + [["First, changed"], ["First, changed", "Other", "Go on"]]
+    assert [*map(contents, script.chats)] == [["First"]] * 2 + [
+        ["First, changed"],
+        ["First, changed", "Other", "Go on"],
+    ]
     assert [(m.text, m.ending) for m in History().latest().messages.values() if m.model] == [
         *(("Half", "stopped"), ("Whole", "done"), ("Other", "done"), ("So", "failed"))
     ]
@@ -265,7 +274,11 @@ async def test_foreign_text_is_only_text(script, tiny, tmp_path):
         await user.until(lambda: user.screen.count(HARMLESS) == 6)  # with the title
         screens = [user.screen, user.app.clipboard]
         assert "\ufffd <script>c</script>" in user.screen
-        for keys, shown in ((["ctrl+o"], HARMLESS), (["ctrl+d"], "Delete “[bold]a"), (["escape"] * 2 + ["ctrl+l"], "It fits")):
+        for keys, shown in (
+            (["ctrl+o"], HARMLESS),
+            (["ctrl+d"], "Delete “[bold]a"),
+            (["escape"] * 2 + ["ctrl+l"], "It fits"),
+        ):
             await user.press(*keys)
             await user.sees(shown, "[b]m␛[2J")
             screens.append(user.screen)
@@ -276,7 +289,9 @@ async def test_foreign_text_is_only_text(script, tiny, tmp_path):
 async def test_a_frame_handles_no_more_text_late_in_a_long_conversation(script, model, monkeypatch):
     record, parsed = Record(), []
     for number in range(400):
-        message = Message(role=("user", "assistant")[number % 2], text=f"`{number}`", parent=record.head, ending="done")
+        message = Message(
+            role=("user", "assistant")[number % 2], text=f"`{number}`", parent=record.head, ending="done"
+        )
         record.messages[message.id], record.head = message, message.id
     parse = spans._parser().parseInline
     monkeypatch.setattr(spans._parser(), "parseInline", lambda text: parsed.append(text) or parse(text))

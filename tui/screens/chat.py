@@ -1,7 +1,6 @@
 """Talking: the transcript, the editor and the reply under way."""
 
 import asyncio
-from contextlib import aclosing
 from functools import partial
 from typing import ClassVar
 
@@ -19,6 +18,7 @@ from ..entry import Entry, short_name
 from ..files import read_attachment
 from ..models import Loading, Models
 from ..records import Attachment, Message
+from ..streaming import stream
 from ..text import counted, one_line, printable
 from ..widgets.bars import StatusLine, TitleBar, hints
 from ..widgets.editor import Editor
@@ -26,9 +26,7 @@ from ..widgets.plan import LoadPanel
 from ..widgets.transcript import Transcript
 from .dialogs import Ask, Choose
 
-# While the engine's threads use every core, each frame's time is taken from decoding.
-_FRAME_SECONDS = 0.1
-_FRAMES_A_STATUS = 5
+_FRAMES_A_STATUS = 4
 
 
 class ChatScreen(Screen[None]):
@@ -190,32 +188,18 @@ class ChatScreen(Screen[None]):
         await self.send_waiting()
 
     async def _stream(self, service: Service, turn: Turn) -> None:
-        async def read() -> None:
-            async with aclosing(service.astream(turn.request)) as deltas:
-                async for delta in deltas:
-                    turn.add(delta)
+        self._live = turn.reply
+        if self._is_up:
+            self.query_one(LoadPanel).display = False
+            self.show()
+            self.transcript.follow()
+        await stream(service, turn, self._stopping, self._draw_frame)
 
-        self._live, frames = turn.reply, 0
-        reader, stopper = asyncio.create_task(read()), asyncio.create_task(self._stopping.wait())
-        try:
-            if self._is_up:
-                self.query_one(LoadPanel).display = False
-                self.show()
-                self.transcript.follow()
-            while not (
-                await asyncio.wait((reader, stopper), timeout=_FRAME_SECONDS, return_when="FIRST_COMPLETED")
-            )[0]:
-                if self.is_active and self.app.is_running:  # behind a dialog, a frame would repaint everything
-                    self.transcript.redraw()
-                    if (frames := frames + 1) % _FRAMES_A_STATUS == 0:
-                        self._show_status()
-            if reader.done():
-                reader.result()
-        finally:
-            turn.end("failed" if reader.done() else "stopped")
-            reader.cancel()
-            stopper.cancel()
-            await background.run(turn.wait_until_saved)
+    def _draw_frame(self, number: int) -> None:
+        if self.is_active and self.app.is_running:  # behind a dialog, a frame would repaint everything
+            self.transcript.redraw()
+            if number % _FRAMES_A_STATUS == 0:
+                self._show_status()
 
     def _entry(self) -> Entry:
         """The one that commands act on."""

@@ -1,6 +1,7 @@
 """Saved conversations: search, open, rename, delete and export."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -11,6 +12,7 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.message import Message
 from textual.widgets import Input, OptionList, Static
+from textual.worker import WorkerCancelled
 
 from ...engine.errors import BadRequest, Error
 from .. import background
@@ -121,7 +123,7 @@ class Conversations(ListDialog[Record]):
 
     async def on_input_submitted(self) -> None:
         for worker in [each for each in self.workers if each.node is self and each.group == "search"]:
-            if not worker.is_cancelled:  # Enter may be quicker than the search
+            with suppress(WorkerCancelled):  # Enter may be quicker than the search
                 await worker.wait()
         await self.on_option_list_option_selected()
 

@@ -53,7 +53,7 @@ class Picker(ListDialog[Wish]):
         self._names: list[str] = []
         self._longest: dict[str, Forecast | Error] = {}
         self._shown: tuple[Wish, Forecast | Error] | None = None
-        self._loads_when_planned = False
+        self._wanted: Wish | None = None  # Enter was pressed before its plan was there
         self._list, self._ways = OptionList(id="models", compact=True), OptionList(id="ways", compact=True)
         self._list.can_focus = False
 
@@ -151,6 +151,7 @@ class Picker(ListDialog[Wish]):
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         if event.option_list is self._list:
+            self._wanted = self._wanted if self._wanted == self._highlighted else None
             self._plan()
 
     def on_stepper_changed(self, event: Stepper.Changed) -> None:
@@ -169,7 +170,7 @@ class Picker(ListDialog[Wish]):
         self._show(*self._shown)
         if isinstance(self._shown[1], Forecast):
             self._survey(wish.model)
-        if self._loads_when_planned:
+        if self._wanted == wish:
             self.action_load()
 
     def _show(self, wish: Wish, found: Forecast | Error | None) -> None:
@@ -236,10 +237,10 @@ class Picker(ListDialog[Wish]):
 
     def action_load(self) -> None:
         wish, shown = self._highlighted, self._shown
-        self._loads_when_planned = not shown or shown[0] != wish
-        if self._loads_when_planned or not shown:
-            return
-        if isinstance(shown[1], Forecast) and shown[1].fits:
+        self._wanted = None
+        if not shown or shown[0] != wish:
+            self._wanted = wish
+        elif isinstance(shown[1], Forecast) and shown[1].fits:
             self.leave(wish)
         elif self._ways.display:
             self._ways.focus()

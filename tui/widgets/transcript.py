@@ -5,6 +5,7 @@ place is a message and a row of it, and the end is found by walking back from th
 """
 
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import ClassVar, NamedTuple
 
@@ -116,14 +117,14 @@ class Transcript(Widget):
         return code_blocks(entry.rows())
 
     def redraw(self) -> None:
-        """Repaints only the lines that have changed."""
+        """Repaints from the first line that has changed to the last."""
         before, self._lines = self._lines, self._visible_lines()
         if len(before) != len(self._lines):
             self.refresh()
         elif changed := [
             y for y, pair in enumerate(zip(before, self._lines, strict=True)) if pair[0] != pair[1]
         ]:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+            self.refresh(Region(0, changed[0], self.size.width, changed[-1] + 1 - changed[0]))
 
     @property
     def palette(self) -> Palette:
@@ -164,10 +165,10 @@ class Transcript(Widget):
                 found = self.entries[at].rows(first, first + height - len(rows))
                 self._places += [Place(at, first + offset) for offset in range(len(found))]
                 rows, at, first = rows + found, at + 1, 0
-        lines = [*map(self._line, self._places, rows, self._scroll_bar())]
+        lines = [*map(partial(self._line, self.text_selection), self._places, rows, self._scroll_bar())]
         return lines + [_Line()] * (height - len(lines))
 
-    def _line(self, place: Place, row: Row, bar: str) -> _Line:
+    def _line(self, selection: Selection | None, place: Place, row: Row, bar: str) -> _Line:
         entry, palette = self.entries[place.entry], self.palette
         if row.kind == "outside":
             gutter = Segment(" ")
@@ -175,7 +176,6 @@ class Transcript(Widget):
             gutter = Segment("█", palette.warning)
         else:
             gutter = Segment("▎", palette.user) if entry.message.role == "user" else Segment(" ")
-        selection = self.text_selection
         selected = selection.get_span(place.entry * _ROWS_AN_ENTRY + place.row) if selection else None
         return _Line(row, gutter, entry.is_unseen, selected, bar)
 
