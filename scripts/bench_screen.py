@@ -3,8 +3,8 @@
     .venv/bin/python scripts/bench_screen.py [--model ID] [--rounds N] [--cases NAME ...]
 
 Both sides are the real command on a pseudo-terminal, alternated; the figures are medians. The model really
-decodes, but no small model can be told to write a 3,000-token paragraph, so on both sides it may not stop, and
-each token's text is replaced by the next few characters of the case's.
+decodes. But no small model can be told to write a 3,000-token paragraph, so on both sides it may not stop,
+and each token's text is replaced by the next few characters of the case's.
 """
 
 import argparse
@@ -26,8 +26,8 @@ from pathlib import Path
 
 CHARACTERS_A_TOKEN = 4
 KEYS = "αβγδεζηθικλμνξπρστυφ"  # in no reply, so that seeing one means that it was answered
-PROSE = "The keeper climbed the **long stair** each evening, trimmed the `wick`, and wrote *one line* of the log. "
-CODE = 'def trim(wick, length=3):\n    """Cut it."""\n    if wick.burnt > length:  # too long\n        return "cut"\n\n'
+PROSE = "The keeper climbed the **long stair** each evening, trimmed the `wick`, and wrote *one line*. "
+CODE = 'def trim(wick, most=3):\n    """Cut it."""\n    if wick.burnt > most:  # long\n        return 1\n\n'
 MIXED = f"## Evening\n\n{PROSE * 3}\n\n- {PROSE}\n- {PROSE}\n\n```python\n{CODE}```\n\n"
 
 

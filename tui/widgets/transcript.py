@@ -173,7 +173,7 @@ class Transcript(Widget):
         if row.kind == "outside":
             gutter = Segment(" ")
         elif entry is self.marked:
-            gutter = Segment("█", palette.warning)
+            gutter = Segment("▌", palette.warning)
         else:
             gutter = Segment("▎", palette.user) if entry.message.role == "user" else Segment(" ")
         selected = selection.get_span(place.entry * _ROWS_AN_ENTRY + place.row) if selection else None
