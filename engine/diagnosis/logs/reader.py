@@ -57,17 +57,20 @@ class _Reader:
         for group, handler in self._table():
             for phrase in group:
                 self._handlers.setdefault(phrase, []).append(handler)
-        self._sieve = phrases.Sieve(self._handlers)
+        self._sieve = phrases.sieve(tuple(self._handlers))
 
     def _table(self) -> Iterator[tuple[tuple[str, ...], Handler]]:
         yield marks.STARTS, self._start
         yield marks.READY, self._ready
         yield marks.WORKING, self._working
+        yield marks.ANSWERING, self._answering
         yield marks.LOADED, self._loaded
         yield marks.FACTS, self._fact
         yield marks.WRAPPERS, self._wrapper
         yield marks.NO_PLATFORM, self._no_platform
         yield marks.NOT_INSPECTED, self._not_inspected
+        yield marks.CRASHES, self._crash
+        yield marks.TRACEBACKS, self._traceback
         yield marks.CHAINED, self._chained
         yield marks.IGNORED, self._ignored
         yield from ((group, partial(self._program, name)) for name, group in marks.PROGRAMS.items())
@@ -108,10 +111,13 @@ class _Reader:
         self.attempt.ready, self.attempt.stage, self.attempt.interrupted = line, "ready", False
 
     def _working(self, page: Page, found: Match) -> None:
-        if not self.attempt.ready or self.attempt.unknown:
-            self.attempt.survive(everything=False)
-        if not self.attempt.ready:
+        self.attempt.survive(everything=False)
+        if not (self.attempt.ready or self.attempt.failures):
             self.attempt.ready, self.attempt.stage = _line(page, found), "ready"
+
+    def _answering(self, page: Page, found: Match) -> None:
+        if self.attempt.ready:
+            self.attempt.survive(everything=False)
 
     def _loaded(self, page: Page, found: Match) -> None:
         if self.programs <= {"transformers"}:
@@ -144,8 +150,15 @@ class _Reader:
         if line.level == "error" and not page.is_source(line) and not self.attempt.interrupted:
             self.attempt.wrapper = self.attempt.wrapper or Sighting(verdict.CAUSE_NOT_SHOWN, line)
 
+    def _traceback(self, page: Page, found: Match) -> None:
+        if (line := _line(page, found)).level == "error":
+            self.attempt.raising = Sighting(verdict.CAUSE_NOT_SHOWN, line)
+
+    def _crash(self, page: Page, found: Match) -> None:
+        self._error(_line(page, found))
+
     def _error(self, line: Line) -> None:
-        ignoring, self._ignoring = self._ignoring, False
+        ignoring, self._ignoring, self.attempt.raising = self._ignoring, False, None
         if line.text.startswith(_STOPS):
             self.attempt.interrupted |= line.text.startswith("KeyboardInterrupt")
         elif ignoring or self.attempt.interrupted or line.level != "error":
@@ -157,7 +170,9 @@ class _Reader:
     def _fault(self, rule: Rule, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
         level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
-        if level == "info" or (page.is_source(line) and not line.text.startswith('"')):
+        if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():
+            attempt.raising = Sighting(rule, line)
+        if level == "info" or page.is_source(line):
             return
         if rule is memory_rules.OUT_OF_MEMORY:
             rule = memory_rules.BY_STAGE.get(attempt.stage, rule)
@@ -167,6 +182,6 @@ class _Reader:
             nearby = (phrases.search(detail, page.squeezed, x, found.end() + _NEARBY) for x in places)
             if near := next(filter(None, nearby), None):
                 values = _values(page, near) | values
-        sightings = attempt.faults if level == "error" and not page.is_source(line) else attempt.hints
+        sightings = attempt.faults if level == "error" else attempt.hints
         first = sightings.setdefault(rule.code, Sighting(rule, line, found[0].decode()))
         first.values = values | first.values
