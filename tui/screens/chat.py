@@ -117,11 +117,16 @@ class ChatScreen(Screen[None]):
             state, keys = ["Editing; the old version is kept", *state], [*keys[:2], ("Esc", "cancel")]
         self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(*keys)
 
+    def _put_plan_away(self) -> None:
+        if not self.attempt:
+            self.query_one(LoadPanel).display = False
+
     async def switch_to(self, conversation: Conversation) -> None:
         self._waiting = None
         await self.settle()
         self._end_edit()
         self.conversation = conversation
+        self._put_plan_away()
         self.show()
 
     async def settle(self) -> None:
@@ -190,7 +195,7 @@ class ChatScreen(Screen[None]):
     async def _stream(self, service: Service, turn: Turn) -> None:
         self._live = turn.reply
         if self._is_up:
-            self.query_one(LoadPanel).display = False
+            self._put_plan_away()
             self.show()
             self.transcript.follow()
         await stream(service, turn, self._stopping, self._draw_frame)
@@ -222,6 +227,7 @@ class ChatScreen(Screen[None]):
             self._end_edit()
         else:
             self.clear_selection()
+            self._put_plan_away()
             self.transcript.follow()
         self._show_state()
 
@@ -316,6 +322,7 @@ class ChatScreen(Screen[None]):
         self.transcript.redraw()
 
     def action_page(self, step: int) -> None:
+        self._put_plan_away()
         self.transcript.scroll_pages(step)
 
     def action_to_start(self) -> None:

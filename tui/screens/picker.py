@@ -184,7 +184,7 @@ class Picker(ListDialog[Wish]):
         self._offer(wish.settings, forecast)
         self.query_one("#verdict", Static).update(self._verdict(wish, found))
         self._ways.display = bool(ways)
-        self._ways.set_options(Content(one_line(way.label, 400)) for way in ways)
+        self._ways.set_options(Content(f"• {one_line(way.label, 400)}") for way in ways)
         self._ways.highlighted = 0 if ways else None
         if ways and self._failure and wish == self._first:
             self._failure = None

@@ -41,7 +41,7 @@ class PlanView(Vertical):
 
 
 class LoadPanel(Vertical):
-    """It stays until the first message, so that the plan can be read at leisure."""
+    """It stays until the first message or Esc, so that the plan can be read at leisure."""
 
     def __init__(self) -> None:
         super().__init__()
