@@ -183,7 +183,8 @@ class Dialogue:
 
     def _recall(self) -> None:
         branch = (record := self._conversation.record).branch()
-        note((one_line(record.title), "bold"), (f"  {counted(len(branch), 'message')}", "dim"))
+        facts = f"  {counted(len(branch), 'message')}, with {one_line(record.model)}"
+        note((one_line(record.title), "bold"), (facts, "dim"))
         for message in branch[-_MOST_RECALLED:]:
             note((">>> " * (message.role == "user"), "bold"), (message.text.strip(), "dim"))
 

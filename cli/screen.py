@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 import typer
 
@@ -14,7 +15,7 @@ from ..tui.app import ChatApp
 from ..tui.history import History
 from ..tui.records import Record
 from .options import Options
-from .terminal import note
+from .terminal import note, warn
 
 _MOST_STRAY_BYTES = 16 << 10
 
@@ -24,13 +25,21 @@ def run_screen(model: str | None, options: Options, record: Record, history: His
     app = ChatApp(model, options, record, history)
     with _terminal_reserved():
         app.run()
-    if app.conversation.is_kept and app.conversation.record.messages:
-        note(("Saved. To go on: ", "dim"), "llm chat --continue")
+    if history.saves and app.conversation.record.messages:
+        saved = (("Saved. To go on: ", "dim"), "llm chat --continue")
+        note(*saved) if app.conversation.is_kept else warn("The conversation could not be saved.")
     history.close()
     if not background.all_done(within_seconds=0.5):
         # An ordinary exit would wait for the hub to answer, or unload LLVM under a running compiler.
         os._exit(app.return_code or 0)
     raise typer.Exit(app.return_code or 0)
+
+
+def _scratch_file() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # a full disk is no reason not to chat
+        return open(os.devnull, "r+b")
 
 
 @contextmanager
@@ -41,7 +50,7 @@ def _terminal_reserved() -> Iterator[None]:
         return
     streams, descriptors = (sys.__stdout__, sys.__stderr__), {number: os.dup(number) for number in (1, 2)}
     with (
-        tempfile.TemporaryFile() as stray,
+        _scratch_file() as stray,
         open(descriptors[2], "w", encoding="utf-8", errors="replace", closefd=False) as terminal,
     ):
         vars(sys).update(__stdout__=terminal, __stderr__=terminal)  # where Textual measures and draws

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,11 +18,12 @@ from ..engine.planning.advice import refusal
 from ..engine.planning.plan import Plan
 from ..engine.planning.solver import Problem, pose, solve
 from ..engine.planning.ways import ways_out
-from ..engine.service import Service
 from ..engine.settings import Settings
-from ..engine.startup import Startup
 from ..engine.text.chat import Chat
 from ..engine.units import MIB
+
+if TYPE_CHECKING:
+    from ..engine.service import Service
 
 # Textual, the highlighter and a long conversation's rows, which `-p` and the doctor do without.
 SCREEN_BYTES = 64 * MIB
@@ -120,7 +121,7 @@ class Models:
     def forget_forecasts(self) -> None:
         self._opened = {}
 
-    def load(self, loading: Loading) -> Service:
+    def load(self, loading: Loading) -> "Service":
         if self._one_at_a_time.locked():
             loading.report(Progress("Waiting for the last attempt to stop"))
         with self._one_at_a_time:
@@ -160,7 +161,7 @@ class Models:
         self._retired += [self.service] if self.service else []
         self.service = self.wish = None
 
-    def _started(self, loading: Loading) -> Service:
+    def _started(self, loading: Loading) -> "Service":
         loading.report(Progress("Planning"))
         service = self._planned(loading.wish.settings, loading.notices.append)
 
@@ -180,7 +181,10 @@ class Models:
             raise
         return service
 
-    def _planned(self, settings: Settings, on_notice: OnNotice) -> Service:
+    def _planned(self, settings: Settings, on_notice: OnNotice) -> "Service":
+        from ..engine.service import Service  # not before the screen is up
+        from ..engine.startup import Startup
+
         service = Service(open_model(settings), settings, "chat", owns_process=True, on_notice=on_notice)
         problem = service.startup.problem
         # With a screen in it, or a model before it, this process says nothing of the next start.

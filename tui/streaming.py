@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from itertools import count
+from typing import TYPE_CHECKING
 
-from ..engine.service import Service
 from . import background
 from .conversation import Turn
+
+if TYPE_CHECKING:
+    from ..engine.service import Service
 
 # While the engine's threads use every core, this thread's time is taken from decoding. So where frames
 # would cost more than this share of a core, there are fewer.
@@ -16,7 +19,7 @@ _MOST_SHARE = 0.04
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.08, 0.25
 
 
-async def stream(service: Service, turn: Turn, stop: asyncio.Event, draw: Callable[[int], None]) -> None:
+async def stream(service: "Service", turn: Turn, stop: asyncio.Event, draw: Callable[[int], None]) -> None:
     """Until the reply has ended, one way or another, and is saved. `draw` gets each frame's number."""
 
     async def read() -> None:

@@ -2,8 +2,6 @@ import pytest
 from huggingface_hub import constants
 from scripted import Script
 
-from snugllm.tui import models
-
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
@@ -19,7 +17,7 @@ def home(tmp_path, monkeypatch):
 def script(home, tmp_path, monkeypatch):
     """With no hub, and an empty cache of models."""
     script = Script()
-    monkeypatch.setattr(models, "Service", script.service())
+    monkeypatch.setattr("snugllm.engine.service.Service", script.service())
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return script

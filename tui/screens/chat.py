@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -11,7 +11,6 @@ from textual.screen import Screen
 from textual.widgets import Static
 
 from ...engine.errors import BadRequest, ContextExceeded, Error
-from ...engine.service import Service
 from .. import background, commands
 from ..conversation import Conversation, Turn
 from ..entry import Entry, short_name
@@ -25,6 +24,9 @@ from ..widgets.editor import Editor
 from ..widgets.plan import LoadPanel
 from ..widgets.transcript import Transcript
 from .dialogs import Ask, Choose
+
+if TYPE_CHECKING:
+    from ...engine.service import Service
 
 _FRAMES_A_STATUS = 4
 
@@ -169,7 +171,7 @@ class ChatScreen(Screen[None]):
         self.run_worker(asyncio.shield(self._replying))  # which reports a fault of ours
         self._show_state()
 
-    async def _converse(self, service: Service, question: Message, is_typed: bool) -> None:
+    async def _converse(self, service: "Service", question: Message, is_typed: bool) -> None:
         conversation = self.conversation
         try:
             turn = await background.run(
@@ -192,7 +194,7 @@ class ChatScreen(Screen[None]):
             self._waiting = None
         await self.send_waiting()
 
-    async def _stream(self, service: Service, turn: Turn) -> None:
+    async def _stream(self, service: "Service", turn: Turn) -> None:
         self._live = turn.reply
         if self._is_up:
             self._put_plan_away()
