@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from textual import events, work
 from textual.actions import ActionParseResult
@@ -21,6 +21,7 @@ from ..engine.sampling import Sampling
 from ..engine.settings import Settings
 from . import background, themes
 from .clipboard import copy_with_tool
+from .commands import Palette
 from .conversation import Conversation, sampling_for
 from .history import History
 from .last_model import last_model, lasting_name, remember_model
@@ -46,7 +47,6 @@ _ONE_MODELS = (
 class ChatApp(App[None]):
     TITLE = "snugllm"
     CSS_PATH = "screen.tcss"
-    COMMANDS: ClassVar = set()  # the chat screen has them
     NOTIFICATION_TIMEOUT = 8
 
     def __init__(
@@ -133,7 +133,7 @@ class ChatApp(App[None]):
 
     def action_command_palette(self) -> None:
         if self.chat.is_active:  # whose commands they are
-            super().action_command_palette()
+            self.push_screen(Palette())
 
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding
-from textual.command import DiscoveryHit, Hit, Hits, Provider
+from textual.command import CommandPalette, DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
 
@@ -77,7 +78,16 @@ def typed_action(line: str) -> str | None:
     return f"{command.action}({text.strip()!r})" if command.takes_text else None
 
 
-class Palette(Provider):
+class Palette(CommandPalette):
+    def __init__(self) -> None:
+        super().__init__([_Commands], id="--command-palette")
+
+    def dismiss(self, result: None = None) -> AwaitComplete:
+        """Two quick presses of Enter make Textual's own close the screen below it as well."""
+        return super().dismiss(result) if self.is_active else AwaitComplete.nothing()
+
+
+class _Commands(Provider):
     async def discover(self) -> Hits:
         for command in COMMANDS:
             yield DiscoveryHit(_with_key(Content(command.title), command), self._runner(command))

@@ -221,8 +221,9 @@ async def test_every_command_is_on_the_help_screen_and_in_the_palette(script, mo
         await user.sees(*(command.title for command in COMMANDS))
         await user.paste("regenerate")
         await user.until(lambda: "Quit" not in user.screen and "Regenerate" in user.screen)
-        await user.press("enter")
-        await user.sees("Nothing has been said yet.")
+        for _ in range(3):  # as from a key that repeats
+            user.app.post_message(events.Key("enter", None))
+        await user.sees("Nothing has been said yet.", "Write a message")
 
 
 @synchronous

@@ -36,7 +36,6 @@ class ChatScreen(Screen[None]):
         *commands.BINDINGS,
         Binding("ctrl+c", "interrupt", priority=True),
     ]
-    COMMANDS: ClassVar = {commands.Palette}
     AUTO_FOCUS = "Editor"
 
     def __init__(self, models: Models, conversation: Conversation) -> None:

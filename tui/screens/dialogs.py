@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -12,6 +12,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.suggester import Suggester
 from textual.widgets import Input, OptionList, Static
+from textual.worker import Worker
 
 from ...engine.errors import Error
 from .. import background
@@ -22,26 +23,35 @@ _Result = TypeVar("_Result")
 
 
 class Dialog(ModalScreen[_Result | None]):
-    """Esc dismisses it with None."""
+    """Esc dismisses it with None. Its widgets go before its workers would, so leaving ends those first."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave")]
+    _has_left = False
 
     def action_leave(self) -> None:
         self.leave(None)
 
     def leave(self, result: _Result | None) -> None:
         if self.is_active:  # a key may have been pressed twice
+            self._has_left = True
+            self.workers.cancel_node(self)
             self.dismiss(result)
+
+    def run_worker(self, *arguments: Any, **options: Any) -> Worker[Any]:
+        worker: Worker[Any] = super().run_worker(*arguments, **options)
+        if self._has_left:
+            worker.cancel()
+        return worker
 
     def frame(self, title: str, *keys: tuple[str, str], classes: str = "") -> Vertical:
         box = Vertical(classes=f"dialog {classes}")
         box.border_title, box.border_subtitle = Content(one_line(title)), hints(*keys)
         return box
 
-    def complain(self, error: Error | None) -> None:
-        complaint = self.query_one(".complaint", Static)
-        complaint.display = error is not None
-        complaint.update(Content(printable(str(error))))
+    def complain(self, error: Error) -> None:
+        for complaint in self.query(".complaint").results(Static):  # none, once it has left
+            complaint.display = True
+            complaint.update(Content(printable(str(error))))
 
 
 class ListDialog(Dialog[_Result]):

@@ -56,12 +56,13 @@ class Picker(ListDialog[Wish]):
         self._wanted: Wish | None = None  # Enter was pressed before its plan was there
         self._list, self._ways = OptionList(id="models", compact=True), OptionList(id="ways", compact=True)
         self._list.can_focus = False
+        self._columns = Static(id="columns", classes="hint")
 
     def compose(self) -> ComposeResult:
         keys = (("Enter", "load"), ("↑↓", "model"), ("Tab ←→", "change the plan"), ("Esc", "back"))
         with self.frame("Choose a model", *keys, classes="tall wide"):
             yield Input(placeholder="Filter, or give any hub id or folder", compact=True)
-            yield Static(id="columns", classes="hint")
+            yield self._columns
             yield self._list
             with Vertical(id="plan"):
                 yield PlanView()
@@ -93,7 +94,7 @@ class Picker(ListDialog[Wish]):
 
     def _relabel(self) -> None:
         heading = f"{set_cell_size('Model', self._name_cells)}{'Weights':>10}  {'Fits up to':<16}"
-        self.query_one("#columns", Static).update(heading)
+        self._columns.update(heading)
         for at, name in enumerate(self._names):
             self._list.replace_option_prompt_at_index(at, self._label(name))
 
