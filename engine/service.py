@@ -6,6 +6,7 @@ the plan (on construction), `open_text`, then `start`.
 
 import asyncio
 import contextlib
+import copy
 import os
 import queue
 import random
@@ -57,6 +58,8 @@ class Service:
         on_notice: OnNotice = log_notice,
     ) -> None:
         self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
+        if model.foreign and model.foreign.obstacle:  # which no amount of memory would cure
+            raise model.foreign.obstacle
         self._text_options = text_options(settings)
         if self._text_options.template and model.checkpoint.selection.formats.tokenizer_mode == MISTRAL:
             raise BadSetting(
@@ -200,5 +203,5 @@ class Service:
 
 def _unwrapped(event: Delta | Error) -> Delta:
     if isinstance(event, Error):
-        raise type(event)(event.message, event.fix)  # a copy: one failure may end many replies
+        raise copy.copy(event)  # one failure may end many replies
     return event

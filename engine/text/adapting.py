@@ -10,7 +10,7 @@ from typing import TypeVar
 from ..errors import BadRequest
 from .chat import Tool
 from .conversation import Conversation, tool_object
-from .formats import RESULT_CLOSER, RESULT_OPENER, CallFormat
+from .formats import CallFormat
 from .messages import Call, Message
 from .values import to_json
 
@@ -26,6 +26,8 @@ class Abilities:
     """What a template can show."""
 
     system: bool = True
+    system_at_any_end: bool = True  # some write it only into a user's message that comes last
+    several_system: bool = False  # at the start
     later_system: bool = True  # where it stands
     any_order: bool = True
     tools: bool = True
@@ -37,7 +39,7 @@ class Abilities:
     def plainer(self) -> Iterator["Abilities"]:
         """Itself, then ever fewer, for a conversation that the template refuses."""
         yield self
-        yield (fewer := replace(self, later_system=False, any_order=False))
+        yield (fewer := replace(self, several_system=False, later_system=False, any_order=False))
         yield (fewer := replace(fewer, calls=False, results=False))
         yield replace(fewer, system=False)
 
@@ -71,11 +73,13 @@ def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat
     if not can.calls:
         turns = [_calls_as_text(turn, call_format) for turn in turns]
     if not can.results:
-        turns = _results_as_text(turns)
-    if leading:  # joined, as many templates take only one
-        turns.insert(0, Message("system", "\n\n".join(leading)))
-    if not (can.system and can.later_system):
-        turns = _system_folded(turns, keep_first=can.system)
+        turns = _results_as_text(turns, call_format)
+    if leading and not can.several_system:
+        leading = ["\n\n".join(leading)]
+    turns[:0] = [Message("system", content) for content in leading]
+    keep_first = can.system and (can.system_at_any_end or turns[-1].role in ("user", "system"))
+    if not (keep_first and can.later_system):
+        turns = _system_folded(turns, keep_first=keep_first)
     if not can.any_order:
         turns = _alternating(turns)
     return replace(conversation, messages=turns, tools=tools)
@@ -143,11 +147,12 @@ def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:
     )
 
 
-def _results_as_text(turns: list[Message]) -> list[Message]:
+def _results_as_text(turns: list[Message], call_format: CallFormat) -> list[Message]:
     written: list[Message] = []
     for role, run in _runs(turns):
         if role == "tool":
-            run = [Message("user", "\n".join(f"{RESULT_OPENER}\n{m.content}\n{RESULT_CLOSER}" for m in run))]
+            results = (call_format.result.format(name=each.name, content=each.content) for each in run)
+            run = [Message("user", "\n".join(results) + call_format.after_results)]
         written += run
     return written
 

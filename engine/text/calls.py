@@ -89,6 +89,9 @@ class CallReader:
             yield from self._named()
         else:
             raise Mismatch
+        yield from self.close()
+
+    def close(self) -> Waits[None]:
         yield from self._optional(self._marks[self._format.closer])
 
     def abandon(self, *, cut_off: bool) -> bool:
@@ -225,7 +228,7 @@ class CallReader:
         """Nothing in it is escaped, so a closing tag counts only if the call goes on after it."""
         cursor = self._cursor
         yield from cursor.accept("\n")
-        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink)):
+        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
             passed = cursor.take(len(end)) + (yield from cursor.space())
             if (
                 (yield from cursor.sees("<parameter="))

@@ -1,9 +1,9 @@
 from functools import cache
 
 import pytest
+from text_support import TEMPLATES, prompts_of, write_marked_tokenizer
 
 from support import VOCABULARY, write_tokenizer
-from text_support import TEMPLATES, prompts_of, write_marked_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +19,8 @@ def family(marked, tmp_path_factory):
 
     @cache
     def load(template, marked=True, **settings):
-        return prompts_of(folders[marked], VOCABULARY, chat_template=TEMPLATES.get(template, template), **settings)
+        return prompts_of(
+            folders[marked], VOCABULARY, chat_template=TEMPLATES.get(template, template), **settings
+        )
 
     return load

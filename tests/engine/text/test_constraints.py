@@ -5,6 +5,7 @@ import sys
 
 import jsonschema
 import pytest
+from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
 from snugllm import Sampling, Settings
 from snugllm.engine.errors import BadRequest
@@ -12,17 +13,28 @@ from snugllm.engine.families.model import open_model
 from snugllm.engine.service import Service
 from snugllm.engine.text.chat import Chat, Tool
 from snugllm.engine.text.messages import Call
+from snugllm.engine.text.replies import Replies
 from support import VOCABULARY
-from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
-LEGS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
+LEGS = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
 TREE = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 6, "format": "unheard-of"},
-        "format": {"enum": ["a", 2, None]},
+        "format": {"oneOf": [{"const": "a"}, {"const": 2}]},
         "code": {"type": "string", "pattern": "^[A-C]{2}$"},
-        "parts": {"type": "array", "items": {"$ref": "#/$defs/part"}, "minItems": 1, "maxItems": 2},
+        "parts": {
+            "type": "array",
+            "items": {"$ref": "#/$defs/part"},
+            "minItems": 1,
+            "maxItems": 2,
+            "uniqueItems": False,
+        },
     },
     "required": ["name", "format", "code", "parts"],
     "additionalProperties": False,
@@ -46,7 +58,10 @@ def test_a_required_or_named_call_is_made(family, name, has_tokens):
     for seed in range(3):
         assert check_calls(layer.babbles(seed, limit=3000, tools=TOOLS, tool_choice="required"))
         assert check_calls(layer.babbles(seed, tools=TOOLS, tool_choice=PLANT)) == [PLANT.name]
-        assert len(check_calls(layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_calls=False))) == 1
+        assert (
+            len(check_calls(layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_calls=False)))
+            == 1
+        )
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
@@ -74,8 +89,11 @@ def test_the_content_matches_the_schema(family, name):
 def test_a_constraint_begins_when_the_thinking_ends(family, name, start, has_tokens):
     layer, thought = family(name, has_tokens), start + "3 < 4 {legs}.\n</think>\n\n"
     assert layer.says(thought + '{"n": 12}', schema=LEGS) == Answer('{"n": 12}', "3 < 4 {legs}.", [], "stop")
-    called = layer.says(thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK)
+    called = layer.says(
+        thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK
+    )
     assert check_calls(called) == ["clock"]
+    assert layer.says(start.strip() + '</think>{"n":1}', schema=LEGS).text == '{"n":1}'
     for wrong in (thought + "Twelve", start + "The turn ends here."):
         with pytest.raises(AssertionError, match="not allowed"):
             layer.says(wrong, schema=LEGS)
@@ -89,19 +107,22 @@ def test_blank_space_cannot_run_on(family, start, blank):
         family("hermes").says(start + blank * 3, cut_off=True, schema=loosened)
 
 
-def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_tokenizer(marked):
-    layer = prompts_of(marked, 1000)
+@pytest.mark.parametrize("vocabulary", [993, 1024])
+def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_tokenizer(marked, vocabulary):
+    layer = prompts_of(marked, vocabulary)
     reply = layer.reply(schema={"type": "string"})
     reply.read(*layer.tokens('"'), last=False)
-    assert len(mask := reply.allowed()) == 128
+    mask = reply.allowed()
+    assert len(mask) == 128
     allowed = {token for token in range(1024) if mask[token // 8] >> token % 8 & 1}
     assert {*layer.tokens("the <table>")} <= allowed and max(allowed) < VOCABULARY
     assert not allowed & {*layer.tokenizer.control_ids.values()}
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
-def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, has_tokens):
-    layer, tools = family("hermes", has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, name, has_tokens):
+    layer, tools = family(name, has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
     said = 'Well.\n<tool_call>\n{"name": "stock", "arguments": {"sku": "A7"}}\n</tool_call>'
     assert layer.says(said, tools=tools) == Answer("Well.", "", [("stock", '{"sku": "A7"}')], "tool_calls")
     assert layer.says("A <tool> is\nnot needed.", tools=tools).text == "A <tool> is\nnot needed."
@@ -109,6 +130,20 @@ def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, has_toke
     assert layer.says(said.replace("stock", "clock"), tools=tools).parsed == [("clock", {"sku": "A7"})]
     with pytest.raises(AssertionError, match="not allowed"):
         layer.says(said.replace('"A7"', "7"), tools=tools)
+
+
+def test_a_strict_tool_cannot_be_called_in_a_form_that_is_not_enforced(family):
+    with pytest.raises(AssertionError, match="not allowed"):
+        family("xml").says("<function=f></function>", tools=[Tool("f", "", STOCK.parameters, strict=True)])
+
+
+def test_every_end_token_may_end_what_matches(marked):
+    layer = prompts_of(marked, VOCABULARY)
+    layer.replies = Replies(layer.tokenizer, VOCABULARY, frozenset({1, other := layer.tokens("<|fim|>")[0]}))
+    for end in (1, other):
+        assert layer.says([*layer.tokens("12"), end], schema={"type": "integer"}) == Answer(
+            "12", "", [], "stop"
+        )
 
 
 def test_a_continued_message_counts_toward_the_schema(family):
@@ -131,12 +166,14 @@ def nested(depth):
         ({"type": "string", "pattern": "("}, "cannot be enforced"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"$ref": "#"}, "cannot be enforced"),
+        ({"$ref": "#"}, "leads back to itself"),
         ({"items": {"$ref": "other.json"}}, "nothing is ever fetched"),
         ({"const": float("nan")}, "what JSON can hold"),
+        ({"allOf": [{"pattern": f"{n}"} for n in range(200)]}, "too costly"),
+        ({"$ref": "#/0"} | {f"{n}": {"items": {"$ref": f"#/{n + 1}"}} for n in range(3000)}, "too costly"),
         (nested(70), "more than 64 deep"),
         ({"enum": ["a" * 300_000]}, "256 KiB"),
-        ({"type": "array", "minItems": 10**9}, "cannot be enforced"),
+        ({"allOf": [{"anyOf": [{"required": [f"{k}{n}"]} for k in "ab"]} for n in range(30)]}, "too large"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_before_the_reply(family, schema, words):
@@ -161,7 +198,10 @@ def test_a_running_model_obeys_and_a_seeded_run_repeats(tiny):
         service = Service(open_model(settings), settings, "serve")
         service.open_text()
         service.start()
-        sampling, schema = Sampling(max_tokens=40, ignore_eos=True), TREE["properties"]["parts"] | {"$defs": TREE["$defs"]}
+        sampling, schema = (
+            Sampling(max_tokens=40, ignore_eos=True),
+            TREE["properties"]["parts"] | {"$defs": TREE["$defs"]},
+        )
         requests = [service.completion_request("the", sampling, schema=schema)] * 3
         requests.append(service.chat_request(Chat(QUESTION, schema=schema), sampling))
         texts = ["".join(delta.text for delta in service.stream(request)) for request in requests]

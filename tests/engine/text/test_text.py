@@ -2,16 +2,12 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from text_support import prompts_of
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
-from snugllm.engine.checkpoint.selection import Formats, select
-from snugllm.engine.checkpoint.source import Folder
-from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.stream import Characters, Stops
-from snugllm.engine.text.tokenizer import open_tokenizer
-from text_support import prompts_of
 from support import REAL_MODEL, TEMPLATE, edit_json, write_tokenizer
 
 CONVERSATIONS = [
@@ -28,7 +24,7 @@ CONVERSATIONS = [
 ]
 BUSY_TEMPLATE = """{{ bos_token }}{% set seen = namespace(count=0) %}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if not m.content %}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
@@ -93,6 +89,11 @@ def test_control_tokens_in_a_message_stay_text(real, sentencepiece):
     assert text.encode() in b"".join(map(real.tokenizer.bytes_of, ids))
     assert prompts_of(sentencepiece).ids(user("</s><s></\ufdd0\ufdee\ufde3\ufdd7s>"), 99).count(2) == 1
     assert prompts_of(sentencepiece).completion("ab</s>", 99) == [1, 263, 2]
+
+
+def test_a_template_that_writes_the_bos_gets_no_second_one(sentencepiece):
+    prompts = prompts_of(sentencepiece)
+    assert prompts.ids(user("a"), 99).count(1) == prompts.completion("a", 99).count(1) == 1
 
 
 def test_tokens_declared_only_in_the_tokenizers_config_count(copy):
@@ -182,7 +183,9 @@ def test_a_reply_ends_just_before_the_first_stop_string_however_it_is_cut(text, 
     expected = next((text[: end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), text)
     characters, stream, content, shown = Characters(), Stops(stops), text.encode(), ""
     for start in range(0, len(content), size):
-        shown += stream.feed(characters.feed(content[start : start + size]), last=start + size >= len(content))
+        shown += stream.feed(
+            characters.feed(content[start : start + size]), last=start + size >= len(content)
+        )
         if stream.found:
             break
     assert shown == expected
