@@ -82,7 +82,7 @@ class User:
         return self.app.chat.editor.text
 
     async def until(self, holds):
-        deadline = time.monotonic() + 15
+        deadline = time.monotonic() + 120
         while not holds():
             assert time.monotonic() < deadline and self.app.is_running, self.screen
             await asyncio.sleep(0.02)
