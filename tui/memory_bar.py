@@ -56,14 +56,14 @@ class MemoryBar:
             line = label + marks if len(label) + over <= cells else marks[len(label) :] + f" {label}"[:-1]
             yield Text(line.rjust(cells), _LIMIT_STYLE, no_wrap=True)
         if self.legend:
-            line = Text()
+            row = Text()
             for name in filter(sizes.get, sizes):  # Rich would wrap inside an entry, at any kind of space
                 entry = key(name, options.ascii_only) + f" {name.lower()} {format_size(sizes[name])}"
-                if line and len(line) + 2 + len(entry) > cells:
-                    yield line
-                    line = Text()
-                line += Text("  " * bool(line)) + entry
-            yield line
+                if row and len(row) + 2 + len(entry) > cells:
+                    yield row
+                    row = Text()
+                row += Text("  " * bool(row)) + entry
+            yield row
 
 
 def key(part: str, ascii_only: bool, count: int = 1) -> Text:
