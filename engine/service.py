@@ -56,7 +56,10 @@ class Service:
         *,
         owns_process: bool = False,
         on_notice: OnNotice = log_notice,
+        beside_bytes: int = 0,
+        first_in_process: bool = True,
     ) -> None:
+        """`beside_bytes` is the RAM of whatever else the process holds, such as a screen."""
         self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
         if model.foreign and model.foreign.obstacle:  # which no amount of memory would cure
             raise model.foreign.obstacle
@@ -70,7 +73,9 @@ class Service:
         problem = pose(model, settings, purpose)
         for notice in problem.notices:
             on_notice(notice)
-        self.startup = Startup(problem, owns_process=owns_process)
+        # With a screen in it, or a model before it, this process says nothing of the next start.
+        typical = first_in_process and not (beside_bytes and problem.device.in_ram)
+        self.startup = Startup(problem.beside(beside_bytes), owns_process=owns_process, remembers=typical)
         self.loop: Loop | None = None
         model.check_runnable()
         self.download_bytes = model.checkpoint.download_bytes()

@@ -5,8 +5,11 @@
 
 import argparse
 import asyncio
+import io
 import os
 import re
+import shlex
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,6 +17,7 @@ from pathlib import Path
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DOCTORS_OPTIONS = ("--gpu", "RTX 3060")
 QUESTION = "Write a short Python function that formats a number of bytes, such as 1.5 GiB."
 
 
@@ -45,7 +49,20 @@ def chat() -> str:
     return asyncio.run(_chat())
 
 
-PICTURES = {"chat": chat}
+def doctor() -> str:
+    from rich.console import Console
+    from rich.terminal_theme import MONOKAI
+    from rich.text import Text
+
+    command = [sys.executable, "-P", "-m", "snugllm", "doctor", MODEL, *DOCTORS_OPTIONS]
+    environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm-256color", "COLUMNS": "96"}
+    shown = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    terminal = Console(record=True, width=96, file=io.StringIO())
+    terminal.print(Text.from_ansi(shown.rstrip()), overflow="fold")
+    return terminal.export_svg(title=shlex.join(["llm", *command[4:]]), theme=MONOKAI)
+
+
+PICTURES = {"chat": chat, "doctor": doctor}
 
 
 def main() -> None:

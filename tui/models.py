@@ -102,8 +102,8 @@ class Models:
             )
             model = replace(model, checkpoint=replace(model.checkpoint, name=wish.model))
             self._opened[wish.model] = model
-        model.checkpoint.check_runnable()
-        problem = _with_screen(pose(model, settings, "chat"))
+        model.check_runnable()
+        problem = pose(model, settings, "chat").beside(SCREEN_BYTES)
         problem = self._without_present_model(problem)
         plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
         if problem.fits(plan) or not advises:
@@ -183,14 +183,16 @@ class Models:
 
     def _planned(self, settings: Settings, on_notice: OnNotice) -> "Service":
         from ..engine.service import Service  # not before the screen is up
-        from ..engine.startup import Startup
 
-        service = Service(open_model(settings), settings, "chat", owns_process=True, on_notice=on_notice)
-        problem = service.startup.problem
-        # With a screen in it, or a model before it, this process says nothing of the next start.
-        typical = not (_in_ram(problem) or self._has_started)
-        service.startup = Startup(_with_screen(problem), owns_process=True, remembers=typical)
-        return service
+        return Service(
+            open_model(settings),
+            settings,
+            "chat",
+            owns_process=True,
+            on_notice=on_notice,
+            beside_bytes=SCREEN_BYTES,
+            first_in_process=not self._has_started,
+        )
 
     def _without_present_model(self, problem: Problem) -> Problem:
         device, service = problem.device, self.service
@@ -201,15 +203,6 @@ class Models:
         free_bytes = min(device.total_bytes, device.free_bytes + freed)
         spare_bytes = min(free_bytes, device.spare_bytes + freed)
         return replace(problem, device=replace(device, free_bytes=free_bytes, spare_bytes=spare_bytes))
-
-
-def _in_ram(problem: Problem) -> bool:
-    return problem.device.kind == "cpu" or problem.device.unified
-
-
-def _with_screen(problem: Problem) -> Problem:
-    resting_bytes = problem.share.resting_bytes + SCREEN_BYTES * _in_ram(problem)
-    return replace(problem, share=replace(problem.share, resting_bytes=resting_bytes))
 
 
 def _options(settings: Settings) -> dict[str, Any]:

@@ -4,13 +4,12 @@ import errno
 import io
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -27,6 +26,7 @@ from .suggestions import suggest_id
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _TIMEOUT_SECONDS = 20
 _SPARE_DISK_BYTES = 64 * MIB  # for the tokenizer and configs
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Repository:
     _starts: dict[tuple[str, int], tuple[bytes, int | None]] = field(
         default_factory=dict, compare=False, repr=False
     )
+    _found: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     def read_ahead(self) -> "Repository":
         """Ask for the usual files together with the listing, which would take a round trip by itself."""
@@ -46,18 +47,28 @@ class Repository:
             _ = self.files
         return self
 
-    @cached_property
+    def _once(self, name: str, find: Callable[[], _Found]) -> _Found:
+        """Python 3.11's `cached_property` has one lock for all instances, which a slow answer would hold."""
+        if name not in self._found:
+            with self._explained():
+                self._found[name] = find()
+        return cast(_Found, self._found[name])
+
+    @property
     def _headers(self) -> dict[str, str]:
-        return build_hf_headers()
+        return self._once("headers", build_hf_headers)
 
-    @cached_property
+    @property
     def _info(self) -> Any:
-        with self._explained():
-            return hub.HfApi().model_info(self.id, revision=self.revision, timeout=_TIMEOUT_SECONDS)
+        return self._once(
+            "info", lambda: hub.HfApi().model_info(self.id, revision=self.revision, timeout=_TIMEOUT_SECONDS)
+        )
 
-    @cached_property
+    @property
     def files(self) -> frozenset[str]:
-        return frozenset(sibling.rfilename for sibling in self._info.siblings or ())
+        return self._once(
+            "files", lambda: frozenset(sibling.rfilename for sibling in self._info.siblings or ())
+        )
 
     def describe(self, file: str) -> str:
         return f"{self.id}/{file}"
@@ -149,8 +160,8 @@ class Repository:
             )
         cause = str(error).partition("\n")[0] or type(error).__name__
         return HubFailure(
-            f"Cannot reach {_without_login(constants.ENDPOINT)} for {self.id}, which is not whole in the cache "
-            f"({_without_login(cause)}).",
+            f"Cannot reach {_without_login(constants.ENDPOINT)} for {self.id}, "
+            f"which is not whole in the cache ({_without_login(cause)}).",
             f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
         )
 

@@ -40,6 +40,10 @@ class Device:
     listed_bytes_a_second: int | None = None
 
     @property
+    def in_ram(self) -> bool:
+        return self.kind == "cpu" or self.unified
+
+    @property
     def label(self) -> str:
         """As --device would name it."""
         return self.kind if self.index is None else f"{self.kind}:{self.index}"

@@ -26,7 +26,7 @@ class Holder:
 
 def holders(device: Device) -> list[Holder]:
     """Largest first, without this process."""
-    found = _in_ram() if device.kind == "cpu" or device.unified else _on_card(device.uuid)
+    found = _in_ram() if device.in_ram else _on_card(device.uuid)
     return sorted(
         (each for each in found if each.process_id != os.getpid()), key=lambda each: -each.size_bytes
     )

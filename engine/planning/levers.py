@@ -83,7 +83,7 @@ def more_room(problem: Problem) -> Iterator[tuple[Lever, ...]]:
     elif set_bytes and set_bytes < device.spare_bytes:
         yield (Lever("higher_budget", NO_BUDGET),)
     # RAM's other users come and go, where a card's hardly do.
-    margin_bytes = device.free_bytes // 20 if device.kind == "cpu" or device.unified else 64 * MIB
+    margin_bytes = device.free_bytes // 20 if device.in_ram else 64 * MIB
     if (most_bytes := device.free_bytes - margin_bytes) > max(
         device.spare_bytes, device.total_bytes // 100, MIB
     ):

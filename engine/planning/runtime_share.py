@@ -70,13 +70,9 @@ class Runtime:
     purpose: str
 
     @property
-    def _in_ram(self) -> bool:
-        return self.device.kind == "cpu" or self.device.unified
-
-    @property
     def drift_bytes(self) -> int:
         """Starts differ; on the CPU, mostly by whether kernels have to be compiled."""
-        return (64 if self._in_ram else 32) * MIB
+        return (64 if self.device.in_ram else 32) * MIB
 
     def allowance_bytes(self, capacity: Capacity) -> int:
         """What serving requests may add to the runtime at rest."""
@@ -86,7 +82,7 @@ class Runtime:
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
         )
-        return in_ram * self._in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
+        return in_ram * self.device.in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 
     def estimated_graph_bytes(self, graphs: int) -> int:
         return graphs * (2 * MIB + len(self.model.spec.layers) * _GRAPH_BYTES_PER_LAYER)
@@ -99,7 +95,7 @@ class Runtime:
 
     def estimated(self) -> RuntimeShare:
         estimate = 0
-        if self._in_ram:
+        if self.device.in_ram:
             estimate += _LIBRARIES_BYTES + self.model.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
             estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.tokenizer_format == MISTRAL)
             estimate += _TRANSFORMERS_BYTES * bool(self.model.foreign)
@@ -116,7 +112,7 @@ class Runtime:
 
     def _plausible(self, resting_bytes: int) -> bool:
         """On a card the figure is a difference of two readings, so it takes in what other programs did."""
-        return MIB < resting_bytes < (8 * GIB if self._in_ram else 2 * _CONTEXT_BYTES[1])
+        return MIB < resting_bytes < (8 * GIB if self.device.in_ram else 2 * _CONTEXT_BYTES[1])
 
     def _note(self) -> Path:
         spec, settings = self.model.spec, self.settings

@@ -205,6 +205,11 @@ class Problem:
         problem = replace(self, **changes)
         return replace(problem, share=problem.runtime.expected())
 
+    def beside(self, ram_bytes: int) -> "Problem":
+        """In a process that also holds this much of something else, such as a screen."""
+        resting_bytes = self.share.resting_bytes + ram_bytes * self.device.in_ram
+        return replace(self, share=replace(self.share, resting_bytes=resting_bytes))
+
     def on_host(self) -> "Problem":
         choice = on_host(self.settings)
         return self.changed(device=choice.device, backend=choice.backend)

@@ -82,7 +82,12 @@ def ways_out(problem: Problem) -> list[Way]:
             or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
         ):
             kept.append(each)
-    return [_way(problem, each) for each in kept[:_MOST_WAYS]]
+    ways: dict[str, Way] = {}
+    for each in kept:  # two budgets come to the same once each is cut down to the need
+        if len(ways) < _MOST_WAYS:
+            way = _way(problem, each)
+            ways.setdefault(way.action, way)
+    return [*ways.values()]
 
 
 def _search(asked: Problem, start: Problem, given: tuple[Lever, ...]) -> list[_Found]:

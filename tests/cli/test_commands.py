@@ -52,7 +52,7 @@ def test_a_config_alone_can_be_planned_but_not_run(tmp_path):
 
 @pytest.mark.parametrize("command", [["doctor"], ["chat", "-p", "Hi"], ["serve", "--port", "0"]])
 def test_a_context_that_cannot_fit_exits_1_with_one_that_does(real_engine, command):
-    options = ("--memory-limit", "800MiB", "--kv-cache-dtype", "float32")
+    options = ("--memory-limit", "860MiB", "--kv-cache-dtype", "float32")
     done = llm(*command, REAL_MODEL, *options, "--max-model-len", "8K")
     assert done.returncode == 1 and "Loading" not in done.stderr
     advised = re.search(r"  --max-model-len (\d+)", done.stdout + done.stderr)[1]

@@ -177,6 +177,7 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
     ways = [recommend(posed)] if posed.fits(plan) else ways_out(posed)
     if posed.fits(plan):
         assert plan.total_bytes <= free_bytes and ways[0].plan.max_model_len == plan.max_model_len
+    assert len({way.action for way in ways}) == len(ways)
     for way in ways:
         words = shlex.split(way.command)[3:]
         typed = {
