@@ -91,8 +91,10 @@ def more_room(problem: Problem) -> Iterator[tuple[Lever, ...]]:
         size = {"memory_limit": most_bytes // MIB * MIB}
         yield (Lever("all_memory", NO_BUDGET | (size if problem.settings.memory_limit else share)),)
     programs = stoppable(device)[:_MOST_PROGRAMS]
+    # What a program frees is of no use to a budget that is free already, unless that grows too.
+    raised = (Lever("higher_budget", NO_BUDGET),) * bool(set_bytes and set_bytes <= device.free_bytes)
     for count in range(1, len(programs) + 1):
-        yield (Lever("stop_programs", stopped=tuple(programs[:count])),)
+        yield (Lever("stop_programs", stopped=tuple(programs[:count])), *raised)
 
 
 def lever_cost(levers: tuple[Lever, ...]) -> float:

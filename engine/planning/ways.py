@@ -82,7 +82,14 @@ def ways_out(problem: Problem) -> list[Way]:
             or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
         ):
             kept.append(each)
-    return [_way(problem, each) for each in kept[:_MOST_WAYS]]
+    ways: list[Way] = []
+    for way in (_way(problem, each) for each in kept):
+        # A budget is raised only as far as it is needed, so two ceilings can come to the same figure.
+        if all(way.action != cheaper.action for cheaper in ways):
+            ways.append(way)
+        if len(ways) == _MOST_WAYS:
+            break
+    return ways
 
 
 def _search(asked: Problem, start: Problem, given: tuple[Lever, ...]) -> list[_Found]:

@@ -104,6 +104,14 @@ def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, ways):
     assert re.fullmatch("\n".join(ways), "\n".join(offered))
 
 
+def test_a_higher_budget_is_offered_once():
+    first, *others = ways_out(problem(memory_limit="10GiB"))
+    assert first.codes == ("higher_budget",) and [way.action for way in others] == [
+        "--quantization int8",
+        "--quantization int4",
+    ]
+
+
 def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
     programs = [
         Holder(7, "Xorg", 20 * GIB),
@@ -114,6 +122,15 @@ def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
     posed = problem(13 * GIB, max_model_len=8192)
     assert [way.action for way in ways_out(posed) if way.stopped] == ["Stop ollama (process 8)"]
     assert not recommend(posed).stopped
+
+
+def test_a_program_is_stopped_only_with_a_budget_that_can_use_its_memory(monkeypatch):
+    monkeypatch.setattr(holders, "holders", lambda _: [Holder(8, "ollama", 7 * GIB)])
+    assert not any(way.stopped for way in ways_out(problem(memory_limit="5GiB")))
+    (way,) = (
+        way for way in ways_out(problem(13 * GIB, memory_limit="8GiB", max_model_len=8192)) if way.stopped
+    )
+    assert re.fullmatch(r"Stop ollama \(process 8\), with --memory-limit 16\d{3}MiB", way.action)
 
 
 def test_as_many_sequences_fit_as_the_outlook_says():
