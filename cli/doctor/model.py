@@ -49,7 +49,7 @@ def show_model(found: Examination, screen: Screen) -> None:
     screen.subject(problem.model, problem.device)
     screen.say()
     screen.draw(bar := MemoryBar(plan, problem.device))
-    screen.draw(_memory_table(plan, bar.sizes, screen.ascii_only))
+    screen.draw(_memory_table(bar, screen.ascii_only))
     if found.shortfall:
         _ways_out(found, screen)
     else:
@@ -64,7 +64,9 @@ def _verdict(found: Examination, screen: Screen) -> None:
     name, context = (found.problem.name, "bold"), f"a context of {found.plan.max_model_len:,} tokens"
     if found.shortfall:
         asked = " as asked" * bool(found.ways)
-        if (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
+        if found.plan.max_model_len > (limit := found.problem.spec.max_model_len):
+            asked += f": its own limit is {limit:,} tokens"
+        elif (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
             asked += f": {format_size(short_bytes)} short"
         screen.say(screen.mark("error"), " ", name, (" does not fit", "bold red"), asked)
     elif not found.runnable or any(each.severity == "error" for each in found.findings):
@@ -74,7 +76,8 @@ def _verdict(found: Examination, screen: Screen) -> None:
         screen.say(screen.mark("ok"), " ", name, (verb, "bold green"), f", with {context}")
 
 
-def _memory_table(plan: Plan, sizes: dict[str, int], ascii_only: bool) -> Table:
+def _memory_table(bar: MemoryBar, ascii_only: bool) -> Table:
+    plan, sizes, limit = bar.plan, bar.sizes, bar.device.limited_by
     step = f"{plan.max_num_batched_tokens:,} tokens a step, {counted(plan.max_num_seqs, 'sequence')}"
     details = {
         "Weights": plan.quantization or plan.dtype,
@@ -84,6 +87,8 @@ def _memory_table(plan: Plan, sizes: dict[str, int], ascii_only: bool) -> Table:
         if plan.runtime_measured
         else "an estimate until the first start",
     }
+    if limit.startswith("ulimit"):
+        details["Other programs"] = f"and all that {limit} puts out of reach"
     rows = [
         (key(part, ascii_only) + f" {part}", format_size(size), (details.get(part, ""), "dim"))
         for part, size in sizes.items()
@@ -134,7 +139,12 @@ def _outlook(found: Examination, screen: Screen) -> None:
     if rate:
         rows.append(["Tokens/s", *(_rate(each.ceiling_tokens_per_second or 0) for each in options)])
     screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))
-    screen.draw(grid("l" + "r" * len(options), rows))
+    # A narrow screen loses its shortest contexts, rather than the last digits of every one.
+    columns = [*zip(*rows, strict=True)]
+    asked = f"{found.plan.max_model_len:,}"
+    while len(columns) > 2 and sum(2 + max(map(len, column)) for column in columns) > screen.width:
+        del columns[1 + (len(columns) > 3 and columns[1][0] == asked)]
+    screen.draw(grid("l" + "r" * (len(columns) - 1), zip(*columns, strict=True)))
     if ceiling(found.plan, rate) and rate:
         source = "as measured here" if problem.device.kind == "cpu" else "as rated"
         screen.say(

@@ -28,14 +28,13 @@ class Screen:
     def __init__(self) -> None:
         self._out: Console = console()
         self.ascii_only = self._out.options.ascii_only
+        self.width = min(WIDTH, self._out.width)
 
     def say(self, *parts: str | tuple[str, str]) -> None:
         self._out.print(styled(*parts), width=WIDTH if self._out.is_terminal else None)
 
     def draw(self, picture: RenderableType) -> None:
-        for line in self._out.render_lines(
-            picture, self._out.options.update_width(min(WIDTH, self._out.width))
-        ):
+        for line in self._out.render_lines(picture, self._out.options.update_width(self.width)):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
             text.rstrip()
             self._out.print(text, soft_wrap=True)

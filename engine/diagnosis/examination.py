@@ -1,6 +1,6 @@
 """All that can be said of a model on a device without loading it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import Error
@@ -17,6 +17,8 @@ from ..settings import Settings
 from .compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
+
+_SHORT_CONTEXT, _USEFUL_CONTEXT = 4096, 8192
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,30 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
         recommended=as_asked(problem, plan) if fits else at_once(ways),
         bytes_a_second=rate,
         outlook=outlook(problem, rate),
-        findings=[*map(Finding.of, problem.notices), *_obstacles(problem)],
+        findings=[
+            *map(Finding.of, problem.notices),
+            *_obstacles(problem),
+            *(_cramped(problem, plan) if fits else ()),
+        ],
     )
+
+
+def _cramped(problem: Problem, plan: Plan) -> list[Finding]:
+    """A context that nobody chose, and that only just lets the model in."""
+    limit = problem.spec.max_model_len
+    if isinstance(problem.settings.max_model_len, int) or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
+        return []
+    tokens = min(_USEFUL_CONTEXT, limit)
+    ways = ways_out(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))
+    way = at_once([way for way in ways if way.plan.max_model_len == tokens])
+    fix = (
+        f"Try --max-model-len {tokens} {way.action} ({way.cost})."
+        if way
+        else "A smaller model would have more."
+    )
+    return [
+        Finding("short_context", "warning", f"There is room for only {plan.max_model_len:,} tokens.", fix)
+    ]
 
 
 def _obstacles(problem: Problem) -> list[Finding]:

@@ -15,7 +15,7 @@ from snugllm import Error
 from snugllm.cli.main import app
 from snugllm.engine import verification
 from snugllm.engine.diagnosis.checks import Check
-from snugllm.engine.planning import holders
+from snugllm.engine.planning import device, holders
 from snugllm.tui.memory_bar import PARTS
 from support import GIB, LLAMA_8B, MIB, edit_json, llm
 
@@ -28,9 +28,9 @@ INT8 = {
 }
 
 
-def doctor(*arguments, **options):
-    runner = CliRunner(**options)
-    return runner.invoke(app, ["doctor", *map(str, arguments)], env={"COLUMNS": "80"}, catch_exceptions=False)
+def doctor(*arguments, columns=80, **options):
+    runner = CliRunner(env={"COLUMNS": str(columns)}, **options)
+    return runner.invoke(app, ["doctor", *map(str, arguments)], catch_exceptions=False)
 
 
 def report(*arguments):
@@ -68,6 +68,34 @@ def test_the_screen_reads_at_80_columns_without_colour(llama):
     )
     assert lines[-1].strip() == found["recommended"]["command"]
     assert "?" not in doctor(llama, "--gpu", "4090", charset="ascii").stdout
+
+
+def test_a_narrow_screen_drops_contexts_rather_than_digits(llama):
+    shown = doctor(llama, "--gpu", "H200", "--max-model-len", 2000, columns=50).stdout
+    assert re.search("Context (.*)", shown)[1].split() == ["2,000", "16,384", "32,768", "65,536", "131,072"]
+
+
+def test_a_context_that_only_just_fits_comes_with_the_way_to_a_useful_one(llama):
+    def fixes(*options):
+        found = report(llama, "--gpu-memory", "16.3GiB", *options)
+        assert found["fits"]
+        return [each["fix"] for each in found["findings"] if each["code"] == "short_context"]
+
+    assert fixes() == [
+        "Try --max-model-len 8192 --quantization int8 (8-bit weights, a slight loss of quality)."
+    ]
+    assert fixes("--quantization", "int8") == fixes("--max-model-len", 512) == []
+
+
+def test_a_context_past_the_models_limit_is_not_put_down_to_memory(llama):
+    verdict = doctor(llama, "--gpu", "4090", "--max-model-len", 200_000).stdout.splitlines()[0]
+    assert verdict.endswith("does not fit as asked: its own limit is 131,072 tokens")
+
+
+def test_what_a_ulimit_withholds_is_not_all_laid_to_other_programs(machine, llama, monkeypatch):
+    limit = device._Limit("ulimit -v", GIB, GIB // 4, 0)
+    monkeypatch.setattr(device, "_resource_limits", lambda *_: [limit])
+    assert re.search("Other programs .* ulimit -v puts out of reach", doctor(llama, "--device", "cpu").stdout)
 
 
 def test_every_way_out_fits_when_it_is_pasted(llama):
