@@ -78,8 +78,13 @@ WORKING = (
     "Avg generation throughput",
     "update_slots: all slots are idle",
 )
-# After a good start, this shows that Ollama is still there. It also answers while no model will load.
-ANSWERING = ("[GIN] {year}/{month}/{day} - {hour}:{minute}:{second} | 200 |",)
+# After a good start, these show that the server is still there. Ollama also answers while no model will
+# load, and vLLM prints a traceback for a request that it refuses.
+ANSWERING = (
+    "[GIN] {year}/{month}/{day} - {hour}:{minute}:{second} | 200 |",
+    "completions HTTP/1.1' 400",
+    "completions HTTP/1.1' 404",
+)
 # All that transformers says of a good start.
 LOADED = (
     "Loading checkpoint shards: 100%",

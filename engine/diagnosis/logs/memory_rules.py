@@ -154,6 +154,13 @@ RULES = (
     _SAMPLER,
     OUT_OF_MEMORY,
     Rule(
+        "host_out_of_memory",
+        ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory"),
+        "RAM ran out[, at a request for {asked:size}]. This is not a card's memory.",
+        "Free some RAM, raise any container's limit or ulimit, or use a shorter context or a smaller model.",
+        ("you tried to allocate {asked:size}",),
+    ),
+    Rule(
         "context_out_of_memory",
         (
             "failed to allocate buffer for kv cache",

@@ -147,6 +147,7 @@ FAILURES = [
     ("disk_full", raised("OSError: [Errno 28] No space left on device"), ["HF_HOME"]),
     ("killed", VLLM + "Killed\n", ["dmesg"]),
     ("cause_not_shown", LOADED + raised(WRAPPER), ["whole log"]),
+    ("host_out_of_memory", VLLM + raised("RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes."), ["RAM", "64.00 GiB"]),
     ("unknown_error", LLAMA_CPP + "llama_model_load: error loading model: missing tensor 'output.weight'\n", ["llama.cpp's"]),
 ]
 # fmt: on
@@ -308,6 +309,7 @@ def test_distinct_faults_are_listed_once_each():
             "vLLM",
             HEALTHY + raised("ValueError: too long") + 'INFO:  "POST /v1/chat/completions HTTP/1.1" 200 OK',
         ),
+        ("vLLM", HEALTHY + raised("ValueError: too long") + 'INFO:  "POST /v1/completions HTTP/1.1" 400 Bad'),
         ("vLLM", raised("ImportError: no plug-in") + HEALTHY.replace(VLLM, "")),
         ("vLLM", prefixed("WARNING 03-05 10:11:12 [x.py:1] ")(raised(SYMBOL)) + HEALTHY),
         ("vLLM", f"{INFO}vLLM is using nccl==2.21.5\n{HEALTHY}"),
