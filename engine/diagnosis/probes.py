@@ -8,7 +8,7 @@ from functools import partial
 from ...kernels.apart import Outcome
 from ..errors import Error
 from ..installation import package_fix, reinstall
-from ..planning.device import Device
+from ..planning.device import Device, find_host
 from ..planning.torch_build import torch_build
 from .cards import Cards
 from .checks import Check
@@ -82,7 +82,10 @@ def _torch_checks(cards: Cards, outcome: Outcome) -> Iterator[Check]:
         yield _no_torch(cards, error.message, error.fix)
         return
     if "version" not in facts:
-        yield _no_torch(cards, f"Importing torch {_failure(outcome)}.", reinstall("torch"))
+        fix = reinstall("torch")
+        if (limit := find_host(needs_torch=True).limited_by).startswith("ulimit"):
+            fix = f"Its libraries need gigabytes of address space, so first lift `{limit}`. {fix}"
+        yield _no_torch(cards, f"Importing torch {_failure(outcome)}.", fix)
         return
     built = f"{facts['version']}, " + ("for CUDA {}.{}".format(*build.cuda) if build.cuda else "without CUDA")
     architectures = facts.get("architectures")

@@ -170,6 +170,13 @@ def test_a_torch_that_fails_beside_a_card_is_an_error_unless_the_card_is_only_fu
     assert on_card(machine, FakeCard(), version="2.11", out_of_memory=True)["gpu_full"].state == "warning"
 
 
+def test_a_torch_that_fails_under_a_ulimit_is_put_down_to_it_first(machine, monkeypatch):
+    assert "ulimit" not in on_card(machine, FakeCard())["torch_broken"].fix
+    limited = replace(probes.find_host(), limited_by="ulimit -v")
+    monkeypatch.setattr(probes, "find_host", lambda **_: limited)
+    assert "first lift `ulimit -v`" in on_card(machine, FakeCard())["torch_broken"].fix
+
+
 def test_a_missing_torch_is_reported_once(machine, only, monkeypatch):
     machine()
     monkeypatch.setattr(torch_build, "find_spec", lambda _: None)
