@@ -149,8 +149,8 @@ class Repository:
             )
         cause = str(error).partition("\n")[0] or type(error).__name__
         return HubFailure(
-            f"Cannot reach {_without_login(constants.ENDPOINT)} for {self.id}, which is not whole in the cache "
-            f"({_without_login(cause)}).",
+            f"Cannot reach {_without_login(constants.ENDPOINT)} for {self.id}, which is not whole in the "
+            f"cache ({_without_login(cause)}).",
             f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
         )
 
