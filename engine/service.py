@@ -128,10 +128,6 @@ class Service:
         prompt = self.prompts.chat(chat, self.plan.max_model_len)
         return self._request(prompt.ids, sampling, self._replies.chat(chat, prompt, sampling))
 
-    def chat_tokens(self, chat: Chat) -> list[int]:
-        """For counting: it may exceed the context, up to the model's own."""
-        return self.prompts.chat(chat, self.model.spec.max_model_len).ids
-
     def completion_request(
         self, prompt: str | Sequence[int], sampling: Sampling, *, schema: Schema | None = None
     ) -> Request:

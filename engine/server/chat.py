@@ -131,7 +131,7 @@ class ChatExchange(ChoicesExchange):
                 "top_logprobs is set, but logprobs is not.", "Set logprobs to true.", "top_logprobs"
             )
         self._shows_reasoning, chat = body.include_reasoning, body.chat(body.to_match())
-        body.check_endings(constrained=bool(chat.tools) or chat.schema is not None)
+        body.check_endings(service, constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
         sampling = body.sampling(max_tokens, body.top_logprobs if body.logprobs else None)
         self.ask_choices(self.chat_request(chat, sampling), body)

@@ -98,9 +98,11 @@ class ChoicesBody(Sampled):
             raise BadRequest("There is more than one format.", fix, "response_format")
         return schemas[0] if schemas else None
 
-    def check_endings(self, *, constrained: bool) -> None:
-        for name in ("min_tokens", "stop_token_ids"):
-            if constrained and getattr(self, name):
+    def check_endings(self, service: Service, *, constrained: bool) -> None:
+        """Many clients name the model's own end tokens with every request, which changes nothing."""
+        others = set(self.stop_token_ids) - service.generation.end_ids
+        for name, asked in (("min_tokens", self.min_tokens), ("stop_token_ids", others)):
+            if constrained and asked:
                 raise BadRequest(f"{name} cannot be used with tools or a format.", "Leave it out.", name)
 
 

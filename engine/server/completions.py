@@ -43,7 +43,7 @@ class CompletionExchange(ChoicesExchange):
     def __init__(self, service: Service, model: str, body: CompletionBody) -> None:
         super().__init__(service, model, body)
         sampling, schema = body.sampling(body.max_tokens or 1, body.logprobs), body.to_match()
-        body.check_endings(constrained=schema is not None)
+        body.check_endings(service, constrained=schema is not None)
         self._has_logprobs = body.logprobs is not None
         self._echoes: list[bytes] = []
         for prompt in body.prompts():

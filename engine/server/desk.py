@@ -45,6 +45,8 @@ class Desk:
                     await read_body(request, content, self.service.plan.max_model_len, ticket)
                     answering = self._answer(kind, content, ticket, writer)
                     await while_connected(answering, request.receive, writer)
+                    if not writer.started:
+                        await writer.unanswered()
                 finally:
                     content.clear()  # or it would stay in the thread's queue, or in a traceback
         except Exception as error:

@@ -49,7 +49,10 @@ class Sampled(Body):
 
     def sampling_with(self, **others: Any) -> Sampling:
         alike = Sampled.model_fields.keys() - {"model", "stream"}
-        return Sampling(**{name: getattr(self, name) for name in alike}, **others)
+        values = {name: getattr(self, name) for name in alike}
+        if self.seed == -1:  # vLLM's word for none
+            values["seed"] = None
+        return Sampling(**values, **others)
 
 
 class Function(Fields):

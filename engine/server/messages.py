@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from pydantic_core import from_json
 
@@ -42,8 +43,9 @@ class MessageExchange(Streamable):
 
     def __init__(self, service: Service, model: str, body: MessageBody) -> None:
         super().__init__(service, model, body)
-        chat, sampling = body.chat(), body.sampling_with(max_tokens=body.max_tokens, stop=body.stop_sequences)
-        self.ask(self.chat_request(chat, sampling))
+        sampling = body.sampling_with(max_tokens=body.max_tokens or None, stop=body.stop_sequences)
+        request = self.chat_request(body.chat(), sampling)
+        self.ask(replace(request, max_tokens=0) if body.max_tokens == 0 else request)
         self._open: Part | None = None  # the stream's current block
         self._index = -1
 

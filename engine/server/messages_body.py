@@ -165,7 +165,7 @@ class CountBody(Body):
 
 
 class MessageBody(CountBody, Sampled):
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache
     stop_sequences: Items[str] = []
 
 

@@ -1,5 +1,6 @@
 """OpenAI's Responses API, without stored state."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,6 +45,14 @@ class _Item:
                     case dict(arguments) if isinstance(text := arguments.get(CUSTOM_ARGUMENT), str):
                         return text
         return self.part.text
+
+    @property
+    def broken(self) -> bool:
+        """A long call goes out before it is known to be whole."""
+        try:
+            return self.part.kind == "call" and not isinstance(json.loads(self.part.content), dict)
+        except (ValueError, RecursionError):
+            return True
 
     def content(self) -> Json:
         extras: Json = {"annotations": [], "logprobs": []} if self.type == "message" else {}
@@ -127,7 +136,7 @@ class ResponseExchange(Streamable):
 
     def _close(self, status: str) -> Iterator[Json]:
         for item in self._items[-1:]:
-            item.status = status
+            item.status = "incomplete" if item.broken else status
             if item.type == "custom_tool_call":
                 yield self._text_event("delta", delta=item.text)
             yield self._text_event("done", **{item.key: item.text})

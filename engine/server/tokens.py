@@ -85,7 +85,10 @@ def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[in
 def chat_encoded(service: Service, chat: Chat) -> list[int]:
     """So may these."""
     _check_count(service, to_json([chat.messages, chat.tools, chat.template_values]).decode(), "messages")
-    return service.chat_tokens(chat)
+    try:
+        return service.prompts.chat(chat, _most_counted(service)).ids
+    except ContextExceeded:  # which would give that limit as the context
+        raise _uncounted(service, "messages") from None
 
 
 def decoded(service: Service, tokens: Sequence[int]) -> str:
@@ -100,17 +103,20 @@ def decoded(service: Service, tokens: Sequence[int]) -> str:
     return text.decode(errors="replace")
 
 
-def _check_count(service: Service, text: str, parameter: str) -> None:
+def _most_counted(service: Service) -> int:
     """Tokenising costs memory by the token too, and the plan allows for about this many."""
-    check_size(service, len(text.encode()), parameter)
-    context, encode = service.plan.max_model_len, service.prompts.tokenizer.encode
-    most = 4 * context + _PIECE_CHARACTERS
+    return 4 * service.plan.max_model_len + _PIECE_CHARACTERS
+
+
+def _uncounted(service: Service, parameter: str) -> ContextExceeded:
+    context, most = service.plan.max_model_len, _most_counted(service)
+    found = f"This model's maximum context length is {context} tokens, and no more than {most:,} are counted."
+    return ContextExceeded(found, "Send the text in parts.", parameter)
+
+
+def _check_count(service: Service, text: str, parameter: str) -> None:
+    check_size(service, size_bytes := len(text.encode()), parameter)
+    most, encode = _most_counted(service), service.prompts.tokenizer.encode
     pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-    if (
-        len(text.encode()) > most
-        and sum(len(encode(each, add_special_tokens=False)) for each in pieces) > most
-    ):
-        found = (
-            f"This model's maximum context length is {context} tokens, and no more than {most:,} are counted."
-        )
-        raise ContextExceeded(found, "Send the text in parts.", parameter)
+    if size_bytes > most and sum(len(encode(each, add_special_tokens=False)) for each in pieces) > most:
+        raise _uncounted(service, parameter)

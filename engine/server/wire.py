@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 STALLED_SECONDS = 300  # for which a client may take no byte before it is dropped
 _BLOCK_CHARACTERS = 1 << 14
+_CLIENT_LEFT = 499  # as nginx logs it
 # Escaped to ASCII, so that no character can pass for the end of a line.
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -102,7 +103,7 @@ class Gone(Exception):
 
 
 class Writer:
-    """One 200 response."""
+    """One response that is not a refusal."""
 
     def __init__(self, send: Send) -> None:
         self._send, self._clock = send, asyncio.get_running_loop().time
@@ -143,10 +144,18 @@ class Writer:
     async def end(self) -> None:
         await self._body(b"", more=False)
 
-    async def _start(self, headers: dict[str, str]) -> None:
+    async def unanswered(self) -> None:
+        """For a client that left first. A host's middleware takes no response at all for our failure."""
+        await self._start({}, _CLIENT_LEFT)
+        await self.end()
+
+    async def _start(self, headers: dict[str, str], status: int = 200) -> None:
         self.started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+        try:
+            await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        except OSError as error:
+            raise Gone from error
 
     async def _body(self, block: bytes, *, more: bool) -> None:
         self._sending_since = self._clock()

@@ -272,3 +272,23 @@ def test_a_bad_field_is_named_in_openais_error_object(scripted, changes, paramet
     with pytest.raises(openai.BadRequestError) as caught:
         scripted().openai.chat.completions.create(**HI, extra_body=changes)
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", parameter)
+
+
+def test_a_seed_of_minus_one_is_no_seed(babbling):
+    def tokens(seed):
+        body = HI | {"max_tokens": 16, "seed": seed, "ignore_eos": True, "return_token_ids": True}
+        return babbling.post(CHAT, **body)["choices"][0]["token_ids"]
+
+    assert tokens(-1) != tokens(-1) and tokens(-2) == tokens(-2)
+
+
+def test_the_models_own_end_tokens_may_be_named_beside_tools(scripted):
+    server = scripted()
+    server.script.say(call(sku="A7"), end="<|eot|>")
+    ends = [server.script.tokenizer.token_to_id(end) for end in ("<|im_end|>", "<|eot|>")]
+    for tool_choice in ("auto", "required"):
+        choice = answer(server, tools=[TOOL], tool_choice=tool_choice, stop_token_ids=ends)
+        assert choice.finish_reason == "tool_calls"
+        assert [each.function.arguments for each in choice.message.tool_calls] == ['{"sku": "A7"}']
+    refusal = server.post(CHAT, 400, **HI, tools=[TOOL], stop_token_ids=[*ends, 50])
+    assert refusal["error"]["param"] == "stop_token_ids"

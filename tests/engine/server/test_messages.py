@@ -125,3 +125,20 @@ def test_errors_have_anthropics_shape(scripted, changes, kind, words):
         scripted().anthropic.messages.create(**HI, extra_body=changes)
     body = caught.value.body
     assert (body["type"], body["error"]["type"]) == ("error", kind) and words in body["error"]["message"]
+
+
+def test_a_limit_of_no_tokens_fills_the_cache(scripted):
+    server, messages = scripted(), user("Fixed text. " * 40)
+    message = answer(server, messages=messages, max_tokens=0)
+    assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert server.post(MESSAGES, messages=messages)["usage"]["input_tokens"] <= 16
+    server.post(MESSAGES, 400, messages=messages, max_tokens=-1)
+
+
+def test_counting_goes_past_the_models_own_context_up_to_the_stated_limit(scripted):
+    server, route, most = scripted(), f"{MESSAGES}/count_tokens", 16_384 + 4 * 8192
+    empty = server.post(route, messages=user(""))["input_tokens"]
+    assert server.service.model.spec.max_model_len < 40_000
+    assert server.post(route, messages=user("a" * 40_000))["input_tokens"] == empty + 40_000
+    refusal = server.post(route, 400, messages=user("a" * most))["error"]["message"]
+    assert f"context length is 8192 tokens, and no more than {most:,} are counted" in refusal

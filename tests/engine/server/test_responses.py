@@ -156,3 +156,12 @@ def test_a_reply_that_is_cut_short_is_incomplete(scripted, checked):
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, changes, parameter, words):
     error = scripted().post(RESPONSES, 400, **{"input": "Hi"} | changes)["error"]
     assert error["param"] == parameter and words in error["message"]
+
+
+def test_a_call_that_breaks_after_it_began_to_stream_is_not_completed(scripted, checked):
+    server = scripted()
+    server.script.say(call(sku="A7") + call(sku="B" * 300).removesuffix('"}}\n</tool_call>'))
+    events = checked(server, input="Hi", tools=[STOCK])
+    done = [event.item.status for event in events if event.type == "response.output_item.done"]
+    whole = [item["status"] for item in server.post(RESPONSES, input="Hi", tools=[STOCK])["output"]]
+    assert done == whole == ["completed", "incomplete"]

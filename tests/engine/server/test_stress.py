@@ -14,6 +14,7 @@ import httpx2 as httpx
 import openai
 import psutil
 import pytest
+from fastapi import FastAPI
 from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, Server, events_of, user, wait_until
 
 from snugllm.engine.server import admission, running, wire
@@ -84,6 +85,23 @@ def test_a_disconnect_queued_or_running_frees_its_pages_by_the_next_step(scripte
     script.going.set()
     wait_until(lambda: is_idle(server))
     assert script.steps == 20
+
+
+def test_a_client_that_leaves_is_no_failure_to_a_hosts_middleware(scripted):
+    server, host, statuses = scripted(), FastAPI(), []
+    host.mount("/llm", server.app)
+
+    @host.middleware("http")
+    async def record(request, call_next):
+        statuses.append((response := await call_next(request)).status_code)
+        return response
+
+    server.app = host
+    server.script.going.clear()
+    with closing(server.send_only(f"/llm{CHAT}", **ASKS[CHAT])):
+        wait_until(lambda: server.script.steps)
+    wait_until(lambda: statuses)
+    assert statuses == [499]
 
 
 @pytest.mark.parametrize(
