@@ -5,22 +5,25 @@ import math
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import TypeVar
 
-from .errors import EngineFailure, Error, NotReady
+from .errors import BadRequest, EngineFailure, Error, NotReady
 from .events import Delta, Pick
 from .planning.plan import Plan
 from .runtime.runner import Runs
 from .runtime.sampler import Sampler
 from .sampling import Sampling
+from .scheduling.proposals import Proposer
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Chunk, Sequence
 from .text.reply import Reply
 
 _Result = TypeVar("_Result")
+_Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
 _log = logging.getLogger("snugllm")
 
 
@@ -52,6 +55,17 @@ class Job:
             return Sampler(Sampling(temperature=0), (), 1)  # its pick is thrown away
         self.sampler.restrict(self.reply.allowed())
         return self.sampler
+
+    def prepare_after(self, proposed: list[int]) -> list[Sampler]:
+        """The very draws that would follow these tokens one by one, as far as the reply could hold them."""
+        samplers = []
+        with suppress(BadRequest):  # a dead end, which matters only if the reply gets there
+            for allowed, sampler in zip(
+                self.reply.allowed_after(proposed), self.sampler.after(proposed), strict=False
+            ):
+                sampler.restrict(allowed)
+                samplers.append(sampler)
+        return samplers
 
     def advance(self, pick: Pick | None, scores: list[Pick]) -> Delta | None:
         """Takes what a step gave it. There is no pick, and no delta, until the prompt has ended."""
@@ -96,6 +110,8 @@ class Load:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0  # of those proposed; each saved its sequence a step
 
 
 class Loop:
@@ -106,6 +122,8 @@ class Loop:
         self.ended: Error | None = None
         self.load = Load(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
+        self._proposer = Proposer(plan.capacity, plan.step_cost)
+        self._proposed_tokens = self._accepted_tokens = 0
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -137,33 +155,55 @@ class Loop:
             self._thread.join()
 
     def step(self) -> None:
-        chunks, samplers = self._prepare(self.scheduler.next_batch())
+        batch = self._speculate(self._prepare(self.scheduler.next_batch()))
         self._publish_load()
-        if not chunks:
+        if not batch:
             return
+        chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
         picks = self.runner.run(chunks, samplers)
         drawn, scores = iter(picks), iter(picks[len(samplers) :])
-        results = [(next(drawn) if c.samples else None, [*islice(scores, len(c.scored))]) for c in chunks]
+        results = [([*islice(drawn, c.rows)], [*islice(scores, len(c.scored))]) for c in chunks]
         self.scheduler.commit(chunks)
         events = []
         for chunk, result in zip(chunks, results, strict=True):
             job = self._jobs[chunk.sequence]
-            if event := _alone(job.advance, *result):
-                events.append((job, event))
+            events += [(job, event) for event in _accept(job, chunk.proposed, *result)]
+            if chunk.proposed:
+                self._proposed_tokens += len(chunk.proposed)
+                self._accepted_tokens += self.scheduler.settle(chunk)
         self._deliver(events)
 
-    def _prepare(self, batch: list[Chunk]) -> tuple[list[Chunk], list[Sampler]]:
+    def _prepare(self, chunks: list[Chunk]) -> _Batch:
         """A job that cannot say how to choose its token leaves the batch."""
-        chunks, samplers = [], []
-        for chunk in batch:
-            if chunk.samples:
-                job = self._jobs[chunk.sequence]
-                if isinstance(sampler := _alone(job.prepare), Error):
-                    self._deliver([(job, sampler)])
-                    continue
-                samplers.append(sampler)
-            chunks.append(chunk)
-        return chunks, samplers
+        batch: _Batch = {}
+        for chunk in chunks:
+            job = self._jobs[chunk.sequence]
+            if not chunk.samples:
+                batch[chunk] = []
+            elif isinstance(sampler := _alone(job.prepare), Error):
+                self._deliver([(job, sampler)])
+            else:
+                batch[chunk] = [sampler]
+        return batch
+
+    def _speculate(self, batch: _Batch) -> _Batch:
+        """Not beside a prompt, which has a better use for every row."""
+        if not all(chunk.decodes for chunk in batch):
+            return batch
+        jobs = {chunk: self._jobs[chunk.sequence] for chunk in batch}
+        proposals = self._proposer.propose(
+            {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs.values()}
+        )
+        longer: _Batch = {}
+        for chunk, job in jobs.items():
+            if not (proposed := proposals.get(job.sequence)):
+                longer[chunk] = batch[chunk]
+            elif isinstance(later := _alone(job.prepare_after, proposed), Error):
+                self._deliver([(job, later)])
+            else:
+                extended = self.scheduler.extend(chunk, proposed[: len(later)])
+                longer[extended] = batch[chunk] + later[: len(extended.proposed)]
+        return longer
 
     def _deliver(self, events: list[tuple[Job, Delta | Error]]) -> None:
         for job, event in events:
@@ -171,8 +211,10 @@ class Loop:
             if isinstance(event, Error) or event.finish_reason:
                 self._drop(job)
         self._publish_load()
+        deaf = set[Sequence]()
         for job, event in events:
-            if isinstance(failure := _alone(job.emit, event), Error):
+            if job.sequence not in deaf and isinstance(failure := _alone(job.emit, event), Error):
+                deaf.add(job.sequence)
                 self._drop(job)
                 self._publish_load()
                 _alone(job.emit, failure)  # or its reader might wait for ever
@@ -189,6 +231,8 @@ class Loop:
                 prompt_tokens=scheduler.prompt_tokens,
                 cached_tokens=scheduler.cached_tokens,
                 generated_tokens=self._generated_tokens,
+                proposed_tokens=self._proposed_tokens,
+                accepted_tokens=self._accepted_tokens,
             )
 
     def _run(self) -> None:
@@ -212,6 +256,7 @@ class Loop:
         self.scheduler = Scheduler(self._capacity)
         self.load = replace(self.load, running=0, waiting=0, held_pages=0)
         for job in jobs:
+            self._proposer.forget(job.sequence)
             _alone(job.emit, self.ended)
         self.runner.close()
 
@@ -234,6 +279,20 @@ class Loop:
     def _drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
+            self._proposer.forget(job.sequence)
+
+
+def _accept(
+    job: Job, proposed: tuple[int, ...], picks: list[Pick], scores: list[Pick]
+) -> list[Delta | Error]:
+    """A pick counts if those before it were the tokens proposed, for then plain decoding would draw it."""
+    events: list[Delta | Error] = []
+    for pick, guess in zip_longest(picks, (*proposed, None)):
+        if event := _alone(job.advance, pick, scores):
+            events.append(event)
+        if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (guess,):
+            break
+    return events
 
 
 def _alone(action: Callable[..., _Result], *arguments: object) -> _Result | Error:

@@ -41,8 +41,13 @@ def flag(name: str) -> str:
 
 
 def switch(name: str) -> str:
-    """The flag that turns a true-or-false setting from its default."""
-    return flag(f"no_{name}" if getattr(Settings, name) else name)
+    """The flag that turns a true-or-false setting from its default, or both if it has none."""
+    default = getattr(Settings, name)
+    return "/".join(_switch_to(name, value) for value in (True, False) if value is not default)
+
+
+def _switch_to(name: str, value: bool) -> str:
+    return flag(name if value else f"no_{name}")
 
 
 def choices(name: str) -> list[str]:
@@ -81,6 +86,7 @@ class Settings(JsonData):
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     enable_prefix_caching: bool = True
+    speculation: bool | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -104,8 +110,8 @@ class Settings(JsonData):
             **{name: _parser(name, getattr(self, name)) for name in ("tool_call_parser", "reasoning_parser")},
             "seed": _seed(self.seed),
         }
-        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching"):
-            if not isinstance(getattr(self, name), bool):
+        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation"):
+            if not isinstance(getattr(self, name), bool | type(getattr(Settings, name))):
                 raise BadSetting(f"{name} is {brief(getattr(self, name))}.", "Give True or False.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -125,7 +131,7 @@ def as_typed(settings: Settings, name: str) -> list[str]:
     if value is None or value == getattr(Settings, name):
         return []
     if isinstance(value, bool):
-        return [switch(name)]
+        return [_switch_to(name, value)]
     if name == "memory_limit" and value % MIB == 0:
         value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
     return [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]

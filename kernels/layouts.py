@@ -88,6 +88,7 @@ class Layout:
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     trial_module = ""  # checks the kernels on their first use: see `trial.py`
     logit_rows = 16
+    speculates = False  # by default, which is for where it has been measured to win
 
     def find_device(self, kind: str, index: int) -> Memory | None:
         """Asked only for kinds other than cpu and cuda."""
@@ -95,6 +96,10 @@ class Layout:
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return "float32"
+
+    def row_cost(self, quantization: str | None) -> float:
+        """What each further token adds to a step of one, as a share of its time. It limits speculation."""
+        return {None: 0.15, "int4": 0.25}.get(quantization, 0.2)
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
         """The buffers that hold a `[rows, columns]` weight."""

@@ -153,7 +153,7 @@ class Script:
 
 
 def scripted_service(folder, **settings):
-    settings = Settings(folder, **{"max_model_len": 8192} | settings)
+    settings = Settings(folder, **{"max_model_len": 8192, "speculation": False} | settings)
     service = Service(open_model(settings), settings, "serve")
     service.open_text()
     service.loop = Loop(Script(folder), service.plan)

@@ -1,5 +1,6 @@
 """Tiny checkpoints written by transformers, and ways to run the product on them."""
 
+import gc
 import json
 import os
 import random
@@ -155,6 +156,24 @@ def our_logits(model, tokens, prompt_length, **options):
                 rows.append(torch.as_tensor(runner.buffers["logits"][0]).clone())
                 sequence.tokens.extend(tokens[sequence.computed : sequence.computed + 1])
         return torch.stack(rows)
+
+
+def lines_in(action):
+    """How many lines of Python it runs, which is a measure of work that no other program disturbs."""
+    lines, earlier = [], sys.gettrace()
+
+    def trace(frame, event, _):
+        lines.append(event == "line")
+        return trace
+
+    gc.disable()  # a finaliser's lines would count
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(earlier)
+        gc.enable()
+    return sum(lines)
 
 
 def llm(*arguments, stdin=b"", environment=None, prefix=()):

@@ -79,8 +79,8 @@ def workspace_buffers(
 ) -> Iterator[Buffer]:
     tokens, experts = capacity.step_tokens, spec.experts
     expert_width = max((kind.width for kind in experts), default=0)
-    # More sequences than this are sampled in turns, each of which reads the output matrix again.
-    logit_rows = min(capacity.sequences, layout.logit_rows)
+    # More rows than this are sampled in turns, each of which reads the output matrix again.
+    logit_rows = min(capacity.rows, layout.logit_rows)
     activations = {
         "hidden": (tokens, spec.width),
         # A block's first matmul widens into one; attention or the gate narrows that into the other.

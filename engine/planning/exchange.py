@@ -14,7 +14,7 @@ _STAGING_BYTES = 4 * MIB
 
 def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
     sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
-    edits = min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
+    rows, edits = capacity.rows, min(spec.vocabulary, capacity.context_tokens + MAX_LOGIT_BIASES)
     edits_per_mask = -(-mask_words(spec.vocabulary) // 3)
     # Weights are read from disk through this, at least a row at a time.
     staging_bytes = max(_STAGING_BYTES, 8 * work.input_width)
@@ -23,15 +23,16 @@ def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterato
         "inputs",
         int32={
             **dict.fromkeys(("ids", "positions", "turns", "owners"), (capacity.step_tokens,)),
-            **dict.fromkeys(("starts", "edit_starts"), (sequences + 1,)),
-            **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (sequences,)),
+            "starts": (sequences + 1,),
+            "edit_starts": (rows + 1,),
+            **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (rows,)),
             **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
         },
         float32={
-            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (sequences,)),
+            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (rows,)),
             # Last, because a step sends only the part in use: its edits, and straight after them its masks.
-            "edits": (sequences * (edits + edits_per_mask), 3),
+            "edits": (rows * (edits + edits_per_mask), 3),
         },
     )
-    picks = (sequences, 1 + MAX_TOP_LOGPROBS)
+    picks = (rows, 1 + MAX_TOP_LOGPROBS)
     yield from listed("outputs", int32={"picked_ids": picks}, float32={"picked_logprobs": picks})

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...kernels.layouts import CODE_BITS, Layout, Work
+from ..errors import BadSetting
 from ..families.model import Model
+from ..families.spec import Recurrent
 from ..families.weights import Weight
 from ..settings import Settings
 from .buffers import largest_work, weight_buffers
@@ -23,6 +25,7 @@ class Holding:
     read_bytes_per_token: int
     quantization: str | None
     work: Work  # for one token
+    unshared: float = 0.0  # what a second token adds to the bytes read, as a share: its other experts
 
 
 class Execution:
@@ -37,6 +40,16 @@ class Execution:
         formats = {weight.coding.kind if weight.coding else "float" for weight in weights}
         return checked_types(settings, choose(settings, elsewhere), self.model, formats)
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether tokens that have run can be taken back. A recurrent state has summed them."""
+        return not any(isinstance(mixer, Recurrent) for mixer in self.model.spec.mixers)
+
+    def speculates(self, settings: Settings, layout: Layout) -> bool:
+        if settings.speculation and not self.rewinds:
+            raise cannot_speculate(self.model.checkpoint.name)
+        return self.rewinds and (layout.speculates if settings.speculation is None else settings.speculation)
+
     def label(self, backend: str) -> str:
         return backend
 
@@ -45,11 +58,13 @@ class Execution:
 
     def holding(self, layout: Layout, dtype: str, quantization: str | None) -> Holding:
         spec, weights = self.model.spec, self.model.weights(quantization)
-        buffers, read_bytes = list[Buffer](), 0
+        buffers, read_bytes, unshared_bytes = list[Buffer](), 0, 0.0
         for weight in weights:
             parts, share = [*weight_buffers(spec, [weight], layout, dtype)], weight.share_read(spec)
             buffers += parts
-            read_bytes += sum(part.size_bytes for part in parts) * share.numerator // share.denominator
+            size_bytes = sum(part.size_bytes for part in parts) * share.numerator // share.denominator
+            read_bytes += size_bytes
+            unshared_bytes += size_bytes * (1 - share.numerator / share.denominator)
         kinds = {weight.coding.kind for weight in weights if weight.coding}
         return Holding(
             weights,
@@ -58,8 +73,15 @@ class Execution:
             read_bytes,
             min(kinds, default=None, key=lambda kind: (CODE_BITS[kind], kind)),
             largest_work(spec, weights, 1),
+            unshared_bytes / read_bytes,
         )
 
     def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:
         """Beyond those that our engine would have."""
         yield from ()
+
+
+def cannot_speculate(name: str) -> BadSetting:
+    return BadSetting(
+        f"The state of {name} cannot be wound back, so --speculation cannot apply.", "Leave it unset."
+    )

@@ -60,7 +60,6 @@ class OnPaper(Execution):
 class _TransformersLayout(ReferenceLayout):
     formats = ("float",)
     fp8_cache = False
-    logit_rows = 1
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return dtype
@@ -87,6 +86,11 @@ class ThroughTransformers(OnPaper):
         cost = "That is slower, takes one reply at a time, and may use more memory than the estimate."
         notice = Notice("through_transformers", "warning", f"{state}. {cost}")
         return replace(choice, notices=(*choice.notices, notice))
+
+    @property
+    def rewinds(self) -> bool:
+        """transformers forgets what leaves a window."""
+        return super().rewinds and not self.model.spec.window
 
     def label(self, backend: str) -> str:
         return "transformers"

@@ -17,6 +17,8 @@ _ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
+MOST_PROPOSED_TOKENS = 7
+_MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a guess saves nothing
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,17 @@ class Capacity:
     window_tokens: int = 0
     short_tokens: int = 0  # as in `Rotary`
     reuses_pages: bool = True
+    proposed_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
+
+    @property
+    def rows(self) -> int:
+        """How many tokens a step can choose. Proposals use the rows of sequences that are not running."""
+        return max(self.sequences, 1 + self.proposed_tokens)
+
+    @property
+    def speculating_rows(self) -> int:
+        """The most in a step that has proposals."""
+        return min(self.rows, _MOST_SPECULATING_ROWS) if self.proposed_tokens else 0
 
     @property
     def pages_per_window(self) -> int:
@@ -64,6 +77,26 @@ class Capacity:
     def turns(self) -> int:
         """A rotary table's rows: one for each position, and then those of short sequences."""
         return self.context_tokens + min(self.short_tokens, self.context_tokens)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """The time that decoding takes, roughly, where one token with no context takes 1."""
+
+    row: float  # for each further token in the step
+    cached: float  # to read one token of context
+    windowed: float  # as `cached`, for the layers that see only `window_tokens`
+    window_tokens: int
+
+    def of_step(self, contexts: list[int]) -> float:
+        return 1 + self.row * (len(contexts) - 1) + sum(map(self._of_context, contexts))
+
+    def of_row(self, context: int) -> float:
+        """A proposed token shares the reading of its sequence's cache, but not the arithmetic."""
+        return self.row + self._of_context(context) / 2
+
+    def _of_context(self, tokens: int) -> float:
+        return self.cached * tokens + self.windowed * min(tokens, self.window_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +118,7 @@ class Plan(JsonData):
     runtime_bytes: int
     runtime_measured: bool
     capacity: Capacity
+    step_cost: StepCost
     graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured
     device_uuid: str
     weights: tuple[Weight, ...] = field(repr=False)

@@ -29,6 +29,7 @@ _REQUESTS_BYTES = {"chat": 96 * MIB, "serve": 128 * MIB}
 _GRAMMAR_BYTES_PER_ENTRY = 600  # llguidance's view of the vocabulary, made for the first schema
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
+_LOOKUP_BYTES_PER_TOKEN = 8
 
 # The context, cuBLAS with its workspace, and the allocator's rounding. A context reserves stacks for every
 # thread that the card can hold, so it grows with the card.
@@ -49,6 +50,12 @@ class RuntimeShare:
 def most_prompt_bytes(context_tokens: int) -> int:
     """Prose has four or five bytes a token, in any script that the tokenizer knows."""
     return 16 * context_tokens + (64 << 10)
+
+
+def lookup_bytes(capacity: Capacity) -> int:
+    """Only the sequences of a step that has rows to spare are indexed."""
+    indexed = min(capacity.sequences, max(0, capacity.speculating_rows - 1))
+    return indexed * (capacity.context_tokens + 1) * _LOOKUP_BYTES_PER_TOKEN
 
 
 def card_versions(device: Device) -> tuple[object, ...]:
@@ -81,6 +88,7 @@ class Runtime:
             + self.model.spec.vocabulary * _GRAMMAR_BYTES_PER_ENTRY * (self.purpose == "serve")
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
+            + lookup_bytes(capacity)
         )
         return in_ram * self.device.in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 
@@ -127,5 +135,5 @@ class Runtime:
         )
         if self.device.kind == "cpu":
             return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocabulary)
-        graphs = (settings.enforce_eager, settings.max_num_seqs, len(spec.layers))
+        graphs = (settings.enforce_eager, settings.max_num_seqs, bool(settings.speculation), len(spec.layers))
         return note_path("runtime", *identity, card_versions(self.device), spec.width, graphs)

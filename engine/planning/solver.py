@@ -18,7 +18,7 @@ from .device import Device
 from .exchange import exchange_buffers
 from .execution import Execution, Holding
 from .foreign import execution_of
-from .plan import Buffer, Capacity, Plan, arena_sizes, pages_for
+from .plan import MOST_PROPOSED_TOKENS, Buffer, Capacity, Plan, StepCost, arena_sizes, pages_for
 from .runtime_share import Runtime, RuntimeShare
 
 Purpose = Literal["chat", "serve"]
@@ -118,12 +118,22 @@ class Problem:
         )
         return sum(widths) * DTYPE_BYTES[self.cache_dtype]
 
-    def _graphs(self, capacity: Capacity) -> tuple[int, ...]:
-        return (
-            _graph_sizes(capacity.sequences)
-            if self.layout.captures and not self.settings.enforce_eager
-            else ()
+    @cached_property
+    def speculates(self) -> bool:
+        return self.execution.speculates(self.settings, self.layout)
+
+    def _step_cost(self) -> StepCost:
+        holding = self.holding
+        row, read_bytes = self.layout.row_cost(holding.quantization), max(1, holding.read_bytes_per_token)
+        return StepCost(
+            row=row + (1 - row) * holding.unshared,
+            cached=self.cached_bytes_per_token(windowed=False) / read_bytes,
+            windowed=self.cached_bytes_per_token(windowed=True) / read_bytes,
+            window_tokens=self.spec.window,
         )
+
+    def _graphs(self, capacity: Capacity) -> tuple[int, ...]:
+        return _graph_sizes(capacity.rows) if self.layout.captures and not self.settings.enforce_eager else ()
 
     def _runtime_bytes(self, capacity: Capacity, work: Work) -> int:
         return (
@@ -168,6 +178,7 @@ class Problem:
             runtime_bytes=self._runtime_bytes(capacity, work),
             runtime_measured=self.share.measured,
             capacity=capacity,
+            step_cost=self._step_cost(),
             graph_sizes=self._graphs(capacity),
             weights=holding.weights,
             buffers=(*holding.buffers, *caches, *self._step_buffers(capacity, work)),
@@ -227,9 +238,9 @@ def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device |
     return Problem(model, settings, choice.device, choice.backend, purpose, unknown, notices).changed()
 
 
-def _graph_sizes(sequences: int) -> tuple[int, ...]:
+def _graph_sizes(rows: int) -> tuple[int, ...]:
     """Powers of two: decoding waits on the weights, so a few rows of padding cost little."""
-    most = min(sequences, _LARGEST_GRAPH)
+    most = min(rows, _LARGEST_GRAPH)
     return (*(1 << power for power in range((most - 1).bit_length())), most)
 
 
@@ -280,7 +291,14 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
     sequences = settings.max_num_seqs or usual_sequences
     step, window = step or max(sequences, usual_step), problem.spec.window
     return Capacity(
-        context, sequences, step, pages_for(context), int(window > 0), window, problem.spec.short_tokens
+        context,
+        sequences,
+        step,
+        pages_for(context),
+        windows=int(window > 0),
+        window_tokens=window,
+        short_tokens=problem.spec.short_tokens,
+        proposed_tokens=min(MOST_PROPOSED_TOKENS, step - 1, context - 1) * problem.speculates,
     )
 
 

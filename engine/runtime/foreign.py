@@ -19,6 +19,7 @@ from ..checkpoint.source import Folder
 from ..errors import BadCheckpoint, DoesNotFit
 from ..events import OnProgress, Pick, Progress
 from ..families.model import Model
+from ..planning.execution import cannot_speculate
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .sampler import DRAW_RULES, Sampler
@@ -66,6 +67,8 @@ class ForeignRunner:
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
                 "Check that its files are whole, and what packages its model card asks for.",
             ) from None
+        if self._plan.capacity.proposed_tokens and not self._rewinds:  # which its config did not show
+            raise cannot_speculate(self._plan.model)
 
     def _config(self, folder: Folder) -> Any:
         """With `--hf-overrides`. None leaves transformers to read the file."""
@@ -93,12 +96,13 @@ class ForeignRunner:
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
         [chunk] = chunks
-        tokens = chunk.sequence.tokens[: chunk.end]
+        tokens = chunk.sequence.tokens[: chunk.end] + array("i", chunk.proposed)
         with self._backend.active():
             scores = [*self._score(chunk)]
             if not samplers and self._takes_chunks and self._tokens[: len(tokens)] != tokens:
                 self._advance(tokens)
-            return [self._pick(self._advance(tokens), sampler) for sampler in samplers] + scores
+            rows = self._advance(tokens, len(samplers)).split(1) if samplers else ()
+            return [self._pick(*pair) for pair in zip(rows, samplers, strict=True)] + scores
 
     def close(self) -> None:
         self._model = self._state = None

@@ -60,11 +60,15 @@ def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
 
 
 def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
-    chunks = full_step(plan, tokens)
+    """With as many rows of logits as a step of that size can have."""
+    rows = min(tokens, plan.capacity.rows)
+    guesses = max(0, rows - plan.max_num_seqs)
+    first, *others = full_step(plan, tokens - guesses)
+    sequence = Sequence([0] * min(first.end, plan.max_model_len - guesses))
+    sequence.pages.extend([0] * pages_for(len(sequence.tokens) + guesses))
+    chunks = [Chunk(sequence, 0, len(sequence.tokens), (0,) * guesses), *others]
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
-    runner.run(
-        chunks, [Sampler(sampling, [0], spec.vocabulary) for _ in chunks], depth=varied_depth(spec, plan)
-    )
+    runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary)] * rows, depth=varied_depth(spec, plan))
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:

@@ -29,7 +29,7 @@ class Runs(Protocol):
     def load(self, folder: Folder, stored: Tensors) -> None: ...
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
-        """One sampler, and one pick, for each chunk that reaches its sequence's end.
+        """One sampler, and one pick, for each of each chunk's `rows`.
 
         After those picks comes one for each position that a chunk scores.
         """
@@ -80,7 +80,7 @@ class Runner:
         self._graphs.clear()
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
-        tokens, rows = sum(chunk.end - chunk.start for chunk in chunks), len(samplers)
+        tokens, rows = sum(chunk.size for chunk in chunks), len(samplers)
         if sizes := [size for size in self._graphs if size >= tokens]:
             tokens = rows = min(sizes)
             recordings = [self._graphs[tokens]]
@@ -97,7 +97,7 @@ class Runner:
         """The step has left each token's final state behind. They go through the sampler's rows in turns."""
         if not any(chunk.scored for chunk in chunks):
             return []
-        given, most, picks = given_tokens(chunks, self._spec.vocabulary), self._plan.max_num_seqs, []
+        given, most, picks = given_tokens(chunks, self._spec.vocabulary), self._plan.capacity.rows, []
         for first in range(0, len(given), most):
             turn = given[first : first + most]
             self._exchange.send_given(turn)

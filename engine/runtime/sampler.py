@@ -1,9 +1,10 @@
 """One reply's side of sampling: its random numbers, and the logits that it changes."""
 
+import copy
 import random
 from array import array
-from collections import Counter
-from collections.abc import Iterable
+from collections import ChainMap, Counter, deque
+from collections.abc import Iterable, Iterator, MutableMapping
 
 from ...kernels.layouts import mask_words
 from ..errors import BadRequest
@@ -31,12 +32,14 @@ class Sampler:
         self.min_p = sampling.min_p or 0.0
         self.top_count = min(sampling.logprobs or 0, vocabulary)
         self.uniform = self._draw()
+        self._drawn_ahead = deque[float]()  # for the tokens after the next
         self.mask = b""  # for the next token, as `Draws` has it; empty for none
 
         self.edits = array("f")  # in threes, as `Draws` has them
-        self._places: dict[int, int] = {}
-        self._counts: Counter[int] = Counter()
+        self._places: MutableMapping[int, int] = {}
+        self._counts: MutableMapping[int, int] = Counter()
         self._penalty = sampling.repetition_penalty or 1.0
+        self._penalises = bool(sampling.presence_penalty or sampling.frequency_penalty or self._penalty != 1)
         for token, bias in (sampling.logit_bias or {}).items():
             self.edits[self._place(token) + _OFFSET] = bias
         # As in transformers and vLLM, the repetition penalty covers the prompt; the other two do not.
@@ -69,10 +72,28 @@ class Sampler:
             )
 
     def observe(self, token: int) -> None:
-        sampling, self.uniform = self._sampling, self._draw()
+        self.uniform = self._drawn_ahead.popleft() if self._drawn_ahead else self._draw()
+        if self._penalises:
+            self._penalise(token)
+
+    def after(self, tokens: Iterable[int]) -> Iterator["Sampler"]:
+        """What it would be on observing each of these in turn, for a runner to read. It stays as it is."""
+        later = copy.copy(self)
+        later._places, later._counts = ChainMap({}, self._places), ChainMap({}, self._counts)
+        for index, token in enumerate(tokens):
+            if index == len(self._drawn_ahead):
+                self._drawn_ahead.append(self._draw())
+            later = copy.copy(later)
+            later.uniform = self._drawn_ahead[index]
+            if self._penalises:
+                later.edits = later.edits[:]
+                later._penalise(token)
+            yield later
+
+    def _penalise(self, token: int) -> None:
+        sampling = self._sampling
         presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
-        if presence or frequency or self._penalty != 1:
-            self._counts[token] += 1
-            place, bias = self._place(token), (sampling.logit_bias or {}).get(token, 0.0)
-            self.edits[place + _PENALTY] = self._penalty
-            self.edits[place + _OFFSET] = bias - presence - frequency * self._counts[token]
+        self._counts[token] += 1
+        place, bias = self._place(token), (sampling.logit_bias or {}).get(token, 0.0)
+        self.edits[place + _PENALTY] = self._penalty
+        self.edits[place + _OFFSET] = bias - presence - frequency * self._counts[token]

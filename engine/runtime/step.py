@@ -28,7 +28,7 @@ def given_tokens(chunks: list[Chunk], vocabulary: int) -> list[Given]:
     for chunk in chunks:
         tokens, top_count = chunk.sequence.tokens, min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, vocabulary)
         given += [Given(first_row + at - chunk.start, tokens[at + 1], top_count) for at in chunk.scored]
-        first_row += chunk.end - chunk.start
+        first_row += chunk.size
     return given
 
 
@@ -75,11 +75,13 @@ class StepExchange:
     def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
         host, end, sampled = self._host, 0, 0
         for owner, chunk in enumerate(chunks):
-            start, end = end, end + chunk.end - chunk.start
-            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end]
-            host["positions"][start:end] = array("i", range(chunk.start, chunk.end))
+            start, end, after = end, end + chunk.size, chunk.start + chunk.size
+            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end] + array(
+                "i", chunk.proposed
+            )
+            host["positions"][start:end] = array("i", range(chunk.start, after))
             shift = self._short_turns_at * chunk.sequence.short
-            host["turns"][start:end] = array("i", range(chunk.start + shift, chunk.end + shift))
+            host["turns"][start:end] = array("i", range(chunk.start + shift, after + shift))
             host["owners"][start:end] = _repeated(owner, end - start)
             host["starts"][owner] = start
             first, pages = owner * self._table_width, chunk.sequence.pages
@@ -87,8 +89,8 @@ class StepExchange:
             if held := chunk.sequence.window_pages[chunk.sequence.window_start :]:
                 first += chunk.sequence.window_start
                 host["window_table"][first : first + len(held)] = held
-            if chunk.samples:
-                host["last_rows"][sampled] = end - 1
+            for row in range(end - chunk.rows, end):
+                host["last_rows"][sampled] = row
                 sampled += 1
         host["starts"][len(chunks) :] = _repeated(end, len(host["starts"]) - len(chunks))
         # Old ids, turns, owners and last rows are still valid ones, so padding needs only its mark.

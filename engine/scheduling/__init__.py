@@ -1,1 +1,1 @@
-"""Which tokens run in the next step, and which pages they use. Integers only."""
+"""Which tokens run in the next step, and which pages they use. No tensors."""

@@ -1,6 +1,7 @@
 """Continuous batching over a paged cache."""
 
 from collections import OrderedDict, deque
+from dataclasses import replace
 from itertools import takewhile
 
 from ...kernels.layouts import PAGE_TOKENS
@@ -28,6 +29,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.set_aside_count = 0
         self.prompt_tokens = self.cached_tokens = 0  # of all the sequences that have started
+        # It found too few pages. Looking again takes as long as its prompt, so that waits for a change.
+        self._stuck: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -35,6 +38,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
+            self._stuck = None if sequence is self._stuck else self._stuck
         else:
             self._release(sequence)
 
@@ -62,13 +66,42 @@ class Scheduler:
             return min(-(-tokens // 2), _MOST_SCORING_TURNS * self._capacity.sequences)
         return tokens
 
+    def extend(self, chunk: Chunk, proposed: list[int]) -> Chunk:
+        """A decoding chunk, with as many of these guesses as there are pages to spare for.
+
+        Once it has been committed, and its sequence has its new tokens, it must be settled.
+        """
+        sequence, capacity, pool = chunk.sequence, self._capacity, self.pool
+        room = (len(sequence.pages) + pool.free + pool.reusable) * PAGE_TOKENS
+        # Past its short tokens, a sequence is computed again with other frequencies.
+        room = min(room, capacity.context_tokens, capacity.short_tokens if sequence.short else room)
+        count = min(len(proposed), room - chunk.end)
+        if self.windows:
+            count = self.windows.extend(sequence, 1 + count, self.running) - 1
+        while len(sequence.pages) < pages_for(chunk.end + count):
+            sequence.pages.append(pool.take())
+        return replace(chunk, proposed=tuple(proposed[:count]))
+
+    def settle(self, chunk: Chunk) -> int:
+        """Keeps the guesses that its sequence has gone on from, and says how many. The rest leave no page."""
+        sequence = chunk.sequence
+        accepted = Chunk(sequence, chunk.end, max(chunk.end, len(sequence.tokens) - 1))
+        self.commit([accepted])
+        while len(sequence.pages) > pages_for(accepted.end):
+            self.pool.release(sequence.pages.pop())
+        if self.windows:
+            self.windows.trim(sequence)
+        return accepted.size
+
     def commit(self, chunks: list[Chunk]) -> None:
-        """These tokens are now in the cache."""
+        """These tokens are now in the cache, not counting any that were proposed."""
         for chunk in chunks:
             sequence = chunk.sequence
             sequence.computed, sequence.unscored = chunk.end, sequence.unscored[len(chunk.scored) :]
             for index in chunk.filled_pages:
                 self.pool.publish(sequence.pages[index], sequence.key(index))
+                if self._stuck and self._stuck.has_page(index, sequence.key(index)):
+                    self._stuck = None
             if self.windows:
                 self.windows.commit(chunk)
 
@@ -91,7 +124,9 @@ class Scheduler:
         if not self.waiting or len(self.running) == self._capacity.sequences:
             return None
         sequence = next(iter(self.waiting))
-        if self.windows and not self.windows.have_room([*self.running, sequence]):
+        if sequence is self._stuck or (
+            self.windows and not self.windows.have_room([*self.running, sequence])
+        ):
             return None
         sequence.set_short(len(sequence.tokens) <= self._capacity.short_tokens)
         # A token whose logits are needed always runs: the last, and any that is yet to give a score.
@@ -103,6 +138,7 @@ class Scheduler:
             del found[self.windows.reusable_pages(sequence, len(found)) :]
         fresh = pages_for(len(sequence.tokens)) - len(found)
         if not self.pool.can_supply(fresh, found):
+            self._stuck = sequence
             return None
         for page in found:
             self.pool.share(page)
@@ -126,6 +162,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._stuck = None
         if self.windows:
             self.windows.release(sequence)
         # Last page first, so that a prefix outlives its continuation.

@@ -45,6 +45,9 @@ class Sequence:
             self._keys.append(hashlib.blake2b(earlier + tokens, digest_size=16).digest())
         return self._keys[page]
 
+    def has_page(self, page: int, key: bytes) -> bool:
+        return page < len(self.tokens) // PAGE_TOKENS and self.key(page) == key
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -53,6 +56,12 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    # Guesses at what follows `end`, which run too. They are no part of the sequence, so no key names them.
+    proposed: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start + len(self.proposed)
 
     @property
     def filled_pages(self) -> range:
@@ -67,3 +76,12 @@ class Chunk:
     @property
     def samples(self) -> bool:
         return self.end == len(self.sequence.tokens)
+
+    @property
+    def rows(self) -> int:
+        """How many tokens are drawn for it: one after its own, and one after each that is proposed."""
+        return self.samples + len(self.proposed)
+
+    @property
+    def decodes(self) -> bool:
+        return self.samples and self.end - self.start == 1 and self.sequence.generated > 0

@@ -72,6 +72,11 @@ class Windows:
             self.pool.release(sequence.window_pages[sequence.window_start], keep=in_prompt)
             sequence.window_start += 1
 
+    def trim(self, sequence: Sequence) -> None:
+        """Let go of the pages that only rejected guesses reached."""
+        while len(sequence.window_pages) > pages_for(sequence.computed):
+            self.pool.release(sequence.window_pages.pop())
+
     def release(self, sequence: Sequence) -> None:
         for page in sequence.window_pages[sequence.window_start :]:
             self.pool.release(page)

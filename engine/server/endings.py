@@ -1,6 +1,6 @@
 """vLLM's `min_tokens` and `stop_token_ids`, laid over whatever reads the reply."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import BadRequest, brief
@@ -43,9 +43,15 @@ class _Ended:
     end_id: int
 
     def allowed(self) -> memoryview | None:
+        return self._narrowed(self.inner.allowed(), 0)
+
+    def allowed_after(self, tokens: Sequence[int]) -> Iterator[memoryview | None]:
+        for count, allowed in enumerate(self.inner.allowed_after(tokens), 1):
+            yield self._narrowed(allowed, count)
+
+    def _narrowed(self, allowed: memoryview | None, tokens_ahead: int) -> memoryview | None:
         """A grammar has the last word, since it may allow nothing but the end."""
-        allowed = self.inner.allowed()
-        return self.endless if allowed is None and self.tokens_owed > 0 else allowed
+        return self.endless if allowed is None and self.tokens_owed > tokens_ahead else allowed
 
     def read(self, token: int, *, last: bool) -> Piece:
         self.tokens_owed -= 1

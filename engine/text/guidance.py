@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -83,6 +84,17 @@ class Matcher:
         mask = self._inner.compute_bitmask()
         self._check()
         return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a bit past the last token
+
+    def allowed_after(self, tokens: Sequence[int]) -> Iterator[memoryview]:
+        """On a copy, since an error is for good, and one that only a guess meets must not end the reply."""
+        inner = self._inner.deep_copy()
+        for token in tokens:
+            if not inner.consume_token(token) or inner.is_stopped():
+                return
+            mask = inner.compute_bitmask()
+            if inner.is_error():
+                return
+            yield memoryview(mask)[: self._mask_bytes]
 
     def advance(self, token: int) -> bool:
         self._inner.consume_token(token)

@@ -1,6 +1,6 @@
 """A reply's tokens, read one by one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,12 +29,17 @@ class Reply(Protocol):
         There are as many 32-bit words as the model's vocabulary needs.
         """
 
+    def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
+        """What `allowed` would say once each of these had been read, for as long as they could be."""
+
     def read(self, token: int, *, last: bool) -> Piece:
         """With `last` there is room for no more, and the piece has a finish reason."""
 
 
 class Constraint(Protocol):
     def allowed(self) -> memoryview: ...
+
+    def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview]: ...
 
     def advance(self, token: int) -> bool:
         """Whether the text is now complete, and nothing more could follow."""
@@ -52,6 +57,9 @@ class TextReply:
 
     def allowed(self) -> memoryview | None:
         return self.constraint.allowed() if self.constraint else None
+
+    def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
+        return self.constraint.allowed_after(tokens) if self.constraint else [None] * len(tokens)
 
     def read(self, token: int, *, last: bool) -> Piece:
         silent, mark = token in self.end_ids, self.marks.get(token, "")

@@ -16,6 +16,7 @@ class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
     formats = ("float", *CODE_BITS)
     fp8_cache = True
+    speculates = True
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
         # A quantised matrix's columns are padded by the base layout, in `data` alone.

@@ -21,6 +21,9 @@ class CudaLayout(Layout):
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return dtype
 
+    def row_cost(self, quantization: str | None) -> float:
+        return 0.05  # up to 16 tokens are one tile of a matmul
+
     def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
         """Scales and zeros are `[groups, rows]`: a tile's are then one read, not one for each of its rows."""
         return {

@@ -28,7 +28,7 @@ class Client:
     """A job, and its own reply. `masks` has the tokens allowed at each step, or None for any."""
 
     def __init__(self, prompt, max_tokens, *, masks=(), scored=None, **options):
-        self.prompt, self.masks, self.events = prompt, iter(masks), queue.SimpleQueue()
+        self.prompt, self.masks, self.events = prompt, list(masks), queue.SimpleQueue()
         self.sampling = Sampling(**{"temperature": 0, "logprobs": 2} | options)
         self.job = Job(
             Sequence(prompt), self.sampler, lambda: self, max_tokens, True, lambda e: self.emit(e), scored
@@ -38,12 +38,19 @@ class Client:
         return Sampler(self.sampling, self.prompt, VOCABULARY)
 
     def allowed(self):
-        if (tokens := next(self.masks, None)) is None:
+        return self.mask(next(iter(self.masks), None))
+
+    def allowed_after(self, proposed):
+        return map(self.mask, [*self.masks[1:], *[None] * len(proposed)][: len(proposed)])
+
+    def mask(self, tokens):
+        if tokens is None:
             return None
         bits = sum(1 << token for token in (*tokens, *range(VOCABULARY, 352)))
         return memoryview(bits.to_bytes(44, "little")).cast("i")
 
     def read(self, token, *, last):
+        del self.masks[:1]
         return Piece(finish_reason="length" if last else None)
 
     def emit(self, event):

@@ -52,6 +52,7 @@ def test_spellings(name, typed, value):
         *({"device": value} for value in ("cuda:x", "cpu:1", "cuda:-1", None)),
         {"enforce_eager": "yes"},
         {"enable_prefix_caching": None},
+        {"speculation": "yes"},
         *({"revision": value} for value in ("", "../../x", "/etc", "a b", "a\0", "\ud800", 7)),
         *(
             {"hf_overrides": value}

@@ -8,6 +8,7 @@ import pytest
 from snugllm.engine.planning.plan import Capacity
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
+from support import lines_in
 
 
 def step(scheduler):
@@ -28,8 +29,13 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         capacity = replace(capacity, **window, short_tokens=chance.choice([0, 40]))
     scheduler, slots, window_slots, limits = Scheduler(capacity), {}, {}, {}
 
-    def contents(sequence, at):
-        return len(sequence.tokens) <= capacity.short_tokens, sequence.tokens[: at + 1]
+    speculates = seed % 3
+
+    def contents(sequence, at, proposed=()):
+        return len(sequence.tokens) <= capacity.short_tokens, [*sequence.tokens, *proposed][: at + 1]
+
+    def guessed(chunk):
+        return scheduler.extend(chunk, chance.choices(range(2), k=chance.randint(0, 20)))
 
     scored = {}
     pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
@@ -48,13 +54,15 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         assert bool(chunks) == bool(limits) and len(chunks) <= capacity.sequences
         assert all(chunk.start < chunk.end for chunk in chunks)
         assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.step_tokens
+        if speculates and all(chunk.decodes for chunk in chunks):
+            chunks = [guessed(chunk) for chunk in chunks]
         for chunk in chunks:
-            for at in range(chunk.start, chunk.end):
-                slots[chunk.sequence.pages[at // 16], at % 16] = contents(chunk.sequence, at)
+            assert chunk.start + chunk.size <= capacity.context_tokens
+            for at in range(chunk.start, chunk.start + chunk.size):
+                written = contents(chunk.sequence, at, chunk.proposed)
+                slots[chunk.sequence.pages[at // 16], at % 16] = written
                 if capacity.windows:
-                    window_slots[chunk.sequence.window_pages[at // 16], at % 16] = contents(
-                        chunk.sequence, at
-                    )
+                    window_slots[chunk.sequence.window_pages[at // 16], at % 16] = written
         for chunk in chunks if capacity.windows else ():
             for at in range(max(0, chunk.start - capacity.window_tokens + 1), chunk.end):
                 assert window_slots[chunk.sequence.window_pages[at // 16], at % 16] == contents(
@@ -73,16 +81,62 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
                 slots[sequence.pages[at // 16], at % 16] == contents(sequence, at) for at in range(chunk.end)
             )
             if chunk.samples:
-                sequence.tokens.append(chance.randrange(2))
+                accepted = min(chance.randint(0, len(chunk.proposed)), limits[sequence] - chunk.end - 1)
+                sequence.tokens.extend([*chunk.proposed[:accepted], chance.randrange(2)])
+                if chunk.proposed:
+                    assert scheduler.settle(chunk) == accepted and sequence.pending == 1
+                    assert len(sequence.pages) == -(-sequence.computed // 16)
+                    assert not sequence.short or sequence.computed <= capacity.short_tokens
                 if len(sequence.tokens) == limits[sequence]:
                     del limits[sequence]
                     scheduler.remove(sequence)
         assert pool.free + pool.reusable + pool.held == pool.capacity
         assert pool.held == len({page for sequence in scheduler.running for page in sequence.pages})
+        if windows := scheduler.windows:
+            held = {page for each in scheduler.running for page in each.window_pages[each.window_start :]}
+            assert windows.pool.held == len(held)
+            assert windows.pool.free + windows.pool.reusable + len(held) == capacity.window_pages
         if not arrivals and not limits:
             break
     assert (arrivals, limits, pool.held) == (0, {}, 0)
     assert not scheduler.windows or scheduler.windows.pool.held == 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_prompt_that_waits_for_pages_starts_as_soon_as_if_it_were_tried_at_every_step(seed):
+    def history(*, forgetful):
+        chance, sequences, steps = random.Random(seed), [], []
+        windows = {"windows": 3, "window_tokens": 23} if seed % 2 else {}
+        scheduler = Scheduler(Capacity(128, 4, 17, 10, **windows))
+        for _ in range(300):
+            if chance.random() < 0.2:
+                sequences.append(Sequence([chance.randrange(2)] * chance.randint(1, 110)))
+                scheduler.add(sequences[-1])
+            if forgetful:
+                scheduler._stuck = None
+            chunks = step(scheduler)
+            steps.append([(sequences.index(chunk.sequence), chunk.start, chunk.end) for chunk in chunks])
+            for chunk in chunks:
+                if chunk.sequence.generated == 12:
+                    scheduler.remove(chunk.sequence)
+        return steps
+
+    assert history(forgetful=False) == history(forgetful=True)
+
+
+def test_a_steps_work_does_not_grow_with_the_context_or_the_queue():
+    def lines_run(context, queued):
+        pages = context // 16
+        scheduler = Scheduler(Capacity(context + 64, 4, context, pages + 4))
+        scheduler.add(Sequence(range(context - 15)))
+        step(scheduler)
+        for _ in range(queued):  # the first finds half of its pages, and has no room for the rest
+            scheduler.add(Sequence([*range(context // 2), *[0] * (context // 2)]))
+        for _ in range(16):  # until its pages have been named, which happens once
+            step(scheduler)
+        return lines_in(lambda: [step(scheduler) for _ in range(32)])
+
+    assert lines_run(256, 10) == lines_run(4096, 100)
 
 
 def test_a_long_prompt_does_not_hold_up_a_stream():
