@@ -14,6 +14,7 @@ from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
 from .completion import mending_typer
+from .plain_values import read_plain_values
 from .terminal import complain, tell
 
 app = typer.Typer(
@@ -39,7 +40,8 @@ def _common(
     pass
 
 
-for command in (chat, serve, doctor):
+_COMMANDS = (chat, serve, doctor)
+for command in _COMMANDS:
     app.command()(command)
 
 
@@ -61,8 +63,17 @@ def _configure_libraries() -> None:
         os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
 
 
-def _dispatch(words: list[str]) -> None:
+def _group() -> Any:
     group: Any = typer.main.get_command(app)
+    context = typer.Context(group, **group.context_settings)
+    read_plain_values(group, _common, context)
+    for function in _COMMANDS:
+        read_plain_values(group.commands[function.__name__], function, context)
+    return group
+
+
+def _dispatch(words: list[str]) -> None:
+    group = _group()
     translation = translate(words, group.commands)
     for notice in translation.notices:
         tell(notice)

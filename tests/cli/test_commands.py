@@ -29,6 +29,17 @@ def test_help_planning_and_the_cpu_engine_import_no_torch(tiny):
     assert not {"torch", "numpy", "llvmlite"}.intersection(modules)
 
 
+def test_planning_a_folder_imports_nothing_slow(tiny):
+    slow = {"pydantic", "numpy", "huggingface_hub", "httpx", "tokenizers", "jinja2", "asyncio", "ssl", "yaml"}
+    slow |= {"llvmlite", "triton", "email", "sqlite3", "markdown_it", "pygments"}
+    options = ("--json", "--gpu", "4090", "--gpu-memory-utilization", "0.9", "--max-num-seqs", "4")
+    for arguments in ((), options):
+        modules = imported(
+            llm("doctor", tiny, *arguments, environment={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        )
+        assert "typer" in modules and not modules & slow
+
+
 def test_the_doctors_json_keeps_the_contract(tiny):
     report = json.loads(llm("doctor", tiny, "--json").stdout)
     expected = {
@@ -55,7 +66,7 @@ def test_a_context_that_cannot_fit_exits_1_with_one_that_does(real_engine, comma
     options = ("--memory-limit", "860MiB", "--kv-cache-dtype", "float32")
     done = llm(*command, REAL_MODEL, *options, "--max-model-len", "8K")
     assert done.returncode == 1 and "Loading" not in done.stderr
-    advised = re.search(r"  --max-model-len (\d+)", done.stdout + done.stderr)[1]
+    advised = re.search(r"  --max-model-len (\d+)(?:\n| \()", done.stdout + done.stderr)[1]
     # The doctor plans as serve does. A chat has a plan of its own.
     again = [*command, "--max-tokens", "1"] if command[0] == "chat" else ["doctor"]
     assert llm(*again, REAL_MODEL, *options, "--max-model-len", advised).returncode == 0
