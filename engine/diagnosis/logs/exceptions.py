@@ -12,7 +12,8 @@ _CRASHES = (
     r"terminate called after ",
     r"what\(\): ",
     r"CUDA error: ",
-    r"[\w./-]{1,60}+: error: ",
+    r"[\w./-]{1,60}+(?: [a-z]{1,20}+)?+: error: ",
+    r"\S{1,200}+ (?:line \d{1,6}: )?+\S{1,200}+ command not found",
     r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?"
     r"(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
     r'msg="[^"\n]{1,80}+" error="',

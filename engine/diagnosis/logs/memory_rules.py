@@ -9,9 +9,11 @@ _TORCH = (
     "has a total capacity of {total:size} of which {free:size} is free",
     "has a total capacty of {total:size} of which {free:size} is free",
     "; {total:size} total capacity; ~ allocated; {free:size} free",
+    "this process has {own:size} memory in use",
 )
 _ASKED = (
     "[ It needed {asked:size} more, with {free:size} free of {total:size}.| It needed {asked:size} more.]"
+    "[ Other processes held {held_by_others:size}.]"
 )
 _LOWER = "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
 _SMALLER = "a quantised or smaller model, or more cards"

@@ -37,6 +37,7 @@ _FRAME_END = re.compile(r", line \d+, in \S+$")
 _OPENING = re.compile(
     r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: |/\S{1,120}: "
     r"|\[[A-Z]{1,8}\]|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
+    r"|main: |(?:srv|slot) {1,24}\w{1,60}: |[\w.-]{1,60}(?: [a-z]{1,20})?: error: "
 )
 
 

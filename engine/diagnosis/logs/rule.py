@@ -68,6 +68,10 @@ def with_derived(given: Values, program: str | None) -> Values:
         values["others"] = (n["total_gib"] - n["free_gib"]) * 1024 * MIB
         if (share := math.floor(100 * n["free_gib"] / n["total_gib"] - 0.5)) >= 10:
             values["free_share"] = share / 100
+    if n.keys() >= {"total", "own"} and "free" in given:
+        others = n["total"] - n["own"] - n.get("free", 0)
+        if others >= n["total"] / 20:
+            values["held_by_others"] = others
     if "share" in n:
         short = n.get("needed", 0) - n.get("available", 0)
         more = (

@@ -175,6 +175,14 @@ _MODEL = (
         ("'namespace/repo_name': '{path:text}'", "max length is 96: '{path:text}'"),
     ),
     Rule(
+        "model_not_found",
+        ("is not a local folder and is not a valid model identifier", "failed to open GGUF file"),
+        "There is no such model[ as {missing}], or the process may not see it.",
+        "Check the spelling, and in Docker that the path is mounted."
+        "[{llamacpp:if}|{ollama:if}| A private repository needs HF_TOKEN.]",
+        ("OSError: {missing:text} is not a local folder", "failed to open GGUF file '{missing:text}'"),
+    ),
+    Rule(
         "corrupt_weights",
         ("Error while deserializing header",),
         "A safetensors file is damaged[{pointer:if}: it is probably a Git LFS pointer, not the weights|"
@@ -290,6 +298,12 @@ _PROCESSES = (
         "[{ollama:if}Use the Ollama that is running, or stop it with `systemctl stop ollama` or from "
         "the tray: it restarts if killed|Stop the process that holds it, or choose another --port].",
         ("bind on address ('~', {port})", "listen tcp ~:{port}: bind", "port: {port}"),
+    ),
+    Rule(
+        "bad_argument",
+        ("error: unrecognized arguments:", "error: argument --", "error: invalid argument: -"),
+        "The command line has an option or a value that this release does not take.",
+        "Check it against the program's --help: options are renamed and removed between releases.",
     ),
     Rule(
         "disk_full",

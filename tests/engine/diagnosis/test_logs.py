@@ -126,6 +126,11 @@ FAILURES = [
     ("gated_model", raised("huggingface_hub.errors.GatedRepoError: 401 Client Error.\n\nCannot access gated repo for url https://huggingface.co/acme/x/resolve/main/config.json."), ["acme/x", "no valid token", "HF_TOKEN"]),
     ("gated_model", raised("OSError: You are trying to access a gated repo.\nMake sure to have access to it.\n403 Client Error. (Request ID: 1)"), ["not been granted", "Request access"]),
     ("path_not_found", raised("HFValidationError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/my models/é'."), ["/my models/é", "mount"]),
+    ("model_not_found", raised("OSError: acme/x is not a local folder and is not a valid model identifier listed on the hub"), ["acme/x", "HF_TOKEN"]),
+    ("model_not_found", LLAMA_CPP + "gguf_init_from_file: failed to open GGUF file 'x.gguf'\n", ["x.gguf"]),
+    ("bad_argument", VLLM + "vllm serve: error: argument --dtype: invalid choice: 'bf16'\n", ["--help"]),
+    ("bad_argument", "api_server.py: error: unrecognized arguments: --disable-log-requests\n", ["--help"]),
+    ("out_of_memory", "CUDA out of memory. GPU 0 has a total capacity of 12.00 GiB of which 0 bytes is free. Including non-PyTorch memory, this process has 4.50 GiB memory in use.", ["Other processes held 7.50 GiB"]),
     ("corrupt_weights", raised("SafetensorError: Error while deserializing header: HeaderTooLarge"), ["git lfs"]),
     ("corrupt_weights", raised("SafetensorError: Error while deserializing header: incomplete metadata"), ["incomplete", "Delete"]),
     ("no_chat_template", HEALTHY + raised("ValueError: As of transformers v4.44, default chat template is no longer allowed, so you must provide a chat template") + 'INFO:     "POST /v1/completions HTTP/1.1" 200 OK\n', ["--chat-template"]),
@@ -431,3 +436,18 @@ def test_a_long_line_is_read_in_bounded_memory():
     assert (finding.code, finding.line_number) == ("kv_cache_too_small", 1)
     assert "KV cache is needed" in finding.line and len(finding.line) < 500
     assert peak < len(content) * 2 // 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["bash: vllm: command not found", "run.sh: line 3: vllm: command not found", "vllm serve: error: no"],
+)
+def test_a_command_that_never_ran_is_a_failure(line):
+    found = read(f"{line}\n")
+    assert (found.state, found.findings[0].line) == ("failed", line)
+
+
+@pytest.mark.parametrize("following", ["main: exiting", "srv    load_model: failed", "vllm serve: error: no"])
+def test_the_longest_line_is_not_joined_to_a_new_message(following):
+    line = "llama_model_load: error loading model architecture: unknown model architecture: 'qwen9'"
+    assert read(f"{line}\n{following}\n").findings[0].line == line
