@@ -4,8 +4,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from snugllm import Settings
+from snugllm.engine.families.model import open_model
 from snugllm.engine.planning import cgroups
 from snugllm.engine.planning.device import find_host
+from snugllm.engine.planning.solver import pose, solve
 from support import GIB, REAL_MODEL, llm
 
 VERSION_2 = {
@@ -54,7 +57,9 @@ def test_a_plan_that_only_just_fits_a_ulimit_runs_under_it(real_engine, switch):
 
     roomy = json.loads(under(16 * GIB, "doctor", REAL_MODEL, "--json").stdout)
     overhead = 16 * GIB - roomy["device"]["free_bytes"]
-    tight = overhead + roomy["plan"]["total_bytes"] - roomy["plan"]["kv_cache_bytes"] + GIB // 8
+    settings = Settings(REAL_MODEL)
+    whole = solve(pose(open_model(settings), settings, "chat"))  # a chat needs less than a server
+    tight = overhead + whole.total_bytes - whole.kv_cache_bytes // 4
     done = under(tight, "chat", REAL_MODEL, "-p", "Hi", "--max-tokens", "4")
     assert done.returncode == 0 and "8,192" not in done.stderr
     done = under(tight, "chat", REAL_MODEL, "-p", "Hi", "--max-model-len", "8K")
