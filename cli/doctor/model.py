@@ -146,7 +146,8 @@ def _outlook(found: Examination, screen: Screen) -> None:
         del columns[1 + (len(columns) > 3 and columns[1][0] == asked)]
     screen.draw(grid("l" + "r" * (len(columns) - 1), zip(*columns, strict=True)))
     if ceiling(found.plan, rate) and rate:
-        source = "as measured here" if problem.device.kind == "cpu" else "as rated"
+        measured = "as measured under load" if found.measured_under_load else "as measured here"
+        source = measured if problem.device.kind == "cpu" else "as rated"
         screen.say(
             (f"  Tokens/s is a ceiling for one reply, reading {rate / 1e9:,.0f} GB/s {source}.", "dim")
         )

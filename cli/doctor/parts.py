@@ -54,7 +54,7 @@ class Screen:
 
     def subject(self, model: Model, device: Device) -> None:
         count = model.parameters
-        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}M"
+        size = f"{count / 1e9:.1f}B" if count >= 9.995e8 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}M"
         limit = f"up to {model.spec.max_model_len:,} tokens"
         self.say(
             (f"  {model.spec.architecture}, {size} parameters, {limit}\n  on {described(device)}", "dim")

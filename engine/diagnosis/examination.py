@@ -43,6 +43,7 @@ class Examination:
     ways: list[Way]  # out of the shortfall
     recommended: Way | None
     bytes_a_second: int | None
+    measured_under_load: bool
     outlook: list[Option]
     findings: list[Finding]  # besides the shortfall
 
@@ -64,6 +65,7 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
         ways=ways,
         recommended=as_asked(problem, plan) if fits else at_once(ways),
         bytes_a_second=rate,
+        measured_under_load=bandwidth.measured_under_load(problem.device),
         outlook=outlook(problem, rate),
         findings=[
             *map(Finding.of, problem.notices),

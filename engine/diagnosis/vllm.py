@@ -92,6 +92,9 @@ def estimate_vllm(
     start = _Start(_footprint(model, settings, device, cards), device)
     if start.footprint.has_towers:
         notices.append(_TOWERS)
+    if too_old := vllm_options.old_card(device):  # no setting helps
+        run = start.run(settings)
+        return VllmEstimate(replace(run, risks=(too_old, *run.risks)), None, cards, tuple(notices))
     if not advice:
         notices.append(_nothing_fits(model, settings, device, cards))
     return VllmEstimate(start.run(settings), advice, cards, tuple(notices))

@@ -133,9 +133,6 @@ def notices(model: Model, settings: Settings, device: Device, cards: int) -> Ite
         )
         fix = "If it is, add --tokenizer-mode mistral --config-format mistral --load-format mistral."
         yield Notice("assumed", "info", message, fix)
-    if (device.capability or _VOLTA) < _VOLTA:
-        message = f"vLLM's own builds need compute capability 7.0 or more, which the {device.name} lacks."
-        yield Notice("old_card", "warning", message)
     if cards > 1:
         yield Notice(
             "assumed", "info", f"The sizes are for each of {cards} cards, all taken to be like this one."
@@ -160,3 +157,10 @@ def command(settings: Settings, cards: int) -> str:
             json.dumps(dict(value)) if isinstance(value, Mapping) else spelling or str(value),
         ]
     return shlex.join(words)
+
+
+def old_card(device: Device) -> Notice | None:
+    if (device.capability or _VOLTA) >= _VOLTA:
+        return None
+    message = f"vLLM's own builds need compute capability 7.0 or more, which the {device.name} lacks."
+    return Notice("old_card", "warning", message, "Use a newer card, or another engine.")

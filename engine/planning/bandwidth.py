@@ -1,6 +1,7 @@
 """How fast a device reads its memory, which is what limits decoding."""
 
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -27,7 +28,21 @@ def bytes_a_second(device: Device) -> int | None:
     if device.kind == "cuda":
         listed = matches(device.name)
         return _from_driver(device) or (listed[0].gigabytes_a_second * 10**9 if listed else None)
-    return _remembered(device) or measure_host(device, _QUICK_SECONDS) if device.kind == "cpu" else None
+    if device.kind != "cpu":
+        return None
+    known = _remembered(device)
+    if known and (_is_busy() or not measured_under_load(device)):
+        return known
+    return measure_host(device, _QUICK_SECONDS) or known or None
+
+
+def measured_under_load(device: Device) -> bool:
+    """Then other programs had the cores for part of the time, and the figure is too low."""
+    return device.kind == "cpu" and recall(_note(device)).get("under_load") is True
+
+
+def _is_busy() -> bool:
+    return hasattr(os, "getloadavg") and os.getloadavg()[0] > 0.75 * (os.cpu_count() or 1)
 
 
 def _from_driver(device: Device) -> int | None:
@@ -81,7 +96,8 @@ def measure_host(device: Device, seconds: float = _THOROUGH_SECONDS) -> int | No
         rate = max(_remembered(device), int(sum(filled) / min(rounds)))
     except (MemoryError, RuntimeError):  # a ulimit allows no such block, or no more threads
         return None
-    remember(_note(device), {"bytes_a_second": rate})
+    ever_idle = not _is_busy() or (_remembered(device) and not measured_under_load(device))
+    remember(_note(device), {"bytes_a_second": rate, "under_load": not ever_idle})
     return rate
 
 

@@ -131,7 +131,7 @@ def named_card(typed: str) -> Device:
     if not found:
         names = {card.name.lower(): card.name for card in LISTINGS}
         near = [card.name for card in matches(re.sub(_SIZE, " ", typed[:100].lower()))]
-        near = near or [names[name] for name in difflib.get_close_matches(typed[:100].lower(), names, 3, 0.5)]
+        near = near or [names[name] for name in difflib.get_close_matches(typed[:100].lower(), names, 3, 0.6)]
         question = f"Did you mean {' or '.join(map(repr, near))}? " * bool(near)
         raise BadSetting(
             f"--gpu {brief(typed)} is not an NVIDIA card that snugllm has figures for.",

@@ -118,7 +118,7 @@ def price(lever: Lever, asked: Problem, problem: Problem, plan: Plan) -> str:
         "lower_budget": "no loss",
         "higher_budget": f"leaves {left} free",
         "all_memory": f"leaves other programs only {left}",
-        "narrower": "16 bits, hardly any loss",
+        "narrower": f"{'16 bits' if 'dtype' in lever.changes else 'a 16-bit cache'}, hardly any loss",
         "smaller_step": f"{plan.max_num_seqs} at once, {plan.max_num_batched_tokens:,} tokens a step",
         "int8": "8-bit weights, a slight loss of quality",
         "int4": "4-bit weights, a clear loss of quality",

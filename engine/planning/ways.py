@@ -13,6 +13,7 @@ from .solver import Problem, least_capacity, solve
 
 _MOST_WAYS = 6
 _MOST_SOLVED = 12
+_WORTHWHILE_GAIN = 1.25  # in context, for giving up something more
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def ways_out(problem: Problem) -> list[Way]:
         ][:1]
     kept: list[_Found] = []
     for each in found:
+        if any(_adds_little(each, cheaper) for cheaper in kept):
+            continue
         # Changes are combined only to offer something new, if only that no program has to stop.
         news = each.codes.difference(*(cheaper.codes for cheaper in kept))
         if (
@@ -88,6 +91,13 @@ def ways_out(problem: Problem) -> list[Way]:
             way = _way(problem, each)
             ways.setdefault(way.action, way)
     return [*ways.values()]
+
+
+def _adds_little(way: _Found, cheaper: _Found) -> bool:
+    """It gives up all that the cheaper one does and more, for hardly more context."""
+    same_device = "cpu" not in way.codes - cheaper.codes
+    gain = way.plan.max_model_len / cheaper.plan.max_model_len
+    return same_device and cheaper.codes < way.codes and gain < _WORTHWHILE_GAIN
 
 
 def _search(asked: Problem, start: Problem, given: tuple[Lever, ...]) -> list[_Found]:

@@ -1,6 +1,7 @@
 """The doctor's command, in this process where that is enough."""
 
 import json
+import os
 import re
 import shlex
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from snugllm import Error
 from snugllm.cli.main import app
 from snugllm.engine import verification
 from snugllm.engine.diagnosis.checks import Check
-from snugllm.engine.planning import device, holders
+from snugllm.engine.planning import bandwidth, device, holders
 from snugllm.tui.memory_bar import PARTS
 from support import GIB, LLAMA_8B, MIB, edit_json, llm
 
@@ -208,3 +209,38 @@ def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
     assert done.exit_code == 1 and re.search(
         r"Total .* 9.00 GiB +-[\d,.]+ MiB.*more than planned", done.stdout, re.S
     )
+
+
+def test_a_way_that_gives_up_more_wins_context_by_it(llama):
+    asked = (
+        "--gpu",
+        "4090",
+        "--gpu-memory-utilization",
+        0.8,
+        "--max-model-len",
+        "64K",
+        "--max-num-seqs",
+        256,
+    )
+    actions = [way["action"] for way in report(llama, *asked)["ways_out"]]
+    assert len(actions) > 2 and not any(re.fullmatch(r"--max-model-len \d+, no .*", each) for each in actions)
+
+
+def test_a_bandwidth_measured_under_load_says_so_and_is_measured_again(copy, monkeypatch, tmp_path):
+    monkeypatch.setattr(bandwidth, "_note", lambda _: tmp_path / "bandwidth.json")
+    monkeypatch.setattr(bandwidth, "_last_cache_bytes", lambda: 1)
+    monkeypatch.setattr(bandwidth, "_QUICK_SECONDS", 60)
+
+    def source(load):
+        monkeypatch.setattr(os, "getloadavg", lambda: (load, 0, 0))
+        return re.search(r"as measured (.*)\.", doctor(copy, "--device", "cpu").stdout)[1]
+
+    assert [source(load) for load in (10_000, 10_000, 0, 10_000)] == ["under load"] * 2 + ["here"] * 2
+
+
+def test_nothing_is_called_safe_on_a_card_that_vllm_does_not_run_on(llama):
+    edit_json(llama / "config.json", num_hidden_layers=2)
+    asked = (llama, "--engine", "vllm", "--max-model-len", 1024, "--gpu")
+    old, newer = report(*asked, "GTX 1080 Ti"), report(*asked, "2080 Ti")
+    assert (old["fits"], old["recommended"], old["findings"][0]["code"]) == (False, None, "old_card")
+    assert newer["fits"]

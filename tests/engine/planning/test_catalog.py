@@ -36,6 +36,8 @@ def test_every_card_is_found_by_the_name_that_an_error_offers():
     [
         ("a100", '2 cards. Choose from "A100 40GB", "A100 80GB"'),
         ("6000", "RTX A6000.*RTX 6000 Ada.*RTX PRO 6000"),
+        ("rx 7900", r"figures for\.\s+For any other"),
+        ("rtx 4091", "Did you mean 'RTX 4090 24GB'"),
         ("4090 48gb", "Did you mean 'RTX 4090 24GB'.*--gpu-memory"),
         ("3070 laptop", "not an NVIDIA card that snugllm has figures for"),
         ("", "--gpu-memory"),
