@@ -31,6 +31,11 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "threads": (int, "N", "CPU threads. By default, one a usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
     "enable_prefix_caching": (bool, "", "Compute every prompt afresh."),
+    "speculation": (
+        bool,
+        "",
+        "Check guesses from the text so far, several a step. On by default on the CPU.",
+    ),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
     "tokenizer_mode": (

@@ -66,6 +66,8 @@ def config(tmp_path):
         ),
         ("serve m --enforce-eager --no-enforce-eager --enable-prefix-caching", {}),
         ("serve m --enforce-eager=True --trust-remote-code False", {"enforce_eager": True}),
+        ("chat m --no-speculation", {"speculation": False}),
+        ("serve m --no-speculation --speculation", {"speculation": True}),
         ("serve m ' ' --port 1 \\\\", {"port": 1}),
         ("chat m --max_tokens 3 -p --max_it=out", {"max_tokens": 3, "prompt": "--max_it=out"}),
         ("chat --model m -pHi --system '- be brief'", {"prompt": "Hi", "system": "- be brief"}),
@@ -82,6 +84,7 @@ def test_every_setting_can_be_typed_back(monkeypatch):
         memory_limit="3g",
         enforce_eager=True,
         enable_prefix_caching=False,
+        speculation=False,
         hf_overrides={"a": None},
         seed=0,
     )
