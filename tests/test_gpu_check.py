@@ -53,6 +53,7 @@ def test_all_that_can_be_checked_without_a_card_passes():
     code, rows = check("--no-gpu")
     expected = [name for names in EXPECTED.values() for name in names]
     expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda back end"]
+    expected += ["Speculation against plain"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
 
 

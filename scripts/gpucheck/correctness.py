@@ -133,3 +133,17 @@ def models(quick: bool, scratch: Path) -> Iterator[Row]:
             reply = [token for delta in engine.complete(prompts[2], sampling) for token in delta.token_ids]
         result = f"Starts on {engine.plan.device}, and gives the same {len(reply)} tokens"
         yield checked(f"Engine, {backend} back end", result, prompts[2] + reply == texts[2])
+    yield _speculation(llama)
+
+
+def _speculation(folder: Path) -> Row:
+    """The bias makes a reply that mostly repeats one token, so that guesses hit."""
+    sampling = Sampling(seed=1, max_tokens=24, logit_bias={40: 30, 41: 28})
+    options = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 8, "dtype": "float32"}
+    replies = []
+    for speculation in (False, True):
+        with Engine(Settings(folder, speculation=speculation, **options, **ON_CARD)) as engine:
+            replies.append([delta.token_ids for delta in engine.complete([40] * 6, sampling)])
+            load = engine._service.check_ready().load
+    result = f"{load.accepted_tokens} of {load.proposed_tokens} proposals accepted"
+    return checked("Speculation against plain", result, replies[0] == replies[1] and load.accepted_tokens > 0)

@@ -68,7 +68,8 @@ def tell_the_future(service, requests, expected):
         proposals, share = {}, (service.plan.capacity.rows - len(limits)) // max(1, len(limits))
         for sequence in limits:
             future = futures[tuple(sequence.tokens[: sequence.prompt_length])][sequence.generated :]
-            proposals[sequence] = (future[: chance.randrange(9)] + random_tokens(7, chance.random()))[:share]
+            right = 2 if sequence.generated == 1 else chance.randrange(9)  # even a short reply has both
+            proposals[sequence] = (future[:right] + random_tokens(7, chance.random()))[:share]
         return proposals
 
     service.loop._proposer.propose = propose
@@ -110,7 +111,7 @@ def test_every_delta_is_the_same_to_the_bit_alone_in_a_batch_and_when_set_aside(
             before = loop.load
             assert replies(service, [request]) == [deltas]
             accepted = loop.load.accepted_tokens - before.accepted_tokens
-            assert 0 < accepted < len(deltas) or len(deltas) < 4  # it may end before a guess can count
+            assert 0 < accepted < len(deltas)
         assert loop.load.held_pages == 0 and loop.load.proposed_tokens > loop.load.accepted_tokens
 
 
