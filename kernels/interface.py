@@ -43,6 +43,7 @@ class Resources:
     on_compile: Callable[[str], None]
     device: str = "cpu"  # or a kind and a number, as in cuda:0
     uuid: str = ""
+    exact: bool = True  # if not, a quantised matmul may round its inputs too
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Runner:
             on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
             device=plan.device,
             uuid=plan.device_uuid,
+            exact=plan.dtype == "float32",
         )
         self._recordings: OrderedDict[tuple[object, ...], object] = OrderedDict()
         self._graphs: dict[int, object] = {}

@@ -7,6 +7,8 @@ from .tracer import Span, Tracer
 from .values import Value, suffix
 
 LOWEST = -3.0e38
+# Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
+ROUNDER = 1.5 * 2**23
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -34,8 +36,7 @@ def row_fold(
 def exp(x: Value) -> Value:
     """Within two units in the last place. Exactly 1 at 0, and 0 below -87."""
     bounded = x.where(x <= 88.0, 88.0).at_least(-87.0)
-    # Adding 1.5 * 2**23 rounds to an integer n and leaves it in the low bits.
-    magic = x.code.value(12582912.0)
+    magic = x.code.value(ROUNDER)
     shifted = magic.plus_product(bounded, 1 / math.log(2))
     n = shifted - magic
     # x - n ln 2, with ln 2 in two parts so that the first product is exact.

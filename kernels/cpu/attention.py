@@ -4,7 +4,7 @@ The softmax advances over blocks that start at multiples of BLOCK_TOKENS, and a 
 not see changes none of its bits. So its result is the same whichever queries share its tile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..layouts import DTYPE_BYTES, PAGE_TOKENS
@@ -117,7 +117,20 @@ def _tile_height(k: Tracer) -> int:
     return min(6, k.isa.tile_rows)
 
 
-def _accumulate(sums: list[list[Variable]], vectors: list[Value], factor: Callable[[int], Value]) -> None:
+def _reach(k: Tracer, rows: int) -> int:
+    """A tile's width. A low one is wider, since with few sums each must wait for its own last addition."""
+    return min(BLOCK_TOKENS, k.isa.lanes * k.isa.vectors * {1: 4, 2: 2, 3: 2}.get(rows, 1))
+
+
+def _accumulate(sums: list[list[Variable]], vectors: Iterable[Value], factor: Callable[[int], Value]) -> None:
+    """The shorter side of the tile stays in registers, and the longer is loaded as it is needed."""
+    if len(sums) < len(sums[0]):
+        scalars = [factor(row) for row in range(len(sums))]
+        for index, vector in enumerate(vectors):
+            for totals, scalar in zip(sums, scalars, strict=True):
+                totals[index].set(totals[index].get().plus_product(vector, scalar))
+        return
+    vectors = list(vectors)
     for row, totals in enumerate(sums):
         scalar = factor(row)
         for total, vector in zip(totals, vectors, strict=True):
@@ -125,14 +138,13 @@ def _accumulate(sums: list[list[Variable]], vectors: list[Value], factor: Callab
 
 
 def _score(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    lanes, size = k.isa.lanes, queries.size
-    reach = lanes * k.isa.vectors
+    lanes, size, reach = k.isa.lanes, queries.size, _reach(k, rows)
     with k.loop(0, block.end, reach) as token:
         tokens = [token + offset for offset in range(0, reach, lanes)]
         starts = [block.offsets[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in tokens]
         sums = [[k.variable(0.0, lanes) for _ in tokens] for _ in range(rows)]
         with k.loop(0, size) as channel:
-            vectors = [(block.keys + start + channel * PAGE_TOKENS).load(lanes) for start in starts]
+            vectors = ((block.keys + start + channel * PAGE_TOKENS).load(lanes) for start in starts)
             for start in starts[:: PAGE_TOKENS // lanes]:
                 (block.values + start + channel * PAGE_TOKENS).prefetch()
             _accumulate(sums, vectors, lambda row: queries.scaled[(first + row) * size + channel])
@@ -181,8 +193,7 @@ def _soften(
 
 
 def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    lanes, size = k.isa.lanes, queries.value_size
-    reach = lanes * k.isa.vectors
+    lanes, size, reach = k.isa.lanes, queries.value_size, _reach(k, rows)
 
     def channels(start: Value, count: int) -> None:
         parts = [(start + offset, min(lanes, count - offset)) for offset in range(0, count, lanes)]
@@ -193,7 +204,7 @@ def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -
         ]
         with k.loop(block.first, block.end) as token:
             page, within = token // PAGE_TOKENS, token % PAGE_TOKENS * queries.size
-            vectors = [(block.values + block.offsets[page] + within + at).load(width) for at, width in parts]
+            vectors = ((block.values + block.offsets[page] + within + at).load(width) for at, width in parts)
             upcoming = block.keys + block.offsets[page + _BLOCK_PAGES] + within + start
             for offset in range(0, count, 64 // DTYPE_BYTES[block.keys.dtype]):
                 (upcoming + offset).prefetch()

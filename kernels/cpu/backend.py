@@ -50,7 +50,7 @@ class CpuBackend(Backend[Program]):
     def __init__(self, resources: Resources) -> None:
         self._isa = isa.chosen()
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
-        self._threads = resources.threads
+        self._threads, self._exact = resources.threads, resources.exact
         self._team = Team(self._compiler, resources.threads)
         self._program = Program(self._compiler)
 
@@ -141,15 +141,13 @@ class CpuBackend(Backend[Program]):
         )
         if len(scratch) < regrouped_bytes(places, depth, coding is not None):
             raise ValueError("The scratch buffer is too small for this matmul.")
-        dtype = TYPES[matmul.input_dtype(self._isa, TYPE_NAMES[stack.data.dtype])]
-        grouped = scratch.view(dtype)
-        offsets = grouped[places * depth :] if coding and coding.kind != "fp8" else None
+        tiles = self._tiles(stack, places, scratch)
         zero = float(1 << coding.bits - 1) if coding and not coding.has_zeros else 1.0
         routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
         runs = Together(inputs.Runs, places, matrices, *routed)
-        arguments = (x, grouped, stack.order, offsets, zero, stack.columns, depth, places // len(x), runs)
+        given = Together(inputs.Rows, x, stack.order, stack.columns, places // len(x))
         gains = coded_matmul.input_gains(coding.kind) if coding else (1.0,)
-        self._launch(inputs.regroup, -(-places // height), *arguments, gains=gains)
+        self._launch(inputs.regroup, -(-places // height), given, tiles, zero, runs, gains=gains)
 
         busy, panels = (
             min(matrices, places),
@@ -162,9 +160,21 @@ class CpuBackend(Backend[Program]):
         outputs = Together(matmul.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
         items, rest = busy * shares, (shares, runs, outputs)
         if coding is None:
-            self._launch(matmul.multiply, items, grouped, stack.data, depth, *rest)
+            self._launch(matmul.multiply, items, tiles, stack.data, *rest)
         else:
-            self._launch(coded_matmul.multiply_codes, items, grouped, offsets, _coded(stack, coding), *rest)
+            self._launch(coded_matmul.multiply_codes, items, tiles, _coded(stack, coding), *rest)
+
+    def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
+        depth, coding = _depth(stack), stack.coding
+        words = scratch.view(TYPES[matmul.input_dtype(self._isa, TYPE_NAMES[stack.data.dtype])])
+        if coding is None or coding.kind == "fp8":
+            return Together(inputs.Tiles, words, None, None, depth)
+        if self._exact or not self._isa.integer_dot:
+            return Together(inputs.Tiles, words, words[places * depth :], None, depth)
+        scales, offsets = words[places * depth * 3 // 4 :], words[places * depth :]
+        offsets = offsets if coding.has_zeros else offsets.view(np.int32)
+        form = coded_matmul.integer_inputs(coding)
+        return Together(inputs.Tiles, words.view(np.int32), offsets, scales, depth, **form)
 
     def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None:
         (tokens, chosen), count = out.experts.shape, logits.shape[1]

@@ -1,23 +1,33 @@
 """Multiplication by a quantised matrix.
 
-Each block of columns is summed with the bare codes as its weights, starting from the offset that its zero
-makes, and only the sum is scaled. A few rows read the codes as they lie. More share a slab of codes that was
-turned into float32 once. Both do the same arithmetic in the same order, and so give the same bits.
+Each span of columns is summed with the bare codes as its weights, starting from the offset that its zero
+makes, and only the sum is scaled. The inputs are reals, or integers of twice the codes' bits. A few rows read
+the codes as they lie. More share a slab of codes that was unpacked once. Both do the same arithmetic in the
+same order, and so give the same bits.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from ..layouts import CODE_BITS
-from .inputs import BLOCK_COLUMNS, Runs
+from ..layouts import CODE_BITS, Coding
+from . import dots
+from .inputs import BLOCK_COLUMNS, Runs, Tiles
 from .matmul import PREFETCH_BYTES, Outputs, share_of
 from .packing import CODED_PANEL, Coded, columns_per_step
 from .tracer import Tracer
-from .values import FP8_SHORTFALL, I32, Pointer, Value, from_fp8
+from .values import FP8_SHORTFALL, I16, I32, Pointer, Value, from_fp8
 
-_SLAB_COLUMNS = 128  # 16 KiB, so that it stays in L1
+_SLAB_WORDS = 128  # 16 KiB, so that it stays in L1
 _BAND_ROWS = 300  # at most this many share a slab
 _UNSHARED_TILES = 2  # so few read the codes themselves sooner than a slab is written
+
+
+def integer_inputs(coding: Coding) -> dict[str, int]:
+    """The form of `Tiles` for integer codes. Bytes need a scale for every block, because of outliers."""
+    if coding.kind == "int4":
+        return {"per_word": 4, "span": BLOCK_COLUMNS}
+    return {"per_word": 2, "span": math.gcd(coding.group, 128)}  # a sum has at most 8 + 15 + 7 bits
 
 
 def input_gains(kind: str) -> tuple[float, ...]:
@@ -33,6 +43,7 @@ class _Packed:
 
     matrix: Coded
     top: Value
+    per_word: int
     row: Value | int = 0
     lanes: int = CODED_PANEL
 
@@ -49,8 +60,12 @@ class _Packed:
             return [
                 from_fp8((first + self.row + at * CODED_PANEL).load(self.lanes)) for at in range(self.stride)
             ]
-        # A code stays where it is in its word, which saves a shift. Only the highest would read as negative.
         words = (first.viewed_as("int32") + self.row).load(self.lanes)
+        if self.per_word == 2:
+            return [words & 0x00FF00FF, dots.split(dots.split(words, I16) >> 8, I32)]
+        if self.per_word == 4:
+            return [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
+        # A code stays where it is in its word, which saves a shift. Only the highest would read as negative.
         masked = [words & ((1 << bits) - 1 << shift) for shift in range(0, 32 - bits, bits)]
         return [code.real() for code in (*masked, words >> 32 - bits)]
 
@@ -68,24 +83,28 @@ class _Packed:
 
 @dataclass(frozen=True)
 class _Slab:
-    """Some columns of a panel in float32, from `start` on. It is read `lanes` rows at a time, from `row`."""
+    """Some columns of a panel, unpacked, from `start` on. It is read `lanes` rows at a time, from `row`."""
 
-    all_codes: Pointer  # [column, row]
+    all_codes: Pointer  # [word, row]
     all_scales: Pointer  # [block, row]
     all_zeros: Pointer | None
     start: Value
+    per_word: int
     row: Value | int
     lanes: int
-    stride = 4
+
+    @property
+    def stride(self) -> int:
+        return BLOCK_COLUMNS if self.per_word == 4 else 4 * self.per_word
 
     def _at(self, array: Pointer, column: Value, every: int) -> Pointer:
         return array + (column - self.start) // every * CODED_PANEL + self.row
 
-    def fill(self, k: Tracer, panel: _Packed, end: Value) -> None:
+    def fill(self, k: Tracer, panel: _Packed, end: Value, span: int) -> None:
         with k.loop(self.start, end, panel.stride) as column:
             for index, codes in enumerate(panel.codes(column)):
-                self._at(self.all_codes, column + index, 1).store(codes)
-        with k.loop(self.start, end, BLOCK_COLUMNS) as block:
+                (self._at(self.all_codes, column, self.per_word) + index * CODED_PANEL).store(codes)
+        with k.loop(self.start, end, span) as block:
             for array, values in (
                 (self.all_scales, panel.scales(block)),
                 (self.all_zeros, panel.zeros(block)),
@@ -93,9 +112,10 @@ class _Slab:
                 if array is not None and values is not None:
                     self._at(array, block, BLOCK_COLUMNS).store(values)
 
-    def codes(self, column: Value) -> list[Value]:
-        first = self._at(self.all_codes, column, 1)
-        return [(first + index * CODED_PANEL).load(self.lanes) for index in range(self.stride)]
+    def codes(self, column: Value) -> Iterable[Value]:
+        """Each is loaded only as it is asked for, or they would crowd out the sums."""
+        first = self._at(self.all_codes, column, self.per_word)
+        return ((first + word * CODED_PANEL).load(self.lanes) for word in range(self.stride // self.per_word))
 
     def scales(self, block: Value) -> Value:
         return self._at(self.all_scales, block, BLOCK_COLUMNS).load(self.lanes)
@@ -106,28 +126,17 @@ class _Slab:
         return self._at(self.all_zeros, block, BLOCK_COLUMNS).load(self.lanes)
 
 
-@dataclass(frozen=True)
-class _Inputs:
-    x: Pointer
-    offsets: Pointer | None
-    depth: Value
-
-
 def multiply_codes(
-    k: Tracer,
-    item: Value,
-    x: Pointer,
-    offsets: Pointer | None,
-    matrix: Coded,
-    shares: Value,
-    runs: Runs,
-    outputs: Outputs,
+    k: Tracer, item: Value, inputs: Tiles, matrix: Coded, shares: Value, runs: Runs, outputs: Outputs
 ) -> None:
     """This item's share of one matrix's panels, against all the rows that meet that matrix."""
-    inputs, totals = _Inputs(x, offsets, matrix.depth), k.array(_BAND_ROWS * CODED_PANEL)
+    totals = k.array(_BAND_ROWS * CODED_PANEL)
     few = _direct_rows(k, CODED_PANEL)
     with share_of(k, item, shares, runs, outputs, CODED_PANEL) as share:
-        panel, band = _Packed(matrix, share.top), k.constant(_BAND_ROWS) // share.height * share.height
+        panel, band = (
+            _Packed(matrix, share.top, inputs.per_word),
+            k.constant(_BAND_ROWS) // share.height * share.height,
+        )
         with k.loop(share.start, share.end, band) as first:
             count = (share.end - first).at_most(band)
             with k.loop(0, count) as row:
@@ -147,31 +156,32 @@ def _direct_rows(k: Tracer, lanes: int) -> int:
 
 
 def _in_slabs(
-    k: Tracer, inputs: _Inputs, first: Value, count: Value, height: Value, panel: _Packed, totals: Pointer
+    k: Tracer, inputs: Tiles, first: Value, count: Value, height: Value, panel: _Packed, totals: Pointer
 ) -> None:
-    size, lanes = _SLAB_COLUMNS * CODED_PANEL, k.isa.panel
-    zeros = panel.matrix.zeros and k.array(size // BLOCK_COLUMNS)
-    arrays = (k.array(size), k.array(size // BLOCK_COLUMNS), zeros)
+    columns, lanes = _SLAB_WORDS * inputs.per_word, k.isa.panel
+    codes = k.array(_SLAB_WORDS * CODED_PANEL, "int32" if inputs.per_word > 1 else "float32")
+    blocks = columns // BLOCK_COLUMNS * CODED_PANEL
+    arrays = (codes, k.array(blocks), panel.matrix.zeros and k.array(blocks))
 
     def tiles(weights: Callable[[Value], _Packed | _Slab], most: int) -> None:
         with k.loop(0, count, height) as row, k.loop(0, CODED_PANEL, lanes) as output:
             rest = (inputs, first + row, weights(output), start, end, totals + row * CODED_PANEL + output)
             k.specialise((count - row).at_most(height), most, lambda rows: _tile(k, rows, *rest))
 
-    with k.loop(0, inputs.depth, _SLAB_COLUMNS) as start:
-        end = (start + _SLAB_COLUMNS).at_most(inputs.depth)
+    with k.loop(0, inputs.depth, columns) as start:
+        end = (start + columns).at_most(inputs.depth)
         direct = (count <= height * _UNSHARED_TILES) & (height <= _direct_rows(k, lanes))
         with k.when(direct):
             tiles(lambda output: replace(panel, row=output, lanes=lanes), _direct_rows(k, lanes))
         with k.when(direct.equals(0)):
-            _Slab(*arrays, start, 0, CODED_PANEL).fill(k, panel, end)
-            tiles(lambda output: _Slab(*arrays, start, output, lanes), k.isa.tile_rows)
+            _Slab(*arrays, start, inputs.per_word, 0, CODED_PANEL).fill(k, panel, end, inputs.span)
+            tiles(lambda output: _Slab(*arrays, start, inputs.per_word, output, lanes), k.isa.tile_rows)
 
 
 def _tile(
     k: Tracer,
     rows: int,
-    inputs: _Inputs,
+    inputs: Tiles,
     place: Value,
     weights: _Packed | _Slab,
     start: Value | int,
@@ -179,18 +189,37 @@ def _tile(
     totals: Pointer,
 ) -> None:
     """Add the columns from `start` to `end` to `totals`, which is `[row, CODED_PANEL]`."""
-    with k.loop(start, end, BLOCK_COLUMNS) as block:
-        zeros, sums = weights.zeros(block), []
-        first = (place * inputs.depth + block * rows) // BLOCK_COLUMNS
-        for row in range(rows):
-            offset = 0.0 if inputs.offsets is None else (inputs.offsets + first)[row]
-            sums.append(k.variable(offset if zeros is None else zeros * offset, weights.lanes))
-        with k.loop(0, BLOCK_COLUMNS, weights.stride) as column:
-            factors = inputs.x + place * inputs.depth + block * rows + column
-            for index, codes in enumerate(weights.codes(block + column)):
-                for row, total in enumerate(sums):
-                    total.set(total.get().plus_product(codes, factors[row * BLOCK_COLUMNS + index]))
-        scales = weights.scales(block)
+    per_word, offsets, lanes = inputs.per_word, inputs.offsets, weights.lanes
+    with k.loop(start, end, inputs.span) as span:
+        zeros, first = weights.zeros(span), inputs.block(place, rows, span)
+
+        def offset(row: int) -> Value:
+            if offsets is None:
+                return k.constant(0.0)
+            return (offsets + first + row).load(1).lane(0) if zeros is None else zeros * offsets[first + row]
+
+        late = per_word > 1 and zeros is not None  # an offset that is no integer cannot start the sum
+        sums = [k.variable(k.narrow(0) if late else offset(row), lanes) for row in range(rows)]
+
+        def add_block(block: Value) -> None:
+            with k.loop(0, BLOCK_COLUMNS, weights.stride) as column:
+                words = inputs.at(first + (block - span) // BLOCK_COLUMNS * rows) + column // per_word
+                for index, codes in enumerate(weights.codes(block + column)):
+                    for row, total in enumerate(sums):
+                        word = (words + (row * BLOCK_COLUMNS // per_word + index)).load(1).lane(0)
+                        if per_word == 1:
+                            total.set(total.get().plus_product(codes, word))
+                        else:
+                            total.set(dots.add_products(total.get(), codes, word, per_word))
+
+        if inputs.span == BLOCK_COLUMNS:
+            add_block(span)
+        else:
+            with k.loop(span, (span + inputs.span).at_most(end), BLOCK_COLUMNS) as block:
+                add_block(block)
+        scales = weights.scales(span)
         for row, total in enumerate(sums):
-            target = totals + row * CODED_PANEL
-            target.store(target.load(weights.lanes).plus_product(total.get(), scales))
+            value, factor, target = total.get(), scales, totals + row * CODED_PANEL
+            if inputs.scales is not None:
+                value, factor = dots.settled(value, per_word).real(), scales * inputs.scales[first + row]
+            target.store(target.load(lanes).plus_product(value + offset(row) if late else value, factor))

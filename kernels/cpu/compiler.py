@@ -74,6 +74,7 @@ def _argument(k: Tracer, words: Iterator[Value], kind: Kind) -> object:
 def target_machine(isa: Isa) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(isa.triple).create_target_machine(isa.cpu, isa.features, jit=True)
 
 

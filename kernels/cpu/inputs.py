@@ -7,10 +7,11 @@ tile is held as `[block, row, BLOCK_COLUMNS]`, so that its rows lie at fixed off
 
 from dataclasses import dataclass
 
-from .arithmetic import fold
+from .arithmetic import ROUNDER, fold, row_fold
+from .dots import split, sums_in_halves
 from .layout import PANEL_MULTIPLE
 from .tracer import Span, Tracer
-from .values import Pointer, Value
+from .values import I8, I16, I32, I64, Pointer, Value, magnitude
 
 BLOCK_COLUMNS = PANEL_MULTIPLE
 
@@ -55,45 +56,110 @@ def tile_height(k: Tracer, rows: Value) -> Value:
     return (rows + tiles - 1) // tiles
 
 
-def regroup(
-    k: Tracer,
-    item: Value,
-    x: Pointer,
-    out: Pointer,
-    order: Pointer | None,
-    offsets: Pointer | None,
-    zero: Value,
-    width: Value,
-    depth: Value,
-    pairs_per_row: Value,
-    runs: Runs,
-    *,
-    gains: tuple[float, ...],
-) -> None:
-    """A tile's worth of places: converted, in the matrix's order, and padded with zeros to `depth` columns.
+@dataclass(frozen=True)
+class Rows:
+    """A matmul's input as it is given. It is read in the matrix's `order`, if that has one."""
 
-    Columns are multiplied by `gains` in rotation. `offsets`, in tiles of `[block, row]`, gets what a code of
-    `zero` in every column of the block would add to a sum, negated.
+    x: Pointer
+    order: Pointer | None
+    width: Value
+    pairs_per_row: Value
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """And as it is arranged, padded with zeros to `depth` columns.
+
+    A 32-bit word holds `per_word` columns. More than one are integers, with a scale for each `span` columns.
+    `offsets` has what a code of zero in every column of a span would add to a sum, negated. Both are in tiles
+    of `[block, row]`, and a span's entry is that of its first block.
     """
-    most, gathered = k.isa.tile_rows, k.array(BLOCK_COLUMNS)
+
+    words: Pointer
+    offsets: Pointer | None
+    scales: Pointer | None
+    depth: Value
+    per_word: int = 1
+    span: int = BLOCK_COLUMNS
+
+    def block(self, place: Value, rows: Value | int, column: Value) -> Value:
+        """For the first row of the tile at `place`: how many blocks are held before this column's."""
+        return place * (self.depth // BLOCK_COLUMNS) + column // BLOCK_COLUMNS * rows
+
+    def at(self, block: Value) -> Pointer:
+        return self.words + block * (BLOCK_COLUMNS // self.per_word)
+
+
+def regroup(
+    k: Tracer, item: Value, given: Rows, out: Tiles, zero: Value, runs: Runs, *, gains: tuple[float, ...]
+) -> None:
+    """A tile's worth of places. Reals are multiplied by `gains`, column after column in rotation."""
+    most, gathered = k.isa.tile_rows, k.array(out.span)
     with k.loop(item * most, (item * most + most).at_most(runs.places)) as place:
         matrix = runs.matrix_at(place)
         height = tile_height(k, runs.start(matrix + 1) - runs.start(matrix))
         row = (place - runs.start(matrix)) % height
         count = (runs.start(matrix + 1) - (place - row)).at_most(height)
-        source = x + runs.pair(place, matrix) // pairs_per_row * width
-        target = out + (place - row) * depth + row * BLOCK_COLUMNS
+        source = given.x + runs.pair(place, matrix) // given.pairs_per_row * given.width
 
-        def block(span: Span) -> None:
-            if order is None:
-                values = span.load(source)
+        with k.loop(0, given.width, out.span) as start:
+            columns, values = (given.width - start).at_most(out.span), source + start
+            if given.order is not None:
+                with k.loop(0, columns) as column:
+                    gathered[column] = source[given.order[matrix * given.width + start + column]]
+                values = gathered
+            first = out.block(place - row, count, start) + row
+            if out.per_word > 1:
+                _round(k, values, columns, out, first, count, zero)
             else:
-                with k.loop(0, (width - span.start).at_most(BLOCK_COLUMNS)) as column:
-                    gathered[column] = source[order[matrix * width + span.start + column]]
-                values = gathered.load(BLOCK_COLUMNS, span.mask)
-            if offsets is not None:
-                at = ((place - row) * depth + span.start * count) // BLOCK_COLUMNS + row
-                offsets[at] = fold(values, Value.__add__) * zero * -1.0
-            (target + span.start * count).store(values * k.reals(gains * (BLOCK_COLUMNS // len(gains))))
+                _convert(k, values, columns, out, first, zero, gains)
 
-        k.across(width, block, BLOCK_COLUMNS)
+
+def _convert(
+    k: Tracer,
+    values: Pointer,
+    columns: Value,
+    out: Tiles,
+    block: Value,
+    zero: Value,
+    gains: tuple[float, ...],
+) -> None:
+    def convert(span: Span) -> None:
+        if out.offsets is not None:
+            out.offsets[block] = fold(span.load(values), Value.__add__) * zero * -1.0
+        out.at(block).store(span.load(values) * k.reals(gains * (BLOCK_COLUMNS // len(gains))))
+
+    k.across(columns, convert, BLOCK_COLUMNS)
+
+
+def _round(
+    k: Tracer, values: Pointer, columns: Value, out: Tiles, first: Value, rows: Value, zero: Value
+) -> None:
+    """One span, scaled so that its largest value is the largest integer. A NaN makes the scale NaN."""
+    element, step = (I16 if out.per_word == 2 else I8), 2 * out.per_word
+    limit = float((1 << element.width - 1) - 1)
+    least = k.constant(1e-30).bits()  # as bits, NaN is larger than any number
+    largest = row_fold(k, columns, lambda span: magnitude(span.load(values)).bits(), Value.at_least, least)
+    gain, total = k.constant(limit) / largest.from_bits(), k.variable(0.0, BLOCK_COLUMNS)
+    # One mask leaves the even columns of a word of codes, and a shift before it the odd ones.
+    order = [
+        at + odd + even
+        for at in range(0, BLOCK_COLUMNS, step)
+        for odd in (0, 1)
+        for even in range(0, step, 2)
+    ]
+
+    def convert(span: Span) -> None:
+        shifted = span.load(values) * gain + ROUNDER
+        total.add(shifted - ROUNDER)
+        words = split(shifted.bits().convert("trunc", element).shuffle(order), I32)
+        out.at(first + span.start // BLOCK_COLUMNS * rows).store(words)
+
+    k.across(columns, convert, BLOCK_COLUMNS)
+    assert out.offsets is not None and out.scales is not None
+    out.scales[first] = largest.from_bits() / limit
+    offset = fold(total.get(), Value.__add__) * zero * -1.0  # exact: the sum has 22 bits, and zero one
+    if out.offsets.dtype == "int32":  # a sum starts from it
+        offset = offset.convert("fptosi", I64)
+        offset = offset & 0xFFFF if sums_in_halves(k.isa, out.per_word) else offset
+    out.offsets[first] = offset

@@ -20,6 +20,8 @@ class Isa:
     registers: int
     bfloat_dot: bool = False  # multiplies pairs of bfloat16 in one instruction
     converts_half: bool = True
+    integer_dot: bool = False  # multiplies bytes and int16 in pairs
+    fused_dot: bool = False  # and adds them to a sum in the same instruction: VNNI
 
     @property
     def panel(self) -> int:
@@ -38,8 +40,10 @@ class Isa:
 
 _X86 = {
     # name: (the features it needs, lanes, registers)
-    "avx512-bf16": ("avx512bf16 avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
+    "avx512-bf16": ("avx512bf16 avx512vnni avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
+    "avx512-vnni": ("avx512vnni avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
     "avx512": ("avx512f avx512bw avx512dq avx512vl fma f16c", 16, 32),
+    "avx2-vnni": ("avxvnni avx2 fma f16c", 8, 16),
     "avx2": ("avx2 fma f16c", 8, 16),
     "sse2": ("sse2", 4, 16),
 }
@@ -47,6 +51,22 @@ _X86 = {
 
 def neon(triple: str) -> Isa:
     return Isa("neon", triple, "generic", "+neon", lanes=4, registers=32)
+
+
+def x86(name: str, triple: str) -> Isa:
+    needs, lanes, registers = _X86[name]
+    return Isa(
+        name,
+        triple,
+        "x86-64",
+        ",".join(f"+{feature}" for feature in needs.split()),
+        lanes,
+        registers,
+        bfloat_dot="avx512bf16" in needs,
+        converts_half="f16c" in needs,
+        integer_dot=lanes > 4,
+        fused_dot="vnni" in needs,
+    )
 
 
 def available() -> list[Isa]:
@@ -57,20 +77,7 @@ def available() -> list[Isa]:
     if not triple.startswith("x86_64"):
         return [Isa("generic", triple, "", "", lanes=4, registers=16, converts_half=False)]
     present = llvm.get_host_cpu_features()
-    return [
-        Isa(
-            name,
-            triple,
-            "x86-64",
-            ",".join(f"+{feature}" for feature in needs.split()),
-            lanes,
-            registers,
-            bfloat_dot="avx512bf16" in needs,
-            converts_half="f16c" in needs,
-        )
-        for name, (needs, lanes, registers) in _X86.items()
-        if all(present.get(feature) for feature in needs.split())
-    ]
+    return [x86(name, triple) for name, (needs, *_) in _X86.items() if all(map(present.get, needs.split()))]
 
 
 def chosen() -> Isa:

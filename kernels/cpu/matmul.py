@@ -7,12 +7,10 @@ of input rows, so a row's result does not depend on the others.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from llvmlite import ir
 
 from ..layouts import DTYPE_BYTES
-from .inputs import BLOCK_COLUMNS, Runs, tile_height
+from . import dots
+from .inputs import BLOCK_COLUMNS, Runs, Tiles, tile_height
 from .isa import Isa
 from .layout import PANEL_MULTIPLE
 from .packing import columns_per_step
@@ -93,22 +91,21 @@ def share_of(
 def multiply(
     k: Tracer,
     item: Value,
-    x: Pointer,
+    inputs: Tiles,
     weight: Pointer,
-    depth: Value,
     shares: Value,
     runs: Runs,
     outputs: Outputs,
 ) -> None:
     """This item's share of one matrix's panels, against every tile of the rows that meet that matrix."""
-    panel, height = k.isa.panel, k.isa.tile_rows
+    panel, height, depth = k.isa.panel, k.isa.tile_rows, inputs.depth
     sums = k.array(height * panel)
     with (
         share_of(k, item, shares, runs, outputs, panel) as share,
         k.loop(share.start, share.end, share.height) as first,
     ):
         count = (share.end - first).at_most(share.height)
-        operands = (x + first * depth, weight + share.top * depth)
+        operands = (inputs.words + first * depth, weight + share.top * depth)
         k.specialise(count, height, lambda known: _tile(k, known, *operands, depth, sums))
         share.write(k, sums, first, count)
 
@@ -127,7 +124,7 @@ def _tile(k: Tracer, rows: int, x: Pointer, weight: Pointer, depth: Value, out: 
             for row, totals in enumerate(sums):
                 pair = (inputs + row * BLOCK_COLUMNS).viewed_as("int32").load(1).shuffle([0] * lanes)
                 for total, word in zip(totals, words, strict=True):
-                    total.set(_dot_pairs(total.get(), word, pair))
+                    total.set(dots.bfloat_pairs(total.get(), word, pair))
         else:
             for half in range(step):
                 if half and (rows + 2) * len(sums[0]) >= k.isa.registers:  # or the words would push a sum out
@@ -148,22 +145,3 @@ def _column(weights: Pointer, at: int, half: int, lanes: int) -> Value:
     # A bfloat16 is the upper half of a float32, so one shift or mask widens it.
     words = (weights.viewed_as("int32") + at).load(lanes)
     return (words & -0x10000 if half else words << 16).from_bits()
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's `bfloat`, which llvmlite does not name."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
-
-
-def _dot_pairs(total: Value, left: Value, right: Value) -> Value:
-    pairs = [side.emit("bitcast", ir.VectorType(_BFloat(), 32)).raw for side in (left, right)]
-    name = "llvm.x86.avx512bf16.dpbf16ps.512"
-    return Value(total.code, total.code.call(name, total.raw.type, total.raw, *pairs))

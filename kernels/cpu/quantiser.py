@@ -1,14 +1,13 @@
-"""Rounding a weight to codes as it loads, by the rule of `quantising.py`."""
+"""Rounding a weight to codes as it loads, by the rule of `quantising.py`.
 
-from .arithmetic import fold
-from .inputs import BLOCK_COLUMNS
-from .packing import CODED_PANEL, Coded, rows_in_panel
+Each lane takes one row, as in a panel, so nothing is summed across lanes and codes come out in their words.
+"""
+
+from ..layouts import CODE_BITS
+from .arithmetic import ROUNDER
+from .packing import CODED_PANEL, Coded, columns_per_step, rows_in_panel
 from .tracer import Span, Tracer
-from .values import I8, I32, Pointer, Value, magnitude
-
-# Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
-_ROUNDER = 1.5 * 2**23
-_MOST_STEPS = 8
+from .values import Pointer, Value, magnitude
 
 
 def quantise(
@@ -23,61 +22,74 @@ def quantise(
     zero: int,
     steps: tuple[float, ...],
 ) -> None:
-    """Those of `rows` that belong to one panel."""
-    size = k.constant(matrix.group or width)
-    with k.loop(0, width, size) as start:
-        columns, panel = (width - start).at_most(size), rows_in_panel(item, first, count, CODED_PANEL)
-        # Two passes, so that one row's long chain of divisions and sums overlaps the next row's.
-        with k.loop(*panel) as row:
-            weights = rows + (row - first) * width + start
-            matrix.scales[matrix.group_at(row, start)] = _best_scale(k, weights, columns, zero, steps)
-        with k.loop(*panel) as row:
-            weights, scale = rows + (row - first) * width + start, matrix.scales[matrix.group_at(row, start)]
+    """Those of `rows` that belong to one panel. The matrix has groups."""
+    lanes, step, bits = k.isa.lanes, columns_per_step(matrix.kind), CODE_BITS[matrix.kind]
+    low, high = rows_in_panel(item, first, count, CODED_PANEL)
+    group, converted = k.array(matrix.group * lanes), k.array(lanes, matrix.scales.dtype)
+    with k.loop(low - low % lanes, high, lanes) as top, k.loop(0, width, matrix.group) as start:
+        ours = (k.indices(top, lanes) >= k.narrow(low)) & (k.indices(top, lanes) < k.narrow(high))
+        columns = (matrix.depth - start).at_most(matrix.group)
+        sources = [rows + ((top + at).at_least(low).at_most(high - 1) - first) * width for at in range(lanes)]
 
-            def block(span: Span) -> None:
-                ratios = span.load(weights) / scale
-                ratios = _clamped(ratios.where(ratios.equals(ratios), 0.0), zero)
-                matrix.put(row, start + span.start, ((ratios + _ROUNDER).bits() + zero).convert("trunc", I8))
+        def gather(span: Span) -> None:
+            for index, values in enumerate(_transposed([span.load(source + start) for source in sources])):
+                (group + (span.start + index) * lanes).store(values)
 
-            k.across(columns, block, BLOCK_COLUMNS)
+        with k.loop(width - start, columns) as padding:
+            (group + padding * lanes).store(k.constant(0.0, lanes))
+        k.across((width - start).at_most(columns), gather)
+
+        converted.store(_best_scales(k, group, columns, zero, steps))
+        scales, target = converted.load(lanes), matrix.scales + matrix.group_at(top, start)
+        target.store(scales.where(ours, target.load(lanes)))
+        with k.loop(0, columns, step) as column:
+            words = k.narrow(0).spread(lanes)
+            for index in range(step):
+                ratios = (group + (column + index) * lanes).load(lanes) / scales
+                codes = (_clamped(ratios.where(ratios.equals(ratios), 0.0), zero) + (ROUNDER + zero)).bits()
+                words |= (codes & (1 << bits) - 1) << bits * index
+            target = matrix.codes_at(top, start + column).viewed_as("int32")
+            target.store(words.where(ours, target.load(lanes)))
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """Interleaving the first half of the vectors with the second, once for each bit of an index."""
+    lanes, half = len(square), len(square) // 2
+    orders = [
+        [at + side * lanes for at in range(start, start + half) for side in (0, 1)] for start in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        square = [square[at].shuffle(order, square[at + half]) for at in range(half) for order in orders]
+    return square
 
 
 def _clamped(ratios: Value, zero: int) -> Value:
     return ratios.at_least(float(-zero)).at_most(float(zero - 1))
 
 
-def _best_scale(k: Tracer, weights: Pointer, columns: Value, zero: int, steps: tuple[float, ...]) -> Value:
+def _best_scales(k: Tracer, group: Pointer, columns: Value, zero: int, steps: tuple[float, ...]) -> Value:
     lanes = k.isa.lanes
     highest, lowest = k.variable(0.0, lanes), k.variable(0.0, lanes)
+    with k.loop(0, columns * lanes, lanes) as at:
+        highest.set((group + at).load(lanes).at_least(highest.get()))
+        lowest.set((group + at).load(lanes).at_most(lowest.get()))
+    inverse = k.constant(1.0) / highest.get().where(highest.get() + lowest.get() > 0.0, lowest.get())
 
-    def widen(span: Span) -> None:
-        highest.set(span.load(weights).at_least(highest.get()))
-        lowest.set(span.load(weights).at_most(lowest.get()))
-
-    k.across(columns, widen)
-    high, low = fold(highest.get(), Value.at_least), fold(lowest.get(), Value.at_most)
-    largest = high.where(high + low > 0.0, low)
-    inverse = k.constant(1.0) / largest
-    sums = [(k.variable(0.0, lanes), k.variable(0.0, lanes)) for _ in steps]
-
-    def measure(span: Span) -> None:
-        values = span.load(weights)
-        for step, (along, squares) in zip(steps, sums, strict=True):
-            codes = _clamped(values * (inverse * -step), zero) + _ROUNDER - _ROUNDER
+    best = best_fit = k.constant(0.0, lanes)
+    for step in steps:
+        # Two columns at a time, or each sum would wait for the last.
+        along, squares = k.variable(0.0, 2 * lanes), k.variable(0.0, 2 * lanes)
+        gain = (inverse * -step).shuffle([*range(lanes)] * 2)
+        with k.loop(0, columns * lanes, 2 * lanes) as at:
+            values = (group + at).load(2 * lanes)
+            codes = _clamped(values * gain, zero) + ROUNDER - ROUNDER
             weighted = codes * magnitude(values)
             along.set(along.get().plus_product(weighted, values))
             squares.set(squares.get().plus_product(weighted, codes))
-
-    k.across(columns, measure)
-    # A lane for each step: choosing between lone reals would take branches that cannot be predicted.
-    totals = [k.constant(0.0, _MOST_STEPS), k.constant(1.0, _MOST_STEPS)]
-    for index, both in enumerate(sums):
-        for side, part in enumerate(both):
-            totals[side] = totals[side].emit(
-                "insert_element", fold(part.get(), Value.__add__).raw, I32(index)
-            )
-    scales = totals[0] / totals[1]
-    scales = scales.where(scales.equals(scales), 0.0)
-    fits = scales * totals[0]
-    best = k.indices(0, _MOST_STEPS).where(fits.equals(fold(fits, Value.at_least)), _MOST_STEPS - 1)
-    return scales.emit("extract_element", fold(best, Value.at_most).raw)
+        fitted, norm = (
+            s.get().shuffle(range(lanes)) + s.get().shuffle(range(lanes, 2 * lanes)) for s in (along, squares)
+        )
+        scale = fitted / norm
+        better = scale * fitted > best_fit  # not for a group of zeros, where it is NaN
+        best, best_fit = scale.where(better, best), (scale * fitted).where(better, best_fit)
+    return best

@@ -75,8 +75,10 @@ class Value:
     def convert(self, instruction: str, element: Any) -> Value:
         return self.emit(instruction, shaped(element, self.lanes))
 
-    def shuffle(self, order: Sequence[int]) -> Value:
-        return self.emit("shuffle_vector", self.raw, ir.Constant(shaped(I32, len(order)), list(order)))
+    def shuffle(self, order: Sequence[int], second: Value | None = None) -> Value:
+        """The lanes of `second` are numbered after this vector's."""
+        other = self if second is None else second
+        return self.emit("shuffle_vector", other.raw, ir.Constant(shaped(I32, len(order)), list(order)))
 
     def spread(self, lanes: int | None) -> Value:
         """A scalar in every lane. A vector stays as it is."""

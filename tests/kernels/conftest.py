@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from snugllm.engine.home import cache_folder
-from snugllm.kernels.cpu import isa, matmul
+from snugllm.kernels.cpu import dots, isa
 from snugllm.kernels.interface import Matrix, Resources
 from snugllm.kernels.layouts import Work
 from snugllm.kernels.registry import BUILT_IN, open_backend
 from snugllm.kernels.torch_backend import torch_dtype
 
 NATIVE = isa.available()
-# Arm's tile shapes, run with this machine's instructions.
-ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, bfloat_dot=False)]
-WIDEST = replace(NATIVE[0], name="avx512-bf16-shaped", lanes=16, registers=32, bfloat_dot=True)
+# Other processors' tiles, run with this machine's instructions.
+PLAIN = {"bfloat_dot": False, "integer_dot": False, "fused_dot": False}
+ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, **PLAIN)]
+WIDEST = replace(NATIVE[0], name="avx512-bf16-shaped", lanes=16, registers=32, **PLAIN | {"bfloat_dot": True})
 ISAS += [WIDEST] * (not NATIVE[0].bfloat_dot)
 STAND_INS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.int8}
 
@@ -30,10 +31,10 @@ def dot_pairs(total, left, right):
 class Side:
     """A back end that is handed torch tensors, whatever its own arrays are."""
 
-    def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None):
+    def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None, exact=True):
         self.name, self.layout = name, BUILT_IN[name]
         self.backend = open_backend(
-            name, Resources(threads, folder or cache_folder() / "kernels", on_compile)
+            name, Resources(threads, folder or cache_folder() / "kernels", on_compile, exact=exact)
         )
         self.close = self.backend.close
 
@@ -95,7 +96,7 @@ def open_side():
 def cpu(request, monkeypatch, open_side):
     monkeypatch.setattr(isa, "chosen", lambda: request.param)
     if request.param is WIDEST:
-        monkeypatch.setattr(matmul, "_dot_pairs", dot_pairs)
+        monkeypatch.setattr(dots, "bfloat_pairs", dot_pairs)
     torch.manual_seed(0)
     return open_side("cpu")
 

@@ -230,6 +230,23 @@ def test_every_kernel_compiles_to_vectors_for_other_processors(
             assert re.search(instruction, assembly), variant
 
 
+@pytest.mark.skipif(not isa.available()[0].integer_dot, reason="needs x86's assembler")
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx2-vnni", r"\{vex\}\s*vpdpbusd.*ymm"),
+        ("avx512", "vpmaddubsw.*zmm"),
+        ("avx512-bf16", "vpdpbusd.*zmm"),
+    ],
+)
+def test_integer_matmuls_assemble_for_other_processors(name, instruction, open_side):
+    side, target = open_side("cpu", exact=False), isa.x86(name, isa.chosen().triple)
+    side.linear(torch.ones(1, 1), side.empty((1, 1), "float32", Coding("int4", 32, "float16")))
+    variant = next(v for _, v in compiler._LOADED if "('per_word', 4)" in repr(v) and "multiply" in v.name)
+    machine = compiler.target_machine(target)
+    assert re.search(instruction, machine.emit_assembly(compiler.optimised(variant, target, machine)))
+
+
 def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch, open_side):
     def start():
         compiled, x, out = [], torch.randn(1, 8), torch.empty(1, 4)

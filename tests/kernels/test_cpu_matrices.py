@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from snugllm.kernels.cpu import dots, isa
 from snugllm.kernels.interface import Routes, Routing
 from snugllm.kernels.layouts import Coding, Work
 from snugllm.kernels.quantising import weights_of
@@ -45,6 +46,74 @@ def test_quantised_linear_matches_the_reference_with_the_same_bits_in_any_batch(
         for rows in range(1, 26):
             assert torch.equal(cpu.linear(x[-rows:], ours), whole[-rows:])
     assert torch.equal(open_side("cpu", threads=1).linear(x[:1], ours), whole[:1])
+
+
+def rounded(x, matrix):
+    """As docs/quantisation.md says that the inputs are."""
+    span, limit = (32, 127) if matrix.coding.bits == 4 else (matrix.coding.group or 128, 32767)
+    order = torch.arange(x.shape[1]) if matrix.order is None else matrix.order.long()
+    parts = []
+    for part in x[:, order].split(span, 1):
+        largest = part.abs().amax(1, keepdim=True).clamp(min=1e-30)
+        parts.append((part * torch.tensor(limit).div(largest)).round() * (largest / limit))
+    return torch.cat(parts, 1)[:, order.argsort()]
+
+
+def vnni(lines, total, codes, inputs):
+    """From Intel's definitions: the codes of vpdpbusd are unsigned, and all else is signed."""
+    bits = {"vpdpbusd $3, $2, $0": 8, "vpdpwssd $3, $2, $0": 16}[lines]
+
+    def field(words, at, signed):
+        return (words << 32 - bits - at).emit("ashr" if signed else "lshr", words.beside(32 - bits)[1].raw)
+
+    for at in range(0, 32, bits):
+        total += field(codes, at, bits == 16) * field(inputs, at, True)
+    return total
+
+
+SIMULATED = replace(
+    isa.available()[0], name="vnni-shaped", lanes=16, registers=32, integer_dot=True, fused_dot=True
+)
+
+
+@pytest.fixture(
+    params=[
+        *(option for option in isa.available() if option.integer_dot),
+        pytest.param(SIMULATED, marks=pytest.mark.slow),
+    ],
+    ids=lambda option: option.name,
+)
+def fast(request, monkeypatch, open_side):
+    monkeypatch.setattr(isa, "chosen", lambda: request.param)
+    if request.param is SIMULATED:
+        monkeypatch.setattr(dots, "_assembled", vnni)
+    torch.manual_seed(0)
+    return open_side("cpu", exact=False)
+
+
+@pytest.mark.parametrize(
+    "coding", [INT4, GPTQ, INT8, Coding("int8", 0, "float32", True)], ids=["int4", "gptq", "int8", "zeros"]
+)
+def test_integer_inputs_give_the_references_result_for_rounded_inputs(fast, reference, coding):
+    for shape in [(1, 1), (70, 33), (97, 555)]:
+        ours, theirs = random_matrices((fast, reference), shape, coding)
+        x = torch.randn(307, shape[1])
+        x[0], x[1], x[2], x[3, 0] = 1, -1, 0, 3  # the largest sums, none, and an outlier
+        whole = fast.linear(x, ours)
+        assert_close(whole, reference.linear(rounded(x, theirs), theirs))
+        for rows in range(1, 26):
+            assert torch.equal(fast.linear(x[-rows:], ours), whole[-rows:])
+    x[0, 500] = torch.nan
+    assert fast.linear(x[:2], ours).isnan().sum(1).tolist() == [97, 0]
+
+
+@pytest.mark.parametrize("coding", [INT4, INT8], ids=["int4", "int8"])
+def test_the_largest_integer_sums_do_not_overflow(fast, coding):
+    x = torch.tensor([[1.0], [-1.0]]).repeat(7, 256)
+    codes = torch.tensor([[0], [2**coding.bits - 1]], dtype=torch.uint8).repeat(1, 256)
+    empty = fast.empty(codes.shape, "float32", coding)
+    matrix = fast.fill("store_codes", empty, codes, torch.ones(2, coding.groups(256)), None)
+    assert_close(fast.linear(x, matrix), x @ (codes.float() - 2 ** (coding.bits - 1)).T)
 
 
 @pytest.mark.parametrize("coding", [None, INT8], ids=["float", "int8"])
