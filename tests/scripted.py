@@ -84,7 +84,7 @@ class User:
     async def until(self, holds):
         deadline = time.monotonic() + 120
         while not holds():
-            assert time.monotonic() < deadline and self.app.is_running, self.screen
+            assert time.monotonic() < deadline and self.app.return_code is None, self.screen
             await asyncio.sleep(0.02)
         await self.pilot.pause(0.01)
 

@@ -171,7 +171,8 @@ class Models:
 
         report(Progress("Opening the tokenizer"))
         service.open_text(report)
-        service.chat_tokens(Chat([{"role": "user", "content": "?"}]))  # refuses a base model
+        trial = Chat([{"role": "user", "content": "?"}])
+        service.prompts.chat(trial, service.model.spec.max_model_len)  # refuses a base model
         self._has_started = True
         try:
             service.start(report)
