@@ -10,7 +10,7 @@ from typing import IO
 import typer
 
 from ..engine.settings import Settings
-from ..tui import background
+from ..tui import background, keyboard
 from ..tui.app import ChatApp
 from ..tui.history import History
 from ..tui.records import Record
@@ -23,6 +23,7 @@ _MOST_STRAY_BYTES = 16 << 10
 def run_screen(model: str | None, options: Options, record: Record, history: History) -> None:
     Settings("any" if model is None else model, **options)  # bad usage is for the shell to see
     app = ChatApp(model, options, record, history)
+    keyboard.mend()
     with _terminal_reserved():
         app.run()
     if history.saves and app.conversation.record.messages:

@@ -1,5 +1,6 @@
 """A conversation on a pseudo-terminal, with the real model."""
 
+import base64
 import os
 import re
 import select
@@ -23,7 +24,7 @@ class Terminal:
         self.master = master
 
     def type(self, text):
-        os.write(self.master, text.encode())
+        os.write(self.master, os.fsencode(text))
 
     def read_until(self, pattern):
         seen, deadline = "", time.monotonic() + 120
@@ -65,10 +66,10 @@ def terminal(real_engine):
 def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
     with on_a_terminal(tiny, "--max-tokens", "3") as (terminal, process):
         terminal.read_until("Ready")
-        terminal.type("\x1b[200~one\r\x1b[201~\ntwo\x1b[13;2uthree\r")
+        terminal.type("\x1b[200~\x1b[1mone\udce9\r\x1b[201~\ntwo\x1b[13;2uthree\r")
         terminal.read_until("You")
         process.send_signal(signal.SIGKILL)
-    assert History().latest().branch()[0].text == "one\n\ntwo\nthree"
+    assert History().latest().branch()[0].text == (sent := "␛[1mone\ufffd\n\ntwo\nthree")
 
     with on_a_terminal("--continue") as (terminal, process):
         terminal.read_until("three.*Ready")
@@ -76,7 +77,8 @@ def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
             with open(f"/proc/{process.pid}/fd/2", "a") as stderr:
                 stderr.write("stray\x07")
         terminal.type("\x1b[1;5A\x1b[1;5A\x19")
-        assert "stray" not in terminal.read_until("\x1b]52;c;b25lCgp0d28KdGhyZWU=\x07")
+        copied = f"\x1b]52;c;{base64.b64encode(sent.encode()).decode()}\x07"
+        assert "stray" not in terminal.read_until(re.escape(copied))
         terminal.type("\x11")
         after = terminal.read_until("llm chat --continue").partition("\x1b[?1049l")[2]
         assert process.wait(30) == 0 and ("stray␇" in after or sys.platform != "linux")

@@ -1,0 +1,53 @@
+"""Mends how Textual reads a terminal, so that a paste is only ever text.
+
+After an ESC in a paste, as in a coloured log, its parser takes what follows for keys, Enter among them. And
+a byte that is not UTF-8 ends the app.
+"""
+
+import codecs
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from textual._xterm_parser import XTermParser
+from textual.message import Message
+
+from .text import printable
+
+_ESCAPE, _START, _END = "\x1b", "\x1b[200~", "\x1b[201~"
+
+
+class PasteParser(XTermParser):
+    _is_pasting = False
+    _recent = ""  # passed on already, since a lone ESC is a key and cannot wait
+    _held = ""  # may be the first part of the paste's end
+
+    def feed(self, data: str) -> Iterator[Message]:
+        if not data:  # the end of the input
+            yield from super().feed(data)
+        while data:
+            passed, data = self._pasted(data) if self._is_pasting else self._typed(data)
+            if passed:
+                yield from super().feed(passed)
+
+    def _typed(self, data: str) -> tuple[str, str]:
+        before, start, rest = (self._recent + data).partition(_START)
+        self._is_pasting, self._recent = bool(start), "" if start else before[-len(_START) :]
+        return data[: len(data) - len(rest)], rest
+
+    def _pasted(self, data: str) -> tuple[str, str]:
+        text, end, rest = (self._held + data).partition(_END)
+        self._is_pasting, self._held = not end, ""
+        if not end and (at := text.rfind(_ESCAPE)) >= 0 and _END.startswith(text[at:]):
+            text, self._held = text[:at], text[at:]
+        return text.replace(_ESCAPE, printable(_ESCAPE)) + end, rest
+
+
+def mend() -> None:
+    if sys.platform != "win32":
+        from textual.drivers import linux_driver
+
+        vars(linux_driver).update(
+            XTermParser=PasteParser,
+            getincrementaldecoder=lambda name: partial(codecs.getincrementaldecoder(name), "replace"),
+        )
