@@ -114,11 +114,12 @@ class Dialogue:
             note(("Type a message, or /help.", "dim"))
         for line in reading.typed_messages() if reading.is_interactive() else reading.piped_lines():
             if line.strip().lower() in ("/exit", "/quit", "/bye"):
-                return
+                break
             try:
                 self._take(line)
             except (BadRequest, HistoryError) as error:
                 complain(error)
+        self._conversation.save_what_failed()
 
     def _take(self, line: str) -> None:
         command = re.fullmatch(r"/([a-z]+|\?)(?: +(.*))?", line.strip(), re.IGNORECASE)

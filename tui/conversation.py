@@ -162,6 +162,11 @@ class Conversation:
             else:
                 self._unsaved, self._failing = {}, False
 
+    def save_what_failed(self) -> None:
+        """A last try, when the chat ends."""
+        if self._failing:
+            self.save()
+
     def check_history(self) -> None:
         """So that a damaged file is reported before anything is said."""
         try:

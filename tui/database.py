@@ -64,7 +64,7 @@ class Unusable(HistoryError):
 def damaged(path: Path, cause: object) -> Unusable:
     return Unusable(
         f"The history in {path} is damaged ({cause}), and is left as it is.",
-        "Move it away to start a new one; the sqlite3 command's .recover may rescue it.",
+        "To start a new one, move it away with any -wal file beside it. sqlite3's .recover may rescue it.",
     )
 
 
@@ -87,6 +87,7 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?{mode}"
     connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
     connection.row_factory = sqlite3.Row
+    connection.text_factory = lambda text: text.decode(errors="replace")  # a bad byte costs one character
     return connection
 
 
@@ -115,9 +116,16 @@ def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
         return
     # With no log beside it nobody has it open, and even a read-only connection would make a log.
     in_use = any(Path(f"{path.resolve()}-{log}").exists() for log in ("wal", "journal"))
-    with contextlib.closing(_connect(path, "mode=ro" if in_use else "immutable=1")) as connection:
-        connection.execute("BEGIN")
-        yield connection if has_tables(connection, path) else None
+    written = path.stat().st_mtime_ns
+    try:
+        with contextlib.closing(_connect(path, "mode=ro" if in_use else "immutable=1")) as connection:
+            connection.execute("BEGIN")
+            yield connection if has_tables(connection, path) else None
+    except (sqlite3.Error, Unusable):
+        if in_use or path.stat().st_mtime_ns == written:
+            raise
+        # Such a reader takes no lock, so pages from before and after a write only look like damage.
+        raise HistoryError("Another chat changed the history while it was being read.", "Try again.") from None
 
 
 def check(path: Path) -> None:

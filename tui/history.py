@@ -29,6 +29,7 @@ _SAVE_CONVERSATION = """
     VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
 _UPDATE_CONVERSATION = """
     UPDATE conversations SET updated = ?, model = ?, system = ?, sampling = ?, head = ? WHERE id = ?"""
+_MESSAGE_IDS = "SELECT id FROM messages WHERE conversation = ?"
 _LIST = """
     SELECT number, id, title, updated, model,
         (SELECT count(*) FROM messages WHERE conversation = conversations.id)
@@ -105,14 +106,16 @@ class History:
         return self.load(found[0].id)
 
     def save(self, record: Record, changed: Collection[Message]) -> None:
-        """All of it, if it is new or if another chat has deleted it meanwhile."""
+        """With every message that the file lacks, as after another chat has deleted the conversation."""
         sampling = json.dumps(sampling_values(record.sampling))
         state = (time.time(), record.model, record.system, sampling, record.head)
         with self._writing() as connection:
             if not connection.execute(_UPDATE_CONVERSATION, (*state, record.id)).rowcount:
                 connection.execute(_SAVE_CONVERSATION, (record.id, record.title, record.created, *state))
-                changed = list(record.messages.values())
-            for message in changed:
+            stored = {name for (name,) in connection.execute(_MESSAGE_IDS, [record.id])}
+            for message in list(record.messages.values()):
+                if message.id in stored and message not in changed:
+                    continue
                 values = (getattr(message, name) for name in _MESSAGE_FIELDS)
                 connection.execute(_SAVE_MESSAGE, (record.id, json.dumps(message.details), *values))
                 connection.executemany(

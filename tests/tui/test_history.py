@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from snugllm import Error, Sampling
+from snugllm.tui import database
 from snugllm.tui.conversation import Conversation, unseen_count
 from snugllm.tui.files import export, export_name, read_attachment
 from snugllm.tui.history import History
@@ -137,7 +138,17 @@ def test_exports_hold_what_was_said_are_private_and_replace_nothing(path, histor
         "<details><summary>Reasoning</summary>\n\nHm.\n\n</details>\n\nYes\n\n*Stopped.*\n\n"
         "## You\n\nMilk?\n\n## acme/m\n\nPle\n\n*The reply was interrupted.*\n"
     )
-    assert [m["text"] for m in json.loads(as_json.read_text())["messages"]] == texts(record)
+    messages = (written := json.loads(as_json.read_text())).pop("messages")
+    assert [message["text"] for message in messages] == texts(record)
+    assert written == {
+        **{"schema": 1, "id": "c", "title": "Tea", "model": "acme/m", "system": "Be brief.", "head": "e"},
+        **{"created": "1970-01-01T00:00:00+00:00", "sampling": {"top_k": 5}},
+    }
+    assert messages[0] == {
+        **{"id": "a", "role": "user", "created": "1970-01-01T00:00:01+00:00", "text": "Tea?", "details": {}},
+        **{"attachments": [{"name": "menu.txt", "text": "café"}], "reasoning": ""},
+        **dict.fromkeys(("parent", "ending", "model", "first_seen")),
+    }
     assert {each.stat().st_mode & 0o777 for each in (markdown, as_json)} == {0o600}
     assert export_name(record, "") == "tea-2.md"
     with pytest.raises(Error, match="File exists"):
@@ -210,6 +221,38 @@ def test_chats_may_make_the_file_together_and_share_a_conversation(history):
         assert len(history.latest().branch()) == 12
 
 
+def test_a_conversation_that_was_deleted_and_saved_again_lacks_no_parent(history):
+    first = talk(history, "Shared")
+    second = talk(history, "Second's", record=history.latest())
+    history.delete(first.record.id)
+    add(first, "First's")
+    add(second, "More")
+    assert [message.text for message in history.latest().branch()] == ["Shared", "Second's", "More"]
+
+
+def test_a_write_during_a_read_without_locks_is_not_taken_for_damage(path, history, monkeypatch):
+    run_sql(path, VERSION_1)
+    os.utime(path, (0, 0))
+    has_tables = database.has_tables
+
+    def interrupted(connection, path):
+        monkeypatch.setattr(database, "has_tables", has_tables)
+        found = has_tables(connection, path)
+        with closing(History()) as other:
+            talk(other, "x" * 99_999)
+        return found
+
+    monkeypatch.setattr(database, "has_tables", interrupted)
+    with pytest.raises(Error, match="Try again"):
+        history.search()
+    assert len(history.search()) == 2
+
+
+def test_a_byte_that_is_not_utf_8_costs_one_character(path, history):
+    run_sql(path, VERSION_1 + "UPDATE messages SET text = CAST(X'4DFF6C6B' AS TEXT) WHERE id = 'd';")
+    assert history.search("tea") and history.latest().messages["d"].text == "M\ufffdlk"
+
+
 def overwrite(path, at):
     with path.open("r+b") as stream:
         stream.seek(at)
@@ -246,7 +289,8 @@ def test_a_damaged_or_newer_database_is_reported_once_and_left_untouched(path, h
     assert files(path.parent) == before
 
 
-def test_what_a_full_disk_refused_is_saved_once_there_is_room(history):
+@pytest.mark.parametrize("then", [lambda each: add(each, "Four"), Conversation.save_what_failed])
+def test_what_a_full_disk_refused_is_saved_once_there_is_room(history, then):
     troubles = []
     conversation = talk(history, "One", troubles=troubles)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -257,7 +301,7 @@ def test_what_a_full_disk_refused_is_saved_once_there_is_room(history):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(troubles) == 1 and "free space" in troubles[0].fix and texts(history.latest()) == ["One"]
-    add(conversation, "Four")
+    then(conversation)
     assert conversation.is_kept and texts(history.latest()) == texts(conversation.record)
 
 
