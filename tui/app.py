@@ -4,11 +4,13 @@ import asyncio
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rich.text import Text
 from textual import events, work
 from textual.actions import ActionParseResult
 from textual.app import App
@@ -130,6 +132,10 @@ class ChatApp(App[None]):
         super().copy_to_clipboard(text := printable(text))
         if not self.is_headless:
             self.run_worker(background.run(partial(copy_with_tool, text)))
+
+    def _fatal_error(self) -> None:
+        """Textual's own report lists every variable, and so would put the conversation into a bug report."""
+        self.panic(Text(traceback.format_exc()))
 
     def action_command_palette(self) -> None:
         if self.chat.is_active:  # whose commands they are

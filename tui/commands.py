@@ -1,5 +1,6 @@
 """All that the chat screen can do, listed once for its keys, the palette, the help and slash commands."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,8 @@ from textual.await_complete import AwaitComplete
 from textual.binding import Binding
 from textual.command import CommandPalette, DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
+
+from ..engine.errors import BadRequest
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ GROUPS = {
         Command("edit", "Edit your last message", "f4", ("edit",)),
         Command("next_version", "Show a message's next version", "f3", ("version",)),
         Command("attach", "Attach a text file", "ctrl+f", ("attach",), takes_text=True),
-        Command("detach", "Remove the attachments"),
+        Command("detach", "Remove the attachments", "", ("detach",)),
         Command("copy_message", "Copy the message", "ctrl+y", ("copy",)),
         Command("copy_code", "Copy a code block", "ctrl+g"),
         Command("reasoning", "Fold or unfold reasoning", "ctrl+t"),
@@ -69,13 +72,17 @@ BINDINGS = [Binding(c.keys, c.action, c.title, priority=True) for c in COMMANDS 
 
 
 def typed_action(line: str) -> str | None:
-    """If the line is a slash command."""
+    """If the line is a slash command. A mistyped one is refused: it was not meant for the model."""
     name, _, text = line.strip().partition(" ")
-    if not (command := _BY_SLASH.get(name.lower())) or "\n" in text:
+    if "\n" in text:
         return None
-    if not text:
-        return command.action
-    return f"{command.action}({text.strip()!r})" if command.takes_text else None
+    if not (command := _BY_SLASH.get(name.lower())):
+        if re.fullmatch("/[a-zA-Z]+", name) and not text:
+            raise BadRequest(f"There is no command {name}.", "F1 lists them.")
+        return None
+    if text and not command.takes_text:
+        raise BadRequest(f"{name} takes no text.", "Type it alone.")
+    return f"{command.action}({text.strip()!r})" if text else command.action
 
 
 class Palette(CommandPalette):

@@ -11,6 +11,7 @@ from textual import events
 
 from snugllm.engine.errors import EngineFailure
 from snugllm.tui import spans
+from snugllm.tui.app import ChatApp
 from snugllm.tui.clipboard import copy_with_tool
 from snugllm.tui.commands import COMMANDS
 from snugllm.tui.history import History
@@ -197,6 +198,12 @@ async def test_attachments_and_settings_reach_the_model(script, model):
         await user.press("end", "ctrl+u")
         await user.send("'my notes.txt' ")
         await user.sees("+ my notes.txt")
+        await user.press("ctrl+c")
+        assert "+ my notes.txt" not in user.screen
+        await user.send("/attach my notes.txt")
+        await user.sees("Attach a text file")
+        await user.press("enter")
+        await user.sees("+ my notes.txt")
 
         await user.press("ctrl+s")
         await user.paste("Be brief.")
@@ -224,6 +231,30 @@ async def test_every_command_is_on_the_help_screen_and_in_the_palette(script, mo
         for _ in range(3):  # as from a key that repeats
             user.app.post_message(events.Key("enter", None))
         await user.sees("Nothing has been said yet.", "Write a message")
+
+
+@synchronous
+async def test_a_mistyped_command_stays_in_the_editor_and_a_path_is_sent(script, model):
+    async with chatting(model) as user:
+        for typed, complaint in (("/hlep", "no command /hlep"), ("/system Be brief.", "takes no text")):
+            await user.send(typed)
+            await user.sees(complaint)
+            assert user.draft == typed
+            await user.press("ctrl+c")
+        await user.say("/tmp is full")
+    assert [*map(contents, script.chats)] == [["/tmp is full"]]
+
+
+def test_a_fault_is_reported_without_colour_or_the_conversation(script, monkeypatch, capfd):
+    def fail(self):
+        said = "Zebu" + "lon"
+        raise RuntimeError(len(said))
+
+    monkeypatch.setattr(ChatApp, "action_pick_model", fail)
+    (app := ChatApp(None, {}, Record(), History())).run(headless=True)
+    report = capfd.readouterr().err
+    assert app.return_code == 1 and "RuntimeError: 7" in report
+    assert "Zebulon" not in report and "\x1b" not in report
 
 
 @synchronous

@@ -68,6 +68,7 @@ class ChatScreen(Screen[None]):
 
     async def on_unmount(self) -> None:
         await self.settle()
+        await background.run(self.conversation.save_what_failed)
 
     @property
     def _is_up(self) -> bool:
@@ -144,7 +145,12 @@ class ChatScreen(Screen[None]):
 
     async def on_editor_submitted(self) -> None:
         text = self.editor.text
-        if action := commands.typed_action(text):
+        try:
+            action = commands.typed_action(text)
+        except BadRequest as error:
+            self.notify(str(error), severity="warning", timeout=4)
+            return
+        if action:
             self.editor.clear()
             await self.run_action(action)
         elif not (text.strip() or self._attachments):
@@ -240,6 +246,8 @@ class ChatScreen(Screen[None]):
             self.action_stop()
         elif self.editor.text:
             self.editor.clear()
+        elif self._attachments:
+            self.action_detach()
         else:
             self.notify("Ctrl+Q or Ctrl+D leaves.")
 
