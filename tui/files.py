@@ -85,9 +85,17 @@ def _as_markdown(record: Record) -> str:
     for message in record.branch():
         parts.append("## You" if message.role == "user" else f"## {message.model}")
         if thought := message.reasoning.strip():
-            parts.append(f"<details><summary>Reasoning</summary>\n\n{thought}\n\n</details>")
-        parts += [with_attachments(message), message.remark and f"*{message.remark}*"]
+            parts.append(f"<details><summary>Reasoning</summary>\n\n{_fence_closed(thought)}\n\n</details>")
+        parts += [_fence_closed(with_attachments(message)), message.remark and f"*{message.remark}*"]
     return printable("\n\n".join(filter(None, parts))) + "\n"
+
+
+def _fence_closed(text: str) -> str:
+    """A reply that was stopped in a code block would make code of all that follows it."""
+    from markdown_it import MarkdownIt
+
+    last = MarkdownIt().parse(f"{text}\n\nnext")[-1:]
+    return f"{text.rstrip()}\n{last[0].markup}" if last and last[0].type == "fence" else text
 
 
 def _as_json(record: Record) -> str:

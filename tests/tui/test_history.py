@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from snugllm import Error, Sampling
 from snugllm.tui import database
@@ -141,18 +142,36 @@ def test_exports_hold_what_was_said_are_private_and_replace_nothing(path, histor
     messages = (written := json.loads(as_json.read_text())).pop("messages")
     assert [message["text"] for message in messages] == texts(record)
     assert written == {
-        **{"schema": 1, "id": "c", "title": "Tea", "model": "acme/m", "system": "Be brief.", "head": "e"},
-        **{"created": "1970-01-01T00:00:00+00:00", "sampling": {"top_k": 5}},
+        "schema": 1,
+        "id": "c",
+        "title": "Tea",
+        "model": "acme/m",
+        "system": "Be brief.",
+        "head": "e",
+        "created": "1970-01-01T00:00:00+00:00",
+        "sampling": {"top_k": 5},
     }
     assert messages[0] == {
-        **{"id": "a", "role": "user", "created": "1970-01-01T00:00:01+00:00", "text": "Tea?", "details": {}},
-        **{"attachments": [{"name": "menu.txt", "text": "café"}], "reasoning": ""},
+        "id": "a",
+        "role": "user",
+        "created": "1970-01-01T00:00:01+00:00",
+        "text": "Tea?",
+        "details": {},
+        "attachments": [{"name": "menu.txt", "text": "café"}],
+        "reasoning": "",
         **dict.fromkeys(("parent", "ending", "model", "first_seen")),
     }
     assert {each.stat().st_mode & 0o777 for each in (markdown, as_json)} == {0o600}
     assert export_name(record, "") == "tea-2.md"
     with pytest.raises(Error, match="File exists"):
         export(record, "tea.md")
+
+
+@pytest.mark.parametrize("text", ["```py\nx =", "~~~~\n```\n", "- a\n  ```\n  b", "```\nx\n```"])
+def test_a_code_block_left_open_ends_with_its_message_in_an_export(history, text):
+    written = export(talk(history, "One", text, "Three").record, "out.md").read_text()
+    assert MarkdownIt().render(written).endswith("<h2>You</h2>\n<p>Three</p>\n")
+    assert MarkdownIt().render(written).count("<pre>") == 1
 
 
 def test_files_are_private_and_what_is_deleted_is_gone_from_them(history):
