@@ -15,7 +15,7 @@ from ..tui.history import History, Summary
 from ..tui.records import Attachment, Message, Record
 from ..tui.text import ago, counted, one_line
 from . import reading
-from .terminal import LABELS, ReplyWriter, complain, note, warn
+from .terminal import LABELS, ReplyWriter, complain, console, note, warn
 
 _MOST_LISTED = 20
 _MOST_RECALLED = 4
@@ -128,11 +128,16 @@ class Dialogue:
             self._with_argument[name](argument)
         elif name in self._bare and not argument:
             self._bare[name]()
-        elif name in (*self._bare, "exit") or (name and not argument):
+        elif name in (*self._bare, "exit", "system", "model") or (name and not argument):
             note(f"There is no command {line.strip().lower()}. Try /help.")
         elif line.strip():
             attachments, self._attachments = self._attachments, []
-            self._ask(self._conversation.question(line, attachments))
+            try:
+                self._ask(self._conversation.question(line, attachments))
+            except BadRequest:
+                if attachments:  # keeping them would have every later message refused too
+                    warn(f"Not sent, and no longer attached: {', '.join(each.name for each in attachments)}.")
+                raise
 
     def _ask(self, question: Message) -> None:
         try:
@@ -162,7 +167,9 @@ class Dialogue:
         for summary in reversed(shown := found if whole else found[:_MOST_LISTED]):
             mark = "*" if summary.id == self._conversation.record.id else " "
             facts = f"  {counted(summary.messages, 'message')}, {ago(summary.updated)}"
-            note((f"{mark}{summary.number:>4}  ", "bold"), one_line(summary.title), (facts, "dim"))
+            number, width = f"{mark}{summary.number:>4}  ", console(stderr=True).width
+            title = one_line(summary.title, max(20, width - len(number + facts)))
+            note((number, "bold"), title, (facts, "dim"))
             if summary.excerpt:
                 note((f"       {one_line(summary.excerpt, 70)}", "dim"))
         if len(shown) < len(found):

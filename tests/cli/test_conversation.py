@@ -48,6 +48,15 @@ def test_slash_commands_manage_the_history(script, tiny, tmp_path):
     assert "Dogs" in (tmp_path / "D.md").read_text() and len(History().search()) == 1
 
 
+def test_what_is_not_sent_is_named_and_a_list_fits_the_width(script, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    (tmp_path / "big").write_text("word " * 999)
+    done = chat(tiny, "--plain", lines=["/attach big", "Sum up", "/system Be brief.", "long " * 20, "/list"])
+    assert "no longer attached: big" in done.stderr and "no command /system" in done.stderr
+    assert [chat[0]["content"] for chat in script.chats] == ["long " * 20]
+    assert (listed := done.stderr.splitlines()[-1]).endswith("…  2 messages, just now") and len(listed) <= 60
+
+
 def test_continue_takes_the_model_and_settings_and_only_conversations_are_saved(script, tiny, copy):
     chat(copy, "-p", "Unsaved")
     with pytest.raises(Error, match="no saved conversation"):
