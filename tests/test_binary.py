@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,8 @@ def test_arguments_input_status_and_signals_pass_through_but_pythons_settings_do
     script = 'read line; printf "%s|" "$line" "$@" "$PYTHONPATH$PYTHONHOME" "$PYTHONNOUSERSITE$KEPT"; exit 7'
     done = binary.run(script, "a b", "", typed="hi\n", PYTHONPATH="x", PYTHONHOME="y", KEPT="k")
     assert done == (7, "hi|a b|||1k|")
-    process = binary.start("trap 'exit 130' INT; echo $$; read line")
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    process = binary.start("trap 'exit 130' INT; echo $$; read line", before=heed)
     assert int(process.stdout.readline()) == process.pid
     process.send_signal(signal.SIGINT)
     process.communicate()

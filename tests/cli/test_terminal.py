@@ -15,8 +15,13 @@ import pytest
 from snugllm.tui.history import History
 from support import LLM, REAL_MODEL
 
-# Makes the terminal the child's own, so that Ctrl-C reaches it as a signal.
-LOGIN = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
+# Makes the terminal the child's own, so that Ctrl-C reaches it as a signal, even from a background job.
+LOGIN = """
+import os, signal, sys
+os.login_tty(os.dup(0))
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 class Terminal:
@@ -53,14 +58,20 @@ def on_a_terminal(*arguments):
             os.close(slave)
 
 
-@pytest.fixture
-def terminal(real_engine):
-    with on_a_terminal(REAL_MODEL, "--plain") as (terminal, process):
+@pytest.fixture(scope="module")
+def plain_chat(real_engine):
+    with on_a_terminal(REAL_MODEL, "--plain", "--threads", "1") as (terminal, process):
         terminal.read_until(">>>")
         yield terminal
         terminal.type("/exit\r")
         terminal.read_until(r"\x1b\[\?2004l")
         assert process.wait(30) == 0
+
+
+@pytest.fixture
+def terminal(plain_chat):
+    plain_chat.say("/clear")
+    return plain_chat
 
 
 def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
@@ -69,7 +80,8 @@ def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
         terminal.type("\x1b[200~\x1b[1mone\udce9\r\x1b[201~\ntwo\x1b[13;2uthree\r")
         terminal.read_until("You")
         process.send_signal(signal.SIGKILL)
-    assert History().latest().branch()[0].text == (sent := "␛[1mone\ufffd\n\ntwo\nthree")
+    sent = "␛[1mone\ufffd\n\ntwo\nthree"
+    assert History().latest().branch()[0].text == sent
 
     with on_a_terminal("--continue") as (terminal, process):
         terminal.read_until("three.*Ready")
