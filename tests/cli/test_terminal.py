@@ -1,5 +1,6 @@
 """A conversation on a pseudo-terminal, with the real model."""
 
+import base64
 import os
 import re
 import select
@@ -14,8 +15,13 @@ import pytest
 from snugllm.tui.history import History
 from support import LLM, REAL_MODEL
 
-# Makes the terminal the child's own, so that Ctrl-C reaches it as a signal.
-LOGIN = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
+# Makes the terminal the child's own, so that Ctrl-C reaches it as a signal, even from a background job.
+LOGIN = """
+import os, signal, sys
+os.login_tty(os.dup(0))
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 class Terminal:
@@ -23,7 +29,7 @@ class Terminal:
         self.master = master
 
     def type(self, text):
-        os.write(self.master, text.encode())
+        os.write(self.master, os.fsencode(text))
 
     def read_until(self, pattern):
         seen, deadline = "", time.monotonic() + 120
@@ -52,9 +58,9 @@ def on_a_terminal(*arguments):
             os.close(slave)
 
 
-@pytest.fixture
-def terminal(real_engine):
-    with on_a_terminal(REAL_MODEL, "--plain") as (terminal, process):
+@pytest.fixture(scope="module")
+def plain_chat(real_engine):
+    with on_a_terminal(REAL_MODEL, "--plain", "--threads", "1") as (terminal, process):
         terminal.read_until(">>>")
         yield terminal
         terminal.type("/exit\r")
@@ -62,13 +68,20 @@ def terminal(real_engine):
         assert process.wait(30) == 0
 
 
+@pytest.fixture
+def terminal(plain_chat):
+    plain_chat.say("/clear")
+    return plain_chat
+
+
 def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
     with on_a_terminal(tiny, "--max-tokens", "3") as (terminal, process):
         terminal.read_until("Ready")
-        terminal.type("\x1b[200~one\r\x1b[201~\ntwo\x1b[13;2uthree\r")
+        terminal.type("\x1b[200~\x1b[1mone\udce9\r\x1b[201~\ntwo\x1b[13;2uthree\r")
         terminal.read_until("You")
         process.send_signal(signal.SIGKILL)
-    assert History().latest().branch()[0].text == "one\n\ntwo\nthree"
+    sent = "␛[1mone\ufffd\n\ntwo\nthree"
+    assert History().latest().branch()[0].text == sent
 
     with on_a_terminal("--continue") as (terminal, process):
         terminal.read_until("three.*Ready")
@@ -76,7 +89,8 @@ def test_the_screen_loses_nothing_to_a_kill_and_gives_the_terminal_back(tiny):
             with open(f"/proc/{process.pid}/fd/2", "a") as stderr:
                 stderr.write("stray\x07")
         terminal.type("\x1b[1;5A\x1b[1;5A\x19")
-        assert "stray" not in terminal.read_until("\x1b]52;c;b25lCgp0d28KdGhyZWU=\x07")
+        copied = f"\x1b]52;c;{base64.b64encode(sent.encode()).decode()}\x07"
+        assert "stray" not in terminal.read_until(re.escape(copied))
         terminal.type("\x11")
         after = terminal.read_until("llm chat --continue").partition("\x1b[?1049l")[2]
         assert process.wait(30) == 0 and ("stray␇" in after or sys.platform != "linux")
