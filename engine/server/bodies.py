@@ -56,7 +56,7 @@ class Fields(BaseModel):
             return values
         for name, harmless in cls.unsupported.items():
             if values.get(name) not in (None, *harmless):
-                raise BadRequest(f"snugllm does not support {name}.", "Leave it out.", name)
+                raise BadRequest(f"This route does not support {name}.", "Leave it out.", name)
         return {
             key: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
             for key, value in values.items()

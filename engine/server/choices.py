@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
@@ -23,6 +23,7 @@ from .replies import Reply
 from .wire import Json
 
 MAX_CHOICES = 128
+_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 class StreamOptions(Fields):
@@ -32,6 +33,15 @@ class StreamOptions(Fields):
 
 class NamedSchema(Fields):
     rules: Annotated[Object, Field(alias="schema")] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_a_schema_itself(cls, values: object) -> object:
+        """Its keywords would be ignored, and any JSON at all would pass."""
+        if isinstance(values, dict) and values.get("schema") is None and _KEYWORDS & values.keys():
+            fix = 'Write it as {"name": NAME, "schema": SCHEMA}.'
+            raise BadRequest("json_schema has no key called schema.", fix, "response_format.json_schema")
+        return values
 
 
 class NamedSchemaFormat(Fields):

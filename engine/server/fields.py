@@ -34,6 +34,16 @@ def typed_by_default(kind: str) -> BeforeValidator:
 
 BY_TYPE = Field(discriminator="type")
 
+# Fields of chat completions that neither Responses nor Messages has, and that would change the answer.
+CHATS_OWN: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("max_completion_tokens", "guided_json", "guided_choice", "guided_regex"), ()),
+    **dict.fromkeys(("logit_bias", "structured_outputs"), ({},)),
+    **dict.fromkeys(("stop", "stop_token_ids"), ([],)),
+    "response_format": ({"type": "text"},),
+    "min_tokens": (0,),
+    "n": (1,),
+}
+
 
 class Sampled(Body):
     stream: bool = False
@@ -71,9 +81,10 @@ class Reasoning(Fields):
 
 class PlainFormat(Fields):
     type: Literal["text", "json_object"]
+    rules: Annotated[Object, Field(alias="schema")] = {}  # where llama.cpp's clients put it
 
     def to_match(self) -> Schema | None:
-        return {"type": "object"} if self.type == "json_object" else None
+        return (self.rules or {"type": "object"}) if self.type == "json_object" else None
 
 
 class SchemaFormat(Fields):

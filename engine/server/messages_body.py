@@ -13,6 +13,7 @@ from ..text.conversation import MAX_TOOLS
 from .bodies import Body, Fields, Items
 from .fields import (
     BY_TYPE,
+    CHATS_OWN,
     UNSEEN,
     Effort,
     Object,
@@ -165,6 +166,8 @@ class CountBody(Body):
 
 
 class MessageBody(CountBody, Sampled):
+    unsupported: ClassVar = {**CountBody.unsupported, **CHATS_OWN}
+
     max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache
     stop_sequences: Items[str] = []
 

@@ -17,6 +17,7 @@ from ..text.conversation import MAX_TOOLS
 from .bodies import Fields, Items
 from .fields import (
     BY_TYPE,
+    CHATS_OWN,
     UNSEEN,
     Function,
     Object,
@@ -161,7 +162,8 @@ Item = Annotated[
 
 class ResponseBody(Sampled):
     unsupported: ClassVar = {
-        **dict.fromkeys(("prompt", "moderation"), ()),
+        **CHATS_OWN,
+        **dict.fromkeys(("prompt", "moderation", "max_tokens"), ()),
         "context_management": ([],),
         "background": (False,),
         "top_logprobs": (0,),

@@ -209,6 +209,7 @@ def test_reasoning_goes_in_and_out_under_both_names(scripted, name):
     "fields",
     [
         {"response_format": {"type": "json_schema", "json_schema": {"name": "legs", "schema": LEGS}}},
+        {"response_format": {"type": "json_object", "schema": LEGS}},
         {"guided_json": json.dumps(LEGS)},
         {"structured_outputs": {"json": LEGS}},
     ],
@@ -218,6 +219,8 @@ def test_a_schema_binds_only_what_follows_the_thinking(scripted, fields):
     server.script.say('Three fours.</think>{"n": 12} legs')
     message = answer(server, **fields).message
     assert (message.reasoning, json.loads(message.content)) == ("Three fours.", {"n": 12})
+    server.script.say("Three fours.</think>{}")
+    assert answer(server, max_tokens=17, **fields).message.content.startswith('{"n')
 
 
 def test_edge_values_of_sampling_work_alone_and_together(babbling):
@@ -257,6 +260,7 @@ def test_edge_values_of_sampling_work_alone_and_together(babbling):
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": LEGS}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_object"}, "guided_json": LEGS}, "response_format"),
         ({"guided_json": {"type": "nothing"}}, "response_format"),
         ({"structured_outputs": {"regex": "a+"}}, "regex"),

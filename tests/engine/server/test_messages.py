@@ -118,6 +118,7 @@ def test_claude_codes_next_turn_reuses_the_prefix(scripted):
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "invalid_request_error", "web_search"),
         ({"mcp_servers": [{"type": "url"}]}, "invalid_request_error", "mcp_servers"),
+        ({"stop": ["."]}, "invalid_request_error", "does not support stop"),
     ],
 )
 def test_errors_have_anthropics_shape(scripted, changes, kind, words):

@@ -144,6 +144,8 @@ def test_a_reply_that_is_cut_short_is_incomplete(scripted, checked):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "stores nothing"),
         ({"background": True}, "background", "does not support"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "does not support"),
+        ({"max_tokens": 5}, "max_tokens", "does not support"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
