@@ -16,9 +16,6 @@ Object = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
 
-# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
-UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
-
 
 def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
     """For a field that takes a string in place of its full form."""

@@ -10,11 +10,11 @@ from pydantic import Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from ..text.conversation import MAX_TOOLS
+from ..text.messages import UNSEEN
 from .bodies import Body, Fields, Items
 from .fields import (
     BY_TYPE,
     CHATS_OWN,
-    UNSEEN,
     Effort,
     Object,
     Sampled,

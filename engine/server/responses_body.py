@@ -14,11 +14,11 @@ from pydantic import BeforeValidator, Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from ..text.conversation import MAX_TOOLS
+from ..text.messages import UNSEEN
 from .bodies import Fields, Items
 from .fields import (
     BY_TYPE,
     CHATS_OWN,
-    UNSEEN,
     Function,
     Object,
     PlainFormat,

@@ -13,6 +13,9 @@ Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "function": "tool"}
+# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
+UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
+_ATTACHMENTS = ("image_url", "image", "input_image", "input_audio", "file")
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,24 @@ def _message(message: object, where: str) -> Message:
 
     if content is None and role in ("assistant", "tool"):
         content = ""
+    thought = ""
+    if isinstance(content, list | tuple) and role == "tool":
+        content = [UNSEEN if _type(part) in _ATTACHMENTS else part for part in content]
+    elif isinstance(content, list | tuple) and role == "assistant":
+        thoughts = (part.get("thinking") for part in content if _type(part) == "thinking")
+        thought = "\n".join(_content(each, f"{where}.content") for each in thoughts)
+        content = [part for part in content if _type(part) != "thinking"]
     plain = Message(role, _content(content, f"{where}.content"), text("name"))
     if role == "assistant":
-        reasoning = text("reasoning") or text("reasoning_content")
+        reasoning = text("reasoning") or text("reasoning_content") or thought
         return replace(plain, reasoning=reasoning, calls=_calls(message, f"{where}.tool_calls"))
     if message.get("tool_calls"):
         raise BadRequest(f"{where} has tool_calls.", "Only the assistant's messages may.", where)
     return replace(plain, call_id=text("tool_call_id")) if role == "tool" else plain
+
+
+def _type(part: object) -> object:
+    return part.get("type") if isinstance(part, Mapping) else None
 
 
 def _content(content: object, where: str) -> str:

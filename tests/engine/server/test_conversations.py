@@ -25,6 +25,24 @@ def test_text_parts_are_joined_and_a_picture_is_refused(scripted):
     assert "image_url" in error["message"] and error["param"] == "messages[0].content"
 
 
+def test_a_picture_from_a_tool_becomes_the_same_note_in_chat_as_in_messages(scripted):
+    server, (*asked, result), text = scripted(), history(), {"type": "text", "text": "Saved."}
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    shown = prompt(server, [*asked, result | {"content": [text, picture]}])
+    assert "Saved.\n[The tool returned an attachment" in shown
+    use = {"type": "tool_use", "id": "c1", "name": "stock", "input": {"sku": "A7"}}
+    returned = {"type": "tool_result", "tool_use_id": "c1", "content": [text, {"type": "image"}]}
+    server.post(MESSAGES, messages=[asked[0], {"role": "assistant", "content": [use]}, *user([returned])])
+    assert server.script.prompt == shown
+
+
+@pytest.mark.parametrize("thinking", ["3 times 17.", [{"type": "text", "text": "3 times 17."}]])
+def test_a_thinking_part_is_earlier_reasoning(scripted, thinking):
+    parts = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": "No."}]
+    messages = [*user("Is 51 prime?"), {"role": "assistant", "content": parts}, *user("And 53?")]
+    assert "assistant\n<think>3 times 17.</think>No.<|im_end|>" in prompt(scripted(), messages)
+
+
 def test_null_or_absent_content_and_empty_calls_change_nothing(scripted):
     server = scripted()
 
