@@ -79,10 +79,9 @@ class Conversation(Fields):
     continue_final_message: bool = False
 
     def chat(self, schema: Schema | None = None) -> Chat:
-        if self.add_generation_prompt == self.continue_final_message:
-            fix = "It is false exactly when continue_final_message is true; leave it out."
-            found = f"add_generation_prompt is {str(self.add_generation_prompt).lower()}."
-            raise BadRequest(found, fix, "add_generation_prompt")
+        if self.add_generation_prompt and self.continue_final_message:
+            found = "add_generation_prompt and continue_final_message are both true."
+            raise BadRequest(found, "Leave one of them out.", "add_generation_prompt")
         tools = [each.function.tool() for each in self.tools]
         choice: ToolMode | Tool = "auto"
         match self.tool_choice:
@@ -101,6 +100,7 @@ class Conversation(Fields):
             schema,
             values,
             self.continue_final_message,
+            closed=self.add_generation_prompt is False and not self.continue_final_message,
         )
 
 

@@ -26,3 +26,4 @@ class Chat:
     schema: Schema | None = None  # which the reply's text must match
     template_values: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
+    closed: bool = False  # the prompt ends with the last message's own end, and opens no reply

@@ -22,6 +22,7 @@ class Conversation:
     tools: Sequence[Tool] = ()
     values: dict[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False
+    closed: bool = False
 
     @property
     def begun(self) -> str:
@@ -46,7 +47,8 @@ def checked(chat: Chat) -> Conversation:
     _check_choice(chat.tool_choice, tools)
     values = plain_object(chat.template_values, "chat_template_kwargs")
     # A model that sees tools writes calls, and with "none" these would be left in its text.
-    return Conversation(messages, () if chat.tool_choice == "none" else tools, values, chat.continues)
+    shown = () if chat.tool_choice == "none" else tools
+    return Conversation(messages, shown, values, chat.continues, chat.closed)
 
 
 def _tools(given: Sequence[Tool]) -> list[Tool]:

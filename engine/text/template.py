@@ -81,7 +81,7 @@ class ChatTemplate:
             **special_tokens,
             "messages": [_message_object(message) for message in conversation.messages],
             "tools": [tool_object(tool) for tool in conversation.tools] or None,
-            "add_generation_prompt": not conversation.continues,
+            "add_generation_prompt": not (conversation.continues or conversation.closed),
         }
         try:
             return sandbox.render(self._template, values)

@@ -266,7 +266,7 @@ def test_edge_values_of_sampling_work_alone_and_together(babbling):
         ({"structured_outputs": {"regex": "a+"}}, "regex"),
         ({"min_tokens": 2, "tools": [TOOL]}, "min_tokens"),
         ({"stop_token_ids": [99999]}, "stop_token_ids"),
-        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"best_of": 2}, "best_of"),
         ({"functions": [{"name": "old"}]}, "functions"),

@@ -154,8 +154,9 @@ def test_tokens_are_those_of_transformers(real):
     )
     assert reply["token_strs"][-2:] == ["<|im_end|>", " there"]
     assert real.post("/detokenize", tokens=ids) == {"prompt": text}
-    expected = theirs.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    assert real.post("/tokenize", messages=QUESTION)["tokens"] == expected
+    for fields in ({}, {"add_generation_prompt": False}):
+        expected = theirs.apply_chat_template(QUESTION, **{"add_generation_prompt": True} | fields)
+        assert real.post("/tokenize", messages=QUESTION, **fields)["tokens"] == expected["input_ids"]
     for body in ({"prompt": "a" * 90_000}, {"messages": user("a" * 90_000)}, {"prompt": "1" * 30_000}):
         assert real.post("/tokenize", 400, **body)["error"]["code"] == "context_length_exceeded"
 
