@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
 from ..service import Request, Service
-from ..text.chat import Schema
+from ..text.chat import Schema, Unquoted
 from .bodies import Fields, Items, parse_json
 from .endings import with_endings
 from .exchange import Streamable, spelling
@@ -53,15 +53,15 @@ class NamedSchemaFormat(Fields):
 
 
 GuidedJson = Annotated[Object, shorthand(lambda text: parse_json(text.encode(), 1 << 15, "The schema"))]
+GuidedChoice = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
 class StructuredOutputs(Fields):
-    unsupported: ClassVar = dict.fromkeys(
-        ("regex", "choice", "grammar", "structural_tag", "whitespace_pattern"), ()
-    )
+    unsupported: ClassVar = dict.fromkeys(("regex", "grammar", "structural_tag", "whitespace_pattern"), ())
 
     rules: Annotated[GuidedJson | None, Field(alias="json")] = None
     json_object: bool = False
+    choice: GuidedChoice | None = None
 
 
 class ChoicesBody(Sampled):
@@ -69,7 +69,7 @@ class ChoicesBody(Sampled):
         **dict.fromkeys(("best_of", "typical_p", "repeat_penalty", "length_penalty"), (1,)),
         **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
         **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens", "cache_salt"), ()),
-        **dict.fromkeys(("grammar", "guided_regex", "guided_choice", "guided_grammar", "prompt_embeds"), ()),
+        **dict.fromkeys(("grammar", "guided_regex", "guided_grammar", "prompt_embeds"), ()),
         **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
         "skip_special_tokens": (True,),
         "priority": (0,),
@@ -82,6 +82,7 @@ class ChoicesBody(Sampled):
     response_format: Annotated[PlainFormat | NamedSchemaFormat, BY_TYPE] | None = None
     # The rest are vLLM's.
     guided_json: GuidedJson | None = None
+    guided_choice: GuidedChoice | None = None
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: Items[int] = Field([], max_length=64)
@@ -101,10 +102,11 @@ class ChoicesBody(Sampled):
             self.guided_json,
             self.structured_outputs.rules,
             {"type": "object"} if self.structured_outputs.json_object else None,
+            *(Unquoted(enum=texts) for texts in (self.guided_choice, self.structured_outputs.choice) if texts),
         )
         schemas = [schema for schema in asked if isinstance(schema, dict)]
         if schemas[1:]:
-            fix = "Keep one of response_format, guided_json and structured_outputs."
+            fix = "Keep one of response_format, guided_json, guided_choice and structured_outputs."
             raise BadRequest("There is more than one format.", fix, "response_format")
         return schemas[0] if schemas else None
 

@@ -9,6 +9,10 @@ from .messages import Messages
 Schema = Mapping[str, Any]
 
 
+class Unquoted(dict[str, Any]):
+    """A schema with an `enum` of strings. The reply is one of them as it stands, rather than as JSON."""
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str

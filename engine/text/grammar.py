@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import BadRequest
 from .calls import FUNCTION
-from .chat import Schema, Tool
+from .chat import Schema, Tool, Unquoted
 from .formats import ARGS, CALL_ID, CallFormat
 from .marks import Marks
 from .parsing import Expected
@@ -27,6 +27,11 @@ def reply_grammar(expected: Expected, schema: Schema | None, marks: Marks) -> st
     return _Writer(expected, marks).grammar(schema)
 
 
+def _string(text: str) -> str:
+    """Lark's strings are JSON's, but may not hold a raw DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
 class _Writer:
     def __init__(self, expected: Expected, marks: Marks) -> None:
         self._expected, self._marks, self._schema_bytes = expected, marks, 0
@@ -37,16 +42,24 @@ class _Writer:
         expected, call_format = self._expected, self._expected.call_format
         answers = []
         if schema is not None and not expected.must_call:
-            answers.append(self._json(plain_object(schema, "response_format"), "response_format"))
+            answers.append(self._answer(schema))
         if call_format:
             answers.append(self._calls(call_format, free=not answers and not expected.must_call))
         answer = self._rule(" | ".join(answers))
-        start = f"SPACE? {answer}"
+        start = answer if isinstance(schema, Unquoted) and not expected.must_call else f"SPACE? {answer}"
         if thinking := expected.thinking:
-            thought = f"{self._text_through(thinking.closer)} {start}"
+            thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
             opener = self._literal(thinking.opener)
-            start = thought if expected.in_thought else f"SPACE? ({opener} {thought} | {answer})"
+            start = thought if expected.in_thought else f"SPACE? {opener} {thought} | {start}"
         return "\n".join((*self._lines, f"start: {start}"))
+
+    def _answer(self, schema: Schema) -> str:
+        plain = plain_object(schema, "response_format")
+        if not isinstance(schema, Unquoted):
+            return self._json(plain, "response_format")
+        texts = " | ".join(map(_string, plain["enum"]))
+        self._lines.append(f"CHOICE: {self._counted(texts, 'response_format')}")
+        return "CHOICE"
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._lines)}"
@@ -57,9 +70,7 @@ class _Writer:
         """Cut as JSON is, because the lexer never backs up: a call and an answer may both begin `{"`."""
         markers = (*map(re.escape, self._marks.ids), r'"(?:[^"\\]|\\.)*"', "[,:] ", r"</?\w+>", r"\[/?\w+\]")
         parts, ids = filter(None, re.split(f"({'|'.join(markers)})", text)), self._marks.ids
-        return " ".join(
-            f"<[{ids[part]}]>" if part in ids else json.dumps(part, ensure_ascii=False) for part in parts
-        )
+        return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
 
     def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
         if marker in self._marks.ids:
@@ -98,8 +109,11 @@ class _Writer:
 
     def _json(self, schema: dict[str, Any], parameter: str) -> str:
         text = json.dumps(enforceable(schema, parameter) | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+        return self._rule(f"%json {self._counted(text, parameter)}")
+
+    def _counted(self, text: str, parameter: str) -> str:
         self._schema_bytes += len(text.encode())
         if self._schema_bytes > MAX_SCHEMA_BYTES:
             found = f"The schemas to enforce are larger than {MAX_SCHEMA_BYTES >> 10} KiB in all."
             raise BadRequest(found, "Make them smaller, or name one tool in tool_choice.", parameter)
-        return self._rule(f"%json {text}")
+        return text

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, call, user
+from served import CHAT, COMPLETIONS, COMPLETIONS, MESSAGES, RESPONSES, TOOL, call, user
 
 HI = {"model": "m", "messages": user("Hi")}
 LEGS = {
@@ -223,6 +223,24 @@ def test_a_schema_binds_only_what_follows_the_thinking(scripted, fields):
     assert answer(server, max_tokens=17, **fields).message.content.startswith('{"n')
 
 
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_a_choice_is_one_of_the_given_texts_exactly(scripted, route):
+    server, texts = scripted(), ["no", "no, sir", '"é" /\\|\n', "\x7f🦩<|im_start"]
+    for fields in ({"guided_choice": texts}, {"structured_outputs": {"choice": texts}}):
+        for said, expected in (*zip(texts, texts, strict=True), ("nobody", "no"), (" no", texts[2])):
+            server.script.say(said)
+            [choice] = server.post(route, **HI, prompt="Hi", max_tokens=30, **fields)["choices"]
+            text = choice["message"]["content"] if route == CHAT else choice["text"]
+            assert (text, choice["finish_reason"]) == (expected, "stop")
+
+
+def test_a_choice_binds_only_what_follows_the_thinking(scripted):
+    server = scripted("thinking")
+    server.script.say("Hm.</think>\n\nyes, I think")
+    message = answer(server, guided_choice=["no", "yes"]).message
+    assert (message.reasoning, message.content) == ("Hm.", "yes")
+
+
 def test_edge_values_of_sampling_work_alone_and_together(babbling):
     def text(**fields):
         return babbling.post(CHAT, **HI, max_tokens=8, seed=1, return_token_ids=True, **fields)["choices"][0][
@@ -263,6 +281,8 @@ def test_edge_values_of_sampling_work_alone_and_together(babbling):
         ({"response_format": {"type": "json_schema", "json_schema": LEGS}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_object"}, "guided_json": LEGS}, "response_format"),
         ({"guided_json": {"type": "nothing"}}, "response_format"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_choice": ["a", ""]}, "guided_choice[1]"),
         ({"structured_outputs": {"regex": "a+"}}, "regex"),
         ({"min_tokens": 2, "tools": [TOOL]}, "min_tokens"),
         ({"stop_token_ids": [99999]}, "stop_token_ids"),
