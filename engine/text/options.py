@@ -10,6 +10,9 @@ from ..settings import Settings, flag
 from .formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
 from .template import MAX_TEMPLATE_BYTES, ChatTemplate, template_text
 
+_TAUGHT = "the model's format for calls is detected, or else it is taught one"
+_MARKED = "the model's markers, such as <think>, are detected"
+
 
 @dataclass(frozen=True)
 class TextOptions:
@@ -31,15 +34,16 @@ class TextOptions:
 def text_options(settings: Settings) -> TextOptions:
     return TextOptions(
         None if settings.chat_template is None else _template(os.fspath(settings.chat_template)),
-        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS),
-        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none")),
+        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS, _TAUGHT),
+        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none"), _MARKED),
     )
 
 
-def _name(setting: str, value: str, known: Iterable[str]) -> str:
+def _name(setting: str, value: str, known: Iterable[str], if_unset: str) -> str:
     name, choices = str(value).strip().lower().replace("-", "_"), ("auto", *known)
     if name not in choices:
-        raise BadSetting(f"{flag(setting)} is {brief(value)}.", f"Choose from {', '.join(choices)}.")
+        fix = f"Leave it out, and {if_unset}. Or choose from {', '.join(choices)}."
+        raise BadSetting(f"{flag(setting)} is {brief(value)}.", fix)
     return name
 
 
