@@ -82,7 +82,12 @@ def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
     try:
         values = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
-        raise BadRequest(f"{subject} is not valid JSON in UTF-8 ({error}).", "Send a JSON object.") from None
+        fix = "Send a JSON object."
+        if "hex escape" in str(error):  # JavaScript writes one when it cuts a string inside an emoji
+            fix = r"Remove the \uD800 to \uDFFF there, which is half of a character."
+        elif content.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):  # gzip, zstd
+            fix = "Send it without compression."
+        raise BadRequest(f"{subject} is not valid JSON in UTF-8 ({error}).", fix) from None
     if not isinstance(values, dict):
         raise BadRequest(f"{subject} is {brief(values)}.", "Send a JSON object.")
     return values

@@ -1,5 +1,6 @@
 """Who is let in, and how much they may send. Foreign names here are header values, never destinations."""
 
+import gzip
 import logging
 import socket
 import tracemalloc
@@ -122,7 +123,9 @@ def test_a_bad_policy_is_refused(values):
         (b"", 400, "not valid JSON"),
         (b"[1]", 400, "JSON object"),
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
-        (b'{"prompt": "\\ud800"}', 400, "UTF-8"),
+        (b'{"prompt": "\\ud800"}', 400, "half of a character"),
+        (b'{"prompt": "\\udc00 a"}', 400, "half of a character"),
+        (gzip.compress(b'{"prompt": "a"}', mtime=0), 400, "without compression"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
         (b'"' + b'\\"' * (MIB // 2), 400, "not valid JSON"),
         (b'{"prompt": "a", "x":' + b"[" * 64 + b"]" * 64 + b"}", 400, "over 64 deep"),
