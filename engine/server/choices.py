@@ -102,7 +102,8 @@ class ChoicesBody(Sampled):
             self.guided_json,
             self.structured_outputs.rules,
             {"type": "object"} if self.structured_outputs.json_object else None,
-            *(Unquoted(enum=texts) for texts in (self.guided_choice, self.structured_outputs.choice) if texts),
+            self.guided_choice and Unquoted(enum=self.guided_choice),
+            self.structured_outputs.choice and Unquoted(enum=self.structured_outputs.choice),
         )
         schemas = [schema for schema in asked if isinstance(schema, dict)]
         if schemas[1:]:

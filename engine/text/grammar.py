@@ -46,11 +46,12 @@ class _Writer:
         if call_format:
             answers.append(self._calls(call_format, free=not answers and not expected.must_call))
         answer = self._rule(" | ".join(answers))
-        start = answer if isinstance(schema, Unquoted) and not expected.must_call else f"SPACE? {answer}"
+        space = "" if isinstance(schema, Unquoted) and not expected.must_call else "SPACE?"
+        start = f"{space} {answer}"
         if thinking := expected.thinking:
             thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
             opener = self._literal(thinking.opener)
-            start = thought if expected.in_thought else f"SPACE? {opener} {thought} | {start}"
+            start = thought if expected.in_thought else f"{space} ({opener} {thought} | {answer})"
         return "\n".join((*self._lines, f"start: {start}"))
 
     def _answer(self, schema: Schema) -> str:

@@ -24,6 +24,7 @@ class Expected:
     must_call: bool = False
     only_json: bool = False  # the content is JSON, so nothing inside it is a call
     continues: bool = False
+    trimmed: bool = False  # blank space before the content is dropped
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -68,6 +69,7 @@ class ReplyParser:
         self._expected, self._marks, self._cursor = expected, marks, Cursor()
         self._found: Found = []
         self._content = _Trimmed(self._found.append)
+        self._content.at_start = expected.trimmed
         self._reader = expected.call_format and CallReader(
             self._cursor,
             marks,

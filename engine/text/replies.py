@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import BadRequest
 from ..installation import reinstall
 from ..sampling import Sampling
-from .chat import Chat, Schema, Tool
+from .chat import Chat, Schema, Tool, Unquoted
 from .grammar import reply_grammar
 from .marks import Marks
 from .parsing import Expected, ReplyParser
@@ -42,6 +42,7 @@ class Replies:
             must_call=must_call,
             only_json=chat.schema is not None,
             continues=bool(conversation.begun),
+            trimmed=not (chat.schema is None or isinstance(chat.schema, Unquoted) or conversation.begun),
         )
         begun = conversation.begun if chat.schema is not None and not must_call else ""
         if (thinking := self._tokenizer.thinking) and begun.lstrip().startswith(thinking.opener):
@@ -71,7 +72,7 @@ class Replies:
                 tokenizer.shown_bytes_of,
                 frozenset() if sampling.ignore_eos and not constrain else self._end_ids,
                 constrain() if constrain else None,
-                ReplyParser(expected, marks) if expected.markers else None,
+                ReplyParser(expected, marks) if expected.markers or expected.trimmed else None,
                 marks.of_token,
             )
 

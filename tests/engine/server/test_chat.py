@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from served import CHAT, COMPLETIONS, COMPLETIONS, MESSAGES, RESPONSES, TOOL, call, user
+from served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOOL, call, user
 
 HI = {"model": "m", "messages": user("Hi")}
 LEGS = {
@@ -232,6 +232,13 @@ def test_a_choice_is_one_of_the_given_texts_exactly(scripted, route):
             [choice] = server.post(route, **HI, prompt="Hi", max_tokens=30, **fields)["choices"]
             text = choice["message"]["content"] if route == CHAT else choice["text"]
             assert (text, choice["finish_reason"]) == (expected, "stop")
+
+
+@pytest.mark.parametrize("reasoning_parser", ["auto", "none"])
+def test_json_has_no_blank_space_before_it(scripted, reasoning_parser):
+    server = scripted(settings={"reasoning_parser": reasoning_parser})
+    server.script.say('\n {"n": 12}')
+    assert answer(server, guided_json=LEGS, stop="\n").message.content == '{"n": 12}'
 
 
 def test_a_choice_binds_only_what_follows_the_thinking(scripted):
