@@ -9,6 +9,10 @@ from .messages import Messages
 Schema = Mapping[str, Any]
 
 
+class Unquoted(dict[str, Any]):
+    """A schema with an `enum` of strings. The reply is one of them as it stands, rather than as JSON."""
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str
@@ -26,3 +30,4 @@ class Chat:
     schema: Schema | None = None  # which the reply's text must match
     template_values: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
+    closed: bool = False  # the prompt ends with the last message's own end, and opens no reply

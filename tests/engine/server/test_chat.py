@@ -209,6 +209,7 @@ def test_reasoning_goes_in_and_out_under_both_names(scripted, name):
     "fields",
     [
         {"response_format": {"type": "json_schema", "json_schema": {"name": "legs", "schema": LEGS}}},
+        {"response_format": {"type": "json_object", "schema": LEGS}},
         {"guided_json": json.dumps(LEGS)},
         {"structured_outputs": {"json": LEGS}},
     ],
@@ -218,6 +219,33 @@ def test_a_schema_binds_only_what_follows_the_thinking(scripted, fields):
     server.script.say('Three fours.</think>{"n": 12} legs')
     message = answer(server, **fields).message
     assert (message.reasoning, json.loads(message.content)) == ("Three fours.", {"n": 12})
+    server.script.say("Three fours.</think>{}")
+    assert answer(server, max_tokens=17, **fields).message.content.startswith('{"n')
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_a_choice_is_one_of_the_given_texts_exactly(scripted, route):
+    server, texts = scripted(), ["no", "no, sir", '"é" /\\|\n', "\x7f🦩<|im_start"]
+    for fields in ({"guided_choice": texts}, {"structured_outputs": {"choice": texts}}):
+        for said, expected in (*zip(texts, texts, strict=True), ("nobody", "no"), (" no", texts[2])):
+            server.script.say(said)
+            [choice] = server.post(route, **HI, prompt="Hi", max_tokens=30, **fields)["choices"]
+            text = choice["message"]["content"] if route == CHAT else choice["text"]
+            assert (text, choice["finish_reason"]) == (expected, "stop")
+
+
+@pytest.mark.parametrize("reasoning_parser", ["auto", "none"])
+def test_json_has_no_blank_space_before_it(scripted, reasoning_parser):
+    server = scripted(settings={"reasoning_parser": reasoning_parser})
+    server.script.say('\n {"n": 12}')
+    assert answer(server, guided_json=LEGS, stop="\n").message.content == '{"n": 12}'
+
+
+def test_a_choice_binds_only_what_follows_the_thinking(scripted):
+    server = scripted("thinking")
+    server.script.say("Hm.</think>\n\nyes, I think")
+    message = answer(server, guided_choice=["no", "yes"]).message
+    assert (message.reasoning, message.content) == ("Hm.", "yes")
 
 
 def test_edge_values_of_sampling_work_alone_and_together(babbling):
@@ -257,12 +285,15 @@ def test_edge_values_of_sampling_work_alone_and_together(babbling):
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": LEGS}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_object"}, "guided_json": LEGS}, "response_format"),
         ({"guided_json": {"type": "nothing"}}, "response_format"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_choice": ["a", ""]}, "guided_choice[1]"),
         ({"structured_outputs": {"regex": "a+"}}, "regex"),
         ({"min_tokens": 2, "tools": [TOOL]}, "min_tokens"),
         ({"stop_token_ids": [99999]}, "stop_token_ids"),
-        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"best_of": 2}, "best_of"),
         ({"functions": [{"name": "old"}]}, "functions"),
