@@ -16,9 +16,6 @@ Object = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
 
-# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
-UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
-
 
 def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
     """For a field that takes a string in place of its full form."""
@@ -33,6 +30,16 @@ def typed_by_default(kind: str) -> BeforeValidator:
 
 
 BY_TYPE = Field(discriminator="type")
+
+# Fields of chat completions that neither Responses nor Messages has, and that would change the answer.
+CHATS_OWN: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("max_completion_tokens", "guided_json", "guided_choice", "guided_regex"), ()),
+    **dict.fromkeys(("logit_bias", "structured_outputs"), ({},)),
+    **dict.fromkeys(("stop", "stop_token_ids"), ([],)),
+    "response_format": ({"type": "text"},),
+    "min_tokens": (0,),
+    "n": (1,),
+}
 
 
 class Sampled(Body):
@@ -71,9 +78,10 @@ class Reasoning(Fields):
 
 class PlainFormat(Fields):
     type: Literal["text", "json_object"]
+    rules: Annotated[Object, Field(alias="schema")] = {}  # where llama.cpp's clients put it
 
     def to_match(self) -> Schema | None:
-        return {"type": "object"} if self.type == "json_object" else None
+        return (self.rules or {"type": "object"}) if self.type == "json_object" else None
 
 
 class SchemaFormat(Fields):

@@ -10,10 +10,11 @@ from pydantic import Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from ..text.conversation import MAX_TOOLS
+from ..text.messages import UNSEEN
 from .bodies import Body, Fields, Items
 from .fields import (
     BY_TYPE,
-    UNSEEN,
+    CHATS_OWN,
     Effort,
     Object,
     Sampled,
@@ -165,6 +166,8 @@ class CountBody(Body):
 
 
 class MessageBody(CountBody, Sampled):
+    unsupported: ClassVar = {**CountBody.unsupported, **CHATS_OWN}
+
     max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache
     stop_sequences: Items[str] = []
 

@@ -14,10 +14,11 @@ from pydantic import BeforeValidator, Field
 from ..errors import BadRequest, brief
 from ..text.chat import Chat, Tool
 from ..text.conversation import MAX_TOOLS
+from ..text.messages import UNSEEN
 from .bodies import Fields, Items
 from .fields import (
     BY_TYPE,
-    UNSEEN,
+    CHATS_OWN,
     Function,
     Object,
     PlainFormat,
@@ -161,7 +162,8 @@ Item = Annotated[
 
 class ResponseBody(Sampled):
     unsupported: ClassVar = {
-        **dict.fromkeys(("prompt", "moderation"), ()),
+        **CHATS_OWN,
+        **dict.fromkeys(("prompt", "moderation", "max_tokens"), ()),
         "context_management": ([],),
         "background": (False,),
         "top_logprobs": (0,),
