@@ -77,7 +77,8 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
 
 
 def _decoding_rate(service: Service) -> float | None:
-    sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True)
+    # With no repeats there is nothing to speculate on.
+    sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True, repetition_penalty=100)
     times = [time.perf_counter() for _ in service.stream(service.completion_request([0], sampling))]
     return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
 

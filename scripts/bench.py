@@ -1,11 +1,14 @@
-"""snugllm beside transformers: the same weights, threads and token counts, sides alternated, medians.
+"""snugllm beside its peers: the same weights, threads and token counts, sides alternated, medians.
 
     .venv/bin/python scripts/bench.py speed [--model ID] [--rounds N]
+    .venv/bin/python scripts/bench.py llama.cpp --llama-cpp FOLDER [--model ID] [--rounds N]
+    .venv/bin/python scripts/bench.py launch [--model ID] [--rounds N]
+    .venv/bin/python scripts/bench.py prefill [--model ID] [--quantization KIND]
     .venv/bin/python scripts/bench.py accuracy [--model ID]
     .venv/bin/python scripts/bench.py quality [--model ID]
     .venv/bin/python scripts/bench.py memory [--model ID] [--max-model-len N]
 
-Speed and memory are measured in processes of their own, so that neither side touches the other.
+`speed` and `launch` are beside transformers. The sides never share a process.
 """
 
 import argparse
@@ -23,13 +26,20 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # transformers' side is not charged for importing us
+    from snugllm import Engine
 
 LLM = [sys.executable, "-P", "-m", "snugllm"]
 QUESTION = "Name a river."
 PREFILL_TOKENS, DECODE_TOKENS, SHORT_PROMPT_TOKENS = 512, 64, 16
 MIB = 1 << 20
+KINDS = ("bf16", "int8", "int4")
+QUIET = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 # From a prompt and a number of tokens to generate, to the time at which each of them was ready.
 Generate = Callable[[list[int], int], list[float]]
@@ -40,16 +50,22 @@ def random_prompt(tokens: int) -> list[int]:
     return [random.randrange(100, 10_000) for _ in range(tokens)]
 
 
+def spread(runs: list[float]) -> str:
+    return f"{statistics.median(runs):.3g} ({min(runs):.3g}–{max(runs):.3g})"
+
+
+def token_times(engine: "Engine", prompt: list[int], tokens: int) -> list[float]:
+    from snugllm import Sampling
+
+    sampling = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
+    return [time.perf_counter() for delta in engine.complete(prompt, sampling) for _ in delta.token_ids]
+
+
 def our_generator(options: argparse.Namespace) -> Generate:
-    from snugllm import Engine, Sampling, Settings
+    from snugllm import Engine, Settings
 
-    engine = Engine(Settings(options.model, dtype=options.dtype, threads=options.threads))
-
-    def generate(prompt: list[int], tokens: int) -> list[float]:
-        sampling = Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
-        return [time.perf_counter() for _ in engine.complete(prompt, sampling)]
-
-    return generate
+    shared = {name: getattr(options, name) for name in ("dtype", "threads", "quantization")}
+    return partial(token_times, Engine(Settings(options.model, speculation=False, **shared)))
 
 
 def their_generator(options: argparse.Namespace) -> Generate:
@@ -77,7 +93,7 @@ def their_generator(options: argparse.Namespace) -> Generate:
 
 def rates(options: argparse.Namespace) -> None:
     generate = (our_generator if options.side == "snugllm" else their_generator)(options)
-    generate(random_prompt(PREFILL_TOKENS), 4)
+    generate(random_prompt(4 * SHORT_PROMPT_TOKENS), 4)
     start = time.perf_counter()
     prefill = PREFILL_TOKENS / (generate(random_prompt(PREFILL_TOKENS), 1)[0] - start)
     times = generate(random_prompt(SHORT_PROMPT_TOKENS), DECODE_TOKENS + 1)
@@ -95,57 +111,80 @@ def their_first_token(options: argparse.Namespace) -> None:
     print("token", flush=True)
 
 
-def speed(options: argparse.Namespace) -> None:
+def child(options: argparse.Namespace, *words: str) -> list[str]:
     shared = ["--dtype", options.dtype, "--threads", str(options.threads)]
-    child = [sys.executable, __file__, "--model", options.model, *shared]
-    launches = {
-        "snugllm": [
-            *LLM,
-            "chat",
-            options.model,
-            *shared,
-            "-p",
-            QUESTION,
-            "--temperature",
-            "0",
-            "--max-tokens",
-            "1",
-        ],
-        "transformers": [*child, "their-first-token"],
-    }
-    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return [sys.executable, __file__, "--model", options.model, *shared, *words]
+
+
+def alternated(sides: list[str], rounds: int, measure: Callable[[str], list[float]]) -> dict[str, list]:
+    """For each side, the runs of each figure."""
+    results: dict[str, list[list[float]]] = {side: [] for side in sides}
+    for index in range(rounds):
+        for side in sides[:: -1 if index % 2 else 1]:
+            results[side].append(measure(side))
+    return {side: list(zip(*runs, strict=True)) for side, runs in results.items()}
+
+
+def speed(options: argparse.Namespace) -> None:
+    def measure(side: str) -> list[float]:
+        return json.loads(subprocess.check_output(child(options, "rates", "--side", side), **QUIET))
+
+    print(f"{options.model}, {options.dtype}, {options.threads} threads: median (range) of {options.rounds}")
+    results = alternated(["snugllm", "transformers"], options.rounds, measure)
+    print("\n| Tokens/s | snugllm | transformers | Ratio |\n|---|---|---|---|")
+    for label, ours, theirs in zip(
+        ("Decode", f"Prefill of {PREFILL_TOKENS}"), *results.values(), strict=True
+    ):
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        print(f"| {label} | {spread(ours)} | {spread(theirs)} | {ratio:.2f} |")
+
+
+def launch(options: argparse.Namespace) -> None:
+    ours = [*LLM, "chat", options.model, "--dtype", options.dtype, "--threads", str(options.threads)]
+    ours += ["-p", QUESTION, "--temperature", "0", "--max-tokens", "1"]
+    commands = {"transformers": child(options, "their-first-token"), "snugllm": ours}
+    commands |= {f"snugllm, {kind}": [*ours, "--quantization", kind] for kind in ("int8", "int4")}
 
     def measure(side: str) -> list[float]:
         start = time.perf_counter()
-        with subprocess.Popen(launches[side], stdout=subprocess.PIPE, **quiet) as process:
+        with subprocess.Popen(commands[side], stdout=subprocess.PIPE, **QUIET) as process:
             process.stdout.read(1)
-            launch = time.perf_counter() - start
+            seconds = time.perf_counter() - start
             process.stdout.read()
         if process.returncode:
-            sys.exit(f"This failed: {' '.join(launches[side])}")
-        return [*json.loads(subprocess.check_output([*child, "rates", "--side", side], **quiet)), launch]
+            sys.exit(f"This failed: {' '.join(commands[side])}")
+        return [seconds]
 
-    for side in launches:  # downloads, compiles and warms the file cache
-        measure(side)
+    alternated([*commands], 1, measure)  # downloads, compiles and warms the file cache
     os.environ["HF_HUB_OFFLINE"] = "1"  # transformers is not charged for asking the hub
-    results: dict[str, list[list[float]]] = {side: [] for side in launches}
-    for index in range(options.rounds):
-        for side in sorted(launches, reverse=index % 2 == 1):
-            results[side].append(measure(side))
+    results = alternated([*commands], options.rounds, measure)
+    print(f"{options.model}: median (range) of {options.rounds}\n")
+    print("| | Seconds to the first token | Against transformers |\n|---|---|---|")
+    for side, (runs,) in results.items():
+        ratio = statistics.median(runs) / statistics.median(results["transformers"][0])
+        print(f"| {side} | {spread(runs)} | {ratio:.2f} |")
 
-    print(
-        f"{options.model}, {options.dtype}, {options.threads} threads: median (range) of {options.rounds}\n"
-    )
-    print("| | snugllm | transformers | Ratio |\n|---|---|---|---|")
-    labels = ("Decode, tokens/s", f"Prefill of {PREFILL_TOKENS}, tokens/s", "Launch to first token, s")
-    for column, label in enumerate(labels):
-        ours, theirs = ([run[column] for run in results[side]] for side in launches)
-        cells = [
-            f"{statistics.median(runs):.4g} ({min(runs):.4g}–{max(runs):.4g})" for runs in (ours, theirs)
-        ]
-        print(
-            f"| {label} | {' | '.join(cells)} | {statistics.median(ours) / statistics.median(theirs):.2f} |"
-        )
+
+def prefill(options: argparse.Namespace) -> None:
+    """Time against length. If nothing grows faster than attention, the last column stays level."""
+    from snugllm import Settings
+    from snugllm.engine.families.model import open_model
+
+    generate, spec = our_generator(options), open_model(Settings(options.model)).spec
+    mixers = [layer.mixer for layer in spec.layers]
+    each_pair = sum(2 * mixer.query_heads * mixer.head_size for mixer in mixers)
+
+    def measure(side: str) -> list[float]:
+        start = time.perf_counter()
+        return [generate(random_prompt(int(side)), 1)[0] - start]
+
+    results = alternated(["512", "2000", "4000", "8000"], options.rounds, measure)
+    each_token = statistics.median(results["512"][0]) / 512
+    print("| Tokens | Seconds | Attention, beyond 512 tokens' share: G multiplications/s |\n|---|---|---|")
+    for side, (runs,) in results.items():
+        tokens = int(side)
+        work, seconds = each_pair * tokens * (tokens - 512) / 2, statistics.median(runs) - each_token * tokens
+        print(f"| {tokens:,} | {spread(runs)} | {f'{work / seconds / 1e9:.0f}' if work else ''} |")
 
 
 def accuracy(options: argparse.Namespace) -> None:
@@ -233,6 +272,9 @@ def memory(options: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         "speed": speed,
+        "llama.cpp": lambda options: import_module("beside_llama_cpp").compare(options),
+        "launch": launch,
+        "prefill": prefill,
         "accuracy": accuracy,
         "quality": lambda options: import_module("quality").quality(options.model),
         "memory": memory,
@@ -242,15 +284,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "task", nargs="?", default="speed", choices=tasks, metavar="speed|accuracy|quality|memory"
-    )
+    parser.add_argument("task", nargs="?", default="speed", choices=tasks, metavar="TASK")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--threads", type=int, help="speed: by default, one a usable core")
-    parser.add_argument("--rounds", type=int, default=5, help="speed")
+    parser.add_argument("--threads", type=int, help="by default, one a usable core")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--backend", default="auto", help="memory")
-    parser.add_argument("--quantization", help="memory")
+    parser.add_argument("--quantization", help="memory, prefill")
+    parser.add_argument(
+        "--llama-cpp", type=Path, default=Path("llama.cpp"), help="a checkout, built in build/"
+    )
+    parser.add_argument("--formats", nargs="+", default=KINDS, choices=KINDS, help="llama.cpp")
+    parser.add_argument("--flash-attention", default="auto", choices=("auto", "on", "off"), help="llama.cpp")
+    parser.add_argument("--shallow", action="store_true", help="llama.cpp: leave out the long context")
     parser.add_argument("--max-model-len", help="memory")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()

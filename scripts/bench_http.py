@@ -32,7 +32,17 @@ ROUTES = {
 
 @contextmanager
 def serving(options: argparse.Namespace) -> Iterator[str]:
-    command = [sys.executable, "-P", "-m", "snugllm", "serve", options.model, "--port", "0"]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "snugllm",
+        "serve",
+        options.model,
+        "--port",
+        "0",
+        "--no-speculation",
+    ]
     command += ["--max-model-len", str(CONTEXT_TOKENS)]
     command += ["--threads", str(options.threads)] if options.threads else []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -76,7 +86,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    settings = Settings(options.model, max_model_len=CONTEXT_TOKENS, threads=options.threads)
+    settings = Settings(
+        options.model, max_model_len=CONTEXT_TOKENS, threads=options.threads, speculation=False
+    )
     with Engine(settings) as engine, serving(options) as address:
         sides = {"library": partial(library_rate, engine)}
         sides |= {route: partial(http_rate, address, route) for route in ROUTES}

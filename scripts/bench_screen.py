@@ -70,7 +70,7 @@ def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) 
 
     Job.advance = scripted
     conversation.sampling_for = lambda *given: replace(sampling_for(*given), ignore_eos=True)
-    sys.argv = ["llm", "chat", *arguments]
+    sys.argv = ["llm", "chat", "--no-speculation", *arguments]
     main()
 
 

@@ -20,7 +20,7 @@ _PASSED_ON = (
     *("kv_cache_dtype", "enforce_eager", "tokenizer_mode", "config_format", "load_format"),
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "seed", "enable_prefix_caching"),
 )
-_OURS_ALONE = ("backend", "threads", "tool_call_parser", "reasoning_parser")
+_OURS_ALONE = ("backend", "threads", "speculation", "tool_call_parser", "reasoning_parser")
 _UNSET = Settings("unset")
 _AMPERE, _VOLTA = (8, 0), (7, 0)
 _MOST_CARDS = 64

@@ -87,6 +87,8 @@ class Metrics(Collector):
             ("vllm:generation_tokens_total", "Generated tokens", load.generated_tokens),
             ("vllm:prefix_cache_queries_total", "Prompt tokens looked for in the cache", load.prompt_tokens),
             ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache", load.cached_tokens),
+            ("vllm:spec_decode_num_draft_tokens_total", "Tokens proposed by lookup", load.proposed_tokens),
+            ("vllm:spec_decode_num_accepted_tokens_total", "Proposed tokens accepted", load.accepted_tokens),
             ("snugllm:planned_bytes", "The plan's total, on its device", service.plan.total_bytes),
             ("snugllm:resident_bytes", "The process's RAM", resident_bytes()),
             ("snugllm:request_bytes", "RAM held by requests in flight", self._admission.held_bytes),

@@ -9,6 +9,8 @@ from .values import Value, suffix
 LOWEST = -3.0e38
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 ROUNDER = 1.5 * 2**23
+# Of x, x**2 and so on, in the polynomial whose largest relative error from 2**x is least between -0.5 and 0.5.
+_POWERS_OF_TWO = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -47,6 +49,17 @@ def exp(x: Value) -> Value:
     # Clamping lost any NaN; `x - x` is NaN only for NaN or infinity, and 0 otherwise.
     result = series * ((shifted.bits() + 127) << 23).from_bits() + (x - x)
     return x.code.value(0.0).where(x < -87.0, result)
+
+
+def power_of_half(x: Value) -> Value:
+    """`2 ** -x` for x of 0 or more, within 3e-7 and in half of `exp`'s time. Exactly 1 at 0, and 0 from 127."""
+    bounded = x.code.value(127.0).where(x > 127.0, x)  # which keeps NaN
+    shifted = x.code.value(ROUNDER + 127) - bounded
+    rest = x.code.value(ROUNDER + 127) - shifted - bounded
+    series = x.code.value(_POWERS_OF_TWO[-1])
+    for coefficient in (*_POWERS_OF_TWO[-2::-1], 1.0):
+        series = x.code.value(coefficient).plus_product(rest, series)
+    return series * (shifted.bits() << 23).from_bits()
 
 
 def log(x: Value) -> Value:

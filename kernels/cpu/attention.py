@@ -4,11 +4,13 @@ The softmax advances over blocks that start at multiples of BLOCK_TOKENS, and a 
 not see changes none of its bits. So its result is the same whichever queries share its tile.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 from ..layouts import DTYPE_BYTES, PAGE_TOKENS
-from .arithmetic import LOWEST, exp, fold
+from .arithmetic import LOWEST, fold, power_of_half
 from .cache import Paged
 from .tracer import Span, Tracer, Variable
 from .values import Pointer, Value
@@ -29,10 +31,10 @@ class _Queries:
 
     size: int
     value_size: int
-    scaled: Pointer  # [query, channel]
+    scaled: Pointer  # [query, channel], so that scores are logarithms to base 2
     mixed: Pointer  # [query, channel]: the weighted values so far
     top: Pointer  # the largest score so far
-    total: Pointer  # the weights so far
+    total: Pointer  # [query, lane]: the weights so far
     position: Pointer
 
 
@@ -77,15 +79,15 @@ def attend(
             k.array(most * size),
             k.array(most * value_size),
             k.array(most),
-            k.array(most),
+            k.array(most * k.isa.lanes),
             k.array(most, "int32"),
         )
         with k.loop(0, count) as later, k.loop(0, heads) as head:
             row, source = later * heads + head, paged.head(token + later, first_head + head)
             scaled, mixed = queries.scaled + row * size, queries.mixed + row * value_size
-            k.across(size, lambda span: span.store(scaled, span.load(source) * scale))
+            k.across(size, lambda span: span.store(scaled, span.load(source) * (scale * math.log2(math.e))))
             k.across(value_size, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
-            queries.top[row], queries.total[row] = LOWEST, 0.0
+            queries.top[row], queries.total[row * k.isa.lanes] = LOWEST, k.constant(0.0, k.isa.lanes)
             queries.position[row] = positions[token] + later
 
         first, end = (positions[token] - window + 1).at_least(0), positions[token] + count
@@ -109,7 +111,8 @@ def attend(
         with k.loop(0, count) as later, k.loop(0, heads) as head:
             target = out + ((token + later) * paged.kv_heads * paged.group + first_head + head) * value_size
             row = later * heads + head
-            mixed, total = queries.mixed + row * value_size, queries.total[row]
+            mixed = queries.mixed + row * value_size
+            total = fold((queries.total + row * k.isa.lanes).load(k.isa.lanes), Value.__add__)
             k.across(value_size, lambda span: span.store(target, span.load(mixed) / total))
 
 
@@ -175,40 +178,42 @@ def _soften(
     """Turn one query's scores into weights, relative to the largest score that it has met."""
     lanes, weights = k.isa.lanes, block.weights + member * BLOCK_TOKENS
     last = queries.position[row] - start
-    largest, total = k.variable(LOWEST, lanes), k.variable(0.0, lanes)
-    with k.loop(0, BLOCK_TOKENS, lanes) as at:
+    hidden = (last < BLOCK_TOKENS - 1) | (last - window >= 0)
+    with k.when(hidden), k.loop(0, BLOCK_TOKENS, lanes) as at:
         tokens = k.indices(at, lanes)
         visible = (tokens <= k.narrow(last)) & (tokens > k.narrow(last - window))
-        scores = (weights + at).load(lanes).where(visible, float("-inf"))
-        (weights + at).store(scores)
-        largest.set(scores.at_least(largest.get()))
-    top = fold(largest.get(), Value.at_least).at_least(queries.top[row])
-    with k.loop(0, BLOCK_TOKENS, lanes) as at:
-        weight = exp((weights + at).load(lanes) - top)
-        (weights + at).store(weight)
-        total.add(weight)
-    fade = exp(queries.top[row] - top)
-    block.fades[member], queries.top[row] = fade, top
-    queries.total[row] = queries.total[row] * fade + fold(total.get(), Value.__add__)
+        (weights + at).store((weights + at).load(lanes).where(visible, float("-inf")))
+    parts = [weights + at for at in range(0, BLOCK_TOKENS, lanes)]
+    top = fold(reduce(Value.at_least, (part.load(lanes) for part in parts)), Value.at_least)
+    top = top.at_least(queries.top[row])
+    block.fades[member] = fade = power_of_half(top - queries.top[row])
+    queries.top[row], totals = top, queries.total + row * lanes
+    total = totals.load(lanes) * fade
+    for part in parts:
+        part.store(weight := power_of_half(top - part.load(lanes)))
+        total += weight
+    totals.store(total)
 
 
 def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
     lanes, size, reach = k.isa.lanes, queries.value_size, _reach(k, rows)
 
     def channels(start: Value, count: int) -> None:
-        parts = [(start + offset, min(lanes, count - offset)) for offset in range(0, count, lanes)]
-        mixed = [queries.mixed + (first + row) * size for row in range(rows)]
+        parts = [(offset, min(lanes, count - offset)) for offset in range(0, count, lanes)]
+        mixed = [queries.mixed + (first + row) * size + start for row in range(rows)]
         sums = [
             [k.variable((mixed[row] + at).load(width) * block.fades[row]) for at, width in parts]
             for row in range(rows)
         ]
-        with k.loop(block.first, block.end) as token:
-            page, within = token // PAGE_TOKENS, token % PAGE_TOKENS * queries.size
-            vectors = ((block.values + block.offsets[page] + within + at).load(width) for at, width in parts)
-            upcoming = block.keys + block.offsets[page + _BLOCK_PAGES] + within + start
-            for offset in range(0, count, 64 // DTYPE_BYTES[block.keys.dtype]):
-                (upcoming + offset).prefetch()
-            _accumulate(sums, vectors, lambda row: block.weights[token + row * BLOCK_TOKENS])
+        with k.loop(block.first - block.first % PAGE_TOKENS, block.end, PAGE_TOKENS) as top:
+            page, shift = block.offsets + top // PAGE_TOKENS, start - top * queries.size
+            values, upcoming = block.values + page[0] + shift, block.keys + page[_BLOCK_PAGES] + shift
+            with k.loop(top.at_least(block.first), (top + PAGE_TOKENS).at_most(block.end)) as token:
+                within = token * queries.size
+                vectors = ((values + within + at).load(width) for at, width in parts)
+                for offset in range(0, count, 64 // DTYPE_BYTES[block.keys.dtype]):
+                    (upcoming + within + offset).prefetch()
+                _accumulate(sums, vectors, lambda row: (block.weights + token)[row * BLOCK_TOKENS])
         for target, totals in zip(mixed, sums, strict=True):
             for (at, _), total in zip(parts, totals, strict=True):
                 (target + at).store(total.get())

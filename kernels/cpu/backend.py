@@ -22,28 +22,27 @@ from ..interface import (
     Routes,
     Routing,
 )
-from ..layouts import TRIED_STEPS, Coding, round_up
+from ..layouts import TRIED_STEPS, round_up
 from . import (
     attention,
     cache,
-    coded_matmul,
     experts,
     inputs,
     isa,
     matmul,
     packing,
+    panels,
     quantiser,
     rowwise,
     sampling,
+    shares,
 )
 from .compiler import Compiler
-from .layout import PANEL_MULTIPLE, regrouped_bytes
+from .layout import PANEL, regrouped_bytes
 from .program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
 from .team import Team
 
 _NO_WINDOW = 1 << 30
-# Enough shares of a matmul that a slow thread is made up for; few enough that each is one long stream.
-_SHARES_PER_THREAD = 8
 
 
 class CpuBackend(Backend[Program]):
@@ -67,23 +66,39 @@ class CpuBackend(Backend[Program]):
         self._run(rowwise.copy, 1, source, out, out.size)
 
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        sizes, coding = (first_row, len(rows), matrix.columns), matrix.coding
+        coding = matrix.coding
         if coding is None:
-            panels = _panels_touched(first_row, len(rows), self._isa.panel)
-            self._run(packing.pack, panels, rows, matrix.data, *sizes, _depth(matrix))
+            self._store(packing.pack, matrix, first_row, rows, None, None)
         else:
-            panels = _panels_touched(first_row, len(rows), packing.CODED_PANEL)
-            rule = {"zero": 1 << coding.bits - 1, "steps": TRIED_STEPS[coding.kind]}
-            self._run(quantiser.quantise, panels, rows, *sizes, _coded(matrix, coding), **rule)
+            self._store(
+                quantiser.quantise,
+                matrix,
+                first_row,
+                rows,
+                zero=1 << coding.bits - 1,
+                steps=TRIED_STEPS[coding.kind],
+            )
 
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
     ) -> None:
         if matrix.coding is None:
             raise ValueError("Only a quantised matrix holds codes.")
-        panels = _panels_touched(first_row, len(codes), packing.CODED_PANEL)
-        sizes = (first_row, len(codes), matrix.columns)
-        self._run(packing.pack_codes, panels, codes, scales, zeros, *sizes, _coded(matrix, matrix.coding))
+        self._store(packing.pack, matrix, first_row, codes, scales, zeros)
+
+    def _store(
+        self,
+        kernel: Callable[..., None],
+        matrix: Matrix,
+        first_row: int,
+        rows: Array,
+        *groups: Array | None,
+        **constants: Hashable,
+    ) -> None:
+        touched = (first_row + len(rows) - 1) // PANEL - first_row // PANEL + 1
+        self._run(
+            kernel, touched, rows, *groups, first_row, len(rows), matrix.columns, _packed(matrix), **constants
+        )
 
     def record(self, operations: Callable[[], None]) -> Program:
         self._program = program = Program(self._compiler)
@@ -109,11 +124,7 @@ class CpuBackend(Backend[Program]):
         self.replay(self.record(lambda: self._launch(kernel, items, *arguments, **constants)))
 
     def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
-        common = (ids, out, table.columns, float(scale))
-        if table.coding is None:
-            self._launch(packing.embed, len(out), *common, table.data, _depth(table))
-        else:
-            self._launch(packing.embed_codes, len(out), *common, _coded(table, table.coding))
+        self._launch(packing.embed, len(out), ids, out, table.columns, float(scale), _packed(table))
 
     def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
         rows, width = out.shape
@@ -133,48 +144,36 @@ class CpuBackend(Backend[Program]):
     def _multiply(
         self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
     ) -> None:
-        places, depth, coding, height = (
-            len(out if routes else x),
-            _depth(stack),
-            stack.coding,
-            self._isa.tile_rows,
-        )
-        if len(scratch) < regrouped_bytes(places, depth, coding is not None):
+        places, coding = len(out if routes else x), stack.coding
+        if len(scratch) < regrouped_bytes(places, stack.columns, coding is not None):
             raise ValueError("The scratch buffer is too small for this matmul.")
         tiles = self._tiles(stack, places, scratch)
         zero = float(1 << coding.bits - 1) if coding and not coding.has_zeros else 1.0
         routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
         runs = Together(inputs.Runs, places, matrices, *routed)
         given = Together(inputs.Rows, x, stack.order, stack.columns, places // len(x))
-        gains = coded_matmul.input_gains(coding.kind) if coding else (1.0,)
-        self._launch(inputs.regroup, -(-places // height), given, tiles, zero, runs, gains=gains)
+        items, gains = -(-places // self._isa.tile_rows), panels.input_gains(_kind(stack))
+        self._launch(inputs.regroup, items, given, tiles, zero, runs, gains=gains)
 
-        busy, panels = (
-            min(matrices, places),
-            -(-stack.rows // (packing.CODED_PANEL if coding else self._isa.panel)),
-        )
-        # Several tiles of rows reuse a panel from the cache, so there the finest shares balance best.
-        shares = (
-            panels if places > height * busy else min(panels, -(-_SHARES_PER_THREAD * self._threads // busy))
-        )
-        outputs = Together(matmul.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
-        items, rest = busy * shares, (shares, runs, outputs)
-        if coding is None:
-            self._launch(matmul.multiply, items, tiles, stack.data, *rest)
-        else:
-            self._launch(coded_matmul.multiply_codes, items, tiles, _coded(stack, coding), *rest)
+        busy = min(matrices, places)
+        threads = -(-self._threads // busy)
+        each = shares.shares_of(-(-stack.rows // PANEL), threads)
+        outputs = Together(shares.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
+        self._launch(matmul.multiply, busy * each, tiles, _packed(stack), threads, each, runs, outputs)
 
     def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
-        depth, coding = _depth(stack), stack.coding
-        words = scratch.view(TYPES[matmul.input_dtype(self._isa, TYPE_NAMES[stack.data.dtype])])
+        depth, coding, words = round_up(stack.columns, PANEL), stack.coding, scratch.view(np.float32)
+        if self._isa.bfloat_dot and _kind(stack) == "bfloat16":
+            return Together(
+                inputs.Tiles, scratch.view(stack.data.dtype), None, None, places, depth, per_word=2
+            )
         if coding is None or coding.kind == "fp8":
-            return Together(inputs.Tiles, words, None, None, depth)
+            return Together(inputs.Tiles, words, None, None, places, depth)
+        scales, offsets = words[places * depth // 2 :], words[places * depth :]
         if self._exact or not self._isa.integer_dot:
-            return Together(inputs.Tiles, words, words[places * depth :], None, depth)
-        scales, offsets = words[places * depth * 3 // 4 :], words[places * depth :]
-        offsets = offsets if coding.has_zeros else offsets.view(np.int32)
-        form = coded_matmul.integer_inputs(coding)
-        return Together(inputs.Tiles, words.view(np.int32), offsets, scales, depth, **form)
+            return Together(inputs.Tiles, words, offsets, None, places, depth)
+        arrays = (words.view(np.int32), offsets if coding.has_zeros else offsets.view(np.int32), scales)
+        return Together(inputs.Tiles, *arrays, places, depth, **matmul.integer_inputs(coding))
 
     def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None:
         (tokens, chosen), count = out.experts.shape, logits.shape[1]
@@ -215,17 +214,20 @@ class CpuBackend(Backend[Program]):
         self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)
 
 
-def _depth(matrix: Matrix) -> int:
-    return round_up(matrix.columns, PANEL_MULTIPLE)
+def _kind(matrix: Matrix) -> str:
+    return matrix.coding.kind if matrix.coding else TYPE_NAMES[matrix.data.dtype]
 
 
-def _panels_touched(first_row: int, rows: int, panel: int) -> int:
-    return (first_row + rows - 1) // panel - first_row // panel + 1
-
-
-def _coded(matrix: Matrix, coding: Coding) -> Together:
-    members = (matrix.data, matrix.scales, matrix.zeros, _depth(matrix), coding.groups(matrix.columns))
-    return Together(packing.Coded, *members, kind=coding.kind, group=coding.group)
+def _packed(matrix: Matrix) -> Together:
+    coding, sizes = matrix.coding, (round_up(matrix.rows, PANEL), round_up(matrix.columns, PANEL))
+    members = (
+        matrix.data,
+        matrix.scales,
+        matrix.zeros,
+        *sizes,
+        coding.groups(matrix.columns) if coding else 0,
+    )
+    return Together(packing.Packed, *members, kind=_kind(matrix), group=coding.group if coding else 0)
 
 
 def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:

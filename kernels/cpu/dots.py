@@ -38,6 +38,10 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 def bfloat_pairs(total: Value, left: Value, right: Value) -> Value:
+    return _by_register(_bfloat_pairs, total, left, right.spread(total.lanes))
+
+
+def _bfloat_pairs(total: Value, left: Value, right: Value) -> Value:
     pairs = [side.emit("bitcast", ir.VectorType(_BFloat(), 32)).raw for side in (left, right)]
     name = "llvm.x86.avx512bf16.dpbf16ps.512"
     return Value(total.code, total.code.call(name, total.raw.type, total.raw, *pairs))
@@ -75,7 +79,7 @@ def _assembled(lines: str, total: Value, codes: Value, inputs: Value) -> Value:
     vector, code = total.raw.type, total.code
     kind = ir.FunctionType(ir.LiteralStructType([vector] * 2), [vector] * 3)
     if code.isa.lanes == 8:  # or it would be encoded for AVX-512
-        lines = lines.replace("vpdp", "$(vex$) vpdp")
+        lines = lines.replace("vpdp", "{vex} vpdp")
     registers = "=v,=&v,v,v," + ("0" if code.isa.fused_dot else "v")  # VNNI adds in place
     both = code.builder.asm(kind, lines, registers, [codes.raw, inputs.raw, total.raw], side_effect=True)
     return Value(code, both).emit("extract_value", 0)

@@ -1,19 +1,20 @@
 """Which rows of a matmul meet which matrix of a stack, and how those rows are arranged to be read.
 
 A pair is a row with one of its matrices, and its place is its rank once pairs are sorted by matrix. A plain
-matmul is a stack of one. Each matrix's run of places is cut into tiles, of which the last may be short, and a
-tile is held as `[block, row, BLOCK_COLUMNS]`, so that its rows lie at fixed offsets.
+matmul is a stack of one. Each matrix's run of places is cut into tiles, of which the last may be short, and
+the inputs are held as `[chunk, tile, block, row, BLOCK_COLUMNS]`: the order in which they are read.
 """
 
 from dataclasses import dataclass
 
 from .arithmetic import ROUNDER, fold, row_fold
 from .dots import split, sums_in_halves
-from .layout import PANEL_MULTIPLE
+from .layout import PANEL
 from .tracer import Span, Tracer
 from .values import I8, I16, I32, I64, Pointer, Value, magnitude
 
-BLOCK_COLUMNS = PANEL_MULTIPLE
+BLOCK_COLUMNS = PANEL
+_CHUNK_WORDS = 128  # 16 KiB of a panel, which stays in L1 while every tile meets it
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Runs:
 
 def tile_height(k: Tracer, rows: Value) -> Value:
     """As even as the fewest tiles allow: a tile of two rows waits on its sums, so 4 + 4 beats 6 + 2."""
-    tiles = ((rows + (k.isa.tile_rows - 1)) // k.isa.tile_rows).at_least(1)
+    most = k.constant(k.isa.direct_rows).where(rows <= k.isa.most_direct_rows, k.isa.tile_rows)
+    tiles = ((rows + most - 1) // most).at_least(1)
     return (rows + tiles - 1) // tiles
 
 
@@ -70,7 +72,7 @@ class Rows:
 class Tiles:
     """And as it is arranged, padded with zeros to `depth` columns.
 
-    A 32-bit word holds `per_word` columns. More than one are integers, with a scale for each `span` columns.
+    A 32-bit word holds `per_word` columns. Integers have a scale for each `span` columns.
     `offsets` has what a code of zero in every column of a span would add to a sum, negated. Both are in tiles
     of `[block, row]`, and a span's entry is that of its first block.
     """
@@ -78,16 +80,25 @@ class Tiles:
     words: Pointer
     offsets: Pointer | None
     scales: Pointer | None
+    places: Value
     depth: Value
     per_word: int = 1
     span: int = BLOCK_COLUMNS
 
+    @property
+    def chunk(self) -> int:
+        return _CHUNK_WORDS * self.per_word
+
     def block(self, place: Value, rows: Value | int, column: Value) -> Value:
         """For the first row of the tile at `place`: how many blocks are held before this column's."""
-        return place * (self.depth // BLOCK_COLUMNS) + column // BLOCK_COLUMNS * rows
+        start = column - column % self.chunk
+        width = (self.depth - start).at_most(self.chunk)
+        return (start * self.places + place * width + (column - start) * rows) // BLOCK_COLUMNS
 
     def at(self, block: Value) -> Pointer:
-        return self.words + block * (BLOCK_COLUMNS // self.per_word)
+        return (self.words.viewed_as("int32") + block * (BLOCK_COLUMNS // self.per_word)).viewed_as(
+            self.words.dtype
+        )
 
 
 def regroup(
@@ -109,7 +120,7 @@ def regroup(
                     gathered[column] = source[given.order[matrix * given.width + start + column]]
                 values = gathered
             first = out.block(place - row, count, start) + row
-            if out.per_word > 1:
+            if out.scales is not None:
                 _round(k, values, columns, out, first, count, zero)
             else:
                 _convert(k, values, columns, out, first, zero, gains)

@@ -24,13 +24,23 @@ class Isa:
     fused_dot: bool = False  # and adds them to a sum in the same instruction: VNNI
 
     @property
-    def panel(self) -> int:
-        """A matmul's tile is `tile_rows` by `panel` sums, all held in registers."""
+    def tile_lanes(self) -> int:
+        """A matmul's tile is `tile_rows` by `tile_lanes` sums, all held in registers."""
         return min(32, self.lanes * self.vectors)
 
     @property
     def tile_rows(self) -> int:
         return 12 if self.lanes == 16 else 5 if self.lanes == 4 else 6
+
+    @property
+    def direct_rows(self) -> int:
+        """The tallest tile that leaves half of the registers for unpacking weights."""
+        return self.registers * self.lanes // (2 * self.tile_lanes)
+
+    @property
+    def most_direct_rows(self) -> int:
+        """So few unpack a panel for themselves sooner than a slab of it is written."""
+        return 3 * self.direct_rows
 
     @property
     def vectors(self) -> int:

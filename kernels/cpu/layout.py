@@ -2,14 +2,14 @@
 
 from ..layouts import CODE_BITS, Coding, Layout, Parts, Work, round_up
 
-# Both sides of a matrix are padded to this, which every instruction set's panel divides.
-PANEL_MULTIPLE = 32
+# Both sides of a matrix are padded to this.
+PANEL = 32
 
 
 def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
     """A matmul's input as `inputs.py` arranges it: for a quantised matrix, with a sum for each block."""
-    depth = round_up(columns, PANEL_MULTIPLE)
-    return rows * (depth + quantised * depth // PANEL_MULTIPLE) * 4
+    depth = round_up(columns, PANEL)
+    return rows * (depth + quantised * depth // PANEL) * 4
 
 
 class CpuLayout(Layout):
@@ -20,8 +20,8 @@ class CpuLayout(Layout):
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
         # A quantised matrix's columns are padded by the base layout, in `data` alone.
-        columns = columns if coding else round_up(columns, PANEL_MULTIPLE)
-        return super().matrix_parts(round_up(rows, PANEL_MULTIPLE), columns, dtype, coding)
+        columns = columns if coding else round_up(columns, PANEL)
+        return super().matrix_parts(round_up(rows, PANEL), columns, dtype, coding)
 
     def scratch_bytes(self, work: Work) -> int:
         head_columns = max(work.head_size, -(-work.input_width // work.query_heads))

@@ -3,9 +3,9 @@
 Each lane takes one row, as in a panel, so nothing is summed across lanes and codes come out in their words.
 """
 
-from ..layouts import CODE_BITS
 from .arithmetic import ROUNDER
-from .packing import CODED_PANEL, Coded, columns_per_step, rows_in_panel
+from .inputs import BLOCK_COLUMNS
+from .packing import Packed, columns_per_step, rows_in_panel
 from .tracer import Span, Tracer
 from .values import Pointer, Value, magnitude
 
@@ -17,14 +17,15 @@ def quantise(
     first: Value,
     count: Value,
     width: Value,
-    matrix: Coded,
+    matrix: Packed,
     *,
     zero: int,
     steps: tuple[float, ...],
 ) -> None:
     """Those of `rows` that belong to one panel. The matrix has groups."""
-    lanes, step, bits = k.isa.lanes, columns_per_step(matrix.kind), CODE_BITS[matrix.kind]
-    low, high = rows_in_panel(item, first, count, CODED_PANEL)
+    assert matrix.scales is not None
+    lanes, step, bits = k.isa.lanes, columns_per_step(matrix.kind), matrix.bits
+    low, high = rows_in_panel(item, first, count)
     group, converted = k.array(matrix.group * lanes), k.array(lanes, matrix.scales.dtype)
     with k.loop(low - low % lanes, high, lanes) as top, k.loop(0, width, matrix.group) as start:
         ours = (k.indices(top, lanes) >= k.narrow(low)) & (k.indices(top, lanes) < k.narrow(high))
@@ -48,7 +49,7 @@ def quantise(
                 ratios = (group + (column + index) * lanes).load(lanes) / scales
                 codes = (_clamped(ratios.where(ratios.equals(ratios), 0.0), zero) + (ROUNDER + zero)).bits()
                 words |= (codes & (1 << bits) - 1) << bits * index
-            target = matrix.codes_at(top, start + column).viewed_as("int32")
+            target = matrix.unit(top, start + column - column % BLOCK_COLUMNS, column % BLOCK_COLUMNS)
             target.store(words.where(ours, target.load(lanes)))
 
 

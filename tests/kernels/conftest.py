@@ -96,7 +96,7 @@ def open_side():
 def cpu(request, monkeypatch, open_side):
     monkeypatch.setattr(isa, "chosen", lambda: request.param)
     if request.param is WIDEST:
-        monkeypatch.setattr(dots, "bfloat_pairs", dot_pairs)
+        monkeypatch.setattr(dots, "_bfloat_pairs", dot_pairs)
     torch.manual_seed(0)
     return open_side("cpu")
 
