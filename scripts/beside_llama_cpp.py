@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from bench import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, random_prompt, spread, token_times
 

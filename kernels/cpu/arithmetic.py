@@ -9,7 +9,7 @@ from .values import Value, suffix
 LOWEST = -3.0e38
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 ROUNDER = 1.5 * 2**23
-# Of x, x**2 and so on, in the polynomial whose largest relative error from 2**x is least between -0.5 and 0.5.
+# Of x, x**2 and so on, in the polynomial that comes closest to 2**x between -0.5 and 0.5.
 _POWERS_OF_TWO = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
 
 
@@ -52,7 +52,7 @@ def exp(x: Value) -> Value:
 
 
 def power_of_half(x: Value) -> Value:
-    """`2 ** -x` for x of 0 or more, within 3e-7 and in half of `exp`'s time. Exactly 1 at 0, and 0 from 127."""
+    """`2 ** -x` for x of 0 or more, within 3e-7 and cheaper than `exp`. Exactly 1 at 0, and 0 from 127."""
     bounded = x.code.value(127.0).where(x > 127.0, x)  # which keeps NaN
     shifted = x.code.value(ROUNDER + 127) - bounded
     rest = x.code.value(ROUNDER + 127) - shifted - bounded

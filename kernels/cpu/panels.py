@@ -20,7 +20,7 @@ _PREFETCH_BYTES = 256
 
 
 def input_gains(kind: str) -> tuple[float, ...]:
-    """For real inputs: what makes up, exactly, for each column of a step being read too large or too small."""
+    """For real inputs: what makes up exactly for each column of a step being read too large or too small."""
     if kind not in ("int4", "int8"):
         return (FP8_SHORTFALL if kind == "fp8" else 1.0,)
     return (*(2.0**-shift for shift in range(0, 32 - CODE_BITS[kind], CODE_BITS[kind])), 1.0)
@@ -74,7 +74,8 @@ class Panel:
         return None if zeros is None else zeros.convert("zext", I32).real()
 
     def _of_group(self, array: Pointer | None, column: Value) -> Value | None:
-        return array and (array + self.matrix.group_at(self.top, column) + self.row).load(self.lanes)
+        at = self.matrix.group_at(self.top, column) + self.row
+        return None if array is None else (array + at).load(self.lanes)
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,10 @@ class Slab:
         return ((first + word * PANEL).load(self.lanes) for word in range(self.stride // self.per_word))
 
     def scales(self, column: Value) -> Value | None:
-        return self.all_scales and self._at(self.all_scales, column, BLOCK_COLUMNS).load(self.lanes)
+        return self._of_block(self.all_scales, column)
 
     def zeros(self, column: Value) -> Value | None:
-        return self.all_zeros and self._at(self.all_zeros, column, BLOCK_COLUMNS).load(self.lanes)
+        return self._of_block(self.all_zeros, column)
+
+    def _of_block(self, array: Pointer | None, column: Value) -> Value | None:
+        return None if array is None else self._at(array, column, BLOCK_COLUMNS).load(self.lanes)
