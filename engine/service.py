@@ -192,7 +192,7 @@ class Service:
         if self._seeds and sampling.seed is None:
             sampling = replace(sampling, seed=self._seeds.getrandbits(63))
         return Job(
-            sequence=TokenSequence(request.prompt),
+            sequence=TokenSequence(request.prompt, self.generation.end_ids),
             make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocabulary),
             make_reply=request.make_reply,
             max_tokens=request.max_tokens,

@@ -18,6 +18,7 @@ from .layouts import Coding
 # axis and `reshape` it.
 Array: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Gating: TypeAlias = Activation | Literal["sigmoid"]
 Recording = TypeVar("Recording")
 
 
@@ -99,6 +100,8 @@ class Heads:
     key_norm: Norm | None = None
     query_gains: Array | None = None  # [turns] float32: what each query is multiplied by, once turned
     latent: int = 0
+    value_epsilon: float | None = None  # if values are normalised too, with no weight
+    borrows: bool = False  # another layer fills the cache, so a row's keys and values mean nothing
 
     @property
     def value_size(self) -> int:
@@ -122,6 +125,30 @@ class Batch:
         Array  # [sequences, pages of the longest context]; pages that no window reaches may be anyone's
     )
     turns: Array  # [tokens]: each token's row of a rotary table, which is usually its position
+    # [sequences, 2]: the slot that has each one's recurrent state, or -1 for zeros, and the one for its new
+    # state. Several may read a slot, but only if none writes it.
+    slots: Array | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One recurrent layer: a gated delta rule. A token's channels are its queries, keys and values.
+
+    They are rounded to the type of `recent`, convolved with those of the last few tokens, and put through
+    SiLU. Queries and keys are then scaled to unit length, and queries divided by the root of their size.
+    Each serves an equal run of value heads. With a token's rates `b` and `a`, a head does this:
+
+        state *= exp(-exp(log_decay) * softplus(a + decay_bias))
+        state += outer(key, sigmoid(b) * (value - key @ state))
+        result = query @ state
+    """
+
+    key_heads: int
+    taps: Array  # [taps, channels] float32, the oldest first
+    log_decay: Array  # [value heads] float32
+    decay_bias: Array
+    recent: Array  # [slots, taps, channels]: the latest tokens' channels
+    state: Array  # [slots, value heads, key size, value size] float32
 
 
 @dataclass(frozen=True)
@@ -269,7 +296,10 @@ class Backend(ABC, Generic[Recording]):
         """
 
     @abstractmethod
-    def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None: ...
+    def route(
+        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+    ) -> None:
+        """`gains` is float32, one an expert, and multiplies the weights last."""
 
     @abstractmethod
     def linear_by_expert(
@@ -292,6 +322,29 @@ class Backend(ABC, Generic[Recording]):
     @abstractmethod
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
         """The activation of the first half of each row, times the second half."""
+
+    @abstractmethod
+    def modulate(self, x: Array, gates: Array, activation: Gating, first: int = 0, *, out: Array) -> None:
+        """The columns of `x` from `first` on, times the activation of `gates`: one each, or one for a row.
+
+        `out` may be `x` or `gates`, where it has their shape.
+        """
+
+    @abstractmethod
+    def add(self, x: Array, update: Array | None, gain: Array | None = None, *, out: Array) -> None:
+        """Their sum, times the one float32 in `gain`. `out` may be either."""
+
+    @abstractmethod
+    def cap(self, logits: Array, limit: float) -> None:
+        """Each becomes `limit * tanh(logit / limit)`."""
+
+    @abstractmethod
+    def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
+        """The first part of `Rule`, which also brings `recent` up to date."""
+
+    @abstractmethod
+    def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
+        """The rest. A row of `rates` has `b` for each head, and then `a`."""
 
     @abstractmethod
     def select(self, x: Array, rows: Array, *, out: Array) -> None: ...

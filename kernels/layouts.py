@@ -65,6 +65,7 @@ class Work:
     experts: int = 0
     chosen: int = 0  # experts for each token
     expert_input_width: int = 0
+    state_size: int = 0  # the numbers in one recurrent layer's state for one sequence
 
 
 @dataclass(frozen=True)
@@ -142,4 +143,6 @@ class ReferenceLayout(Layout):
         rows += 2 * REFERENCE_TILE_WEIGHTS * work.quantised
         scores = max(work.tokens * least, most) * work.query_heads
         # A few float32 temporaries of each live at once; BLAS keeps packing buffers besides.
-        return 4 * (4 * rows + 4 * scores + 4 * most * work.kv_width + 16 * work.vocabulary) + (32 << 20)
+        return 4 * (
+            4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocabulary
+        ) + (32 << 20)

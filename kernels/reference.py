@@ -4,13 +4,14 @@ Its arithmetic is float32, except in a matmul that is given 16-bit inputs. It al
 that `ReferenceLayout` declares, so it works in tiles.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, silu, softplus
 
-from .interface import Activation, Batch, Draws, Heads, Matrix, Norm, Picks, Routes, Routing
+from .interface import Activation, Batch, Draws, Gating, Heads, Matrix, Norm, Picks, Routes, Routing, Rule
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS, mask_words
 from .quantising import weights_of
 from .torch_backend import TorchBackend
@@ -44,7 +45,9 @@ class ReferenceBackend(TorchBackend):
         for head, part in enumerate(x.split(stack.columns, dim=1)):
             self.linear(part, stack.at(head), scratch=scratch, out=out[:, head * stack.rows :])
 
-    def route(self, logits: Tensor, positions: Tensor, routing: Routing, *, out: Routes) -> None:
+    def route(
+        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+    ) -> None:
         def best(scores: Tensor, count: int) -> Tensor:
             return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
@@ -56,6 +59,8 @@ class ReferenceBackend(TorchBackend):
         out.weights.copy_(
             weights / (weights.sum(1, keepdim=True) if routing.renormalise else 1) * routing.scale
         )
+        if gains is not None:
+            out.weights.mul_(gains[experts])
         flat = out.experts.copy_(experts.where(positions[:, None] >= 0, -1)).flatten()
         pairs = flat.argsort(stable=True)[int((flat < 0).sum()) :]
         out.pairs[: len(pairs)] = pairs
@@ -79,7 +84,7 @@ class ReferenceBackend(TorchBackend):
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
         query, key, value = _split(qkv, heads)
         cos, sin = heads.rotary[batch.turns].unsqueeze(1).chunk(2, dim=-1)
-        for part, norm in ((query, heads.query_norm), (key, heads.key_norm)):
+        for part, norm in ((query, heads.query_norm), (key, heads.key_norm))[: 2 - heads.borrows]:
             exact = part.to(torch.float32, copy=True)
             if norm:
                 exact[..., : heads.value_size] = _normalised(exact[..., : heads.value_size], norm)
@@ -89,6 +94,10 @@ class ReferenceBackend(TorchBackend):
             if part is query and heads.query_gains is not None:
                 exact *= heads.query_gains[batch.turns, None, None]
             part.copy_(exact)
+        if heads.borrows:
+            return
+        if heads.value_epsilon is not None:
+            value.copy_(_normalised(value.float(), Norm(1.0, heads.value_epsilon)))
         where = (slice(None), batch.page_table[batch.owners, batch.positions // PAGE_TOKENS])
         for cache, new in ((heads.keys, key), (heads.values, value)):
             if cache is not None:
@@ -105,9 +114,39 @@ class ReferenceBackend(TorchBackend):
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
-        out.copy_(
-            (silu(gate.float()) if activation == "silu" else gelu(gate.float(), approximate="tanh")).mul_(up)
-        )
+        out.copy_(_activated(gate, activation).mul_(up))
+
+    def modulate(self, x: Tensor, gates: Tensor, activation: Gating, first: int = 0, *, out: Tensor) -> None:
+        out.copy_(x[:, first : first + out.shape[1]] * _activated(gates, activation))
+
+    def add(self, x: Tensor, update: Tensor | None, gain: Tensor | None = None, *, out: Tensor) -> None:
+        out.copy_((x.float() + (0 if update is None else update)) * (1 if gain is None else gain))
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        logits.div_(limit).tanh_().mul_(limit)
+
+    def convolve(self, x: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
+        for tokens, earlier, target in _sequences(batch, rule.recent):
+            inputs, count = torch.cat((earlier, x[tokens].to(earlier.dtype))), tokens.stop - tokens.start
+            target.copy_(inputs[count:])
+            total = torch.zeros_like(x[tokens], dtype=torch.float32)
+            for tap, weights in enumerate(rule.taps, 1):
+                total.addcmul_(inputs[tap : tap + count], weights)
+            out[tokens] = silu(total, inplace=True)
+
+    def recur(self, x: Tensor, rates: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
+        heads, key_size, size = rule.state.shape[1:]
+        for tokens, state, target in _sequences(batch, rule.state):
+            for token in range(tokens.start, tokens.stop):
+                both = x[token, : -heads * size].float().view(2, rule.key_heads, 1, key_size)
+                both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
+                query, key = both.repeat_interleave(heads // rule.key_heads, 1)
+                rate, push = rates[token].float().view(2, heads)
+                state *= torch.exp(-rule.log_decay.exp() * softplus(push + rule.decay_bias))[:, None, None]
+                error = x[token, -heads * size :].view(heads, 1, size) - key @ state
+                state.addcmul_(key.mT, error * rate.sigmoid()[:, None, None])
+                out[token] = (query @ state).flatten() * key_size**-0.5
+            target.copy_(state)
 
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -124,6 +163,23 @@ class ReferenceBackend(TorchBackend):
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
+
+
+def _activated(x: Tensor, activation: Gating) -> Tensor:
+    if activation == "gelu_tanh":
+        return gelu(x.float(), approximate="tanh")
+    return silu(x.float()) if activation == "silu" else x.float().sigmoid()
+
+
+def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each that has tokens: those, a copy of what it starts from, and where it leaves off."""
+    assert batch.slots is not None
+    for (start, end), (source, target) in zip(
+        pairwise(batch.starts.tolist()), batch.slots.tolist(), strict=True
+    ):
+        if start < end:
+            earlier = slots[source].clone() if source >= 0 else torch.zeros_like(slots[0])
+            yield slice(start, end), earlier, slots[target]
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

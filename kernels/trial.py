@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .apart import Apart, tell
-from .interface import Activation, Routing, Unavailable, first_line
+from .interface import Activation, Gating, Routing, Unavailable, first_line
 from .layouts import Coding
 
 _MOST_SECONDS = 600
@@ -27,6 +27,17 @@ class HeadShape:
     still: int = 0  # channels that do not turn
     latent: bool = False  # then those are the latent
     query_gains: bool = False
+    value_norm: bool = False
+    borrows: bool = False
+
+
+@dataclass(frozen=True)
+class RuleShape:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,25 @@ class RouteShape:
     chosen: int
     routing: Routing
     shared: bool
+    gains: bool = False
+
+
+@dataclass(frozen=True)
+class GateShape:
+    """Of `modulate`."""
+
+    activation: Gating
+    width: int
+    lone: bool = False  # one float32 gate for a row
+    parts: int = 1  # of that width, in a row of `x`
+
+
+@dataclass(frozen=True)
+class SumShape:
+    """Of `add`. The residual is float32, and the others are activations."""
+
+    kind: Literal["onto residual", "onto residual, scaled", "residual alone", "activations"]
+    width: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +99,10 @@ class Trial:
     activation: Activation = "silu"
     norm_dtype: str | None = None  # of norms' weights, where it is not `dtype`
     inner_norm_widths: tuple[int, ...] = ()  # of activations that are normalised in place
+    rules: tuple[RuleShape, ...] = ()
+    gates: tuple[GateShape, ...] = ()
+    sums: tuple[SumShape, ...] = ()
+    logit_cap: float = 0.0
 
 
 def try_apart(module: str, trial: Trial) -> None:

@@ -41,6 +41,36 @@ TINY = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+QWEN_3_5 = {
+    # A tiny head's result can be nearly 0. With the usual epsilon its norm then magnifies rounding, until
+    # transformers' float32 is 0.002 from its own float64.
+    "rms_norm_eps": 0.01,
+    "num_hidden_layers": 4,
+    "head_dim": 16,
+    "linear_conv_kernel_dim": 3,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 36,
+}
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
+QWEN_3_5_EXPERTS = QWEN_3_5 | _EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 17,
+    "vocab_size_per_layer_input": 340,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA_4_EXPERTS = GEMMA_4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}
+GEMMA_4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_SHARING = GEMMA_4 | {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+}
 LLAMA_8B = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -79,7 +109,10 @@ def write_tokenizer(folder, template=TEMPLATE):
 def randomised(model):
     """Fresh norms are all 1 and biases all 0, which would hide a mistake in either."""
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+        torch.nn.init.normal_(parameter, mean=float("norm" in name or "scale" in name), std=0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            torch.nn.init.uniform_(buffer, 0.5, 1.5)
     return model
 
 

@@ -34,7 +34,10 @@ EXPECTED = {
         *("64-bit offsets", "64-bit offsets, experts"),
     ],
     "models": [
-        *(f"Tiny {kind}, float32" for kind in ("llama", "deepseek_v2", "gemma3", "GPTQ qwen3_moe")),
+        *(
+            f"Tiny {kind}, float32"
+            for kind in ("llama", "deepseek_v2", "gemma3", "gemma4", "qwen3_5_moe", "GPTQ qwen3_moe")
+        ),
         *("Tiny llama, bfloat16", "Tiny gemma3, int4, fp8 cache"),
     ],
 }
@@ -45,7 +48,7 @@ def test_the_quick_check_passes(part):
     code, rows = check("--no-gpu", "--quick", "--only", part)
     assert code == 0 and {rows[name][1] for name in EXPECTED[part]} == {"pass"}
     if part == "compile":
-        assert all("builds of 14 kernels" in rows[name][0] for name in EXPECTED[part])
+        assert all("builds of 18 kernels" in rows[name][0] for name in EXPECTED[part])
 
 
 @pytest.mark.slow

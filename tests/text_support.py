@@ -64,9 +64,13 @@ TEMPLATES = {
         "{{ raise_exception('nine') }}{% endif %}{% endif %}",
     ),
     "mistral-named": _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+    "gemma4": _template(
+        "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}"
+        '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>'
+    ),
 }
 _ADDED = ("</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<|fim|>", "<table>")
-_SPECIAL = ("<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
+_SPECIAL = ("<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 
 def write_marked_tokenizer(folder, template=TEMPLATE):

@@ -29,10 +29,9 @@ def as_stored(
         first = weight.first_output
         for index, (source, coding) in enumerate(zip(sources, codings, strict=True)):
             name = weight.name + f"#{index}" * bool(index)
-            yield replace(
-                weight, name=name, sources=(source,), rows=source.rows, first_output=first, coding=coding
-            )
-            first += source.rows
+            rows = source.held(source.rows)
+            yield replace(weight, name=name, sources=(source,), rows=rows, first_output=first, coding=coding)
+            first += rows
 
 
 def _scheme(weight: Weight, source: Source, quantisation: Quantisation, tensors: Tensors) -> Scheme | None:

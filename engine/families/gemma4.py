@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...kernels.interface import Routing
 from ..checkpoint.config import Config
+from ..errors import NotNative
 from .decoder import FULL, SLIDING, biased_attention, dense, experts, layer_types, with_mixers
 from .gemma3 import DEFAULTS, gemma
 from .rotary import context_limit, proportional
@@ -67,6 +68,8 @@ def _experts(config: Config, shared: FeedForward) -> Experts:
 
 def gemma4(config: Config) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
+    if config.values.get("use_bidirectional_attention") == "all":  # otherwise it concerns only pictures
+        raise NotNative("use_bidirectional_attention")
     kinds = [*layer_types(config, SLIDING, lambda layer: (layer + 1) % _PATTERN > 0)[:-1], FULL]
     first_shared = len(kinds) - config.integer("num_kv_shared_layers", 0, least=0, most=len(kinds))
 
@@ -81,6 +84,8 @@ def gemma4(config: Config) -> ModelSpec:
         config.integer("vocab_size_per_layer_input", 262_144, least=0),
         config.integer("hidden_size_per_layer_input", 256, least=0, most=1 << 14),
     )
+    if inputs.width and inputs.vocabulary < spec.vocabulary:
+        raise config.complaint("vocab_size_per_layer_input", f"at least the vocab_size, {spec.vocabulary:,}")
     return replace(
         with_mixers(spec, mixers), layer_inputs=inputs if inputs.width else None, layer_scales=True
     )

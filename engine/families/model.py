@@ -39,10 +39,11 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family
     for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
 } | {"ministral": mistral, "gemma3_text": gemma3}
+FAMILIES |= {f"{family.__name__}_text": family for family in (gemma4, qwen3_5, qwen3_5_moe)}
 # Their specs have parts that the runtime lacks.
 PLANNED_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family for family in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
-} | {"qwen3_5_text": qwen3_5, "qwen3_5_moe_text": qwen3_5_moe, "gemma4_text": gemma4}
+}
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...kernels.interface import Routing
 from ..checkpoint.config import Config
+from ..errors import NotNative
 from .decoder import LINEAR, biased_attention, decoder, experts, layer_types, with_mixers
 from .spec import Experts, FeedForward, ModelSpec, Recurrent
 
@@ -44,7 +45,11 @@ def gated_experts(config: Config, *, renormalise: bool) -> Experts:
 def hybrid(
     config: Config, recurrent: Recurrent, feed_forward: Callable[[int], FeedForward | Experts] | None = None
 ) -> ModelSpec:
-    attention = replace(biased_attention(config, partial_rotary=True), qk_norm=True, gated=True)
+    attention = replace(
+        biased_attention(config, partial_rotary=True), qk_norm=True, gated=True, stored_neighbours=False
+    )
+    if config.text("hidden_act", "silu") not in ("silu", "swish"):  # which the convolution has too
+        raise NotNative("an activation other than SiLU")
     interval = config.integer("full_attention_interval", 4)
     kinds = layer_types(config, LINEAR, lambda layer: (layer + 1) % interval > 0)
     spec = replace(decoder(config, attention, feed_forward), norm_offset=1.0)

@@ -60,7 +60,7 @@ class Attention:
     @property
     def widths(self) -> tuple[int, int]:
         """For each token, the most numbers in the wide buffer and in the narrow one."""
-        return self.query_width * (1 + self.gated) + self.cached_width, self.query_width
+        return self.query_width * (1 + self.gated) + 2 * self.kv_width, self.query_width
 
 
 @dataclass(frozen=True)
@@ -204,6 +204,20 @@ class ModelSpec:
     def rotaries(self) -> list[Rotary]:
         """The distinct ones. Layers that turn alike share a table."""
         return list(dict.fromkeys(mixer.rotary for mixer in self.attentions))
+
+    @cached_property
+    def rules(self) -> list[Recurrent]:
+        """The distinct ones."""
+        return [mixer for mixer in self.mixers if isinstance(mixer, Recurrent)]
+
+    @property
+    def layer_inputs_width(self) -> int:
+        return len(self.layers) * self.layer_inputs.width if self.layer_inputs else 0
+
+    @property
+    def float32_norms(self) -> bool:
+        """16 bits would lose most of a small weight once 1 is added to it, and some of one that is scaled."""
+        return bool(self.norm_offset or self.layer_inputs or any(kind.own_norms for kind in self.experts))
 
     @property
     def short_tokens(self) -> int:

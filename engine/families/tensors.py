@@ -23,9 +23,11 @@ _MIXTRAL_NAMES = (
     (".w2.", ".down_proj."),
     (".w3.", ".up_proj."),
 )
-# Rotary frequencies, a tied output matrix stored a second time, and what quantises activations or a cache.
+# Rotary frequencies, what quantises activations or a cache, a tied output matrix stored a second time, and
+# a layer that drafts tokens.
 _REDUNDANT = re.compile(
     r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
+    r"|mtp\..*"
 )
 _FIX = "Make sure that the config and the weights come from the same model."
 
@@ -102,8 +104,12 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
                 if error := mismatch(owner, wanted, tensors):
                     raise error
                 used.update(wanted)
+    # A layer that reads another's cache may have been saved with the parts that would fill its own.
+    modules = {name.rpartition(".")[0] for name in used}
+    layers = {module.removesuffix("q_proj") for module in modules if module.endswith("self_attn.q_proj")}
+    idle = tuple(f"{layer}{part}_" for layer in layers if f"{layer}k_proj" not in modules for part in "kv")
     for name in tensors:
-        if name not in used and not _REDUNDANT.fullmatch(name):
+        if name not in used and not _REDUNDANT.fullmatch(name) and not name.startswith(idle):
             raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)
 
 

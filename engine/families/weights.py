@@ -9,9 +9,12 @@ from ...kernels.layouts import Coding
 from ..checkpoint.schemes import Scheme
 from .spec import Attention, Experts, FeedForward, LatentAttention, Layer, ModelSpec, Recurrent
 
-# Only a `linear` stays quantised. A `plain` weight is small and used as it is stored, and so is a `constant`,
-# which is no parameter. The last two are cut, head by head, from latent attention's one matrix.
+# Only a `linear` stays quantised. A `plain` weight is small, and held transposed in float32. So is a `constant`,
+# which is no parameter.
+# The last two are cut, head by head, from latent attention's one matrix.
 Role = Literal["linear", "table", "router", "norm", "plain", "constant", "latent_keys", "latent_values"]
+# A layer's input is the sum of an embedding and a projection, each multiplied by this.
+LAYER_INPUT_GAIN = 0.5**0.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,13 @@ class Source:
     neighbours: tuple[int, int] | None = None
     scheme: Scheme | None = None
     suffix: str = ".weight"  # from the module's name to its tensor's, unless that is quantised
+    # Its rows are in runs of so many, and only every second run is held: the even ones (0) or the odd (1).
+    alternate: tuple[int, int] | None = None
+    gain: float = 1.0  # by which a vector is multiplied
+
+    def held(self, rows: int) -> int:
+        """Of so many stored rows."""
+        return rows // 2 if self.alternate else rows
 
 
 @dataclass(frozen=True)
@@ -62,16 +72,16 @@ class Weight:
         return Fraction(self.chosen or 1, self.copies)
 
 
-def _norm(name: str, module: str, width: int) -> Weight:
-    return Weight(name, "norm", (Source(module, width, None),), width, None)
+def _norm(name: str, module: str, width: int, gain: float = 1.0) -> Weight:
+    return Weight(name, "norm", (Source(module, width, None, gain=gain),), width, None)
 
 
-def _vector(name: str, tensor: str, size: int, role: Role = "plain") -> Weight:
-    return Weight(name, role, (Source(tensor, size, None, suffix=""),), size, None)
+def _vector(name: str, tensor: str, size: int, role: Role = "plain", gain: float = 1.0) -> Weight:
+    return Weight(name, role, (Source(tensor, size, None, suffix="", gain=gain),), size, None)
 
 
 def _matrix(name: str, *sources: Source, bias: bool = False, role: Role = "linear") -> Weight:
-    return Weight(name, role, sources, sum(source.rows for source in sources), sources[0].columns, bias)
+    return Weight(name, role, sources, sum(s.held(s.rows) for s in sources), sources[0].columns, bias)
 
 
 def _attention(heads: Attention, width: int) -> Iterator[Weight]:
@@ -81,8 +91,13 @@ def _attention(heads: Attention, width: int) -> Iterator[Weight]:
         Source("self_attn.k_proj", heads.kv_width, width, neighbours),
         Source("self_attn.v_proj", heads.kv_width, width),
     ]
-    if not heads.cached_width or heads.keys_as_values:
-        parts = parts[: 2 if heads.cached_width else 1]
+    if heads.gated:
+        parts[0], gates = [replace(parts[0], alternate=(heads.head_size, half)) for half in (0, 1)]
+        yield _matrix("mixer.gate", gates, bias=heads.qkv_bias)
+    if heads.keys_as_values and heads.cached_width:
+        yield replace(_matrix("mixer.key", parts[1], bias=heads.qkv_bias), first_output=heads.query_width)
+    if heads.keys_as_values or not heads.cached_width:
+        del parts[1:]
     if heads.stored_fused:
         parts = [Source("self_attn.qkv_proj", sum(part.rows for part in parts), width)]
     yield _matrix("mixer.in", *parts, bias=heads.qkv_bias)
@@ -114,10 +129,13 @@ def _latent_attention(heads: LatentAttention, width: int) -> Iterator[Weight]:
 
 def _recurrent(rule: Recurrent, width: int) -> Iterator[Weight]:
     heads = rule.value_heads
-    parts = {"qkv": rule.channels, "z": rule.value_width, "b": heads, "a": heads}
+    parts = {"in": {"qkv": rule.channels}, "gate": {"z": rule.value_width}, "rates": {"b": heads, "a": heads}}
     if rule.stored_fused:
-        parts = {"qkvz": rule.channels + rule.value_width, "ba": 2 * heads}
-    yield _matrix("mixer.in", *(Source(f"linear_attn.in_proj_{k}", rows, width) for k, rows in parts.items()))
+        parts = {"in": {"qkvz": rule.channels + rule.value_width}, "rates": {"ba": 2 * heads}}
+    for name, stored in parts.items():
+        yield _matrix(
+            f"mixer.{name}", *(Source(f"linear_attn.in_proj_{k}", n, width) for k, n in stored.items())
+        )
     yield _matrix("mixer.taps", Source("linear_attn.conv1d", rule.channels, rule.taps), role="plain")
     yield _vector("mixer.log_decay", "linear_attn.A_log", heads)
     yield _vector("mixer.decay_bias", "linear_attn.dt_bias", heads)
@@ -142,7 +160,7 @@ def _experts(mixture: Experts, width: int) -> Iterator[Weight]:
     if mixture.sigmoid_scores:
         yield _vector("router.offsets", f"{router}.e_score_correction_bias", count, "constant")
     if mixture.own_norms:
-        yield _vector("router.norm", "router.scale", width)
+        yield _vector("router.norm", "router.scale", width, gain=width**-0.5)
         yield _vector("router.gains", "router.per_expert_scale", count)
         yield _norm("experts.norm", "pre_feedforward_layernorm_2", width)
         yield _norm("experts.output_norm", "post_feedforward_layernorm_2", width)
@@ -190,7 +208,7 @@ def weights(spec: ModelSpec) -> Iterator[Weight]:
             "inputs", Source("model.embed_tokens_per_layer", inputs.vocabulary, width), role="table"
         )
         yield _matrix("inputs.in", Source("model.per_layer_model_projection", width, spec.width))
-        yield _norm("inputs.norm", "model.per_layer_projection_norm", inputs.width)
+        yield _norm("inputs.norm", "model.per_layer_projection_norm", inputs.width, LAYER_INPUT_GAIN)
     for index, layer in enumerate(spec.layers):
         for weight in _layer(layer, spec):
             sources = tuple(replace(s, module=f"model.layers.{index}.{s.module}") for s in weight.sources)

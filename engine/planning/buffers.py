@@ -12,8 +12,11 @@ def weight_buffers(
     spec: ModelSpec, weights: Iterable[Weight], layout: Layout, dtype: str
 ) -> Iterator[Buffer]:
     for weight in weights:
-        if weight.columns is None:  # 16 bits would lose most of a small weight once 1 is added to it
-            yield Buffer(weight.name, "weights", (weight.rows,), "float32" if spec.norm_offset else dtype)
+        if weight.role in ("plain", "constant"):
+            yield Buffer(weight.name, "weights", (*filter(None, [weight.columns]), weight.rows), "float32")
+            continue
+        if weight.columns is None:
+            yield Buffer(weight.name, "weights", (weight.rows,), "float32" if spec.float32_norms else dtype)
             continue
         stack = (weight.stack,) if weight.stack else ()
         for part, (shape, kind) in layout.matrix_parts(
@@ -28,7 +31,7 @@ def state_buffers(mixer: Mixer, sequences: int, dtype: str, prefix: str = "") ->
     if isinstance(mixer, Recurrent):  # the state is a running sum, which 16 bits would blur
         shape = (sequences, mixer.value_heads, mixer.key_size, mixer.value_size)
         yield Buffer(f"{prefix}state", "cache", shape, "float32")
-        yield Buffer(f"{prefix}recent", "cache", (sequences, mixer.channels, mixer.taps), dtype)
+        yield Buffer(f"{prefix}recent", "cache", (sequences, mixer.taps, mixer.channels), dtype)
 
 
 def cache_buffers(
@@ -36,7 +39,7 @@ def cache_buffers(
 ) -> Iterator[Buffer]:
     """Of one layer."""
     if isinstance(mixer, Recurrent):
-        yield from state_buffers(mixer, capacity.sequences, dtype, prefix)
+        yield from state_buffers(mixer, capacity.states, dtype, prefix)
     elif mixer.cached_width:
         pages = capacity.window_pages if mixer.window else capacity.pages
         shape = (mixer.kv_heads, pages, PAGE_TOKENS, mixer.head_size)
@@ -55,7 +58,11 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
         tokens=tokens,
         input_width=max(inputs),
         output_width=max(
-            spec.width, 2 * gated, *(mixer.widths[0] for mixer in spec.mixers), *(e.count for e in experts)
+            spec.width,
+            2 * gated,
+            spec.layer_inputs_width,
+            *(mixer.widths[0] for mixer in spec.mixers),
+            *(e.count for e in experts),
         ),
         query_heads=max((mixer.query_heads for mixer in attentions), default=1),
         head_size=max((mixer.head_size for mixer in attentions), default=1),
@@ -65,6 +72,7 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
         experts=max((kind.count for kind in experts), default=0),
         chosen=max((kind.chosen for kind in experts), default=0),
         expert_input_width=max((max(spec.width, kind.width) for kind in experts), default=0),
+        state_size=max((rule.value_width * rule.key_size for rule in spec.rules), default=0),
     )
 
 
@@ -85,13 +93,18 @@ def workspace_buffers(
         "hidden": (tokens, spec.width),
         # A block's first matmul widens into one; attention or the gate narrows that into the other.
         "wide": (tokens * max(work.output_width, work.chosen * max(2 * expert_width, spec.width)),),
-        "narrow": (tokens * max(work.input_width, work.chosen * expert_width),),
+        "narrow": (
+            tokens
+            * max(work.input_width, work.chosen * expert_width, *(rule.channels for rule in spec.rules)),
+        ),
         "last_hidden": (logit_rows, spec.width),
     }
     if any(kind.shared for kind in experts):
         activations["shared"] = (tokens, spec.width)
     if spec.layer_inputs:
-        activations["layer_inputs"] = (tokens, len(spec.layers) * spec.layer_inputs.width)
+        activations["layer_inputs"] = (tokens, spec.layer_inputs_width)
+    if spec.rules:
+        activations["rates"] = (tokens * max(2 * rule.value_heads for rule in spec.rules),)
     yield from listed("workspace", **{activation_dtype: activations})
     if experts:
         pairs = (tokens * work.chosen,)

@@ -26,6 +26,7 @@ def exchange_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterato
             "starts": (sequences + 1,),
             "edit_starts": (rows + 1,),
             **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (rows,)),
+            **({"slots": (sequences, 2)} if spec.rules else {}),
             **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
         },
         float32={

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ...kernels.layouts import CODE_BITS, Layout, Work
 from ..errors import BadSetting
 from ..families.model import Model
-from ..families.spec import Recurrent
 from ..families.weights import Weight
 from ..settings import Settings
 from .buffers import largest_work, weight_buffers
@@ -43,7 +42,7 @@ class Execution:
     @property
     def rewinds(self) -> bool:
         """Whether tokens that have run can be taken back. A recurrent state has summed them."""
-        return not any(isinstance(mixer, Recurrent) for mixer in self.model.spec.mixers)
+        return not self.model.spec.rules
 
     def speculates(self, settings: Settings, layout: Layout) -> bool:
         if settings.speculation and not self.rewinds:

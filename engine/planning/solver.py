@@ -30,6 +30,7 @@ _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
 _LEAN_TIERS = ((4, 128, 4096), (1, 32, 2048))
 _CPU_TIERS = ((16, 256, 1 << 30), *_LEAN_TIERS)
 _CARD_TIERS = ((32, 1024, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
+_MOST_SNAPSHOTS = 3  # for the system prompt, the last turn and the one before it
 _LARGEST_GRAPH = 256
 # By back end, type and quantisation. Advice solves many problems that differ in none of those.
 _HOLDINGS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], Holding]] = WeakKeyDictionary()
@@ -260,7 +261,7 @@ def solve(problem: Problem) -> Plan:
     if problem.execution.one_sequence:
         return problem.plan(replace(capacity, reuses_pages=False))
     capacity = replace(capacity, reuses_pages=problem.settings.enable_prefix_caching)
-    return problem.plan(_with_more_cache(problem, capacity))
+    return problem.plan(_with_more_cache(problem, _with_more_snapshots(problem, capacity)))
 
 
 def _largest(least: int, most: int, spare: Callable[[int], int]) -> int:
@@ -290,6 +291,7 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
     usual_sequences = 1 if alone else min(usual_sequences, step or usual_sequences)
     sequences = settings.max_num_seqs or usual_sequences
     step, window = step or max(sequences, usual_step), problem.spec.window
+    reuses = settings.enable_prefix_caching and not problem.execution.one_sequence
     return Capacity(
         context,
         sequences,
@@ -299,6 +301,7 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
         window_tokens=window,
         short_tokens=problem.spec.short_tokens,
         proposed_tokens=min(MOST_PROPOSED_TOKENS, step - 1, context - 1) * problem.speculates,
+        snapshots=int(reuses) if problem.spec.rules else None,
     )
 
 
@@ -317,6 +320,17 @@ def _longest_context(problem: Problem) -> int:
     for sequences, step, most in problem.tiers if problem.holding.size_bytes < problem.budget_bytes else ():
         pages = _largest(pages, pages_for(min(limit, most)), partial(spare, sequences, step))
     return tokens(pages)
+
+
+def _with_more_snapshots(problem: Problem, least: Capacity) -> Capacity:
+    """They may take half of what is to spare."""
+    if not least.snapshots:
+        return least
+    kept_bytes = problem.spare_bytes(least) // 2
+    count = _largest(
+        1, _MOST_SNAPSHOTS, lambda n: problem.spare_bytes(replace(least, snapshots=n)) - max(0, kept_bytes)
+    )
+    return replace(least, snapshots=count)
 
 
 def _with_more_cache(problem: Problem, least: Capacity) -> Capacity:

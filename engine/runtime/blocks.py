@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from ...kernels.interface import Array, Heads, Routes
+from ...kernels.interface import Array, Heads, Norm, Routes, Rule
 from ..families.spec import Attention, Experts, FeedForward, LatentAttention, ModelSpec, Recurrent
+from ..families.weights import LAYER_INPUT_GAIN
 from .held import Held, Step
 
 Block = Callable[[Step], None]
@@ -13,7 +14,9 @@ _LATENT_EPSILON = 1e-6  # whatever the model's other norms have
 
 def mixer(spec: ModelSpec, index: int, held: Held) -> Block:
     kind, buffers = spec.layers[index].mixer, held.buffers
-    assert not isinstance(kind, Recurrent)  # such a model is only planned
+    if isinstance(kind, Recurrent):
+        return _recurrent(spec, kind, index, held)
+    owner = kind.cache_of if isinstance(kind, Attention) and kind.cache_of is not None else index
     table, plain = spec.rotaries.index(kind.rotary), isinstance(kind, Attention)
     heads = Heads(
         queries=kind.query_heads,
@@ -22,12 +25,14 @@ def mixer(spec: ModelSpec, index: int, held: Held) -> Block:
         scale=kind.scale,
         window=kind.window,
         rotary=buffers[f"rotary.{table}"],
-        keys=buffers[f"{index}.keys"],
-        values=buffers.get(f"{index}.values"),
+        keys=buffers[f"{owner}.keys"],
+        values=buffers.get(f"{owner}.values"),
         query_norm=held.norm(f"{index}.mixer.query_norm", spec.norm_epsilon) if plain else None,
         key_norm=held.norm(f"{index}.mixer.key_norm", spec.norm_epsilon if plain else _LATENT_EPSILON),
         query_gains=buffers.get(f"query_gains.{table}"),
         latent=0 if isinstance(kind, Attention) else kind.rank,
+        value_epsilon=spec.norm_epsilon if isinstance(kind, Attention) and kind.value_norm else None,
+        borrows=owner != index,
     )
     if isinstance(kind, Attention):
         return _attention(kind, f"{index}.mixer", heads, held)
@@ -45,12 +50,46 @@ def _attended(step: Step, qkv: Array, heads: Heads, held: Held) -> Array:
 
 
 def _attention(kind: Attention, name: str, heads: Heads, held: Held) -> Block:
-    widen, narrow = held.projection(f"{name}.in"), held.projection(f"{name}.out")
+    widen, narrow = [held.projection(f"{name}.in")], held.projection(f"{name}.out")
+    gate = held.projection(f"{name}.gate") if kind.gated else None
+    if kind.keys_as_values and not heads.borrows:
+        widen += (held.projection(f"{name}.key", further=further) for further in (0, kind.kv_width))
 
     def run(step: Step) -> None:
-        qkv = step.rows("wide", kind.query_width + kind.cached_width)
-        widen(step.hidden, out=qkv)
-        narrow(_attended(step, qkv, heads, held), out=step.hidden)
+        qkv = step.rows("wide", kind.query_width + 2 * kind.kv_width)
+        for part in widen:
+            part(step.hidden, out=qkv)
+        mixed = _attended(step, qkv, heads, held)
+        if gate:
+            gate(step.hidden, out=(gates := step.rows("wide", kind.query_width)))
+            held.backend.modulate(mixed, gates, "sigmoid", out=mixed)
+        narrow(mixed, out=step.hidden)
+
+    return run
+
+
+def _recurrent(spec: ModelSpec, kind: Recurrent, index: int, held: Held) -> Block:
+    backend, name = held.backend, f"{index}.mixer"
+    widen, rate, gate, narrow = (held.projection(f"{name}.{part}") for part in ("in", "rates", "gate", "out"))
+    weights = (held.buffers[f"{name}.{part}"] for part in ("taps", "log_decay", "decay_bias"))
+    rule = Rule(kind.key_heads, *weights, *(held.buffers[f"{index}.{part}"] for part in ("recent", "state")))
+    norm = Norm(held.buffers[f"{name}.value_norm"], spec.norm_epsilon)
+
+    def run(step: Step) -> None:
+        channels, convolved = (step.rows(buffer, kind.channels) for buffer in ("wide", "narrow"))
+        results, gates = (step.rows(buffer, kind.value_width) for buffer in ("wide", "narrow"))
+        rates, heads = (
+            step.rows("rates", 2 * kind.value_heads),
+            step.rows("wide", kind.value_size, kind.value_heads),
+        )
+        widen(step.hidden, out=channels)
+        rate(step.hidden, out=rates)
+        backend.convolve(channels, rule, step.batches[False], out=convolved)
+        backend.recur(convolved, rates, rule, step.batches[False], out=results)
+        backend.add_norm(heads, None, norm, out=heads)
+        gate(step.hidden, out=gates)
+        backend.modulate(results, gates, "silu", out=results)
+        narrow(results, out=step.hidden)
 
     return run
 
@@ -106,10 +145,25 @@ def _experts(spec: ModelSpec, kind: Experts, index: int, held: Held) -> Block:
         held.projection(f"{index}.experts.{part}", backend.linear_by_expert) for part in ("in", "out")
     )
 
+    shared_gate = held.projection(f"{index}.shared.gate") if kind.shared_gate else None
+    norms = {
+        name: held.norm(f"{index}.{name}", spec.norm_epsilon)
+        for name in ("router.norm", "experts.norm", "experts.output_norm", "shared.output_norm")
+    }
+
+    def normalise(x: Array, name: str, out: Array) -> None:
+        """If these experts have norms of their own."""
+        if norm := norms[name]:
+            backend.add_norm(x, None, norm, out=out)
+
     def run(step: Step) -> None:
         shared = None
         if dense:
             dense(step, shared := buffers["shared"][: step.tokens])
+            normalise(shared, "shared.output_norm", shared)
+        if shared_gate:
+            shared_gate(step.hidden, out=(gates := step.rows("router_logits", 1)))
+            backend.modulate(shared, gates, "sigmoid", out=shared)
         logits = step.rows("router_logits", kind.count)
         routes = Routes(
             step.rows("route_experts", chosen),
@@ -117,13 +171,47 @@ def _experts(spec: ModelSpec, kind: Experts, index: int, held: Held) -> Block:
             buffers["route_pairs"][: step.tokens * chosen],
             buffers["route_starts"][: kind.count + 1],
         )
+        normalise(step.residual, "router.norm", step.hidden)
         router(step.hidden, out=logits)
-        backend.route(logits, step.positions, kind.routing, out=routes)
+        backend.route(logits, step.positions, kind.routing, buffers.get(f"{index}.router.gains"), out=routes)
+        normalise(step.residual, "experts.norm", step.hidden)
         both, gated = step.rows("wide", 2 * kind.width, chosen), step.rows("narrow", kind.width, chosen)
         results = step.rows("wide", spec.width, chosen)
         widen(step.hidden, routes, out=both)
         backend.gate(both, spec.activation, out=gated)
         narrow(gated, routes, out=results)
-        backend.combine(results, routes, shared, out=step.hidden)
+        backend.combine(results, routes, None if kind.own_norms else shared, out=step.hidden)
+        if kind.own_norms:
+            normalise(step.hidden, "experts.output_norm", step.hidden)
+            backend.add(step.hidden, shared, out=step.hidden)
+
+    return run
+
+
+def layer_inputs(spec: ModelSpec, width: int, held: Held) -> Block:
+    """Before the first layer, makes every layer's own input from the embedding in the residual."""
+    backend, project, [table] = held.backend, held.projection("inputs.in"), held.projections["inputs"]
+    # The projection is to be divided by the root of the model's width, which its norm undoes but for epsilon.
+    norm = Norm(held.buffers["inputs.norm"], spec.norm_epsilon * spec.width)
+
+    def run(step: Step) -> None:
+        inputs, looked_up = held.buffers["layer_inputs"][: step.tokens], step.rows("wide", table.columns)
+        backend.add(step.residual, None, out=step.hidden)
+        project(step.hidden, out=inputs)
+        backend.add_norm(apart := inputs.reshape(-1, width), None, norm, out=apart)
+        backend.embed(step.ids, table, width**0.5 * LAYER_INPUT_GAIN, out=looked_up)
+        backend.add(inputs, looked_up, out=inputs)
+
+    return run
+
+
+def layer_input(spec: ModelSpec, width: int, index: int, held: Held) -> Block:
+    gate, widen = held.projection(f"{index}.input.in"), held.projection(f"{index}.input.out")
+
+    def run(step: Step) -> None:
+        inputs, gates = held.buffers["layer_inputs"][: step.tokens], step.rows("narrow", width)
+        gate(step.hidden, out=gates)
+        held.backend.modulate(inputs, gates, spec.activation, index * width, out=gates)
+        widen(gates, out=step.hidden)
 
     return run

@@ -21,28 +21,45 @@ class Decoder:
         held, epsilon = Held(weights, buffers, backend), spec.norm_epsilon
         [self._embedding], self._norm = held.projections["embedding"], Norm(buffers["norm"], epsilon)
         self._head = held.projection("embedding" if spec.tied_embeddings else "head")
-        # Two a layer: the norm before each, the block, and any norm after it.
-        self._blocks = [
-            (
-                Norm(buffers[f"{index}.{name}.norm"], epsilon),
-                make(spec, index, held),
-                held.norm(f"{index}.{name}.output_norm", epsilon),
-            )
-            for index in range(len(spec.layers))
-            for name, make in (("mixer", blocks.mixer), ("mlp", blocks.feed_forward))
-        ]
+        inputs, self._logit_cap = spec.layer_inputs, spec.logit_cap
+        self._layer_inputs = inputs and blocks.layer_inputs(spec, inputs.width, held)
+        self._layers = []
+        for index in range(len(spec.layers)):
+            named = {"mixer": blocks.mixer(spec, index, held), "mlp": blocks.feed_forward(spec, index, held)}
+            if inputs:
+                named["input"] = blocks.layer_input(spec, inputs.width, index, held)
+            # Each block with any norm before it, and any after it.
+            parts = [
+                (
+                    held.norm(f"{index}.{name}.norm", epsilon),
+                    block,
+                    held.norm(f"{index}.{name}.output_norm", epsilon),
+                )
+                for name, block in named.items()
+            ]
+            self._layers.append((parts, buffers.get(f"{index}.scale")))
 
     def forward(self, tokens: int, depth: int | None = None) -> None:
         """From `ids` to each token's final state in `hidden`, through the first `depth` layers or all."""
-        buffers, backend, step = self._buffers, self._backend, Step(self._buffers, tokens)
-        residual, hidden, update = buffers["residual"][:tokens], step.hidden, None
-        backend.embed(buffers["ids"][:tokens], self._embedding, self._embedding_scale, out=residual)
-        for norm, block, output_norm in self._blocks[: depth and 2 * depth]:
-            backend.add_norm(residual, update, norm, out=hidden)
-            block(step)
-            if output_norm:
-                backend.add_norm(hidden, None, output_norm, out=hidden)
-            update = hidden
+        backend, step = self._backend, Step(self._buffers, tokens)
+        residual, hidden, update = step.residual, step.hidden, None
+        backend.embed(step.ids, self._embedding, self._embedding_scale, out=residual)
+        if self._layer_inputs:
+            self._layer_inputs(step)
+        for parts, scale in self._layers[:depth]:
+            for norm, block, output_norm in parts:
+                if norm:
+                    backend.add_norm(residual, update, norm, out=hidden)
+                else:
+                    backend.add(residual, update, out=residual)
+                    backend.add(residual, None, out=hidden)
+                block(step)
+                if output_norm:
+                    backend.add_norm(hidden, None, output_norm, out=hidden)
+                update = hidden
+            if scale is not None:
+                backend.add(residual, update, scale, out=residual)
+                update = None
         backend.add_norm(residual, update, self._norm, out=hidden)
 
     def pick(self, count: int) -> None:
@@ -63,4 +80,6 @@ class Decoder:
             picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)
             self._head(hidden, out=logits)
+            if self._logit_cap:
+                backend.cap(logits, self._logit_cap)
             backend.sample(logits, draws, scratch=scratch, out=picks)

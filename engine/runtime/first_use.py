@@ -9,7 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ... import kernels
-from ...kernels.trial import HeadShape, MatrixShape, RouteShape, Trial, try_apart
+from ...kernels.trial import (
+    GateShape,
+    HeadShape,
+    MatrixShape,
+    RouteShape,
+    RuleShape,
+    SumShape,
+    Trial,
+    try_apart,
+)
 from ..events import OnProgress, Progress
 from ..families.spec import Attention, LatentAttention, ModelSpec
 from ..home import note_path, recall, remember
@@ -22,6 +31,7 @@ def trial_for(spec: ModelSpec, plan: Plan) -> Trial:
     layers = set(spec.layers)
     gated = {kind.width for layer in layers for kind in (layer.feed_forward, layer.dense) if kind}
     inner = {x.mixer.query_rank or 0 for x in layers if isinstance(x.mixer, LatentAttention)}
+    inner |= {rule.value_size for rule in spec.rules} | {spec.layer_inputs.width if spec.layer_inputs else 0}
     return Trial(
         device=plan.device,
         uuid=plan.device_uuid,
@@ -33,11 +43,39 @@ def trial_for(spec: ModelSpec, plan: Plan) -> Trial:
         gate_widths=tuple(sorted(gated)),
         heads=tuple(sorted({_head_shape(mixer) for mixer in spec.attentions})),
         matrices=tuple(dict.fromkeys(_matrix_shapes(spec, plan))),
-        routes=tuple(RouteShape(e.count, e.chosen, e.routing, e.shared is not None) for e in spec.experts),
+        routes=tuple(
+            RouteShape(e.count, e.chosen, e.routing, e.shared is not None, e.own_norms) for e in spec.experts
+        ),
         activation=spec.activation,
-        norm_dtype="float32" if spec.norm_offset else None,
+        norm_dtype="float32" if spec.float32_norms else None,
         inner_norm_widths=tuple(sorted((inner | {spec.width * spec.output_norms}) - {0})),
+        rules=tuple(
+            RuleShape(r.key_heads, r.value_heads, r.key_size, r.value_size, r.taps) for r in spec.rules
+        ),
+        gates=tuple(dict.fromkeys(_gate_shapes(spec))),
+        sums=tuple(_sum_shapes(spec)),
+        logit_cap=spec.logit_cap,
     )
+
+
+def _gate_shapes(spec: ModelSpec) -> Iterator[GateShape]:
+    yield from (
+        GateShape("sigmoid", x.query_width) for x in spec.mixers if isinstance(x, Attention) and x.gated
+    )
+    yield from (GateShape("silu", rule.value_width) for rule in spec.rules)
+    yield from (GateShape("sigmoid", spec.width, lone=True) for kind in spec.experts if kind.shared_gate)
+    if spec.layer_inputs:
+        yield GateShape(spec.activation, spec.layer_inputs.width, parts=len(spec.layers))
+
+
+def _sum_shapes(spec: ModelSpec) -> Iterator[SumShape]:
+    if spec.layer_scales:
+        yield SumShape("onto residual, scaled", spec.width)
+    if any(kind.own_norms for kind in spec.experts):
+        yield SumShape("activations", spec.width)
+    if spec.layer_inputs:
+        yield from (SumShape("onto residual", spec.width), SumShape("residual alone", spec.width))
+        yield SumShape("activations", spec.layer_inputs_width)
 
 
 def _head_shape(mixer: Attention | LatentAttention) -> HeadShape:
@@ -49,13 +87,15 @@ def _head_shape(mixer: Attention | LatentAttention) -> HeadShape:
         still=mixer.head_size - mixer.rotary.channels,
         latent=not isinstance(mixer, Attention),
         query_gains=bool(mixer.rotary.query_gain),
+        value_norm=isinstance(mixer, Attention) and mixer.value_norm,
+        borrows=not mixer.cached_width,
     )
 
 
 def _matrix_shapes(spec: ModelSpec, plan: Plan) -> Iterator[MatrixShape]:
     ends = {weight.operation: weight.first_output + weight.rows for weight in plan.weights}
     for weight in plan.weights:
-        if weight.columns is None:
+        if weight.columns is None or weight.role == "plain":
             continue
         width = ends[weight.operation] if ends[weight.operation] > weight.rows else 0
         shape = MatrixShape(

@@ -1,6 +1,7 @@
 """The plan's buffers as the back end's operations take them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from ...kernels.interface import Array, Backend, Batch, Matrix, Norm
@@ -24,15 +25,21 @@ class Held:
         self.buffers, self.backend = buffers, backend
         self.projections: dict[str, list[Matrix]] = {}
         for weight in weights:
-            if weight.columns:
+            if weight.columns and weight.role != "plain":
                 self.projections.setdefault(weight.operation, []).append(matrix_of(weight, buffers))
 
     def norm(self, name: str, epsilon: float) -> Norm | None:
         return Norm(self.buffers[name], epsilon) if name in self.buffers else None
 
-    def projection(self, name: str, operation: Callable[..., None] | None = None) -> Callable[..., None]:
-        """A function of the input and of `operation`'s own arguments. By default that is `linear`."""
-        matrices, scratch = self.projections[name], self.buffers["scratch"]
+    def projection(
+        self, name: str, operation: Callable[..., None] | None = None, *, further: int = 0
+    ) -> Callable[..., None]:
+        """A function of the input and of `operation`'s own arguments. By default that is `linear`.
+
+        Its results land so much `further` along the row than the weights say.
+        """
+        matrices = [replace(m, first_output=m.first_output + further) for m in self.projections[name]]
+        scratch = self.buffers["scratch"]
         multiply = operation or self.backend.linear
 
         def project(x: Array, *arguments: object, out: Array) -> None:
@@ -49,9 +56,12 @@ class Step:
         self._buffers, self.tokens = buffers, tokens
         self._views: dict[tuple[str, int, int], Array] = {}
         self.hidden, self.positions = buffers["hidden"][:tokens], buffers["positions"][:tokens]
+        self.ids, self.residual = buffers["ids"][:tokens], buffers["residual"][:tokens]
         owners, turns = buffers["owners"][:tokens], buffers["turns"][:tokens]
         self.batches = {  # by whether the layer has a window
-            windowed: Batch(self.positions, owners, buffers["starts"], buffers[table], turns)
+            windowed: Batch(
+                self.positions, owners, buffers["starts"], buffers[table], turns, buffers.get("slots")
+            )
             for windowed, table in ((False, "page_table"), (True, "window_table"))
             if table in buffers
         }

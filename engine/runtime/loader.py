@@ -43,21 +43,26 @@ def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
     for weight in plan.weights:
         first_row = 0
         for source in weight.sources:
-            name = source.scheme.names[0] if source.scheme else "weight"
+            suffix = f".{source.scheme.names[0]}" if source.scheme else source.suffix
             for expert, module in enumerate(weight.modules(source)):
-                yield _Piece(weight, source, module, expert, first_row, tensors[f"{module}.{name}"])
-            first_row += source.rows
+                yield _Piece(weight, source, module, expert, first_row, tensors[module + suffix])
+            first_row += source.held(source.rows)
 
 
 def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
-    """Runs of rows, each with the order in which they are to be held."""
-    period, still = source.neighbours or (1, 1)
+    """Runs of rows, each with those of them that are held, in their order."""
+    period, kept = 1, np.r_[:1]
+    if source.neighbours:
+        period, still = source.neighbours
+        kept = np.r_[:still, still:period:2, still + 1 : period : 2]
+    elif source.alternate:
+        run, half = source.alternate
+        period, kept = 2 * run, np.arange(run) + half * run
     step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
-    apart = np.r_[:still, still:period:2, still + 1 : period : 2]
     for first in range(0, source.rows, step):
         end = min(source.rows, first + step)
-        order = np.add.outer(np.arange(0, end - first, period), apart).ravel()
-        yield first, end, order if source.neighbours else slice(None)
+        order = np.add.outer(np.arange(0, end - first, period), kept).ravel()
+        yield first, end, order if period > 1 else slice(None)
 
 
 class Loader:
@@ -111,9 +116,11 @@ class Loader:
     def _load(self, piece: _Piece, folder: Folder, tensors: Tensors) -> Iterator[int]:
         """Says from time to time how many rows are done."""
         weight, source = piece.weight, piece.source
-        if source.columns is None:
-            numbers = Stored(folder, piece.tensor, 1).rows(0, source.rows).ravel().astype(np.float32)
-            self._copy(numbers + np.float32(self._spec.norm_offset), self._buffers[weight.name])
+        if source.columns is None or weight.role == "plain":
+            numbers = Stored(folder, piece.tensor, source.columns or 1).rows(0, source.rows).T.ravel()
+            offset = self._spec.norm_offset * (weight.role == "norm")
+            numbers = (numbers.astype(np.float32) + np.float32(offset)) * np.float32(source.gain)
+            self._copy(numbers, self._buffers[weight.name].reshape(-1))
             yield source.rows
             return
         matrix = matrix_of(weight, self._buffers)
@@ -128,9 +135,9 @@ class Loader:
             yield from self._load_heads(weight, matrix, read)
         elif source.scheme and weight.coding:
             yield from self._load_codes(piece, matrix, unpacker)
-        elif source.scheme or source.neighbours:
+        elif source.scheme or source.neighbours or source.alternate:
             for first, end, order in _blocks(source):
-                self._store(read(first, end)[order], matrix, piece.first_row + first)
+                self._store(read(first, end)[order], matrix, piece.first_row + source.held(first))
                 yield end
         else:
             yield from self._load_unchanged(piece, matrix, stored)
@@ -152,7 +159,7 @@ class Loader:
         for first, end, order in _blocks(piece.source):
             parts = (part[order] for part in unpacker.coded(first, end) if part is not None)
             for at, (codes, scales, *zeros) in self._staged(*parts):
-                row = piece.first_row + first + at
+                row = piece.first_row + piece.source.held(first) + at
                 self._backend.store_codes(matrix, row, codes, scales, zeros[0] if zeros else None)
             yield end
 
@@ -179,7 +186,7 @@ class Loader:
             for first, end, order in _blocks(piece.source):
                 self._copy(
                     numbers[first:end][order],
-                    self._buffers[f"{piece.weight.name}.bias"][piece.first_row + first :],
+                    self._buffers[f"{piece.weight.name}.bias"][piece.first_row + piece.source.held(first) :],
                 )
         elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks
             raise BadCheckpoint(

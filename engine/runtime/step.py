@@ -89,6 +89,9 @@ class StepExchange:
             if held := chunk.sequence.window_pages[chunk.sequence.window_start :]:
                 first += chunk.sequence.window_start
                 host["window_table"][first : first + len(held)] = held
+            if "slots" in host:
+                read, written = chunk.sequence.slots  # a profile's sequences have none, and share the first
+                host["slots"][2 * owner], host["slots"][2 * owner + 1] = read, max(0, written)
             for row in range(end - chunk.rows, end):
                 host["last_rows"][sampled] = row
                 sampled += 1

@@ -50,6 +50,9 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
+    def can_be_found(self, page: int) -> bool:
+        return page in self._key_by_page
+
     def share(self, page: int) -> None:
         self._reusable.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1

@@ -8,6 +8,7 @@ from ...kernels.layouts import PAGE_TOKENS
 from ..planning.plan import Capacity, pages_for
 from .pages import PagePool
 from .sequence import Chunk, Sequence
+from .states import States
 from .windows import Windows
 
 # A prompt is scored in turns of one row for each sequence of the plan, and each turn reads the output matrix.
@@ -25,6 +26,8 @@ class Scheduler:
         self._capacity = capacity
         self.pool = PagePool(capacity.pages)
         self.windows = Windows(capacity) if capacity.windows else None
+        self.states = None if capacity.snapshots is None else States(capacity)
+        self._keepers = [keeper for keeper in (self.windows, self.states) if keeper]  # of all but those pages
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
         self.set_aside_count = 0
@@ -51,6 +54,8 @@ class Scheduler:
             count = min(budget, sequence.pending)
             if len(sequence.unscored) > scores:
                 count = min(count, sequence.unscored.start + scores - sequence.computed)
+            if count and self.states:
+                count = self.states.extend(sequence, count)
             if not count:
                 continue
             if self.windows:
@@ -102,8 +107,8 @@ class Scheduler:
                 self.pool.publish(sequence.pages[index], sequence.key(index))
                 if self._stuck and self._stuck.has_page(index, sequence.key(index)):
                     self._stuck = None
-            if self.windows:
-                self.windows.commit(chunk)
+            for keeper in self._keepers:
+                keeper.commit(chunk)
 
     def _make_room_for_new_tokens(self) -> None:
         for outgrown in [s for s in self.running if s.short and len(s.tokens) > self._capacity.short_tokens][
@@ -134,8 +139,10 @@ class Scheduler:
         most = first_needed // PAGE_TOKENS if self._capacity.reuses_pages else 0
         lookups = (self.pool.find(sequence.key(index)) for index in range(most))
         found = [page for page in takewhile(lambda page: page is not None, lookups) if page is not None]
-        if self.windows:
-            del found[self.windows.reusable_pages(sequence, len(found)) :]
+        while (
+            usable := min((k.reusable_pages(sequence, len(found)) for k in self._keepers), default=most)
+        ) < len(found):
+            del found[usable:]
         fresh = pages_for(len(sequence.tokens)) - len(found)
         if not self.pool.can_supply(fresh, found):
             self._stuck = sequence
@@ -144,8 +151,8 @@ class Scheduler:
             self.pool.share(page)
         sequence.pages.extend([*found, *(self.pool.take() for _ in range(fresh))])
         sequence.computed = len(found) * PAGE_TOKENS
-        if self.windows:
-            self.windows.start(sequence)
+        for keeper in self._keepers:
+            keeper.start(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.prompt_tokens += sequence.prompt_length
@@ -163,8 +170,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._stuck = None
-        if self.windows:
-            self.windows.release(sequence)
+        for keeper in self._keepers:
+            keeper.release(sequence)
         # Last page first, so that a prefix outlives its continuation.
         while sequence.pages:
             self.pool.release(sequence.pages.pop())

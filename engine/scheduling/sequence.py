@@ -2,19 +2,22 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from ...kernels.layouts import PAGE_TOKENS
 
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int]) -> None:
+    def __init__(self, prompt: Iterable[int], turn_ends: Container[int] = ()) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.pages = array("i")
         self.window_pages = array("i")  # as `pages`, but it holds only those from `window_start` on
         self.window_start = 0
+        self.turn_ends = turn_ends  # the tokens that end a message
+        self.slots = (-1, -1)  # as in `Batch`; they differ only during a step
+        self.snapshots: list[int] = []  # after how many tokens its recurrent state is kept
         self.short = False  # whether it turns by the rotary frequencies of short sequences
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # how many were there already when it first ran

@@ -10,9 +10,10 @@ from typing import Any
 
 from ..events import CallPiece
 from .arguments import kinds_of, typed_json
+from .braces import Braces
 from .chat import Tool
 from .cursor import Cursor, Mismatch, Sink, Waits
-from .formats import ARGS, CALL_ID, CallFormat
+from .formats import ARGS, CALL, CALL_ID, CallFormat
 from .marks import Marks
 from .values import to_json
 
@@ -87,6 +88,8 @@ class CallReader:
             yield from self._functions()
         elif syntax == "named":
             yield from self._named()
+        elif syntax == "braces":
+            yield from self._braces()
         else:
             raise Mismatch
         yield from self.close()
@@ -184,6 +187,16 @@ class CallReader:
             yield from self._cursor.until((args, "{", opener), len)
         yield from self._cursor.accept(args)
         yield from self._arguments()
+        self._finish()
+
+    def _braces(self) -> Waits[None]:
+        name: list[str] = []
+        yield from self._cursor.expect(CALL)
+        yield from self._cursor.until(("{", self._marks[self._format.closer]), name.append)
+        self._name("".join(name).strip())
+        if not (yield from self._cursor.sees("{")):
+            raise Mismatch
+        yield from Braces(self._cursor, self._marks, self._string, self._draft.add).value()
         self._finish()
 
     def _functions(self) -> Waits[None]:

@@ -7,7 +7,7 @@ from typing import Literal
 from .messages import Call
 from .values import to_json
 
-ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
+ARGS, CALL_ID, QUOTE, CALL = "[ARGS]", "[CALL_ID]", '<|"|>', "call:"
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class CallFormat:
     """Calls are written as `before`, then each with `between` them, then `after`."""
 
     parser: str  # vLLM's name for it
-    syntax: Literal["json", "xml", "named"]
+    syntax: Literal["json", "xml", "named", "braces"]
     opener: str
     closer: str = ""
     before: str = ""
@@ -30,13 +30,15 @@ class CallFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """What a vocabulary may have a token of its own for."""
-        inner = (ARGS, CALL_ID) if self.syntax == "named" else ()
+        inner = {"named": (ARGS, CALL_ID), "braces": (QUOTE,)}.get(self.syntax, ())
         return tuple(filter(None, (self.opener, self.closer, *inner)))
 
     def around_json(self, name: str) -> tuple[str, str]:
         """What comes before and after a call's arguments, where they are JSON."""
         if self.syntax == "named":
             return name + ARGS, ""
+        if self.syntax == "braces":
+            return CALL + name, ""
         return f'{{"name": {to_json(name)}, "{self.arguments_key}": ', "}"
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -69,8 +71,11 @@ LLAMA3 = CallFormat(
 )
 MISTRAL_LIST = CallFormat("mistral", "json", _CALLS, before=f"{_CALLS}[", between=", ", after="]")
 MISTRAL_NAMED = CallFormat("mistral", "named", _CALLS, before=_CALLS, between=_CALLS)
+_BEGIN, _END = "<|tool_call>", "<tool_call|>"
+GEMMA4 = CallFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
 
 CALL_FORMATS = {
+    "gemma4": GEMMA4,
     "hermes": HERMES,
     **dict.fromkeys(("qwen3_xml", "qwen3_coder"), QWEN_XML),
     **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
@@ -82,11 +87,13 @@ CALL_FORMATS = {
 class Thinking:
     opener: str
     closer: str
+    label: str = ""  # follows the opener, and is no part of the thought
 
 
 THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
 THINKING_FORMATS = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
+    "gemma4": Thinking("<|channel>", "<channel|>", "thought\n"),
     "mistral": MISTRAL_THINK,
     "seed_oss": Thinking("<seed:think>", "</seed:think>"),
 }

@@ -122,6 +122,8 @@ class ReplyParser:
         if not opened and not expected.in_thought:
             self._add_content(space)
             return
+        if opened:
+            yield from cursor.accept(expected.thinking.label)
         thought.at_start = opened or not expected.continues
         thought.add(space)
         closer = self._marks[expected.thinking.closer]

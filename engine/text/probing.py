@@ -7,13 +7,14 @@ from dataclasses import replace
 from .adapting import Abilities, Refusal
 from .chat import Tool
 from .conversation import Conversation
-from .formats import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, QWEN_XML, SMOLLM2, CallFormat
+from .formats import GEMMA4, HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, QWEN_XML, SMOLLM2, CallFormat
 from .messages import Call, Message
 from .options import TextOptions
 
 Render = Callable[[Conversation], str]
 
 _SIGNS = {
+    r"<\|tool_call>call:trial_tool\{": GEMMA4,
     r"<tool_call>\s*<function=": QWEN_XML,
     r'<tool_call>\s*\{\s*"(name|arguments)"': HERMES,
     r"\[TOOL_CALLS\]\s*\[": MISTRAL_LIST,

@@ -55,7 +55,9 @@ class Templated:
         thinking, content = self._thinking, message.content.lstrip()
         if not thinking or message.role != "assistant" or not content.startswith(thinking.opener):
             return message
-        thought, closer, answer = content.removeprefix(thinking.opener).partition(thinking.closer)
+        thought, closer, answer = (
+            content.removeprefix(thinking.opener).removeprefix(thinking.label).partition(thinking.closer)
+        )
         return replace(message, reasoning=thought.strip(), content=answer.lstrip()) if closer else message
 
     def _begun_with_thought(self, conversation: Conversation, thinking: Thinking) -> tuple[str, Stage]:

@@ -51,6 +51,10 @@ def exp(x: Value) -> Value:
     return x.code.value(0.0).where(x < -87.0, result)
 
 
+def sigmoid(x: Value) -> Value:
+    return x.code.value(1.0) / (exp(x * -1.0) + 1.0)
+
+
 def power_of_half(x: Value) -> Value:
     """`2 ** -x` for x of 0 or more, within 3e-7 and cheaper than `exp`. Exactly 1 at 0, and 0 from 127."""
     bounded = x.code.value(127.0).where(x > 127.0, x)  # which keeps NaN

@@ -14,6 +14,7 @@ from ..interface import (
     Batch,
     Draws,
     Exchange,
+    Gating,
     Heads,
     Matrix,
     Norm,
@@ -21,6 +22,7 @@ from ..interface import (
     Resources,
     Routes,
     Routing,
+    Rule,
 )
 from ..layouts import TRIED_STEPS, round_up
 from . import (
@@ -33,6 +35,7 @@ from . import (
     packing,
     panels,
     quantiser,
+    recurrence,
     rowwise,
     sampling,
     shares,
@@ -175,10 +178,12 @@ class CpuBackend(Backend[Program]):
         arrays = (words.view(np.int32), offsets if coding.has_zeros else offsets.view(np.int32), scales)
         return Together(inputs.Tiles, *arrays, places, depth, **matmul.integer_inputs(coding))
 
-    def route(self, logits: Array, positions: Array, routing: Routing, *, out: Routes) -> None:
+    def route(
+        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+    ) -> None:
         (tokens, chosen), count = out.experts.shape, logits.shape[1]
         rules = (chosen, routing.groups, routing.kept_groups, float(routing.scale))
-        arguments = (logits, out.experts, out.weights, *rules)
+        arguments = (logits, out.experts, out.weights, gains, *rules)
         self._launch(experts.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
         self._launch(experts.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * chosen, count)
 
@@ -190,6 +195,7 @@ class CpuBackend(Backend[Program]):
         arguments: list[Argument] = [_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains]
         for norm in (heads.query_norm, heads.key_norm):
             arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        arguments += (heads.value_epsilon, 0 if heads.borrows else heads.kv)
         self._launch(cache.rotate_and_cache, len(qkv), *arguments, turning=heads.rotary.shape[1])
 
     def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
@@ -202,7 +208,33 @@ class CpuBackend(Backend[Program]):
         self._launch(attention.attend, items, _paged(qkv, heads, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
-        self._launch(rowwise.gate, out.shape[0], x, out, out.shape[1], activation=activation)
+        width = out.shape[1]
+        both = (x.reshape(-1)[width:], 2 * width, x, 2 * width)
+        self._launch(rowwise.modulate, len(out), *both, out, width, activation=activation, lone=False)
+
+    def modulate(self, x: Array, gates: Array, activation: Gating, first: int = 0, *, out: Array) -> None:
+        arguments = (x.reshape(-1)[first:], x.shape[1], gates, gates.shape[1], out, out.shape[1])
+        self._launch(rowwise.modulate, len(out), *arguments, activation=activation, lone=gates.shape[1] == 1)
+
+    def add(self, x: Array, update: Array | None, gain: Array | None = None, *, out: Array) -> None:
+        self._launch(rowwise.add, len(out), x, update, gain, out, out.shape[1])
+
+    def cap(self, logits: Array, limit: float) -> None:
+        self._launch(rowwise.cap, len(logits), logits, logits.shape[1], float(limit))
+
+    def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
+        (taps, channels), (count, sequences) = rule.taps.shape, _sequences(x, batch)
+        items = count * -(-channels // recurrence.CONVOLVED_CHANNELS)
+        self._launch(
+            recurrence.convolve, items, x, rule.taps, rule.recent, sequences, out, channels, taps=taps
+        )
+
+    def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
+        (heads, key_size, size), (count, sequences) = rule.state.shape[1:], _sequences(x, batch)
+        arguments = (x, rates, rule.log_decay, rule.decay_bias, rule.state, sequences, out)
+        self._launch(
+            recurrence.recur, count * heads, *arguments, rule.key_heads, heads, size, key_size=key_size
+        )
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
@@ -228,6 +260,11 @@ def _packed(matrix: Matrix) -> Together:
         coding.groups(matrix.columns) if coding else 0,
     )
     return Together(packing.Packed, *members, kind=_kind(matrix), group=coding.group if coding else 0)
+
+
+def _sequences(x: Array, batch: Batch) -> tuple[int, Together]:
+    """The most that a step of this size can have, and where they are."""
+    return min(len(x), len(batch.starts) - 1), Together(recurrence.Sequences, batch.starts, batch.slots)
 
 
 def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:

@@ -54,6 +54,8 @@ def rotate_and_cache(
     query_epsilon: Value,
     key_norm: Pointer | None,
     key_epsilon: Value,
+    value_epsilon: Value | None,
+    cached_heads: Value,
     *,
     turning: int,
 ) -> None:
@@ -80,10 +82,12 @@ def rotate_and_cache(
             gain = query_gains[turns[token]]
             k.across(size, lambda span: span.store(query, span.load(query) * gain))
     slot, converted = position % PAGE_TOKENS, k.array(size, paged.keys.dtype)
-    with k.loop(0, paged.kv_heads) as head:
+    with k.loop(0, cached_heads) as head:
         key = paged.head(token, queries + head)
         value = key if paged.latent else key + paged.kv_heads * size
         rotate(key, key_norm, key_epsilon)
+        if value_epsilon is not None:
+            normalise(k, value, None, value, size, value_epsilon)
         start = paged.page_start(head, paged.owners[token], position)
         k.across(size, lambda span: span.store(paged.values + start + slot * size, span.load(value)))
         if not paged.latent:

@@ -13,6 +13,7 @@ def route(
     logits: Pointer,
     experts: Pointer,
     weights: Pointer,
+    gains: Pointer | None,
     chosen: Value,
     groups: Value,
     kept_groups: Value,
@@ -42,7 +43,7 @@ def route(
         kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, _NOTHING) - top))
     )
     with k.loop(0, chosen) as rank:
-        weights[rank] = weights[rank] / total * scale
+        weights[rank] = weights[rank] / total * scale * (gains[experts[rank]] if gains else 1.0)
 
 
 def _largest(k: Tracer, scores: Pointer, count: Value) -> Value:

@@ -14,6 +14,7 @@ from ..interface import (
     Activation,
     Batch,
     Draws,
+    Gating,
     Heads,
     Matrix,
     Norm,
@@ -21,11 +22,12 @@ from ..interface import (
     Resources,
     Routes,
     Routing,
+    Rule,
     Unavailable,
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, caching, experts, rowwise, sampling
+from . import attention, caching, experts, recurrence, rowwise, sampling
 from .layout import PARTIAL_TOKENS
 from .products import Products
 from .tiles import (
@@ -41,6 +43,7 @@ from .tiles import (
 
 _NO_WINDOW = 1 << 30
 _ROTATED_HEADS = 8
+_CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SAMPLER = {"BLOCK": 8192, "num_warps": 16}
 
 
@@ -91,8 +94,44 @@ class CudaBackend(TorchBackend):
         self._launch(rowwise.add_norm, (rows,), *arguments, BLOCK=block, num_warps=min(16, block // 256))
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
+        self._modulate(x, out.shape[1], x, activation, out)
+
+    def modulate(self, x: Tensor, gates: Tensor, activation: Gating, first: int = 0, *, out: Tensor) -> None:
+        self._modulate(x, first, gates, activation, out)
+
+    def _modulate(self, x: Tensor, first: int, gates: Tensor, activation: Gating, out: Tensor) -> None:
+        arguments = (x, x.shape[1], first, gates, gates.shape[1], out, out.shape[1])
+        constants: dict[str, int | str] = {"ACTIVATION": activation, "LONE": gates.shape[1] == 1}
+        self._launch(rowwise.modulate, _by_rows(out), *arguments, **constants, BLOCK=ROW_BLOCK)
+
+    def add(self, x: Tensor, update: Tensor | None, gain: Tensor | None = None, *, out: Tensor) -> None:
+        self._launch(rowwise.add, _by_rows(out), x, update, gain, out, out.shape[1], BLOCK=ROW_BLOCK)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        self._launch(rowwise.cap, _by_rows(logits), logits, logits.shape[1], float(limit), BLOCK=ROW_BLOCK)
+
+    def convolve(self, x: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
+        taps, channels = rule.taps.shape
         self._launch(
-            rowwise.gate, _by_rows(out), x, out, out.shape[1], ACTIVATION=activation, BLOCK=ROW_BLOCK
+            recurrence.convolve,
+            (_most_sequences(x, batch), blocks(channels, _CONVOLVED_CHANNELS)),
+            *(x, rule.taps, rule.recent, batch.starts, batch.slots, out, channels),
+            TAPS=taps,
+            TOKENS=power_of_two(taps),
+            BLOCK=_CONVOLVED_CHANNELS,
+        )
+
+    def recur(self, x: Tensor, rates: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
+        heads, key_size, size = rule.state.shape[1:]
+        self._launch(
+            recurrence.recur,
+            (_most_sequences(x, batch), heads, blocks(size, _STATE_COLUMNS)),
+            *(x, rates, rule.log_decay, rule.decay_bias, rule.state, batch.starts, batch.slots, out),
+            *(rule.key_heads, heads),
+            KEY_SIZE=key_size,
+            SIZE=size,
+            KEYS=power_of_two(key_size),
+            BLOCK=_STATE_COLUMNS,
         )
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
@@ -106,13 +145,15 @@ class CudaBackend(TorchBackend):
     ) -> None:
         self._products.fused(x, stack, routes, scratch, out)
 
-    def route(self, logits: Tensor, positions: Tensor, routing: Routing, *, out: Routes) -> None:
+    def route(
+        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+    ) -> None:
         (tokens, count), chosen = logits.shape, out.experts.shape[1]
         rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
         self._launch(
             experts.choose,
             (tokens,),
-            *(logits, positions, count, chosen, *rules, out.experts, out.weights),
+            *(logits, positions, count, chosen, *rules, gains, out.experts, out.weights),
             EXPERTS=expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
@@ -132,6 +173,8 @@ class CudaBackend(TorchBackend):
             caching.rotate_and_cache,
             (qkv.shape[0], blocks(qkv.shape[1] // heads.size, _ROTATED_HEADS)),
             *(*_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains, *norms),
+            heads.value_epsilon,
+            BORROWS=heads.borrows,
             HALF=turning // 2,
             CHANNELS=power_of_two(turning // 2),
             STILL=heads.size - turning,
@@ -142,7 +185,7 @@ class CudaBackend(TorchBackend):
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
         tokens, size = qkv.shape[0], heads.value_size
-        sequences = min(tokens, batch.starts.shape[0] - 1)
+        sequences = _most_sequences(qkv, batch)
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
@@ -182,6 +225,10 @@ class CudaBackend(TorchBackend):
 
 def _by_rows(out: Tensor) -> tuple[int, int]:
     return len(out), blocks(out.shape[1], ROW_BLOCK)
+
+
+def _most_sequences(x: Tensor, batch: Batch) -> int:
+    return min(len(x), len(batch.starts) - 1)
 
 
 def _paged(qkv: Tensor, heads: Heads, batch: Batch) -> tuple[object, ...]:

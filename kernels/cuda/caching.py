@@ -34,6 +34,8 @@ def rotate_and_cache(
     query_epsilon: tl.tensor,
     key_norm: tl.tensor,
     key_epsilon: tl.tensor,
+    value_epsilon: tl.tensor,
+    BORROWS: tl.constexpr,
     HALF: tl.constexpr,
     CHANNELS: tl.constexpr,
     STILL: tl.constexpr,
@@ -52,17 +54,18 @@ def rotate_and_cache(
     SIZE: tl.constexpr = 2 * HALF + STILL
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     heads = query_heads + (1 if LATENT else 2) * kv_heads
+    wanted = head < (query_heads if BORROWS else heads)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
     is_key = ~is_query & ~is_value
 
     at, pair = qkv + (token * heads + head) * SIZE, tl.arange(0, CHANNELS)[None, :]
-    channel, real = pair + (STILL if LATENT else 0), (pair < HALF) & (head < heads)
+    channel, real = pair + (STILL if LATENT else 0), (pair < HALF) & wanted
     low = tl.load(at + channel, real, 0.0).to(tl.float32)
     high = tl.load(at + channel + HALF, real, 0.0).to(tl.float32)
     squares = tl.sum(low * low + high * high, 1)[:, None]
     if STILL > 0:
         other = tl.arange(0, STILL_CHANNELS)[None, :]
-        still_channel, still_real = other + (0 if LATENT else 2 * HALF), (other < STILL) & (head < heads)
+        still_channel, still_real = other + (0 if LATENT else 2 * HALF), (other < STILL) & wanted
         still = tl.load(at + still_channel, still_real, 0.0).to(tl.float32)
         squares = tl.sum(still * still, 1)[:, None] + (0.0 if LATENT else squares)
     mean = squares / (STILL if LATENT else SIZE)
@@ -70,6 +73,7 @@ def rotate_and_cache(
     turn, gain = tl.load(turns + token).to(tl.int64), 1.0
     if query_gains is not None:
         gain = tl.where(is_query, tl.load(query_gains + turn), 1.0)
+    value_gain = 1.0 if value_epsilon is None else tl.rsqrt(mean + value_epsilon)
     if not LATENT:
         low = _normalised(low, mean, is_query, query_norm, query_epsilon, pair, pair < HALF)
         low = _normalised(low, mean, is_key, key_norm, key_epsilon, pair, pair < HALF)
@@ -77,8 +81,8 @@ def rotate_and_cache(
         high = _normalised(high, mean, is_key, key_norm, key_epsilon, pair + HALF, pair < HALF)
     angles = rotary + turn * (2 * HALF) + pair
     cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
-    new_low = tl.where(is_value, low, (low * cos - high * sin) * gain)
-    new_high = tl.where(is_value, high, (high * cos + low * sin) * gain)
+    new_low = tl.where(is_value, low * value_gain, (low * cos - high * sin) * gain)
+    new_high = tl.where(is_value, high * value_gain, (high * cos + low * sin) * gain)
     page = tl.load(page_table + tl.load(owners + token).to(tl.int64) * table_width + position // PAGE)
     cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * SIZE
 
@@ -88,7 +92,8 @@ def rotate_and_cache(
     if STILL > 0:
         still = _normalised(still, mean, is_query, query_norm, query_epsilon, still_channel, other < STILL)
         still = _normalised(still, mean, is_key, key_norm, key_epsilon, still_channel, other < STILL)
-        _write(still * gain, at, keys, values, cached, still_channel, still_real, is_key, is_value)
+        still = tl.where(is_value, still * value_gain, still * gain)
+        _write(still, at, keys, values, cached, still_channel, still_real, is_key, is_value)
 
 
 @triton.jit
@@ -120,7 +125,7 @@ def _write(
     is_value: tl.tensor,
 ) -> None:
     part = part.to(at.dtype.element_ty)
-    tl.store(at + channel, part, real & ~is_value)
+    tl.store(at + channel, part, real)
     if keys.dtype.element_ty == tl.uint8:
         part = to_fp8(part)
     tl.store(keys + cached + channel, part, real & is_key)

@@ -43,6 +43,15 @@ def check_attention(on: Comparer, shape: HeadShape) -> None:
         heads = replace(heads, query_norm=None if shape.latent else query_norm, key_norm=key_norm)
     if shape.query_gains:
         heads = replace(heads, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
+    if shape.value_norm:
+        heads = replace(heads, value_epsilon=0.2)
+    if shape.borrows:
+        heads = replace(
+            heads,
+            borrows=True,
+            keys=on.random(*keys.shape).to(keys.dtype),
+            values=on.random(*keys.shape).to(keys.dtype),
+        )
     for spans, padding, window in _STEPS:
         _step(on, replace(heads, window=window), table, spans, padding)
 
@@ -70,7 +79,7 @@ def _step(on: Comparer, heads: Heads, table: Tensor, spans: list[tuple[int, int,
         """A last bit can decide between two fp8 codes, so the cache is made from the card's own keys."""
         rotate()
         unturned = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
-        plain = replace(heads, rotary=unturned, query_norm=None, key_norm=None)
+        plain = replace(heads, rotary=unturned, query_norm=None, key_norm=None, value_epsilon=None)
         on.reference.rotate_and_cache(on.found(qkv)[real], plain, unpadded)
 
     if len(qkv) > _LONGEST:  # it takes each token by itself, so a long step shows nothing more

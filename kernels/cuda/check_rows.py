@@ -3,7 +3,7 @@
 import torch
 
 from ..interface import Norm, Routes
-from ..trial import RouteShape
+from ..trial import GateShape, RouteShape, SumShape
 from .comparer import TOLERANCES, Comparer, poison
 
 
@@ -22,6 +22,34 @@ def check_rows(on: Comparer) -> None:
         # The activations differ most from one another near 0, and overflow far from it.
         x, out = on.random(3, 2 * half) * torch.tensor([[8], [1], [8]]), poison(3, half, dtype=dtype)
         on.compare("gate", on.tolerance, x=x, activation=on.trial.activation, out=out)
+
+
+def check_gates(on: Comparer, shape: GateShape) -> None:
+    x = on.random(3, shape.parts * shape.width)
+    gates = (on.random(3, 1, dtype=torch.float32) if shape.lone else on.random(3, shape.width)) * 4
+    first, out = x.shape[1] - shape.width, gates if shape.parts > 1 else x
+    on.compare("modulate", on.tolerance, x=x, gates=gates, activation=shape.activation, first=first, out=out)
+
+
+def check_sum(on: Comparer, shape: SumShape) -> None:
+    residual, x, update = (on.random(3, shape.width, dtype=t) for t in (torch.float32, on.dtype, on.dtype))
+    arguments: dict[str, dict[str, object]] = {
+        "onto residual": {"x": residual, "update": update, "out": residual},
+        "onto residual, scaled": {
+            "x": residual,
+            "update": update,
+            "gain": torch.tensor([0.3]),
+            "out": residual,
+        },
+        "residual alone": {"x": residual, "update": None, "out": x},
+        "activations": {"x": x, "update": update, "out": x},
+    }
+    on.compare("add", on.tolerance, None, **arguments[shape.kind])
+
+
+def check_cap(on: Comparer) -> None:
+    logits = on.random(2, on.trial.vocabulary, dtype=torch.float32) * torch.tensor([[4], [900]])
+    on.compare("cap", TOLERANCES[torch.float32], logits=logits, limit=on.trial.logit_cap)
 
 
 def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
@@ -43,6 +71,7 @@ def check_routes(on: Comparer, shape: RouteShape) -> None:
         logits=logits,
         positions=positions,
         routing=shape.routing,
+        gains=on.random(shape.experts, dtype=torch.float32) if shape.gains else None,
         out=routes,
     )
     x, out = on.random(tokens * shape.chosen, width), on.random(tokens, width)

@@ -20,6 +20,7 @@ def choose(
     kept_groups: tl.tensor,
     renormalise: tl.tensor,
     scale: tl.tensor,
+    gains: tl.tensor,
     out_experts: tl.tensor,
     out_weights: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -40,6 +41,8 @@ def choose(
     shares = tl.exp(raw - tl.max(raw))
     total = tl.sum(tl.where((rank >= 0) | (renormalise == 0), shares, 0.0))
     pair = token * chosen + rank
+    if gains is not None:
+        shares *= tl.load(gains + expert, real, 0.0)
     tl.store(out_weights + pair, shares / total * scale, rank >= 0)
     tl.store(out_experts + pair, tl.where(tl.load(positions + token) >= 0, expert, -1), rank >= 0)
 

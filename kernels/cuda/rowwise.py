@@ -36,12 +36,48 @@ def add_norm(
 
 
 @triton.jit
-def gate(
-    x: tl.tensor, out: tl.tensor, width: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+def modulate(
+    x: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    gates: tl.tensor,
+    gate_stride: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LONE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """With `LONE`, a row has one gate."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gates = tl.load(x + 2 * row * width + column, column < width, 0.0).to(tl.float32)
-    ups = tl.load(x + (2 * row + 1) * width + column, column < width, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + column * (0 if LONE else 1), column < width, 0.0).to(
+        tl.float32
+    )
+    values = tl.load(x + row * stride + first + column, column < width, 0.0).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
-    odds = gates if ACTIVATION == "silu" else 1.5957691216057308 * gates * (1 + 0.044715 * gates * gates)
-    tl.store(out + row * width + column, gates * tl.sigmoid(odds) * ups, column < width)
+    odds = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if ACTIVATION == "gelu_tanh" else gate
+    values *= tl.sigmoid(odds) if ACTIVATION == "sigmoid" else gate * tl.sigmoid(odds)
+    tl.debug_barrier()  # either may be `out`
+    tl.store(out + row * width + column, values, column < width)
+
+
+@triton.jit
+def add(
+    x: tl.tensor, update: tl.tensor, gain: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, real = tl.program_id(0).to(tl.int64) * width + column, column < width
+    total = tl.load(x + at, real, 0.0).to(tl.float32)
+    if update is not None:
+        total += tl.load(update + at, real, 0.0).to(tl.float32)
+    if gain is not None:
+        total *= tl.load(gain)
+    tl.debug_barrier()  # either may be `out`
+    tl.store(out + at, total, real)
+
+
+@triton.jit
+def cap(x: tl.tensor, width: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = x + tl.program_id(0).to(tl.int64) * width + column
+    tl.store(at, (2 * tl.sigmoid(2 * tl.load(at, column < width, 0.0) / limit) - 1) * limit, column < width)

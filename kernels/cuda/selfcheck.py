@@ -5,7 +5,8 @@ from contextlib import closing
 from ..trial import Trial, answer
 from .check_attention import check_attention
 from .check_matrices import check_matrix, shrunk
-from .check_rows import check_routes, check_rows
+from .check_recurrence import check_recurrence
+from .check_rows import check_cap, check_gates, check_routes, check_rows, check_sum
 from .check_sampling import check_sampling
 from .comparer import Comparer
 
@@ -20,6 +21,14 @@ def check(trial: Trial) -> dict[str, float]:
             check_routes(on, route)
         for heads in trial.heads:
             check_attention(on, heads)
+        for rule in trial.rules:
+            check_recurrence(on, rule)
+        for gates in trial.gates:
+            check_gates(on, gates)
+        for shape in trial.sums:
+            check_sum(on, shape)
+        if trial.logit_cap:
+            check_cap(on)
         check_sampling(on)
         return on.worst
 

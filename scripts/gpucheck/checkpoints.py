@@ -52,6 +52,27 @@ TINY_GEMMA = config("gemma3_text", 48, 40, 2, 1, 16, 1003, num_hidden_layers=2, 
     "layer_types": ["sliding_attention", "full_attention"],
     "query_pre_attn_scalar": 9,
 }
+_TWO = {"num_hidden_layers": 2, "num_experts": 3, "moe_intermediate_size": 32}
+TINY_QWEN_3_5 = config("qwen3_5_moe_text", 48, 40, 2, 1, 16, 1003, **_TWO, num_experts_per_tok=2) | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rms_norm_eps": 0.01,  # or the norm of a tiny head magnifies rounding
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "shared_expert_intermediate_size": 24,
+}
+TINY_GEMMA_4 = config("gemma4_text", 48, 40, 2, 1, 16, 1003, **_TWO, top_k_experts=2, sliding_window=23) | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 1,
+    "enable_moe_block": True,
+    "vocab_size_per_layer_input": 1003,
+    "hidden_size_per_layer_input": 6,
+    "final_logit_softcapping": 3.0,
+}
 
 
 def write_config(folder: Path, values: dict[str, Any]) -> Path:
@@ -65,8 +86,10 @@ def tensor_shapes(values: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     for weight in weights(FAMILIES[values["model_type"]](Config("config.json", values))):
         for source in weight.sources:
             for module in weight.modules(source):
-                shapes[f"{module}.weight"] = (
-                    (source.rows, source.columns) if source.columns else (source.rows,)
+                middle = (1,) * (weight.role == "plain")  # as a convolution's weight has
+                shapes[module + source.suffix] = (
+                    source.rows,
+                    *((*middle, source.columns) if source.columns else ()),
                 )
                 if weight.bias:
                     shapes[f"{module}.bias"] = (source.rows,)
@@ -102,7 +125,7 @@ def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) 
         for name, shape in shapes.items():
             left = 2 * math.prod(shape)
             while left:
-                written = file.write((gains if "norm" in name else plain)[at : at + left])
+                written = file.write((gains if "norm" in name or "scal" in name else plain)[at : at + left])
                 left, at = left - written, (at + written) % len(plain)
     return folder
 

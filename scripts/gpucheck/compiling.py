@@ -58,6 +58,21 @@ _DEEPSEEK = config("deepseek_v2", 2048, 10_944, 16, 16, 64, 102_400, num_hidden_
     "q_lora_rank": None,
     "first_k_dense_replace": 1,
 }
+_QWEN_3_5 = config(
+    "qwen3_5_moe_text", 2048, 512, 16, 2, 256, 248_320, num_hidden_layers=2, full_attention_interval=2
+)
+_GEMMA_4 = config(
+    "gemma4_text", 2816, 2112, 16, 8, 256, 262_144, num_hidden_layers=3, num_kv_shared_layers=1
+) | {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+}
 # With their settings. Built in the type that they are published in, or in both with `--all-builds`.
 KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Llama-3.1-8B, INT8": (_quantised(_LLAMA, "compressed-tensors", **_INT8), {}),
@@ -68,6 +83,8 @@ KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Mixtral-8x7B": (config("mixtral", 4096, 14_336, 32, 8, 128, 32_000), {}),
     "Qwen3-30B-A3B, FP8": (_quantised(_QWEN3_30B, "fp8", weight_block_size=[128, 128]), {}),
     "DeepSeek-V2-Lite": (_DEEPSEEK, {}),
+    "Qwen3.5-35B-A3B": (_QWEN_3_5, {}),
+    "Gemma 4, with the parts of all its sizes": (_GEMMA_4, {}),
     "Phi-4-mini": (config("phi3", 3072, 8192, 24, 8, 128, 200_064, partial_rotary_factor=0.75), {}),
 }
 # Only with `--all-builds`.

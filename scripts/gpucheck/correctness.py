@@ -15,7 +15,16 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
 
-from .checkpoints import TINY, TINY_GEMMA, TINY_LATENT, TINY_MIXTURE, write_gptq, write_random
+from .checkpoints import (
+    TINY,
+    TINY_GEMMA,
+    TINY_GEMMA_4,
+    TINY_LATENT,
+    TINY_MIXTURE,
+    TINY_QWEN_3_5,
+    write_gptq,
+    write_random,
+)
 from .operations import ON_CARD, card
 from .report import Row, checked
 
@@ -83,6 +92,9 @@ def kinds(quick: bool, scratch: Path) -> Iterator[Row]:
     twin = write_random(scratch / "twin", TINY_MIXTURE, 0.15)
     yield _exactly("deepseek_v2", latent, latent, prompts, **small)
     yield _exactly("gemma3", gemma, gemma, prompts, **small)
+    for name, values in (("qwen3_5_moe", TINY_QWEN_3_5), ("gemma4", TINY_GEMMA_4)):
+        folder = write_random(scratch / name, values, 0.15)
+        yield _exactly(name, folder, folder, prompts, **small)
     yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
 
     # transformers has neither. A last bit may decide between two codes, so only the mean is bounded.

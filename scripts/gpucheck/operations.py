@@ -18,13 +18,14 @@ from snugllm.kernels.cuda.selfcheck import check
 from snugllm.kernels.interface import Batch, Heads, Matrix, Resources, Routes, Routing, Unavailable
 from snugllm.kernels.layouts import Coding
 from snugllm.kernels.registry import BUILT_IN, open_backend
-from snugllm.kernels.trial import HeadShape, MatrixShape, RouteShape, Trial
+from snugllm.kernels.trial import GateShape, HeadShape, MatrixShape, RouteShape, RuleShape, SumShape, Trial
 
 from .report import Row, checked
 
 ON_CARD = {"device": "cuda", "backend": "cuda"}
 HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
-PARTIAL = HeadShape(6, 2, 64, True, still=24, query_gains=True)
+PARTIAL = HeadShape(6, 2, 64, True, still=24, query_gains=True, value_norm=True)
+BORROWING = HeadShape(4, 1, 512, True, borrows=True)
 LATENT = HeadShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
 # More queries than a tile has rows, and a real latent.
 CROWDED = HeadShape(18, 1, 576, True, still=512, latent=True)
@@ -57,8 +58,10 @@ MORE_MATRICES = (
     MatrixShape("linear_by_expert", 75, 583, Coding("int4", 256, "float16", True, True), stack=5),
     MatrixShape("linear_by_expert", 32, 96, Coding("int8", 0, "float16", True), False, 5, 64, stack=3),
 )
+GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
+SUMS = (SumShape("onto residual, scaled", 1101), SumShape("residual alone", 7), SumShape("activations", 48))
 ROUTES = (
-    RouteShape(6, 2, Routing(renormalise=True), shared=False),
+    RouteShape(6, 2, Routing(renormalise=True), shared=False, gains=True),
     RouteShape(160, 6, Routing(renormalise=False, scale=16.0, groups=8, kept_groups=3), shared=True),
 )
 
@@ -76,10 +79,14 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
     heads = [HeadShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
     trial = Trial(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
     trial = replace(trial, matrices=MATRICES, routes=ROUTES[:1], inner_norm_widths=(72,))
+    trial = replace(trial, rules=(RuleShape(1, 2, 24, 40, 3),), gates=GATES, sums=SUMS, logit_cap=30.0)
     # The indexing is the same in every type, so the others take each size and each group once.
     if dtype == "float16":
         trial = replace(
-            trial, heads=(*heads, PARTIAL, CROWDED), matrices=MATRICES + MORE_MATRICES, routes=ROUTES
+            trial,
+            heads=(*heads, PARTIAL, CROWDED, BORROWING),
+            matrices=MATRICES + MORE_MATRICES,
+            routes=ROUTES,
         )
     else:
         trial = replace(trial, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))

@@ -156,7 +156,7 @@ def test_running_out_while_starting_is_a_plain_error(machine, tiny, trials):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("skip gate", "The gate kernel differs from the reference"),
+        ("skip modulate", "The gate kernel differs from the reference"),
         ("abort gather", "check crashed (Aborted)"),
     ],
 )

@@ -222,7 +222,7 @@ def test_every_kernel_compiles_to_vectors_for_other_processors(
             "multiply",
             "quantise",
             "attend",
-            "gate",
+            "modulate",
             "sample",
         ):
             assert re.search(instruction, assembly), variant
@@ -255,11 +255,11 @@ def test_compiled_kernels_are_cached_and_a_damaged_file_is_replaced(tmp_path, mo
         return compiled
 
     kept = []
-    assert "gate" in start()
+    assert "modulate" in start()
     assert start() == []
-    path = next(tmp_path.glob("gate-*"))
+    path = next(tmp_path.glob("modulate-*"))
     path.write_bytes(path.read_bytes()[:-40])
-    assert start() == ["gate"]
+    assert start() == ["modulate"]
 
 
 def test_more_threads_than_cores_lose_no_item(open_side):

@@ -14,7 +14,7 @@ from snugllm.engine.runtime.runner import Runner
 from snugllm.kernels.cuda import comparer, selfcheck
 from snugllm.kernels.interface import Routing, Unavailable
 from snugllm.kernels.layouts import Coding
-from snugllm.kernels.trial import HeadShape, MatrixShape, RouteShape, Trial
+from snugllm.kernels.trial import HeadShape, MatrixShape, RouteShape, RuleShape, SumShape, Trial
 
 WIDE = checkpoints.config("llama", 1032, 2056, 6, 2, 32, 1003)
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True, "group_size": 32}}
@@ -61,7 +61,9 @@ def test_the_check_launches_every_variant_that_the_engine_does(machine, tmp_path
 TRIAL = Trial("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
 INT8 = Coding("int8", 32, "float16")
 USERS = {
-    ("gather", "add_norm", "gate", "sample"): {},
+    ("gather", "add_norm", "modulate", "sample"): {},
+    ("add", "cap"): {"sums": (SumShape("activations", 8),), "logit_cap": 3.0},
+    ("convolve", "recur"): {"rules": (RuleShape(1, 1, 8, 8, 2),)},
     ("rotate_and_cache", "attend", "merge"): {"heads": (HeadShape(1, 1, 16, False),)},
     ("multiply", "add_splits", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
     ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 from scripted import chatting, synchronous
@@ -10,13 +11,14 @@ from scripted import chatting, synchronous
 from snugllm import Sampling
 from snugllm.engine.checkpoint.hub import _progress_bar
 from snugllm.engine.events import ignore
+from snugllm.engine.families.model import Model
 from snugllm.engine.home import cache_folder
 from snugllm.engine.units import format_size
 from snugllm.tui import models
 from snugllm.tui.last_model import last_model
 from snugllm.tui.records import Record
-from snugllm.tui.screens.picker import SUGGESTED
-from support import REAL_MODEL
+from snugllm.tui.screens.picker import LARGER, SUGGESTED
+from support import LLAMA_8B, REAL_MODEL, edit_json
 
 
 @pytest.fixture
@@ -30,6 +32,22 @@ def cached(script, tiny, tmp_path):
 
 def legend(user):
     return " ".join(user.screen.replace("│", "").split())
+
+
+@synchronous
+async def test_larger_models_are_offered_only_where_they_fit(script, cached, tiny, tmp_path, monkeypatch):
+    edit_json(
+        tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 1000, "intermediate_size": 1 << 18}
+    )
+    folders, open_model = {LARGER[0]: tmp_path, LARGER[1]: tiny}, models.open_model
+    monkeypatch.setattr(
+        models, "open_model", lambda s: open_model(replace(s, model=folders.get(s.model, s.model)))
+    )
+    monkeypatch.setattr(Model, "check_runnable", lambda _: None)  # the large one has no weights
+    async with chatting(None, until="It fits") as user:
+        await user.sees(LARGER[1])
+        await user.until(lambda: set(LARGER) <= set(user.app.screen._longest))
+        assert not user.app.screen._longest[LARGER[0]].fits and LARGER[0] not in user.screen
 
 
 @synchronous

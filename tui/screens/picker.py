@@ -28,11 +28,17 @@ from ..widgets.stepper import Stepper
 from .dialogs import ListDialog
 
 # None is gated, and each runs natively.
-SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3-4B", "Qwen/Qwen3-8B")
+SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3.5-4B")
+# Listed only where they fit.
+LARGER = ("google/gemma-4-E4B-it", "Qwen/Qwen3.5-9B", "google/gemma-4-26B-A4B-it", "Qwen/Qwen3.5-27B")
 STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "Cache", "quantization": "Quantisation"}
 
 _TYPING_SECONDS = 0.5  # so that the hub is not asked about every prefix of a name
 _FACTS_CELLS = 40
+
+
+def _matches(name: str, typed: str) -> bool:
+    return all(word in name.lower() for word in typed.lower().split())
 
 
 class Picker(ListDialog[Wish]):
@@ -74,7 +80,7 @@ class Picker(ListDialog[Wish]):
     def on_mount(self) -> None:
         self._models.forget_forecasts()
         self._filter("")
-        for name in self._known:
+        for name in dict.fromkeys((*self._known, *LARGER)):
             self._survey(name)
 
     def on_resize(self) -> None:
@@ -84,8 +90,7 @@ class Picker(ListDialog[Wish]):
         self._filter(event.value.strip())
 
     def _filter(self, typed: str) -> None:
-        words = typed.lower().split()
-        self._names = [name for name in self._known if all(word in name.lower() for word in words)]
+        self._names = [name for name in self._known if _matches(name, typed)]
         self._names.sort(key=lambda name: name.lower() != typed.lower())
         if typed and typed.lower() not in map(str.lower, self._names):
             self._names.insert(0 if os.path.isdir(os.path.expanduser(typed)) else len(self._names), typed)
@@ -148,7 +153,16 @@ class Picker(ListDialog[Wish]):
         found = await self._forecast(Wish(name, {**wish.options, "max_model_len": "auto"}), advises=False)
         if wish == self._wish(name):
             self._longest[name] = found
+            if name in LARGER and name not in self._known and isinstance(found, Forecast) and found.fits:
+                self._add(name)
             self._relabel()
+
+    def _add(self, name: str) -> None:
+        """At the end, so that the choice does not move."""
+        self._known.append(name)
+        if name not in self._names and _matches(name, self.query_one(Input).value):
+            self._names.append(name)
+            self._list.add_option(self._label(name))
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         if event.option_list is self._list:

@@ -1,4 +1,4 @@
-"""Families that our engine does not run, sized against what transformers holds."""
+"""Plans of unusual families, and of those that our engine does not run, against what transformers holds."""
 
 import json
 import math
@@ -14,29 +14,18 @@ from snugllm import Engine, Error, Settings
 from snugllm.engine.families.model import open_model
 from snugllm.engine.families.tensors import check_tensors, text_tensors
 from snugllm.engine.planning.solver import pose, solve
-from support import GIB, LLAMA_8B, TINY, edit_json
+from support import (
+    GEMMA_4_EXPERTS,
+    GEMMA_4_SHARING,
+    GIB,
+    LLAMA_8B,
+    QWEN_3_5,
+    QWEN_3_5_EXPERTS,
+    TINY,
+    edit_json,
+)
 
 TOKENS, WINDOW = 48, 17
-RECURRENT = {
-    "num_hidden_layers": 4,
-    "head_dim": 16,
-    "linear_conv_kernel_dim": 3,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 8,
-    "linear_num_value_heads": 4,
-    "linear_value_head_dim": 12,
-}
-EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
-QWEN_EXPERTS = EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
-GEMMA_4 = {
-    "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "head_dim": 8,
-    "global_head_dim": 16,
-    "sliding_window": WINDOW,
-    "vocab_size_per_layer_input": 340,
-    "hidden_size_per_layer_input": 0,
-}
 LATENT = {
     "kv_lora_rank": 24,
     "q_lora_rank": 20,
@@ -46,21 +35,12 @@ LATENT = {
     "v_head_dim": 10,
 }
 KNOWN = {
-    "qwen3_5": ("qwen3_5_text", RECURRENT | {"attention_bias": True}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", RECURRENT | QWEN_EXPERTS | {"tie_word_embeddings": True}),
-    "qwen3_next": ("qwen3_next", RECURRENT | QWEN_EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3_5": ("qwen3_5_text", QWEN_3_5 | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_3_5_EXPERTS | {"tie_word_embeddings": True}),
+    "qwen3_next": ("qwen3_next", QWEN_3_5_EXPERTS | {"mlp_only_layers": [1]}),
     "gemma2": ("gemma2", {"num_hidden_layers": 3, "head_dim": 12, "sliding_window": WINDOW}),
-    "gemma4 with experts": (
-        "gemma4_text",
-        GEMMA_4
-        | EXPERTS
-        | {"enable_moe_block": True, "top_k_experts": 2}
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    ),
-    "gemma4 with shared caches": (
-        "gemma4_text",
-        GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 6},
-    ),
+    "gemma4 with experts": ("gemma4_text", GEMMA_4_EXPERTS),
+    "gemma4 with shared caches": ("gemma4_text", GEMMA_4_SHARING),
     "gpt_oss": (
         "gpt_oss",
         {"num_hidden_layers": 3, "sliding_window": WINDOW, "num_local_experts": 8, "intermediate_size": 96},
@@ -135,8 +115,11 @@ def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     (tmp_path / "model.safetensors").unlink()
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
-        assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
-        assert held_bytes(planned) == 2 * (model.num_parameters() + constants)
+        if name.startswith(("qwen3_5", "gemma4")):  # whose matrices our kernels pad
+            assert planned.backend == "cpu"
+        else:
+            assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
+            assert held_bytes(planned) == 2 * (model.num_parameters() + constants)
         assert (
             planned_bytes(planned) == cached_bytes(model) <= planned.sequence_bytes <= planned.kv_cache_bytes
         )
@@ -173,7 +156,9 @@ def test_qwen3_5_27b_caches_64_kib_a_token_and_a_state_a_sequence(tmp_path):
     one, four = (plan(Settings(tmp_path, max_model_len=4096, max_num_seqs=n)) for n in (1, 4))
     state_bytes = 48 * (48 * 128 * 128 * 4 + 10_240 * 4 * 2)
     assert (one.kv_bytes_per_token, one.sequence_bytes) == (64 << 10, (256 << 20) + state_bytes)
-    assert four.kv_cache_bytes == four.kv_cache_tokens * (64 << 10) + 4 * state_bytes
+    assert (
+        four.kv_cache_bytes == four.kv_cache_tokens * (64 << 10) + (4 + four.capacity.snapshots) * state_bytes
+    )
     assert pickle.loads(pickle.dumps(four)) == deepcopy(four) == four
 
 
@@ -230,7 +215,8 @@ def test_a_tower_counts_where_transformers_loads_it(tmp_path, family, counted):
     nested = {name.replace("model.", "model.language_model.", 1): part for name, part in tensors.items()}
     tower = {f"model.{'vision_tower' if counted else 'visual'}.weight": torch.ones(500).bfloat16()}
     save_file(nested | tower, tmp_path / "model.safetensors")
-    path.write_text(json.dumps({"model_type": family, "text_config": json.loads(path.read_text())}))
+    lacked = {"hidden_act": "relu", "hidden_activation": "relu"}  # so that it falls to transformers
+    path.write_text(json.dumps({"model_type": family, "text_config": json.loads(path.read_text()) | lacked}))
     assert open_model(Settings(tmp_path)).parameters == model.num_parameters()
     assert held_bytes(plan(Settings(tmp_path))) == sum(t.nbytes for t in tensors.values()) + 1000 * counted
 

@@ -27,9 +27,9 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
     if seed % 2:
         window = {"windows": chance.randint(1, 3), "window_tokens": chance.choice([1, 5, 16, 23, 200])}
         capacity = replace(capacity, **window, short_tokens=chance.choice([0, 40]))
-    scheduler, slots, window_slots, limits = Scheduler(capacity), {}, {}, {}
-
-    speculates = seed % 3
+    if not (speculates := seed % 3):
+        capacity = replace(capacity, snapshots=chance.randint(0, 3))
+    scheduler, slots, window_slots, limits, states = Scheduler(capacity), {}, {}, {}, {-1: []}
 
     def contents(sequence, at, proposed=()):
         return len(sequence.tokens) <= capacity.short_tokens, [*sequence.tokens, *proposed][: at + 1]
@@ -41,7 +41,7 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
     pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
     for _ in range(20_000):
         if arrivals and chance.random() < 0.3:
-            sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)])
+            sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)], turn_ends={8})
             limits[sequence], arrivals = chance.randint(len(sequence.tokens) + 1, 96), arrivals - 1
             if chance.random() < 0.3:
                 sequence.score_prompt(0)
@@ -63,6 +63,11 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
                 slots[chunk.sequence.pages[at // 16], at % 16] = written
                 if capacity.windows:
                     window_slots[chunk.sequence.window_pages[at // 16], at % 16] = written
+        for chunk in chunks if scheduler.states else ():
+            read, written = chunk.sequence.slots
+            assert states[read] == [*chunk.sequence.tokens[: chunk.start]] and 0 <= written < capacity.states
+            assert sum(written in other.sequence.slots for other in chunks) == 1
+            states[written] = [*chunk.sequence.tokens[: chunk.end]]
         for chunk in chunks if capacity.windows else ():
             for at in range(max(0, chunk.start - capacity.window_tokens + 1), chunk.end):
                 assert window_slots[chunk.sequence.window_pages[at // 16], at % 16] == contents(
@@ -99,7 +104,7 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         if not arrivals and not limits:
             break
     assert (arrivals, limits, pool.held) == (0, {}, 0)
-    assert not scheduler.windows or scheduler.windows.pool.held == 0
+    assert not any(keeper.pool.held for keeper in (scheduler.windows, scheduler.states) if keeper)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -182,3 +187,21 @@ def test_with_windows_a_next_turn_reuses_the_reply_or_else_the_prompt(kept, cach
     scheduler.add(second := Sequence([*first.tokens[:kept], *range(40)]))
     step(scheduler)
     assert second.cached_tokens == cached and capacity.window_pages * 16 < 400
+
+
+def test_snapshots_serve_a_next_turn_an_edit_and_another_conversation_with_the_same_system_prompt():
+    scheduler, end = Scheduler(Capacity(4096, 1, 256, 256, snapshots=3)), 0
+
+    def cached(*messages):
+        tokens = [token for letter, length in messages for token in [ord(letter)] * (length - 1) + [end]]
+        scheduler.add(sequence := Sequence([*tokens, 1, 2, 3], turn_ends={end}))
+        while sequence.generated < 50:
+            step(scheduler)
+        scheduler.remove(sequence)
+        return sequence.cached_tokens
+
+    system, question, answer = ("s", 200), ("q", 100), ("a", 30)
+    assert cached(system, question) == 0
+    assert cached(system, ("o", 70)) == 192
+    assert cached(system, question, answer, ("r", 40)) == 288
+    assert cached(system, question, answer, ("e", 40)) == 288

@@ -23,6 +23,8 @@ PAIRS = {
     "llama": f"{ONE}; {TWO}".replace("arguments", "parameters"),
     "mistral": f'[TOOL_CALLS] [{ONE}, {TWO[:-1]}, "id": "abcdefghi"}}]',
     "mistral-named": f"[TOOL_CALLS]stock[CALL_ID]abcdefghi[ARGS]{A7}[TOOL_CALLS]stock[ARGS]{B2}",
+    "gemma4": '<|tool_call>call:stock{sku:<|"|>A7<|"|>}<tool_call|>'
+    '<|tool_call>call:stock{sku:<|"|>B2<|"|>,bin:3}<tool_call|>',
 }
 BOTH = [("stock", A7), ("stock", B2)]
 each_family = pytest.mark.parametrize("name", PAIRS)
@@ -84,6 +86,14 @@ def test_nothing_is_parsed_unless_a_call_is_allowed(family, asked):
             [("stock", json.dumps({"sku": ' a\n</parameter> "b"</parameter>\n\n'}))],
         ),
         ("llama", f'<|python_tag|>{{"type": "function", {ONE[1:]}', "", BOTH[:1]),
+        ("gemma4", f"Sure.<|tool_call>call:stock{A7}", "Sure.", BOTH[:1]),
+        ("gemma4", "<|tool_call>call:clock{}<tool_call|>", "", [("clock", "{}")]),
+        (
+            "gemma4",
+            '<|tool_call>call:stock{sku:<|"|>}"\n\\<|"|>, a b:[-1.5,None,{<|"|>c:<|"|>:true}]}<tool_call|>',
+            "",
+            [("stock", json.dumps({"sku": '}"\n\\', "a b": [-1.5, None, {"c:": True}]}))],
+        ),
         ("mistral-named", f"Sure.[TOOL_CALLS]stock{A7}", "Sure.", BOTH[:1]),
     ],
 )
@@ -255,3 +265,8 @@ def test_a_stop_string_and_a_character_may_be_split_across_tokens(family, asked)
     assert (answer.text, answer.pieces[-1].stop_string) == ("🦩 鱻 red gre", "en blu")
     layer = family("plain", False)
     assert layer.says(layer.tokens("a🦩")[:-1], cut_off=True, **asked) == Answer("a\ufffd", "", [], "length")
+
+
+def test_gemmas_channel_is_reasoning_without_its_name(family):
+    answer = family("plain", reasoning_parser="gemma4").says("<|channel>thought\nthought so\n<channel|>Yes.")
+    assert answer == Answer("Yes.", "thought so", finish_reason="stop")

@@ -1,0 +1,121 @@
+"""A recurrent layer. `Rule` in the interface states it.
+
+A program keeps its part of one sequence's state in registers, and takes all of the step's tokens in turn. So
+a prompt reads and writes the state once for each step, not for each token.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    recent_end: tl.tensor,
+    at: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    real: tl.tensor,
+    known: tl.tensor,
+) -> tl.tensor:
+    """`at` counts from the sequence's first token in this step, and is negative for those before it."""
+    now = tl.load(x + at * channels, real & (at >= 0) & (at < count), 0.0)
+    before = tl.load(recent_end + at * channels, real & (at < 0) & known, 0.0)
+    return tl.where(at >= 0, now.to(tl.float32), before.to(tl.float32))
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor,
+    weights: tl.tensor,
+    recent: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    channels: tl.tensor,
+    TAPS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`TOKENS` is at least `TAPS`."""
+    owner = tl.program_id(0)
+    start = tl.load(starts + owner)
+    count = tl.load(starts + owner + 1) - start
+    if count == 0:
+        return
+    source, target = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
+    channel, row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, TOKENS)[:, None]
+    real, first_row = channel < channels, start.to(tl.int64) * channels + channel
+    given, recent_end = x + first_row, recent + (source + 1) * TAPS * channels + channel
+    for first in range(0, count, TOKENS):
+        total = tl.zeros((TOKENS, BLOCK), tl.float32)
+        for tap in tl.static_range(TAPS):
+            values = _inputs(
+                given, recent_end, first + row + (tap + 1 - TAPS), count, channels, real, source >= 0
+            )
+            total += values * tl.load(weights + tap * channels + channel, real, 0.0)
+        tl.store(
+            out + first_row + (first + row) * channels,
+            total * tl.sigmoid(total),
+            real & (first + row < count),
+        )
+    last = _inputs(given, recent_end, count - TAPS + row, count, channels, real, source >= 0)
+    tl.debug_barrier()  # the two slots may be one
+    tl.store(recent + (target * TAPS + row) * channels + channel, last, real & (row < TAPS))
+
+
+@triton.jit
+def _unit(vector: tl.tensor, real: tl.tensor) -> tl.tensor:
+    values = tl.load(vector, real, 0.0).to(tl.float32)
+    return values * tl.rsqrt(tl.sum(values * values) + 1e-6)
+
+
+@triton.jit(do_not_specialize=["key_heads", "heads"])
+def recur(
+    x: tl.tensor,
+    rates: tl.tensor,
+    log_decay: tl.tensor,
+    decay_bias: tl.tensor,
+    state: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    key_heads: tl.tensor,
+    heads: tl.tensor,
+    KEY_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes `BLOCK` of the values of one head."""
+    owner, head = tl.program_id(0), tl.program_id(1)
+    start, end = tl.load(starts + owner), tl.load(starts + owner + 1)
+    if start == end:
+        return
+    source, target = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
+    row, column = tl.arange(0, KEYS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    cell = state + (head * KEY_SIZE + row[:, None]) * SIZE + column[None, :]
+    real, slot_size = (row[:, None] < KEY_SIZE) & (column[None, :] < SIZE), heads * (KEY_SIZE * SIZE)
+    held = tl.load(cell + source * slot_size, real & (source >= 0), 0.0)
+
+    speed, bias = tl.exp(tl.load(log_decay + head)), tl.load(decay_bias + head)
+    keys_width, own_keys = key_heads * KEY_SIZE, head // (heads // key_heads) * KEY_SIZE
+    width = 2 * keys_width + heads * SIZE
+    channels, result = (
+        x + start.to(tl.int64) * width,
+        out + (start.to(tl.int64) * heads + head) * SIZE + column,
+    )
+    for token in range(start, end):
+        query = _unit(channels + own_keys + row, row < KEY_SIZE) * KEY_SIZE**-0.5
+        key = _unit(channels + keys_width + own_keys + row, row < KEY_SIZE)
+        value = tl.load(channels + 2 * keys_width + head * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+        push = tl.load(rates + (2 * token + 1) * heads + head).to(tl.float32) + bias
+        rate = tl.sigmoid(tl.load(rates + 2 * token * heads + head).to(tl.float32))
+        held *= tl.exp(-speed * (tl.maximum(push, 0.0) + tl.log(1 + tl.exp(-tl.abs(push)))))
+        change = (value - tl.sum(held * key[:, None], 0)) * rate
+        held += key[:, None] * change[None, :]
+        tl.store(result, tl.sum(held * query[:, None], 0), column < SIZE)
+        channels += width
+        result += heads * SIZE
+    tl.debug_barrier()  # the two slots may be one
+    tl.store(cell + target * slot_size, held, real)
