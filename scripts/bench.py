@@ -295,7 +295,6 @@ def main() -> None:
         "--llama-cpp", type=Path, default=Path("llama.cpp"), help="a checkout, built in build/"
     )
     parser.add_argument("--formats", nargs="+", default=KINDS, choices=KINDS, help="llama.cpp")
-    parser.add_argument("--flash-attention", default="auto", choices=("auto", "on", "off"), help="llama.cpp")
     parser.add_argument("--shallow", action="store_true", help="llama.cpp: leave out the long context")
     parser.add_argument("--max-model-len", help="memory")
     parser.add_argument("--side", help=argparse.SUPPRESS)

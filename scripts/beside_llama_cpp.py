@@ -55,7 +55,7 @@ class Theirs:
         if not file.exists():
             run(self._tools / "llama-quantize", plain, partial, FORMATS[kind])
             partial.rename(file)
-        self._shared = ("-m", file, "-t", options.threads, "-fa", options.flash_attention)
+        self._shared = ("-m", file, "-t", options.threads)
 
     def _bench(self, *flags: object) -> list[float]:
         [record] = records(self._tools / "llama-bench", *self._shared, "-o", "jsonl", *flags)
@@ -74,7 +74,8 @@ class Theirs:
         }
 
     def deep(self, rounds: int) -> list[float]:
-        return self._bench("-p", 0, "-n", FEW_TOKENS, "-d", DEPTH, "-r", rounds)
+        """Its flash attention, which is the default, is faster in the other rows and slower in this."""
+        return self._bench("-fa", "off", "-p", 0, "-n", FEW_TOKENS, "-d", DEPTH, "-r", rounds)
 
 
 class Ours:
