@@ -67,15 +67,18 @@ def _remembered(device: Device) -> int:
 
 
 def measure_host(device: Device, seconds: float = _THOROUGH_SECONDS) -> int | None:
-    """Every core searches its part of a block larger than the processor's caches, with the C library."""
+    """Every core has the C library compare the halves of its part of a block larger than the caches.
+
+    That is two streams a core, which are read faster than one.
+    """
     cache_bytes = _last_cache_bytes()
     each_bytes = (
         -(-max(4 * cache_bytes, 32 * MIB * device.cores) // device.cores // _PIECE_BYTES) * _PIECE_BYTES
     )
     if sys.platform == "win32" or each_bytes * device.cores > device.spare_bytes // 2:
         return None
-    search = ctypes.CDLL(None).memchr
-    search.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    compare = ctypes.CDLL(None).memcmp
+    compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
     filled, deadline = [0] * device.cores, time.monotonic() + seconds
 
     def fill(core: int) -> None:
@@ -83,16 +86,17 @@ def measure_host(device: Device, seconds: float = _THOROUGH_SECONDS) -> int | No
             ctypes.memset(start + core * each_bytes + filled[core], 1, _PIECE_BYTES)
             filled[core] += _PIECE_BYTES
 
+    def read(core: int) -> None:
+        first, half = start + core * each_bytes, filled[core] // 2
+        compare(first, first + half, half)
+
     try:
         arena = map_arena(each_bytes * device.cores, sparse=False)
         start = ctypes.addressof(ctypes.c_char.from_buffer(arena))
         _on_each_core(device.cores, fill)
         if sum(filled) < 2 * cache_bytes:
             return None
-        rounds = (
-            _on_each_core(device.cores, lambda core: search(start + core * each_bytes, 0, filled[core]))
-            for _ in range(3 if seconds == _QUICK_SECONDS else 15)
-        )
+        rounds = (_on_each_core(device.cores, read) for _ in range(3 if seconds == _QUICK_SECONDS else 15))
         rate = max(_remembered(device), int(sum(filled) / min(rounds)))
     except (MemoryError, RuntimeError):  # a ulimit allows no such block, or no more threads
         return None
