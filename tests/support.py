@@ -56,6 +56,7 @@ QWEN_3_5 = {
 _EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
 QWEN_3_5_EXPERTS = QWEN_3_5 | _EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
 GEMMA_4 = {
+    "rms_norm_eps": 0.01,  # likewise, for the narrow input of each layer
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "head_dim": 8,

@@ -9,9 +9,8 @@ from ...kernels.layouts import Coding
 from ..checkpoint.schemes import Scheme
 from .spec import Attention, Experts, FeedForward, LatentAttention, Layer, ModelSpec, Recurrent
 
-# Only a `linear` stays quantised. A `plain` weight is small, and held transposed in float32. So is a `constant`,
-# which is no parameter.
-# The last two are cut, head by head, from latent attention's one matrix.
+# Only a `linear` stays quantised. A `plain` weight is small, and held transposed in float32. So is a
+# `constant`, which is no parameter. The last two are cut, head by head, from latent attention's one matrix.
 Role = Literal["linear", "table", "router", "norm", "plain", "constant", "latent_keys", "latent_values"]
 # A layer's input is the sum of an embedding and a projection, each multiplied by this.
 LAYER_INPUT_GAIN = 0.5**0.5

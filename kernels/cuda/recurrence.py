@@ -16,11 +16,11 @@ def _inputs(
     count: tl.tensor,
     channels: tl.tensor,
     real: tl.tensor,
-    known: tl.tensor,
+    earliest: tl.tensor,
 ) -> tl.tensor:
     """`at` counts from the sequence's first token in this step, and is negative for those before it."""
     now = tl.load(x + at * channels, real & (at >= 0) & (at < count), 0.0)
-    before = tl.load(recent_end + at * channels, real & (at < 0) & known, 0.0)
+    before = tl.load(recent_end + at * channels, real & (at < 0) & (at >= earliest), 0.0)
     return tl.where(at >= 0, now.to(tl.float32), before.to(tl.float32))
 
 
@@ -46,12 +46,13 @@ def convolve(
     source, target = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
     channel, row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, TOKENS)[:, None]
     real, first_row = channel < channels, start.to(tl.int64) * channels + channel
+    earliest = tl.where(source >= 0, -TAPS, 0)
     given, recent_end = x + first_row, recent + (source + 1) * TAPS * channels + channel
     for first in range(0, count, TOKENS):
         total = tl.zeros((TOKENS, BLOCK), tl.float32)
         for tap in tl.static_range(TAPS):
             values = _inputs(
-                given, recent_end, first + row + (tap + 1 - TAPS), count, channels, real, source >= 0
+                given, recent_end, first + row + (tap + 1 - TAPS), count, channels, real, earliest
             )
             total += values * tl.load(weights + tap * channels + channel, real, 0.0)
         tl.store(
@@ -59,7 +60,7 @@ def convolve(
             total * tl.sigmoid(total),
             real & (first + row < count),
         )
-    last = _inputs(given, recent_end, count - TAPS + row, count, channels, real, source >= 0)
+    last = _inputs(given, recent_end, count - TAPS + row, count, channels, real, earliest)
     tl.debug_barrier()  # the two slots may be one
     tl.store(recent + (target * TAPS + row) * channels + channel, last, real & (row < TAPS))
 
@@ -96,7 +97,7 @@ def recur(
     row, column = tl.arange(0, KEYS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     cell = state + (head * KEY_SIZE + row[:, None]) * SIZE + column[None, :]
     real, slot_size = (row[:, None] < KEY_SIZE) & (column[None, :] < SIZE), heads * (KEY_SIZE * SIZE)
-    held = tl.load(cell + source * slot_size, real & (source >= 0), 0.0)
+    held = tl.load(cell + source * slot_size, real & (row[:, None] < tl.where(source >= 0, KEY_SIZE, 0)), 0.0)
 
     speed, bias = tl.exp(tl.load(log_decay + head)), tl.load(decay_bias + head)
     keys_width, own_keys = key_heads * KEY_SIZE, head // (heads // key_heads) * KEY_SIZE

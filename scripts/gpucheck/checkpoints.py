@@ -53,9 +53,9 @@ TINY_GEMMA = config("gemma3_text", 48, 40, 2, 1, 16, 1003, num_hidden_layers=2, 
     "query_pre_attn_scalar": 9,
 }
 _TWO = {"num_hidden_layers": 2, "num_experts": 3, "moe_intermediate_size": 32}
+_TWO["rms_norm_eps"] = 0.01  # or the norm of a tiny head magnifies rounding
 TINY_QWEN_3_5 = config("qwen3_5_moe_text", 48, 40, 2, 1, 16, 1003, **_TWO, num_experts_per_tok=2) | {
     "layer_types": ["linear_attention", "full_attention"],
-    "rms_norm_eps": 0.01,  # or the norm of a tiny head magnifies rounding
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 12,
@@ -127,6 +127,22 @@ def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) 
             while left:
                 written = file.write((gains if "norm" in name or "scal" in name else plain)[at : at + left])
                 left, at = left - written, (at + written) % len(plain)
+    return folder
+
+
+def fuse_experts(folder: Path, count: int) -> Path:
+    """Into two tensors a layer, which is the only form of Gemma 4's that transformers reads."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(path := folder / "model.safetensors")
+    for owner in {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{owner}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{owner}.gate_up_proj": torch.cat((gate, up), 1), f"{owner}.down_proj": down}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     return folder
 
 

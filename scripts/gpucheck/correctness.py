@@ -22,6 +22,7 @@ from .checkpoints import (
     TINY_LATENT,
     TINY_MIXTURE,
     TINY_QWEN_3_5,
+    fuse_experts,
     write_gptq,
     write_random,
 )
@@ -93,7 +94,7 @@ def kinds(quick: bool, scratch: Path) -> Iterator[Row]:
     yield _exactly("deepseek_v2", latent, latent, prompts, **small)
     yield _exactly("gemma3", gemma, gemma, prompts, **small)
     for name, values in (("qwen3_5_moe", TINY_QWEN_3_5), ("gemma4", TINY_GEMMA_4)):
-        folder = write_random(scratch / name, values, 0.15)
+        folder = fuse_experts(write_random(scratch / name, values, 0.15), values["num_experts"])
         yield _exactly(name, folder, folder, prompts, **small)
     yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
 
