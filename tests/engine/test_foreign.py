@@ -18,7 +18,8 @@ FAMILIES = {
     "mamba": {},
     "rwkv": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {
+    "qwen3_next": {
+        "num_experts": 0,
         "num_hidden_layers": 4,
         "head_dim": 16,
         "linear_key_head_dim": 8,
