@@ -48,10 +48,9 @@ def _scheme(weight: Weight, source: Source, quantisation: Quantisation, tensors:
 
 
 def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
-    """The embedding and the output matrix suffer most from rounding, so they never go below 8 bits."""
+    """Embeddings and the output matrix suffer most from rounding, so they never go below 8 bits."""
     for weight in weights:
         if weight.role in ("linear", "table"):
-            weight = replace(
-                weight, coding=CONVERSIONS["int8" if weight.name in ("embedding", "head") else kind]
-            )
+            delicate = weight.role == "table" or weight.name == "head"
+            weight = replace(weight, coding=CONVERSIONS["int8" if delicate else kind])
         yield weight

@@ -10,7 +10,17 @@ from torch.testing import assert_close
 import quantised
 from quantised import AWQ_ORDER, WIDE, awq, compress, fp8, gptq, rewrite, words
 from snugllm import Engine, Error, Settings, plan
-from support import BACKENDS, GIB, LLAMA_8B, edit_json, our_logits, random_tokens, their_logits, write_model
+from support import (
+    BACKENDS,
+    GEMMA_4_SHARING,
+    GIB,
+    LLAMA_8B,
+    edit_json,
+    our_logits,
+    random_tokens,
+    their_logits,
+    write_model,
+)
 
 TOKENS = random_tokens(40)
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
@@ -268,3 +278,9 @@ def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path)
         plan(Settings(folder, quantization="int8"))
     with pytest.raises(Error, match="is not quantised. Choose int8 or int4"):
         plan(Settings(original, quantization="gptq"))
+
+
+def test_int4_on_load_with_embeddings_for_each_layer(tmp_path):
+    model = write_model(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
+    ours, theirs = (our_logits(model, TOKENS[:20], 18, quantization="int4", backend=b) for b in BACKENDS)
+    assert_close(ours, theirs, atol=1e-4, rtol=0)
