@@ -18,6 +18,7 @@ class Sequence:
         self.turn_ends = turn_ends  # the tokens that end a message
         self.slots = (-1, -1)  # as in `Batch`; they differ only during a step
         self.snapshots: list[int] = []  # after how many tokens its recurrent state is kept
+        self.turn_start = 0  # the position of the snapshot to which the user's next message may go back
         self.short = False  # whether it turns by the rotary frequencies of short sequences
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # how many were there already when it first ran

@@ -1,5 +1,8 @@
 """The slots that hold recurrent layers' states, and the snapshots from which a later turn goes on."""
 
+from array import array
+from typing import NamedTuple
+
 from ...kernels.layouts import PAGE_TOKENS
 from ..planning.plan import Capacity
 from .pages import PagePool
@@ -24,16 +27,27 @@ def snapshot_positions(sequence: Sequence) -> list[int]:
     return [position - position % PAGE_TOKENS for position in positions]
 
 
+class _Origin(NamedTuple):
+    """Of a prompt's last snapshot."""
+
+    rest: "array[int]"  # of that prompt, but for its last token, which may merge with what follows
+    turn_start: int
+
+
 class States:
     """A step reads a sequence's state from one slot and writes it to another, which is usually the same.
 
     So nothing is ever copied: a snapshot is a slot that was given the key of the page that ends there, and
     that its sequence then left behind.
+
+    The prompts of a loop of tool calls each extend the last, and are one turn. When the user next speaks, a
+    template may rewrite all of them, so the snapshot at which their turn started must outlive theirs.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self._keeps = bool(capacity.snapshots)
         self.pool = PagePool(capacity.states)
+        self._origins: dict[int, _Origin] = {}  # by slot
 
     def reusable_pages(self, sequence: Sequence, most: int) -> int:
         """The longest prefix, of up to `most` pages, that has a snapshot."""
@@ -42,11 +56,15 @@ class States:
 
     def start(self, sequence: Sequence) -> None:
         sequence.snapshots = snapshot_positions(sequence) if self._keeps else []
+        sequence.turn_start = max(sequence.snapshots, default=0)
         if sequence.computed:
             slot = self.pool.find(sequence.key(sequence.computed // PAGE_TOKENS - 1))
             assert slot is not None
             self.pool.share(slot)
             sequence.slots = (slot, slot)
+            origin, at = self._origins.get(slot), sequence.computed
+            if origin and sequence.tokens[at : at + len(origin.rest)] == origin.rest:
+                sequence.turn_start = origin.turn_start
 
     def extend(self, sequence: Sequence, count: int) -> int:
         """A slot to write to, and how many of `count` tokens come before the next snapshot.
@@ -68,7 +86,19 @@ class States:
             self.pool.release(read)
         sequence.slots = (written, written)
         if chunk.end in sequence.snapshots:
-            self.pool.publish(written, sequence.key(chunk.end // PAGE_TOKENS - 1))
+            self._keep(sequence, written, chunk.end)
+
+    def _keep(self, sequence: Sequence, slot: int, position: int) -> None:
+        self.pool.publish(slot, sequence.key(position // PAGE_TOKENS - 1))
+        self._origins.pop(slot, None)
+        if position == sequence.snapshots[-1]:
+            rest = sequence.tokens[position : sequence.prompt_length - 1]
+            self._origins[slot] = _Origin(rest, sequence.turn_start)
+        for at in (*sequence.snapshots, sequence.turn_start):
+            earlier = self.pool.find(sequence.key(at // PAGE_TOKENS - 1)) if 0 < at < position else None
+            if earlier is not None:
+                self.pool.share(earlier)  # which makes it the last to be forgotten
+                self.pool.release(earlier)
 
     def release(self, sequence: Sequence) -> None:
         for slot in set(sequence.slots) - {-1}:

@@ -205,3 +205,27 @@ def test_snapshots_serve_a_next_turn_an_edit_and_another_conversation_with_the_s
     assert cached(system, ("o", 70)) == 192
     assert cached(system, question, answer, ("r", 40)) == 288
     assert cached(system, question, answer, ("e", 40)) == 288
+
+
+def test_a_long_loop_of_tool_calls_keeps_the_snapshots_of_its_question_and_of_the_system_prompt():
+    scheduler, end, think = Scheduler(Capacity(8192, 1, 256, 512, snapshots=3)), 0, [7, 8]
+
+    def cached(tokens):
+        scheduler.add(sequence := Sequence([*tokens, *think, 9], turn_ends={end}))
+        while sequence.generated < 3:
+            step(scheduler)
+        scheduler.remove(sequence)
+        return sequence.cached_tokens
+
+    system = [1] * 207 + [end]
+    history, asked = [*system], 0
+    for turn in (10, 20, 30):
+        history += [turn] * 47 + [end]
+        assert cached(history) == asked
+        asked, with_thoughts = len(history), [*history]
+        for result in range(turn + 1, turn + 7):
+            shared, call = len(with_thoughts), [result] * 29 + [end]
+            with_thoughts += think + call
+            history += [5, 6, *call]  # as the template writes it once the user has spoken again
+            assert cached(with_thoughts) == shared
+    assert cached(system + [2] * 47 + [end]) == len(system)
