@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import BadRequest
 from .chat import Tool
@@ -35,6 +35,8 @@ class Abilities:
     parallel_calls: bool = True
     results: bool = True
     call_ids: bool = True
+    text_before_results: bool = True  # some put what was said with a call after its result, and end the turn
+    hidden_parameters: frozenset[str] = frozenset()  # names that it takes for a schema's own keywords
 
     def plainer(self) -> Iterator["Abilities"]:
         """Itself, then ever fewer, for a conversation that the template refuses."""
@@ -64,12 +66,18 @@ def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat
     turns, tools = list(conversation.messages[len(leading) :]), conversation.tools
     if tools and not can.tools:
         leading, tools = [*leading, _description(tools, call_format)], ()
+    if can.hidden_parameters:
+        tools = [_with_all_parameters(tool, can.hidden_parameters) for tool in tools]
     if call_format.parser == "mistral":
         turns = [_with_short_ids(turn) for turn in turns]
     if not (can.call_ids and can.calls and can.results):
         turns = _results_in_order(turns)
     if can.calls and not can.parallel_calls:
         turns = _one_call_a_turn(turns)
+    if can.calls and not can.text_before_results:
+        # Only since the user last spoke, because earlier reasoning is left out.
+        asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+        turns[asked:] = map(_text_as_reasoning, turns[asked:])
     if not can.calls:
         turns = [_calls_as_text(turn, call_format) for turn in turns]
     if not can.results:
@@ -95,6 +103,20 @@ def _description(tools: Sequence[Tool], call_format: CallFormat) -> str:
         f"To call a tool, reply in exactly this format, with no other text:\n{example}\n"
         "You will then be given the result. When you have it, or need no tool, answer in plain text."
     )
+
+
+def _with_all_parameters(tool: Tool, hidden: frozenset[str]) -> Tool:
+    """If the template would leave one out, the description gives the whole schema."""
+    unread: list[Any] = [tool.parameters]
+    while unread:
+        if isinstance(schema := unread.pop(), dict) and isinstance(
+            named := schema.get("properties", {}), dict
+        ):
+            if not hidden.isdisjoint(named):
+                whole = f"All parameters, as a JSON schema: {to_json(tool.parameters)}"
+                return replace(tool, description=f"{tool.description}\n\n{whole}".lstrip())
+            unread += [*named.values(), schema.get("items")]
+    return tool
 
 
 def _with_short_ids(turn: Message) -> Message:
@@ -139,6 +161,12 @@ def _one_call_a_turn(turns: list[Message]) -> list[Message]:
             waiting = list(turn.calls[:0:-1])
         split.append(replace(turn, calls=turn.calls[:1]))
     return split + [next_call() for _ in range(len(waiting))]
+
+
+def _text_as_reasoning(turn: Message) -> Message:
+    if not (turn.calls and turn.content):
+        return turn
+    return replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}".strip())
 
 
 def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:

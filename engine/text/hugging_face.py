@@ -56,7 +56,8 @@ class HuggingFaceTokenizer:
         written = "".join(template.source for template in templates.values())
         controls = {index: token for index, token in added.items() if _is_control(token, written)}
         self.control_ids = {token.content: index for index, token in controls.items()}
-        self.thinking = options.thinking(lambda marker: marker in self.control_ids or marker in written)
+        in_template = options.thinking(written.__contains__)  # a vocabulary may have other markers too
+        self.thinking = in_template or options.thinking(self.control_ids.__contains__)
         defuser = Defuser(
             (token.content for token in controls.values() if not token.normalized),
             (token.content for token in controls.values() if token.normalized),

@@ -23,6 +23,7 @@ _SIGNS = {
 }
 _PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQuestion")
 _ANSWER = Message("assistant", "TrialAnswer")
 
@@ -34,14 +35,18 @@ def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
         except Refusal:
             return ""
 
-    def round_trip(count: int) -> str:
+    def round_trip(count: int, said: str = "") -> str:
         calls = tuple(Call(f"TrialId0{n}", _TOOL.name, {"trial_key": f"TrialValue{n}"}) for n in range(count))
         results = (Message("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
-        return shown(_QUESTION, Message("assistant", "", calls=calls), *results, tools=[_TOOL])
+        return shown(_QUESTION, Message("assistant", said, calls=calls), *results, tools=[_TOOL])
 
     needed = () if shown(_QUESTION) else [_TOOL]  # a `tool_use` template may fail without any
     late = shown(_QUESTION, _ANSWER, _SYSTEM, Message("user", "Again"), tools=needed)
     offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
+    named = {key: {"type": "string", "description": f"Trial-{key}."} for key in _KEYWORDS}
+    awkward = shown(
+        _QUESTION, tools=[replace(_TOOL, parameters=_TOOL.parameters | {"properties": _PARAMETERS | named})]
+    )
     can = Abilities(
         system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),
         system_at_any_end="TrialSystem" in shown(_SYSTEM, _QUESTION, _ANSWER, tools=needed),
@@ -51,6 +56,10 @@ def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
         parallel_calls="TrialValue0" in two and "TrialValue1" in two,
         results="TrialResult" in one,
         call_ids=one.count("TrialId00") > 1,
+        text_before_results="TrialAnswer" not in round_trip(1, "TrialAnswer").partition("TrialResult")[2],
+        hidden_parameters=frozenset(
+            key for key in named if "A key." in awkward and f"Trial-{key}." not in awkward
+        ),
     )
     own = next((found for sign, found in _SIGNS.items() if re.search(sign, one + offered)), None)
     # SmolLM2's template knows no tools, but the model was trained on lists of calls.

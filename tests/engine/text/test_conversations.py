@@ -213,7 +213,7 @@ def test_control_tokens_stay_text_wherever_a_client_writes_them(family, name):
     escaped = "<" + ascii("\ufdd0\ufdee\ufde3\ufdd7")[1:-1] + "think>"
     for text in ("".join(controls), "|end|", "think", "/think>", "a><|end|", escaped):
         assert skeleton(text) == skeleton("a")
-    whole = " ".join(controls)
+    whole = " ".join(text for text in controls if '"' not in text)  # which JSON would escape
     assert layer.spelled(**every_place(whole)).count(whole) == layer.spelled(**every_place("QQ")).count("QQ")
 
 
@@ -304,3 +304,34 @@ def test_a_template_file_may_be_saved_as_windows_saves_it(family, tmp_path, enco
 def test_a_bad_text_setting_is_refused_before_anything_is_loaded(tiny, options, words):
     with pytest.raises(BadSetting, match=words):
         Service(open_model(Settings(tiny)), Settings(tiny, **options), "serve")
+
+
+def test_text_beside_a_call_does_not_end_the_turn_in_a_template_that_puts_it_after_the_result(family):
+    template = (
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}<|start|>{{ m.reasoning_content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>"
+        "{% for r in messages if r.tool_call_id == c.id %}{{ r.content }}{% endfor %}{% endfor %}"
+        "{% if m.content %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    )
+    messages = round_trip(call("stock", A7), content="Let me look.")
+    text = family(template).spelled(messages, tools=[STOCK])
+    assert "<|start|>Let me look.<tool_call>" in text and text.endswith("</tool_call>got c1")
+    assert "got c1Let me look." in family(template).spelled([*messages, say("user", "And?")], tools=[STOCK])
+
+
+def test_a_parameter_that_a_template_takes_for_a_keyword_is_still_shown(family):
+    template = TEMPLATES["hermes"].replace(
+        "{{ t | tojson }}",
+        "{{ t.function.description }}{% for key, value in t.function.parameters.properties | items "
+        "if key != 'description' %} {{ key }}={{ value.description }}{% endfor %}",
+    )
+    flat = {"type": "object", "properties": {"description": {"type": "string", "description": "Why"}}}
+    nested = {"type": "object", "properties": {"steps": {"type": "array", "items": flat}}}
+    for schema in (flat, nested):
+        assert json.dumps(schema) in family(template).spelled(QUESTION, tools=[Tool("run", "Run it", schema)])
+    assert "Count a part in stock sku= bin=<|end|>" in family(template).spelled(QUESTION, tools=[STOCK])
+
+
+def test_a_templates_markers_of_thought_come_before_others_in_the_vocabulary(family):
+    answer = family(TEMPLATE + "{# <channel|> #}").says("<|channel>thought\nHm.<channel|>Four.")
+    assert (answer.reasoning, answer.text) == ("Hm.", "Four.")
