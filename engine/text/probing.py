@@ -45,7 +45,7 @@ def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
     offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
     named = {key: {"type": "string", "description": f"Trial-{key}."} for key in _KEYWORDS}
     awkward = shown(
-        _QUESTION, tools=[replace(_TOOL, parameters=_TOOL.parameters | {"properties": _PARAMETERS | named})]
+        _QUESTION, tools=[replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})]
     )
     can = Abilities(
         system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),

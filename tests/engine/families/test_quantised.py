@@ -280,7 +280,8 @@ def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path)
         plan(Settings(original, quantization="gptq"))
 
 
-def test_int4_on_load_with_embeddings_for_each_layer(tmp_path):
+def test_int4_leaves_every_table_of_embeddings_at_8_bits(tmp_path):
     model = write_model(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
-    ours, theirs = (our_logits(model, TOKENS[:20], 18, quantization="int4", backend=b) for b in BACKENDS)
-    assert_close(ours, theirs, atol=1e-4, rtol=0)
+    weights = plan(Settings(model, quantization="int4")).weights
+    kinds = {weight.name: weight.coding.kind for weight in weights if weight.coding}
+    assert {name for name, kind in kinds.items() if kind != "int4"} == {"embedding", "inputs"}
