@@ -10,7 +10,17 @@ from torch.testing import assert_close
 import quantised
 from quantised import AWQ_ORDER, WIDE, awq, compress, fp8, gptq, rewrite, words
 from snugllm import Engine, Error, Settings, plan
-from support import BACKENDS, GIB, LLAMA_8B, edit_json, our_logits, random_tokens, their_logits, write_model
+from support import (
+    BACKENDS,
+    GEMMA_4_SHARING,
+    GIB,
+    LLAMA_8B,
+    edit_json,
+    our_logits,
+    random_tokens,
+    their_logits,
+    write_model,
+)
 
 TOKENS = random_tokens(40)
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
@@ -268,3 +278,10 @@ def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path)
         plan(Settings(folder, quantization="int8"))
     with pytest.raises(Error, match="is not quantised. Choose int8 or int4"):
         plan(Settings(original, quantization="gptq"))
+
+
+def test_int4_leaves_every_table_of_embeddings_at_8_bits(tmp_path):
+    model = write_model(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
+    weights = plan(Settings(model, quantization="int4")).weights
+    kinds = {weight.name: weight.coding.kind for weight in weights if weight.coding}
+    assert {name for name, kind in kinds.items() if kind != "int4"} == {"embedding", "inputs"}
