@@ -14,6 +14,7 @@ from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
 from .completion import mending_typer
+from .help import tidy_help
 from .plain_values import read_plain_values
 from .terminal import complain, tell
 
@@ -78,6 +79,9 @@ def _dispatch(words: list[str]) -> None:
     for notice in translation.notices:
         tell(notice)
     os.environ.update(translation.variables)
+    if not words or {"-h", "--help"}.intersection(translation.words[:2]):
+        for shown in (group, *group.commands.values()):
+            tidy_help(shown, typer.Context(shown, **group.context_settings))
     group(translation.words)
 
 

@@ -5,10 +5,12 @@ import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from snugllm import Settings, plan
+from snugllm.cli import main
 from snugllm.cli.terminal import ReplyWriter, printable
 from support import LLAMA_8B, REAL_MODEL, edit_json, llm
 
@@ -27,6 +29,19 @@ def test_help_planning_and_the_cpu_engine_import_no_torch(tiny):
     script = f"import snugllm, sys; snugllm.plan(snugllm.Settings({str(tiny)!r})); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"torch", "numpy", "llvmlite"}.intersection(modules)
+
+
+@pytest.mark.parametrize("name", ["chat", "serve", "doctor"])
+def test_help_in_80_columns_spells_out_every_option_and_the_manual_has_each(name, capsys, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 80)
+    with pytest.raises(SystemExit):
+        main._dispatch([name, "--help"])
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
+    options = [option for option in main._group().commands[name].params if not option.hidden]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts) if flag[0] == "-"}
+    assert flags <= set(re.findall(r"-[\w-]+", shown)) and "<bool>" not in shown
+    pages = (Path(__file__).parents[2] / "docs" / page for page in ("commands.md", "serving.md"))
+    assert flags <= set(re.findall(r"-[\w-]+", " ".join(page.read_text() for page in pages)))
 
 
 def test_planning_a_folder_imports_nothing_slow(tiny):
