@@ -51,9 +51,7 @@ class Capacity:
     short_tokens: int = 0  # as in `Rotary`
     reuses_pages: bool = True
     proposed_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
-    snapshots: int | None = (
-        None  # of recurrent layers' states, for later turns; None if there are no such layers
-    )
+    snapshots: int | None = None  # of recurrent layers' states, for later turns; None without such layers
 
     @property
     def states(self) -> int:

@@ -106,10 +106,6 @@ class Problem:
     def weights(self) -> tuple[Weight, ...]:
         return self.holding.weights
 
-    @property
-    def weight_buffers(self) -> tuple[Buffer, ...]:
-        return self.holding.buffers
-
     def work(self, capacity: Capacity) -> Work:
         return replace(self.holding.work, tokens=capacity.step_tokens)
 
