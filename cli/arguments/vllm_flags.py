@@ -52,8 +52,8 @@ _NO_EFFECT = {
         max-cudagraph-capture-size= attention-config= disable-cascade-attn moe-backend= model-impl=""",
     "llguidance enforces every format": """guided-decoding-backend= structured-outputs-config=
         guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
-    "no draft model is used, which changes only the speed": """speculative-config= speculative-model=
-        num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
+    "--speculation guesses from the text itself, with no draft model": """speculative-config=
+        speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
     "only text is served": """limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb=
         mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache skip-mm-profiling
         language-model-only allowed-local-media-path= allowed-media-domains=... media-io-kwargs=""",
