@@ -1,6 +1,7 @@
 """Plan a language model's memory, then run it in exactly that.
 
-The names exported here are the whole public API. Everything below this package is internal.
+The public API is the names exported here and `ray_serve.build`, as docs/python.md describes them.
+Everything else is internal.
 """
 
 from importlib import import_module
