@@ -137,10 +137,6 @@ class Tracer:
             with self.when(count.equals(candidate)):
                 body(candidate)
 
-    def forget_loads(self) -> None:
-        """Make later loads read memory again, so that what was read before need not stay in registers."""
-        self._builder.fence("acq_rel", "singlethread")
-
     def call_address(self, address: Value, *arguments: Value) -> None:
         """Call a C function that takes integers or pointers, and ignore its result."""
         kind = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])

@@ -15,7 +15,7 @@ from llvmlite import ir
 from ..layouts import DTYPE_BYTES
 from .isa import Isa
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID, ADDRESS = ir.FloatType(), ir.VoidType(), ir.PointerType()
 _STORED = {
     "float32": F32,

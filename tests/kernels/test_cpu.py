@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from snugllm.kernels.cpu import compiler, isa
-from snugllm.kernels.interface import Batch, Heads, Norm, Picks, Routes, Routing
+from snugllm.kernels.interface import Batch, Heads, Norm, Picks, Routes, Routing, Rule
 from snugllm.kernels.layouts import Coding, Work
 from snugllm.kernels.torch_backend import torch_dtype
 from support import our_logits, random_draws
@@ -186,6 +186,18 @@ def run_what_a_dense_float_model_does_not(cpu):
     keys = torch.zeros(1, 1, 16, 11).to(torch.float8_e4m3fn)
     heads = Heads(1, 1, 11, 1.0, None, torch.ones(1, 4), keys, None, latent=7)
     attention(cpu, x[None], heads, ids[None], [(0, 0, 1)])
+    rule = Rule(
+        1,
+        torch.ones(2, 22),
+        torch.ones(1),
+        torch.ones(1),
+        torch.ones(1, 2, 22).half(),
+        torch.ones(1, 1, 8, 6),
+    )
+    batch = Batch(None, None, torch.tensor([0, 1]).int(), None, None, torch.tensor([[-1, 0]]).int())
+    cpu.run("convolve", x, rule, batch, out=x.clone())
+    cpu.run("recur", x, x[:, :2], rule, batch, out=torch.empty(1, 6))
+    cpu.run("cap", x, 30.0)
 
 
 @pytest.mark.parametrize(
