@@ -75,11 +75,11 @@ _BEGIN, _END = "<|tool_call>", "<tool_call|>"
 GEMMA4 = CallFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
 
 CALL_FORMATS = {
-    "gemma4": GEMMA4,
     "hermes": HERMES,
     **dict.fromkeys(("qwen3_xml", "qwen3_coder"), QWEN_XML),
     **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
     "mistral": MISTRAL_LIST,
+    "gemma4": GEMMA4,
 }
 
 

@@ -36,7 +36,9 @@ def test_real_float32_logprobs_match_transformers(passage, backend):
     assert (ours - exact[119:]).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("name", [option.name for option in isa.available() if option.name != "sse2"])
+@pytest.mark.parametrize(
+    "name", [option.name for option in isa.available() if option.name != "sse2" and "vnni" not in option.name]
+)
 def test_real_bfloat16_is_no_further_from_float32_than_transformers(passage, name, monkeypatch):
     monkeypatch.setenv(isa.VARIABLE, name)
     tokens, exact = passage

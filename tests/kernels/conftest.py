@@ -13,7 +13,8 @@ from snugllm.kernels.layouts import Work
 from snugllm.kernels.registry import BUILT_IN, open_backend
 from snugllm.kernels.torch_backend import torch_dtype
 
-NATIVE = isa.available()
+# VNNI changes only the integer matmuls, which have a fixture of their own.
+NATIVE = [option for option in isa.available() if not option.name.endswith("vnni")]
 # Other processors' tiles, run with this machine's instructions.
 PLAIN = {"bfloat_dot": False, "integer_dot": False, "fused_dot": False}
 ISAS = [*NATIVE, replace(NATIVE[0], name="neon-shaped", lanes=4, registers=32, **PLAIN)]

@@ -118,7 +118,9 @@ def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rotary):
     except Error as error:
         assert "config.json" in error.message
     else:
-        assert all(0 < frequency < float("inf") for frequency in spec.layers[0].mixer.rotary.frequencies)
+        for turning in spec.rotaries:  # of Gemma 4's full heads, only the first pairs turn
+            moving = turning.frequencies[: 1 if family == "gemma4_text" else None]
+            assert all(0 <= frequency < float("inf") for frequency in turning.frequencies) and all(moving)
 
 
 SCHEME_KEYS = [
