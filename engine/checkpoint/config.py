@@ -1,7 +1,6 @@
 """A checkpoint's JSON files, read so that every complaint names the file and the key."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,6 +37,11 @@ def parse_json(name: str, content: bytes) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise BadCheckpoint(f"{name} does not hold a JSON object.", _RESTORE)
     return values
+
+
+def _is_moderate(value: float) -> bool:
+    """Neither it nor its inverse can overflow what is computed from it. NaN is not."""
+    return value == 0 or 1e-30 < abs(value) < 1e30
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not above < value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not (above < value and _is_moderate(value)):
             raise self.complaint(key, f"a number above {above}")
         return float(value)
 
@@ -100,7 +104,9 @@ class Config:
 
     def numbers(self, key: str) -> list[float]:
         values = self._get(key, [])
-        if not isinstance(values, list) or not all(type(v) in (int, float) and 0 <= v < 1e30 for v in values):
+        if not isinstance(values, list) or not all(
+            type(v) in (int, float) and v >= 0 and _is_moderate(v) for v in values
+        ):
             raise self.complaint(key, "a list of numbers")
         return values
 

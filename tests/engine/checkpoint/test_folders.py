@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
@@ -109,6 +109,8 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2)
     st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2),
     st.dictionaries(st.sampled_from(ROTARY_KEYS), VALUES, max_size=2),
 )
+@example("llama", {}, {"beta_fast": 1e-308})
+@example("llama", {}, {"factor": 5e-324})
 def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rotary):
     values = TINY | {"model_type": family, "rope_scaling": {"type": "yarn", "factor": 2} | rotary} | changes
     try:
