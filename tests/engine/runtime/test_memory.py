@@ -25,13 +25,25 @@ from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.service import Service
 from snugllm.kernels.registry import BUILT_IN
-from support import GIB, MIB, REAL_MODEL, edit_json, loaded_runner
+from support import (
+    GEMMA_4_SHARING,
+    GIB,
+    MIB,
+    QWEN_3_5_EXPERTS,
+    REAL_MODEL,
+    edit_json,
+    loaded_runner,
+    write_model,
+)
 
 BENCH = Path(__file__).parents[3] / "scripts" / "bench.py"
+SHAPES = {"llama": {}, "qwen3_5_moe_text": QWEN_3_5_EXPERTS, "gemma4_text": GEMMA_4_SHARING}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_the_buffers_are_exactly_the_plans(tiny, backend, monkeypatch):
+@pytest.mark.parametrize("family", SHAPES)
+def test_the_buffers_are_exactly_the_plans(tmp_path, family, backend, monkeypatch):
+    tiny = write_model(tmp_path, family, **SHAPES[family])
     mapped, real = [], mmap.mmap
     monkeypatch.setattr(
         mmap, "mmap", lambda file, size, **options: mapped.append(size) or real(file, size, **options)
