@@ -129,6 +129,10 @@ class Batch:
     # state. Several may read a slot, but only if none writes it.
     slots: Array | None = None
 
+    def most_sequences(self, tokens: int) -> int:
+        """In a step of that size, by shapes alone."""
+        return min(tokens, len(self.starts) - 1)
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -1,4 +1,4 @@
-"""Each kind of mixer and feed-forward, as a function that replaces a step's `hidden` by its update."""
+"""Each part of a layer, as a function that replaces a step's `hidden` by its update."""
 
 from collections.abc import Callable
 

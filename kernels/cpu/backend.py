@@ -223,18 +223,19 @@ class CpuBackend(Backend[Program]):
         self._launch(rowwise.cap, len(logits), logits, logits.shape[1], float(limit))
 
     def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
-        (taps, channels), (count, sequences) = rule.taps.shape, _sequences(x, batch)
-        items = count * -(-channels // recurrence.CONVOLVED_CHANNELS)
+        taps, channels = rule.taps.shape
+        sequences = Together(recurrence.Sequences, batch.starts, batch.slots)
+        items = batch.most_sequences(len(x)) * -(-channels // recurrence.CONVOLVED_CHANNELS)
         self._launch(
             recurrence.convolve, items, x, rule.taps, rule.recent, sequences, out, channels, taps=taps
         )
 
     def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
-        (heads, key_size, size), (count, sequences) = rule.state.shape[1:], _sequences(x, batch)
+        heads, key_size, size = rule.state.shape[1:]
+        sequences = Together(recurrence.Sequences, batch.starts, batch.slots)
+        items = batch.most_sequences(len(x)) * heads
         arguments = (x, rates, rule.log_decay, rule.decay_bias, rule.state, sequences, out)
-        self._launch(
-            recurrence.recur, count * heads, *arguments, rule.key_heads, heads, size, key_size=key_size
-        )
+        self._launch(recurrence.recur, items, *arguments, rule.key_heads, heads, size, key_size=key_size)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
@@ -260,11 +261,6 @@ def _packed(matrix: Matrix) -> Together:
         coding.groups(matrix.columns) if coding else 0,
     )
     return Together(packing.Packed, *members, kind=_kind(matrix), group=coding.group if coding else 0)
-
-
-def _sequences(x: Array, batch: Batch) -> tuple[int, Together]:
-    """The most that a step of this size can have, and where they are."""
-    return min(len(x), len(batch.starts) - 1), Together(recurrence.Sequences, batch.starts, batch.slots)
 
 
 def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:

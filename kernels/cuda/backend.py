@@ -114,7 +114,7 @@ class CudaBackend(TorchBackend):
         taps, channels = rule.taps.shape
         self._launch(
             recurrence.convolve,
-            (_most_sequences(x, batch), blocks(channels, _CONVOLVED_CHANNELS)),
+            (batch.most_sequences(len(x)), blocks(channels, _CONVOLVED_CHANNELS)),
             *(x, rule.taps, rule.recent, batch.starts, batch.slots, out, channels),
             TAPS=taps,
             TOKENS=power_of_two(taps),
@@ -125,7 +125,7 @@ class CudaBackend(TorchBackend):
         heads, key_size, size = rule.state.shape[1:]
         self._launch(
             recurrence.recur,
-            (_most_sequences(x, batch), heads, blocks(size, _STATE_COLUMNS)),
+            (batch.most_sequences(len(x)), heads, blocks(size, _STATE_COLUMNS)),
             *(x, rates, rule.log_decay, rule.decay_bias, rule.state, batch.starts, batch.slots, out),
             *(rule.key_heads, heads),
             KEY_SIZE=key_size,
@@ -185,7 +185,7 @@ class CudaBackend(TorchBackend):
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
         tokens, size = qkv.shape[0], heads.value_size
-        sequences = _most_sequences(qkv, batch)
+        sequences = batch.most_sequences(tokens)
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
@@ -225,10 +225,6 @@ class CudaBackend(TorchBackend):
 
 def _by_rows(out: Tensor) -> tuple[int, int]:
     return len(out), blocks(out.shape[1], ROW_BLOCK)
-
-
-def _most_sequences(x: Tensor, batch: Batch) -> int:
-    return min(len(x), len(batch.starts) - 1)
 
 
 def _paged(qkv: Tensor, heads: Heads, batch: Batch) -> tuple[object, ...]:
