@@ -16,7 +16,7 @@ def models(incomplete: str) -> list[str]:
     """Models in the cache, and beside them the checkpoints in this folder."""
     if incomplete.startswith(("/", ".", "~", "-")):
         return []
-    from ..engine.diagnosis.shelf import cached_models
+    from ..engine.diagnosis.cached_models import cached_models
 
     with suppress(OSError):
         if cached := [name for name in cached_models() if name.startswith(incomplete)]:
@@ -32,7 +32,7 @@ def values_of(setting: str) -> Callable[[], list[str]]:
     def values() -> list[str]:
         if not setting.endswith("_parser"):
             return choices(setting)
-        from ..engine.text.formats import CALL_FORMATS, THINKING_FORMATS
+        from ..engine.text.parsers.formats import CALL_FORMATS, THINKING_FORMATS
 
         return ["auto", *(CALL_FORMATS if setting == "tool_call_parser" else (*THINKING_FORMATS, "none"))]
 

@@ -5,15 +5,15 @@ import gc
 import sys
 from functools import cache
 
-from ..engine.checkpoint.suggestions import DEFAULT_MODELS
+from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
-from ..engine.families.model import open_model
+from ..engine.models.model import open_model
 from ..engine.planning.plan import Plan
 from ..engine.planning.solver import Purpose
-from ..engine.service import Service
+from ..engine.service.service import Service
 from ..engine.settings import Settings
 from ..engine.units import format_size
-from ..tui.last_model import last_model, remember_model
+from ..tui.history.last_model import last_model, remember_model
 from .options import Options
 from .terminal import ProgressLine, counted, note, tell
 

@@ -14,8 +14,7 @@ from rich.text import Text
 from ..engine.errors import Error
 from ..engine.events import Notice, Progress
 from ..engine.units import format_size
-from ..tui.text import counted as counted
-from ..tui.text import printable as printable
+from ..tui.text import printable
 
 LABELS = {
     "error": ("Error: ", "bold red"),

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .errors import BadSetting, brief
 from .events import Delta, log_notice
-from .families.model import Model, open_model
-from .planning.advice import fitting_plan
+from .models.model import Model, open_model
+from .planning.advice.verdict import fitting_plan
 from .planning.plan import Plan
 from .planning.solver import pose
 from .sampling import Sampling
 from .server.policy import Policy
 from .settings import Settings
-from .text.chat import Chat
+from .text.chat.request import Chat
 
 if TYPE_CHECKING:
-    from .service import Request
-    from .text.messages import Messages
+    from .service.service import Request
+    from .text.chat.messages import Messages
 
 _DEFAULTS = Sampling()
 
@@ -44,7 +44,7 @@ class Engine:
     """
 
     def __init__(self, settings: Settings) -> None:
-        from .service import Service
+        from .service.service import Service
 
         self._service = Service(_model(settings), settings, "serve")
         self._service.open_text()

@@ -4,12 +4,12 @@ import os
 import sys
 from importlib import import_module
 
-from .apart import tell
+from .child_process import tell
 from .interface import Unavailable, first_line
 
 
 def _cpu() -> None:
-    from .cpu.isa import available, chosen
+    from .cpu.jit.isa import available, chosen
 
     import_module(".cpu.backend", __package__)
     tell(chosen=chosen().name, best=available()[0].name)
@@ -20,7 +20,7 @@ def _torch(device: str = "", uuid: str = "") -> None:
 
     tell(version=str(torch.__version__))
     if device:
-        from .card import Card
+        from .gpu import Card
 
         tell(architectures=torch.cuda.get_arch_list())
         Card(device, uuid).close()

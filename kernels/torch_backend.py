@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from .card import Card
+from .gpu import Card
 from .host_memory import map_arena
 from .interface import Backend, Exchange, Matrix, Resources
 from .quantising import packed, quantise

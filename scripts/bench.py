@@ -168,7 +168,7 @@ def launch(options: argparse.Namespace) -> None:
 def prefill(options: argparse.Namespace) -> None:
     """Time against length. If nothing grows faster than attention, the last column stays level."""
     from snugllm import Settings
-    from snugllm.engine.families.model import open_model
+    from snugllm.engine.models.model import open_model
 
     generate, spec = our_generator(options), open_model(Settings(options.model)).spec
     mixers = [layer.mixer for layer in spec.layers]
@@ -301,7 +301,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # gpu_check.py measures a card
     if not options.threads:
-        from snugllm.engine.planning.device import find_host
+        from snugllm.engine.hardware.device import find_host
 
         options.threads = find_host().cores
     tasks[options.task](options)

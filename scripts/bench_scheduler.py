@@ -19,13 +19,13 @@ from functools import partial
 from pathlib import Path
 
 from snugllm import Sampling, Settings, plan
-from snugllm.engine.engine import Job, Loop
 from snugllm.engine.events import Pick, ignore
 from snugllm.engine.planning.plan import Plan, pages_for
 from snugllm.engine.runtime.sampler import Sampler
-from snugllm.engine.runtime.step import StepExchange
+from snugllm.engine.runtime.step_io import StepExchange
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
-from snugllm.engine.text.reply import Piece
+from snugllm.engine.service.loop import Job, Loop
+from snugllm.engine.text.output import Piece
 from snugllm.kernels.interface import Exchange
 
 CASES = ((256, 100), (256, 1000), (30_000, 100), (30_000, 1000))  # tokens of context, and requests queued

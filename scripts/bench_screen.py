@@ -50,7 +50,7 @@ CASES = {
 def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) -> None:
     """`llm chat`, which leaves in `result` what it measured between two tokens."""
     from snugllm.__main__ import main
-    from snugllm.engine.engine import Job
+    from snugllm.engine.service.loop import Job
     from snugllm.tui import conversation
 
     text, marks, count = itertools.chain(case.opening, itertools.cycle(case.repeated)), [], itertools.count(1)
@@ -75,8 +75,8 @@ def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) 
 
 
 def save_turns(path: Path, turns: int) -> None:
-    from snugllm.tui.history import History
-    from snugllm.tui.records import Message, Record
+    from snugllm.tui.history.records import Message, Record
+    from snugllm.tui.history.store import History
 
     record, history = Record(title="Long"), History(path)
     for role, text in [("user", "Tell me more."), ("assistant", MIXED)] * turns:

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from bench import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, random_prompt, spread, token_times
 
 from snugllm import Engine, Settings, plan
-from snugllm.engine.families.model import open_model
+from snugllm.engine.hardware.bandwidth import measure_host
+from snugllm.engine.hardware.device import find_host
 from snugllm.engine.home import cache_folder
-from snugllm.engine.planning.bandwidth import measure_host
-from snugllm.engine.planning.device import find_host
+from snugllm.engine.models.model import open_model
 
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 STREAMS, DEPTH, FEW_TOKENS = 8, 4096, 32

@@ -96,7 +96,7 @@ def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 def on_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from gpucheck.benchmark import benchmark
     from snugllm import Error, Settings
-    from snugllm.engine.planning.choice import choose
+    from snugllm.engine.planning.backend_selection import choose
     from snugllm.engine.units import format_size
 
     try:

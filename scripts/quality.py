@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Sampling, Settings, plan
-from snugllm.engine.families.model import open_model
-from snugllm.engine.runtime.runner import Runner
+from snugllm.engine.models.model import open_model
+from snugllm.engine.runtime.model_runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence

@@ -24,8 +24,8 @@ QUESTION = "Write a short Python function that formats a number of bytes, such a
 async def _chat() -> str:
     from snugllm import Sampling
     from snugllm.tui.app import ChatApp
-    from snugllm.tui.history import History
-    from snugllm.tui.records import Record
+    from snugllm.tui.history.records import Record
+    from snugllm.tui.history.store import History
 
     record = Record(sampling=Sampling(temperature=0))
     app = ChatApp(MODEL, {}, record, History())

@@ -11,10 +11,10 @@ import csv
 from pathlib import Path
 
 from snugllm import Settings
-from snugllm.engine.diagnosis.vllm import estimate_vllm
-from snugllm.engine.families.model import open_model
-from snugllm.engine.planning.catalog import matches
-from snugllm.engine.planning.device import absent_card
+from snugllm.engine.diagnosis.vllm.estimate import estimate_vllm
+from snugllm.engine.hardware.device import absent_card
+from snugllm.engine.hardware.gpu_catalog import matches
+from snugllm.engine.models.model import open_model
 from snugllm.engine.units import GIB
 
 COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")

@@ -11,10 +11,10 @@ from pathlib import Path
 from textual import events
 
 from snugllm.engine.events import Delta, Progress
-from snugllm.engine.service import Service
+from snugllm.engine.service.service import Service
 from snugllm.tui.app import ChatApp
-from snugllm.tui.history import History
-from snugllm.tui.records import Record
+from snugllm.tui.history.records import Record
+from snugllm.tui.history.store import History
 
 
 class Thought(str):

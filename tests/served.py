@@ -16,12 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugllm import Settings
-from snugllm.engine.engine import Loop
 from snugllm.engine.events import Pick
-from snugllm.engine.families.model import open_model
+from snugllm.engine.models.model import open_model
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.policy import Policy
-from snugllm.engine.service import Service
+from snugllm.engine.service.loop import Loop
+from snugllm.engine.service.service import Service
 from support import edit_json
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (

@@ -14,8 +14,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from snugllm import Sampling, Settings, plan
-from snugllm.engine.families.model import open_model
-from snugllm.engine.runtime.runner import Runner
+from snugllm.engine.models.model import open_model
+from snugllm.engine.runtime.model_runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence

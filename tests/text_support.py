@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from tokenizers import AddedToken, Tokenizer
 
 from snugllm import Sampling, Settings
-from snugllm.engine.checkpoint.selection import Formats, select
-from snugllm.engine.checkpoint.source import Folder
-from snugllm.engine.text.chat import Chat, Tool
+from snugllm.engine.checkpoint.formats.selection import Formats, select
+from snugllm.engine.checkpoint.sources.source import Folder
+from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.options import text_options
+from snugllm.engine.text.output_factory import Replies
 from snugllm.engine.text.prompts import Prompts
-from snugllm.engine.text.replies import Replies
-from snugllm.engine.text.tokenizer import open_tokenizer
+from snugllm.engine.text.tokenizer.interface import open_tokenizer
 from support import TEMPLATE, write_tokenizer
 
 STOCK = Tool(

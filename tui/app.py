@@ -25,10 +25,10 @@ from . import background, themes
 from .clipboard import copy_with_tool
 from .commands import Palette
 from .conversation import Conversation, sampling_for
-from .history import History
-from .last_model import last_model, lasting_name, remember_model
-from .models import Cancelled, Loading, Models, Wish
-from .records import Record
+from .history.last_model import last_model, lasting_name, remember_model
+from .history.records import Record
+from .history.store import History
+from .model_manager import Cancelled, Loading, Models, Wish
 from .screens.chat import ChatScreen
 from .screens.conversations import Conversations, Export
 from .screens.dialogs import Ask

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING
 from ..engine.errors import BadRequest, ContextExceeded
 from ..engine.events import Delta
 from ..engine.sampling import Sampling, with_defaults
-from ..engine.text.chat import Chat
-from .database import HistoryError
-from .files import with_attachments
-from .history import History
-from .last_model import lasting_name
-from .records import Attachment, Message, Record, sampling_values
+from ..engine.text.chat.request import Chat
+from .history.database import HistoryError
+from .history.files import with_attachments
+from .history.last_model import lasting_name
+from .history.records import Attachment, Message, Record, sampling_values
+from .history.store import History
 from .text import one_line, printable
 
 if TYPE_CHECKING:
-    from ..engine.service import Request, Service
+    from ..engine.service.service import Request, Service
 
 _REPLY_ROOM = 512
 _SECONDS_BETWEEN_SAVES = 0.5

@@ -6,9 +6,9 @@ from rich.segment import Segment
 from rich.style import Style
 
 from ..engine.units import format_size
-from .flow import Flow, Row
-from .records import Message
-from .spans import Palette, wrap
+from .history.records import Message
+from .markdown.flow import Flow, Row
+from .markdown.spans import Palette, wrap
 from .text import counted, one_line
 
 _BOUNDARY = "The context is full: the model no longer sees what is above"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from ..engine.planning.device import Device
+from ..engine.hardware.device import Device
 from ..engine.planning.plan import Plan
 from ..engine.units import format_size
 

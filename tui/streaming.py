@@ -11,7 +11,7 @@ from . import background
 from .conversation import Turn
 
 if TYPE_CHECKING:
-    from ..engine.service import Service
+    from ..engine.service.service import Service
 
 # While the engine's threads use every core, this thread's time is taken from decoding. So where frames
 # would cost more than this share of a core, there are fewer.

@@ -28,7 +28,7 @@ def chat(
 ) -> None:
     """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
     from ...engine.sampling import Sampling
-    from ..chat import run_chat
+    from ..chat.run import run_chat
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens)
     run_chat(model, options, prompt, system, sampling, plain=plain, resume=resume, saves=not no_save)

@@ -46,7 +46,7 @@ def doctor(
 ) -> None:
     """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
     from ..doctor import run
-    from ..doctor.parts import Screen
+    from ..doctor.screen import Screen
 
     with run.errors_as_json(as_json):
         engine = engine.strip().lower()
@@ -76,7 +76,7 @@ def doctor(
         else:
             result = run.look_at_model(Settings(model, **options), card, screen)
             if verify and result["fits"]:
-                from ..verify import verified
+                from ..doctor.verify import verified
 
                 result = verified(Settings(model, **options), result, screen)
     run.conclude(result, as_json)

@@ -48,7 +48,7 @@ def serve(
 
     With no MODEL: the last one used, or else SmolLM2.
     """
-    from ..signals import ending_on_signals
+    from ..serve.signals import ending_on_signals
 
     if not 0 <= port <= 65535:
         raise BadSetting(f"--port is {port}.", "Give a number from 0 to 65535.")
@@ -59,7 +59,7 @@ def serve(
         served_model_name or (), keys, allowed_hosts or (), allowed_origins or (), max_queue, keep_alive
     )
     with ending_on_signals(shutdown_timeout + _SECONDS_TO_END_REPLIES):
-        from ..serve import refusal_to_split, run_server
+        from ..serve.run import refusal_to_split, run_server
 
         if tensor_parallel_size > 1:
             raise refusal_to_split(model, options, tensor_parallel_size)

@@ -8,8 +8,8 @@ from ...engine.diagnosis import logs
 from ...engine.diagnosis.examination import Finding
 from ...engine.errors import BadSetting
 from ..terminal import LABELS
-from .parts import Screen, grid
 from .report import Report, report
+from .screen import Screen, grid
 
 # state: (mark, verdict)
 _VERDICTS = {

@@ -3,20 +3,20 @@
 from contextlib import suppress
 from dataclasses import asdict
 
-from ...engine.checkpoint.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.checks import Check
+from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
+from ...engine.diagnosis.cached_models import Prospect, cached_models, prospect
 from ...engine.diagnosis.examination import Finding
-from ...engine.diagnosis.machine import machine_checks
-from ...engine.diagnosis.shelf import Prospect, cached_models, prospect
+from ...engine.diagnosis.machine.checks import Check
+from ...engine.diagnosis.machine.survey import machine_checks
 from ...engine.errors import Error
-from ...engine.planning import bandwidth
-from ...engine.planning.choice import choose
-from ...engine.planning.device import find_host
+from ...engine.hardware import bandwidth
+from ...engine.hardware.device import find_host
+from ...engine.planning.backend_selection import choose
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import counted, styled
-from .parts import Screen, described, grid
 from .report import Report, report
+from .screen import Screen, described, grid
 
 _TOPIC_WIDTH = 9
 

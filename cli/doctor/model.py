@@ -5,14 +5,14 @@ from dataclasses import asdict
 from rich.table import Table
 
 from ...engine.diagnosis.examination import Examination
-from ...engine.planning.outlook import MOST_SEQUENCES, ceiling
+from ...engine.planning.advice.capacity_table import MOST_SEQUENCES, ceiling
+from ...engine.planning.advice.remedies import Way
 from ...engine.planning.plan import Plan
-from ...engine.planning.ways import Way
 from ...engine.units import format_size
 from ...tui.memory_bar import MemoryBar, key
 from ..terminal import counted, styled
-from .parts import Screen, grid
 from .report import Report, model_section, picked, report
+from .screen import Screen, grid
 
 _PLAN_KEYS = """
     weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes

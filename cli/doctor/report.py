@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ...engine.diagnosis.examination import Finding
-from ...engine.families.model import Model
-from ...engine.planning.device import Device, find_host
+from ...engine.hardware.device import Device, find_host
+from ...engine.models.model import Model
 
 Report = dict[str, Any]
 

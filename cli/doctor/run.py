@@ -8,12 +8,12 @@ import typer
 
 from ...engine.diagnosis.examination import Finding, examine
 from ...engine.errors import Error
-from ...engine.planning.catalog import named_card, sized_card
-from ...engine.planning.device import Device
+from ...engine.hardware.device import Device
+from ...engine.hardware.gpu_catalog import named_card, sized_card
 from ...engine.settings import Settings
 from .model import model_report, show_model
-from .parts import Screen
 from .report import Report, report
+from .screen import Screen
 
 
 @contextmanager

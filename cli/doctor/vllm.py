@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from ...engine.diagnosis.examination import Finding
-from ...engine.diagnosis.vllm import VllmEstimate, VllmRun, estimate_vllm
+from ...engine.diagnosis.vllm.estimate import VllmEstimate, VllmRun, estimate_vllm
 from ...engine.errors import BadSetting
-from ...engine.families.model import Model, open_model
-from ...engine.planning.cards import survey
-from ...engine.planning.device import Device, card_device
+from ...engine.hardware.device import Device, card_device
+from ...engine.hardware.nvml import survey
+from ...engine.models.model import Model, open_model
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import counted
-from .parts import Screen, grid
 from .report import Report, model_section, picked, report
+from .screen import Screen, grid
 
 
 def look_for_vllm(settings: Settings, elsewhere: Device | None, cards: int, screen: Screen | None) -> Report:

@@ -9,12 +9,12 @@ from typing import Any
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from ..events import Notice
 from .config import MAX_JSON_BYTES, Config, refuse_lfs_pointer
-from .headers import USUAL_HEADER_BYTES, StoredTensor, read_header
-from .mistral_names import are_native, renamed_tensors
-from .mistral_params import translate_params
+from .formats.mistral_names import are_native, renamed_tensors
+from .formats.mistral_params import translate_params
+from .formats.safetensors import USUAL_HEADER_BYTES, StoredTensor, read_header
+from .formats.selection import CONFIGS, HF, INDEXES, MISTRAL, SINGLES, Formats, Selection, select
 from .overrides import idle_overrides, overridden
-from .selection import CONFIGS, HF, INDEXES, MISTRAL, SINGLES, Formats, Selection, select
-from .source import Folder, Source, read_config
+from .sources.source import Folder, Source, read_config
 
 _READERS = 32
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")

@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 from ..errors import BadCheckpoint, BadSetting, HubFailure, ModelNotFound
 from ..settings import Settings
-from .cache import cached_ids, cached_snapshot, known_absent
 from .checkpoint import (
     Checkpoint,
     absent_companions,
@@ -16,9 +15,10 @@ from .checkpoint import (
     read_config_and_headers,
     runnable_selection,
 )
-from .selection import Formats, weights_at_hand
-from .source import Folder
-from .suggestions import suggest_id, suggest_path
+from .formats.selection import Formats, weights_at_hand
+from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
+from .sources.source import Folder
+from .sources.suggestions import suggest_id, suggest_path
 
 _PART = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"(?!.*(\.\.|--))({_PART}/)?{_PART}", re.ASCII)
@@ -87,7 +87,7 @@ def _hub(repository: str, revision: str, asked: Formats, *, in_name: bool) -> Ch
     if snapshot and runnable and absent_companions(snapshot, runnable) <= known_absent(snapshot):
         return read_config_and_headers(name, snapshot, asked)
 
-    from .hub import Repository
+    from .sources.hub import Repository
 
     try:
         at_hand = weights_at_hand(snapshot) if snapshot else None

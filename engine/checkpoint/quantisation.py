@@ -9,7 +9,7 @@ from ..errors import Unsupported, brief
 from .checkpoint import QUANTISATION_FILES, Checkpoint
 from .config import Config
 from .schemes import Scheme
-from .source import read_config
+from .sources.source import read_config
 
 _READABLE = (
     "snugllm reads compressed-tensors (4- and 8-bit integers, FP8), GPTQ (4 and 8 bits), AWQ (4 bits, GEMM) "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, Coding
-from .headers import FLOAT_TYPES, StoredTensor
+from .formats.safetensors import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
 # The types and the shape that a tensor may have.

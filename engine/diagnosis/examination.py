@@ -5,16 +5,16 @@ from typing import Literal
 
 from ..errors import Error
 from ..events import Notice
-from ..families.model import open_model
-from ..planning import bandwidth
-from ..planning.advice import at_once, refusal
-from ..planning.device import Device
-from ..planning.outlook import Option, outlook
+from ..hardware import bandwidth
+from ..hardware.device import Device
+from ..models.model import open_model
+from ..planning.advice.capacity_table import Option, outlook
+from ..planning.advice.remedies import Way, as_asked, ways_out
+from ..planning.advice.verdict import at_once, refusal
 from ..planning.plan import Plan
 from ..planning.solver import Problem, pose, solve
-from ..planning.ways import Way, as_asked, ways_out
 from ..settings import Settings
-from .compiler import compiler_notice
+from .machine.c_compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
 

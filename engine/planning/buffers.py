@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from ...kernels.layouts import PAGE_TOKENS, Layout, Work, round_up
-from ..families.spec import Attention, Mixer, ModelSpec, Recurrent
-from ..families.weights import Weight
+from ..models.spec import Attention, Mixer, ModelSpec, Recurrent
+from ..models.weights import Weight
 from .plan import Arena, Buffer, Capacity
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from ...kernels.layouts import CODE_BITS, Layout, Work
 from ..errors import BadSetting
-from ..families.model import Model
-from ..families.weights import Weight
+from ..hardware.device import Device
+from ..models.model import Model
+from ..models.weights import Weight
 from ..settings import Settings
+from .backend_selection import Choice, checked_types, choose, layout_of
 from .buffers import largest_work, weight_buffers
-from .choice import Choice, checked_types, choose, layout_of
-from .device import Device
 from .plan import Buffer, Capacity, arena_sizes
 
 

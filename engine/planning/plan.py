@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 from ..codec import JsonData
-from ..families.weights import Weight
+from ..models.weights import Weight
 
 # Only the back end touches the first three. Python writes or reads the others, each in one piece.
 Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]

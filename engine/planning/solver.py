@@ -8,18 +8,18 @@ from weakref import WeakKeyDictionary
 
 from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, Layout, Work
 from ..events import Notice
-from ..families.model import Model
-from ..families.spec import ModelSpec
-from ..families.weights import Weight
+from ..hardware.device import Device
+from ..models.model import Model
+from ..models.spec import ModelSpec
+from ..models.weights import Weight
 from ..settings import Settings
+from .backend_selection import automatic_dtype, nearest_dtype, on_host, usable_dtypes
 from .buffers import cache_buffers, state_buffers, workspace_buffers
-from .choice import automatic_dtype, nearest_dtype, on_host, usable_dtypes
-from .device import Device
-from .exchange import exchange_buffers
 from .execution import Execution, Holding
-from .foreign import execution_of
+from .fallback_execution import execution_of
+from .io_buffers import exchange_buffers
+from .overhead import Runtime, RuntimeShare
 from .plan import MOST_PROPOSED_TOKENS, Buffer, Capacity, Plan, StepCost, arena_sizes, pages_for
-from .runtime_share import Runtime, RuntimeShare
 
 Purpose = Literal["chat", "serve"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ...kernels.interface import Array, Heads, Norm, Routes, Rule
-from ..families.spec import Attention, Experts, FeedForward, LatentAttention, ModelSpec, Recurrent
-from ..families.weights import LAYER_INPUT_GAIN
-from .held import Held, Step
+from ..models.spec import Attention, Experts, FeedForward, LatentAttention, ModelSpec, Recurrent
+from ..models.weights import LAYER_INPUT_GAIN
+from .views import Held, Step
 
 Block = Callable[[Step], None]
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...kernels.interface import Array, Backend, Draws, Norm, Picks
-from ..families.spec import ModelSpec
-from ..families.weights import Weight
+from ..models.spec import ModelSpec
+from ..models.weights import Weight
 from . import blocks
-from .held import Held, Step
 from .sampler import DRAW_RULES
+from .views import Held, Step
 
 
 class Decoder:

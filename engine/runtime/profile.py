@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 
 from ..events import OnProgress
-from ..families.spec import ModelSpec
+from ..models.spec import ModelSpec
 from ..planning.plan import Plan, pages_for
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
-from .runner import Runner
+from .model_runner import Runner
 from .sampler import Sampler
 
 

@@ -6,10 +6,10 @@ from itertools import takewhile
 
 from ...kernels.layouts import PAGE_TOKENS
 from ..planning.plan import Capacity, pages_for
-from .pages import PagePool
+from .kv_cache.page_pool import PagePool
+from .kv_cache.sliding_window import Windows
+from .kv_cache.state_pool import States
 from .sequence import Chunk, Sequence
-from .states import States
-from .windows import Windows
 
 # A prompt is scored in turns of one row for each sequence of the plan, and each turn reads the output matrix.
 _MOST_SCORING_TURNS = 8

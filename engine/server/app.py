@@ -11,19 +11,19 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..errors import Error, brief
-from ..service import Service
-from .chat import ChatExchange
-from .completions import CompletionExchange
-from .desk import Desk
-from .exchange import Exchange
+from ..service.service import Service
+from .anthropic.messages import CountExchange, MessageExchange
+from .endpoint import Exchange
 from .failures import NoRoute, WrongMethod, route_path, speaks_anthropic
 from .guards import HEALTH_PATHS, Guards
-from .memory import memory_report
-from .messages import CountExchange, MessageExchange
+from .handler import Desk
 from .metrics import CONTENT_TYPE
+from .openai.chat_completions import ChatExchange
+from .openai.completions import CompletionExchange
+from .openai.responses import ResponseExchange
+from .openai.tokenize import DetokenizeExchange, TokenizeExchange
+from .plan_report import memory_report
 from .policy import Policy
-from .responses import ResponseExchange
-from .tokens import DetokenizeExchange, TokenizeExchange
 from .wire import Deferred, Json, error_response, json_response
 
 EXCHANGES: dict[str, type[Exchange]] = {

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
-from ..text.chat import Schema, Tool
+from ..text.chat.request import Schema, Tool
 from .bodies import Body, Fields
 
 Object = dict[str, Any]

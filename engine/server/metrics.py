@@ -7,12 +7,12 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine import Load
 from ..events import Delta
 from ..runtime.profile import resident_bytes
-from ..service import Service
+from ..service.loop import Load
+from ..service.service import Service
 from .admission import Admission
-from .replies import Tally
+from .outputs import Tally
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]

@@ -6,10 +6,10 @@ from contextlib import aclosing
 from typing import Self
 
 from .admission import Ticket
-from .exchange import Exchange
+from .endpoint import Exchange
 from .failures import TooSlow
 from .metrics import Metrics
-from .replies import Reply
+from .outputs import Reply
 
 # For each choice, beyond what the socket holds: some 25,000 tokens, or 1,400 with 20 logprobs each.
 MAX_BACKLOG_BYTES = 256 << 10

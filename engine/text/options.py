@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..errors import BadSetting, brief
 from ..settings import Settings, flag
-from .formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
-from .template import MAX_TEMPLATE_BYTES, ChatTemplate, template_text
+from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate, template_text
+from .parsers.formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
 
 _TAUGHT = "the model's format for calls is detected, or else it is taught one"
 _MARKED = "the model's markers, such as <think>, are detected"

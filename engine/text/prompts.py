@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
-from ..planning.runtime_share import most_prompt_bytes
-from .chat import Chat
-from .conversation import Conversation, Stage, checked
-from .tokenizer import Tokenizer
+from ..planning.overhead import most_prompt_bytes
+from .chat.conversation import Conversation, Stage, checked
+from .chat.request import Chat
+from .tokenizer.interface import Tokenizer
 
 _PIECE_CHARACTERS = 1 << 14
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from .tracer import Span, Tracer
-from .values import Value, suffix
+from .jit.tracer import Span, Tracer
+from .jit.values import Value, suffix
 
 LOWEST = -3.0e38
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.

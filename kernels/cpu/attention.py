@@ -11,9 +11,9 @@ from functools import reduce
 
 from ..layouts import DTYPE_BYTES, PAGE_TOKENS
 from .arithmetic import LOWEST, fold, power_of_half
-from .cache import Paged
-from .tracer import Span, Tracer, Variable
-from .values import Pointer, Value
+from .jit.tracer import Span, Tracer, Variable
+from .jit.values import Pointer, Value
+from .kv_cache import Paged
 
 BLOCK_TOKENS = 64
 _BLOCK_PAGES = BLOCK_TOKENS // PAGE_TOKENS

@@ -25,25 +25,13 @@ from ..interface import (
     Rule,
 )
 from ..layouts import TRIED_STEPS, round_up
-from . import (
-    attention,
-    cache,
-    experts,
-    inputs,
-    isa,
-    matmul,
-    packing,
-    panels,
-    quantiser,
-    recurrence,
-    rowwise,
-    sampling,
-    shares,
-)
-from .compiler import Compiler
+from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
+from .jit import isa
+from .jit.compiler import Compiler
+from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
+from .jit.thread_pool import Team
 from .layout import PANEL, regrouped_bytes
-from .program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
-from .team import Team
+from .matmul import inputs, multiply, packing, panels, quantiser, shares
 
 _NO_WINDOW = 1 << 30
 
@@ -162,7 +150,7 @@ class CpuBackend(Backend[Program]):
         threads = -(-self._threads // busy)
         each = shares.shares_of(-(-stack.rows // PANEL), threads)
         outputs = Together(shares.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
-        self._launch(matmul.multiply, busy * each, tiles, _packed(stack), threads, each, runs, outputs)
+        self._launch(multiply.multiply, busy * each, tiles, _packed(stack), threads, each, runs, outputs)
 
     def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
         depth, coding, words = round_up(stack.columns, PANEL), stack.coding, scratch.view(np.float32)
@@ -176,7 +164,7 @@ class CpuBackend(Backend[Program]):
         if self._exact or not self._isa.integer_dot:
             return Together(inputs.Tiles, words, offsets, None, places, depth)
         arrays = (words.view(np.int32), offsets if coding.has_zeros else offsets.view(np.int32), scales)
-        return Together(inputs.Tiles, *arrays, places, depth, **matmul.integer_inputs(coding))
+        return Together(inputs.Tiles, *arrays, places, depth, **multiply.integer_inputs(coding))
 
     def route(
         self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
@@ -184,19 +172,19 @@ class CpuBackend(Backend[Program]):
         (tokens, chosen), count = out.experts.shape, logits.shape[1]
         rules = (chosen, routing.groups, routing.kept_groups, float(routing.scale))
         arguments = (logits, out.experts, out.weights, gains, *rules)
-        self._launch(experts.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
-        self._launch(experts.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * chosen, count)
+        self._launch(moe.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
+        self._launch(moe.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * chosen, count)
 
     def combine(self, x: Array, routes: Routes, shared: Array | None, *, out: Array) -> None:
         sizes = (routes.weights.shape[1], out.shape[1])
-        self._launch(experts.combine, len(out), x, routes.weights, shared, out, *sizes)
+        self._launch(moe.combine, len(out), x, routes.weights, shared, out, *sizes)
 
     def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
         arguments: list[Argument] = [_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains]
         for norm in (heads.query_norm, heads.key_norm):
             arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
         arguments += (heads.value_epsilon, 0 if heads.borrows else heads.kv)
-        self._launch(cache.rotate_and_cache, len(qkv), *arguments, turning=heads.rotary.shape[1])
+        self._launch(kv_cache.rotate_and_cache, len(qkv), *arguments, turning=heads.rotary.shape[1])
 
     def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
         tokens, window = len(qkv), min(heads.window or _NO_WINDOW, _NO_WINDOW)
@@ -224,18 +212,18 @@ class CpuBackend(Backend[Program]):
 
     def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
         taps, channels = rule.taps.shape
-        sequences = Together(recurrence.Sequences, batch.starts, batch.slots)
-        items = batch.most_sequences(len(x)) * -(-channels // recurrence.CONVOLVED_CHANNELS)
+        sequences = Together(gated_delta.Sequences, batch.starts, batch.slots)
+        items = batch.most_sequences(len(x)) * -(-channels // gated_delta.CONVOLVED_CHANNELS)
         self._launch(
-            recurrence.convolve, items, x, rule.taps, rule.recent, sequences, out, channels, taps=taps
+            gated_delta.convolve, items, x, rule.taps, rule.recent, sequences, out, channels, taps=taps
         )
 
     def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
         heads, key_size, size = rule.state.shape[1:]
-        sequences = Together(recurrence.Sequences, batch.starts, batch.slots)
+        sequences = Together(gated_delta.Sequences, batch.starts, batch.slots)
         items = batch.most_sequences(len(x)) * heads
         arguments = (x, rates, rule.log_decay, rule.decay_bias, rule.state, sequences, out)
-        self._launch(recurrence.recur, items, *arguments, rule.key_heads, heads, size, key_size=key_size)
+        self._launch(gated_delta.recur, items, *arguments, rule.key_heads, heads, size, key_size=key_size)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
@@ -267,4 +255,4 @@ def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:
     values = heads.keys if heads.values is None else heads.values
     arrays = (qkv, heads.keys, values, batch.positions, batch.owners, batch.page_table)
     sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv, heads.queries // heads.kv)
-    return Together(cache.Paged, *arrays, *sizes, size=heads.size, latent=heads.latent)
+    return Together(kv_cache.Paged, *arrays, *sizes, size=heads.size, latent=heads.latent)

@@ -3,8 +3,8 @@
 import math
 
 from .arithmetic import exp, row_fold, sigmoid, sqrt
-from .tracer import Span, Tracer
-from .values import Pointer, Value, magnitude
+from .jit.tracer import Span, Tracer
+from .jit.values import Pointer, Value, magnitude
 
 
 def normalise(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ..layouts import MAX_TOP_LOGPROBS
 from .arithmetic import exp, log, row_fold
-from .tracer import Span, Tracer
-from .values import Pointer, Value
+from .jit.tracer import Span, Tracer
+from .jit.values import Pointer, Value
 
 _NOTHING = float("-inf")
 

@@ -6,8 +6,8 @@ Sizes that vary between steps or plans are not specialised on, so all is compile
 import triton
 import triton.language as tl
 
-from .caching import PAGE, slot
-from .codes import from_fp8
+from .dequantise import from_fp8
+from .kv_cache import PAGE, slot
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 

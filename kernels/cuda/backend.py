@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..card import Card
+from ..gpu import Card
 from ..interface import (
     Activation,
     Batch,
@@ -27,9 +27,9 @@ from ..interface import (
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, caching, experts, recurrence, rowwise, sampling
+from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
 from .layout import PARTIAL_TOKENS
-from .products import Products
+from .matmul_dispatch import Products
 from .tiles import (
     MOST_SPLITS,
     ROW_BLOCK,
@@ -113,7 +113,7 @@ class CudaBackend(TorchBackend):
     def convolve(self, x: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
         taps, channels = rule.taps.shape
         self._launch(
-            recurrence.convolve,
+            gated_delta.convolve,
             (batch.most_sequences(len(x)), blocks(channels, _CONVOLVED_CHANNELS)),
             *(x, rule.taps, rule.recent, batch.starts, batch.slots, out, channels),
             TAPS=taps,
@@ -124,7 +124,7 @@ class CudaBackend(TorchBackend):
     def recur(self, x: Tensor, rates: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
         heads, key_size, size = rule.state.shape[1:]
         self._launch(
-            recurrence.recur,
+            gated_delta.recur,
             (batch.most_sequences(len(x)), heads, blocks(size, _STATE_COLUMNS)),
             *(x, rates, rule.log_decay, rule.decay_bias, rule.state, batch.starts, batch.slots, out),
             *(rule.key_heads, heads),
@@ -151,18 +151,18 @@ class CudaBackend(TorchBackend):
         (tokens, count), chosen = logits.shape, out.experts.shape[1]
         rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
         self._launch(
-            experts.choose,
+            moe.choose,
             (tokens,),
             *(logits, positions, count, chosen, *rules, gains, out.experts, out.weights),
             EXPERTS=expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
         arguments = (out.experts, tokens * chosen, out.pairs, out.starts)
-        self._launch(experts.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
+        self._launch(moe.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
 
     def combine(self, x: Tensor, routes: Routes, shared: Tensor | None, *, out: Tensor) -> None:
         arguments = (x, routes.weights, routes.weights.shape[1], shared, out, out.shape[1])
-        self._launch(experts.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
+        self._launch(moe.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
         norms: list[object] = []
@@ -170,7 +170,7 @@ class CudaBackend(TorchBackend):
             norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
         turning = heads.rotary.shape[1]
         self._launch(
-            caching.rotate_and_cache,
+            kv_cache.rotate_and_cache,
             (qkv.shape[0], blocks(qkv.shape[1] // heads.size, _ROTATED_HEADS)),
             *(*_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains, *norms),
             heads.value_epsilon,

@@ -15,7 +15,7 @@ class CudaLayout(Layout):
     fp8_cache = True
     needs_torch = True
     captures = True
-    trial_module = f"{__package__}.selfcheck"
+    trial_module = f"{__package__}.checks.run"
     logit_rows = 32
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .codes import load_weights
+from .dequantise import load_weights
 
 
 @triton.jit

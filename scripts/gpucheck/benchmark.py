@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from snugllm.engine.planning.choice import usable_dtypes
-from snugllm.engine.planning.device import Device
+from snugllm.engine.hardware.device import Device
+from snugllm.engine.planning.backend_selection import usable_dtypes
 from snugllm.kernels.registry import BUILT_IN
 
 from . import checkpoints

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from snugllm.engine.checkpoint.config import Config
-from snugllm.engine.families.model import FAMILIES
-from snugllm.engine.families.weights import weights
+from snugllm.engine.models.model import FAMILIES
+from snugllm.engine.models.weights import weights
 
 
 def config(

@@ -11,9 +11,9 @@ from typing import Any
 import triton
 
 from snugllm import Sampling, Settings, plan
-from snugllm.engine.families.model import open_model
+from snugllm.engine.models.model import open_model
+from snugllm.engine.runtime.model_runner import Runner
 from snugllm.engine.runtime.profile import full_step, warm_up
-from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 
 from . import fake_triton

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from snugllm import Engine, Sampling, Settings, plan
-from snugllm.engine.families.model import open_model
+from snugllm.engine.models.model import open_model
+from snugllm.engine.runtime.model_runner import Runner
 from snugllm.engine.runtime.profile import warm_up
-from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence

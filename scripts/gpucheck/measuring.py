@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugllm import Engine, Sampling, Settings
-from snugllm.engine.planning.choice import choose
-from snugllm.engine.planning.device import Device, free_now
+from snugllm.engine.hardware.device import Device, free_now
+from snugllm.engine.planning.backend_selection import choose
 
 STREAMS = 16
 # Given prompts, has each continued by so many tokens, together.
@@ -64,7 +64,7 @@ def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Gene
     import torch
     from transformers import AutoModelForCausalLM
 
-    from snugllm.kernels.card import Card
+    from snugllm.kernels.gpu import Card
 
     card = Card((device := _card()).label, device.uuid)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -123,7 +123,7 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
 
 def bandwidth(size_bytes: int) -> float:
     """Bytes a second in a copy within the card, counting both the reads and the writes."""
-    from snugllm.kernels.card import Card
+    from snugllm.kernels.gpu import Card
 
     with closing(Card((device := _card()).label, device.uuid)) as card, card.active():
         source, target, times = card.allocate(size_bytes).random_(), card.allocate(size_bytes), []
@@ -139,8 +139,8 @@ def bandwidth(size_bytes: int) -> float:
 
 def memory(folder: str, sizes: list[int]) -> dict[str, int]:
     """The plan of `llm serve`, and the most that NVML saw go, from the start through the worst load."""
-    from snugllm.engine.families.model import open_model
-    from snugllm.engine.service import Service
+    from snugllm.engine.models.model import open_model
+    from snugllm.engine.service.service import Service
 
     load, before, done = Load(*sizes), _card(), threading.Event()
     readings = [before.free_bytes]

@@ -10,15 +10,23 @@ from typing import Any
 import torch
 
 from snugllm import Settings
-from snugllm.engine.planning.choice import choose, usable_dtypes
-from snugllm.engine.planning.device import Device
-from snugllm.kernels.cuda.check_attention import check_attention
-from snugllm.kernels.cuda.comparer import Comparer
-from snugllm.kernels.cuda.selfcheck import check
+from snugllm.engine.hardware.device import Device
+from snugllm.engine.planning.backend_selection import choose, usable_dtypes
+from snugllm.kernels.cuda.checks.attention import check_attention
+from snugllm.kernels.cuda.checks.comparer import Comparer
+from snugllm.kernels.cuda.checks.run import check
 from snugllm.kernels.interface import Batch, Heads, Matrix, Resources, Routes, Routing, Unavailable
 from snugllm.kernels.layouts import Coding
 from snugllm.kernels.registry import BUILT_IN, open_backend
-from snugllm.kernels.trial import GateShape, HeadShape, MatrixShape, RouteShape, RuleShape, SumShape, Trial
+from snugllm.kernels.self_test import (
+    GateShape,
+    HeadShape,
+    MatrixShape,
+    RouteShape,
+    RuleShape,
+    SumShape,
+    Trial,
+)
 
 from .report import Row, checked
 

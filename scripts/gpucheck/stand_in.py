@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import pynvml
 
-from snugllm.engine.planning import torch_build
+from snugllm.engine.hardware import torch_build
 
 from .fake_nvml import MIB, FakeCard, FakeNvml
 
@@ -76,7 +76,7 @@ class StandIn:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name == "snugllm.kernels.card" and not self.cuda:
+        if name == "snugllm.kernels.gpu" and not self.cuda:
             self._install_cuda()
 
     def _install_nvml(self) -> None:

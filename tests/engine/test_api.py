@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings
-from snugllm.kernels.cpu import isa
+from snugllm.kernels.cpu.jit import isa
 from support import REAL_MODEL, edit_json, our_logits, random_tokens, their_logits
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

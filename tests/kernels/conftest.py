@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from snugllm.engine.home import cache_folder
-from snugllm.kernels.cpu import dots, isa
+from snugllm.kernels.cpu.jit import isa
+from snugllm.kernels.cpu.matmul import dots
 from snugllm.kernels.interface import Matrix, Resources
 from snugllm.kernels.layouts import Work
 from snugllm.kernels.registry import BUILT_IN, open_backend

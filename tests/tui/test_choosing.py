@@ -9,14 +9,14 @@ import pytest
 from scripted import chatting, synchronous
 
 from snugllm import Sampling
-from snugllm.engine.checkpoint.hub import _progress_bar
+from snugllm.engine.checkpoint.sources.hub import _progress_bar
 from snugllm.engine.events import ignore
-from snugllm.engine.families.model import Model
 from snugllm.engine.home import cache_folder
+from snugllm.engine.models.model import Model
 from snugllm.engine.units import format_size
-from snugllm.tui import models
-from snugllm.tui.last_model import last_model
-from snugllm.tui.records import Record
+from snugllm.tui import model_manager
+from snugllm.tui.history.last_model import last_model
+from snugllm.tui.history.records import Record
 from snugllm.tui.screens.picker import LARGER, SUGGESTED
 from support import LLAMA_8B, REAL_MODEL, edit_json
 
@@ -39,9 +39,9 @@ async def test_larger_models_are_offered_only_where_they_fit(script, cached, tin
     edit_json(
         tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 1000, "intermediate_size": 1 << 18}
     )
-    folders, open_model = {LARGER[0]: tmp_path, LARGER[1]: tiny}, models.open_model
+    folders, open_model = {LARGER[0]: tmp_path, LARGER[1]: tiny}, model_manager.open_model
     monkeypatch.setattr(
-        models, "open_model", lambda s: open_model(replace(s, model=folders.get(s.model, s.model)))
+        model_manager, "open_model", lambda s: open_model(replace(s, model=folders.get(s.model, s.model)))
     )
     monkeypatch.setattr(Model, "check_runnable", lambda _: None)  # the large one has no weights
     async with chatting(None, until="It fits") as user:
@@ -52,14 +52,14 @@ async def test_larger_models_are_offered_only_where_they_fit(script, cached, tin
 
 @synchronous
 async def test_the_picker_needs_no_hub_and_its_plan_is_the_one_that_loads(script, cached, monkeypatch):
-    hub_answers, open_model = threading.Event(), models.open_model
+    hub_answers, open_model = threading.Event(), model_manager.open_model
 
     def slow_hub(settings):
         if settings.model in SUGGESTED:
             hub_answers.wait(120)
         return open_model(settings)
 
-    monkeypatch.setattr(models, "open_model", slow_hub)
+    monkeypatch.setattr(model_manager, "open_model", slow_hub)
     async with chatting(None, until="It fits") as user:
         await user.sees("acme/one", "acme/two", "512 tokens  ", SUGGESTED[0], "cached", "download")
         hub_answers.set()
@@ -133,16 +133,16 @@ async def test_a_base_model_is_refused_before_loading(script, copy):
 def test_a_cancelled_download_does_not_block_the_next():
     def cancel(progress):
         if progress.done:
-            raise models.Cancelled
+            raise model_manager.Cancelled
 
     bar = _progress_bar("First", cancel)(total=9, mininterval=0)
-    with pytest.raises(models.Cancelled):
+    with pytest.raises(model_manager.Cancelled):
         bar.update(1)
     following = threading.Thread(target=lambda: _progress_bar("Next", ignore)(total=9).close(), daemon=True)
     following.start()
     following.join(30)
     assert not following.is_alive()
-    with pytest.raises(models.Cancelled):
+    with pytest.raises(model_manager.Cancelled):
         bar.close()
 
 

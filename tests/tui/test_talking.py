@@ -10,12 +10,12 @@ from scripted import Thought, chatting, synchronous
 from textual import events
 
 from snugllm.engine.errors import EngineFailure
-from snugllm.tui import spans
 from snugllm.tui.app import ChatApp
 from snugllm.tui.clipboard import copy_with_tool
 from snugllm.tui.commands import COMMANDS
-from snugllm.tui.history import History
-from snugllm.tui.records import Message, Record
+from snugllm.tui.history.records import Message, Record
+from snugllm.tui.history.store import History
+from snugllm.tui.markdown import spans
 
 HOSTILE = "[bold]a[/] \x1b[2J\u202e[@click=app.quit]b"
 HARMLESS = "[bold]a[/] ␛[2J\ufffd[@click=app.quit]b"

@@ -14,9 +14,9 @@ from ...engine.errors import BadRequest, ContextExceeded, Error
 from .. import background, commands
 from ..conversation import Conversation, Turn
 from ..entry import Entry, short_name
-from ..files import read_attachment
-from ..models import Loading, Models
-from ..records import Attachment, Message
+from ..history.files import read_attachment
+from ..history.records import Attachment, Message
+from ..model_manager import Loading, Models
 from ..streaming import stream
 from ..text import counted, one_line, printable
 from ..widgets.bars import StatusLine, TitleBar, hints
@@ -26,7 +26,7 @@ from ..widgets.transcript import Transcript
 from .dialogs import Ask, Choose
 
 if TYPE_CHECKING:
-    from ...engine.service import Service
+    from ...engine.service.service import Service
 
 _FRAMES_A_STATUS = 4
 

@@ -17,9 +17,9 @@ from textual.worker import WorkerCancelled
 from ...engine.errors import BadRequest, Error
 from .. import background
 from ..entry import short_name
-from ..files import export, export_name
-from ..history import History, Summary
-from ..records import Record
+from ..history.files import export, export_name
+from ..history.records import Record
+from ..history.store import History, Summary
 from ..text import ago, counted, one_line
 from .dialogs import Ask, Choose, ListDialog
 

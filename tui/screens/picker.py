@@ -14,14 +14,14 @@ from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
-from ...engine.checkpoint.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.shelf import cached_models
+from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
+from ...engine.diagnosis.cached_models import cached_models
 from ...engine.errors import Error, HubFailure, ModelNotFound
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..models import Forecast, Models, Wish
+from ..model_manager import Forecast, Models, Wish
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper

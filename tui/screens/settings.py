@@ -9,7 +9,7 @@ from textual.widgets import Input, Label, Static, TextArea
 
 from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling
-from ..records import SAMPLING_FIELDS, sampling_values
+from ..history.records import SAMPLING_FIELDS, sampling_values
 from ..text import printable
 from .dialogs import Dialog
 

@@ -13,7 +13,7 @@ from ...engine.planning.solver import Problem
 from ...engine.units import format_size
 from ..entry import short_name
 from ..memory_bar import MemoryBar
-from ..models import Loading
+from ..model_manager import Loading
 from ..text import counted, one_line, printable
 
 _BAR_CELLS = 24

@@ -20,9 +20,9 @@ from textual.widget import Widget
 
 from ..conversation import unseen_count
 from ..entry import Entry, size_of
-from ..flow import Row, code_blocks, selected_text
-from ..records import Message, Record
-from ..spans import Palette, between
+from ..history.records import Message, Record
+from ..markdown.flow import Row, code_blocks, selected_text
+from ..markdown.spans import Palette, between
 
 _GUTTER = 2
 _WIDEST_TEXT = 120

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from .pages import Line
+from .pattern import Rule
 from .phrases import Values
-from .rule import Rule
 
 _MOST_ERRORS = 8
 _SAME_MESSAGE_LINES = 12

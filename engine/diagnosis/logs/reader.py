@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
-from . import marks, memory_rules, phrases, setup_rules, verdict
+from . import landmarks, memory_patterns, phrases, setup_patterns, verdict
 from .attempt import Attempt, Sighting
 from .decoding import batches
 from .diagnosis import Diagnosis
 from .exceptions import errors
 from .pages import Line, Page, pages
-from .rule import Rule
+from .pattern import Rule
 
-RULES = (*memory_rules.RULES, *setup_rules.RULES)
+RULES = (*memory_patterns.RULES, *setup_patterns.RULES)
 _NO_GPU = next(rule for rule in RULES if rule.code == "no_gpu")
 # Of one phrase on a page, how many are read from either end. A page at either end of the log gets more.
 _REPEATS, _REPEATS_AT_ENDS = 3, 200
@@ -30,7 +30,7 @@ def read_log(stream: BinaryIO) -> Diagnosis:
     reader = _Reader()
     for page in pages(batches(stream)):
         reader.read(page)
-    program = next((name for name in marks.PROGRAMS if name in reader.programs), None)
+    program = next((name for name in landmarks.PROGRAMS if name in reader.programs), None)
     return verdict.judge(reader.attempt, reader.earlier, program, reader.lines)
 
 
@@ -60,21 +60,21 @@ class _Reader:
         self._sieve = phrases.sieve(tuple(self._handlers))
 
     def _table(self) -> Iterator[tuple[tuple[str, ...], Handler]]:
-        yield marks.STARTS, self._start
-        yield marks.READY, self._ready
-        yield marks.WORKING, self._working
-        yield marks.ANSWERING, self._answering
-        yield marks.LOADED, self._loaded
-        yield marks.FACTS, self._fact
-        yield marks.WRAPPERS, self._wrapper
-        yield marks.NO_PLATFORM, self._no_platform
-        yield marks.NOT_INSPECTED, self._not_inspected
-        yield marks.CRASHES, self._crash
-        yield marks.TRACEBACKS, self._traceback
-        yield marks.CHAINED, self._chained
-        yield marks.IGNORED, self._ignored
-        yield from ((group, partial(self._program, name)) for name, group in marks.PROGRAMS.items())
-        yield from ((group, partial(self._stage, name)) for name, group in marks.STAGES.items())
+        yield landmarks.STARTS, self._start
+        yield landmarks.READY, self._ready
+        yield landmarks.WORKING, self._working
+        yield landmarks.ANSWERING, self._answering
+        yield landmarks.LOADED, self._loaded
+        yield landmarks.FACTS, self._fact
+        yield landmarks.WRAPPERS, self._wrapper
+        yield landmarks.NO_PLATFORM, self._no_platform
+        yield landmarks.NOT_INSPECTED, self._not_inspected
+        yield landmarks.CRASHES, self._crash
+        yield landmarks.TRACEBACKS, self._traceback
+        yield landmarks.CHAINED, self._chained
+        yield landmarks.IGNORED, self._ignored
+        yield from ((group, partial(self._program, name)) for name, group in landmarks.PROGRAMS.items())
+        yield from ((group, partial(self._stage, name)) for name, group in landmarks.STAGES.items())
         yield from ((rule.signs, partial(self._fault, rule)) for rule in RULES)
 
     def read(self, page: Page) -> None:
@@ -89,7 +89,7 @@ class _Reader:
         events += [(page.starts[x.rows.stop] - 0.5, partial(self._error, x)) for x in errors(page, repeats)]
         self._wrapper_rows = range(0)
         if page.at_an_end:
-            self.programs |= {name for name, x in marks.PREFIXES.items() if re.search(x, page.whole_text)}
+            self.programs |= {name for name, x in landmarks.PREFIXES.items() if re.search(x, page.whole_text)}
         for _, event in sorted(events, key=lambda event: event[0]):
             event()
         self.lines = page.line_number(page.own.stop - 1)
@@ -174,8 +174,8 @@ class _Reader:
             attempt.raising = Sighting(rule, line)
         if level == "info" or page.is_source(line):
             return
-        if rule is memory_rules.OUT_OF_MEMORY:
-            rule = memory_rules.BY_STAGE.get(attempt.stage, rule)
+        if rule is memory_patterns.OUT_OF_MEMORY:
+            rule = memory_patterns.BY_STAGE.get(attempt.stage, rule)
         values = _values(page, found)
         for detail in rule.details:
             places = (page.starts[line.rows.start], found.start() - 200, found.start() - _NEARBY)

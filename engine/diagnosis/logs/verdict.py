@@ -5,9 +5,9 @@ import shlex
 from ...units import GIB
 from .attempt import Attempt, Sighting
 from .diagnosis import Diagnosis, Finding, Severity, State
+from .pattern import Rule, with_derived, worded
 from .phrases import Values
 from .quoting import masked, quoted
-from .rule import Rule, with_derived, worded
 
 _MOST_FINDINGS = 6
 _LAST_LINES = 20

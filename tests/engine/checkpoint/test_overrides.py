@@ -3,7 +3,7 @@ import json
 import pytest
 
 from snugllm import Error, Settings
-from snugllm.engine.families.model import open_model
+from snugllm.engine.models.model import open_model
 from support import TINY, edit_json
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

@@ -11,22 +11,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugllm import Error, Settings
-from snugllm.engine.families.model import open_model
-from snugllm.engine.planning import holders
-from snugllm.engine.planning.advice import fitting_plan, recommend
-from snugllm.engine.planning.device import Device
-from snugllm.engine.planning.holders import Holder
-from snugllm.engine.planning.outlook import outlook
-from snugllm.engine.planning.runtime_share import RuntimeShare
+from snugllm.engine.hardware import processes
+from snugllm.engine.hardware.device import Device
+from snugllm.engine.hardware.processes import Holder
+from snugllm.engine.models.model import open_model
+from snugllm.engine.planning.advice.capacity_table import outlook
+from snugllm.engine.planning.advice.remedies import ways_out
+from snugllm.engine.planning.advice.verdict import fitting_plan, recommend
+from snugllm.engine.planning.overhead import RuntimeShare
 from snugllm.engine.planning.solver import Problem, least_capacity, solve
-from snugllm.engine.planning.ways import ways_out
 from support import GIB, LLAMA_8B, MIB, edit_json
 
 
 @pytest.fixture(autouse=True, scope="module")
 def no_other_programs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(holders, "holders", lambda _: [])
+        patch.setattr(processes, "holders", lambda _: [])
         yield
 
 
@@ -118,14 +118,14 @@ def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
         Holder(os.getppid(), "sh", 9 * GIB),
         Holder(8, "ollama", 7 * GIB),
     ]
-    monkeypatch.setattr(holders, "holders", lambda _: [*programs, Holder(9, "blender", GIB)])
+    monkeypatch.setattr(processes, "holders", lambda _: [*programs, Holder(9, "blender", GIB)])
     posed = problem(13 * GIB, max_model_len=8192)
     assert [way.action for way in ways_out(posed) if way.stopped] == ["Stop ollama (process 8)"]
     assert not recommend(posed).stopped
 
 
 def test_a_program_is_stopped_only_with_a_budget_that_can_use_its_memory(monkeypatch):
-    monkeypatch.setattr(holders, "holders", lambda _: [Holder(8, "ollama", 7 * GIB)])
+    monkeypatch.setattr(processes, "holders", lambda _: [Holder(8, "ollama", 7 * GIB)])
     assert not any(way.stopped for way in ways_out(problem(memory_limit="5GiB")))
     (way,) = (
         way for way in ways_out(problem(13 * GIB, memory_limit="8GiB", max_model_len=8192)) if way.stopped

@@ -17,13 +17,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings
-from snugllm.engine import startup
-from snugllm.engine.families.model import open_model
+from snugllm.engine.models.model import open_model
 from snugllm.engine.planning.buffers import largest_work
+from snugllm.engine.runtime.model_runner import Runner
 from snugllm.engine.runtime.profile import Profile, full_step, peak_resident_bytes, resident_bytes
-from snugllm.engine.runtime.runner import Runner
 from snugllm.engine.runtime.sampler import Sampler
-from snugllm.engine.service import Service
+from snugllm.engine.service import startup
+from snugllm.engine.service.service import Service
 from snugllm.kernels.registry import BUILT_IN
 from support import (
     GEMMA_4_SHARING,

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from served import CHAT, COMPLETIONS, user
 
 from snugllm import Settings
-from snugllm.engine.families.model import open_model
-from snugllm.engine.service import Service
+from snugllm.engine.models.model import open_model
+from snugllm.engine.service.service import Service
 from support import REAL_MODEL, their_logits
 
 QUESTION = user("What is the capital of France?")

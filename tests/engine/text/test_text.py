@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
-from snugllm.engine.text.stream import Characters, Stops
+from snugllm.engine.text.detokenizer import Characters, Stops
 from support import REAL_MODEL, TEMPLATE, edit_json, write_tokenizer
 
 CONVERSATIONS = [

@@ -1,0 +1,1 @@
+"""`llm chat`: the screen, a conversation line by line, or one answer."""

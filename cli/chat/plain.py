@@ -1,0 +1,214 @@
+"""A conversation line by line, with its slash commands."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import closing
+
+from ...engine.errors import BadRequest, Error
+from ...engine.events import Delta
+from ...engine.service.service import Service
+from ...tui.conversation import Conversation
+from ...tui.history.database import HistoryError
+from ...tui.history.files import export, export_name, read_attachment
+from ...tui.history.records import Attachment, Message, Record
+from ...tui.history.store import History, Summary
+from ...tui.text import ago, counted, one_line
+from ..terminal import LABELS, ReplyWriter, complain, console, note, warn
+from . import reading
+
+_MOST_LISTED = 20
+_MOST_RECALLED = 4
+_HELP = """\
+/clear              start a new conversation
+/retry              answer the last message again
+/version            show the other version of a message that was edited or answered again
+/attach FILE        send a text file with the next message
+/list [all]         list saved conversations
+/search WORDS       list those that hold all the words
+/resume N           go on with one of them
+/rename TITLE       rename this conversation
+/delete N           delete one of them
+/export [N] [FILE]  write this one, or another, as Markdown; as JSON if FILE ends in .json
+/help               show this
+/exit               leave (or Ctrl-D)
+Ctrl-C              stop a reply and keep the conversation
+Alt-Enter           break the line; a paste is one message"""
+
+
+def report_unsaved(error: HistoryError) -> None:
+    note(LABELS["warning"], f"This conversation is not being saved. {error}")
+
+
+def answer(service: Service, conversation: Conversation, question: Message) -> None:
+    """Prints the reply as it comes. What was printed is kept, even if this is interrupted."""
+    prompt = conversation.prompt(service, question)
+    if dropped := prompt.dropped_turns:
+        warn(f"The context is full: the model no longer sees the oldest {counted(dropped, 'turn')}.")
+    turn, ending = conversation.begin(service, prompt), "stopped"
+    try:
+        with closing(_Printer()) as printer, closing(service.stream(turn.request)) as deltas:
+            for delta in deltas:
+                turn.add(delta)
+                printer.show(delta)
+    except Error:
+        ending = "failed"
+        raise
+    finally:
+        turn.end(ending)
+        turn.wait_until_saved()
+    if turn.reply.remark:
+        warn(turn.reply.remark)
+
+
+class _Printer:
+    """The answer goes to stdout, and reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self._answer = ReplyWriter(sys.stdout)
+        self._reasoning: ReplyWriter | None = None
+
+    def show(self, delta: Delta) -> None:
+        if delta.reasoning and sys.stderr:
+            self._reasoning = self._reasoning or ReplyWriter(sys.stderr, dim=True)
+            self._reasoning.write(delta.reasoning)
+        if delta.text:
+            self._end_reasoning()
+            self._answer.write(delta.text)
+
+    def close(self) -> None:
+        self._end_reasoning()
+        self._answer.close()
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning:
+            self._reasoning.close()
+            self._reasoning = None
+
+
+class Dialogue:
+    def __init__(self, service: Service, conversation: Conversation, history: History) -> None:
+        self._service, self._conversation, self._history = service, conversation, history
+        self._attachments: list[Attachment] = []
+        self._bare: dict[str, Callable[[], None]] = {
+            **dict.fromkeys(("help", "?"), lambda: note(_HELP)),
+            **dict.fromkeys(("clear", "new"), self._clear),
+            "retry": lambda: self._ask(self._conversation.last_question()),
+            "version": self._version,
+        }
+        self._with_argument: dict[str, Callable[[str], None]] = {
+            "attach": self._attach,
+            "list": lambda argument: self._list("", argument.lower() == "all"),
+            "search": lambda words: self._list(words, True),
+            "resume": self._resume,
+            "rename": self._rename,
+            "delete": self._delete,
+            "export": self._export,
+        }
+
+    def run(self) -> None:
+        self._conversation.check_history()
+        if self._conversation.record.messages:
+            self._recall()
+        if reading.is_interactive():
+            note(("Type a message, or /help.", "dim"))
+        for line in reading.typed_messages() if reading.is_interactive() else reading.piped_lines():
+            if line.strip().lower() in ("/exit", "/quit", "/bye"):
+                break
+            try:
+                self._take(line)
+            except (BadRequest, HistoryError) as error:
+                complain(error)
+        self._conversation.save_what_failed()
+
+    def _take(self, line: str) -> None:
+        command = re.fullmatch(r"/([a-z]+|\?)(?: +(.*))?", line.strip(), re.IGNORECASE)
+        name, argument = (command[1].lower(), command[2] or "") if command else ("", "")
+        if name in self._with_argument:
+            self._with_argument[name](argument)
+        elif name in self._bare and not argument:
+            self._bare[name]()
+        elif name in (*self._bare, "exit", "system", "model") or (name and not argument):
+            note(f"There is no command {line.strip().lower()}. Try /help.")
+        elif line.strip():
+            attachments, self._attachments = self._attachments, []
+            try:
+                self._ask(self._conversation.question(line, attachments))
+            except BadRequest:
+                if attachments:  # keeping them would have every later message refused too
+                    warn(f"Not sent, and no longer attached: {', '.join(each.name for each in attachments)}.")
+                raise
+
+    def _ask(self, question: Message) -> None:
+        try:
+            answer(self._service, self._conversation, question)
+        except KeyboardInterrupt:
+            note(("Stopped.", "dim"))
+        if reading.is_interactive():
+            note()
+
+    def _clear(self) -> None:
+        self._conversation, self._attachments = self._conversation.fresh(), []
+        note(("Started a new conversation.", "dim"))
+
+    def _version(self) -> None:
+        self._conversation.show_next_version(self._conversation.last_with_versions())
+        self._conversation.save()
+        self._recall()
+
+    def _attach(self, path: str) -> None:
+        if not path:
+            raise BadRequest("/attach needs a file.", "Give its path, as in /attach notes.txt.")
+        self._attachments.append(read_attachment(path, warn))
+        note((f"{self._attachments[-1].name} goes with your next message.", "dim"))
+
+    def _list(self, words: str, whole: bool) -> None:
+        found = self._history.search(words)
+        for summary in reversed(shown := found if whole else found[:_MOST_LISTED]):
+            mark = "*" if summary.id == self._conversation.record.id else " "
+            facts = f"  {counted(summary.messages, 'message')}, {ago(summary.updated)}"
+            number, width = f"{mark}{summary.number:>4}  ", console(stderr=True).width
+            title = one_line(summary.title, max(20, width - len(number + facts)))
+            note((number, "bold"), title, (facts, "dim"))
+            if summary.excerpt:
+                note((f"       {one_line(summary.excerpt, 70)}", "dim"))
+        if len(shown) < len(found):
+            note((f"/list all shows {len(found) - len(shown):,} more.", "dim"))
+        if not found:
+            note("No saved conversation holds that." if words else "No conversation has been saved.")
+
+    def _numbered(self, typed: str) -> Summary:
+        for summary in self._history.search():
+            if str(summary.number) == typed.lstrip("#"):
+                return summary
+        cause = f"There is no conversation {typed}." if typed else "Which conversation?"
+        raise BadRequest(cause, "Give a number from /list.")
+
+    def _resume(self, number: str) -> None:
+        record = self._history.load(self._numbered(number).id)
+        self._conversation = Conversation(record, self._history, report_unsaved)
+        self._recall()
+
+    def _recall(self) -> None:
+        branch = (record := self._conversation.record).branch()
+        facts = f"  {counted(len(branch), 'message')}, with {one_line(record.model)}"
+        note((one_line(record.title), "bold"), (facts, "dim"))
+        for message in branch[-_MOST_RECALLED:]:
+            note((">>> " * (message.role == "user"), "bold"), (message.text.strip(), "dim"))
+
+    def _rename(self, title: str) -> None:
+        self._conversation.rename(title)
+        note((f"Renamed to {self._conversation.record.title}.", "dim"))
+
+    def _delete(self, number: str) -> None:
+        summary = self._numbered(number)
+        self._history.delete(summary.id)
+        note((f"Deleted {one_line(summary.title)}.", "dim"))
+        if summary.id == self._conversation.record.id:
+            self._clear()
+
+    def _export(self, argument: str) -> None:
+        record: Record = self._conversation.record
+        if (words := argument.partition(" "))[0].isdecimal():
+            record, argument = self._history.load(self._numbered(words[0]).id), words[2].strip()
+        note((f"Wrote {export(record, export_name(record, argument))}.", "dim"))

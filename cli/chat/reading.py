@@ -1,0 +1,81 @@
+"""What the user types, pastes or pipes."""
+
+import os
+import select
+import stat
+import sys
+from collections.abc import Iterator
+
+from ...tui.text import MAX_INPUT_BYTES, UTF_16_MARKS, decoded
+from ..terminal import note, warn
+
+
+def _decoded(content: bytes) -> str:
+    return decoded(content, "The input", warn)
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _input_waiting(seconds: float) -> bool:
+    return sys.platform != "win32" and bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
+def piped_text() -> str:
+    if sys.stdin is None or is_interactive():
+        return ""
+    if sys.platform != "win32" and not _input_waiting(1):
+        note(("Waiting for standard input to end. If there is none, add </dev/null.", "dim"))
+    content = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if not content and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+        warn("The piped input was empty.")
+    return _decoded(content).strip("\n")
+
+
+def piped_lines() -> Iterator[str]:
+    while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
+        if line.startswith(UTF_16_MARKS):  # there a line does not end at a byte
+            line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
+        yield from _decoded(line).rstrip("\n").split("\n")
+
+
+def argument_text(argument: str | None) -> str | None:
+    """An argument's bytes that are not UTF-8 are read as a pipe's would be."""
+    is_broken = argument and any("\udc80" <= character <= "\udcff" for character in argument)
+    return _decoded(os.fsencode(argument)) if argument and is_broken else argument
+
+
+def typed_messages() -> Iterator[str]:
+    """Until Ctrl-D. A paste, however many lines it has, is one message."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    @keys.add("c-j")
+    def send_unless_pasting(event: KeyPressEvent) -> None:
+        # Terminals that do not bracket a paste give it away by speed: more is already waiting.
+        if event.key_processor.input_queue or _input_waiting(0.02):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def break_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    output = create_output(sys.stderr)
+    output.enable_cpr = False  # type: ignore[attr-defined]  # no menus, so no need to ask where the cursor is
+    session: PromptSession[str] = PromptSession(
+        [("bold", ">>> ")], multiline=True, prompt_continuation="... ", key_bindings=keys, output=output
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            note(("/exit or Ctrl-D leaves.", "dim"))
+        except EOFError:
+            return

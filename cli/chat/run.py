@@ -1,0 +1,65 @@
+"""`llm chat`: the screen, a conversation line by line, or one answer."""
+
+import os
+import sys
+from contextlib import closing, suppress
+
+from ...engine.errors import BadRequest
+from ...engine.sampling import Sampling, with_defaults
+from ...tui.conversation import Conversation
+from ...tui.history.records import Record
+from ...tui.history.store import History
+from ..options import Options
+from . import reading
+
+
+def run_chat(
+    model: str | None,
+    options: Options,
+    prompt: str | None,
+    system: str | None,
+    sampling: Sampling,
+    *,
+    plain: bool,
+    resume: bool,
+    saves: bool,
+) -> None:
+    prompt, system = reading.argument_text(prompt), reading.argument_text(system)
+    conversing = prompt is None and (plain or reading.is_interactive())
+    question = "" if conversing else "\n\n".join(filter(None, (reading.piped_text(), prompt)))
+    if not conversing and not question.strip():
+        raise BadRequest(
+            "There is nothing to answer.", "Give -p PROMPT, pipe some text in, or run in a terminal."
+        )
+
+    with closing(History(saves=saves)) as history:
+        record = history.latest() if resume else Record()
+        record.system = record.system if system is None else system
+        record.sampling = with_defaults(sampling, record.sampling)
+        if conversing and not plain and _has_screen():
+            from .screen import run_screen
+
+            run_screen(model, options, record, history)
+            return
+
+        from ..launch import load, planned
+        from .plain import Dialogue, answer, report_unsaved
+
+        if model is None and record.model:
+            model = record.model
+        # A reader that has had enough, as `head` does, is no failure.
+        with suppress(BrokenPipeError), closing(planned(model, options, "chat")) as service:
+            conversation = Conversation(record, history if conversing or resume else None, report_unsaved)
+            # Refuses an over-long prompt or a base model before the weights are read. The request is made
+            # again afterwards, because loading may shorten the context.
+            conversation.prompt(service, conversation.question(question))
+            load(service, remembers=saves)
+            if conversing:
+                Dialogue(service, conversation, history).run()
+            else:
+                answer(service, conversation, conversation.question(question))
+
+
+def _has_screen() -> bool:
+    streams = (sys.stdout, sys.stderr)
+    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

@@ -1,0 +1,72 @@
+"""`llm doctor MODEL --verify`: planned beside measured."""
+
+from contextlib import closing
+from dataclasses import asdict
+from importlib import import_module
+
+from ...engine.diagnosis.examination import Finding
+from ...engine.models.model import open_model
+from ...engine.service.service import Service
+from ...engine.service.verify import Line, Verification, verify
+from ...engine.settings import Settings
+from ...engine.units import format_size
+from ..terminal import ProgressLine, tell
+from .report import Report
+from .screen import Screen, grid
+
+
+def verified(settings: Settings, result: Report, screen: Screen | None) -> Report:
+    """`result` is the report of a plan that fits."""
+    import_module("..serve.run", __package__)  # what is measured, and remembered, is a server's process
+    told = {found["message"] for found in result["findings"]}
+    service = Service(
+        open_model(settings),
+        settings,
+        "serve",
+        owns_process=True,
+        on_notice=lambda notice: None if notice.message in told else tell(notice),
+    )
+    with closing(service), ProgressLine() as progress:
+        service.open_text(progress)
+        service.start(progress)
+        found = verify(service, progress)
+    faults = _faults(found.total)
+    if screen:
+        _show(found, faults, screen)
+    return result | {
+        "verified": {
+            "lines": [asdict(line) for line in (*found.parts, found.total)],
+            "tokens_per_second": found.tokens_per_second,
+        },
+        "findings": [*result["findings"], *map(asdict, faults)],
+    }
+
+
+def _faults(total: Line) -> list[Finding]:
+    if total.measured_bytes is None:
+        return [
+            Finding("not_measured", "warning", "It ran, but this device does not tell how much it holds.")
+        ]
+    if (over_bytes := total.measured_bytes - total.planned_bytes) > 0:
+        fix = "Leave that much more free. Unless another program took it meanwhile, please report this."
+        return [Finding("over_plan", "error", f"It took {format_size(over_bytes)} more than planned.", fix)]
+    return []
+
+
+def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
+    verdict = "The worst case " + ("did not confirm the plan" if faults else "stayed inside the plan")
+    screen.say("\n", screen.mark(faults[0].severity if faults else "ok"), (f" {verdict}", "bold"))
+    rows = [[(title, "dim") for title in ("", "Planned", "Measured", "Unused")]]
+    for line in (*found.parts, found.total):
+        cells = [line.part, format_size(line.planned_bytes), "", ""]
+        if line.measured_bytes is not None:
+            unused = line.planned_bytes - line.measured_bytes
+            cells[2:] = (
+                format_size(line.measured_bytes),
+                "-" * (unused < 0) + f"{abs(unused) / 2**20:,.1f} MiB",
+            )
+        rows.append([(cell, "bold" if line is found.total else "") for cell in cells])
+    screen.draw(grid("lrrr", rows))
+    if found.tokens_per_second:
+        screen.say(f"  A short reply decoded at {found.tokens_per_second:,.1f} tokens/s.")
+    screen.findings(faults)

@@ -1,0 +1,1 @@
+"""`llm serve`: the port, uvicorn, signals and connection limits."""

@@ -1,0 +1,131 @@
+"""`llm serve`: claim the port, load behind a /health that says 503, and run until a signal."""
+
+import errno
+import ipaddress
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from ...engine.errors import BadSetting, DoesNotFit, EngineFailure, Error, NotReady, Unsupported
+from ...engine.models.model import open_model
+from ...engine.planning.advice.verdict import fitting_plan, recommend
+from ...engine.planning.solver import pose
+from ...engine.server.app import build_app
+from ...engine.server.policy import Policy
+from ...engine.service.service import Service
+from ...engine.settings import Settings
+from ..launch import load, planned
+from ..options import Options
+from ..terminal import LABELS, note
+from .connections import PATIENCE_SECONDS, bounded_protocol, room_for_connections
+
+_SPARE_CONNECTIONS = 768
+_MOST_HEADER_BYTES = 32 << 10
+_SECONDS_TO_SEND_ERRORS = 2
+
+
+def refusal_to_split(model: str | None, options: Options, devices: int) -> Error:
+    cause = f"--tensor-parallel-size {devices} cannot be honoured: a model runs on one device."
+    if model is None:
+        return Unsupported(cause, "Leave it out; `llm doctor MODEL` says what fits on one.")
+    settings = Settings(model, **options)
+    problem = pose(open_model(settings), settings, "serve")
+    try:
+        plan = fitting_plan(problem)
+    except DoesNotFit as refusal:
+        advice = recommend(problem)
+        return DoesNotFit(
+            f"{cause} {refusal.message}", f"This fits: {advice.command}" if advice else refusal.fix
+        )
+    fits = f"with a context of {plan.max_model_len:,} tokens"
+    return Unsupported(cause, f"Leave it out: {problem.name} fits on {plan.device} alone, {fits}.")
+
+
+def run_server(
+    model: str | None, options: Options, host: str, port: int, policy: Policy, grace_seconds: float
+) -> None:
+    with _listener(host, port) as listener, closing(planned(model, options, "serve")) as service:
+        address, port = listener.getsockname()[:2]
+        if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
+            note(
+                LABELS["warning"], f"Anyone who can reach {address} can use this server. Consider --api-key."
+            )
+        with _serving(_server(service, policy), listener, service, grace_seconds) as stopped:
+            load(service)
+            host = host or address
+            note(("Ready", "bold green"), f" at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+            while not stopped.wait(0.5):  # a signal that reaches another thread is seen only between waits
+                _check_engine(service)
+            raise EngineFailure("The HTTP server stopped.", "Start it again, and report this.")
+
+
+def _check_engine(service: Service) -> None:
+    """A server without its engine exits, so that whatever supervises it can start another."""
+    try:
+        service.check_ready()
+    except NotReady as ended:
+        raise EngineFailure(ended.message, ended.fix) from None
+
+
+def _server(service: Service, policy: Policy) -> uvicorn.Server:
+    connections = room_for_connections(service.plan.max_num_seqs + policy.max_queue + _SPARE_CONNECTIONS)
+    config = uvicorn.Config(
+        build_app(service, policy),
+        log_level="error",
+        ws="none",
+        http=bounded_protocol(connections),
+        backlog=connections,
+        h11_max_incomplete_event_size=_MOST_HEADER_BYTES,
+        # Longer than clients keep an idle connection, or one would be closed just as it is used again.
+        timeout_keep_alive=PATIENCE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+@contextmanager
+def _serving(
+    server: uvicorn.Server, listener: socket.socket, service: Service, grace_seconds: float
+) -> Iterator[threading.Event]:
+    stopped = threading.Event()
+
+    def serve() -> None:
+        try:
+            server.run([listener])
+        finally:
+            stopped.set()
+
+    threading.Thread(target=serve, name="snugllm-http", daemon=True).start()
+    try:
+        yield stopped
+    finally:
+        # Replies under way get a moment to finish; closing the engine then ends the rest with an error.
+        server.should_exit = True
+        try:
+            stopped.wait(grace_seconds)
+        finally:  # a second signal only cuts the wait short
+            service.close()
+            stopped.wait(_SECONDS_TO_SEND_ERRORS)
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+        # Connections inherit it. Without it a token may wait 40 ms for the last one's acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+    except (OSError, TypeError, ValueError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            fix = f"Stop the program that has it, or use --port {port % 65535 + 1}."
+            raise BadSetting(f"Port {port} is already in use on {host}.", fix) from None
+        if code == errno.EACCES:
+            raise BadSetting(
+                f"This user may not listen on port {port}.", "Use a --port above 1023."
+            ) from None
+        fix = "Give --host an address of this machine, such as 127.0.0.1."
+        raise BadSetting(f"Cannot listen on {host}: it is not an address here.", fix) from None

@@ -1,0 +1,44 @@
+"""How a model would fare here, in a line: for lists of models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint.sources.hub_cache import cached_ids, cached_snapshot
+from ..errors import Error
+from ..models.model import open_model
+from ..planning.solver import Purpose, pose, solve
+from ..settings import Settings
+
+
+@dataclass(frozen=True)
+class Prospect:
+    name: str
+    weights_bytes: int = 0
+    fits: bool = False
+    longest_model_len: int = 0  # if it fits
+    obstacle: str = ""  # why it has no plan, or cannot run
+
+
+def prospect(name: str, options: Mapping[str, Any], purpose: Purpose, folder: str | None = None) -> Prospect:
+    """Asks the hub about a model that is not cached, unless its `folder` is given."""
+    try:
+        settings = Settings(folder or name, **{**options, "max_model_len": "auto"})
+        model = open_model(settings)
+        problem = pose(model, settings, purpose)
+        plan = solve(problem)
+        model.check_runnable()
+    except Error as error:
+        return Prospect(name, obstacle=error.message.replace(folder or name, name))
+    fits = problem.fits(plan)
+    return Prospect(name, plan.weights_bytes, fits, plan.max_model_len * fits)
+
+
+def cached_models() -> dict[str, str]:
+    """The folder of each repository in the cache whose weights have been downloaded."""
+    snapshots = {name: cached_snapshot(name, "main") for name in cached_ids()}
+    return {
+        name: str(snapshot.path)
+        for name, snapshot in snapshots.items()
+        if snapshot and any(snapshot.path.glob("*.safetensors"))
+    }

@@ -1,0 +1,203 @@
+"""Failures for want of memory."""
+
+from dataclasses import replace
+
+from .pattern import Rule
+
+_TORCH = (
+    "Tried to allocate {asked:size}",
+    "has a total capacity of {total:size} of which {free:size} is free",
+    "has a total capacty of {total:size} of which {free:size} is free",
+    "; {total:size} total capacity; ~ allocated; {free:size} free",
+    "this process has {own:size} memory in use",
+)
+_ASKED = (
+    "[ It needed {asked:size} more, with {free:size} free of {total:size}.| It needed {asked:size} more.]"
+    "[ Other processes held {held_by_others:size}.]"
+)
+_LOWER = "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
+_SMALLER = "a quantised or smaller model, or more cards"
+
+OUT_OF_MEMORY = Rule(
+    "out_of_memory",
+    ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory", "XPU out of memory"),
+    f"The card ran out of memory.{_ASKED}",
+    f"Check with nvidia-smi that no other process holds the card. Then shorten the context, or use "
+    f"{_SMALLER}.",
+    _TORCH,
+    plannable=True,
+)
+_WEIGHTS = Rule(
+    "weights_out_of_memory",
+    (
+        "Failed to load model - not enough GPU memory",
+        "unable to allocate CUDA~ buffer",
+        "unable to allocate backend buffer",
+    ),
+    f"The weights do not fit in the card's free memory.{_ASKED}",
+    f"Use {_SMALLER}[{{ollama:if}}, or offload fewer layers with num_gpu|{{llamacpp:if}}, or offload fewer "
+    "layers with -ngl]. A shorter context will not help. If nvidia-smi shows another process on the card, "
+    "stop that first.",
+    (*_TORCH, "allocating {asked:size} on device"),
+    explains=("out_of_memory", "allocation_failed"),
+    plannable=True,
+)
+_PROFILE = Rule(
+    "profile_out_of_memory",
+    (),
+    f"The weights[ ({{weights:size}})] loaded, but the card ran out of memory in the trial run or the "
+    f"cache[ for a context of {{context}} tokens].{_ASKED}",
+    "Lower [{sglang:if}--context-length|--max-model-len][ to {half_context} or less], and "
+    f"[{{sglang:if}}--chunked-prefill-size|--max-num-batched-tokens]. If that is not enough, {_LOWER}.",
+    _TORCH,
+    explains=("out_of_memory",),
+    plannable=True,
+)
+_GRAPHS = Rule(
+    "graph_out_of_memory",
+    ("Capture cuda graph failed: CUDA out of memory", "Capture cuda graph failed: CUDA error: out of memory"),
+    f"The card ran out of memory while capturing CUDA graphs, which come on top of the weights and the "
+    f"cache.{_ASKED}",
+    "Add [{sglang:if}--disable-cuda-graph|--enforce-eager]. To keep the graphs, "
+    f"{_LOWER}, or lower [{{sglang:if}}--cuda-graph-max-bs|--max-num-seqs].",
+    _TORCH,
+    explains=("out_of_memory", _PROFILE.code, _WEIGHTS.code),
+    plannable=True,
+)
+_SAMPLER = Rule(
+    "sampler_out_of_memory",
+    ("CUDA out of memory occurred when warming up",),
+    "The cache left no room for the sampler's warm-up[ with {sequences} sequences].",
+    f"Lower --max-num-seqs[ to {{fewer_sequences}}], or {_LOWER}.",
+    ("with {sequences} dummy requests", *_TORCH),
+    explains=("out_of_memory", _PROFILE.code, _GRAPHS.code, _WEIGHTS.code),
+    plannable=True,
+)
+# torch's message is the same whenever it comes, so the stage that the log had reached decides.
+BY_STAGE = {
+    "loading": _WEIGHTS,
+    "profiling": _PROFILE,
+    "capturing": _GRAPHS,
+    "sampling": _SAMPLER,
+    "ready": replace(
+        OUT_OF_MEMORY,
+        code="serving_out_of_memory",
+        cause=f"It started, and later ran out of the card's memory under load.{_ASKED}",
+        fix="Leave more room for a batch: [{ollama:if}lower num_ctx|{llamacpp:if}lower -c or -ub|"
+        "{transformers:if}shorten the input or the batch|{sglang:if}lower --mem-fraction-static|"
+        "lower --gpu-memory-utilization or --max-num-batched-tokens][ (the share was {share}; try "
+        "{lower_share})].",
+    ),
+}
+_GGML_FIX = (
+    "[{llamacpp:if}Lower -c|Lower num_ctx][ from {context} to {half_context} or less]"
+    "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL], turn on flash attention, "
+    "or offload fewer layers with [{llamacpp:if}-ngl|num_gpu]."
+)
+
+RULES = (
+    Rule(
+        "kv_cache_too_small",
+        (
+            "is larger than the maximum number of tokens that can be stored in KV cache",
+            "KV cache is needed, which is larger than the available KV cache memory",
+        ),
+        "One sequence[ of {context} tokens] does not fit in the cache that the weights leave room for"
+        "[: it needs {needed:size}, and there is {available:size}|, which holds {held}].",
+        "[Set --max-model-len {held} or less|Lower --max-model-len]."
+        "[ To keep the context, try --gpu-memory-utilization {enough_share}, which leaves less for graphs.|"
+        " Raising --gpu-memory-utilization also makes room, but risks running out later.]",
+        (
+            "max seq len ({context})",
+            "stored in KV cache ({held})",
+            "({needed:size} KV cache is needed",
+            "available KV cache memory ({available:size})",
+            "estimated maximum model length is {held}",
+        ),
+        plannable=True,
+    ),
+    Rule(
+        "no_kv_cache_memory",
+        (
+            "No available memory for the cache blocks",
+            "Not enough memory. Please try to increase --mem-fraction-static",
+        ),
+        "The weights[ ({weights:size})] and the engine's overhead use up its whole share of the card"
+        "[ ({share})], and leave nothing for the cache.",
+        f"[The share is already {{high_share}}, so use {_SMALLER}.|"
+        "{sglang:if}Raise --mem-fraction-static to {higher_share}.|{sglang:if}Raise --mem-fraction-static.|"
+        "Raise --gpu-memory-utilization to {higher_share}, and add --enforce-eager.|"
+        "Raise --gpu-memory-utilization, and add --enforce-eager.]"
+        f"[{{high_share:if}}| If it then runs out of memory, no share will do: use {_SMALLER}.]",
+        plannable=True,
+    ),
+    Rule(
+        "gpu_memory_in_use",
+        ("on startup is less than desired GPU memory utilization",),
+        "Other processes hold[ {others:size} of] the card's memory, so the share asked for[ "
+        "({share})] is not free[: only {free_gib} of {total_gib} GiB is]. This does not mean that the "
+        "model is too big.",
+        "Find them with nvidia-smi and stop them; one is often an earlier vLLM."
+        "[ Or lower --gpu-memory-utilization to {free_share}.|{others:if}| Or lower "
+        "--gpu-memory-utilization.]",
+        ("({free_gib}/{total_gib} GiB)", "desired GPU memory utilization ({share}"),
+    ),
+    Rule(
+        "too_many_sequences",
+        ("exceeds available Mamba cache blocks",),
+        "Each sequence needs a block of the cache for its recurrent state[, and there are {blocks} for "
+        "{sequences}|, and there are too few].",
+        "[Set --max-num-seqs {blocks} or less|Lower --max-num-seqs].",
+        ("max_num_seqs ({sequences})", "Mamba cache blocks ({blocks})"),
+        plannable=True,
+    ),
+    _WEIGHTS,
+    _GRAPHS,
+    _SAMPLER,
+    OUT_OF_MEMORY,
+    Rule(
+        "host_out_of_memory",
+        ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory"),
+        "RAM ran out[, at a request for {asked:size}]. This is not a card's memory.",
+        "Free some RAM, raise any container's limit or ulimit, or use a shorter context or a smaller model.",
+        ("you tried to allocate {asked:size}",),
+    ),
+    Rule(
+        "context_out_of_memory",
+        (
+            "failed to allocate buffer for kv cache",
+            "failed to allocate compute buffers",
+            "failed to allocate compute pp buffers",
+        ),
+        "The buffers for the context[ of {context} tokens][ in {slots} slots] do not fit"
+        "[: {asked:size} could not be allocated].",
+        _GGML_FIX,
+        ("allocating {asked:size} on device",),
+        explains=("allocation_failed", "out_of_memory", "context_not_created"),
+    ),
+    Rule(
+        "context_out_of_memory",
+        ("model requires more system memory", "model request too large for system"),
+        "The model with its context[ of {context} tokens][ in {slots} slots] needs "
+        "[{required:size} of memory, and {spare:size} is available|more memory than is available].",
+        "Lower num_ctx[ from {context} to {half_context} or less][{slots:if} and OLLAMA_NUM_PARALLEL], free "
+        "some memory, or use a smaller model.",
+        ("system memory ({required:size}) than is available ({spare:size})",),
+        warns=True,
+    ),
+    Rule(
+        "allocation_failed",
+        ("cudaMalloc failed: out of memory",),
+        "The card had no room for a buffer[ of {asked:size}].",
+        _GGML_FIX,
+        ("allocating {asked:size} on device",),
+        explains=("context_not_created", "out_of_memory"),
+    ),
+    Rule(
+        "context_not_created",
+        ("failed to create context with model",),
+        "The weights loaded, but the context[ of {context} tokens] could not be made. Most often it is too "
+        "large for the memory.",
+        _GGML_FIX,
+    ),
+)

@@ -1,0 +1,315 @@
+"""Failures of the card, the installation, the model's files and the processes."""
+
+from .pattern import Rule
+
+_IMPORT_SYMPTOMS = ("unknown_architecture", "no_gpu")
+
+_CARD = (
+    Rule(
+        "bfloat16_unsupported",
+        ("Bfloat16 is only supported on GPUs with compute capability",),
+        "bfloat16 needs compute capability 8.0[, and the {gpu} has {capability:tenths}].",
+        "[{gemma:if}Add --dtype float32, since Gemma overflows in float16|Add --dtype half].",
+        ("Your {gpu:text} GPU has compute capability {capability}",),
+    ),
+    Rule(
+        "no_kernel_image",
+        (
+            "no kernel image is available for execution on the device",
+            "is not compatible with the current PyTorch installation",
+        ),
+        "torch or one of its extensions was built without kernels for this card[ (sm_{sm})].",
+        "Install a torch that is built for it (for the RTX 50 series, cu128 or later), and upgrade "
+        "the engine and its extensions to match. A card older than the build needs an older torch.",
+        warns=True,
+    ),
+    Rule(
+        "driver_too_old",
+        (
+            "The NVIDIA driver on your system is too old",
+            "the provided PTX was compiled with an unsupported toolchain",
+            "CUDA driver version is insufficient for CUDA runtime version",
+        ),
+        "The driver[ supports CUDA {driver_cuda}, which] is older than the CUDA that the packages "
+        "were built for.",
+        "Upgrade the driver, or install torch and the engine as built for [CUDA {driver_cuda}|the "
+        "CUDA version that nvidia-smi shows].",
+        ("(found version {driver})",),
+        explains=("no_gpu",),
+        warns=True,
+    ),
+    Rule(
+        "quantization_unsupported",
+        ("is not supported for the current GPU", "Quantization scheme is not supported for"),
+        "The checkpoint's quantisation[ ({method})] needs a newer card"
+        "[: compute capability {least_capability}, and this one has {this_capability}].",
+        "Use a newer card, or the model in another format, such as GPTQ or GGUF.",
+        (
+            "quantization method {method:text} is not",
+            "Minimum capability: {least_capability}",
+            "Min capability: {least_capability}",
+            "Current capability: {this_capability}",
+        ),
+    ),
+    Rule(
+        "no_gpu",
+        (
+            "Failed to infer device type",
+            "No CUDA GPUs are available",
+            "Found no NVIDIA driver on your system",
+            "libcuda.so.1: cannot open shared object file",
+        ),
+        "The process sees no card. In a container, the driver's libraries are usually missing.",
+        "Check that nvidia-smi works in the same place. For Docker, install the NVIDIA container toolkit and "
+        "pass --gpus all. With vLLM, VLLM_LOGGING_LEVEL=DEBUG shows why.",
+    ),
+    Rule(
+        "device_unsupported",
+        ("is not supported with device type",),
+        "This release of vLLM's V1 engine refuses the device, as it does plug-ins that present themselves as "
+        "the CPU.",
+        "Unset VLLM_USE_V1 or set it to 0, or install the release of vLLM that the device's plug-in names. "
+        "`llm serve MODEL --device cpu` runs on the CPU.",
+    ),
+)
+_INSTALLATION = (
+    Rule(
+        "cuda_runtime_mismatch",
+        ("libcudart.so.{cuda}: cannot open shared object file",),
+        "A package was built for CUDA {cuda}, whose runtime is not installed: torch is built for another.",
+        "Install the build of torch for CUDA {cuda}, or the engine's build for your torch's CUDA.",
+        explains=_IMPORT_SYMPTOMS,
+    ),
+    Rule(
+        "abi_mismatch",
+        (".so: undefined symbol", ": undefined symbol: _Z"),
+        "[{package}|An extension] was built against another torch, CUDA or C++ ABI than is installed.",
+        "Install the torch that [{package}|it] was built for, or its build for your torch. A fresh "
+        "environment, with all of them installed in one command, is surest.",
+        ("Error: {library:text}: undefined symbol", "Error('{library:text}: undefined symbol"),
+        explains=_IMPORT_SYMPTOMS,
+    ),
+    Rule(
+        "no_c_compiler",
+        ("Failed to find C compiler",),
+        "Triton compiles a helper at first use, and there is no C compiler.",
+        "Install one (`apt install build-essential`), or set CC to its path.",
+        explains=_IMPORT_SYMPTOMS,
+    ),
+    Rule(
+        "no_python_headers",
+        ("Python.h: No such file or directory",),
+        "Triton compiles a helper at first use, and Python's headers are missing.",
+        "Install them for the Python that runs the engine: `apt install python3[.{python}]-dev`.",
+        ("/python3.{python}",),
+        explains=_IMPORT_SYMPTOMS,
+    ),
+    Rule(
+        "no_nvcc",
+        (
+            "Could not find nvcc and default cuda_home",
+            "nvcc: not found",
+            "nvcc: No such file or directory",
+            "No such file or directory: 'nvcc'",
+            "No such file or directory: '/usr/local/cuda/bin/nvcc'",
+        ),
+        "FlashInfer compiles kernels at start-up, and the CUDA compiler, nvcc, is not installed.",
+        "Install flashinfer-cubin and flashinfer-jit-cache at exactly the version of flashinfer-python, or "
+        "the CUDA toolkit. VLLM_USE_FLASHINFER_SAMPLER=0 may avoid the need.",
+        explains=_IMPORT_SYMPTOMS,
+    ),
+    Rule(
+        "transformers_too_old",
+        ("but Transformers does not recognize this architecture",),
+        "The installed transformers does not know the model's type[, {model_type}].",
+        "[{transformers:if}Run `pip install --upgrade transformers`|Upgrade the engine, which brings the "
+        "transformers that it works with; upgrading transformers alone can break it].",
+        ("has model type '{model_type:text}'",),
+    ),
+    Rule(
+        "transformers_too_new",
+        ("has no attribute all_special_tokens_extended", "has no attribute 'all_special_tokens_extended"),
+        "transformers 5 removed all_special_tokens_extended, which this vLLM still reads.",
+        "Upgrade vLLM, or run `pip install transformers==4.57.6`.",
+    ),
+    Rule(
+        "unknown_architecture",
+        ("Model architectures ~ are not supported for now", "unknown model architecture"),
+        "This release of the engine does not know the architecture[ {architecture}].",
+        "Upgrade the engine.",
+        ("Model architectures ['{architecture:text}'", "unknown model architecture: '{architecture:text}'"),
+    ),
+    Rule(
+        "compiler_pass_not_copied",
+        ("Cannot unpickle PostGradPassManager",),
+        "torch.compile tried to copy one of vLLM's compiler passes, which this release of vLLM forbids.",
+        "Upgrade vLLM, with the torch that it pins. Until then --enforce-eager skips compiling.",
+    ),
+)
+_MODEL = (
+    Rule(
+        "gated_model",
+        (
+            "You are trying to access a gated repo",
+            "Cannot access gated repo for url",
+            "GatedRepoError: {status}",
+            "403 Client Error ~ huggingface.co",
+        ),
+        "The repository[ {repository}] is gated[{no_token:if}, and no valid token reached the process|"
+        "{no_access:if}, and the token's account has not been granted access].",
+        "[{no_access:if}Request access on the model's page, and wait until it is granted|Set HF_TOKEN where "
+        "the engine runs, or run `hf auth login`, for an account that has been granted access on the model's "
+        "page].",
+        (
+            "Error: {status} Client Error",
+            ". {status} Client Error",
+            "huggingface.co/{repository:text}/resolve",
+        ),
+    ),
+    Rule(
+        "path_not_found",
+        ("Repo id must be in the form 'repo_name' or", "Repo id must use alphanumeric chars"),
+        "The process cannot see the folder[ {path}], so it took the path for a hub id.",
+        "Correct the path, and make it absolute. In Docker, mount the folder and give its path inside the "
+        "container.",
+        ("'namespace/repo_name': '{path:text}'", "max length is 96: '{path:text}'"),
+    ),
+    Rule(
+        "model_not_found",
+        ("is not a local folder and is not a valid model identifier", "failed to open GGUF file"),
+        "There is no such model[ as {missing}], or the process may not see it.",
+        "Check the spelling, and in Docker that the path is mounted."
+        "[{llamacpp:if}|{ollama:if}| A private repository needs HF_TOKEN.]",
+        ("OSError: {missing:text} is not a local folder", "failed to open GGUF file '{missing:text}'"),
+    ),
+    Rule(
+        "corrupt_weights",
+        ("Error while deserializing header",),
+        "A safetensors file is damaged[{pointer:if}: it is probably a Git LFS pointer, not the weights|"
+        "{partial:if}: its download is incomplete].",
+        "[{pointer:if}Run `git lfs install` and `git lfs pull` in the model's folder, or download|Delete the "
+        "model's files and download] it again.",
+        (
+            "header: header too {pointer:text}arge",
+            "header: metadata in{partial:text}omplete",
+            "header: in{partial:text}omplete",
+        ),
+    ),
+    Rule(
+        "no_chat_template",
+        ("default chat template is no longer allowed", "tokenizer.chat_template is not set"),
+        "A chat request came for a model[, {model},] that has no chat template, which usually means "
+        "a base model.",
+        "Use its instruct version, send plain text to /v1/completions, or give --chat-template. The version "
+        "of transformers is not the cause.",
+    ),
+    Rule(
+        "context_above_limit",
+        ("is greater than the derived max_model_len", "is greater than the derived context_length"),
+        "The context asked for[, {context} tokens,] is longer than the model's config allows[, which "
+        "is {limit}].",
+        "Set [{sglang:if}--context-length|--max-model-len] [{limit}|to the config's length] or less, "
+        "or configure the RoPE scaling that the model's card describes. Overriding the check risks wrong "
+        "output and CUDA errors.",
+        (
+            "User-specified max_model_len ({context})",
+            "User-specified context_length ({context})",
+            "derived max_model_len (~={limit}",
+            "derived context_length ({limit}",
+        ),
+    ),
+    Rule(
+        "mistral_tokenizer",
+        ("TypeError: not a string",),
+        "A Hugging Face tokenizer loader found no tokenizer.model[ in {model}]. That happens with "
+        "Mistral's own format, which has tekken.json instead.",
+        "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral."
+        "[{ray:if} Upgrade Ray too, since Ray Serve also loads the tokenizer.] `llm serve` needs no flags.",
+    ),
+    Rule(
+        "remote_code_not_pickled",
+        ("Can't pickle <class 'transformers_modules", "No module named 'transformers_modules"),
+        "The model's config class comes from its own code, which cannot be sent to vLLM's worker processes.",
+        "Upgrade vLLM. Or drop --trust-remote-code, if your transformers knows the architecture.",
+        plannable=True,
+    ),
+    Rule(
+        "remote_code_needed",
+        ("contains custom code which must be executed", "requires you to execute the configuration file"),
+        "The model needs its own Python code, which the engine was not allowed to run.",
+        "If you have read that code and trust it, add --trust-remote-code.",
+    ),
+)
+_PROCESSES = (
+    Rule(
+        "heads_not_divisible",
+        ("must be divisible by tensor parallel size",),
+        "The model's[ {heads}] attention heads cannot be shared evenly between [{cards}|that many] cards.",
+        "Choose a --tensor-parallel-size that divides them[ ({divisors})]; the KV heads may rule out "
+        "some. Or use --pipeline-parallel-size[ {cards}] instead.",
+        ("attention heads ({heads})", "tensor parallel size ({cards})"),
+    ),
+    Rule(
+        "cuda_before_fork",
+        ("Cannot re-initialize CUDA in forked subprocess",),
+        "The parent process used CUDA before it forked its workers. Asking whether CUDA is available "
+        "is enough.",
+        "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, and make no call to torch.cuda before the engine starts.",
+    ),
+    Rule(
+        "no_main_guard",
+        ("An attempt has been made to start a new process before the",),
+        "Each worker imports the script, which then starts the engine again.",
+        'Put the script\'s work under `if __name__ == "__main__":`.',
+    ),
+    Rule(
+        "shared_memory_too_small",
+        ("Error while creating shared memory segment", "posix_fallocate failed : No space left on device"),
+        "/dev/shm is too small for the workers. Docker gives it 64 MB by default.",
+        "Run the container with --shm-size=10g or --ipc=host.",
+        explains=("nccl_system_error", "disk_full"),
+        warns=True,
+    ),
+    Rule(
+        "nccl_system_error",
+        ("unhandled system error", "ncclSystemError"),
+        "A system call failed in NCCL, and the log does not say which. A small /dev/shm is one cause "
+        "of several.",
+        "Run again with NCCL_DEBUG=INFO. In Docker, try --shm-size=10g.",
+    ),
+    Rule(
+        "internal_port_in_use",
+        ("The server socket has failed to listen on any local network address",),
+        "torch's internal port[ {port}] is taken. This is not the HTTP port, so --port will not help.",
+        "Stop the process that holds it, often an earlier worker, or set VLLM_PORT or MASTER_PORT to "
+        "a free one.",
+        ("port: {port}", "[::]:{port}"),
+        explains=("address_in_use",),
+    ),
+    Rule(
+        "address_in_use",
+        (
+            "address already in use",
+            "bind: Only one usage of each socket address",
+            "Error: listen tcp ~: bind:",
+            "couldn't bind HTTP server socket",
+        ),
+        "[Port {port}|The port] is taken[{ollama:if}, most likely by Ollama's own service].",
+        "[{ollama:if}Use the Ollama that is running, or stop it with `systemctl stop ollama` or from "
+        "the tray: it restarts if killed|Stop the process that holds it, or choose another --port].",
+        ("bind on address ('~', {port})", "listen tcp ~:{port}: bind", "port: {port}"),
+    ),
+    Rule(
+        "bad_argument",
+        ("error: unrecognized arguments:", "error: argument --", "error: invalid argument: -"),
+        "The command line has an option or a value that this release does not take.",
+        "Check it against the program's --help: options are renamed and removed between releases.",
+    ),
+    Rule(
+        "disk_full",
+        ("[Errno 28] No space left on device",),
+        "A disk is full.",
+        "Free some space, or point HF_HOME at a larger disk.",
+    ),
+)
+RULES = (*_CARD, *_INSTALLATION, *_MODEL, *_PROCESSES)

@@ -1,0 +1,1 @@
+"""The checks that `llm doctor` makes of a machine: GPUs, host, packages and the hub."""

@@ -1,0 +1,79 @@
+"""The driver and the cards, judged by the planner's own rules."""
+
+from collections.abc import Iterator
+
+from ...errors import Error
+from ...hardware.device import Device, card_device
+from ...hardware.nvml import survey
+from ...hardware.processes import holders
+from ...hardware.torch_build import torch_build
+from ...planning.backend_selection import REFERENCE_COST, obstacle, why_no_triton
+from ...units import format_size
+from .checks import Check
+
+_NAMED_HOLDERS = 3
+
+
+class Cards:
+    def __init__(self) -> None:
+        self.present = False
+        self.usable: list[Device] = []  # as far as can be told without starting CUDA
+
+    @property
+    def chosen(self) -> Device | None:
+        """The one that a model would run on."""
+        return max(self.usable, key=lambda card: (not why_no_triton(card), card.spare_bytes), default=None)
+
+    @property
+    def use_triton(self) -> bool:
+        return any(not why_no_triton(device) for device in self.usable)
+
+    def checks(self) -> Iterator[Check]:
+        found = survey()
+        self.present = bool(found.cards)
+        if found.driver:
+            cuda = "{}.{}".format(*found.driver_cuda)
+            yield Check("driver", "Driver", "ok", f"{found.driver}, for CUDA up to {cuda}")
+        yield from (Check.of("GPU", notice) for notice in found.notices)
+        if not found.cards and not found.notices:
+            yield Check("no_gpu", "GPU", "info", "No NVIDIA card, so models run on the CPU.")
+        try:
+            torch_build()
+        except Error:  # its own check says so
+            return
+        for card in found.cards:
+            device = card_device(card, found)
+            topic = f"GPU {card.index}" if device.one_of_several else "GPU"
+            if hindrance := obstacle(card, found):
+                yield Check.of(topic, hindrance)
+                continue
+            self.usable.append(device)
+            memory = f"{format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
+            yield Check("gpu", topic, "ok", f"{device.name}, {memory}" + " (shared RAM)" * device.unified)
+            if not device.unified:
+                yield from _holder_checks(topic, device)
+            if lack := why_no_triton(device):
+                yield Check(lack.code, topic, "warning", f"{lack.message} {REFERENCE_COST}", lack.fix)
+
+
+def _holder_checks(topic: str, device: Device) -> Iterator[Check]:
+    others, crowded = holders(device), device.free_bytes < device.total_bytes * 3 // 4
+    names = [
+        f"{each.name} (pid {each.process_id}"
+        + f", {format_size(each.size_bytes)}" * bool(each.size_bytes)
+        + ")"
+        for each in others[:_NAMED_HOLDERS]
+    ]
+    if len(others) > _NAMED_HOLDERS:
+        names.append(f"{len(others) - _NAMED_HOLDERS} more")
+    if names:
+        fix = "Stop what you do not need, to fit a larger model." * crowded
+        yield Check(
+            "gpu_in_use", topic, "warning" if crowded else "info", f"In use by {', '.join(names)}.", fix
+        )
+    elif crowded:
+        used = format_size(device.total_bytes - device.free_bytes)
+        fix = "They may be in another container, or in Windows."
+        yield Check(
+            "gpu_in_use", topic, "warning", f"Programs that cannot be seen from here hold {used}.", fix
+        )

@@ -1,0 +1,57 @@
+"""Everything that the doctor asks of a machine, quickest first."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+
+from ....kernels.child_process import Apart
+from ....kernels.interface import first_line
+from ...errors import Error
+from . import host, probes
+from .c_compiler import compiler_checks
+from .checks import Check
+from .gpus import Cards
+from .packages import package_checks
+
+
+def machine_checks() -> Iterator[Check]:
+    """The probes run side by side, in other processes, which end if the iterator is closed."""
+    cards = Cards()
+    yield from _guarded("CPU", host.processor_checks)
+    yield from _guarded("Limits", host.limit_checks)
+    yield from _guarded("GPU", cards.checks)  # before a probe takes any of a card's memory
+    with ExitStack() as running:
+        slow = [
+            (probe.topic, _started(probe, running))
+            for probe in (probes.kernels(), probes.hub(), probes.triton(cards), probes.torch(cards))
+            if probe
+        ]
+        yield from _guarded("Disk", host.disk_checks)
+        yield from _guarded("Packages", partial(package_checks, with_triton=cards.use_triton))
+        if cards.use_triton:
+            yield from _guarded("Compiler", compiler_checks)
+        for topic, checks in slow:
+            yield from _guarded(topic, checks)
+
+
+def _started(probe: probes.Probe, running: ExitStack) -> Callable[[], Iterable[Check]]:
+    try:
+        process = running.enter_context(closing(Apart(*probe.command, most_seconds=probe.most_seconds)))
+    except OSError as error:
+        failure = _unchecked(probe.topic, error)
+        return lambda: [failure]
+    return lambda: probe.read(process.outcome())
+
+
+def _guarded(topic: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
+    """The doctor is called when a machine is odd, so no surprise may cost the other checks."""
+    try:
+        yield from checks()
+    except Exception as error:
+        yield _unchecked(topic, error)
+
+
+def _unchecked(topic: str, error: Exception) -> Check:
+    if isinstance(error, Error):
+        return Check("unchecked", topic, "warning", error.message, error.fix)
+    return Check("unchecked", topic, "warning", f"Could not be checked ({first_line(error)}).")

@@ -1,0 +1,1 @@
+"""An estimate of the settings that vLLM itself would need."""

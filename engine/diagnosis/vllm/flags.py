@@ -1,0 +1,166 @@
+"""Our settings in vLLM's terms: what it would refuse, what it needs, and the command."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ...checkpoint.formats.selection import AUTO, CONFIGS, HF, MISTRAL
+from ...errors import BadSetting
+from ...events import Notice
+from ...hardware.device import Device
+from ...models.fallback.support import needs_own_config
+from ...models.model import Model
+from ...models.spec import Recurrent
+from ...settings import Settings, flag
+
+_PASSED_ON = (
+    *("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "dtype"),
+    *("kv_cache_dtype", "enforce_eager", "tokenizer_mode", "config_format", "load_format"),
+    *("trust_remote_code", "revision", "hf_overrides", "chat_template", "seed", "enable_prefix_caching"),
+)
+_OURS_ALONE = ("backend", "threads", "speculation", "tool_call_parser", "reasoning_parser")
+_UNSET = Settings("unset")
+_AMPERE, _VOLTA = (8, 0), (7, 0)
+_MOST_CARDS = 64
+
+
+def check(model: Model, settings: Settings, device: Device, cards: int) -> None:
+    name = model.checkpoint.name
+    if device.kind != "cuda":
+        raise BadSetting(
+            f"The estimate for vLLM is for an NVIDIA card, and the device is {device.label}.",
+            "Name one with --gpu or --gpu-memory.",
+        )
+    if cards not in (sizes := parallel_sizes(model)):
+        raise BadSetting(
+            f"--tensor-parallel-size is {cards}, which does not divide the heads of {name}.",
+            f"Choose from {', '.join(map(str, sizes))}.",
+        )
+    kinds = {weight.coding.kind for weight in model.stored_weights if weight.coding}
+    if settings.quantization not in (None, model.method, *kinds):
+        raise BadSetting(
+            f"--quantization is {settings.quantization}, but the estimate for vLLM takes {name} as it "
+            f"is stored.",
+            "Leave it unset, and give a checkpoint that is already quantised.",
+        )
+    if settings.kv_cache_dtype not in ("auto", "fp8", dtype_for(model, settings, device)):
+        raise BadSetting(
+            f"--kv-cache-dtype is {settings.kv_cache_dtype}, but vLLM's cache is in the model's type "
+            f"or in fp8.",
+            "Choose auto or fp8.",
+        )
+
+
+def parallel_sizes(model: Model) -> list[int]:
+    """KV heads are divided between the cards, or else each is copied to as many."""
+
+    def divides(cards: int) -> bool:
+        return all(
+            math.gcd(x.key_heads, x.value_heads) % cards == 0
+            if isinstance(x, Recurrent)
+            else x.query_heads % cards == 0 and (x.kv_heads % cards == 0 or cards % x.kv_heads == 0)
+            for x in model.spec.mixers
+        )
+
+    return [*filter(divides, range(1, _MOST_CARDS + 1))]
+
+
+def lacks_bfloat16(device: Device) -> bool:
+    return (device.capability or _AMPERE) < _AMPERE
+
+
+def dtype_for(model: Model, settings: Settings, device: Device) -> str:
+    """vLLM narrows a float32 checkpoint unless it is told not to."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    if lacks_bfloat16(device):
+        return "float32" if model.spec.overflows_float16 else "float16"
+    return "float16" if model.stored_dtype == "float16" else "bfloat16"
+
+
+def completed(model: Model, settings: Settings, device: Device) -> Settings:
+    """With what vLLM must be told of this checkpoint and this card."""
+    unusable = {"bfloat16": lacks_bfloat16(device), "float16": model.spec.overflows_float16}
+    if unusable.get(settings.dtype):
+        settings = replace(settings, dtype="auto")
+    if lacks_bfloat16(device):
+        settings = replace(settings, dtype=dtype_for(model, settings, device))
+    tokenizer, weights, config = _mistral_parts(model)
+
+    def format_of(asked: str, native: bool) -> str:
+        return MISTRAL if asked == AUTO and native else asked
+
+    return replace(
+        settings,
+        model=model.checkpoint.name,
+        kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else "auto",
+        trust_remote_code=needs_own_config(model.checkpoint),
+        tokenizer_mode=format_of(settings.tokenizer_mode, tokenizer),
+        load_format=format_of(settings.load_format, weights and settings.config_format != HF),
+        config_format=format_of(settings.config_format, config and settings.load_format != HF),
+    )
+
+
+def _mistral_parts(model: Model) -> tuple[bool, bool, bool]:
+    """Whether vLLM should take Mistral's tokenizer, weights and config. It does best with all three."""
+    selection, files = model.checkpoint.selection, model.checkpoint.source.files
+    formats, has_params = selection.formats, CONFIGS[MISTRAL] in files
+    tokenizer = formats.tokenizer_mode == MISTRAL or (has_params and not selection.vocabulary_files)
+    native = not selection.shards or any(file.startswith("consolidated") for file in files)
+    whole = tokenizer and has_params and native
+    weights = whole or formats.load_format == MISTRAL
+    return tokenizer, weights, whole or formats.config_format == MISTRAL
+
+
+def notices(model: Model, settings: Settings, device: Device, cards: int) -> Iterator[Notice]:
+    if needs_own_config(model.checkpoint) and not settings.trust_remote_code:
+        message = "The command has --trust-remote-code, since only the model's own code can read its config."
+        yield Notice("remote_code", "warning", message, "Read that code first.")
+    elif settings.trust_remote_code and not needs_own_config(model.checkpoint):
+        yield Notice(
+            "unused_option", "info", "--trust-remote-code is not needed, so the command leaves it out."
+        )
+    if unused := [flag(name) for name in _OURS_ALONE if getattr(settings, name) != getattr(_UNSET, name)]:
+        yield Notice(
+            "unused_option", "info", f"The command leaves out {' and '.join(unused)}: vLLM's differ."
+        )
+    has_tokenizer = model.checkpoint.selection.vocabulary_files or any(_mistral_parts(model))
+    if "stral" in model.spec.architecture and not has_tokenizer:
+        message = (
+            f"{model.checkpoint.name} has no tokenizer, so whether it is in Mistral's format is unknown."
+        )
+        fix = "If it is, add --tokenizer-mode mistral --config-format mistral --load-format mistral."
+        yield Notice("assumed", "info", message, fix)
+    if cards > 1:
+        yield Notice(
+            "assumed", "info", f"The sizes are for each of {cards} cards, all taken to be like this one."
+        )
+    elif device.one_of_several:
+        message = f"The estimate is for {device.label}, and vLLM takes the first card that it sees."
+        yield Notice("which_card", "info", message, "Choose with CUDA_VISIBLE_DEVICES.")
+
+
+def command(settings: Settings, cards: int) -> str:
+    words = ["vllm", "serve", str(settings.model), *("--tensor-parallel-size", str(cards)) * (cards > 1)]
+    for name in _PASSED_ON:
+        value = getattr(settings, name)
+        if value == getattr(_UNSET, name):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+            continue
+        spelling = {("dtype", "float16"): "half", ("load_format", HF): "safetensors"}.get((name, str(value)))
+        words += [
+            flag(name),
+            json.dumps(dict(value)) if isinstance(value, Mapping) else spelling or str(value),
+        ]
+    return shlex.join(words)
+
+
+def old_card(device: Device) -> Notice | None:
+    if (device.capability or _VOLTA) >= _VOLTA:
+        return None
+    message = f"vLLM's own builds need compute capability 7.0 or more, which the {device.name} lacks."
+    return Notice("old_card", "warning", message, "Use a newer card, or another engine.")

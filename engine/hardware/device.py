@@ -1,0 +1,167 @@
+"""The memory and cores that this process may use now, on the host or on a card."""
+
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from ...kernels.layouts import Memory
+from ..units import GIB, MIB
+from . import cgroups
+from .nvml import Card, Survey, survey
+from .torch_build import torch_build
+
+_CARD_RESERVE_BYTES = 3 * GIB // 10
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    spare_bytes: int  # the free memory, less what is left for the machine's owner
+    limited_by: str
+    cores: int
+    index: int | None = None
+    # The rest are a card's.
+    uuid: str = ""
+    driver: str = ""
+    capability: tuple[int, int] | None = None
+    unified: bool = False  # its memory is the host's
+    one_of_several: bool = False
+    absent: bool = False  # it is in another machine
+    listed_bytes_a_second: int | None = None
+
+    @property
+    def in_ram(self) -> bool:
+        return self.kind == "cpu" or self.unified
+
+    @property
+    def label(self) -> str:
+        """As --device would name it."""
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
+
+
+@dataclass(frozen=True)
+class _Limit:
+    name: str
+    total_bytes: int
+    free_bytes: int
+    reserve_bytes: int
+
+
+def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Device:
+    cores = _usable_cores()
+    ram = psutil.virtual_memory()
+    reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
+    shared = [_Limit("RAM", ram.total, ram.available, reserve)]
+    # A container's limit is all ours, so it needs only a margin.
+    shared += [
+        _Limit("the cgroup limit", total, free, min(GIB, total // 10))
+        for total, free in cgroups.memory_limits()
+    ]
+    limits = [*shared, *_resource_limits(threads or cores, needs_torch)]
+    tightest = min(limits, key=lambda limit: limit.free_bytes)
+    return Device(
+        kind="cpu",
+        name=_processor_name(),
+        total_bytes=min(limit.total_bytes for limit in shared),
+        free_bytes=max(0, tightest.free_bytes),
+        spare_bytes=max(0, min(limit.free_bytes - limit.reserve_bytes for limit in limits)),
+        limited_by=tightest.name,
+        cores=cores,
+    )
+
+
+def card_device(card: Card, found: Survey) -> Device:
+    device = replace(
+        find_host(needs_torch=True),
+        kind="cuda",
+        name=card.name,
+        index=card.index,
+        uuid=card.uuid,
+        driver=found.driver,
+        capability=card.capability,
+        one_of_several=len(found.cards) > 1,
+    )
+    if card.total_bytes is None or card.free_bytes is None:
+        return replace(device, unified=True)
+    reserve_bytes = GIB if card.drives_display else _CARD_RESERVE_BYTES
+    return _with_own_memory(device, card.total_bytes, card.free_bytes, reserve_bytes)
+
+
+def absent_card(
+    name: str, total_bytes: int, capability: tuple[int, int] | None = None, bytes_a_second: int | None = None
+) -> Device:
+    """Idle, and with no display."""
+    device = Device(
+        "cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second
+    )
+    return _with_own_memory(device, total_bytes, total_bytes, _CARD_RESERVE_BYTES)
+
+
+def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
+    device = replace(find_host(), kind=kind, name=memory.name, index=index)
+    return _with_own_memory(device, memory.total_bytes, memory.free_bytes, _CARD_RESERVE_BYTES)
+
+
+def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_bytes: int) -> Device:
+    spare_bytes = max(0, free_bytes - reserve_bytes)
+    return replace(
+        device,
+        total_bytes=total_bytes,
+        free_bytes=free_bytes,
+        spare_bytes=spare_bytes,
+        limited_by="the card" if device.absent else device.label,
+    )
+
+
+def free_now(device: Device) -> Device:
+    """A card as it is now. Any other device's figures would by now count this process's own memory."""
+    if device.kind != "cuda" or device.unified:
+        return device
+    found = survey()
+    return next((card_device(card, found) for card in found.cards if card.uuid == device.uuid), device)
+
+
+def _resource_limits(threads: int, needs_torch: bool) -> Iterator[_Limit]:
+    """These count address space, of which a good deal is reserved but never resident."""
+    if sys.platform != "linux":
+        return
+    import resource
+
+    used = psutil.Process().memory_info()
+    # A thread has an 8 MiB stack, and may get a 64 MiB heap of its own. Besides the kernels' threads,
+    # the engine and the server have a few, and torch has a set of its own.
+    count = threads * (1 + needs_torch) + 6
+    libraries = 256 * MIB + (torch_build().mapped_bytes if needs_torch and "torch" not in sys.modules else 0)
+    for name, kind, taken, unused in (
+        # The floors make the doctor, which has imported less by now, agree with the other commands.
+        ("ulimit -v", resource.RLIMIT_AS, max(used.vms, 320 * MIB), libraries + count * 72 * MIB),
+        ("ulimit -d", resource.RLIMIT_DATA, max(used.data, 96 * MIB), libraries // 4 + count * 8 * MIB),
+    ):
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
+            yield _Limit(name, limit, limit - taken - unused, 64 * MIB)
+
+
+def _usable_cores() -> int:
+    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, *map(math.ceil, cgroups.core_quotas())]
+    if sys.platform == "linux":
+        counts.append(len(os.sched_getaffinity(0)))
+    return max(1, min(counts))
+
+
+def _processor_name() -> str:
+    try:
+        match = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        match = None
+    return match[1].strip() if match else platform.machine()

@@ -1,0 +1,91 @@
+"""Its full layers have heads of their own shape, and its last layers may read the caches of earlier ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....kernels.interface import Routing
+from ...checkpoint.config import Config
+from ...errors import NotNative
+from ..rope import context_limit, proportional
+from ..spec import Attention, Experts, FeedForward, LayerInputs, ModelSpec
+from .common import FULL, SLIDING, biased_attention, dense, experts, layer_types, with_mixers
+from .gemma3 import DEFAULTS, gemma
+
+_DEFAULTS = DEFAULTS | {
+    "vocab_size": 262_144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "rope_parameters": {
+        SLIDING: {"rope_theta": 1e4},
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
+_PATTERN = 6
+
+
+def _layer_configs(config: Config, kinds: list[str]) -> Iterator[Config]:
+    """Newer files list what differs by layer, under numbers that are padded with zeros."""
+    if config.has("per_layer_config"):
+        listed = config.section("per_layer_config")
+        keys = {key.lstrip("0") or "0": key for key in listed.values}
+        for layer in map(str, range(len(kinds))):
+            own = listed.section(keys.get(layer, layer))
+            yield replace(own, values={**config.values, **own.values}) if own.values else config
+        return
+    full = config.aliased("head_dim", "global_head_dim", 512)
+    if config.boolean("attention_k_eq_v") and config.has("num_global_key_value_heads"):
+        full = full.aliased("num_key_value_heads", "num_global_key_value_heads")
+    yield from (full if kind == FULL else config for kind in kinds)
+
+
+def _attention(config: Config, kind: str) -> Attention:
+    heads = biased_attention(config.overridden(rope_parameters=None, rope_scaling=None))
+    window = config.integer("sliding_window", most=1 << 30)
+    return replace(
+        heads,
+        scale=1.0,
+        rotary=proportional(config, heads.head_size, kind),
+        window=window if kind == SLIDING and window < context_limit(config) else None,
+        qk_norm=True,
+        value_norm=True,
+        keys_as_values=kind == FULL and config.boolean("attention_k_eq_v"),
+    )
+
+
+def _attentions(config: Config, kinds: list[str], first_shared: int) -> Iterator[Attention]:
+    owners = {kind: layer for layer, kind in enumerate(kinds[:first_shared])}  # the last of each kind
+    if len(owners) < len(set(kinds)):
+        raise config.complaint("num_kv_shared_layers", "few enough to leave a cache for each of layer_types")
+    for layer, (kind, own) in enumerate(zip(kinds, _layer_configs(config, kinds), strict=True)):
+        yield replace(_attention(own, kind), cache_of=owners[kind] if layer >= first_shared else None)
+
+
+def _experts(config: Config, shared: FeedForward) -> Experts:
+    config = config.aliased("num_experts_per_tok", "top_k_experts")
+    mixture = experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise=True))
+    return replace(mixture, shared=shared, own_norms=True, stored_as=("router.proj", "experts", "mlp"))
+
+
+def gemma4(config: Config) -> ModelSpec:
+    config = config.with_defaults(**_DEFAULTS)
+    if config.values.get("use_bidirectional_attention") == "all":  # otherwise it concerns only pictures
+        raise NotNative("use_bidirectional_attention")
+    kinds = [*layer_types(config, SLIDING, lambda layer: (layer + 1) % _PATTERN > 0)[:-1], FULL]
+    first_shared = len(kinds) - config.integer("num_kv_shared_layers", 0, least=0, most=len(kinds))
+
+    def feed_forward(layer: int) -> FeedForward | Experts:
+        doubled = layer >= first_shared and config.boolean("use_double_wide_mlp")
+        mlp = FeedForward(dense(config).width * (1 + doubled))
+        return _experts(config, mlp) if config.boolean("enable_moe_block") else mlp
+
+    mixers = list(_attentions(config, kinds, first_shared))
+    spec = gemma(config.overridden(sliding_window=None), mixers[0], _PATTERN, feed_forward)
+    inputs = LayerInputs(
+        config.integer("vocab_size_per_layer_input", 262_144, least=0),
+        config.integer("hidden_size_per_layer_input", 256, least=0, most=1 << 14),
+    )
+    if inputs.width and inputs.vocabulary < spec.vocabulary:
+        raise config.complaint("vocab_size_per_layer_input", f"at least the vocab_size, {spec.vocabulary:,}")
+    return replace(
+        with_mixers(spec, mixers), layer_inputs=inputs if inputs.width else None, layer_scales=True
+    )

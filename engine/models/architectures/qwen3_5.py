@@ -1,0 +1,67 @@
+"""Three recurrent layers to each of gated attention."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ....kernels.interface import Routing
+from ...checkpoint.config import Config
+from ...errors import NotNative
+from ..spec import Experts, FeedForward, ModelSpec, Recurrent
+from .common import LINEAR, biased_attention, decoder, experts, layer_types, with_mixers
+
+DEFAULTS = {
+    "head_dim": 256,
+    "max_position_embeddings": 32_768,
+    "partial_rotary_factor": 0.25,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def delta_rule(config: Config) -> Recurrent:
+    keys = config.integer("linear_num_key_heads", 16, most=1024)
+    values = config.integer("linear_num_value_heads", 32, most=1024)
+    if values % keys:
+        raise config.complaint("linear_num_value_heads", f"a multiple of the {keys} linear_num_key_heads")
+    return Recurrent(
+        key_heads=keys,
+        value_heads=values,
+        key_size=config.integer("linear_key_head_dim", 128, most=1024),
+        value_size=config.integer("linear_value_head_dim", 128, most=1024),
+        taps=config.integer("linear_conv_kernel_dim", 4, most=64),
+    )
+
+
+def gated_experts(config: Config, *, renormalise: bool) -> Experts:
+    return replace(
+        experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise)),
+        shared=FeedForward(config.integer("shared_expert_intermediate_size", most=1 << 20)),
+        shared_gate=True,
+        stored_as=("mlp.gate", "mlp.experts", "mlp.shared_expert"),
+    )
+
+
+def hybrid(
+    config: Config, recurrent: Recurrent, feed_forward: Callable[[int], FeedForward | Experts] | None = None
+) -> ModelSpec:
+    attention = replace(
+        biased_attention(config, partial_rotary=True), qk_norm=True, gated=True, stored_neighbours=False
+    )
+    if config.text("hidden_act", "silu") not in ("silu", "swish"):  # which the convolution has too
+        raise NotNative("an activation other than SiLU")
+    interval = config.integer("full_attention_interval", 4)
+    kinds = layer_types(config, LINEAR, lambda layer: (layer + 1) % interval > 0)
+    spec = replace(decoder(config, attention, feed_forward), norm_offset=1.0)
+    return with_mixers(spec, (recurrent if kind == LINEAR else attention for kind in kinds))
+
+
+def qwen3_5(config: Config) -> ModelSpec:
+    config = config.with_defaults(**DEFAULTS | {"num_key_value_heads": 4})
+    return hybrid(config, delta_rule(config))
+
+
+def qwen3_5_moe(config: Config) -> ModelSpec:
+    config = config.with_defaults(**DEFAULTS, num_experts=256, num_experts_per_tok=8)
+    mixture = gated_experts(config, renormalise=True)
+    return hybrid(config, delta_rule(config), lambda _: mixture)

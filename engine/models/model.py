@@ -1,0 +1,207 @@
+"""A checkpoint together with what it turns out to be."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import Config
+from ..checkpoint.formats.safetensors import FLOAT_TYPES
+from ..checkpoint.locate import open_checkpoint
+from ..checkpoint.quantisation import Quantisation, read_quantisation
+from ..checkpoint.schemes import Tensors
+from ..checkpoint.sources.source import Folder
+from ..errors import BadSetting, NotNative, brief
+from ..events import Notice
+from ..settings import Settings
+from .architectures.deepseek_v2 import deepseek_v2
+from .architectures.deepseek_v3 import deepseek_v3
+from .architectures.gemma2 import gemma2
+from .architectures.gemma3 import gemma3
+from .architectures.gemma4 import gemma4
+from .architectures.gpt_oss import gpt_oss
+from .architectures.llama import llama
+from .architectures.mistral import ministral3, mistral, mixtral
+from .architectures.phi3 import phi3
+from .architectures.qwen2 import qwen2
+from .architectures.qwen3 import qwen3, qwen3_moe
+from .architectures.qwen3_5 import qwen3_5, qwen3_5_moe
+from .architectures.qwen3_next import qwen3_next
+from .fallback import weight_sizes
+from .fallback.infer_spec import likeness
+from .fallback.support import Foreign, foreign, loads_towers, refuse_encoders
+from .quantised import CONVERSIONS, as_stored, converted
+from .spec import ModelSpec
+from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
+from .weights import Weight, parameter_count, weights
+
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    family.__name__: family
+    for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
+} | {"ministral": mistral, "gemma3_text": gemma3}
+FAMILIES |= {f"{family.__name__}_text": family for family in (gemma4, qwen3_5, qwen3_5_moe)}
+# Their specs have parts that the runtime lacks.
+PLANNED_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    family.__name__: family for family in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
+}
+_TIED = "tie_word_embeddings"
+# Vision models, and the text model that each holds unless it says otherwise.
+_WRAPPERS = {"mistral3": "mistral"} | {
+    family: f"{family}_text" for family in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+}
+# Keys that may ask for what our engine lacks, but change the size of nothing.
+_SIZELESS = dict.fromkeys(
+    (
+        *("hidden_act", "hidden_activation", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+        *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+        *("topk_method", "scoring_func"),
+    )
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    stored_dtype: str
+    stored_weights: tuple[Weight, ...]  # of a foreign model, as if nothing were quantised
+    parameters: int  # of the text model
+    method: str | None = None  # by which the checkpoint is quantised
+    foreign: Foreign | None = None  # then its plan is an estimate
+    notices: tuple[Notice, ...] = ()
+
+    def check_runnable(self) -> None:
+        """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
+        if self.foreign and self.foreign.obstacle:
+            raise self.foreign.obstacle
+        self.checkpoint.check_runnable()
+
+    @property
+    def runs_own_code(self) -> bool:
+        return bool(self.foreign and self.foreign.own_code)
+
+    @property
+    def code_files(self) -> list[str]:
+        files = self.checkpoint.source.files if self.runs_own_code else ()
+        return sorted(file for file in files if file.endswith(".py") and "/" not in file)
+
+    def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is this one as it was downloaded."""
+        tensors = text_tensors(checkpoint.tensors)
+        if not self.foreign and checkpoint is not self.checkpoint:
+            check_tensors(checkpoint.name, self.stored_weights, tensors)
+        if not self.foreign and self.spec.tied_embeddings:
+            check_tied_weights(checkpoint.name, folder, tensors)
+
+    def weights(self, quantization: str | None) -> tuple[Weight, ...]:
+        """As they are to be held."""
+        kinds = {weight.coding.kind for weight in self.stored_weights if weight.coding}
+        if quantization in (None, self.method, *kinds):
+            return self.stored_weights
+        if kinds or quantization not in CONVERSIONS:
+            state = (
+                f"already quantised, to {' and '.join(sorted(kinds))} with {self.method}"
+                if kinds
+                else "not quantised"
+            )
+            fix = "Leave it unset." if kinds else "Choose int8 or int4, which convert it as it loads."
+            raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
+        return tuple(converted(self.stored_weights, quantization))
+
+
+def open_model(settings: Settings) -> Model:
+    checkpoint = open_checkpoint(settings)
+    quantisation = read_quantisation(checkpoint)
+    try:
+        spec = describe(checkpoint.config, checkpoint.tensors)
+    except NotNative as lack:
+        return _foreign_model(checkpoint, str(lack), quantisation, settings)
+    if quantisation and quantisation.unreadable:
+        return _foreign_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
+    tensors = text_tensors(checkpoint.tensors)
+    dtype = _stored_dtype(checkpoint.config, tensors)
+    stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
+    if tensors:
+        check_tensors(checkpoint.name, stored, tensors)
+    method = quantisation.method if quantisation else None
+    return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method)
+
+
+def _foreign_model(
+    checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
+) -> Model:
+    config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
+    if known := _known_shape(config, stored):
+        spec = known
+    else:
+        refuse_encoders(checkpoint, reason)
+        spec, assumed = likeness(config, stored, settings.max_model_len)
+    listed, text = tuple(weights(spec)), weight_sizes.text_model(spec, stored)
+    dtype, with_towers = _stored_dtype(config, text), not quantisation and loads_towers(spec.architecture)
+    if text:
+        towers = (tensor for name, tensor in stored.items() if with_towers and not text_name(name))
+        sizes = weight_sizes.from_headers(spec, text, towers, quantised=bool(quantisation))
+    elif quantisation and quantisation.unreadable and not (quantisation.rules and spec.experts):
+        raise quantisation.refusal(checkpoint.name)  # only headers could give its size
+    else:
+        sizes = weight_sizes.from_config(spec, listed, quantisation, dtype)
+        if with_towers and (config.has("vision_config") or config.has("audio_config")):
+            assumed.append("only its text model is loaded, since only headers give the size of the rest")
+    message = f"For {checkpoint.name}, the plan assumes that {'; '.join(assumed)}."
+    return Model(
+        checkpoint,
+        spec,
+        dtype,
+        listed,
+        parameter_count(listed) if known or not text else weight_sizes.stored_parameters(text, quantisation),
+        quantisation.method if quantisation else None,
+        foreign(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
+        (Notice("assumed", "info" if known else "warning", message),) * bool(assumed),
+    )
+
+
+def describe(config: Config, tensors: Tensors) -> ModelSpec:
+    """Raises `NotNative` unless our engine can run it."""
+    text = _text_config(config, tensors)
+    if (family := text.text("model_type")) not in FAMILIES:
+        raise NotNative(f"the architecture {brief(config.text('model_type'))}")
+    return replace(FAMILIES[family](text), architecture=config.text("model_type"))
+
+
+def _known_shape(config: Config, tensors: Tensors) -> ModelSpec | None:
+    text = _text_config(config, tensors)
+    if not (family := (FAMILIES | PLANNED_FAMILIES).get(text.text("model_type"))):
+        return None
+    try:
+        spec = family(text)
+    except NotNative:
+        spec = family(text.overridden(**_SIZELESS))
+    return replace(spec, architecture=config.text("model_type"))
+
+
+def _text_config(config: Config, tensors: Tensors) -> Config:
+    family = config.text("model_type")
+    if family not in _WRAPPERS:
+        return config
+    text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family])
+    # Both levels may say whether the embeddings are tied, with defaults that may differ.
+    tied = config.boolean(_TIED, not family.startswith("qwen"))
+    if tied != (inner := text.boolean(_TIED, family.startswith("gemma"))):
+        tied = not any("lm_head." in name for name in tensors) if tensors else config.boolean(_TIED, inner)
+    return text.overridden(tie_word_embeddings=tied)
+
+
+def _stored_dtype(config: Config, tensors: Tensors) -> str:
+    """The headers know better than the config."""
+    sizes: Counter[str] = Counter()
+    for name, tensor in tensors.items():
+        if tensor.dtype in FLOAT_TYPES and "scale" not in name.rpartition(".")[2]:
+            sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
+    if sizes:
+        return sizes.most_common(1)[0][0]
+    for section in (config, config.section("text_config")):
+        for key in filter(section.has, ("dtype", "torch_dtype")):
+            if section.text(key) not in FLOAT_TYPES.values():
+                raise section.complaint(key, "bfloat16, float16 or float32")
+            return section.text(key)
+    return "bfloat16"

@@ -1,0 +1,1 @@
+"""What to tell a user whose model does not fit, and what else the memory would allow."""

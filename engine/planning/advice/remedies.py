@@ -1,0 +1,167 @@
+"""The ways to make a model fit, each planned in full, cheapest for the user first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from ...hardware.processes import Holder
+from ...settings import Settings
+from ..plan import Plan, pages_for
+from ..solver import Problem, least_capacity, solve
+from .adjustments import (
+    COSTS,
+    NO_BUDGET,
+    Lever,
+    context_cost,
+    lever_cost,
+    more_room,
+    price,
+    pulled,
+    smaller_needs,
+)
+from .command import command, difference, pinned, utilization
+
+_MOST_WAYS = 6
+_MOST_SOLVED = 12
+_WORTHWHILE_GAIN = 1.25  # in context, for giving up something more
+
+
+@dataclass(frozen=True)
+class Way:
+    problem: Problem  # with the context and the budget spelled out
+    plan: Plan
+    longest_model_len: int
+    codes: tuple[str, ...] = ()
+    stopped: tuple[Holder, ...] = ()
+    changes: str = ""  # the options that differ from those asked for
+    cost: str = ""
+
+    @property
+    def settings(self) -> Settings:
+        return self.problem.settings
+
+    @property
+    def gpu_memory_utilization(self) -> float:
+        return utilization(self.problem, self.plan)
+
+    @property
+    def command(self) -> str:
+        return command(self.problem.purpose, self.settings)
+
+    @property
+    def action(self) -> str:
+        names = " and ".join(f"{each.name} (process {each.process_id})" for each in self.stopped)
+        return ", with ".join(filter(None, (names and f"Stop {names}", self.changes)))
+
+
+@dataclass(frozen=True)
+class _Found:
+    cost: float
+    levers: tuple[Lever, ...]
+    problem: Problem
+    plan: Plan
+
+    @property
+    def codes(self) -> set[str]:
+        return {lever.code for lever in self.levers}
+
+
+def as_asked(problem: Problem, plan: Plan) -> Way:
+    """For a plan that fits."""
+    return _way(problem, _Found(0, (), problem, plan))
+
+
+def ways_out(problem: Problem) -> list[Way]:
+    found = _search(problem, problem, ())
+    if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
+        return [_way(problem, found[0])]
+    if problem.device.kind != "cpu" and not problem.device.absent:
+        # A budget that was meant for a card says nothing of RAM.
+        move = (Lever("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
+        found += [
+            each
+            for each in _search(problem, pulled(problem, move).on_host(), move)
+            if "stop_programs" not in each.codes
+        ][:1]
+    kept: list[_Found] = []
+    for each in found:
+        if any(_adds_little(each, cheaper) for cheaper in kept):
+            continue
+        # Changes are combined only to offer something new, if only that no program has to stop.
+        news = each.codes.difference(*(cheaper.codes for cheaper in kept))
+        if (
+            len(each.levers) == 1
+            or news
+            or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
+        ):
+            kept.append(each)
+    ways: dict[str, Way] = {}
+    for each in kept:  # two budgets come to the same once each is cut down to the need
+        if len(ways) < _MOST_WAYS:
+            way = _way(problem, each)
+            ways.setdefault(way.action, way)
+    return [*ways.values()]
+
+
+def _adds_little(way: _Found, cheaper: _Found) -> bool:
+    """It gives up all that the cheaper one does and more, for hardly more context."""
+    same_device = "cpu" not in way.codes - cheaper.codes
+    gain = way.plan.max_model_len / cheaper.plan.max_model_len
+    return same_device and cheaper.codes < way.codes and gain < _WORTHWHILE_GAIN
+
+
+def _search(asked: Problem, start: Problem, given: tuple[Lever, ...]) -> list[_Found]:
+    found: list[_Found] = []
+    for levers in sorted(_sufficient(start), key=lambda levers: (lever_cost(levers), len(levers))):
+        cost, codes = lever_cost(given + levers), {lever.code for lever in given + levers}
+        # More levers are worth it only to win back context.
+        if any(each.codes <= codes and each.cost <= cost for each in found):
+            continue
+        problem = pulled(start, levers)
+        if problem.fits(plan := solve(problem)):
+            found.append(_Found(cost + context_cost(asked, plan), given + levers, problem, plan))
+        if len(found) == (3 if given else _MOST_SOLVED):
+            break
+    return sorted(found, key=lambda each: each.cost)
+
+
+def _sufficient(problem: Problem) -> Iterator[tuple[Lever, ...]]:
+    """What is needed and what there is room for are apart, so few plans answer for every combination."""
+    rooms = {levers: pulled(problem, levers) for levers in more_room(problem)}
+    for choice in product(*([None, *group] for group in smaller_needs(problem))):
+        levers = tuple(filter(None, choice))
+        least = least_capacity(smaller := pulled(problem, levers))
+        needs = smaller.total_bytes(least), least.context_tokens
+        yield from (room + levers for room, roomier in rooms.items() if roomier.has_room(*needs))
+
+
+def _way(asked: Problem, found: _Found) -> Way:
+    problem, plan, settings = found.problem, found.plan, found.problem.settings
+    longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
+    if "shorter_context" in found.codes:
+        assert isinstance(asked.settings.max_model_len, int)
+        tokens = min(plan.max_model_len, asked.settings.max_model_len)
+        if 1024 < tokens < problem.spec.max_model_len:  # a round figure, which survives a little less memory
+            tokens -= tokens % (1024 if tokens > 16_384 else 256)
+        problem = replace(problem, settings=replace(settings, max_model_len=tokens))
+        plan = solve(problem)
+    if found.codes & {"higher_budget", "all_memory"}:  # raised no further than one sequence needs
+        one = replace(
+            plan.capacity, pages=pages_for(plan.max_model_len), windows=min(1, plan.capacity.windows)
+        )
+        problem = replace(problem, settings=replace(problem.settings, **NO_BUDGET))
+        plan = problem.plan(one)
+    spelled = replace(problem, settings=pinned(asked.settings, problem, plan))
+    plan = solve(spelled)
+    prices = [price(lever, asked, spelled, plan) for lever in found.levers]
+    if not isinstance(asked.settings.max_model_len, int):
+        prices.append(f"a context of {plan.max_model_len:,}")
+    return Way(
+        problem=spelled,
+        plan=plan,
+        longest_model_len=max(longest, plan.max_model_len),
+        codes=tuple(lever.code for lever in found.levers),
+        stopped=tuple(holder for lever in found.levers for holder in lever.stopped),
+        changes=difference(asked.settings, settings, spelled.settings),
+        cost="; ".join(dict.fromkeys(prices)),
+    )

@@ -1,0 +1,58 @@
+"""Whether the settings fit, why not, and settings that do."""
+
+from ...errors import DoesNotFit
+from ...units import format_size
+from ..plan import Plan
+from ..solver import Problem, solve
+from .remedies import Way, as_asked, ways_out
+
+
+def fitting_plan(problem: Problem) -> Plan:
+    plan = solve(problem)
+    if not problem.fits(plan):
+        raise refusal(problem, plan, ways_out(problem))
+    return plan
+
+
+def recommend(problem: Problem) -> Way | None:
+    """The settings asked for if they fit, or else the cheapest that do, with nothing stopped."""
+    plan = solve(problem)
+    return as_asked(problem, plan) if problem.fits(plan) else at_once(ways_out(problem))
+
+
+def at_once(ways: list[Way]) -> Way | None:
+    return next((way for way in ways if not way.stopped), None)
+
+
+def refusal(problem: Problem, plan: Plan, ways: list[Way]) -> DoesNotFit:
+    device = problem.device
+    if ways:
+        lead = "Any one of these makes it fit, cheapest first:" if ways[1:] else "This makes it fit:"
+        fix = "\n".join([lead, *(f"  {way.action} ({way.cost})" for way in ways)])
+    elif device.absent:
+        fix = "Choose a smaller model, or a larger card."
+    elif device.limited_by in ("RAM", device.label):
+        fix = (
+            "Choose a smaller model" + ", or free some memory" * (plan.total_bytes < device.total_bytes) + "."
+        )
+    else:
+        fix = f"Choose a smaller model, or raise {device.limited_by}."
+    return DoesNotFit(_cause(problem, plan), fix)
+
+
+def _cause(problem: Problem, plan: Plan) -> str:
+    device, limit, budget = problem.device, problem.spec.max_model_len, format_size(problem.budget_bytes)
+    where = "on" if device.absent or device.limited_by == device.label else "in"
+    free = f"{format_size(device.free_bytes)} free {where} {device.limited_by}"
+    if device.limited_by.startswith("ulimit"):
+        free += ", once libraries and threads have reserved their address space"
+    if plan.max_model_len > limit:
+        return f"--max-model-len is {plan.max_model_len:,}, but the model's own limit is {limit:,} tokens."
+    if problem.budget_bytes > device.free_bytes:
+        return f"The budget of {budget} is more than the {free}."
+    needs = (
+        f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} "
+        f"tokens ({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
+    )
+    room = f"the budget of {budget}" if problem.set_budget_bytes else f"the {budget} to spare of the {free}"
+    return f"{needs}, which is {format_size(plan.total_bytes - problem.budget_bytes)} more than {room}."

@@ -1,0 +1,230 @@
+"""Which device, back end and type the settings come to on this machine, and what was passed over."""
+
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from ...kernels.interface import Unavailable
+from ...kernels.layouts import Layout
+from ...kernels.registry import backend_names, find_layout
+from ..errors import BadSetting, Unsupported
+from ..events import Notice
+from ..hardware.device import Device, card_device, find_host, plug_in_device
+from ..hardware.nvml import Card, Survey, survey, unusable
+from ..hardware.torch_build import torch_build
+from ..installation import package_fix
+from ..models.model import Model
+from ..settings import Settings
+
+REFERENCE_COST = (
+    "Plain torch takes the place of the tuned kernels and of CUDA graphs, at a fraction of the speed."
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    device: Device
+    backend: str
+    notices: tuple[Notice, ...] = ()
+
+
+def layout_of(backend: str) -> Layout:
+    try:
+        return find_layout(backend)
+    except Unavailable as failure:
+        raise BadSetting(failure.cause, failure.fix) from None
+
+
+def choose(settings: Settings, elsewhere: Device | None = None) -> Choice:
+    if elsewhere:
+        return _on_absent_card(settings, elsewhere)
+    kind, _, number = settings.device.partition(":")
+    kinds = ("cuda", "cpu") if settings.backend == "auto" else layout_of(settings.backend).devices
+    if kind == "auto":  # whatever else a back end can use, it prefers to the CPU
+        kind, may_fall_back = min(kinds, key=lambda kind: kind == "cpu"), "cpu" in kinds
+    elif settings.backend == "auto" or kind in kinds:
+        may_fall_back = False
+    else:
+        raise BadSetting(
+            f"The {settings.backend} back end runs on {' and '.join(kinds)}, not on {kind}.",
+            "Leave --backend or --device unset.",
+        )
+    if kind == "cpu":
+        return on_host(settings)
+    index = int(number) if number else None
+    try:
+        return _on_card(settings, index) if kind == "cuda" else _on_other(settings, kind, index or 0)
+    except _NoDevice as absence:
+        if may_fall_back:
+            host, moved = on_host(settings), budget_moves(settings)
+            passed_over = (
+                replace(n, message=n.message + moved * (n.severity == "warning")) for n in absence.notices
+            )
+            return replace(host, notices=(*passed_over, *host.notices))
+        cause = absence.notices[0] if absence.notices else absence.otherwise
+        raise Unsupported(cause.message, cause.fix) from None
+
+
+def budget_moves(settings: Settings) -> str:
+    """What to add when a card is given up for the CPU."""
+    return " The budget that you set now applies to RAM." * bool(
+        settings.gpu_memory_utilization or settings.memory_limit
+    )
+
+
+class _NoDevice(Exception):
+    def __init__(self, notices: tuple[Notice, ...], message: str, fix: str) -> None:
+        self.notices, self.otherwise = notices, unusable(message, fix)
+
+
+def on_host(settings: Settings) -> Choice:
+    backend = "cpu" if settings.backend == "auto" else settings.backend
+    layout, unused = (
+        layout_of(backend),
+        Notice("unused_option", "info", "--enforce-eager has no effect on the CPU."),
+    )
+    host = find_host(settings.threads, needs_torch=layout.needs_torch)
+    return Choice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
+
+
+def _on_other(settings: Settings, kind: str, index: int) -> Choice:
+    names = backend_names() if settings.backend == "auto" else [settings.backend]
+    broken: BadSetting | None = None
+    for name in names:
+        try:
+            layout = layout_of(name)
+        except BadSetting as error:  # it matters only if no other has the device
+            broken = error
+            continue
+        if kind in layout.devices:
+            if memory := layout.find_device(kind, index):
+                return Choice(plug_in_device(kind, index, memory), name)
+            raise _NoDevice((), f"The {name} back end finds no {kind}:{index}.", "Choose another --device.")
+    fix = "Choose from auto, cpu, cuda and cuda:N, or install the plug-in for that device."
+    raise broken or BadSetting(f"--device is {kind!r}, which no back end knows.", fix)
+
+
+def _on_card(settings: Settings, index: int | None) -> Choice:
+    found = survey()
+    cards = [card for card in found.cards if index in (None, card.index)]
+    if found.cards and not cards:
+        listed = ", ".join(f"cuda:{card.index} ({card.name})" for card in found.cards)
+        raise BadSetting(f"There is no cuda:{index}.", f"Choose from {listed}.")
+    obstacles = {card: obstacle(card, found) for card in cards}
+    notices = tuple(dict.fromkeys((*filter(None, obstacles.values()), *found.notices)))
+    devices = [card_device(card, found) for card in cards if not obstacles[card]]
+    if not devices:
+        fix = "Check that `nvidia-smi` lists it, or leave --device and --backend unset."
+        raise _NoDevice(notices, "No NVIDIA card was found.", fix)
+    device = max(devices, key=lambda device: (not why_no_triton(device), device.spare_bytes))
+    notices = notices if index is None else ()
+    return _with_backend(settings, device, notices)
+
+
+def _on_absent_card(settings: Settings, device: Device) -> Choice:
+    runs_on = ("cuda",) if settings.backend == "auto" else layout_of(settings.backend).devices
+    if settings.device.partition(":")[0] not in ("auto", "cuda") or "cuda" not in runs_on:
+        raise BadSetting("The plan is for another machine's card.", "Leave --device and --backend unset.")
+    kind = "that the card is idle" if device.capability else "an idle card, RTX 30 or later"
+    assumed = Notice("other_machine", "info", f"This assumes {kind}. A desktop takes about 1 GiB.")
+    return _with_backend(settings, device, (assumed,))
+
+
+def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...]) -> Choice:
+    if settings.threads:
+        notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
+    lack = why_no_triton(device) if settings.backend in ("auto", "cuda") else None
+    if lack and settings.backend == "cuda":
+        raise Unsupported(lack.message, f"{lack.fix} Or use --backend reference.".strip())
+    if lack:
+        return Choice(
+            device, "reference", (*notices, replace(lack, message=f"{lack.message} {REFERENCE_COST}"))
+        )
+    return Choice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
+
+
+def obstacle(card: Card, found: Survey) -> Notice | None:
+    """Why the installed torch cannot use the card. What this misses, the first start finds."""
+    build, newest = torch_build(), "{}.{}".format(*found.driver_cuda)
+    reinstall = package_fix(
+        "Replace it with a build of torch for CUDA {}; pytorch.org/get-started has the command.",
+        "Install snugllm as a Python package, with a build of torch for CUDA {}.",
+    )
+    if build.cuda is None:
+        cause = f"The {card.name} cannot be used: torch {build.version} was built without CUDA."
+        fix = package_fix(reinstall.format(f"{newest} or older"), "This file is for CPUs: use the CUDA one.")
+        return unusable(cause, fix)
+    if build.cuda[0] > found.driver_cuda[0]:
+        cause = (
+            f"The {card.name} cannot be used: torch {build.version} needs a driver for CUDA {build.cuda[0]}, "
+            f"and driver {found.driver} knows only {newest}."
+        )
+        fix = f"Update the driver, or install a build of torch for CUDA {newest} or older."
+        return unusable(cause, package_fix(fix, "Update the driver."))
+    too_old = card.capability < (7, 5) and build.cuda >= (12, 8)
+    if too_old or (card.capability >= (10, 0) and build.cuda < (12, 8)):
+        capability = "{}.{}".format(*card.capability)
+        cause = f"torch {build.version} has no code for the {card.name} (compute capability {capability})."
+        return unusable(cause, reinstall.format("12.6" if too_old else "12.8 or newer"))
+    return None
+
+
+def why_no_triton(device: Device) -> Notice | None:
+    if device.capability and device.capability < (7, 0):
+        return Notice("slow_back_end", "warning", f"The {device.name} is too old for Triton.")
+    if not device.absent and not find_spec("triton"):
+        fix = "Run `pip install triton`." if sys.platform == "linux" else "It needs Linux or WSL2."
+        return Notice("slow_back_end", "warning", "Triton is not installed.", fix)
+    return None
+
+
+def usable_dtypes(device: Device, layout: Layout) -> tuple[str, ...]:
+    before_ampere = device.capability is not None and device.capability < (8, 0)
+    return tuple(dtype for dtype in layout.dtypes if not (before_ampere and dtype == "bfloat16"))
+
+
+def nearest_dtype(wanted: str, usable: tuple[str, ...]) -> str:
+    return next(dtype for dtype in (wanted, "bfloat16", "float16", "float32") if dtype in usable)
+
+
+def automatic_dtype(model: Model, device: Device, layout: Layout) -> str:
+    """As stored, or the nearest that works."""
+    usable = usable_dtypes(device, layout)
+    safe = tuple(dtype for dtype in usable if not overflows(dtype, model, device, layout))
+    return nearest_dtype(model.stored_dtype, safe or usable)
+
+
+def overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
+    return model.spec.overflows_float16 and layout.activation_dtype(dtype, device.kind) == "float16"
+
+
+def checked_types(settings: Settings, choice: Choice, model: Model, formats: set[str]) -> Choice:
+    """Refuses a type that was set and cannot run, and notes one that was not set and must change."""
+    layout = layout_of(choice.backend)
+    if missing := sorted(formats.difference(layout.formats)):
+        raise Unsupported(
+            f"The {choice.backend} back end reads {' and '.join(layout.formats)} weights, not {missing[0]}.",
+            "Choose another --backend or model.",
+        )
+    usable = usable_dtypes(choice.device, layout)
+
+    def lacks(dtype: str) -> str:
+        owner = choice.device.name if dtype in layout.dtypes else f"{choice.backend} back end"
+        return f"The {owner} has no {dtype}"
+
+    for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):
+        if dtype not in ("auto", *usable) and not (dtype == "fp8" and layout.fp8_cache):
+            raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
+    stored, dtype = model.stored_dtype, automatic_dtype(model, choice.device, layout)
+    overflow = f"The activations of {model.spec.architecture} overflow float16"
+    if settings.dtype != "auto" and overflows(settings.dtype, model, choice.device, layout):
+        notice = Notice(
+            "dtype_unsafe", "warning", f"{overflow}, so replies may fail.", f"Use --dtype {dtype}."
+        )
+    elif settings.dtype == "auto" and dtype != stored:
+        fix = "If a reply fails with values that are not numbers, use --dtype float32." * (dtype == "float16")
+        cause = overflow if stored in usable else lacks(stored)
+        notice = Notice("dtype_changed", "info", f"{cause}, so the model runs in {dtype}.", fix)
+    else:
+        return choice
+    return replace(choice, notices=(*choice.notices, notice))

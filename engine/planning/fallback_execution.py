@@ -1,0 +1,126 @@
+"""What differs in planning for a model that runs through transformers, or that nothing here can run."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...kernels.layouts import DTYPE_BYTES, Layout, ReferenceLayout, Work
+from ..errors import BadSetting
+from ..events import Notice
+from ..hardware.device import Device
+from ..models.fallback.support import Foreign
+from ..models.model import Model
+from ..models.spec import LatentAttention, Recurrent
+from ..settings import Settings, flag
+from .backend_selection import Choice, checked_types, choose
+from .buffers import largest_work
+from .execution import Execution, Holding
+from .plan import Buffer, Capacity, arena_sizes
+
+
+def execution_of(model: Model) -> Execution:
+    if model.foreign is None:
+        return Execution(model)
+    return (ThroughTransformers if model.foreign.through_transformers else OnPaper)(model, model.foreign)
+
+
+class OnPaper(Execution):
+    """What our engine would need if it could run the model, with the weights as they are stored."""
+
+    estimated = True
+
+    def __init__(self, model: Model, foreign: Foreign) -> None:
+        super().__init__(model)
+        self.foreign = foreign
+
+    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
+        if settings.quantization not in (None, self.model.method):
+            state = f"{self.model.checkpoint.name} can only be planned as it is stored"
+            raise BadSetting(f"{state}, so --quantization cannot apply.", "Leave it unset.")
+        return checked_types(settings, choose(settings, elsewhere), self.model, {"float"})
+
+    def label(self, backend: str) -> str:
+        return "none"
+
+    def layout(self, backend: str) -> Layout:
+        layout = copy.copy(super().layout(backend))
+        layout.formats = ("float",)  # nothing converts its weights
+        return layout
+
+    def holding(self, layout: Layout, dtype: str, quantization: str | None) -> Holding:
+        model, census = self.model, self.foreign.census
+        buffer = Buffer("weights", "weights", (census.held.size_bytes(dtype),), "uint8")
+        work = replace(largest_work(model.spec, model.stored_weights, 1), quantised=bool(model.method))
+        size_bytes = arena_sizes([(buffer, 1)])["weights"]
+        return Holding(
+            model.stored_weights, (buffer,), size_bytes, census.read.size_bytes(dtype), model.method, work
+        )
+
+
+class _TransformersLayout(ReferenceLayout):
+    formats = ("float",)
+    fp8_cache = False
+
+    def activation_dtype(self, dtype: str, device_kind: str) -> str:
+        return dtype
+
+    def transient_bytes(self, work: Work) -> int:
+        """The reference's sampler, and what BLAS keeps."""
+        return super().transient_bytes(replace(work, tokens=0, kv_width=0))
+
+
+class ThroughTransformers(OnPaper):
+    one_sequence = True
+
+    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
+        state = f"{self.model.checkpoint.name} has {self.foreign.reason}, so it runs through transformers"
+        for name, refused in {
+            "backend": settings.backend != "auto",
+            "quantization": settings.quantization,
+            "kv_cache_dtype": settings.kv_cache_dtype not in ("auto", settings.dtype),
+            "max_num_seqs": (settings.max_num_seqs or 1) > 1,
+        }.items():
+            if refused:
+                raise BadSetting(f"{state}, where {flag(name)} cannot apply.", "Leave it unset.")
+        choice = super().choose(replace(settings, backend="reference"), elsewhere)
+        cost = "That is slower, takes one reply at a time, and may use more memory than the estimate."
+        notice = Notice("through_transformers", "warning", f"{state}. {cost}")
+        return replace(choice, notices=(*choice.notices, notice))
+
+    @property
+    def rewinds(self) -> bool:
+        """transformers forgets what leaves a window."""
+        return super().rewinds and not self.model.spec.window
+
+    def label(self, backend: str) -> str:
+        return "transformers"
+
+    def layout(self, backend: str) -> Layout:
+        return _TransformersLayout()
+
+    def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:
+        """transformers allocates as it likes; this is about the most that it holds at once."""
+        spec, size, context = self.model.spec, DTYPE_BYTES[dtype], capacity.context_tokens
+        # Recurrent layers and shared caches are given a prompt in one piece.
+        whole = not all(mixer.cached_width for mixer in spec.mixers)
+        tokens = context if whole else min(context, capacity.step_tokens)
+        routed = max((kind.chosen * (4 * kind.width + 4 * spec.width) for kind in spec.experts), default=0)
+        blocks = [tokens * size * max(2 * work.output_width, routed)]
+        for mixer in spec.mixers:
+            if isinstance(mixer, Recurrent):  # a dozen float32 copies, and a chunk of 64 against itself
+                head = 12 * max(mixer.key_size, mixer.value_size) + 4 * 64
+                blocks.append(tokens * (2 * size * mixer.widths[0] + 4 * mixer.value_heads * head))
+                continue
+            seen = min(context, (mixer.window or context) + tokens)
+            each = (
+                mixer.query_size + mixer.value_size if isinstance(mixer, LatentAttention) else mixer.head_size
+            )
+            # The cache is copied as it grows and spread over the query heads. Scores may be held whole,
+            # several times; for a prompt in one piece only a window's mask is.
+            spread = (mixer.cached_width + 2 * mixer.query_heads * each) * size
+            scores = (1 + size) * bool(spec.window) if whole else (4 + 3 * size) * mixer.query_heads
+            blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer.widths[1])
+        kept = 6 * spec.width + (3 * len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0)
+        if whole:  # a window is a view of all that came at once
+            kept += sum(mixer.cached_width * count for mixer, count in spec.mixers.items() if mixer.window)
+        yield Buffer("transformers", "workspace", (max(blocks) + tokens * kept * size,), "uint8")

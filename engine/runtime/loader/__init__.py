@@ -1,0 +1,1 @@
+"""From a checkpoint's stored tensors into the plan's buffers."""

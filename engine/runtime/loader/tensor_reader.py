@@ -1,0 +1,54 @@
+"""One stored tensor, read a few rows or columns at a time."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...checkpoint.formats.safetensors import StoredTensor
+from ...checkpoint.sources.source import Folder, unreadable
+from ...errors import BadCheckpoint
+
+Numbers = NDArray[Any]
+
+_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1", "I8": "i1", "I32": "<i4", "U32": "<i4"}
+_SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
+
+
+class Stored:
+    """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 as its bits."""
+
+    def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
+        self._path, self.tensor, self._type = (
+            folder.path / tensor.file,
+            tensor,
+            np.dtype(_TYPES[tensor.dtype]),
+        )
+        self._width, self.row_bytes = width, width * self._type.itemsize
+        self.height = tensor.size_bytes // self.row_bytes
+        self._slab, self._slab_start = np.empty((0, 0)), 0
+
+    def read_into(self, target: "memoryview[int]", first_row: int) -> None:
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(self.tensor.offset + first_row * self.row_bytes)
+                if file.readinto(target) != len(target):
+                    raise BadCheckpoint(f"{self._path} changed while it was being read.", "Start again.")
+        except OSError as error:
+            raise unreadable(self._path, error) from None
+
+    def rows(self, first: int, end: int) -> Numbers:
+        block = np.empty((min(end, self.height) - first, self._width), self._type)
+        self.read_into(block.reshape(-1).view(np.uint8).data, first)
+        return (block.astype(np.uint32) << 16).view(np.float32) if self.tensor.dtype == "BF16" else block
+
+    def columns(self, first: int, end: int) -> Numbers:
+        """Transposed. Ask from left to right: each pass through the tensor keeps a slab of them."""
+        end = min(end, self._width)
+        if not self._slab_start <= first <= end <= self._slab_start + self._slab.shape[1]:
+            most = (end - first) * max(1, _SLAB_BYTES // (4 * self.height * (end - first)))
+            step, kept = max(1, _PIECE_BYTES // self.row_bytes), slice(first, first + most)
+            self._slab = np.empty((0, 0))  # let go of the last before reading the next
+            pieces = [self.rows(at, at + step)[:, kept].copy() for at in range(0, self.height, step)]
+            self._slab, self._slab_start = np.concatenate(pieces), first
+        return np.ascontiguousarray(self._slab[:, first - self._slab_start : end - self._slab_start].T)

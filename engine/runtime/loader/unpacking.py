@@ -1,0 +1,123 @@
+"""A quantised checkpoint's matrices, translated to the one form that back ends are given."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...checkpoint.schemes import Scheme, Tensors
+from ...checkpoint.sources.source import Folder
+from ...errors import BadCheckpoint
+from .tensor_reader import Numbers, Stored
+
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight rows is
+
+
+class Coded(NamedTuple):
+    """Some rows, as `Backend.store_codes` takes them."""
+
+    codes: Numbers
+    scales: Numbers
+    zeros: Numbers | None
+
+
+class Unpacker:
+    """Rows are asked for from the top down, starting at multiples of 8."""
+
+    def __init__(
+        self, folder: Folder, tensors: Tensors, module: str, scheme: Scheme, rows: int, columns: int
+    ) -> None:
+        self._scheme, self._rows, self._columns = scheme, rows, columns
+        self._name = f"{module} of {folder.path}"
+        shapes = scheme.expected(module, rows, columns, tensors)
+        codes, scales, self._zeros, groups = (
+            Stored(folder, tensors[name], shapes[name][1][-1]) if name in shapes else None
+            for name in (f"{module}.{part}" for part in scheme.names)
+        )
+        assert codes and scales
+        self._codes, self._scales = codes, scales
+        self.order = self._order(groups.rows(0, 1)[0]) if groups else None
+
+    def _order(self, groups: Numbers) -> Numbers | None:
+        """The columns, sorted by their groups."""
+        plain = np.arange(self._columns) // (self._scheme.group or self._columns)
+        groups = plain if (groups < 0).any() else groups
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+        if not np.array_equal(groups[order], plain):
+            raise self._contradiction("has groups of other sizes than its config says", "group_size")
+        if not self._scheme.reordered and not np.array_equal(groups, plain):
+            raise self._contradiction("is in activation order, which its config denies", "desc_act")
+        return order if self._scheme.reordered else None
+
+    def _contradiction(self, found: str, key: str) -> BadCheckpoint:
+        return BadCheckpoint(f"{self._name} {found}.", f"Correct {key} in its quantization_config.")
+
+    def coded(self, first: int, end: int) -> Coded:
+        scheme, middle = self._scheme, 0 if self._scheme.kind == "fp8" else 1 << self._scheme.bits - 1
+        if scheme.packing == "plain":
+            codes = self._codes.rows(first, end).view(np.uint8) + np.uint8(middle)
+        elif scheme.packing == "awq":
+            codes = self._down_the_rows(self._codes, first, end)
+        else:
+            words = self._codes.columns(first, end) if scheme.transposed else self._codes.rows(first, end)
+            codes = _bytes_apart(words.view(np.uint8), scheme.bits)[:, : self._columns]
+        if scheme.bits < 8 and scheme.packing == "plain" and codes.max() >> scheme.bits:
+            raise self._contradiction(f"has values of more than {scheme.bits} bits", "num_bits")
+
+        zeros = None
+        if self._zeros and self._zeros.tensor.dtype in ("I32", "U32"):
+            zeros = (self._down_the_rows(self._zeros, first, end) + scheme.zeros_less_one) & (2 * middle - 1)
+        elif self._zeros:
+            zeros = self._by_row(self._zeros, first, end).view(np.uint8) + np.uint8(middle)
+        if zeros is not None and not scheme.has_zeros and (zeros != middle).any():
+            raise self._contradiction("is not symmetric, as its config says", "sym or symmetric")
+        return Coded(
+            codes if self.order is None else codes.take(self.order, axis=1),
+            self._by_row(self._scales, first, end).astype(np.float32),
+            zeros if scheme.has_zeros else None,
+        )
+
+    def numbers(self, first: int, end: int) -> Numbers:
+        """For the few small matrices that are not held quantised."""
+        (codes, scales, zeros), scheme = self.coded(first, end), self._scheme
+        groups = np.arange(self._columns) // (scheme.group or self._columns)
+        if scheme.kind == "fp8":
+            values = _fp8_values()[codes]
+        else:
+            values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
+        values *= scales[:, groups]
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+    def _by_row(self, stored: Stored, first: int, end: int) -> Numbers:
+        if self._scheme.transposed:
+            return stored.columns(first, end)
+        blocks = np.arange(first, end) // (self._scheme.block_rows or self._rows)
+        return np.asarray(stored.rows(int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]])
+
+    def _down_the_rows(self, stored: Stored, first: int, end: int) -> Numbers:
+        """From words that each hold one column of several rows."""
+        bits, each = self._scheme.bits, 32 // self._scheme.bits
+        words = (stored.columns if self._scheme.transposed else stored.rows)(first // each, -(-end // each))
+        fields = np.empty((len(words), each, words.shape[1]), np.uint8)
+        for row, field in enumerate(_AWQ_FIELDS if self._scheme.packing == "awq" else range(each)):
+            fields[:, row] = words >> field * bits & (1 << bits) - 1
+        return fields.reshape(-1, words.shape[1])[: end - first]
+
+
+def _bytes_apart(packed: Numbers, bits: int) -> Numbers:
+    if bits == 8:
+        return packed
+    pairs = packed.astype("<u2")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+@cache
+def _fp8_values() -> Numbers:
+    """e4m3: a bias of 7, no infinities, and NaN only where all seven bits are set."""
+    bits = np.arange(128)
+    exponent, mantissa = bits >> 3, bits & 7
+    sizes = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
+    sizes[127] = np.nan
+    return np.asarray((sizes, -sizes), np.float32).ravel()

@@ -1,0 +1,216 @@
+"""Weights from disk into their planned buffers, through one small staging buffer."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....kernels.interface import Array, Backend, Matrix
+from ....kernels.layouts import round_up
+from ...checkpoint.formats.safetensors import FLOAT_TYPES, StoredTensor
+from ...checkpoint.schemes import Tensors
+from ...checkpoint.sources.source import Folder
+from ...errors import BadCheckpoint
+from ...events import OnProgress, Progress
+from ...models.spec import ModelSpec, Rotary
+from ...models.weights import Source, Weight
+from ...planning.plan import Plan
+from ..arenas import open_exchange
+from ..views import matrix_of
+from .tensor_reader import Numbers, Stored
+from .unpacking import Unpacker
+
+_BLOCK_NUMBERS = 1 << 20  # that are translated at a time
+_ROTARY_ROWS = 512  # at a time: 1 MiB for the largest head
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One stored module, and where it goes."""
+
+    weight: Weight
+    source: Source
+    module: str
+    expert: int
+    first_row: int
+    tensor: StoredTensor  # its largest
+
+
+def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
+    for weight in plan.weights:
+        first_row = 0
+        for source in weight.sources:
+            suffix = f".{source.scheme.names[0]}" if source.scheme else source.suffix
+            for expert, module in enumerate(weight.modules(source)):
+                yield _Piece(weight, source, module, expert, first_row, tensors[module + suffix])
+            first_row += source.held(source.rows)
+
+
+def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
+    """Runs of rows, each with those of them that are held, in their order."""
+    period, kept = 1, np.r_[:1]
+    if source.neighbours:
+        period, still = source.neighbours
+        kept = np.r_[:still, still:period:2, still + 1 : period : 2]
+    elif source.alternate:
+        run, half = source.alternate
+        period, kept = 2 * run, np.arange(run) + half * run
+    step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
+    for first in range(0, source.rows, step):
+        end = min(source.rows, first + step)
+        order = np.add.outer(np.arange(0, end - first, period), kept).ravel()
+        yield first, end, order if period > 1 else slice(None)
+
+
+class Loader:
+    def __init__(self, spec: ModelSpec, plan: Plan, buffers: dict[str, Array], backend: Backend[Any]) -> None:
+        self._spec, self._plan, self._buffers, self._backend = spec, plan, buffers, backend
+        self._exchange = open_exchange(backend, buffers["staging"])
+        self._staging = self._exchange.host
+
+    def _send(self, size_bytes: int) -> None:
+        self._exchange.send(size_bytes)
+        self._exchange.wait()  # the host's side is about to be written again
+
+    def _view(self, start: int, end: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
+        return self._backend.view(self._buffers["staging"][start:end], dtype, (-1, *row_shape))
+
+    def _staged(self, *arrays: Numbers) -> Iterator[tuple[int, list[Array]]]:
+        """The same rows of each on the device, as many at a time as fit."""
+        most = (len(self._staging) - _ALIGNMENT * len(arrays)) // sum(array[:1].nbytes for array in arrays)
+        for first in range(0, len(arrays[0]), most):
+            start, views = 0, []
+            for array in arrays:
+                part = array[first : first + most]
+                np.frombuffer(self._staging, part.dtype, part.size, start).reshape(part.shape)[:] = part
+                views.append(self._view(start, start + part.nbytes, part.dtype.name, part.shape[1:]))
+                start = round_up(start + part.nbytes, _ALIGNMENT)
+            self._send(min(start, len(self._staging)))
+            yield first, views
+
+    def _copy(self, numbers: Numbers, target: Array) -> None:
+        for first, (rows,) in self._staged(numbers):
+            self._backend.copy(rows, out=target[first : first + len(rows)])
+
+    def _store(self, numbers: Numbers, matrix: Matrix, first_row: int) -> None:
+        for first, (rows,) in self._staged(numbers):
+            self._backend.store(matrix, first_row + first, rows)
+
+    def load_weights(self, folder: Folder, tensors: Tensors, on_progress: OnProgress) -> None:
+        # In the files' own order, for the sake of the disk.
+        pieces = sorted(
+            _pieces(self._plan, tensors), key=lambda piece: (piece.tensor.file, piece.tensor.offset)
+        )
+        done, total = 0, sum(piece.tensor.size_bytes for piece in pieces)
+        for piece in pieces:
+            for rows in self._load(piece, folder, tensors):
+                share = piece.tensor.size_bytes * rows // piece.source.rows
+                on_progress(Progress("Loading weights", done + share, total))
+            done += piece.tensor.size_bytes
+            if bias := tensors.get(f"{piece.module}.bias"):
+                self._load_bias(piece, Stored(folder, bias, 1))
+
+    def _load(self, piece: _Piece, folder: Folder, tensors: Tensors) -> Iterator[int]:
+        """Says from time to time how many rows are done."""
+        weight, source = piece.weight, piece.source
+        if source.columns is None or weight.role == "plain":
+            numbers = Stored(folder, piece.tensor, source.columns or 1).rows(0, source.rows).T.ravel()
+            offset = self._spec.norm_offset * (weight.role == "norm")
+            numbers = (numbers.astype(np.float32) + np.float32(offset)) * np.float32(source.gain)
+            self._copy(numbers, self._buffers[weight.name].reshape(-1))
+            yield source.rows
+            return
+        matrix = matrix_of(weight, self._buffers)
+        matrix = matrix.at(piece.expert) if weight.stack and weight.role == "linear" else matrix
+        if source.scheme:
+            unpacker = Unpacker(folder, tensors, piece.module, source.scheme, source.rows, source.columns)
+            read = unpacker.numbers
+        else:
+            stored = Stored(folder, piece.tensor, source.columns)
+            read = stored.rows
+        if weight.role in ("latent_keys", "latent_values"):
+            yield from self._load_heads(weight, matrix, read)
+        elif source.scheme and weight.coding:
+            yield from self._load_codes(piece, matrix, unpacker)
+        elif source.scheme or source.neighbours or source.alternate:
+            for first, end, order in _blocks(source):
+                self._store(read(first, end)[order], matrix, piece.first_row + source.held(first))
+                yield end
+        else:
+            yield from self._load_unchanged(piece, matrix, stored)
+
+    def _load_unchanged(self, piece: _Piece, matrix: Matrix, stored: Stored) -> Iterator[int]:
+        """Straight from the file into the staging buffer."""
+        most = len(self._staging) // stored.row_bytes
+        for first in range(0, stored.height, most):
+            count = min(most, stored.height - first)
+            stored.read_into(self._staging[: count * stored.row_bytes], first)
+            self._send(count * stored.row_bytes)
+            rows = self._view(0, count * stored.row_bytes, FLOAT_TYPES[piece.tensor.dtype], (matrix.columns,))
+            self._backend.store(matrix, piece.first_row + first, rows)
+            yield first + count
+
+    def _load_codes(self, piece: _Piece, matrix: Matrix, unpacker: Unpacker) -> Iterator[int]:
+        if matrix.order is not None and unpacker.order is not None:
+            self._copy(unpacker.order, matrix.order)
+        for first, end, order in _blocks(piece.source):
+            parts = (part[order] for part in unpacker.coded(first, end) if part is not None)
+            for at, (codes, scales, *zeros) in self._staged(*parts):
+                row = piece.first_row + piece.source.held(first) + at
+                self._backend.store_codes(matrix, row, codes, scales, zeros[0] if zeros else None)
+            yield end
+
+    def _load_heads(
+        self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]
+    ) -> Iterator[int]:
+        """A head's stored rows make its still key, then its value. Turning channels pass through."""
+        each, rank = weight.sources[0].rows // weight.stack, weight.sources[0].columns or 0
+        for head in range(weight.stack):
+            start, end = head * each, (head + 1) * each
+            rows = read(start - start % 8, end)[start % 8 :]
+            if weight.role == "latent_values":
+                block = rows[-stack.rows :]
+            else:
+                still = stack.columns - (stack.rows - rank)
+                block = np.eye(stack.rows, stack.columns, still - rank, np.float32)
+                block[:rank, :still] = rows[:still].T
+            self._store(block, stack.at(head), 0)
+            yield end
+
+    def _load_bias(self, piece: _Piece, stored: Stored) -> None:
+        numbers = stored.rows(0, stored.height).ravel()
+        if piece.weight.bias:
+            for first, end, order in _blocks(piece.source):
+                self._copy(
+                    numbers[first:end][order],
+                    self._buffers[f"{piece.weight.name}.bias"][piece.first_row + piece.source.held(first) :],
+                )
+        elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks
+            raise BadCheckpoint(
+                f"{piece.module} has a bias, which its config has no use for.",
+                "Make sure that the config and the weights come from the same model.",
+            )
+
+    def fill_rotary_tables(self) -> None:
+        context = self._plan.max_model_len
+        for index, rotary in enumerate(self._spec.rotaries):
+            table = self._buffers[f"rotary.{index}"]
+            self._fill_rotary(table[:context], rotary, rotary.frequencies)
+            self._fill_rotary(table[context:], rotary, rotary.short_frequencies or rotary.frequencies)
+            if rotary.query_gain:
+                gains = 1 + rotary.query_gain * np.log1p(
+                    np.arange(len(table)) % context // rotary.gain_tokens
+                )
+                self._copy(gains.astype(np.float32), self._buffers[f"query_gains.{index}"])
+
+    def _fill_rotary(self, table: Array, rotary: Rotary, frequencies: tuple[float, ...]) -> None:
+        """With angles in float32, as the models were trained."""
+        for first in range(0, len(table), _ROTARY_ROWS):
+            positions = np.arange(first, min(len(table), first + _ROTARY_ROWS), dtype=np.float32)
+            angles = np.outer(positions, np.array(frequencies, np.float32))
+            self._copy(
+                np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rotary.magnitude), table[first:]
+            )

@@ -1,0 +1,1 @@
+"""KV cache bookkeeping: pages with prefix caching, sliding windows, and linear-attention states."""

@@ -1,0 +1,119 @@
+"""What a protocol must do: translate a body to requests, and their replies to its own JSON."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
+
+from ..errors import BadRequest, ContextExceeded
+from ..planning.overhead import most_prompt_bytes
+from ..sampling import Sampling
+from ..service.service import Request, Service
+from ..text.chat.request import Chat
+from .admission import parsed_bytes
+from .bodies import Body
+from .failures import Failure
+from .outputs import Reply, Tally
+from .wire import Json
+
+# Tokens and logprobs that an unstreamed response may have to hold: 32 MiB.
+MAX_HELD_ENTRIES = 1 << 22
+_CHOICE_BYTES = 8 << 10  # its tasks, its queue and its job
+_BYTES_PER_QUEUED_TOKEN = 8  # in the engine's sequence, with the keys of its pages
+
+
+class Exchange(ABC):
+    """One HTTP request and its answer.
+
+    Construction checks everything, off the event loop and before any header is sent. It keeps no more of the
+    body than the answer needs, since the request may wait long.
+    """
+
+    body_type: ClassVar[type[Body]]
+    filler: ClassVar[str] = ": keep-alive\n\n"  # for a stream that has been silent
+    farewell: ClassVar[str] = ""  # after a stream's last event
+    keeps_output: ClassVar[bool] = False  # whether a stream repeats its output at the end
+
+    def __init__(self, service: Service, model: str, body: Any) -> None:
+        self.service, self.model = service, model
+        self.stream: bool = getattr(body, "stream", False)
+        self.requests: list[Request] = []
+        self.tallies: list[Tally] = []
+        self.size_bytes = 0
+
+    def ask(self, request: Request, copies: int = 1) -> None:
+        """Each copy gets a seed of its own, or they would all be the same."""
+        prompt, seed = array("i", request.prompt), request.sampling.seed
+        for index in range(copies):
+            sampling = replace(request.sampling, seed=None if seed is None else (seed + index) % 2**64)
+            self.requests.append(replace(request, prompt=prompt, sampling=sampling))
+            self.tallies.append(Tally(len(prompt)))
+        self.size_bytes += 4 * len(prompt) + copies * (_BYTES_PER_QUEUED_TOKEN * len(prompt) + _CHOICE_BYTES)
+        self.keep(list(sampling.stop), *[sampling.logit_bias] * copies)
+        entries = sum(map(self._entries, self.requests))
+        if entries > MAX_HELD_ENTRIES:
+            raise BadRequest(
+                f"This could hold {entries:,} tokens and logprobs; the limit is {MAX_HELD_ENTRIES:,}.",
+                "Stream it, or ask for fewer tokens or logprobs.",
+                "max_tokens",
+            )
+
+    def _entries(self, request: Request) -> int:
+        scored = 0 if request.prompt_logprobs is None else len(request.prompt) * (1 + request.prompt_logprobs)
+        return 0 if self.stream else scored + request.max_tokens * (1 + (request.sampling.logprobs or 0))
+
+    def keep(self, *values: object) -> None:
+        """Counts parsed JSON that will outlive the body."""
+        self.size_bytes += sum(map(parsed_bytes, values))
+
+    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
+        # Past calls' arguments are JSON inside strings, which no limit on the body has looked into.
+        messages = (message for message in chat.messages if isinstance(message, dict))
+        calls = [message.get("tool_calls") or message.get("function_call") for message in messages]
+        check_size(self.service, len(to_json(calls)), "messages")
+        # Its reply is read by its tools and its schema, and by a grammar that is made from them.
+        self.size_bytes += 2 * parsed_bytes([chat.schema, *(vars(tool) for tool in chat.tools)])
+        return self.service.chat_request(chat, sampling)
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Reply]) -> Json: ...
+
+
+class Streamable(Exchange):
+    @abstractmethod
+    def opening(self) -> Iterable[Json]:
+        """The events that come before any token."""
+
+    @abstractmethod
+    def events(self, index: int, reply: Reply) -> Iterable[Json]:
+        """For what the request of that index has generated since its last events."""
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def failing(self, failure: Failure) -> Iterable[Json]:
+        """In place of `closing`."""
+
+
+def check_size(service: Service, size_bytes: int, parameter: str) -> None:
+    """Of text that is to be tokenised, or has been."""
+    context = service.plan.max_model_len
+    if size_bytes > (most_bytes := most_prompt_bytes(context)):
+        raise ContextExceeded(
+            f"This model's maximum context length is {context} tokens,"
+            f" but the text has over the {most_bytes:,} bytes allowed for that.",
+            "Shorten it.",
+            parameter,
+        )
+
+
+def spelling(piece: bytes) -> str:
+    """Of a token, which may be part of a character."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,101 @@
+"""The way of every request that has a body: admitted, read, prepared, run and answered."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from fastapi import Request
+from starlette.types import Send
+
+from ..errors import Error, ModelNotFound, brief
+from ..service.service import Service
+from .admission import Admission, Ticket
+from .bodies import read_body
+from .endpoint import Exchange, Streamable
+from .failures import Failure
+from .metrics import Metrics
+from .policy import Policy
+from .running import Run
+from .wire import Gone, Writer, error_response, event_pieces, while_connected
+
+
+class Desk:
+    def __init__(self, service: Service, policy: Policy) -> None:
+        self.service, self._policy = service, policy
+        self.names = policy.model_names or (service.plan.model,)
+        self.admission = Admission(lambda: service.plan.max_num_seqs + policy.max_queue)
+        self.metrics = Metrics(service, self.names[0], self.admission)
+        # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
+        self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
+
+    def served(self, name: str) -> str:
+        for known in self.names:
+            if not name or name.lower() == known.lower():
+                return known
+        fix = f"Ask for {' or '.join(self.names)}, or add the name to --served-model-name."
+        raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
+
+    async def handle(self, kind: type[Exchange], request: Request, send: Send) -> None:
+        content, writer = bytearray(), Writer(send)
+        try:
+            self.service.check_ready()
+            with self.admission.ticket() as ticket, suppress(Gone):
+                try:
+                    await read_body(request, content, self.service.plan.max_model_len, ticket)
+                    answering = self._answer(kind, content, ticket, writer)
+                    await while_connected(answering, request.receive, writer)
+                    if not writer.started:
+                        await writer.unanswered()
+                finally:
+                    content.clear()  # or it would stay in the thread's queue, or in a traceback
+        except Exception as error:
+            if writer.started:
+                raise
+            response = error_response(error, request.scope)
+            self.metrics.count_failure(response.status_code)
+            await response(request.scope, request.receive, send)
+
+    async def _answer(self, kind: type[Exchange], content: bytearray, ticket: Ticket, writer: Writer) -> None:
+        arrived_at = time.monotonic()
+        exchange = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content))
+        content.clear()
+        if isinstance(exchange, Error):
+            raise exchange
+        self.service.check_ready()
+        ticket.admit(exchange.size_bytes)
+        async with Run(exchange, ticket, self.metrics, arrived_at) as run:
+            if exchange.stream and isinstance(exchange, Streamable):
+                await self._stream(exchange, run, writer)
+            else:
+                await writer.whole(exchange.whole(await run.finished()))
+
+    def _prepare(self, kind: type[Exchange], content: bytearray) -> Exchange | Error:
+        try:
+            body = kind.body_type.parse(bytes(content), self.service.plan.max_model_len)
+            return kind(self.service, self.served(body.model), body)
+        except Exception as error:
+            # Raised, its traceback would keep the parsed body alive while the next is being parsed.
+            refusal = Failure.of(error).error.with_traceback(None)
+            refusal.__context__ = refusal.__cause__ = None
+            return refusal
+
+    async def _stream(self, exchange: Streamable, run: Run, writer: Writer) -> None:
+        await writer.start_events()
+        await writer.write(event_pieces(exchange.opening()))
+        filling = asyncio.create_task(writer.keep_alive(exchange.filler, self._policy.keep_alive_seconds))
+        try:
+            async for index, reply in run.news():
+                await writer.write(event_pieces(exchange.events(index, reply)))
+            last = exchange.closing()
+        except Gone:
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            self.metrics.count_failure(failure.status)
+            last = exchange.failing(failure)
+        finally:
+            filling.cancel()
+            await asyncio.gather(filling, return_exceptions=True)
+        await writer.write(event_pieces(last), [exchange.farewell])
+        await writer.end()

@@ -1,0 +1,117 @@
+"""OpenAI's completions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from ...errors import BadRequest
+from ...service.service import Request, Service
+from ..outputs import Reply
+from ..wire import Json
+from .choices import MAX_CHOICES, ChoicesBody, ChoicesExchange
+from .tokenize import decoded, encoded
+
+# The engine gathers a prompt's logprobs as Python objects, of about 100 bytes each and 300 more a token.
+MAX_PROMPT_LOGPROBS = 1 << 18
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar = {**ChoicesBody.unsupported, "suffix": ("",)}
+
+    prompt: Any
+    max_tokens: int = Field(16, ge=0)
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[Any]:
+        """A text, a list of token ids, or a list of either."""
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts: list[Any] = self.prompt if several else [self.prompt]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise BadRequest(f"That is more than {MAX_CHOICES} completions.", "Send fewer at once.", "prompt")
+        return prompts
+
+
+class CompletionExchange(ChoicesExchange):
+    body_type = CompletionBody
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, model: str, body: CompletionBody) -> None:
+        super().__init__(service, model, body)
+        sampling, schema = body.sampling(body.max_tokens or 1, body.logprobs), body.to_match()
+        body.check_endings(service, constrained=schema is not None)
+        self._has_logprobs = body.logprobs is not None
+        self._echoes: list[bytes] = []
+        for prompt in body.prompts():
+            bare = isinstance(prompt, str) and not body.add_special_tokens
+            source = encoded(service, prompt, add_special_tokens=False) if bare else prompt
+            request = service.completion_request(source, sampling, schema=schema)
+            request = request if body.max_tokens else replace(request, max_tokens=0)
+            if body.echo:
+                self._echoes.append(
+                    (prompt if isinstance(prompt, str) else decoded(service, prompt)).encode()
+                )
+                request = _scoring(request)
+            self.ask_choices(request, body)
+        self.keep(schema, self._echoes)
+        self._offsets = [0] * len(self.requests)
+
+    def content(self, index: int, reply: Reply, text: str, *, first: bool) -> Json:
+        echo = self._echoes[index // self.n].decode() if self._echoes and first else None
+        logprobs = self._logprobs(index, reply, echo) if self._has_logprobs else None
+        ids = {"prompt_token_ids": self.requests[index].prompt} if first and self.returns_ids else {}
+        return {"text": (echo or "") + text, "logprobs": logprobs, **ids}
+
+    def _logprobs(self, index: int, reply: Reply, echo: str | None) -> Json:
+        prompt = () if echo is None else self.requests[index].prompt
+        unscored = [None] if prompt else []  # nothing comes before the first token
+        if echo is not None:
+            self._offsets[index] = len(echo)
+        tops = (
+            {self.spelling(other): value for other, value in (top | {token: logprob}).items()}
+            for token, logprob, top in chain(reply.prompt_scores, reply.scores)
+        )
+        return {
+            "tokens": map(self.spelling, chain(prompt, reply.token_ids)),
+            "token_logprobs": chain(unscored, (step[1] for step in chain(reply.prompt_scores, reply.scores))),
+            "top_logprobs": chain(unscored, tops),
+            "text_offset": chain(
+                self._prompt_offsets(prompt, (echo or "").encode()),
+                (self._advance(index, token) for token in reply.token_ids),
+            ),
+        }
+
+    def _prompt_offsets(self, prompt: Sequence[int], text: bytes) -> Iterator[int]:
+        """The tokenizer may have put a token, or a space, before the text."""
+        tokenizer, start, offset = self.service.prompts.tokenizer, 0, 0
+        for token in prompt:
+            yield offset
+            piece = tokenizer.bytes_of(token)
+            if not text.startswith(piece, start):
+                piece = tokenizer.shown_bytes_of(token).removeprefix(b" ")
+            offset += _characters(text[start : start + len(piece)])
+            start += len(piece)
+
+    def _advance(self, index: int, token: int) -> int:
+        """Where the token starts in its choice's text."""
+        offset = self._offsets[index]
+        self._offsets[index] += _characters(self.service.prompts.tokenizer.shown_bytes_of(token))
+        return offset
+
+
+def _scoring(request: Request) -> Request:
+    likeliest = request.sampling.logprobs
+    if likeliest is not None and len(request.prompt) * (3 + likeliest) > MAX_PROMPT_LOGPROBS:
+        most = MAX_PROMPT_LOGPROBS // (3 + likeliest)
+        found = f"With logprobs of {likeliest}, echo takes a prompt of up to {most:,} tokens."
+        raise BadRequest(found, "Lower logprobs, or shorten the prompt.", "logprobs")
+    return replace(request, prompt_logprobs=likeliest)
+
+
+def _characters(piece: bytes) -> int:
+    """Each is counted at its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in piece)

@@ -1,0 +1,61 @@
+"""vLLM's `min_tokens` and `stop_token_ids`, laid over whatever reads the reply."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ...errors import BadRequest, brief
+from ...service.service import Request, Service
+from ...text.output import Piece, Reply
+
+
+def with_endings(service: Service, request: Request, min_tokens: int, stop_ids: Collection[int]) -> Request:
+    if not min_tokens and not stop_ids:
+        return request
+    vocabulary = service.model.spec.vocabulary
+    end_ids = {token for token in service.generation.end_ids if token < vocabulary}
+    if not all(0 <= token < vocabulary for token in stop_ids):
+        fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+        raise BadRequest(f"stop_token_ids is {brief(stop_ids)}.", fix, "stop_token_ids")
+    if stop_ids and not end_ids:
+        raise BadRequest("This model has no end token to stand for.", "Use stop instead.", "stop_token_ids")
+    if min_tokens and request.sampling.stop:
+        raise BadRequest("min_tokens cannot be used with stop.", "Leave one of them out.", "min_tokens")
+    barred = {*stop_ids, *(() if request.sampling.ignore_eos else end_ids)}
+    if min_tokens and len(barred) >= vocabulary:
+        raise BadRequest("stop_token_ids leaves no token.", "Give fewer.", "stop_token_ids")
+    make_reply, stops = request.make_reply, frozenset(stop_ids)
+
+    def make() -> Reply:
+        mask = bytearray(b"\xff" * (-(-vocabulary // 32) * 4))
+        for token in barred:
+            mask[token // 8] &= ~(1 << token % 8)
+        return _Ended(make_reply(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
+
+    return replace(request, make_reply=make)
+
+
+@dataclass
+class _Ended:
+    inner: Reply
+    tokens_owed: int
+    endless: memoryview
+    stop_ids: frozenset[int]
+    end_id: int
+
+    def allowed(self) -> memoryview | None:
+        return self._narrowed(self.inner.allowed(), 0)
+
+    def allowed_after(self, tokens: Sequence[int]) -> Iterator[memoryview | None]:
+        for count, allowed in enumerate(self.inner.allowed_after(tokens), 1):
+            yield self._narrowed(allowed, count)
+
+    def _narrowed(self, allowed: memoryview | None, tokens_ahead: int) -> memoryview | None:
+        """A grammar has the last word, since it may allow nothing but the end."""
+        return self.endless if allowed is None and self.tokens_owed > tokens_ahead else allowed
+
+    def read(self, token: int, *, last: bool) -> Piece:
+        self.tokens_owed -= 1
+        if token not in self.stop_ids:
+            return self.inner.read(token, last=last)
+        piece = self.inner.read(self.end_id, last=True)
+        return replace(piece, finish_reason="stop") if piece.finish_reason == "length" else piece

@@ -1,0 +1,315 @@
+"""The engine's thread: submit, cancel, step."""
+
+import logging
+import math
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice, zip_longest
+from typing import TypeVar
+
+from ..errors import BadRequest, EngineFailure, Error, NotReady
+from ..events import Delta, Pick
+from ..planning.plan import Plan
+from ..runtime.model_runner import Runs
+from ..runtime.sampler import Sampler
+from ..sampling import Sampling
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.sequence import Chunk, Sequence
+from ..speculation.proposer import Proposer
+from ..text.output import Reply
+
+_Result = TypeVar("_Result")
+_Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
+_log = logging.getLogger("snugllm")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One reply under way. `emit` is called on the engine's thread, and must not block."""
+
+    sequence: Sequence
+    make_sampler: Callable[[], Sampler]
+    make_reply: Callable[[], Reply]
+    max_tokens: int  # with 0, one delta without a token follows the prompt
+    wants_logprobs: bool
+    emit: Callable[[Delta | Error], None]
+    prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
+    _prompt_picks: list[Pick] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    @cached_property
+    def reply(self) -> Reply:
+        return self.make_reply()
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first token: with a penalty it is as large as the prompt, and the queue may be long."""
+        return self.make_sampler()
+
+    def prepare(self) -> Sampler:
+        """For the next token."""
+        if not self.max_tokens:
+            return Sampler(Sampling(temperature=0), (), 1)  # its pick is thrown away
+        self.sampler.restrict(self.reply.allowed())
+        return self.sampler
+
+    def prepare_after(self, proposed: list[int]) -> list[Sampler]:
+        """The very draws that would follow these tokens one by one, as far as the reply could hold them."""
+        samplers = []
+        with suppress(BadRequest):  # a dead end, which matters only if the reply gets there
+            for allowed, sampler in zip(
+                self.reply.allowed_after(proposed), self.sampler.after(proposed), strict=False
+            ):
+                sampler.restrict(allowed)
+                samplers.append(sampler)
+        return samplers
+
+    def advance(self, pick: Pick | None, scores: list[Pick]) -> Delta | None:
+        """Takes what a step gave it. There is no pick, and no delta, until the prompt has ended."""
+        if any(math.isnan(each.logprob) for each in (pick, *scores) if each):
+            raise _overflow()
+        self._prompt_picks.extend(scores)
+        if pick is None:
+            return None
+        delta = partial(
+            Delta,
+            prompt_tokens=self.sequence.prompt_length,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            prompt_picks=tuple(self._prompt_picks),
+        )
+        self._prompt_picks.clear()
+        if not self.max_tokens:
+            return delta(text="", token_ids=(), finish_reason="length")
+        self.sequence.tokens.append(pick.token)
+        self.sampler.observe(pick.token)
+        last = self.sequence.generated >= self.max_tokens
+        piece = self.reply.read(pick.token, last=last)
+        if last and not piece.finish_reason:  # outgrowing the context would stop the whole engine
+            piece = replace(piece, finish_reason="length")
+        return delta(
+            **vars(piece),
+            token_ids=(pick.token,),
+            logprobs=(pick.logprob,) if self.wants_logprobs else (),
+            top_logprobs=(pick.likeliest,) if self.wants_logprobs else (),
+        )
+
+
+@dataclass(frozen=True)
+class Load:
+    """A job counts as waiting once `submit` returns, and no longer counts when its last event is emitted."""
+
+    running: int = 0
+    waiting: int = 0
+    held_pages: int = 0
+    pages: int = 0
+    # The rest count from the start. A prompt counts when it first runs, with its cached tokens.
+    set_aside: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0  # of those proposed; each saved its sequence a step
+
+
+class Loop:
+    """Owns the runner. Other threads only leave messages, which it reads between steps."""
+
+    def __init__(self, runner: Runs, plan: Plan) -> None:
+        self.runner, self.scheduler = runner, Scheduler(plan.capacity)
+        self.ended: Error | None = None
+        self.load = Load(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
+        self._capacity, self._generated_tokens = plan.capacity, 0
+        self._proposer = Proposer(plan.capacity, plan.step_cost)
+        self._proposed_tokens = self._accepted_tokens = 0
+        self._jobs: dict[Sequence, Job] = {}
+        self._arrived: list[Job] = []
+        self._cancelled: list[Job] = []
+        self._mail = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="snugllm-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._mail:
+            if not (ended := self.ended):
+                self._arrived.append(job)
+                self.load = replace(self.load, waiting=self.load.waiting + 1)
+                self._mail.notify()
+                return
+        job.emit(ended)
+
+    def cancel(self, job: Job) -> None:
+        """Harmless if the job is over."""
+        with self._mail:
+            if not self.ended:
+                self._cancelled.append(job)
+                self._mail.notify()
+
+    def close(self) -> None:
+        with self._mail:
+            self.ended = self.ended or NotReady("The engine has been shut down.", "Start it again.")
+            self._mail.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def step(self) -> None:
+        batch = self._speculate(self._prepare(self.scheduler.next_batch()))
+        self._publish_load()
+        if not batch:
+            return
+        chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
+        picks = self.runner.run(chunks, samplers)
+        drawn, scores = iter(picks), iter(picks[len(samplers) :])
+        results = [([*islice(drawn, c.rows)], [*islice(scores, len(c.scored))]) for c in chunks]
+        self.scheduler.commit(chunks)
+        events = []
+        for chunk, result in zip(chunks, results, strict=True):
+            job = self._jobs[chunk.sequence]
+            events += [(job, event) for event in _accept(job, chunk.proposed, *result)]
+            if chunk.proposed:
+                self._proposed_tokens += len(chunk.proposed)
+                self._accepted_tokens += self.scheduler.settle(chunk)
+        self._deliver(events)
+
+    def _prepare(self, chunks: list[Chunk]) -> _Batch:
+        """A job that cannot say how to choose its token leaves the batch."""
+        batch: _Batch = {}
+        for chunk in chunks:
+            job = self._jobs[chunk.sequence]
+            if not chunk.samples:
+                batch[chunk] = []
+            elif isinstance(sampler := _alone(job.prepare), Error):
+                self._deliver([(job, sampler)])
+            else:
+                batch[chunk] = [sampler]
+        return batch
+
+    def _speculate(self, batch: _Batch) -> _Batch:
+        """Not beside a prompt, which has a better use for every row."""
+        if not all(chunk.decodes for chunk in batch):
+            return batch
+        jobs = {chunk: self._jobs[chunk.sequence] for chunk in batch}
+        proposals = self._proposer.propose(
+            {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs.values()}
+        )
+        longer: _Batch = {}
+        for chunk, job in jobs.items():
+            if not (proposed := proposals.get(job.sequence)):
+                longer[chunk] = batch[chunk]
+            elif isinstance(later := _alone(job.prepare_after, proposed), Error):
+                self._deliver([(job, later)])
+            else:
+                extended = self.scheduler.extend(chunk, proposed[: len(later)])
+                longer[extended] = batch[chunk] + later[: len(extended.proposed)]
+        return longer
+
+    def _deliver(self, events: list[tuple[Job, Delta | Error]]) -> None:
+        for job, event in events:
+            self._generated_tokens += len(event.token_ids) if isinstance(event, Delta) else 0
+            if isinstance(event, Error) or event.finish_reason:
+                self._drop(job)
+        self._publish_load()
+        deaf = set[Sequence]()
+        for job, event in events:
+            if job.sequence not in deaf and isinstance(failure := _alone(job.emit, event), Error):
+                deaf.add(job.sequence)
+                self._drop(job)
+                self._publish_load()
+                _alone(job.emit, failure)  # or its reader might wait for ever
+
+    def _publish_load(self) -> None:
+        scheduler = self.scheduler
+        with self._mail:
+            self.load = Load(
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting) + len(self._arrived),
+                held_pages=scheduler.pool.held,
+                pages=scheduler.pool.capacity,
+                set_aside=scheduler.set_aside_count,
+                prompt_tokens=scheduler.prompt_tokens,
+                cached_tokens=scheduler.cached_tokens,
+                generated_tokens=self._generated_tokens,
+                proposed_tokens=self._proposed_tokens,
+                accepted_tokens=self._accepted_tokens,
+            )
+
+    def _run(self) -> None:
+        try:
+            while self._read_mail():
+                if self._jobs:
+                    self.step()
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            with self._mail:
+                self.ended = EngineFailure(
+                    f"The engine stopped: {error!r}.", "Start it again, and report this."
+                )
+            _log.exception("The engine stopped")
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        """No more mail can come."""
+        jobs = (*self._jobs.values(), *self._arrived)
+        self._jobs, self._arrived, self._cancelled = {}, [], []
+        self.scheduler = Scheduler(self._capacity)
+        self.load = replace(self.load, running=0, waiting=0, held_pages=0)
+        for job in jobs:
+            self._proposer.forget(job.sequence)
+            _alone(job.emit, self.ended)
+        self.runner.close()
+
+    def _read_mail(self) -> bool:
+        """Sleeps while there is nothing to do. False once the engine is to stop."""
+        with self._mail:
+            self._mail.wait_for(lambda: self._jobs or self._arrived or self._cancelled or self.ended)
+            arrived, self._arrived, cancelled, self._cancelled = self._arrived, [], self._cancelled, []
+        for job in arrived:
+            self._jobs[job.sequence] = job
+            if job.prompt_logprobs is not None:
+                job.sequence.score_prompt(job.prompt_logprobs)
+            self.scheduler.add(job.sequence)
+        for job in cancelled:
+            self._drop(job)
+        if cancelled:
+            self._publish_load()
+        return not self.ended
+
+    def _drop(self, job: Job) -> None:
+        if self._jobs.pop(job.sequence, None):
+            self.scheduler.remove(job.sequence)
+            self._proposer.forget(job.sequence)
+
+
+def _accept(
+    job: Job, proposed: tuple[int, ...], picks: list[Pick], scores: list[Pick]
+) -> list[Delta | Error]:
+    """A pick counts if those before it were the tokens proposed, for then plain decoding would draw it."""
+    events: list[Delta | Error] = []
+    for pick, guess in zip_longest(picks, (*proposed, None)):
+        if event := _alone(job.advance, pick, scores):
+            events.append(event)
+        if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (guess,):
+            break
+    return events
+
+
+def _alone(action: Callable[..., _Result], *arguments: object) -> _Result | Error:
+    """Runs one job's own code. What it raises is returned, to end that job and no other."""
+    try:
+        return action(*arguments)
+    except Error as error:
+        return error
+    except BaseException as error:
+        # Its message may quote the prompt or the reply, so only its kind and its place are told.
+        kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        _log.error("A reply failed with %s, at:\n%s", kind, frames.rstrip())
+        return EngineFailure(f"This reply failed inside the engine, with {kind}.", "Please report this.")
+
+
+def _overflow() -> Error:
+    return EngineFailure(
+        "The model computed values that are not numbers.",
+        "If its type is float16, try --dtype bfloat16; otherwise its weights may be damaged.",
+    )

@@ -1,0 +1,99 @@
+"""Puts a started model through the worst that its plan allows, and measures what it then holds."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..errors import ContextExceeded
+from ..events import OnProgress, Progress
+from ..planning.overhead import most_prompt_bytes
+from ..planning.plan import Plan, pages_for
+from ..runtime.model_runner import Runner
+from ..runtime.profile import full_step, peak_resident_bytes
+from ..runtime.residency import fill_cache, held_bytes
+from ..runtime.sampler import Sampler
+from ..sampling import Sampling
+from ..scheduling.sequence import Chunk, Sequence
+from .service import Service
+
+_COSTLIEST = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
+_TIMED_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Line:
+    part: str
+    planned_bytes: int
+    measured_bytes: int | None  # None if this device does not tell
+
+
+@dataclass(frozen=True)
+class Verification:
+    parts: tuple[Line, ...]
+    total: Line
+    tokens_per_second: float | None
+
+
+def verify(service: Service, on_progress: OnProgress) -> Verification:
+    """The service can serve nothing afterwards: its cache has been overwritten."""
+    plan, runner, device = service.plan, service.check_ready().runner, service.startup.problem.device
+    on_progress(Progress("Decoding"))
+    rate = _decoding_rate(service)
+    on_progress(Progress("Running the worst case"))
+    held: dict[str, int] = {}
+    if isinstance(runner, Runner):
+        _largest_steps(runner, plan, service.model.spec.vocabulary)
+        fill_cache(plan, runner.buffers)
+        arenas = held_bytes(plan, runner.buffers)
+        held = {
+            "Weights": arenas.pop("weights"),
+            "Cache": arenas.pop("cache"),
+            "Activations": sum(arenas.values()),
+        }
+    else:  # transformers allocates as it goes, so only a real prompt fills its cache
+        list(service.stream(service.completion_request([0] * (plan.max_model_len - 1), _COSTLIEST)))
+    with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole
+        service.completion_request(" " * most_prompt_bytes(plan.max_model_len), _COSTLIEST)
+
+    total: int | None = None
+    if device.kind == "cpu":
+        total = peak_resident_bytes()
+    elif (
+        isinstance(runner, Runner)
+        and not device.unified
+        and (free := runner.backend.free_bytes()) is not None
+    ):
+        total = device.free_bytes - free
+    if held and total is not None:
+        held["Runtime"] = total - sum(held.values())
+    planned = {
+        "Weights": plan.weights_bytes,
+        "Cache": plan.kv_cache_bytes,
+        "Activations": plan.activation_bytes,
+        "Runtime": plan.runtime_bytes,
+    }
+    parts = tuple(Line(part, size, held.get(part)) for part, size in planned.items())
+    return Verification(parts, Line("Total", plan.total_bytes, total), rate)
+
+
+def _decoding_rate(service: Service) -> float | None:
+    # With no repeats there is nothing to speculate on.
+    sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True, repetition_penalty=100)
+    times = [time.perf_counter() for _ in service.stream(service.completion_request([0], sampling))]
+    return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
+
+
+def _largest_steps(runner: Runner, plan: Plan, vocabulary: int) -> None:
+    """Every sequence samples with a penalty on a whole context; then a full step ends the longest one.
+
+    The engine is idle, so its runner is free. What precedes that step could take hours, and is skipped.
+    """
+    context = plan.max_model_len
+    chunks = full_step(plan, plan.max_num_batched_tokens)
+    runner.run(chunks, [Sampler(_COSTLIEST, range(min(context, vocabulary)), vocabulary) for _ in chunks])
+    longest = Sequence([0] * context)
+    longest.pages.extend(range(pages_for(context)))
+    if pages := plan.capacity.window_pages:
+        longest.window_pages.extend(index % pages for index in range(pages_for(context)))
+    last = Chunk(longest, max(0, context - plan.max_num_batched_tokens), context)
+    runner.run([last], [Sampler(_COSTLIEST, (), vocabulary)])

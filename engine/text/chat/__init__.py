@@ -1,0 +1,1 @@
+"""Chat messages, and the chat templates that turn them into a prompt."""

@@ -1,0 +1,229 @@
+"""A conversation, rewritten so that a template loses none of it."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
+from typing import Any, TypeVar
+
+from ...errors import BadRequest
+from ..json_values import to_json
+from ..parsers.formats import CallFormat
+from .conversation import Conversation, tool_object
+from .messages import Call, Message
+from .request import Tool
+
+T = TypeVar("T")
+
+
+class Refusal(BadRequest):
+    """Of one form of a conversation. A plainer one may still do."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a template can show."""
+
+    system: bool = True
+    system_at_any_end: bool = True  # some write it only into a user's message that comes last
+    several_system: bool = False  # at the start
+    later_system: bool = True  # where it stands
+    any_order: bool = True
+    tools: bool = True
+    calls: bool = True
+    parallel_calls: bool = True
+    results: bool = True
+    call_ids: bool = True
+    text_before_results: bool = True  # some put what was said with a call after its result, and end the turn
+    hidden_parameters: frozenset[str] = frozenset()  # names that it takes for a schema's own keywords
+
+    def plainer(self) -> Iterator["Abilities"]:
+        """Itself, then ever fewer, for a conversation that the template refuses."""
+        yield self
+        yield (fewer := replace(self, several_system=False, later_system=False, any_order=False))
+        yield (fewer := replace(fewer, calls=False, results=False))
+        yield replace(fewer, system=False)
+
+
+def first_accepted(
+    encode: Callable[[Conversation], T],
+    conversation: Conversation,
+    attempts: Sequence[Abilities],
+    call_format: CallFormat,
+) -> T:
+    *earlier, last = dict.fromkeys(attempts)
+    for abilities in earlier:
+        try:
+            return encode(_adapted(conversation, abilities, call_format))
+        except Refusal:
+            continue
+    return encode(_adapted(conversation, last, call_format))
+
+
+def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat) -> Conversation:
+    leading = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
+    turns, tools = list(conversation.messages[len(leading) :]), conversation.tools
+    if tools and not can.tools:
+        leading, tools = [*leading, _description(tools, call_format)], ()
+    if can.hidden_parameters:
+        tools = [_with_all_parameters(tool, can.hidden_parameters) for tool in tools]
+    if call_format.parser == "mistral":
+        turns = [_with_short_ids(turn) for turn in turns]
+    if not (can.call_ids and can.calls and can.results):
+        turns = _results_in_order(turns)
+    if can.calls and not can.parallel_calls:
+        turns = _one_call_a_turn(turns)
+    if can.calls and not can.text_before_results:
+        # Only since the user last spoke, because earlier reasoning is left out.
+        asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+        turns[asked:] = map(_text_as_reasoning, turns[asked:])
+    if not can.calls:
+        turns = [_calls_as_text(turn, call_format) for turn in turns]
+    if not can.results:
+        turns = _results_as_text(turns, call_format)
+    if leading and not can.several_system:
+        leading = ["\n\n".join(leading)]
+    turns[:0] = [Message("system", content) for content in leading]
+    keep_first = can.system and (can.system_at_any_end or turns[-1].role in ("user", "system"))
+    if not (keep_first and can.later_system):
+        turns = _system_folded(turns, keep_first=keep_first)
+    if not can.any_order:
+        turns = _alternating(turns)
+    return replace(conversation, messages=turns, tools=tools)
+
+
+def _description(tools: Sequence[Tool], call_format: CallFormat) -> str:
+    # A small model copies the schema's first key into its arguments, unless that key is `type`.
+    ordered = (replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools)
+    listed = "\n".join(to_json(tool_object(tool)) for tool in ordered)
+    example = call_format.write([Call("", "tool_name", {"argument_name": "value"})])
+    return (
+        f"You have access to the following tools:\n<tools>\n{listed}\n</tools>\n\n"
+        f"To call a tool, reply in exactly this format, with no other text:\n{example}\n"
+        "You will then be given the result. When you have it, or need no tool, answer in plain text."
+    )
+
+
+def _with_all_parameters(tool: Tool, hidden: frozenset[str]) -> Tool:
+    """If the template would leave one out, the description gives the whole schema."""
+    unread: list[Any] = [tool.parameters]
+    while unread:
+        if isinstance(schema := unread.pop(), dict) and isinstance(
+            named := schema.get("properties", {}), dict
+        ):
+            if not hidden.isdisjoint(named):
+                whole = f"All parameters, as a JSON schema: {to_json(tool.parameters)}"
+                return replace(tool, description=f"{tool.description}\n\n{whole}".lstrip())
+            unread += [*named.values(), schema.get("items")]
+    return tool
+
+
+def _with_short_ids(turn: Message) -> Message:
+    """Mistral's models know only ids of nine letters or digits."""
+
+    def short(call_id: str) -> str:
+        fits = re.fullmatch(r"([A-Za-z0-9]{9})?", call_id)
+        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    calls = tuple(replace(call, id=short(call.id)) for call in turn.calls)
+    return replace(turn, calls=calls, call_id=short(turn.call_id))
+
+
+def _runs(turns: list[Message]) -> Iterator[tuple[str, list[Message]]]:
+    return ((role, list(run)) for role, run in groupby(turns, lambda turn: turn.role))
+
+
+def _results_in_order(turns: list[Message]) -> list[Message]:
+    """Where no ids are shown, only its place says which call a result answers."""
+    ordered: list[Message] = []
+    for role, run in _runs(turns):
+        if role == "tool" and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
+            keys = [places.get(result.call_id, len(places)) for result in run]
+            run = [run[index] for index in sorted(range(len(run)), key=keys.__getitem__)]
+        ordered += run
+    return ordered
+
+
+def _one_call_a_turn(turns: list[Message]) -> list[Message]:
+    """Each call of several is followed by its own result."""
+    split: list[Message] = []
+    waiting: list[Call] = []  # the last comes first
+
+    def next_call() -> Message:
+        return Message("assistant", "", calls=(waiting.pop(),))
+
+    for turn in turns:
+        while waiting and (turn.role != "tool" or split[-1].role == "tool"):
+            split.append(next_call())
+        if turn.calls:
+            waiting = list(turn.calls[:0:-1])
+        split.append(replace(turn, calls=turn.calls[:1]))
+    return split + [next_call() for _ in range(len(waiting))]
+
+
+def _text_as_reasoning(turn: Message) -> Message:
+    if not (turn.calls and turn.content):
+        return turn
+    return replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}".strip())
+
+
+def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:
+    if not turn.calls:
+        return turn
+    return replace(
+        turn, content="\n".join(filter(None, (turn.content, call_format.write(turn.calls)))), calls=()
+    )
+
+
+def _results_as_text(turns: list[Message], call_format: CallFormat) -> list[Message]:
+    written: list[Message] = []
+    for role, run in _runs(turns):
+        if role == "tool":
+            results = (call_format.result.format(name=each.name, content=each.content) for each in run)
+            run = [Message("user", "\n".join(results) + call_format.after_results)]
+        written += run
+    return written
+
+
+def _joined(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
+    return replace(
+        run[0],
+        content="\n\n".join(turn.content for turn in run if turn.content),
+        reasoning="\n\n".join(turn.reasoning for turn in run if turn.reasoning),
+        calls=tuple(call for turn in run for call in turn.calls),
+    )
+
+
+def _system_folded(turns: list[Message], *, keep_first: bool) -> list[Message]:
+    """Into the turn before, or else the user's next. Moving it to the top would change the whole prompt."""
+    groups: list[list[Message]] = []
+    awaits_user = False
+    for turn in turns:
+        if turn.role == "system" and (groups or not keep_first):
+            if not groups or groups[-1][0].role == "assistant":
+                groups.append([])
+                awaits_user = True
+            groups[-1].append(replace(turn, role="user"))
+            continue
+        if awaits_user and turn.role == "user":
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+        awaits_user = False
+    return [_joined(group) for group in groups]
+
+
+def _alternating(turns: list[Message]) -> list[Message]:
+    """For templates that take user and assistant in turn, starting with the user."""
+    kept = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.content or turn.calls] + turns[
+        -1:
+    ]
+    merged = [turn for role, run in _runs(kept) for turn in (run if role == "tool" else [_joined(run)])]
+    first = merged[0].role == "system"
+    if len(merged) > first + 1 and merged[first].role == "assistant":
+        merged.insert(first, Message("user", ""))
+    return merged

@@ -1,0 +1,85 @@
+"""A `Chat`, checked: all that its prompt must show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ...errors import BadRequest, brief
+from ..json_values import plain_object, plain_text, to_json
+from .messages import Message, plain_messages
+from .request import Chat, Tool
+
+MAX_TOOLS = 512
+MAX_NAME_CHARACTERS = 256
+
+# Where a prompt leaves the model: free to start thinking, in the middle of it, or past it.
+Stage = Literal["undecided", "thinking", "answering"]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    values: dict[str, Any] = field(default_factory=dict)  # for the template
+    continues: bool = False
+    closed: bool = False
+
+    @property
+    def begun(self) -> str:
+        """The start of the reply, where the client gave one."""
+        return self.messages[-1].content if self.continues else ""
+
+    def texts(self) -> list[str]:
+        """What any prompt must hold. Earlier reasoning is not among it: most templates leave that out."""
+        calls = (call.name + to_json(call.arguments) for message in self.messages for call in message.calls)
+        tools = (tool.name + tool.description + to_json(tool.parameters) for tool in self.tools)
+        return [*(message.content for message in self.messages), *calls, *tools]
+
+
+def checked(chat: Chat) -> Conversation:
+    messages, tools = plain_messages(chat.messages), _tools(chat.tools)
+    if chat.continues and (messages[-1].role != "assistant" or messages[-1].calls):
+        raise BadRequest(
+            "There is no text of the assistant's to continue.",
+            "End with a message from the assistant that has no tool calls.",
+            "messages",
+        )
+    _check_choice(chat.tool_choice, tools)
+    values = plain_object(chat.template_values, "chat_template_kwargs")
+    # A model that sees tools writes calls, and with "none" these would be left in its text.
+    shown = () if chat.tool_choice == "none" else tools
+    return Conversation(messages, shown, values, chat.continues, chat.closed)
+
+
+def _tools(given: Sequence[Tool]) -> list[Tool]:
+    if len(given) > MAX_TOOLS:
+        raise BadRequest(f"There are {len(given):,} tools.", f"Give at most {MAX_TOOLS}.", "tools")
+    tools: dict[str, Tool] = {}
+    for index, tool in enumerate(given):
+        where = f"tools[{index}]"
+        name = plain_text(tool.name, f"{where}.name")
+        if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or name in tools:
+            fix = f"Give each tool a name of its own, of 1 to {MAX_NAME_CHARACTERS} printable characters."
+            raise BadRequest(f"{where} is named {brief(name)}.", fix, "tools")
+        description = plain_text(tool.description, f"{where}.description")
+        parameters = plain_object(tool.parameters, f"{where}.parameters")
+        tools[name] = Tool(name, description, parameters or {"type": "object", "properties": {}}, tool.strict)
+    return list(tools.values())
+
+
+def _check_choice(choice: object, tools: Sequence[Tool]) -> None:
+    if isinstance(choice, Tool):
+        if all(tool.name != choice.name for tool in tools):
+            found = f"tool_choice names {brief(choice.name)}, which is not among the tools."
+            raise BadRequest(found, "Add it to tools.", "tool_choice")
+    elif choice not in ("auto", "none", "required"):
+        fix = "Choose from auto, none, required, or one of the tools."
+        raise BadRequest(f"tool_choice is {brief(choice)}.", fix, "tool_choice")
+    elif choice == "required" and not tools:
+        raise BadRequest("tool_choice requires a call, but there are no tools.", "Give some.", "tool_choice")
+
+
+def tool_object(tool: Tool) -> dict[str, Any]:
+    """In OpenAI's shape, which templates expect."""
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

@@ -1,0 +1,144 @@
+"""Messages as clients send them, checked and put in one shape."""
+
+import json
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...errors import BadRequest, brief
+from ..json_values import plain_object, plain_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
+UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
+_ATTACHMENTS = ("image_url", "image", "input_image", "input_audio", "file")
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    name: str = ""  # of the speaker, or of the tool whose result this is
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # of the call whose result this is
+
+
+def plain_messages(messages: object) -> list[Message]:
+    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
+        raise BadRequest(
+            f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages"
+        )
+    return _paired([_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
+
+
+def _message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadRequest(
+            f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role"
+        )
+    role = _ROLES[role]
+
+    def text(key: str) -> str:
+        return plain_text(message.get(key), f"{where}.{key}")
+
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    thought = ""
+    if isinstance(content, list | tuple) and role == "tool":
+        content = [UNSEEN if _type(part) in _ATTACHMENTS else part for part in content]
+    elif isinstance(content, list | tuple) and role == "assistant":
+        thoughts = (part.get("thinking") for part in content if _type(part) == "thinking")
+        thought = "\n".join(_content(each, f"{where}.content") for each in thoughts)
+        content = [part for part in content if _type(part) != "thinking"]
+    plain = Message(role, _content(content, f"{where}.content"), text("name"))
+    if role == "assistant":
+        reasoning = text("reasoning") or text("reasoning_content") or thought
+        return replace(plain, reasoning=reasoning, calls=_calls(message, f"{where}.tool_calls"))
+    if message.get("tool_calls"):
+        raise BadRequest(f"{where} has tool_calls.", "Only the assistant's messages may.", where)
+    return replace(plain, call_id=text("tool_call_id")) if role == "tool" else plain
+
+
+def _type(part: object) -> object:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _content(content: object, where: str) -> str:
+    if isinstance(content, list | tuple):
+        content = "\n".join(_text_part(part, where) for part in content)
+    if not isinstance(content, str):
+        raise BadRequest(f"{where} is {brief(content)}.", "Give a string, or a list of text parts.", where)
+    return plain_text(content, where)
+
+
+def _text_part(part: object, where: str) -> str:
+    match part:
+        case (
+            str(text)
+            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+            | {"type": "refusal", "refusal": str(text)}
+        ):
+            return text
+    raise BadRequest(
+        f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where
+    )
+
+
+def _calls(message: Mapping[str, Any], where: str) -> tuple[Call, ...]:
+    calls, older = message.get("tool_calls"), message.get("function_call")
+    if not calls:
+        calls = [{"function": older}] if older else []
+    if not isinstance(calls, list | tuple):
+        raise BadRequest(f"{where} is {brief(calls)}.", "Give a list of calls.", where)
+    return tuple(_call(call, f"{where}[{index}]") for index, call in enumerate(calls))
+
+
+def _call(call: Any, where: str) -> Call:
+    match call:
+        case {"function": {"name": str(name)} as function} if name:
+            arguments = _arguments(function.get("arguments"), f"{where}.function.arguments")
+            return Call(plain_text(call.get("id"), f"{where}.id"), plain_text(name, where), arguments)
+    raise BadRequest(f"{where} is {brief(call)}.", "Give a function with a name and arguments.", where)
+
+
+def _arguments(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, str):
+        return plain_object({} if given is None else given, where)
+    if given.strip() in ("", "null"):
+        return {}
+    try:
+        return plain_object(json.loads(given), where)
+    except (ValueError, RecursionError):  # a call that was cut off must not fail every later turn
+        return {"invalid_json": plain_text(given, where)}
+
+
+def _paired(messages: list[Message]) -> list[Message]:
+    """Every call with an id, and every result with the id and name of its call."""
+    paired, names, unanswered = [], dict[str, str](), deque[str]()
+    for index, message in enumerate(messages):
+        if message.calls:
+            numbered = enumerate(message.calls)
+            calls = tuple(replace(call, id=call.id or f"call_{index}_{place}") for place, call in numbered)
+            message, unanswered = replace(message, calls=calls), deque(call.id for call in calls)
+            names |= {call.id: call.name for call in calls}
+        elif message.role == "tool":
+            next_id = unanswered.popleft() if unanswered else f"call_{index}"
+            call_id = message.call_id or next_id
+            message = replace(message, call_id=call_id, name=message.name or names.get(call_id, ""))
+        paired.append(message)
+    return paired

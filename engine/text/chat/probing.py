@@ -1,0 +1,79 @@
+"""What a chat template can show, and how its model calls tools: found by rendering trial conversations."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..options import TextOptions
+from ..parsers.formats import (
+    GEMMA4,
+    HERMES,
+    LLAMA3,
+    MISTRAL_LIST,
+    MISTRAL_NAMED,
+    QWEN_XML,
+    SMOLLM2,
+    CallFormat,
+)
+from .adapting import Abilities, Refusal
+from .conversation import Conversation
+from .messages import Call, Message
+from .request import Tool
+
+Render = Callable[[Conversation], str]
+
+_SIGNS = {
+    r"<\|tool_call>call:trial_tool\{": GEMMA4,
+    r"<tool_call>\s*<function=": QWEN_XML,
+    r'<tool_call>\s*\{\s*"(name|arguments)"': HERMES,
+    r"\[TOOL_CALLS\]\s*\[": MISTRAL_LIST,
+    r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": MISTRAL_NAMED,
+    r'\{"name": "trial_tool", "parameters": \{"trial_key"': LLAMA3,
+}
+_PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
+_TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
+_SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQuestion")
+_ANSWER = Message("assistant", "TrialAnswer")
+
+
+def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
+    def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
+        try:
+            return render(Conversation(messages, tools))
+        except Refusal:
+            return ""
+
+    def round_trip(count: int, said: str = "") -> str:
+        calls = tuple(Call(f"TrialId0{n}", _TOOL.name, {"trial_key": f"TrialValue{n}"}) for n in range(count))
+        results = (Message("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
+        return shown(_QUESTION, Message("assistant", said, calls=calls), *results, tools=[_TOOL])
+
+    needed = () if shown(_QUESTION) else [_TOOL]  # a `tool_use` template may fail without any
+    late = shown(_QUESTION, _ANSWER, _SYSTEM, Message("user", "Again"), tools=needed)
+    offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
+    named = {key: {"type": "string", "description": f"Trial-{key}."} for key in _KEYWORDS}
+    awkward = shown(
+        _QUESTION, tools=[replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})]
+    )
+    can = Abilities(
+        system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),
+        system_at_any_end="TrialSystem" in shown(_SYSTEM, _QUESTION, _ANSWER, tools=needed),
+        later_system="TrialSystem" in late.partition("TrialAnswer")[2],
+        tools="TrialPurpose" in offered and "trial_key" in offered,
+        calls="TrialValue0" in one,
+        parallel_calls="TrialValue0" in two and "TrialValue1" in two,
+        results="TrialResult" in one,
+        call_ids=one.count("TrialId00") > 1,
+        text_before_results="TrialAnswer" not in round_trip(1, "TrialAnswer").partition("TrialResult")[2],
+        hidden_parameters=frozenset(
+            key for key in named if "A key." in awkward and f"Trial-{key}." not in awkward
+        ),
+    )
+    own = next((found for sign, found in _SIGNS.items() if re.search(sign, one + offered)), None)
+    # SmolLM2's template knows no tools, but the model was trained on lists of calls.
+    chosen = options.call_format(own or (SMOLLM2 if "named SmolLM," in shown(_QUESTION) else HERMES))
+    # A parser that the user names is trusted to read a format that we do not recognise.
+    if chosen == own or (own is None and options.tool_call_parser != "auto" and can.tools):
+        return can, chosen
+    return replace(can, tools=False, calls=False, results=False), chosen

@@ -1,0 +1,137 @@
+"""Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+
+from ...checkpoint.config import Config
+from ...checkpoint.sources.source import Folder, read_config
+from ...errors import BadCheckpoint, BadRequest, Error, brief
+from . import sandbox
+from .adapting import Refusal
+from .conversation import Conversation, tool_object
+from .messages import Message
+
+MAX_TEMPLATE_BYTES = 1 << 20
+_OURS = (
+    "messages",
+    "tools",
+    "custom_tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+)
+_TOKEN_NAMES = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks what to train on, and changes nothing in a prompt."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(
+        self, source: str, name: str = "The model's chat template", broken: type[Error] = BadCheckpoint
+    ) -> None:
+        if len(source.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
+            raise broken(f"{name} is larger than 1 MiB.", "Check that it is a chat template.")
+        self.source = source
+        environment = sandbox.Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        try:
+            self._template = environment.load(source)
+        except jinja2.TemplateSyntaxError as error:
+            found = f"{name} is broken at line {error.lineno}: {error.message}"
+            raise broken(found, "Correct it, or download it again.") from None
+        except (RecursionError, SyntaxError):
+            raise broken(f"{name} is nested too deeply.", "Correct it, or download it again.") from None
+
+    def render(self, conversation: Conversation, special_tokens: Mapping[str, str]) -> str:
+        for key in conversation.values:
+            if key in (*_OURS, *_TOKEN_NAMES) or key in special_tokens or key in self._template.globals:
+                found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
+                raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
+        values = {
+            "documents": None,
+            **conversation.values,
+            **special_tokens,
+            "messages": [_message_object(message) for message in conversation.messages],
+            "tools": [tool_object(tool) for tool in conversation.tools] or None,
+            "add_generation_prompt": not (conversation.continues or conversation.closed),
+        }
+        try:
+            return sandbox.render(self._template, values)
+        except sandbox.Runaway as error:
+            fix = "Shorten the conversation, or give another template with --chat-template."
+            raise BadRequest(f"The model's chat template was stopped: {error}.", fix, "messages") from None
+        except Exception as error:  # a template is foreign code, and may fail in any way
+            found = f"The model's chat template refused these messages: {str(error)[:300]}"
+            raise Refusal(found, "Change them to suit it.", "messages") from None
+
+
+def _message_object(message: Message) -> dict[str, Any]:
+    """Templates test whether a key is there, so an empty one is left out."""
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
+    optional |= dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning)
+    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def template_text(content: bytes) -> str:
+    """Windows saves UTF-16 with a BOM, and UTF-8 often too. Jinja itself evens out the ends of lines."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def template_sources(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
+    """By name. `default` is for any chat, unless there are tools and a `tool_use`."""
+    if (file := "chat_template.jinja") in folder.files:
+        try:
+            return {"default": template_text(folder.read(file, MAX_TEMPLATE_BYTES + 4)[0])}
+        except UnicodeDecodeError:
+            raise BadCheckpoint(f"{folder.describe(file)} is not UTF-8 text.", "Download it again.") from None
+    for config in (tokenizer_config, read_config(folder, "chat_template.json")):
+        match config.values.get("chat_template"):
+            case str(source) if source:
+                return {"default": source}
+            case [*named]:
+                entries = (entry for entry in named if isinstance(entry, dict))
+                return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
+    return {}
+
+
+def named_tokens(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which templates refer to."""
+    tokens = {}
+    for config in (read_config(folder, "special_tokens_map.json"), tokenizer_config):
+        for key, value in config.values.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+    return tokens

@@ -1,0 +1,32 @@
+"""What a checkpoint says about generating: when to stop, and how to sample by default."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint.config import Config
+from ..checkpoint.sources.source import Folder, read_config
+from ..errors import BadCheckpoint, BadRequest
+from ..sampling import Sampling
+from .tokenizer.interface import Tokenizer
+
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Generation:
+    end_ids: frozenset[int]
+    defaults: Sampling
+
+
+def read_generation(folder: Folder, model_config: Config, tokenizer: Tokenizer) -> Generation:
+    config = read_config(folder, "generation_config.json")
+    end_ids = config.token_ids("eos_token_id") | model_config.token_ids("eos_token_id")
+    if tokenizer.end_id is not None:
+        end_ids |= {tokenizer.end_id}
+    defaults: dict[str, Any] = {key: config.values.get(key) for key in _DEFAULTS}
+    if not config.boolean("do_sample", True):
+        defaults["temperature"] = 0
+    try:
+        return Generation(end_ids, Sampling(**defaults))
+    except BadRequest as error:
+        raise BadCheckpoint(f"In {config.file}, {error.message}", error.fix) from None

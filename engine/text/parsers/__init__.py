@@ -1,0 +1,1 @@
+"""Streaming parsers for tool calls and reasoning."""

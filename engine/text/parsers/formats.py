@@ -1,0 +1,108 @@
+"""The ways in which models write tool calls and mark their thinking."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..chat.messages import Call
+from ..json_values import to_json
+
+ARGS, CALL_ID, QUOTE, CALL = "[ARGS]", "[CALL_ID]", '<|"|>', "call:"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written as `before`, then each with `between` them, then `after`."""
+
+    parser: str  # vLLM's name for it
+    syntax: Literal["json", "xml", "named", "braces"]
+    opener: str
+    closer: str = ""
+    before: str = ""
+    between: str = ""
+    after: str = ""
+    arguments_key: str = "arguments"
+    bare: bool = False  # a reply may be a call with no opener
+    # For a template that cannot show results: each of them, and what follows the last.
+    result: str = "<tool_response>\n{content}\n</tool_response>"
+    after_results: str = ""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What a vocabulary may have a token of its own for."""
+        inner = {"named": (ARGS, CALL_ID), "braces": (QUOTE,)}.get(self.syntax, ())
+        return tuple(filter(None, (self.opener, self.closer, *inner)))
+
+    def around_json(self, name: str) -> tuple[str, str]:
+        """What comes before and after a call's arguments, where they are JSON."""
+        if self.syntax == "named":
+            return name + ARGS, ""
+        if self.syntax == "braces":
+            return CALL + name, ""
+        return f'{{"name": {to_json(name)}, "{self.arguments_key}": ', "}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return self.before + self.between.join(map(self._write_one, calls)) + self.after
+
+    def _write_one(self, call: Call) -> str:
+        if self.syntax != "xml":
+            return to_json(call.arguments).join(self.around_json(call.name))
+        parameters = "".join(
+            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n</parameter>\n"
+            for key, value in call.arguments.items()
+        )
+        return f"<function={call.name}>\n{parameters}</function>"
+
+
+_OPEN, _CLOSE, _CALLS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]"
+HERMES = CallFormat("hermes", "json", _OPEN, _CLOSE, f"{_OPEN}\n", f"\n{_CLOSE}\n{_OPEN}\n", f"\n{_CLOSE}")
+QWEN_XML = replace(HERMES, parser="qwen3_xml", syntax="xml")
+# It was not trained on results, and unless it is told to answer it makes the same call again.
+SMOLLM2 = replace(
+    HERMES,
+    before=f"{_OPEN}[",
+    between=", ",
+    after=f"]{_CLOSE}",
+    result="The tool {name} returned:\n{content}",
+    after_results="\n\nNow answer from this result.",
+)
+LLAMA3 = CallFormat(
+    "llama3_json", "json", "<|python_tag|>", between="; ", arguments_key="parameters", bare=True
+)
+MISTRAL_LIST = CallFormat("mistral", "json", _CALLS, before=f"{_CALLS}[", between=", ", after="]")
+MISTRAL_NAMED = CallFormat("mistral", "named", _CALLS, before=_CALLS, between=_CALLS)
+_BEGIN, _END = "<|tool_call>", "<tool_call|>"
+GEMMA4 = CallFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
+
+CALL_FORMATS = {
+    "hermes": HERMES,
+    **dict.fromkeys(("qwen3_xml", "qwen3_coder"), QWEN_XML),
+    **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
+    "mistral": MISTRAL_LIST,
+    "gemma4": GEMMA4,
+}
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opener: str
+    closer: str
+    label: str = ""  # follows the opener, and is no part of the thought
+
+
+THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
+THINKING_FORMATS = {
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
+    "gemma4": Thinking("<|channel>", "<channel|>", "thought\n"),
+    "mistral": MISTRAL_THINK,
+    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
+}
+
+MARKERS = frozenset(
+    (
+        *(marker for each in (*CALL_FORMATS.values(), MISTRAL_NAMED) for marker in each.markers),
+        *(marker for each in THINKING_FORMATS.values() for marker in (each.opener, each.closer)),
+        "<tool_response>",
+        "</tool_response>",
+    )
+)

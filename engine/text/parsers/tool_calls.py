@@ -1,0 +1,305 @@
+"""Tool calls, read from a reply as it arrives."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...events import CallPiece
+from ..chat.request import Tool
+from ..json_values import to_json
+from .cursor import Cursor, Mismatch, Sink, Waits
+from .formats import ARGS, CALL, CALL_ID, CallFormat
+from .gemma_arguments import Braces
+from .markers import Marks
+from .typed_arguments import kinds_of, typed_json
+
+# A call is held back until it is whole, so that one which goes wrong can still be text. But past this many
+# characters of arguments the wait would be long, and it streams.
+HELD_CHARACTERS = 256
+
+FUNCTION = "<function="
+_IN_STRING = re.compile(r'[^"\\]*')
+_SCALAR = re.compile(r"[\w.+-]*")
+_BETWEEN_STRINGS = re.compile(r"[\w\s.,:+-]*")
+_CONTROLS = {code: to_json(chr(code))[1:-1] for code in range(32)}
+
+
+class Enough(Exception):
+    """The one call that was allowed is complete."""
+
+
+class _Draft:
+    """One call under way."""
+
+    def __init__(self, index: int, emit: Callable[[CallPiece], None]) -> None:
+        self._index, self._emit, self._size = index, emit, 0
+        self.tool: Tool | None = None
+        self.arguments: list[str] = []
+        self.released = False
+
+    def add(self, text: str) -> None:
+        self.arguments.append(text)
+        self._size += len(text)
+        if self.released and text:
+            self._emit(CallPiece(self._index, text))
+        elif self._size > HELD_CHARACTERS:
+            self.release()
+
+    def release(self) -> None:
+        if self.tool and not self.released:
+            self.released = True
+            # Nine letters or digits, because Mistral's templates take no other id back.
+            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+            self._emit(CallPiece(self._index, "".join(self.arguments), call_id, self.tool.name))
+
+
+class CallReader:
+    def __init__(
+        self,
+        cursor: Cursor,
+        marks: Marks,
+        call_format: CallFormat,
+        tools: Sequence[Tool],
+        emit: Callable[[CallPiece], None],
+        *,
+        parallel: bool,
+    ) -> None:
+        self._cursor, self._marks, self._format, self._emit = cursor, marks, call_format, emit
+        self._tools, self._parallel = {tool.name: tool for tool in tools}, parallel
+        self._draft = _Draft(0, emit)
+        self.count = 0  # of the calls that were passed on
+        self.broken = False  # whether one of them is not whole
+
+    def read(self) -> Waits[None]:
+        """From an opener to the end of its calls. On `Mismatch`, what the cursor has taken is no call."""
+        cursor, syntax = self._cursor, self._format.syntax
+        opened = yield from cursor.accept(self._marks[self._format.opener])
+        yield from cursor.space()
+        first = yield from cursor.peek()
+        if first == "[":
+            yield from self._list()
+        elif first == "{":
+            yield from self._objects(opened)
+        elif syntax == "xml":
+            yield from self._functions()
+        elif syntax == "named":
+            yield from self._named()
+        elif syntax == "braces":
+            yield from self._braces()
+        else:
+            raise Mismatch
+        yield from self.close()
+
+    def close(self) -> Waits[None]:
+        yield from self._optional(self._marks[self._format.closer])
+
+    def abandon(self, *, cut_off: bool) -> bool:
+        """After a `Mismatch`: whether the text has been passed on as a call all the same."""
+        if cut_off:
+            self._draft.release()
+        if released := self._draft.released:
+            self.broken = True
+            self._next()
+        self._draft = _Draft(self.count, self._emit)
+        return released
+
+    def _finish(self) -> None:
+        if not self._draft.arguments:
+            self._draft.add("{}")
+        if not self._draft.tool or not isinstance(_parsed("".join(self._draft.arguments)), dict):
+            raise Mismatch
+        self._draft.release()
+        self._next()
+
+    def _next(self) -> None:
+        self._cursor.taken()
+        self.count += 1
+        self._draft = _Draft(self.count, self._emit)
+        if not self._parallel:
+            raise Enough
+
+    def _name(self, name: object) -> None:
+        if self._draft.tool or not isinstance(name, str) or name not in self._tools:
+            raise Mismatch
+        self._draft.tool = self._tools[name]
+
+    def _optional(self, literal: str) -> Waits[bool]:
+        """Models often end their turn without closing what they opened."""
+        yield from self._cursor.space()
+        found = yield from self._cursor.accept(literal)
+        if not found and self._cursor.rest_begins(literal):
+            self._cursor.take(len(literal))
+        yield from self._cursor.space()
+        return found
+
+    def _list(self) -> Waits[None]:
+        yield from self._optional("[")
+        yield from self._object(opened=True)
+        while (yield from self._optional(",")) and (yield from self._cursor.sees("{")):
+            yield from self._object(opened=True)
+        yield from self._optional("]")
+
+    def _objects(self, opened: bool) -> Waits[None]:
+        while (yield from self._cursor.sees("{")):
+            yield from self._object(opened=opened)
+            if not (yield from self._optional(";")):
+                yield from self._optional(",")
+
+    def _object(self, *, opened: bool) -> Waits[None]:
+        cursor, more = self._cursor, True
+        yield from cursor.expect("{")
+        while more:
+            key = yield from self._value()
+            yield from cursor.expect(":")
+            if key == "name":
+                self._name((yield from self._value()))
+            elif key in ("arguments", "parameters") and not self._draft.arguments:
+                yield from self._arguments()
+            elif key not in ("id", "type") or not isinstance((yield from self._value()), str):
+                raise Mismatch
+            yield from cursor.space()
+            more = yield from cursor.accept(",")
+        yield from cursor.expect("}")
+        if not opened and not self._draft.arguments:  # an answer in JSON may well have a name
+            raise Mismatch
+        self._finish()
+
+    def _arguments(self) -> Waits[None]:
+        yield from self._cursor.space()
+        if (yield from self._cursor.sees("{")):
+            yield from self._json(self._draft.add)
+            return
+        value = yield from self._value()  # some models write the object as a string
+        if not isinstance(value, str | None) or (value and not isinstance(_parsed(value), dict)):
+            raise Mismatch
+        self._draft.add((value or "{}").encode(errors="backslashreplace").decode())
+
+    def _named(self) -> Waits[None]:
+        name: list[str] = []
+        args, call_id, opener = (self._marks[marker] for marker in (ARGS, CALL_ID, self._format.opener))
+        end = yield from self._cursor.until((args, call_id, "{", opener), name.append)
+        self._name("".join(name).strip())
+        if end == call_id:
+            yield from self._cursor.until((args, "{", opener), len)
+        yield from self._cursor.accept(args)
+        yield from self._arguments()
+        self._finish()
+
+    def _braces(self) -> Waits[None]:
+        name: list[str] = []
+        yield from self._cursor.expect(CALL)
+        yield from self._cursor.until(("{", self._marks[self._format.closer]), name.append)
+        self._name("".join(name).strip())
+        if not (yield from self._cursor.sees("{")):
+            raise Mismatch
+        yield from Braces(self._cursor, self._marks, self._string, self._draft.add).value()
+        self._finish()
+
+    def _functions(self) -> Waits[None]:
+        cursor = self._cursor
+        yield from cursor.expect(FUNCTION)
+        while True:
+            self._name((yield from self._tag_name()))
+            self._draft.add("{")
+            separator = ""
+            yield from cursor.space()
+            while (yield from cursor.accept("<parameter=")):
+                key = yield from self._tag_name()
+                self._draft.add(f"{separator}{to_json(key)}: ")
+                separator = ", "
+                yield from self._parameter(key)
+            yield from cursor.expect("</function>")
+            self._draft.add("}")
+            self._finish()
+            yield from cursor.space()
+            if not (yield from cursor.accept(FUNCTION)):
+                return
+
+    def _tag_name(self) -> Waits[str]:
+        name: list[str] = []
+        yield from self._cursor.until((">", "\n"), name.append)
+        yield from self._cursor.expect(">")
+        return self._marks.shown("".join(name)).strip()
+
+    def _parameter(self, key: str) -> Waits[None]:
+        draft = self._draft
+        kinds = kinds_of(draft.tool.parameters, key) if draft.tool else set()
+        if kinds == {"string"}:
+            draft.add('"')
+            yield from self._bare_text(lambda text: draft.add(to_json(self._marks.shown(text))[1:-1]))
+            draft.add('"')
+        else:
+            pieces: list[str] = []
+            yield from self._bare_text(pieces.append)
+            draft.add(typed_json(self._marks.shown("".join(pieces)), kinds))
+
+    def _bare_text(self, sink: Sink) -> Waits[None]:
+        """Nothing in it is escaped, so a closing tag counts only if the call goes on after it."""
+        cursor = self._cursor
+        yield from cursor.accept("\n")
+        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
+            passed = cursor.take(len(end)) + (yield from cursor.space())
+            if (
+                (yield from cursor.sees("<parameter="))
+                or (yield from cursor.sees("</function>"))
+                or cursor.ended
+            ):
+                return
+            if passed.endswith("\n") and (yield from cursor.sees("</parameter>")):
+                passed = passed[:-1]
+            sink(passed)
+        raise Mismatch
+
+    def _value(self) -> Waits[Any]:
+        pieces: list[str] = []
+        yield from self._cursor.space()
+        yield from self._json(pieces.append)
+        value = _parsed("".join(pieces))
+        yield from self._cursor.space()
+        return value
+
+    def _json(self, sink: Sink) -> Waits[None]:
+        """Finds where a value ends. Whether it is valid is checked once it is whole."""
+        cursor, depth = self._cursor, 0
+        while True:
+            yield from cursor.run(_BETWEEN_STRINGS if depth else _SCALAR, sink)
+            character = yield from cursor.peek()
+            if character == '"':
+                yield from self._string(sink)
+            elif character in ("{", "[") or (depth and character in ("}", "]")):
+                depth += 1 if character in "{[" else -1
+                sink(cursor.take(1))
+            elif depth:
+                raise Mismatch
+            if not depth:
+                return
+
+    def _string(self, sink: Sink) -> Waits[None]:
+        cursor = self._cursor
+
+        def mended(text: str) -> None:
+            sink(self._marks.shown(text).translate(_CONTROLS))  # models often leave a new line unescaped
+
+        sink(cursor.take(1))
+        while True:
+            yield from cursor.run(_IN_STRING, mended)
+            if not (character := (yield from cursor.peek())):
+                raise Mismatch
+            sink(cursor.take(1))
+            if character == '"':
+                return
+            yield from cursor.peek()
+            mended(cursor.take(1))
+
+
+def _parsed(text: str) -> Any:
+    def refuse(_: str) -> None:
+        raise ValueError
+
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_constant=refuse)
+    raise Mismatch

@@ -1,0 +1,1 @@
+"""Structured output: JSON schemas and grammars, enforced with token masks."""

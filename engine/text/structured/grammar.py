@@ -1,0 +1,120 @@
+"""What a reply must match, as a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from typing import Any
+
+from ...errors import BadRequest
+from ..chat.request import Schema, Tool, Unquoted
+from ..json_values import plain_object
+from ..parsers.formats import ARGS, CALL_ID, CallFormat
+from ..parsers.markers import Marks
+from ..parsers.reply_parser import Expected
+from ..parsers.tool_calls import FUNCTION
+from .schemas import enforceable, of_arguments
+
+MAX_SCHEMA_BYTES = 256 << 10  # of all that one request enforces
+
+# JSON comes on one line. Where blank space is free, a model that is unsure can write it for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_TEXT = r"/(?s:.*)/"
+
+
+def reply_grammar(expected: Expected, schema: Schema | None, marks: Marks) -> str | None:
+    """None if the model is free."""
+    if schema is None and not expected.must_call and not any(tool.strict for tool in expected.tools):
+        return None
+    return _Writer(expected, marks).grammar(schema)
+
+
+def _string(text: str) -> str:
+    """Lark's strings are JSON's, but may not hold a raw DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class _Writer:
+    def __init__(self, expected: Expected, marks: Marks) -> None:
+        self._expected, self._marks, self._schema_bytes = expected, marks, 0
+        # Without forcing, the model cuts fixed text into tokens as it likes, and no tokenizer is needed.
+        self._lines = ['%llguidance {"no_forcing": true}', r"SPACE: /[ \n]{1,2}/"]
+
+    def grammar(self, schema: Schema | None) -> str:
+        expected, call_format = self._expected, self._expected.call_format
+        answers = []
+        if schema is not None and not expected.must_call:
+            answers.append(self._answer(schema))
+        if call_format:
+            answers.append(self._calls(call_format, free=not answers and not expected.must_call))
+        answer = self._rule(" | ".join(answers))
+        space = "" if isinstance(schema, Unquoted) and not expected.must_call else "SPACE?"
+        start = f"{space} {answer}"
+        if thinking := expected.thinking:
+            thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
+            opener = self._literal(thinking.opener)
+            start = thought if expected.in_thought else f"{space} ({opener} {thought} | {answer})"
+        return "\n".join((*self._lines, f"start: {start}"))
+
+    def _answer(self, schema: Schema) -> str:
+        plain = plain_object(schema, "response_format")
+        if not isinstance(schema, Unquoted):
+            return self._json(plain, "response_format")
+        texts = " | ".join(map(_string, plain["enum"]))
+        self._lines.append(f"CHOICE: {self._counted(texts, 'response_format')}")
+        return "CHOICE"
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {body}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        """Cut as JSON is, because the lexer never backs up: a call and an answer may both begin `{"`."""
+        markers = (*map(re.escape, self._marks.ids), r'"(?:[^"\\]|\\.)*"', "[,:] ", r"</?\w+>", r"\[/?\w+\]")
+        parts, ids = filter(None, re.split(f"({'|'.join(markers)})", text)), self._marks.ids
+        return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
+
+    def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
+        if marker in self._marks.ids:
+            return f"{text} {self._literal(marker)}"
+        return self._rule(f"{text} {json.dumps(marker)}", "[lazy]")
+
+    def _calls(self, call_format: CallFormat, *, free: bool) -> str:
+        """With `free`, the model may write text before its calls, or make none.
+
+        Models of the XML format write JSON here, since a schema cannot be enforced on bare text.
+        """
+        each = (self._call(call_format, tool, free=free) for tool in self._expected.tools)
+        calls = call = self._rule(" | ".join(each))
+        if self._expected.parallel:
+            calls = f"{call} ({self._literal(call_format.between)} {call})*"
+        opener = self._literal(call_format.opener)
+        if call_format.bare:
+            calls = f"({opener})? {calls}" if call_format.opener in self._marks.ids else calls
+            return calls + (r" | /[^{\s](?s:.*)/" if free else "")
+        before = self._literal(call_format.before.removeprefix(call_format.opener))
+        # SentencePiece puts a space after a control token.
+        calls = f'" "? {before} {calls} {self._literal(call_format.after)}'
+        if not free:
+            return f"{opener} {calls}"
+        no_xml = f" & ~/(?s:.*){FUNCTION}(?s:.*)/" if call_format.syntax == "xml" else ""
+        self._lines.append(f"TEXT: {_ANY_TEXT}{no_xml}")
+        return f"{self._text_through(call_format.opener, 'TEXT')} {calls} | TEXT"
+
+    def _call(self, call_format: CallFormat, tool: Tool, *, free: bool) -> str:
+        arguments = self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")
+        head, tail = map(self._literal, call_format.around_json(tool.name))
+        if call_format.syntax == "named" and CALL_ID in self._marks.ids:
+            name, call_id, args = map(self._literal, (tool.name, CALL_ID, ARGS))
+            head = f"{name} ({call_id} /[A-Za-z0-9]{{9}}/)? {args}"
+        return f"{head} {arguments} {tail}"
+
+    def _json(self, schema: dict[str, Any], parameter: str) -> str:
+        text = json.dumps(enforceable(schema, parameter) | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+        return self._rule(f"%json {self._counted(text, parameter)}")
+
+    def _counted(self, text: str, parameter: str) -> str:
+        self._schema_bytes += len(text.encode())
+        if self._schema_bytes > MAX_SCHEMA_BYTES:
+            found = f"The schemas to enforce are larger than {MAX_SCHEMA_BYTES >> 10} KiB in all."
+            raise BadRequest(found, "Make them smaller, or name one tool in tool_choice.", parameter)
+        return text

@@ -1,0 +1,79 @@
+"""JSON schemas, made ready to be enforced."""
+
+from typing import Any
+
+from ...errors import BadRequest, brief
+from ..chat.request import Schema
+
+_ENFORCED_FORMATS = {
+    *("date-time", "time", "date", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+}
+_ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+def of_arguments(parameters: Schema) -> dict[str, Any]:
+    """A function takes an object, and no arguments but its own."""
+    closed = "properties" in parameters and not _OPENS_AN_OBJECT & parameters.keys()
+    return {**parameters, "type": "object"} | ({"additionalProperties": False} if closed else {})
+
+
+def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
+    """The same schema, without what llguidance would refuse for no need."""
+    sound: set[str] = set()
+
+    def check_reference(reference: object) -> None:
+        followed: set[str] = set()
+        while isinstance(reference, str) and reference not in sound:
+            if not reference.startswith("#"):
+                found = f"The schema refers to {brief(reference)}, and nothing is ever fetched."
+                raise BadRequest(found, "Put that schema under $defs, and refer to #/$defs/NAME.", parameter)
+            if reference in followed:
+                found = f"The schema's reference {brief(reference)} leads back to itself."
+                raise BadRequest(found, "Let it end in a schema.", parameter)
+            followed.add(reference)
+            target = referred(root, reference)
+            reference = target.get("$ref") if isinstance(target, dict) else None
+        sound.update(followed)
+
+    def prepared(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [prepared(item) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        check_reference(schema.get("$ref"))
+        kept = {}
+        for key, value in schema.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                kept[key] = {name: prepared(each) for name, each in value.items()}
+            elif not _constrains_nothing(key, value):
+                kept[key] = value if key in _DATA else prepared(value)
+        if "anyOf" not in kept and _are_distinct_constants(kept.get("oneOf")):
+            kept["anyOf"] = kept.pop("oneOf")  # the same, and llguidance can enforce it
+        return kept
+
+    return dict(prepared(root))
+
+
+def _constrains_nothing(key: str, value: object) -> bool:
+    if key == "format":  # in JSON Schema, one that is not known only annotates
+        return str(value) not in _ENFORCED_FORMATS
+    return key in ("description", "$schema") or (key, value) in _ALWAYS_TRUE
+
+
+def _are_distinct_constants(schemas: object) -> bool:
+    if not isinstance(schemas, list) or not all(isinstance(each, dict) for each in schemas):
+        return False
+    constants = {each["const"] for each in schemas if isinstance(each.get("const"), str | int)}
+    return len(constants) == len(schemas)
+
+
+def referred(root: Any, reference: object) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    for step in reference.split("/")[1:]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root

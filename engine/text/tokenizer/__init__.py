@@ -1,0 +1,1 @@
+"""Tokenizers: Hugging Face's and Mistral's, behind one interface."""

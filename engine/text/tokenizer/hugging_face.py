@@ -1,0 +1,189 @@
+"""Hugging Face's format: a tokenizer exactly as `tokenizer.json` defines it, and a Jinja chat template."""
+
+import json
+import re
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from ...checkpoint.config import Config
+from ...checkpoint.sources.source import Folder, read_config
+from ...errors import BadCheckpoint, BadRequest
+from ..chat.conversation import Conversation, Stage
+from ..chat.rendering import Templated
+from ..chat.template import ChatTemplate, named_tokens, template_sources
+from ..options import TextOptions
+from ..parsers.formats import MARKERS, CallFormat
+from .escaping import EARLY_BREAK, LATE_BREAK, Defuser
+
+_MOST_FILE_BYTES = 256 << 20
+_KEPT_SPELLINGS = 1 << 13
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str, folder: Folder, files: tuple[str, ...], options: TextOptions) -> None:
+        config = read_config(folder, "tokenizer_config.json")
+        self._name = name
+        self._inner = inner = _load(folder, files, config)
+        _add_declared_tokens(inner, config)
+        inner.no_truncation()
+        inner.no_padding()
+        added = inner.get_added_tokens_decoder()
+        self._added = added
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
+        early, late = normalizers.Replace(EARLY_BREAK, ""), pre_tokenizers.Split(LATE_BREAK, "removed")
+        inner.normalizer = normalizers.Sequence([early, inner.normalizer]) if inner.normalizer else early
+        inner.pre_tokenizer = (
+            pre_tokenizers.Sequence([late, inner.pre_tokenizer]) if inner.pre_tokenizer else late
+        )
+
+        decoders = _decoder_kinds(inner)
+        self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
+        keeps_space = self._byte_level or (inner.decoder and inner.decoder.decode(["▁a"]) == " a")
+        self.adds_leading_space = not keeps_space
+        self._bytes: dict[int, bytes] = {}
+        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+
+        named = named_tokens(folder, config)
+        self.end_id = self.id_of(named.get("eos_token", ""))
+        sources = {} if options.template else template_sources(folder, config)
+        templates = {key: ChatTemplate(sources[key]) for key in ("default", "tool_use") if key in sources}
+        templates |= {"default": options.template} if options.template else {}
+        written = "".join(template.source for template in templates.values())
+        controls = {index: token for index, token in added.items() if _is_control(token, written)}
+        self.control_ids = {token.content: index for index, token in controls.items()}
+        in_template = options.thinking(written.__contains__)  # a vocabulary may have other markers too
+        self.thinking = in_template or options.thinking(self.control_ids.__contains__)
+        defuser = Defuser(
+            (token.content for token in controls.values() if not token.normalized),
+            (token.content for token in controls.values() if token.normalized),
+        )
+        self._templates = {
+            key: Templated(template, named, defuser, self.thinking, options)
+            for key, template in templates.items()
+        }
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._template(with_tools=True).call_format
+
+    def id_of(self, text: str) -> int | None:
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A raw text is the caller's own template, so control tokens in it count."""
+        # Unlike `encode`, the batch call releases the GIL.
+        with self._lock:
+            [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def encode_chat(
+        self, conversation: Conversation, admit: Callable[[str], None]
+    ) -> tuple[list[int], Stage]:
+        """Only the template can write a control token."""
+        text, stage = self._template(with_tools=bool(conversation.tools)).text(conversation)
+        admit(text)
+        return self.encode(text, add_special_tokens=False), stage
+
+    def _template(self, *, with_tools: bool) -> Templated:
+        key = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if key not in self._templates:
+            raise BadRequest(
+                f"{self._name} has no chat template, so it is probably a base model.",
+                "Use its instruct version, give a --chat-template, or ask `llm serve` for /v1/completions.",
+                "messages",
+            )
+        return self._templates[key]
+
+    def bytes_of(self, token: int) -> bytes:
+        if (spelled := self._bytes.get(token)) is None:
+            if len(self._bytes) >= _KEPT_SPELLINGS:
+                self._bytes.clear()
+            spelled = self._bytes[token] = self._spell(token)
+        return spelled
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._special_ids else self.bytes_of(token)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._inner.id_to_token(token) or ""
+        # Gemma's runs of spaces are added tokens, and spelled with the space mark all the same.
+        if not piece or token in (self._added if self._byte_level else self._special_ids):
+            return piece.encode()
+        if self._byte_level:
+            alphabet = _byte_alphabet()
+            return b"".join(alphabet.get(character) or character.encode() for character in piece)
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        # What the token adds in the middle of a text, where no leading space is dropped.
+        once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+
+def _is_control(token: Any, templates: str) -> bool:
+    """Many are not flagged as special. But other added tokens, such as Gemma's `<table>`, are mere text."""
+    text: str = token.content
+    if token.special or text in MARKERS or text.startswith(("<|", "<\uff5c")):
+        return True
+    return text[:1] in "<[" and (text in templates or text.replace("/", "", 1) in templates)
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    spelled = [*((byte, byte) for byte in printable), *enumerate(others, start=0x100)]
+    return {chr(code): bytes([byte]) for code, byte in spelled}
+
+
+def _decoder_kinds(inner: Any) -> set[str]:
+    state = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
+    return {part.get("type", "") for part in (state, *state.get("decoders", ()))}
+
+
+def _add_declared_tokens(inner: Any, config: Config) -> None:
+    """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
+    declared, known = config.section("added_tokens_decoder"), inner.get_added_tokens_decoder()
+    for key in sorted(filter(str.isdecimal, declared.values), key=int):
+        entry = declared.section(key)
+        special = entry.boolean("special")
+        if int(key) in known and known[int(key)].special >= special:
+            continue
+        flags = {flag: entry.boolean(flag) for flag in ("single_word", "lstrip", "rstrip")}
+        flags |= {"special": special, "normalized": entry.boolean("normalized", not special)}
+        inner.add_tokens([tokenizers.AddedToken(entry.text("content"), **flags)])
+        if inner.token_to_id(entry.text("content")) != int(key):
+            raise declared.complaint(key, "the token that tokenizer.json has, or would add, at that id")
+
+
+def _load(folder: Folder, files: tuple[str, ...], config: Config) -> Any:
+    name, content = folder.describe(files[0]), folder.read(files[0], _MOST_FILE_BYTES)[0]
+    adds_bos = files == ("tokenizer.model",) and config.boolean("add_bos_token", True)
+    try:
+        if files == ("tokenizer.json",):
+            return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
+        import transformers  # seconds to import, but it converts the older formats
+
+        if files == ("tokenizer.model",):
+            # Not the class that the config names: Llama's cuts indented text unlike SentencePiece.
+            converted = transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder.path, add_bos_token=adds_bos
+            )
+        else:
+            converted = transformers.AutoTokenizer.from_pretrained(
+                folder.path, trust_remote_code=False, mistral_format=False
+            )
+        return converted.backend_tokenizer
+    except Exception as error:  # both libraries raise bare exceptions
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise BadCheckpoint(
+            f"Cannot read the tokenizer {name} ({cause}).",
+            "Download it again, or add the model's tokenizer.json.",
+        ) from None

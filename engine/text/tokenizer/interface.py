@@ -1,0 +1,56 @@
+"""What the engine asks of a tokenizer, whichever format its files are in."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ...checkpoint.formats.selection import HF, Selection
+from ...checkpoint.sources.source import Folder
+from ...errors import Unsupported
+from ...installation import reinstall
+from ..chat.conversation import Conversation, Stage
+from ..options import TextOptions
+from ..parsers.formats import CallFormat, Thinking
+from .hugging_face import HuggingFaceTokenizer
+
+
+class Tokenizer(Protocol):
+    end_id: int | None
+    adds_leading_space: bool  # SentencePiece marks the start of a text with a space that is not part of it
+    thinking: Thinking | None
+
+    @property
+    def control_ids(self) -> Mapping[str, int]:
+        """The tokens that no client's text can become, special or not, by their text."""
+
+    @property
+    def call_format(self) -> CallFormat: ...
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A raw text. The special tokens are those that begin a document."""
+
+    def encode_chat(
+        self, conversation: Conversation, admit: Callable[[str], None]
+    ) -> tuple[list[int], Stage]:
+        """Up to where the reply begins. `admit` sees the text first, and raises if there is too much."""
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's part of the text. It may be part of a character; an id with no token gives nothing."""
+
+    def shown_bytes_of(self, token: int) -> bytes:
+        """The same, but nothing for a special token, which is no part of a reply's text."""
+
+
+def open_tokenizer(
+    name: str, folder: Folder, selection: Selection, vocabulary: int, options: TextOptions
+) -> Tokenizer:
+    files = selection.vocabulary_files
+    if selection.formats.tokenizer_mode == HF:
+        return HuggingFaceTokenizer(name, folder, files, options)
+    try:
+        from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay
+    except ImportError as error:
+        raise Unsupported(
+            f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
+            reinstall("'mistral-common[sentencepiece]'"),
+        ) from None
+    return MistralTokenizer(folder, files[0], vocabulary, options)

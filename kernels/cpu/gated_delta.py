@@ -1,0 +1,127 @@
+"""A recurrent layer. `Rule` in the interface states it.
+
+Tokens are taken one at a time, in prefill too. A strip of the state stays in L1 for all of them, and how a
+sequence is cut into steps changes no bit.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .arithmetic import exp, log, row_fold, sigmoid, sqrt
+from .jit.tracer import Span, Tracer
+from .jit.values import Pointer, Value
+
+CONVOLVED_CHANNELS = 512  # in one item
+_STRIP = 32
+
+
+@dataclass(frozen=True)
+class Sequences:
+    starts: Pointer
+    slots: Pointer
+
+    @contextmanager
+    def one(self, k: Tracer, owner: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """If it has tokens: the first and their end, then the slot that it reads and the one it writes."""
+        start, end = self.starts[owner], self.starts[owner + 1]
+        with k.when(start < end):
+            yield start, end, self.slots[owner * 2], self.slots[owner * 2 + 1]
+
+
+def convolve(
+    k: Tracer,
+    item: Value,
+    x: Pointer,
+    weights: Pointer,
+    recent: Pointer,
+    batch: Sequences,
+    out: Pointer,
+    channels: Value,
+    *,
+    taps: int,
+) -> None:
+    parts = (channels + (CONVOLVED_CHANNELS - 1)) // CONVOLVED_CHANNELS
+    first, rounded = item % parts * CONVOLVED_CHANNELS, k.array(_STRIP, recent.dtype)
+    with batch.one(k, item // parts) as (start, end, source, target):
+
+        def strip(span: Span) -> None:
+            earlier = (
+                span.load(recent + (source.at_least(0) * taps + tap) * channels + first)
+                for tap in range(taps)
+            )
+            held = [k.variable(values.where(source >= 0, 0.0)) for values in earlier]
+            with k.loop(start, end) as token:
+                rounded.store(span.load(x + token * channels + first))
+                window, total = [*(each.get() for each in held[1:]), rounded.load(_STRIP)], k.constant(0.0)
+                for tap, (variable, values) in enumerate(zip(held, window, strict=True)):
+                    variable.set(values)
+                    total = total.plus_product(values, span.load(weights + channels * tap + first))
+                span.store(out + token * channels + first, total * sigmoid(total))
+            for tap, variable in enumerate(held):
+                span.store(recent + (target * taps + tap) * channels + first, variable.get())
+
+        k.across((channels - first).at_most(CONVOLVED_CHANNELS), strip, _STRIP)
+
+
+def recur(
+    k: Tracer,
+    item: Value,
+    x: Pointer,
+    rates: Pointer,
+    log_decay: Pointer,
+    decay_bias: Pointer,
+    state: Pointer,
+    batch: Sequences,
+    out: Pointer,
+    key_heads: Value,
+    heads: Value,
+    size: Value,
+    *,
+    key_size: int,
+) -> None:
+    """An item is one value head of one sequence."""
+    head, held = item % heads, k.array(key_size * _STRIP)
+    keys_width, own_keys = key_heads * key_size, head // (heads // key_heads) * key_size
+
+    def inverse_length(vector: Pointer) -> Value:
+        squares = row_fold(k, key_size, lambda span: span.load(vector) * span.load(vector))
+        return k.constant(1.0) / sqrt(squares + 1e-6)
+
+    with batch.one(k, item // heads) as (start, end, source, target):
+
+        def strip(span: Span) -> None:
+            with k.loop(0, key_size) as row:
+                earlier = span.load(state + ((source.at_least(0) * heads + head) * key_size + row) * size)
+                (held + row * _STRIP).store(earlier.where(source >= 0, 0.0))
+            with k.loop(start, end) as token:
+                channels = x + token * (keys_width * 2 + heads * size)
+                query, key = channels + own_keys, channels + keys_width + own_keys
+                push = rates[token * heads * 2 + heads + head] + decay_bias[head]
+                decay = exp(exp(log_decay[head]) * push.where(push > 20.0, log(exp(push) + 1.0)) * -1.0)
+                recalled, result, key_gain = (
+                    k.variable(0.0, _STRIP),
+                    k.variable(0.0, _STRIP),
+                    inverse_length(key),
+                )
+                with k.loop(0, key_size) as row:
+                    recalled.set(recalled.get().plus_product((held + row * _STRIP).load(_STRIP), key[row]))
+                error = span.load(channels + keys_width * 2 + head * size) - recalled.get() * (
+                    decay * key_gain
+                )
+                change = error * (sigmoid(rates[token * heads * 2 + head]) * key_gain)
+                with k.loop(0, key_size) as row:
+                    changed = ((held + row * _STRIP).load(_STRIP) * decay).plus_product(change, key[row])
+                    (held + row * _STRIP).store(changed)
+                    result.set(result.get().plus_product(changed, query[row]))
+                span.store(
+                    out + (token * heads + head) * size,
+                    result.get() * (inverse_length(query) * key_size**-0.5),
+                )
+            with k.loop(0, key_size) as row:
+                span.store(
+                    state + ((target * heads + head) * key_size + row) * size,
+                    (held + row * _STRIP).load(_STRIP),
+                )
+
+        k.across(size, strip, _STRIP)

@@ -1,0 +1,143 @@
+"""Matrix multiplication.
+
+Each lane sums one output from the first column to the last. A few rows read a panel as it lies. More share a
+slab of it that was unpacked once. Both do the same arithmetic in the same order, so a row's result does not
+depend on the others.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...layouts import Coding
+from ..jit.tracer import Tracer, Variable
+from ..jit.values import Pointer, Value
+from ..layout import PANEL
+from . import dots
+from .inputs import BLOCK_COLUMNS, Runs, Tiles
+from .packing import Packed
+from .panels import Panel, Slab
+from .shares import Outputs, share_of
+
+_BAND_ROWS = 300  # at most this many share a slab
+
+
+def integer_inputs(coding: Coding) -> dict[str, Any]:
+    """The form of `Tiles` for integer codes. Bytes need a scale for every block, because of outliers."""
+    if coding.kind == "int4":
+        return {"per_word": 4, "span": BLOCK_COLUMNS}
+    return {"per_word": 2, "span": math.gcd(coding.group, 128)}  # a sum has at most 8 + 15 + 7 bits
+
+
+def multiply(
+    k: Tracer,
+    item: Value,
+    inputs: Tiles,
+    stack: Packed,
+    threads: Value,
+    shares: Value,
+    runs: Runs,
+    outputs: Outputs,
+) -> None:
+    """This item's share of one matrix's panels, against all the rows that meet that matrix."""
+    totals = k.array(_BAND_ROWS * PANEL)
+    with share_of(k, item, threads, shares, runs, outputs) as share:
+        panel = Panel(stack.one(share.matrix), share.output, inputs.per_word, k.isa.tile_lanes)
+        band = k.constant(_BAND_ROWS) // share.height * share.height
+        with k.loop(share.start, share.end, band) as first:
+            count = (share.end - first).at_most(band)
+            with k.loop(0, count) as row:
+                (totals + row * PANEL).store(k.constant(0.0, PANEL))
+            with k.loop(0, inputs.depth, inputs.chunk) as start:
+                end = (start + inputs.chunk).at_most(inputs.depth)
+                _chunk(k, _Work(inputs, first, start, end, totals), count, share.height, panel)
+            share.write(k, totals, first, count)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Add the columns from `start` to `end`, of the rows from `place` on, to `totals`: `[row, PANEL]`."""
+
+    inputs: Tiles
+    place: Value
+    start: Value
+    end: Value
+    totals: Pointer
+
+
+def _chunk(k: Tracer, work: _Work, count: Value, height: Value, panel: Panel) -> None:
+    def tiles(weights: Panel | Slab, most: int) -> None:
+        with k.loop(0, count, height) as row, k.loop(0, PANEL, panel.lanes) as output:
+            part = replace(work, place=work.place + row, totals=work.totals + row * PANEL + output)
+            strip = replace(weights, row=output)
+            k.specialise((count - row).at_most(height), most, lambda rows: _tile(k, rows, part, strip))
+
+    if panel.matrix.bits * panel.per_word == 32:  # there is nothing to unpack
+        tiles(panel, k.isa.tile_rows)
+        return
+    # By height too, since a last band may have few rows, in tiles as tall as the others'.
+    direct = (count <= k.isa.most_direct_rows) & (height <= k.isa.direct_rows)
+    with k.when(direct):
+        tiles(panel, k.isa.direct_rows)
+    with k.when(direct.equals(0)):
+        tiles(Slab.filled(k, panel, work.inputs, work.start, work.end), k.isa.tile_rows)
+
+
+def _tile(k: Tracer, rows: int, work: _Work, weights: Panel | Slab) -> None:
+    inputs, lanes = work.inputs, weights.lanes
+    targets = [work.totals + row * PANEL for row in range(rows)]
+    base = inputs.block(work.place, rows, work.start)
+
+    def first_of(column: Value) -> Value:
+        return base + (column - work.start) // BLOCK_COLUMNS * rows
+
+    if weights.scales(work.start) is None:
+        sums = [k.variable(target.load(lanes)) for target in targets]
+        with k.loop(work.start, work.end, BLOCK_COLUMNS) as block:
+            _add_block(k, sums, weights, block, inputs, first_of(block))
+        for target, total in zip(targets, sums, strict=True):
+            target.store(total.get())
+        return
+
+    # A span is summed with the bare codes as weights, from the offset that its zero makes, and then scaled.
+    with k.loop(work.start, work.end, inputs.span) as span:
+        zeros, first = weights.zeros(span), first_of(span)
+
+        def offset(row: int) -> Value:
+            if inputs.offsets is None:
+                return k.constant(0.0)
+            stored = (inputs.offsets + first + row).load(1).lane(0)
+            return stored if zeros is None else zeros * stored
+
+        late = inputs.scales is not None and zeros is not None  # a real offset cannot start an integer sum
+        sums = [k.variable(k.narrow(0) if late else offset(row), lanes) for row in range(rows)]
+        end = (span + inputs.span).at_most(work.end) - span if inputs.span > BLOCK_COLUMNS else 1
+        with k.loop(0, end, BLOCK_COLUMNS) as further:
+            _add_block(k, sums, weights, span + further, inputs, first + further // BLOCK_COLUMNS * rows)
+        scales = weights.scales(span)
+        assert scales is not None
+        for row, (target, total) in enumerate(zip(targets, sums, strict=True)):
+            value, factor = total.get(), scales
+            if inputs.scales is not None:
+                value, factor = (
+                    dots.settled(value, inputs.per_word).real(),
+                    scales * inputs.scales[first + row],
+                )
+            target.store(target.load(lanes).plus_product(value + offset(row) if late else value, factor))
+
+
+def _add_block(
+    k: Tracer, sums: list[Variable], weights: Panel | Slab, block: Value, inputs: Tiles, first: Value
+) -> None:
+    per_word = inputs.per_word
+    with k.loop(0, BLOCK_COLUMNS, weights.stride) as within:
+        words = inputs.at(first).viewed_as("int32" if per_word > 1 else "float32") + within // per_word
+        for index, held in enumerate(weights.words(block, within)):
+            for row, total in enumerate(sums):
+                word = (words + (row * BLOCK_COLUMNS // per_word + index)).load(1).lane(0)
+                if per_word == 1:
+                    total.set(total.get().plus_product(held, word))
+                elif inputs.scales is None:
+                    total.set(dots.bfloat_pairs(total.get(), held, word))
+                else:
+                    total.set(dots.add_products(total.get(), held, word, per_word))

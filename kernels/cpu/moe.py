@@ -1,0 +1,99 @@
+"""Sending tokens to experts, and summing what comes back. `Routing` in the interface states the rules."""
+
+from .arithmetic import exp, row_fold
+from .jit.tracer import Span, Tracer
+from .jit.values import Pointer, Value
+
+_NOTHING = float("-inf")
+
+
+def route(
+    k: Tracer,
+    token: Value,
+    logits: Pointer,
+    experts: Pointer,
+    weights: Pointer,
+    gains: Pointer | None,
+    chosen: Value,
+    groups: Value,
+    kept_groups: Value,
+    scale: Value,
+    *,
+    count: int,
+    renormalise: bool,
+) -> None:
+    logits, experts, weights = logits + token * count, experts + token * chosen, weights + token * chosen
+    scores, maxima, taken = k.array(count), k.array(count), k.array(count, "int32")
+    run = k.constant(count) // groups
+    with k.loop(0, groups) as group:
+        maxima[group], taken[group] = _largest(k, logits + group * run, run), 0
+    with k.loop(0, kept_groups):
+        _take_best(k, maxima, taken, groups)
+    with k.loop(0, groups) as group, k.loop(group * run, group * run + run) as expert:
+        scores[expert] = logits[expert].where(taken[group] > 0, _NOTHING)
+    with k.loop(0, count) as expert:
+        taken[expert] = 0
+
+    top, kept = _largest(k, maxima, groups), k.variable(0.0)
+    with k.loop(0, chosen) as rank:
+        experts[rank] = best = _take_best(k, scores, taken, k.constant(count))
+        weights[rank] = exp(logits[best] - top)
+        kept.add(weights[rank])
+    total = (
+        kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, _NOTHING) - top))
+    )
+    with k.loop(0, chosen) as rank:
+        weights[rank] = weights[rank] / total * scale * (gains[experts[rank]] if gains else 1.0)
+
+
+def _largest(k: Tracer, scores: Pointer, count: Value) -> Value:
+    return row_fold(k, count, lambda span: span.load(scores, _NOTHING), Value.at_least, _NOTHING)
+
+
+def _take_best(k: Tracer, scores: Pointer, taken: Pointer, count: Value) -> Value:
+    """The first of the highest scores not yet taken. It is one of those even if all are NaN."""
+    best, top = k.variable(-1), k.variable(_NOTHING)
+    with k.loop(0, count) as index:
+        better = (best.get() < 0) | (scores[index] > top.get())
+        with k.when(better & taken[index].equals(0)):
+            best.set(index)
+            top.set(scores[index])
+    taken[best.get()] = 1
+    return best.get()
+
+
+def sort_pairs(
+    k: Tracer, _: Value, experts: Pointer, pairs: Pointer, starts: Pointer, places: Value, count: Value
+) -> None:
+    """A counting sort. Each of `starts` begins at its run's end, and the run is filled backwards."""
+    with k.loop(0, count + 1) as expert:
+        starts[expert] = 0
+    with k.loop(0, places) as pair:
+        starts[experts[pair]] += 1
+    with k.loop(0, count) as expert:
+        starts[expert + 1] += starts[expert]
+    with k.loop(0, places) as done:
+        pair = places - 1 - done
+        starts[experts[pair]] -= 1
+        pairs[starts[experts[pair]]] = pair
+
+
+def combine(
+    k: Tracer,
+    token: Value,
+    x: Pointer,
+    weights: Pointer,
+    shared: Pointer | None,
+    out: Pointer,
+    chosen: Value,
+    width: Value,
+) -> None:
+    def add(span: Span) -> None:
+        total = k.variable(0.0, span.lanes)
+        with k.loop(token * chosen, token * chosen + chosen) as pair:
+            total.set(total.get().plus_product(span.load(x + pair * width), weights[pair]))
+        if shared is not None:
+            total.add(span.load(shared + token * width))
+        span.store(out + token * width, total.get())
+
+    k.across(width, add)

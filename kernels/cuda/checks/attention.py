@@ -1,0 +1,91 @@
+"""Checks writing to the cache and attending over it, through steps of every kind."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ...interface import Batch, Heads, Norm
+from ...layouts import PAGE_TOKENS, Work
+from ...self_test import HeadShape
+from ...torch_backend import torch_dtype
+from ..layout import CudaLayout
+from .comparer import TOLERANCES, Comparer, poison
+
+# (sequence, start, end) spans, tokens of padding, and the window. The first is too long to be split, and
+# the rest read what it cached: a mixed batch, decoding, a lone stream, and a small prompt as it is captured.
+_STEPS = [
+    ([(0, 0, 230), (1, 0, 1), (2, 0, 33)], 0, None),
+    ([(2, 33, 34), (0, 230, 249), (1, 1, 6)], 0, 100),
+    ([(1, 6, 7), (0, 249, 250), (2, 34, 35)], 1, 37),
+    ([(0, 250, 251)], 0, None),
+    ([(2, 35, 38)], 1, None),
+]
+_SEQUENCES, _LONGEST = 4, 256
+
+
+def check_attention(on: Comparer, shape: HeadShape) -> None:
+    pages = _SEQUENCES * _LONGEST // PAGE_TOKENS
+    table = torch.randperm(pages, generator=on.generator).view(_SEQUENCES, -1).int()
+    angles = on.random(_LONGEST, (shape.size - shape.still) // 2, dtype=torch.float32)
+    keys = poison(shape.kv, pages, PAGE_TOKENS, shape.size, dtype=torch_dtype(on.trial.cache_dtype))
+    sharp = 2 * shape.size**-0.5  # so that a key too many or too few shows
+    rotary = torch.cat((angles.cos(), angles.sin()), 1)
+    heads = Heads(shape.queries, shape.kv, shape.size, sharp, None, rotary, keys, keys.clone())
+    if shape.latent:
+        heads = replace(heads, values=None, latent=shape.still)
+    if shape.normalised:
+        query_norm, key_norm = (
+            Norm(1 + on.random(heads.value_size, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
+        )
+        heads = replace(heads, query_norm=None if shape.latent else query_norm, key_norm=key_norm)
+    if shape.query_gains:
+        heads = replace(heads, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
+    if shape.value_norm:
+        heads = replace(heads, value_epsilon=0.2)
+    if shape.borrows:
+        heads = replace(
+            heads,
+            borrows=True,
+            keys=on.random(*keys.shape).to(keys.dtype),
+            values=on.random(*keys.shape).to(keys.dtype),
+        )
+    for spans, padding, window in _STEPS:
+        _step(on, replace(heads, window=window), table, spans, padding)
+
+
+def _step(on: Comparer, heads: Heads, table: Tensor, spans: list[tuple[int, int, int]], padding: int) -> None:
+    tokens = [(owner, at) for owner, (_, start, end) in enumerate(spans) for at in range(start, end)]
+    owners, positions = torch.tensor(tokens + [(0, -1)] * padding, dtype=torch.int32).T.contiguous()
+    ends = [*accumulate(end - start for _, start, end in spans)]
+    starts = torch.tensor([0, *ends] + ends[-1:] * (_SEQUENCES - len(spans)), dtype=torch.int32)
+    turns = positions * 7 % _LONGEST
+    batch = Batch(positions.clone(), owners.clone(), starts, table[[span[0] for span in spans]], turns)
+    real = slice(len(tokens))  # the reference is never given padding
+    unpadded = replace(batch, positions=positions[real], owners=owners[real], turns=turns[real])
+
+    qkv = on.random(len(positions), (heads.queries + (1 if heads.latent else 2) * heads.kv) * heads.size)
+    out = poison(len(qkv), heads.queries * heads.value_size, dtype=on.dtype)
+    work = Work(1, 1, 1, heads.queries, heads.size, 1, 1)
+    scratch = torch.full((CudaLayout().scratch_bytes(work),), 255, dtype=torch.uint8)
+    tolerance = max(on.tolerance, TOLERANCES.get(heads.keys.dtype, 0))
+
+    def rotate() -> None:
+        on.reference.rotate_and_cache(qkv[real], heads, unpadded)
+
+    def rotate_as_rounded() -> None:
+        """A last bit can decide between two fp8 codes, so the cache is made from the card's own keys."""
+        rotate()
+        unturned = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
+        plain = replace(heads, rotary=unturned, query_norm=None, key_norm=None, value_epsilon=None)
+        on.reference.rotate_and_cache(on.found(qkv)[real], plain, unpadded)
+
+    if len(qkv) > _LONGEST:  # it takes each token by itself, so a long step shows nothing more
+        rotate()
+    else:
+        oracle = rotate_as_rounded if heads.keys.dtype.itemsize == 1 else rotate
+        on.compare("rotate_and_cache", tolerance, oracle, qkv=qkv, heads=heads, batch=batch)
+    attend = partial(on.reference.attend, qkv[real], heads, unpadded, scratch=scratch, out=out[real])
+    on.compare("attend", tolerance, attend, qkv=qkv, heads=heads, batch=batch, scratch=scratch, out=out)

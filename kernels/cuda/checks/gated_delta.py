@@ -1,0 +1,40 @@
+"""Checks a recurrent layer through steps that start, go on, branch from one state, and are padded."""
+
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from ...interface import Batch, Rule
+from ...self_test import RuleShape
+from .comparer import Comparer, poison
+
+# For each sequence: its tokens, the slot that it reads, and the one that it writes. Then the padding.
+_STEPS = [
+    ([(19, -1, 2), (1, -1, 0)], 0),
+    ([(1, 0, 0), (2, 2, 3), (5, 2, 1)], 0),
+    ([(1, 3, 3)], 3),
+]
+_SLOTS = 5
+
+
+def check_recurrence(on: Comparer, shape: RuleShape) -> None:
+    random, heads = partial(on.random, dtype=torch.float32), shape.value_heads
+    channels = 2 * shape.key_heads * shape.key_size + heads * shape.value_size
+    recent = poison(_SLOTS, shape.taps, channels, dtype=on.dtype)
+    state = poison(_SLOTS, heads, shape.key_size, shape.value_size)
+    rule = Rule(
+        shape.key_heads, random(shape.taps, channels), random(heads) - 2, random(heads), recent, state
+    )
+    for sequences, padding in _STEPS:
+        ends, unused = [*accumulate(count for count, *_ in sequences)], 4 - len(sequences)
+        starts = torch.tensor([0, *ends] + ends[-1:] * unused, dtype=torch.int32)
+        slots = torch.tensor([slots for _, *slots in sequences] + [[4, 4]] * unused, dtype=torch.int32)
+        shared = {"rule": rule, "batch": Batch(None, None, starts, None, None, slots)}
+        x = on.random(ends[-1] + padding, channels)
+        on.compare("convolve", on.tolerance, None, x=x, **shared, out=poison(*x.shape, dtype=on.dtype))
+        rates, out = (
+            on.random(len(x), 2 * heads) * 3,
+            poison(len(x), heads * shape.value_size, dtype=on.dtype),
+        )
+        on.compare("recur", on.tolerance, None, x=x, rates=rates, **shared, out=out)

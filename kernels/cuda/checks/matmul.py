@@ -1,0 +1,144 @@
+"""Checks the operations that read a matrix, which each back end stores in its own way."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...interface import Matrix, Routing
+from ...layouts import Layout, round_up
+from ...self_test import MatrixShape
+from ...torch_backend import torch_dtype
+from ..layout import CudaLayout
+from ..matmul_dispatch import UNPACKED_TOKENS
+from ..tiles import expert_lanes
+from .comparer import TOLERANCES, Comparer, poison
+from .rowwise import empty_routes
+
+_ROOMY_BYTES = 1 << 20
+
+
+def shrunk(shape: MatrixShape) -> MatrixShape:
+    """Small, but with the same variants: Triton specialises a kernel on which sizes are multiples of 16.
+
+    The columns are enough to split, and end in part of a tile and of a group.
+    """
+
+    def cut(size: int, most: int) -> int:
+        return min(size, most + size % 16)
+
+    stack = min(shape.stack, 5) if expert_lanes(shape.stack) == expert_lanes(1) else shape.stack
+    rows, first = cut(shape.rows, 80), cut(shape.first_output, 16)
+    filled = first + rows * (stack if shape.use == "linear_by_head" else 1)
+    width = round_up(filled, 16) + shape.output_width % 16 if shape.output_width else filled
+    columns = cut(shape.columns, 576)
+    return replace(shape, rows=rows, columns=columns, first_output=first, output_width=width, stack=stack)
+
+
+def check_matrix(on: Comparer, shape: MatrixShape) -> None:
+    """`shape` has its `output_width`, as one from `shrunk` does."""
+    ours, theirs = _stored(on, shape)
+    if shape.use == "embed":
+        ids = torch.tensor([shape.rows - 1, 0, 3, 3], dtype=torch.int32) % shape.rows
+        out = poison(len(ids), shape.columns)
+        oracle = partial(on.reference.embed, ids, theirs, 1.7, out=out)
+        on.compare("embed", 1e-9, oracle, ids=ids, table=ours, scale=1.7, out=out)
+    elif shape.use == "linear_by_expert":
+        _by_expert(on, shape, ours, theirs)
+    else:
+        _dense(on, shape, ours, theirs)
+
+
+def _scratch(size_bytes: int) -> Tensor:
+    return torch.full((size_bytes,), 255, dtype=torch.uint8)
+
+
+def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:
+    # Split; not split, for want of room; in long tiles; and unpacked or reordered in several turns.
+    row_bytes = round_up(shape.columns * on.dtype.itemsize, 16)
+    steps = [(1, _ROOMY_BYTES), (19, 32 * row_bytes if ours.order is not None else 16)]
+    if shape.coding and shape.use == "linear":
+        steps += [(70, 136 * row_bytes)] + [(UNPACKED_TOKENS, 64 * row_bytes)] * (ours.order is None)
+    operation, name = ("linear_by_head", "stack") if shape.stack else ("linear", "weight")
+    for tokens, scratch_bytes in steps:
+        x = on.random(tokens, shape.columns * max(1, shape.stack))
+        out = poison(tokens, shape.output_width, dtype=torch.float32 if shape.use == "logits" else on.dtype)
+        tolerance = on.tolerance
+        if not shape.coding or tokens == UNPACKED_TOKENS:  # cuBLAS may round partial sums, or use TF32
+            tolerance = 2 * max(tolerance, TOLERANCES[torch.float16])
+        exact = partial(
+            getattr(on.reference, operation), x.float(), theirs, scratch=_scratch(_ROOMY_BYTES), out=out
+        )
+        on.compare(operation, tolerance, exact, x=x, **{name: ours}, scratch=_scratch(scratch_bytes), out=out)
+
+
+def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:
+    experts, chosen = shape.stack, min(2, shape.stack)
+    # Tokens, of which padding, inputs for each, and scratch. The last gives an expert several long tiles.
+    for tokens, padding, inputs, scratch_bytes in (
+        (2, 1, 1, _ROOMY_BYTES),
+        (19, 2, chosen, 16),
+        (17 * experts, 0, 1, 16),
+    ):
+        logits = on.random(tokens, experts, dtype=torch.float32)
+        logits[:, -1] += 9
+        logits[:, experts // 2 - 1] -= 9
+        positions = torch.tensor([0] * (tokens - padding) + [-1] * padding)
+        routes = empty_routes(tokens, experts, chosen)
+        on.reference.route(logits, positions, Routing(renormalise=True), out=routes)
+        x = on.random(tokens * inputs, shape.columns)
+        x[(tokens - padding) * inputs :] = torch.nan
+        out = poison(tokens * chosen, shape.output_width, dtype=on.dtype)
+
+        def exact(x: Tensor = x, out: Tensor = out, routes: Any = routes) -> None:
+            wide = out.float()
+            on.reference.linear_by_expert(x.float(), theirs, routes, scratch=_scratch(_ROOMY_BYTES), out=wide)
+            out.copy_(wide)
+
+        scratch = _scratch(scratch_bytes)
+        on.compare(
+            "linear_by_expert", on.tolerance, exact, x=x, stack=ours, routes=routes, scratch=scratch, out=out
+        )
+
+
+def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:
+    """The same random weights on the card and in the reference."""
+    rows, columns, coding = shape.rows, shape.columns, shape.coding
+    stack, bias = (shape.stack,) * bool(shape.stack), on.random(rows) if shape.bias else None
+
+    def empty(layout: Layout, device: Any) -> Matrix:
+        parts = {
+            name: torch.zeros((*stack, *size), dtype=torch_dtype(dtype)).to(device)
+            for name, (size, dtype) in layout.matrix_parts(rows, columns, on.trial.dtype, coding).items()
+        }
+        return Matrix(
+            rows=rows, columns=columns, bias=bias, coding=coding, first_output=shape.first_output, **parts
+        )
+
+    with on.backend.card.active():
+        ours, theirs = empty(CudaLayout(), on.backend.card.device), empty(Layout(), "cpu")
+    for index in range(max(1, shape.stack)):
+        values, order = _values(on, shape), torch.randperm(columns, generator=on.generator).int()
+        for backend, whole in ((on.backend, ours), (on.reference, theirs)):
+            matrix = whole.at(index) if stack else whole
+            (backend.store_codes if coding else backend.store)(matrix, 0, *values)
+            if matrix.order is not None:
+                backend.copy(order, out=matrix.order)
+    return ours, theirs
+
+
+def _values(on: Comparer, shape: MatrixShape) -> tuple[Any, ...]:
+    """Weights of about 1 / 8, as `store` or `store_codes` takes them."""
+    if (coding := shape.coding) is None:
+        return (on.random(shape.rows, shape.columns) / 8,)
+    groups = coding.groups(shape.columns)
+    codes, zeros = (
+        torch.randint(1 << coding.bits, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
+        for count in (shape.columns, groups)
+    )
+    if coding.kind == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+    scales = on.random(shape.rows, groups, dtype=torch.float32) / (4 << coding.bits)
+    return codes, scales, zeros if coding.has_zeros else None

@@ -1,0 +1,78 @@
+"""Checks the operations that take each token by itself."""
+
+import torch
+
+from ...interface import Norm, Routes
+from ...self_test import GateShape, RouteShape, SumShape
+from .comparer import TOLERANCES, Comparer, poison
+
+
+def check_rows(on: Comparer) -> None:
+    width, dtype = on.trial.width, on.dtype
+    rows = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
+    on.compare("select", 1e-9, x=on.random(7, width), rows=rows, out=poison(4, width, dtype=dtype))
+    norm, update = Norm(on.random(width, dtype=on.norm_dtype), 1e-2), on.random(3, width)
+    for added, out in ((None, poison(3, width, dtype=dtype)), (update, update)):
+        residual = on.random(3, width, dtype=torch.float32)
+        on.compare("add_norm", on.tolerance, residual=residual, update=added, norm=norm, out=out)
+    for inner in on.trial.inner_norm_widths:
+        x, norm = on.random(3, inner), Norm(on.random(inner, dtype=on.norm_dtype), 1e-2)
+        on.compare("add_norm", on.tolerance, residual=x, update=None, norm=norm, out=x)
+    for half in on.trial.gate_widths:
+        # The activations differ most from one another near 0, and overflow far from it.
+        x, out = on.random(3, 2 * half) * torch.tensor([[8], [1], [8]]), poison(3, half, dtype=dtype)
+        on.compare("gate", on.tolerance, x=x, activation=on.trial.activation, out=out)
+
+
+def check_gates(on: Comparer, shape: GateShape) -> None:
+    x = on.random(3, shape.parts * shape.width)
+    gates = (on.random(3, 1, dtype=torch.float32) if shape.lone else on.random(3, shape.width)) * 4
+    first, out = x.shape[1] - shape.width, gates if shape.parts > 1 else x
+    on.compare("modulate", on.tolerance, x=x, gates=gates, activation=shape.activation, first=first, out=out)
+
+
+def check_sum(on: Comparer, shape: SumShape) -> None:
+    residual, x, update = (on.random(3, shape.width, dtype=t) for t in (torch.float32, on.dtype, on.dtype))
+    arguments: dict[str, dict[str, object]] = {
+        "onto residual": {"x": residual, "update": update, "out": residual},
+        "onto residual, scaled": {
+            "x": residual,
+            "update": update,
+            "gain": torch.tensor([0.3]),
+            "out": residual,
+        },
+        "residual alone": {"x": residual, "update": None, "out": x},
+        "activations": {"x": x, "update": update, "out": x},
+    }
+    on.compare("add", on.tolerance, None, **arguments[shape.kind])
+
+
+def check_cap(on: Comparer) -> None:
+    logits = on.random(2, on.trial.vocabulary, dtype=torch.float32) * torch.tensor([[4], [900]])
+    on.compare("cap", TOLERANCES[torch.float32], logits=logits, limit=on.trial.logit_cap)
+
+
+def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
+    ids, pairs, starts = (
+        poison(*shape, dtype=torch.int32) for shape in ((tokens, chosen), (tokens * chosen,), (experts + 1,))
+    )
+    return Routes(ids, poison(tokens, chosen), pairs, starts)
+
+
+def check_routes(on: Comparer, shape: RouteShape) -> None:
+    tokens, width = 7, on.trial.width
+    logits = (on.random(tokens, shape.experts, dtype=torch.float32) * 4).round() / 4  # with ties
+    logits[[2, -1]] = torch.nan
+    positions = torch.tensor([5, 0, 1, 2, 9, -1, -1], dtype=torch.int32)
+    routes = empty_routes(tokens, shape.experts, shape.chosen)
+    on.compare(
+        "route",
+        TOLERANCES[torch.float32],
+        logits=logits,
+        positions=positions,
+        routing=shape.routing,
+        gains=on.random(shape.experts, dtype=torch.float32) if shape.gains else None,
+        out=routes,
+    )
+    x, out = on.random(tokens * shape.chosen, width), on.random(tokens, width)
+    on.compare("combine", on.tolerance, x=x, routes=routes, shared=out if shape.shared else None, out=out)

@@ -1,0 +1,133 @@
+"""Preparing queries and keys, and writing to the paged cache."""
+
+import triton
+import triton.language as tl
+
+from ..layouts import PAGE_TOKENS
+from .dequantise import to_fp8
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+
+
+@triton.jit
+def slot(kv: tl.tensor, pages: tl.tensor, page: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """In 64 bits: one layer's keys may hold more than 2**31 numbers."""
+    return (kv.to(tl.int64) * pages + page) * PAGE + position % PAGE
+
+
+@triton.jit(do_not_specialize=["table_width", "pages", "query_heads", "kv_heads"])
+def rotate_and_cache(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    owners: tl.tensor,
+    page_table: tl.tensor,
+    table_width: tl.tensor,
+    pages: tl.tensor,
+    query_heads: tl.tensor,
+    kv_heads: tl.tensor,
+    turns: tl.tensor,
+    rotary: tl.tensor,
+    query_gains: tl.tensor,
+    query_norm: tl.tensor,
+    query_epsilon: tl.tensor,
+    key_norm: tl.tensor,
+    key_epsilon: tl.tensor,
+    value_epsilon: tl.tensor,
+    BORROWS: tl.constexpr,
+    HALF: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STILL: tl.constexpr,
+    STILL_CHANNELS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """A program takes `HEADS` heads of one token, whether they are queries, keys or values.
+
+    A head is two halves that turn, and `STILL` channels that do not: its last, or a latent head's first.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    if position < 0:
+        return
+    LATENT: tl.constexpr = values is None
+    SIZE: tl.constexpr = 2 * HALF + STILL
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    heads = query_heads + (1 if LATENT else 2) * kv_heads
+    wanted = head < (query_heads if BORROWS else heads)
+    is_query, is_value = head < query_heads, head >= query_heads + kv_heads
+    is_key = ~is_query & ~is_value
+
+    at, pair = qkv + (token * heads + head) * SIZE, tl.arange(0, CHANNELS)[None, :]
+    channel, real = pair + (STILL if LATENT else 0), (pair < HALF) & wanted
+    low = tl.load(at + channel, real, 0.0).to(tl.float32)
+    high = tl.load(at + channel + HALF, real, 0.0).to(tl.float32)
+    squares = tl.sum(low * low + high * high, 1)[:, None]
+    if STILL > 0:
+        other = tl.arange(0, STILL_CHANNELS)[None, :]
+        still_channel, still_real = other + (0 if LATENT else 2 * HALF), (other < STILL) & wanted
+        still = tl.load(at + still_channel, still_real, 0.0).to(tl.float32)
+        squares = tl.sum(still * still, 1)[:, None] + (0.0 if LATENT else squares)
+    mean = squares / (STILL if LATENT else SIZE)
+
+    turn, gain = tl.load(turns + token).to(tl.int64), 1.0
+    if query_gains is not None:
+        gain = tl.where(is_query, tl.load(query_gains + turn), 1.0)
+    value_gain = 1.0 if value_epsilon is None else tl.rsqrt(mean + value_epsilon)
+    if not LATENT:
+        low = _normalised(low, mean, is_query, query_norm, query_epsilon, pair, pair < HALF)
+        low = _normalised(low, mean, is_key, key_norm, key_epsilon, pair, pair < HALF)
+        high = _normalised(high, mean, is_query, query_norm, query_epsilon, pair + HALF, pair < HALF)
+        high = _normalised(high, mean, is_key, key_norm, key_epsilon, pair + HALF, pair < HALF)
+    angles = rotary + turn * (2 * HALF) + pair
+    cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
+    new_low = tl.where(is_value, low * value_gain, (low * cos - high * sin) * gain)
+    new_high = tl.where(is_value, high * value_gain, (high * cos + low * sin) * gain)
+    page = tl.load(page_table + tl.load(owners + token).to(tl.int64) * table_width + position // PAGE)
+    cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * SIZE
+
+    tl.debug_barrier()  # the thread that writes a number need not be the only one that read it
+    _write(new_low, at, keys, values, cached, channel, real, is_key, is_value)
+    _write(new_high, at, keys, values, cached, channel + HALF, real, is_key, is_value)
+    if STILL > 0:
+        still = _normalised(still, mean, is_query, query_norm, query_epsilon, still_channel, other < STILL)
+        still = _normalised(still, mean, is_key, key_norm, key_epsilon, still_channel, other < STILL)
+        still = tl.where(is_value, still * value_gain, still * gain)
+        _write(still, at, keys, values, cached, still_channel, still_real, is_key, is_value)
+
+
+@triton.jit
+def _normalised(
+    part: tl.tensor,
+    mean_square: tl.tensor,
+    chosen: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    channel: tl.tensor,
+    real: tl.tensor,
+) -> tl.tensor:
+    if weight is not None:
+        gains = tl.load(weight + channel, real, 0.0).to(tl.float32)
+        part = tl.where(chosen, part * tl.rsqrt(mean_square + epsilon) * gains, part)
+    return part
+
+
+@triton.jit
+def _write(
+    part: tl.tensor,
+    at: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cached: tl.tensor,
+    channel: tl.tensor,
+    real: tl.tensor,
+    is_key: tl.tensor,
+    is_value: tl.tensor,
+) -> None:
+    part = part.to(at.dtype.element_ty)
+    tl.store(at + channel, part, real)
+    if keys.dtype.element_ty == tl.uint8:
+        part = to_fp8(part)
+    tl.store(keys + cached + channel, part, real & is_key)
+    if values is not None:
+        tl.store(values + cached + channel, part, real & is_value)

@@ -1,0 +1,125 @@
+"""Each kind of matmul as calls to cuBLAS, launches of Triton kernels, or both."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..gpu import Card
+from ..interface import Matrix, Routes
+from . import matmul
+from .tiles import MOST_MATMUL_SPLITS, ROW_BLOCK, blocks, expert_lanes, matmul_splits, matmul_tile
+
+# From here, writing the weights out for cuBLAS costs less than its faster matmul saves.
+UNPACKED_TOKENS = 512
+_UNPACK_ROWS, _UNPACK_COLUMNS = 8, 256
+_SUM_BLOCK = 256
+
+
+class Products:
+    def __init__(self, card: Card, launch: Callable[..., None]) -> None:
+        self._card, self._launch = card, launch
+
+    def linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        if weight.coding is None:
+            _cublas(x, weight.data, weight.bias, out.narrow(1, weight.first_output, weight.rows))
+        elif weight.order is not None:
+            self._reordered(x, weight, scratch, out)
+        elif len(x) >= UNPACKED_TOKENS:
+            self._unpacked(x, weight, scratch, out)
+        else:
+            self.fused(x, weight, None, scratch, out)
+
+    def by_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        heads = len(stack.data)
+        parts = out.narrow(1, stack.first_output, heads * stack.rows).unflatten(1, (heads, -1))
+        # cuBLAS takes these strides as they are, so nothing is copied.
+        torch.bmm(x.unflatten(1, (heads, -1)).transpose(0, 1), stack.data.mT, out=parts.transpose(0, 1))
+
+    def fused(self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor) -> None:
+        count, width = out.shape
+        experts = len(weight.data) if routes else 1
+        tile = matmul_tile(self._card.capability, weight, count // experts, wide=x.dtype == torch.float32)
+        # An expert's last tile may be nearly empty, but each tile has a pair.
+        tiles = min(count, blocks(count, tile.tokens) + experts - 1)
+        room = len(scratch) // (4 * count * weight.rows)
+        splits = matmul_splits(self._card.processors, tiles, weight.rows, weight.columns, room)
+        partials, place = scratch.view(torch.float32), (width, weight.first_output)
+        self._launch(
+            matmul.multiply,
+            (tiles, blocks(weight.rows, tile.rows), splits),
+            *(x, *_held(weight), weight.order, weight.bias),
+            *((routes.pairs, routes.starts) if routes else (None, None)),
+            *(experts, count // len(x), partials, out, count, *place),
+            **_format(weight),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            TOKENS=tile.tokens,
+            EXPERTS=expert_lanes(experts),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        if splits > 1:
+            self._launch(
+                matmul.add_splits,
+                (count, blocks(weight.rows, _SUM_BLOCK)),
+                *(partials, splits, weight.rows, routes and routes.experts, out, *place),
+                BLOCK=_SUM_BLOCK,
+                SPLITS=MOST_MATMUL_SPLITS,
+            )
+
+    def unpack(self, weight: Matrix, ids: Tensor | None, first_row: int, gain: float, out: Tensor) -> None:
+        self._launch(
+            matmul.unpack,
+            (blocks(len(out), _UNPACK_ROWS), blocks(weight.columns, _UNPACK_COLUMNS)),
+            *(*_held(weight), ids, first_row, gain, out, len(out)),
+            **_format(weight),
+            ROWS=_UNPACK_ROWS,
+            COLUMNS=_UNPACK_COLUMNS,
+        )
+
+    def _unpacked(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        room = _rows_in(scratch, x)
+        for first in range(0, weight.rows, len(room)):
+            tile = room[: weight.rows - first]
+            self.unpack(weight, None, first, 1.0, tile)
+            bias = None if weight.bias is None else weight.bias[first : first + len(tile)]
+            _cublas(x, tile, bias, out.narrow(1, weight.first_output + first, len(tile)))
+
+    def _reordered(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        """The inputs are put in order once, since every program of the matmul reads them."""
+        half = len(scratch) // 512 * 256
+        room = _rows_in(scratch[half : 2 * half], x)
+        for first in range(0, len(x), len(room)):
+            turn, ordered = slice(first, first + len(room)), room[: len(x) - first]
+            grid = (len(ordered), blocks(weight.columns, ROW_BLOCK))
+            self._launch(
+                matmul.reorder, grid, x[turn], weight.order, ordered, weight.columns, BLOCK=ROW_BLOCK
+            )
+            self.fused(ordered, replace(weight, order=None), None, scratch[:half], out[turn])
+
+
+def _cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is not None:
+        torch.addmm(bias, x, weight.T, out=out)
+    elif out.dtype == x.dtype:
+        torch.mm(x, weight.T, out=out)
+    else:  # logits: in 16 bits, the likeliest tokens would often tie
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+
+def _rows_in(scratch: Tensor, like: Tensor) -> Tensor:
+    """A power of two of them, so that each turn fills whole tiles and starts at an aligned address."""
+    numbers, width = scratch.view(like.dtype), like.shape[1]
+    rows = 1 << (len(numbers) // width).bit_length() - 1
+    return numbers[: rows * width].view(rows, width)
+
+
+def _held(weight: Matrix) -> tuple[object, ...]:
+    return weight.data, weight.scales, weight.zeros, weight.rows, weight.columns, weight.data.shape[-1]
+
+
+def _format(weight: Matrix) -> dict[str, str | int]:
+    coding = weight.coding
+    return {"KIND": coding.kind, "GROUP": coding.group} if coding else {"KIND": "float", "GROUP": 0}

@@ -1,0 +1,135 @@
+"""Trying a back end's kernels in another process.
+
+A kernel that faults spoils its process's CUDA context for good, and a compiler may abort. Neither must take
+the engine down with it.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from .child_process import Apart, tell
+from .interface import Activation, Gating, Routing, Unavailable, first_line
+from .layouts import Coding
+
+_MOST_SECONDS = 600
+REPORT = "Please report this, with the card's name and the versions of torch and Triton."
+
+
+@dataclass(frozen=True, order=True)
+class HeadShape:
+    queries: int
+    kv: int
+    size: int
+    normalised: bool
+    still: int = 0  # channels that do not turn
+    latent: bool = False  # then those are the latent
+    query_gains: bool = False
+    value_norm: bool = False
+    borrows: bool = False
+
+
+@dataclass(frozen=True)
+class RuleShape:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """`use` is the operation, or `logits` for a `linear` whose output is float32."""
+
+    use: Literal["embed", "linear", "logits", "linear_by_head", "linear_by_expert"]
+    rows: int
+    columns: int
+    coding: Coding | None = None
+    bias: bool = False
+    first_output: int = 0
+    output_width: int = 0  # of a row of `out`, where that is more than this matrix or stack fills
+    stack: int = 0
+
+
+@dataclass(frozen=True)
+class RouteShape:
+    experts: int
+    chosen: int
+    routing: Routing
+    shared: bool
+    gains: bool = False
+
+
+@dataclass(frozen=True)
+class GateShape:
+    """Of `modulate`."""
+
+    activation: Gating
+    width: int
+    lone: bool = False  # one float32 gate for a row
+    parts: int = 1  # of that width, in a row of `x`
+
+
+@dataclass(frozen=True)
+class SumShape:
+    """Of `add`. The residual is float32, and the others are activations."""
+
+    kind: Literal["onto residual", "onto residual, scaled", "residual alone", "activations"]
+    width: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that selects a kernel's variants, so that those tried are those that will run."""
+
+    device: str
+    uuid: str
+    dtype: str
+    cache_dtype: str
+    graphs: bool
+    width: int
+    vocabulary: int
+    gate_widths: tuple[int, ...]
+    heads: tuple[HeadShape, ...]
+    matrices: tuple[MatrixShape, ...] = ()
+    routes: tuple[RouteShape, ...] = ()
+    activation: Activation = "silu"
+    norm_dtype: str | None = None  # of norms' weights, where it is not `dtype`
+    inner_norm_widths: tuple[int, ...] = ()  # of activations that are normalised in place
+    rules: tuple[RuleShape, ...] = ()
+    gates: tuple[GateShape, ...] = ()
+    sums: tuple[SumShape, ...] = ()
+    logit_cap: float = 0.0
+
+
+def try_apart(module: str, trial: Trial) -> None:
+    """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
+    try:
+        outcome = Apart(module, pickle.dumps(trial).hex(), most_seconds=_MOST_SECONDS).outcome()
+    except OSError as error:
+        cause = f"The kernels' check could not start ({first_line(error)})."
+        raise Unavailable(cause, "Let this process start another Python.") from None
+    match outcome.facts.get("verdict"):
+        case None:
+            raise Unavailable(f"The kernels' check {outcome.failure}.", REPORT)
+        case ["memory", cause]:
+            raise MemoryError(cause)
+        case ["unavailable", cause, fix, part]:
+            raise Unavailable(cause, fix, part)
+
+
+def answer(check: Callable[[Trial], object]) -> None:
+    """The other process's side."""
+    verdict = ["passed"]
+    try:
+        check(pickle.loads(bytes.fromhex(sys.argv[1])))
+    except MemoryError as error:
+        verdict = ["memory", str(error)]
+    except Unavailable as error:
+        verdict = ["unavailable", *error.args]
+    except Exception as error:
+        verdict = ["unavailable", f"The kernels' check failed ({first_line(error)}).", REPORT, "backend"]
+    tell(verdict=verdict)

@@ -1,0 +1,79 @@
+"""The first-use check: it tries what the engine will launch, and notices a kernel that is wrong."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from gpucheck import checkpoints, fake_triton
+from snugllm import Settings, plan
+from snugllm.engine.models.model import open_model
+from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.profile import warm_up
+from snugllm.engine.runtime.self_test import trial_for
+from snugllm.kernels.cuda.checks import comparer
+from snugllm.kernels.cuda.checks import run as selfcheck
+from snugllm.kernels.interface import Routing, Unavailable
+from snugllm.kernels.layouts import Coding
+from snugllm.kernels.self_test import HeadShape, MatrixShape, RouteShape, RuleShape, SumShape, Trial
+
+WIDE = checkpoints.config("llama", 1032, 2056, 6, 2, 32, 1003)
+GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True, "group_size": 32}}
+MODELS = {
+    "plain": (checkpoints.TINY, {"kv_cache_dtype": "float16"}),
+    "made to fit": (WIDE | {"tie_word_embeddings": True}, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+    "reordered": (WIDE | GPTQ | {"attention_bias": True}, {}),
+    "experts": (checkpoints.TINY_MIXTURE | GPTQ | {"hidden_size": 1024, "num_experts": 130}, {}),
+    "latent": (checkpoints.TINY_LATENT, {"quantization": "int8"}),
+    "gemma": (checkpoints.TINY_GEMMA, {}),
+}
+
+
+def variant(kernel, arguments, constants):
+    """What Triton keys a build on, apart from addresses."""
+    fixed = kernel.kwargs.get("do_not_specialize") or ()
+    kinds = [
+        (value == 1, value % 16 == 0)
+        if isinstance(value, int) and name not in fixed
+        else getattr(value, "dtype", type(value))
+        for name, value in zip(kernel.arg_names, arguments, strict=False)
+    ]
+    return kernel.__name__, *kinds, *constants.items()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_check_launches_every_variant_that_the_engine_does(machine, tmp_path, monkeypatch, name):
+    machine(processors=128)
+    seen, (values, options) = set(), MODELS[name]
+    monkeypatch.setattr(fake_triton, "_interpret", lambda kernel, _, *rest: seen.add(variant(kernel, *rest)))
+    monkeypatch.setattr(comparer, "_error", lambda *_: 0)  # since no kernel runs
+    folder = checkpoints.write_config(tmp_path / "model", values)
+    settings = Settings(folder, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=1024, **options)
+    spec, planned = open_model(settings).spec, plan(settings)
+    with closing(Runner(spec, planned)) as runner:
+        warm_up(runner, spec, planned)
+    launched = seen.copy()
+    seen.clear()
+    selfcheck.check(trial_for(spec, planned))
+    # It cannot know whether a step will be long enough, or a matrix small enough, for every variant.
+    assert launched <= seen and {extra[0] for extra in seen - launched} <= {"multiply", "add_splits"}
+
+
+TRIAL = Trial("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
+INT8 = Coding("int8", 32, "float16")
+USERS = {
+    ("gather", "add_norm", "modulate", "sample"): {},
+    ("add", "cap"): {"sums": (SumShape("activations", 8),), "logit_cap": 3.0},
+    ("convolve", "recur"): {"rules": (RuleShape(1, 1, 8, 8, 2),)},
+    ("rotate_and_cache", "attend", "merge"): {"heads": (HeadShape(1, 1, 16, False),)},
+    ("multiply", "add_splits", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
+    ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},
+    ("choose", "sort_pairs", "combine"): {"routes": (RouteShape(4, 2, Routing(True), True),)},
+}
+
+
+@pytest.mark.parametrize(("kernel", "uses"), [(k, uses) for kernels, uses in USERS.items() for k in kernels])
+def test_the_check_notices_any_kernel_that_does_nothing(machine, kernel, uses):
+    machine(fault=f"skip {kernel}")
+    with pytest.raises(Unavailable, match="differs from the reference"):
+        selfcheck.check(replace(TRIAL, **uses))

@@ -1,0 +1,1 @@
+"""Saved conversations, which the screen shares with `--plain`. Nothing here imports Textual."""

@@ -1,0 +1,219 @@
+"""The one model that the screen holds: foreseeing it, loading it and freeing it. All of this blocks."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from ..engine.errors import Error
+from ..engine.events import Notice, OnNotice, Progress
+from ..engine.models.model import Model, open_model
+from ..engine.planning.advice.remedies import ways_out
+from ..engine.planning.advice.verdict import refusal
+from ..engine.planning.plan import Plan
+from ..engine.planning.solver import Problem, pose, solve
+from ..engine.settings import Settings
+from ..engine.text.chat.request import Chat
+from ..engine.units import MIB
+
+if TYPE_CHECKING:
+    from ..engine.service.service import Service
+
+# Textual, the highlighter and a long conversation's rows, which `-p` and the doctor do without.
+SCREEN_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class Wish:
+    model: str
+    options: Mapping[str, Any] = field(hash=False)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.model, **self.options)
+
+
+@dataclass(frozen=True)
+class WayOut:
+    label: str
+    wish: Wish | None  # None if it is for the user to stop another program
+
+
+@dataclass(frozen=True)
+class Forecast:
+    problem: Problem
+    plan: Plan
+    download_bytes: int
+    refusal: Error | None = None
+    ways: tuple[WayOut, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.problem.fits(self.plan)
+
+
+class Cancelled(BaseException):
+    """No Exception, so that nothing on its way up takes it for a failure."""
+
+
+class Loading:
+    """One attempt, which the screen watches and may cancel."""
+
+    def __init__(self, wish: Wish) -> None:
+        self.wish, self.progress = wish, Progress("Planning")
+        self.planned: tuple[Problem, Plan] | None = None
+        self.notices: list[Notice] = []
+        self.is_cancelled = False
+
+    def report(self, progress: Progress) -> None:
+        if self.is_cancelled:
+            raise Cancelled
+        self.progress = progress
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        # Xet reports progress from a thread of its own, where raising stops nothing.
+        xet = sys.modules.get("huggingface_hub.utils._xet")
+        if self.progress.stage.startswith("Downloading") and hasattr(xet, "abort_xet_session"):
+            xet.abort_xet_session()  # type: ignore[union-attr]
+
+
+class Models:
+    def __init__(self) -> None:
+        self.service: Service | None = None
+        self.wish: Wish | None = None  # that the service was made from
+        self._one_at_a_time = threading.Lock()
+        self._has_started = False
+        self._retired: list[Service] = []
+        self._opened: dict[str, Model] = {}
+
+    def forecast(self, wish: Wish, folder: str | None, *, advises: bool) -> Forecast:
+        """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
+        settings = wish.settings
+        if (model := self._opened.get(wish.model)) is None:
+            model = open_model(
+                replace(settings, model=folder) if folder and not settings.revision else settings
+            )
+            model = replace(model, checkpoint=replace(model.checkpoint, name=wish.model))
+            self._opened[wish.model] = model
+        model.check_runnable()
+        problem = pose(model, settings, "chat").beside(SCREEN_BYTES)
+        problem = self._without_present_model(problem)
+        plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
+        if problem.fits(plan) or not advises:
+            return Forecast(problem, plan, download_bytes)
+        ways = ways_out(problem)
+        offers = tuple(
+            WayOut(
+                f"{way.action} ({way.cost})",
+                None if way.stopped else Wish(wish.model, _options(way.settings)),
+            )
+            for way in ways
+        )
+        return Forecast(problem, plan, download_bytes, refusal(problem, plan, ways), offers)
+
+    def forget_forecasts(self) -> None:
+        self._opened = {}
+
+    def load(self, loading: Loading) -> "Service":
+        if self._one_at_a_time.locked():
+            loading.report(Progress("Waiting for the last attempt to stop"))
+        with self._one_at_a_time:
+            if self.service or self._retired:
+                self.close()
+                _give_back()
+            try:
+                service = self._started(loading)
+            except (Error, Cancelled) as error:
+                # Without its traceback, whose frames hold whatever had been loaded.
+                failure = error.with_traceback(None)
+                failure.__context__ = failure.__cause__ = None
+            else:
+                self.service, self.wish = service, loading.wish
+                # What start-up made lives on, so the collector need not walk it in the middle of replies.
+                gc.freeze()
+                return service
+            if loading.planned:
+                _give_back()
+            raise failure
+
+    def used_bytes(self) -> int:
+        """The process as the system counts it. A card's buffers are all taken at the start."""
+        if (service := self.service) is None or service.startup.problem.device.kind == "cpu":
+            return psutil.Process().memory_info().rss
+        plan = service.plan
+        return plan.buffer_bytes + (service.startup.measured_runtime_bytes or plan.runtime_bytes)
+
+    def close(self) -> None:
+        self.retire()
+        while self._retired:
+            self._retired.pop().close()
+        gc.unfreeze()
+
+    def retire(self) -> None:
+        """At once, so that nothing more is asked of it. The next load frees it first."""
+        self._retired += [self.service] if self.service else []
+        self.service = self.wish = None
+
+    def _started(self, loading: Loading) -> "Service":
+        loading.report(Progress("Planning"))
+        service = self._planned(loading.wish.settings, loading.notices.append)
+
+        def report(progress: Progress) -> None:
+            loading.planned = (service.startup.problem, service.plan)  # starting may plan again
+            loading.report(progress)
+
+        report(Progress("Opening the tokenizer"))
+        service.open_text(report)
+        trial = Chat([{"role": "user", "content": "?"}])
+        service.prompts.chat(trial, service.model.spec.max_model_len)  # refuses a base model
+        self._has_started = True
+        try:
+            service.start(report)
+            report(Progress("Ready"))
+        except BaseException:
+            service.close()
+            raise
+        return service
+
+    def _planned(self, settings: Settings, on_notice: OnNotice) -> "Service":
+        from ..engine.service.service import Service  # not before the screen is up
+
+        return Service(
+            open_model(settings),
+            settings,
+            "chat",
+            owns_process=True,
+            on_notice=on_notice,
+            beside_bytes=SCREEN_BYTES,
+            first_in_process=not self._has_started,
+        )
+
+    def _without_present_model(self, problem: Problem) -> Problem:
+        device, service = problem.device, self.service
+        if service is None or service.plan.device != device.label:
+            return problem
+        runtime_bytes = service.startup.measured_runtime_bytes or 0  # most of which stays
+        freed = max(0, self.used_bytes() - runtime_bytes)
+        free_bytes = min(device.total_bytes, device.free_bytes + freed)
+        spare_bytes = min(free_bytes, device.spare_bytes + freed)
+        return replace(problem, device=replace(device, free_bytes=free_bytes, spare_bytes=spare_bytes))
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    unset = vars(Settings(settings.model))
+    return {name: value for name, value in vars(settings).items() if value != unset[name]}
+
+
+def _give_back() -> None:
+    """glibc keeps what was freed, such as a tokenizer, and the next model would be charged for it."""
+    gc.collect()
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
