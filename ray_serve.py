@@ -28,11 +28,11 @@ _USUAL_SEQUENCES = 32
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the fields of `Settings` and the keywords of `create_app`."""
     settings, keywords = _read(args)
-    has_cards = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
-    on_card = settings.device == "cuda" or (settings.device == "auto" and has_cards)
+    has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
     deployment = serve.deployment(
         name="snugllm",
-        ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_card)},
+        ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_gpu)},
         # Serve's own default of five would leave most of a batch empty. The rest wait in its queue.
         max_ongoing_requests=2 * (settings.max_num_seqs or _USUAL_SEQUENCES),
     )(serve.ingress()(_Replica))
@@ -51,7 +51,7 @@ def _read(args: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
         raise BadSetting("args names no model.", "Add `model:` with a hub id or a folder.")
     settings = Settings(**{name: given[name] for name in of_settings if name in given})
     if settings.device.startswith("cuda:"):
-        raise BadSetting(f"device is {settings.device}, but Ray gives each replica its card.", "Use cuda.")
+        raise BadSetting(f"device is {settings.device}, but Ray gives each replica its GPU.", "Use cuda.")
     return settings, {name: given[name] for name in of_app if name in given}
 
 
@@ -82,10 +82,10 @@ def _confined(
     settings: Settings, assigned: Mapping[str, float], node: Mapping[str, float], replicas: int
 ) -> Settings:
     """The settings, with those that were left unset kept within what is this replica's."""
-    cores, cards = assigned.get("CPU", 0), assigned.get("GPU", 0)
-    if not cards and settings.device == "cuda":
-        raise BadSetting("Ray gave this replica no card.", "Add `num_gpus: 1` to its ray_actor_options.")
-    if not cards and settings.device == "auto":
+    cores, gpus = assigned.get("CPU", 0), assigned.get("GPU", 0)
+    if not gpus and settings.device == "cuda":
+        raise BadSetting("Ray gave this replica no GPU.", "Add `num_gpus: 1` to its ray_actor_options.")
+    if not gpus and settings.device == "auto":
         settings = replace(settings, device="cpu")
     if settings.device == "cpu" and not settings.threads:
         settings = replace(settings, threads=max(1, int(cores)))
@@ -98,7 +98,7 @@ def _confined(
         neighbours = min(replicas, node["CPU"] // cores) if cores else replicas
         share_bytes = int(assigned.get("memory") or node["memory"] / max(1, neighbours))
     else:
-        share_bytes = int(problem.device.total_bytes * min(1, cards or 1))
+        share_bytes = int(problem.device.total_bytes * min(1, gpus or 1))
     if solve(problem).total_bytes <= share_bytes:
         return settings
     settings = replace(settings, memory_limit=max(MIB, share_bytes))

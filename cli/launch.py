@@ -14,8 +14,9 @@ from ..engine.service.service import Service
 from ..engine.settings import Settings
 from ..engine.units import format_size
 from ..tui.history.last_model import last_model, remember_model
+from ..tui.text import counted
 from .options import Options
-from .terminal import ProgressLine, counted, note, tell
+from .terminal import ProgressLine, note, tell
 
 
 def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
@@ -52,7 +53,7 @@ def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
 def _where(service: Service) -> str:
     plan, device = service.plan, service.startup.problem.device
     place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else f"{device.name} ({device.label})"
-    return f"in {plan.quantization or plan.dtype}, on {place}" + f", with the {plan.backend} back end" * (
+    return f"in {plan.quantization or plan.dtype}, on {place}" + f", with the {plan.backend} backend" * (
         plan.backend != device.kind
     )
 

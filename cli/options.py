@@ -17,7 +17,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "gpu_memory_utilization": (
         float,
         "F",
-        "The budget, as a share of the card's memory, or on the CPU of RAM.",
+        "The budget, as a share of the GPU's memory, or on the CPU of RAM.",
     ),
     "memory_limit": (str, "SIZE", "The budget as a size, such as 6GiB."),
     "max_model_len": (str, "N", "The context: 8192, 8k (8,000), 8K (8,192), or auto for the longest."),
@@ -26,7 +26,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
     "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), fp8 (half the size), bfloat16, float16 or float32."),
     "quantization": (str, "TYPE", "int8 or int4: convert 16-bit weights as they load."),
-    "device": (str, "NAME", "auto (the card with most free memory, or else the CPU), cpu or cuda:N."),
+    "device": (str, "NAME", "auto (the GPU with most free memory, or else the CPU), cpu or cuda:N."),
     "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
     "threads": (int, "N", "CPU threads. By default, one a usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),

@@ -19,7 +19,7 @@ class CallPiece:
 
 
 @dataclass(frozen=True)
-class Pick:
+class SampledToken:
     """A token and its logprob, with those of the likeliest by id."""
 
     token: int
@@ -43,7 +43,9 @@ class Delta:
     # The rest are internal: only the server asks for them.
     calls: tuple[CallPiece, ...] = ()
     stop_string: str | None = None  # the one that ended the reply
-    prompt_picks: tuple[Pick, ...] = ()  # in the first delta: the prompt's tokens, from its second on
+    prompt_logprobs: tuple[
+        SampledToken, ...
+    ] = ()  # in the first delta: the prompt's tokens, from its second on
 
 
 @dataclass(frozen=True)

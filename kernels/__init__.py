@@ -1,1 +1,1 @@
-"""Back ends: the operations that a step is made of. Internal, and not yet a stable interface."""
+"""Backends: the operations that a step is made of. Internal, and not yet a stable interface."""

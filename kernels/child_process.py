@@ -21,7 +21,7 @@ class Outcome:
     failure: str  # why it would not have told more, such as "crashed (Segmentation fault)"
 
 
-class Apart:
+class ChildProcess:
     """Starts `module` at once, with this process's import path. The module calls `tell`."""
 
     def __init__(self, module: str, *arguments: str, most_seconds: float) -> None:

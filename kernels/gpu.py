@@ -1,4 +1,4 @@
-"""One NVIDIA card, through torch. Every call to `torch.cuda` is here."""
+"""One NVIDIA GPU, through torch. Every call to `torch.cuda` is here."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from .interface import Exchange, Unavailable, first_line
+from .interface import HostMirror, Unavailable, first_line
 
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-class Card:
+class Gpu:
     """All work goes to one stream of its own: a graph cannot be captured on the default stream, and cuBLAS
     keeps a workspace for each stream that it has seen.
     """
@@ -23,22 +23,22 @@ class Card:
         try:
             with _memory_errors(), warnings.catch_warnings(action="ignore"):  # they repeat the error
                 torch.cuda.init()
-                cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-                known = (i for i, card in enumerate(cards) if str(card.uuid) == uuid.removeprefix("GPU-"))
+                gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+                known = (i for i, gpu in enumerate(gpus) if str(gpu.uuid) == uuid.removeprefix("GPU-"))
                 self._index = next(known, int(device.partition(":")[2]))
-                card = cards[self._index]
-                self.capability = card.major, card.minor
-                self.processors: int = card.multi_processor_count
+                gpu = gpus[self._index]
+                self.capability = gpu.major, gpu.minor
+                self.processors: int = gpu.multi_processor_count
                 self.device = torch.device("cuda", self._index)
                 with torch.cuda.device(self._index):
                     self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-                with self.active():  # fails if this torch has no code for the card
+                with self.active():  # fails if this torch has no code for the GPU
                     torch.ones(1, device=self.device).add_(1).item()
         except MemoryError:
             raise
         except Exception as error:
             cause = f"torch could not start on {device} ({first_line(error)})."
-            fix = "Check that `nvidia-smi` works, and that this build of torch supports the card."
+            fix = "Check that `nvidia-smi` works, and that this build of torch supports the GPU."
             raise Unavailable(cause, fix, "device") from error
 
     @contextmanager
@@ -52,12 +52,12 @@ class Card:
             self._arenas.append(torch.zeros(size_bytes, dtype=torch.uint8, device=self.device))
         return self._arenas[-1]
 
-    def mirror(self, raw: Tensor) -> Exchange:
+    def mirror(self, raw: Tensor) -> HostMirror:
         try:
             with self.active():
                 pinned = torch.zeros(len(raw), dtype=torch.uint8, device="cpu", pin_memory=True)
-        except MemoryError as error:  # CUDA uses the same words as for the card's own memory
-            raise MemoryError("it could not be pinned for the card") from error
+        except MemoryError as error:  # CUDA uses the same words as for the GPU's own memory
+            raise MemoryError("it could not be pinned for the GPU") from error
         return _Mirror(self, raw, pinned)
 
     def wait(self) -> None:
@@ -74,7 +74,7 @@ class Card:
             with self.active():
                 self.wait()
                 graph = torch.cuda.CUDAGraph()
-                # Other threads of the calling program may go on using the card meanwhile.
+                # Other threads of the calling program may go on using the GPU meanwhile.
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     operations()
@@ -106,24 +106,24 @@ class Card:
             torch.cuda.empty_cache()
 
 
-class _Mirror(Exchange):
-    """An arena on the card, and its twin in pinned memory."""
+class _Mirror(HostMirror):
+    """An arena on the GPU, and its twin in pinned memory."""
 
-    def __init__(self, card: Card, raw: Tensor, pinned: Tensor) -> None:
+    def __init__(self, gpu: Gpu, raw: Tensor, pinned: Tensor) -> None:
         super().__init__(pinned.numpy().data)
-        self._card, self._raw, self._pinned = card, raw, pinned
+        self._gpu, self._raw, self._pinned = gpu, raw, pinned
 
     def send(self, size_bytes: int) -> None:
-        with self._card.active():
+        with self._gpu.active():
             self._raw[:size_bytes].copy_(self._pinned[:size_bytes], non_blocking=True)
 
     def receive(self) -> None:
-        with self._card.active():
+        with self._gpu.active():
             self._pinned.copy_(self._raw, non_blocking=True)
         self.wait()
 
     def wait(self) -> None:
-        self._card.wait()
+        self._gpu.wait()
 
 
 @contextmanager
@@ -133,5 +133,5 @@ def _memory_errors() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if any(words in str(error) for words in _OUT_OF_MEMORY):
-            raise MemoryError("the card is out of memory") from error
+            raise MemoryError("the GPU is out of memory") from error
         raise

@@ -1,9 +1,9 @@
-"""The operations that make a back end.
+"""The operations that make a backend.
 
 Each writes into buffers that the caller owns, and what it launches depends on shapes alone, never on
 a buffer's contents. So a step can be recorded once and replayed with other inputs.
 Arrays are contiguous. The residual stream and all logits are float32, and other activations have the
-type that the back end's layout asks for.
+type that the backend's layout asks for.
 """
 
 from abc import ABC, abstractmethod
@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from .layouts import Coding
+from .layouts import QuantFormat
 
-# The back end's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
+# The backend's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
 # axis and `reshape` it.
 Array: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
@@ -49,7 +49,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A `[rows, columns]` weight, in the buffers that the layout asked for and in the back end's own order.
+    """A `[rows, columns]` weight, in the buffers that the layout asked for and in the backend's own order.
 
     A stack of matrices, one an expert or a head, has one more axis at the front of each, and no bias.
     """
@@ -58,7 +58,7 @@ class Matrix:
     rows: int
     columns: int
     bias: Array | None = None
-    coding: Coding | None = None
+    quant: QuantFormat | None = None
     scales: Array | None = None
     zeros: Array | None = None
     order: Array | None = None  # [columns] int32: column j as held multiplies input `order[j]`
@@ -77,35 +77,33 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Heads:
-    """One attention layer. A row of `qkv` holds its query heads, then key heads, then value heads.
+class AttentionLayer:
+    """A row of `qkv` holds the layer's query heads, then its key heads, then its value heads.
 
-    Queries and keys are normalised, then their first channels turn: as many as a row of `rotary` is wide.
-
-    Latent attention has one key head and no value heads or `values`. The key's first `latent` channels are
-    also its value, and `key_norm` covers those alone. The channels that turn are all the others.
-
-    An fp8 cache is e4m3 with no scale, rounded to the nearest and saturating at 448.
+    Queries and keys are normalised, then RoPE rotates their first channels: as many as a row of `rope` has.
+    MLA has one key head, and no value heads or `values`. The key's first `kv_lora_rank` channels are also its
+    value, and `key_norm` covers those alone. RoPE rotates all the others.
+    An fp8 KV cache is e4m3 with no scale, rounded to the nearest and saturating at 448.
     """
 
-    queries: int
-    kv: int
-    size: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
     scale: float
-    window: int | None
-    rotary: Array  # [turns, turning channels]: the cosines, then the sines. Channel j pairs with j + half
-    keys: Array  # [kv, pages, PAGE_TOKENS, size]; the back end chooses the order inside a page
+    sliding_window: int | None
+    rope: Array  # [turns, turning channels]: the cosines, then the sines. Channel j pairs with j + half
+    keys: Array  # [kv, pages, PAGE_TOKENS, size]; the backend chooses the order inside a page
     values: Array | None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     query_gains: Array | None = None  # [turns] float32: what each query is multiplied by, once turned
-    latent: int = 0
+    kv_lora_rank: int = 0
     value_epsilon: float | None = None  # if values are normalised too, with no weight
-    borrows: bool = False  # another layer fills the cache, so a row's keys and values mean nothing
+    shares_kv: bool = False  # another layer fills the cache, so a row's keys and values mean nothing
 
     @property
-    def value_size(self) -> int:
-        return self.latent or self.size
+    def value_dim(self) -> int:
+        return self.kv_lora_rank or self.head_dim
 
 
 @dataclass(frozen=True)
@@ -119,26 +117,26 @@ class Batch:
     """
 
     positions: Array  # [tokens]
-    owners: Array  # [tokens]: which sequence of the batch each token belongs to
-    starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
+    sequence_ids: Array  # [tokens]: which sequence of the batch each token belongs to
+    query_starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
     page_table: (
         Array  # [sequences, pages of the longest context]; pages that no window reaches may be anyone's
     )
-    turns: Array  # [tokens]: each token's row of a rotary table, which is usually its position
+    rope_positions: Array  # [tokens]: each token's row of a rotary table, which is usually its position
     # [sequences, 2]: the slot that has each one's recurrent state, or -1 for zeros, and the one for its new
     # state. Several may read a slot, but only if none writes it.
     slots: Array | None = None
 
     def most_sequences(self, tokens: int) -> int:
         """In a step of that size, by shapes alone."""
-        return min(tokens, len(self.starts) - 1)
+        return min(tokens, len(self.query_starts) - 1)
 
 
 @dataclass(frozen=True)
-class Rule:
+class DeltaNetLayer:
     """One recurrent layer: a gated delta rule. A token's channels are its queries, keys and values.
 
-    They are rounded to the type of `recent`, convolved with those of the last few tokens, and put through
+    They are rounded to the type of `conv_state`, convolved with those of the last few tokens, and put through
     SiLU. Queries and keys are then scaled to unit length, and queries divided by the root of their size.
     Each serves an equal run of value heads. With a token's rates `b` and `a`, a head does this:
 
@@ -148,10 +146,10 @@ class Rule:
     """
 
     key_heads: int
-    taps: Array  # [taps, channels] float32, the oldest first
+    conv_weight: Array  # [taps, channels] float32, the oldest first
     log_decay: Array  # [value heads] float32
     decay_bias: Array
-    recent: Array  # [slots, taps, channels]: the latest tokens' channels
+    conv_state: Array  # [slots, taps, channels]: the latest tokens' channels
     state: Array  # [slots, value heads, key size, value size] float32
 
 
@@ -180,7 +178,7 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """How to choose a token from each row of logits.
 
     Edits come first: a listed logit is divided by its penalty if positive, multiplied by it otherwise,
@@ -202,14 +200,14 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Picks:
+class SamplerOutput:
     """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's own, unedited."""
 
     ids: Array  # [rows, 1 + MAX_TOP_LOGPROBS] int32
     logprobs: Array
 
 
-class Exchange:
+class HostMirror:
     """An arena as Python sees it. This one is in the host's memory, so there is nothing to move."""
 
     def __init__(self, host: "memoryview[int]") -> None:
@@ -222,7 +220,7 @@ class Exchange:
         """Wait, with the whole arena moved to `host`."""
 
     def wait(self) -> None:
-        """Until all that the back end was asked to do is done."""
+        """Until all that the backend was asked to do is done."""
 
 
 class Backend(ABC, Generic[Recording]):
@@ -237,7 +235,7 @@ class Backend(ABC, Generic[Recording]):
         """The same bytes as another type."""
 
     @abstractmethod
-    def exchange(self, raw: Array) -> Exchange:
+    def mirror(self, raw: Array) -> HostMirror:
         """For an arena that Python reads or writes. A MemoryError is about the host's memory."""
 
     def free_bytes(self) -> int | None:
@@ -290,7 +288,7 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def linear(self, x: Array, weight: Matrix, *, scratch: Array, out: Array) -> None:
-        """`scratch` is bytes, as many as the back end's layout asked for."""
+        """`scratch` is bytes, as many as the backend's layout asked for."""
 
     @abstractmethod
     def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
@@ -316,11 +314,11 @@ class Backend(ABC, Generic[Recording]):
         """The weighted sum of each token's pairs, plus its row of `shared`, which may be `out`."""
 
     @abstractmethod
-    def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
+    def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
         """Normalise and rotate queries and keys in place, then write keys and values to their pages."""
 
     @abstractmethod
-    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
+    def attend(self, qkv: Array, heads: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
         """A row of `out` has `value_size` channels for each query head."""
 
     @abstractmethod
@@ -343,16 +341,16 @@ class Backend(ABC, Generic[Recording]):
         """Each becomes `limit * tanh(logit / limit)`."""
 
     @abstractmethod
-    def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
-        """The first part of `Rule`, which also brings `recent` up to date."""
+    def convolve(self, x: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
+        """The first part of `DeltaNetLayer`, which also brings `recent` up to date."""
 
     @abstractmethod
-    def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
+    def recur(self, x: Array, rates: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
         """The rest. A row of `rates` has `b` for each head, and then `a`."""
 
     @abstractmethod
     def select(self, x: Array, rows: Array, *, out: Array) -> None: ...
 
     @abstractmethod
-    def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
+    def sample(self, logits: Array, batch: SamplingBatch, *, scratch: Array, out: SamplerOutput) -> None:
         """`scratch` has the shape of `logits`, which is left as it was."""

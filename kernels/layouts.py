@@ -1,4 +1,4 @@
-"""What each back end can run, and the memory that it needs. The planner reads this, so it has no torch."""
+"""What each backend can run, and the memory that it needs. The planner reads this, so it has no torch."""
 
 from dataclasses import dataclass
 
@@ -23,12 +23,12 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def mask_words(vocabulary: int) -> int:
-    return -(-vocabulary // 32)
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
 
 @dataclass(frozen=True)
-class Coding:
+class QuantFormat:
     """How a quantised matrix is held. Every checkpoint's format is translated to one of these.
 
     A weight is `(code - zero) * scale`, with a scale for each group of columns of each row. Integer codes are
@@ -52,18 +52,18 @@ class Coding:
 
 @dataclass(frozen=True)
 class Work:
-    """The largest sizes that one step presents to a back end."""
+    """The largest sizes that one step presents to a backend."""
 
     tokens: int
     input_width: int
     output_width: int
     query_heads: int
-    head_size: int
+    head_dim: int
     kv_width: int
-    vocabulary: int
+    vocab_size: int
     quantised: bool = False
     experts: int = 0
-    chosen: int = 0  # experts for each token
+    experts_per_token: int = 0  # experts for each token
     expert_input_width: int = 0
     state_size: int = 0  # the numbers in one recurrent layer's state for one sequence
 
@@ -78,7 +78,7 @@ class Memory:
 
 
 class Layout:
-    """All that is known of a back end without importing it. A plug-in's entry point names a subclass."""
+    """All that is known of a backend without importing it. A plug-in's entry point names a subclass."""
 
     backend_class: str  # module:name
     devices: tuple[str, ...] = ("cpu",)
@@ -87,7 +87,7 @@ class Layout:
     fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
-    trial_module = ""  # checks the kernels on their first use: see `trial.py`
+    self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
     logit_rows = 16
     speculates = False  # by default, which is for where it has been measured to win
 
@@ -102,16 +102,16 @@ class Layout:
         """What each further token adds to a step of one, as a share of its time. It limits speculation."""
         return {None: 0.15, "int4": 0.25}.get(quantization, 0.2)
 
-    def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
+    def matrix_parts(self, rows: int, columns: int, dtype: str, quant: QuantFormat | None) -> Parts:
         """The buffers that hold a `[rows, columns]` weight."""
-        if coding is None:
+        if quant is None:
             return {"data": ((rows, columns), dtype)}
-        groups = (rows, coding.groups(columns))
+        groups = (rows, quant.groups(columns))
         return {
-            "data": ((rows, round_up(columns, GROUP_MULTIPLE) * coding.bits // 8), "uint8"),
-            "scales": (groups, coding.scale_dtype),
-            **({"zeros": (groups, "uint8")} if coding.has_zeros else {}),
-            **({"order": ((columns,), "int32")} if coding.reordered else {}),
+            "data": ((rows, round_up(columns, GROUP_MULTIPLE) * quant.bits // 8), "uint8"),
+            "scales": (groups, quant.scale_dtype),
+            **({"zeros": (groups, "uint8")} if quant.has_zeros else {}),
+            **({"order": ((columns,), "int32")} if quant.reordered else {}),
         }
 
     def scratch_bytes(self, work: Work) -> int:
@@ -119,7 +119,7 @@ class Layout:
         return 4
 
     def transient_bytes(self, work: Work) -> int:
-        """A bound on what the back end allocates for itself during a step."""
+        """A bound on what the backend allocates for itself during a step."""
         return 0
 
 
@@ -131,7 +131,7 @@ class ReferenceLayout(Layout):
     needs_torch = True
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
-        # On a card it is the safety net, and widening every weight would make it too slow to be one.
+        # On a GPU it is the safety net, and widening every weight would make it too slow to be one.
         return "float32" if device_kind == "cpu" else dtype
 
     def scratch_bytes(self, work: Work) -> int:
@@ -139,10 +139,10 @@ class ReferenceLayout(Layout):
 
     def transient_bytes(self, work: Work) -> int:
         least, most = REFERENCE_TILE_TOKENS
-        rows = work.tokens * max(1, work.chosen) * max(work.input_width, work.output_width)
+        rows = work.tokens * max(1, work.experts_per_token) * max(work.input_width, work.output_width)
         rows += 2 * REFERENCE_TILE_WEIGHTS * work.quantised
         scores = max(work.tokens * least, most) * work.query_heads
         # A few float32 temporaries of each live at once; BLAS keeps packing buffers besides.
         return 4 * (
-            4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocabulary
+            4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocab_size
         ) + (32 << 20)

@@ -1,4 +1,4 @@
-"""Run apart, for the doctor: tries what the back ends import. Each step is told as soon as it has passed."""
+"""Run apart, for the doctor: tries what the backends import. Each step is told as soon as it has passed."""
 
 import os
 import sys
@@ -20,10 +20,10 @@ def _torch(device: str = "", uuid: str = "") -> None:
 
     tell(version=str(torch.__version__))
     if device:
-        from .gpu import Card
+        from .gpu import Gpu
 
         tell(architectures=torch.cuda.get_arch_list())
-        Card(device, uuid).close()
+        Gpu(device, uuid).close()
         tell(runs=True)
 
 

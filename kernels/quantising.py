@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .interface import Matrix
-from .layouts import TRIED_STEPS, Coding
+from .layouts import TRIED_STEPS, QuantFormat
 
 
-def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
+def quantise(rows: Tensor, quant: QuantFormat) -> tuple[Tensor, Tensor]:
     """Codes and scales. A scale may be negative, which puts the largest weight on the longer side.
 
     It is fitted by least squares, with each error weighted by its weight's magnitude: large weights matter
     more to a model's output.
     """
     count, columns = rows.shape
-    size, zero = coding.group or columns, 1 << coding.bits - 1
+    size, zero = quant.group or columns, 1 << quant.bits - 1
     groups = pad(rows.float(), (0, -columns % size)).view(count, -1, size)
     magnitudes, (low, high) = groups.abs(), groups.aminmax(dim=-1, keepdim=True)
     inverse = high.where(high + low > 0, low).reciprocal()
@@ -27,31 +27,31 @@ def quantise(rows: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
         return ratios.nan_to_num_(0).round_().clamp_(-zero, zero - 1)
 
     best, best_fit = torch.zeros_like(inverse), torch.zeros_like(inverse)
-    for steps in TRIED_STEPS[coding.kind]:
+    for steps in TRIED_STEPS[quant.kind]:
         codes = rounded(groups * (inverse * -steps))
         weighted = codes * magnitudes
         along = (weighted * groups).sum(-1, keepdim=True)
         scale = (along / (weighted * codes).sum(-1, keepdim=True)).nan_to_num_(0)
         best, best_fit = scale.where(scale * along > best_fit, best), best_fit.maximum(scale * along)
-    best = best.to(getattr(torch, coding.scale_dtype)).float()
+    best = best.to(getattr(torch, quant.scale_dtype)).float()
     return (rounded(groups / best) + zero).flatten(1)[:, :columns].to(torch.uint8), best.squeeze(-1)
 
 
-def packed(codes: Tensor, coding: Coding, row_bytes: int) -> Tensor:
-    codes = pad(codes, (0, row_bytes * 8 // coding.bits - codes.shape[1]))
-    return codes if coding.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
+def packed(codes: Tensor, quant: QuantFormat, row_bytes: int) -> Tensor:
+    codes = pad(codes, (0, row_bytes * 8 // quant.bits - codes.shape[1]))
+    return codes if quant.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 def weights_of(matrix: Matrix, rows: slice | Tensor) -> Tensor:
     """Some rows as numbers, with the columns as they are held."""
-    codes, coding = matrix.data[rows], matrix.coding
-    if coding is None or matrix.scales is None:
+    codes, quant = matrix.data[rows], matrix.quant
+    if quant is None or matrix.scales is None:
         return codes  # type: ignore[no-any-return]
-    if coding.bits == 4:
+    if quant.bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1)
-    weights = (codes.view(torch.float8_e4m3fn) if coding.kind == "fp8" else codes).float()
-    size = coding.group or weights.shape[1]
+    weights = (codes.view(torch.float8_e4m3fn) if quant.kind == "fp8" else codes).float()
+    size = quant.group or weights.shape[1]
     weights = pad(weights, (0, -weights.shape[1] % size)).view(len(weights), -1, size)
-    if coding.kind != "fp8":
-        weights -= 1 << coding.bits - 1 if matrix.zeros is None else matrix.zeros[rows][..., None]
+    if quant.kind != "fp8":
+        weights -= 1 << quant.bits - 1 if matrix.zeros is None else matrix.zeros[rows][..., None]
     return weights.mul_(matrix.scales[rows][..., None]).flatten(1)[:, : matrix.columns]

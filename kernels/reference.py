@@ -1,4 +1,4 @@
-"""Every operation in plain torch, on any device: slow, easy to check, and the oracle for the other back ends.
+"""Every operation in plain torch, on any device: slow, easy to check, and the oracle for the other backends.
 
 Its arithmetic is float32, except in a matmul that is given 16-bit inputs. It allocates, within the bound
 that `ReferenceLayout` declares, so it works in tiles.
@@ -11,7 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
-from .interface import Activation, Batch, Draws, Gating, Heads, Matrix, Norm, Picks, Routes, Routing, Rule
+from .interface import (
+    Activation,
+    AttentionLayer,
+    Batch,
+    DeltaNetLayer,
+    Gating,
+    Matrix,
+    Norm,
+    Routes,
+    Routing,
+    SamplerOutput,
+    SamplingBatch,
+)
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS, mask_words
 from .quantising import weights_of
 from .torch_backend import TorchBackend
@@ -81,24 +93,24 @@ class ReferenceBackend(TorchBackend):
         total = (x.view(*routes.weights.shape, -1) * routes.weights[..., None]).sum(1)
         out.copy_(total if shared is None else total + shared)
 
-    def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
+    def rope_and_cache(self, qkv: Tensor, heads: AttentionLayer, batch: Batch) -> None:
         query, key, value = _split(qkv, heads)
-        cos, sin = heads.rotary[batch.turns].unsqueeze(1).chunk(2, dim=-1)
-        for part, norm in ((query, heads.query_norm), (key, heads.key_norm))[: 2 - heads.borrows]:
+        cos, sin = heads.rope[batch.rope_positions].unsqueeze(1).chunk(2, dim=-1)
+        for part, norm in ((query, heads.query_norm), (key, heads.key_norm))[: 2 - heads.shares_kv]:
             exact = part.to(torch.float32, copy=True)
             if norm:
-                exact[..., : heads.value_size] = _normalised(exact[..., : heads.value_size], norm)
-            turning = exact[..., heads.latent : heads.latent + heads.rotary.shape[1]]
+                exact[..., : heads.value_dim] = _normalised(exact[..., : heads.value_dim], norm)
+            turning = exact[..., heads.kv_lora_rank : heads.kv_lora_rank + heads.rope.shape[1]]
             low, high = turning.chunk(2, dim=-1)
             turning.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
             if part is query and heads.query_gains is not None:
-                exact *= heads.query_gains[batch.turns, None, None]
+                exact *= heads.query_gains[batch.rope_positions, None, None]
             part.copy_(exact)
-        if heads.borrows:
+        if heads.shares_kv:
             return
         if heads.value_epsilon is not None:
             value.copy_(_normalised(value.float(), Norm(1.0, heads.value_epsilon)))
-        where = (slice(None), batch.page_table[batch.owners, batch.positions // PAGE_TOKENS])
+        where = (slice(None), batch.page_table[batch.sequence_ids, batch.positions // PAGE_TOKENS])
         for cache, new in ((heads.keys, key), (heads.values, value)):
             if cache is not None:
                 new = new.clamp(-448, 448) if cache.dtype.itemsize == 1 else new
@@ -106,10 +118,12 @@ class ReferenceBackend(TorchBackend):
                     new.transpose(0, 1).to(cache.dtype)
                 )
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
+    def attend(
+        self, qkv: Tensor, heads: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
         query = _split(qkv, heads)[0]
-        for owner in range(int(batch.owners[-1]) + 1):
-            span = slice(*batch.starts[owner : owner + 2].tolist())
+        for owner in range(int(batch.sequence_ids[-1]) + 1):
+            span = slice(*batch.query_starts[owner : owner + 2].tolist())
             out[span] = _attention(query[span], batch.positions[span], batch.page_table[owner], heads)
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
@@ -125,24 +139,24 @@ class ReferenceBackend(TorchBackend):
     def cap(self, logits: Tensor, limit: float) -> None:
         logits.div_(limit).tanh_().mul_(limit)
 
-    def convolve(self, x: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
-        for tokens, earlier, target in _sequences(batch, rule.recent):
+    def convolve(self, x: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
+        for tokens, earlier, target in _sequences(batch, layer.conv_state):
             inputs, count = torch.cat((earlier, x[tokens].to(earlier.dtype))), tokens.stop - tokens.start
             target.copy_(inputs[count:])
             total = torch.zeros_like(x[tokens], dtype=torch.float32)
-            for tap, weights in enumerate(rule.taps, 1):
+            for tap, weights in enumerate(layer.conv_weight, 1):
                 total.addcmul_(inputs[tap : tap + count], weights)
             out[tokens] = silu(total, inplace=True)
 
-    def recur(self, x: Tensor, rates: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
-        heads, key_size, size = rule.state.shape[1:]
-        for tokens, state, target in _sequences(batch, rule.state):
+    def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
+        heads, key_size, size = layer.state.shape[1:]
+        for tokens, state, target in _sequences(batch, layer.state):
             for token in range(tokens.start, tokens.stop):
-                both = x[token, : -heads * size].float().view(2, rule.key_heads, 1, key_size)
+                both = x[token, : -heads * size].float().view(2, layer.key_heads, 1, key_size)
                 both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
-                query, key = both.repeat_interleave(heads // rule.key_heads, 1)
+                query, key = both.repeat_interleave(heads // layer.key_heads, 1)
                 rate, push = rates[token].float().view(2, heads)
-                state *= torch.exp(-rule.log_decay.exp() * softplus(push + rule.decay_bias))[:, None, None]
+                state *= torch.exp(-layer.log_decay.exp() * softplus(push + layer.decay_bias))[:, None, None]
                 error = x[token, -heads * size :].view(heads, 1, size) - key @ state
                 state.addcmul_(key.mT, error * rate.sigmoid()[:, None, None])
                 out[token] = (query @ state).flatten() * key_size**-0.5
@@ -151,11 +165,11 @@ class ReferenceBackend(TorchBackend):
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
 
-    def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
+    def sample(self, logits: Tensor, batch: SamplingBatch, *, scratch: Tensor, out: SamplerOutput) -> None:
         for row, raw in enumerate(logits):
             logprobs = raw.log_softmax(0)
-            count = int(draws.top_count[row])
-            out.ids[row, 0] = _draw(_edited(scratch[row].copy_(raw), draws, row), draws, row)
+            count = int(batch.top_count[row])
+            out.ids[row, 0] = _draw(_edited(scratch[row].copy_(raw), batch, row), batch, row)
             if count:
                 out.ids[row, 1 : 1 + count] = raw.argsort(descending=True, stable=True)[:count]
             out.logprobs[row, : 1 + count] = logprobs[out.ids[row, : 1 + count]]
@@ -175,16 +189,16 @@ def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Ten
     """For each that has tokens: those, a copy of what it starts from, and where it leaves off."""
     assert batch.slots is not None
     for (start, end), (source, target) in zip(
-        pairwise(batch.starts.tolist()), batch.slots.tolist(), strict=True
+        pairwise(batch.query_starts.tolist()), batch.slots.tolist(), strict=True
     ):
         if start < end:
             earlier = slots[source].clone() if source >= 0 else torch.zeros_like(slots[0])
             yield slice(start, end), earlier, slots[target]
 
 
-def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    counts = [heads.queries, heads.kv, 0 if heads.latent else heads.kv]
-    return torch.split(qkv.view(len(qkv), -1, heads.size), counts, dim=1)
+def _split(qkv: Tensor, heads: AttentionLayer) -> tuple[Tensor, ...]:
+    counts = [heads.query_heads, heads.kv_heads, 0 if heads.kv_lora_rank else heads.kv_heads]
+    return torch.split(qkv.view(len(qkv), -1, heads.head_dim), counts, dim=1)
 
 
 def _bits(cache: Tensor) -> Tensor:
@@ -192,13 +206,13 @@ def _bits(cache: Tensor) -> Tensor:
     return cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache
 
 
-def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) -> Tensor:
+def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: AttentionLayer) -> Tensor:
     """Softmax over one sequence's context a tile at a time, rescaling as the largest score grows."""
-    query = query.view(len(query), heads.kv, -1, heads.size).float() * heads.scale
+    query = query.view(len(query), heads.kv_heads, -1, heads.head_dim).float() * heads.scale
     end = int(positions[-1]) + 1
-    window = heads.window or end
+    window = heads.sliding_window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
-    total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : heads.value_size])
+    total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : heads.value_dim])
     least, most = REFERENCE_TILE_TOKENS
     tile = max(least, most // len(query))
     for first in range(max(0, int(positions[0]) - window + 1), end, tile):
@@ -212,30 +226,30 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: Heads) ->
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         weights, fade = scores.sub_(top).exp_(), (previous - top).exp()
         total = total * fade + weights.sum(-1, keepdim=True)
-        mixed = mixed * fade + torch.einsum("thgs,hsd->thgd", weights, values[..., : heads.value_size])
+        mixed = mixed * fade + torch.einsum("thgs,hsd->thgd", weights, values[..., : heads.value_dim])
     return (mixed / total).flatten(1)
 
 
-def _edited(logits: Tensor, draws: Draws, row: int) -> Tensor:
-    ids, penalties, offsets = draws.edits[slice(*draws.edit_starts[row : row + 2].tolist())].unbind(1)
+def _edited(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
+    ids, penalties, offsets = batch.edits[slice(*batch.edit_starts[row : row + 2].tolist())].unbind(1)
     listed = logits[ids.long()]
     logits[ids.long()] = torch.where(listed > 0, listed / penalties, listed * penalties) + offsets
-    if (start := int(draws.mask_starts[row])) >= 0:
-        words = draws.masks[start : start + mask_words(len(logits))]
+    if (start := int(batch.mask_starts[row])) >= 0:
+        words = batch.masks[start : start + mask_words(len(logits))]
         bits = words[:, None] >> torch.arange(32, dtype=words.dtype, device=words.device) & 1
         logits.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
     return logits
 
 
-def _draw(logits: Tensor, draws: Draws, row: int) -> Tensor:
-    if draws.temperature[row] == 0:
+def _draw(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
+    if batch.temperature[row] == 0:
         return logits.argmax()
-    weights = ((logits - logits.max()) / draws.temperature[row]).exp().double()
+    weights = ((logits - logits.max()) / batch.temperature[row]).exp().double()
     ranked = weights.sort(descending=True).values
-    if draws.top_k[row] > 0:
-        ranked = ranked[: int((ranked >= ranked[int(draws.top_k[row]) - 1]).sum()) or None]
+    if batch.top_k[row] > 0:
+        ranked = ranked[: int((ranked >= ranked[int(batch.top_k[row]) - 1]).sum()) or None]
     mass = ranked.cumsum(0)
-    nucleus = ranked[int((mass < draws.top_p[row] * mass[-1]).sum())]
-    mass = weights.where((weights >= nucleus) & (weights >= draws.min_p[row]), 0).cumsum(0)
+    nucleus = ranked[int((mass < batch.top_p[row] * mass[-1]).sum())]
+    mass = weights.where((weights >= nucleus) & (weights >= batch.min_p[row]), 0).cumsum(0)
     # NaN logits leave no mass at all.
-    return torch.clamp((mass <= draws.uniform[row] * mass[-1]).sum(), max=len(mass) - 1)
+    return torch.clamp((mass <= batch.uniform[row] * mass[-1]).sum(), max=len(mass) - 1)

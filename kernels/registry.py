@@ -1,4 +1,4 @@
-"""Back ends by name: ours, and those that other packages offer. Each is imported only when it is opened."""
+"""Backends by name: ours, and those that other packages offer. Each is imported only when it is opened."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -51,5 +51,5 @@ def open_backend(name: str, resources: Resources) -> Backend[Any]:
 
 def _broken(name: str, error: Exception) -> Unavailable:
     packages = "torch and Triton" if name in BUILT_IN else "the package that provides it"
-    cause = f"The {name} back end could not be imported ({first_line(error)})."
+    cause = f"The {name} backend could not be imported ({first_line(error)})."
     return Unavailable(cause, f"Reinstall {packages}.")

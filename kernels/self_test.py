@@ -1,4 +1,4 @@
-"""Trying a back end's kernels in another process.
+"""Trying a backend's kernels in another process.
 
 A kernel that faults spoils its process's CUDA context for good, and a compiler may abort. Neither must take
 the engine down with it.
@@ -10,16 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from .child_process import Apart, tell
+from .child_process import ChildProcess, tell
 from .interface import Activation, Gating, Routing, Unavailable, first_line
-from .layouts import Coding
+from .layouts import QuantFormat
 
 _MOST_SECONDS = 600
-REPORT = "Please report this, with the card's name and the versions of torch and Triton."
+REPORT = "Please report this, with the GPU's name and the versions of torch and Triton."
 
 
 @dataclass(frozen=True, order=True)
-class HeadShape:
+class AttentionShape:
     queries: int
     kv: int
     size: int
@@ -28,11 +28,11 @@ class HeadShape:
     latent: bool = False  # then those are the latent
     query_gains: bool = False
     value_norm: bool = False
-    borrows: bool = False
+    shares_kv: bool = False
 
 
 @dataclass(frozen=True)
-class RuleShape:
+class DeltaNetShape:
     key_heads: int
     value_heads: int
     key_size: int
@@ -47,7 +47,7 @@ class MatrixShape:
     use: Literal["embed", "linear", "logits", "linear_by_head", "linear_by_expert"]
     rows: int
     columns: int
-    coding: Coding | None = None
+    quant: QuantFormat | None = None
     bias: bool = False
     first_output: int = 0
     output_width: int = 0  # of a row of `out`, where that is more than this matrix or stack fills
@@ -82,7 +82,7 @@ class SumShape:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SelfTest:
     """All that selects a kernel's variants, so that those tried are those that will run."""
 
     device: str
@@ -91,24 +91,24 @@ class Trial:
     cache_dtype: str
     graphs: bool
     width: int
-    vocabulary: int
+    vocab_size: int
     gate_widths: tuple[int, ...]
-    heads: tuple[HeadShape, ...]
+    heads: tuple[AttentionShape, ...]
     matrices: tuple[MatrixShape, ...] = ()
     routes: tuple[RouteShape, ...] = ()
     activation: Activation = "silu"
     norm_dtype: str | None = None  # of norms' weights, where it is not `dtype`
     inner_norm_widths: tuple[int, ...] = ()  # of activations that are normalised in place
-    rules: tuple[RuleShape, ...] = ()
+    delta_nets: tuple[DeltaNetShape, ...] = ()
     gates: tuple[GateShape, ...] = ()
     sums: tuple[SumShape, ...] = ()
-    logit_cap: float = 0.0
+    logit_softcap: float = 0.0
 
 
-def try_apart(module: str, trial: Trial) -> None:
+def run_self_test(module: str, self_test: SelfTest) -> None:
     """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
     try:
-        outcome = Apart(module, pickle.dumps(trial).hex(), most_seconds=_MOST_SECONDS).outcome()
+        outcome = ChildProcess(module, pickle.dumps(self_test).hex(), most_seconds=_MOST_SECONDS).outcome()
     except OSError as error:
         cause = f"The kernels' check could not start ({first_line(error)})."
         raise Unavailable(cause, "Let this process start another Python.") from None
@@ -121,7 +121,7 @@ def try_apart(module: str, trial: Trial) -> None:
             raise Unavailable(cause, fix, part)
 
 
-def answer(check: Callable[[Trial], object]) -> None:
+def answer(check: Callable[[SelfTest], object]) -> None:
     """The other process's side."""
     verdict = ["passed"]
     try:

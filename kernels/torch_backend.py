@@ -1,4 +1,4 @@
-"""What the back ends that hold torch tensors share: all but the operations themselves."""
+"""What the backends that hold torch tensors share: all but the operations themselves."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from .gpu import Card
+from .gpu import Gpu
 from .host_memory import map_arena
-from .interface import Backend, Exchange, Matrix, Resources
+from .interface import Backend, HostMirror, Matrix, Resources
 from .quantising import packed, quantise
 
 Operations = Callable[[], None]
@@ -22,11 +22,11 @@ def torch_dtype(name: str) -> torch.dtype:
 class TorchBackend(Backend[Operations]):
     def __init__(self, resources: Resources) -> None:
         self._threads = resources.threads
-        self.card = Card(resources.device, resources.uuid) if resources.device.startswith("cuda") else None
+        self.gpu = Gpu(resources.device, resources.uuid) if resources.device.startswith("cuda") else None
 
     def active(self) -> AbstractContextManager[None]:
-        if self.card:
-            return self.card.active()
+        if self.gpu:
+            return self.gpu.active()
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         return nullcontext()
@@ -34,39 +34,39 @@ class TorchBackend(Backend[Operations]):
     def allocate(self, size_bytes: int, *, sparse: bool) -> Tensor:
         # A tensor made in the calling program's inference mode could not be written on the engine's thread.
         with torch.inference_mode(False):
-            if self.card:
-                return self.card.allocate(size_bytes)
+            if self.gpu:
+                return self.gpu.allocate(size_bytes)
             return torch.frombuffer(map_arena(size_bytes, sparse=sparse), dtype=torch.uint8)
 
     def view(self, raw: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
         with torch.inference_mode(False):
             return raw.view(torch_dtype(dtype)).view(shape)
 
-    def exchange(self, raw: Tensor) -> Exchange:
+    def mirror(self, raw: Tensor) -> HostMirror:
         with torch.inference_mode(False):
-            return self.card.mirror(raw) if self.card else Exchange(raw.numpy().data)
+            return self.gpu.mirror(raw) if self.gpu else HostMirror(raw.numpy().data)
 
     def free_bytes(self) -> int | None:
-        return self.card.free_bytes() if self.card else None
+        return self.gpu.free_bytes() if self.gpu else None
 
     def copy(self, source: Tensor, *, out: Tensor) -> None:
         with self.active():
             out.copy_(source)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        if matrix.coding is None:
+        if matrix.quant is None:
             self.copy(rows, out=matrix.data[first_row : first_row + len(rows)])
             return
         with self.active():
-            self.store_codes(matrix, first_row, *quantise(rows, matrix.coding), None)
+            self.store_codes(matrix, first_row, *quantise(rows, matrix.quant), None)
 
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
     ) -> None:
         rows = slice(first_row, first_row + len(codes))
         with self.active():
-            if matrix.coding:
-                codes = packed(codes, matrix.coding, matrix.data.shape[1])
+            if matrix.quant:
+                codes = packed(codes, matrix.quant, matrix.data.shape[1])
             for target, source in ((matrix.data, codes), (matrix.scales, scales), (matrix.zeros, zeros)):
                 if target is not None:
                     target[rows].copy_(source)
@@ -80,5 +80,5 @@ class TorchBackend(Backend[Operations]):
                 operations()
 
     def close(self) -> None:
-        if self.card:
-            self.card.close()
+        if self.gpu:
+            self.gpu.close()

@@ -172,7 +172,7 @@ def prefill(options: argparse.Namespace) -> None:
 
     generate, spec = our_generator(options), open_model(Settings(options.model)).spec
     mixers = [layer.mixer for layer in spec.layers]
-    each_pair = sum(2 * mixer.query_heads * mixer.head_size for mixer in mixers)
+    each_pair = sum(2 * mixer.query_heads * mixer.head_dim for mixer in mixers)
 
     def measure(side: str) -> list[float]:
         start = time.perf_counter()
@@ -299,7 +299,7 @@ def main() -> None:
     parser.add_argument("--max-model-len", help="memory")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # gpu_check.py measures a card
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # gpu_check.py measures a GPU
     if not options.threads:
         from snugllm.engine.hardware.device import find_host
 

@@ -19,14 +19,14 @@ from functools import partial
 from pathlib import Path
 
 from snugllm import Sampling, Settings, plan
-from snugllm.engine.events import Pick, ignore
+from snugllm.engine.events import SampledToken, ignore
 from snugllm.engine.planning.plan import Plan, pages_for
 from snugllm.engine.runtime.sampler import Sampler
-from snugllm.engine.runtime.step_io import StepExchange
+from snugllm.engine.runtime.step_io import StepIO
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
-from snugllm.engine.service.loop import Job, Loop
+from snugllm.engine.service.loop import EngineLoop, Job
 from snugllm.engine.text.output import Piece
-from snugllm.kernels.interface import Exchange
+from snugllm.kernels.interface import HostMirror
 
 CASES = ((256, 100), (256, 1000), (30_000, 100), (30_000, 1000))  # tokens of context, and requests queued
 VOCABULARY, WORDS = 128_256, 5000  # 30,000 tokens of prose have about that many different ones
@@ -47,9 +47,9 @@ class NoModel:
 
     def __init__(self, planned: Plan) -> None:
         arenas = (memoryview(bytearray(planned.arena_bytes[name])) for name in ("inputs", "outputs"))
-        self._exchange, self.times = StepExchange(planned, *map(Exchange, arenas)), queue.SimpleQueue[float]()
+        self._exchange, self.times = StepIO(planned, *map(HostMirror, arenas)), queue.SimpleQueue[float]()
 
-    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[SampledToken]:
         if all(chunk.decodes for chunk in chunks):
             self.times.put(time.thread_time())
         self._exchange.send(chunks, samplers, sum(chunk.size for chunk in chunks), len(samplers))
@@ -83,7 +83,7 @@ def microseconds_a_step(folder: str, context: int, queued: int, options: argpars
         planned, capacity=replace(planned.capacity, pages=streams * pages_for(context + growth))
     )
     runner = NoModel(planned)
-    with closing(Loop(runner, planned)) as loop:
+    with closing(EngineLoop(runner, planned)) as loop:
         with loop._mail:
             for prompt in prompts:
                 sampler = partial(Sampler, Sampling(repetition_penalty=1.1), prompt, VOCABULARY)

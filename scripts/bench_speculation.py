@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/bench_speculation.py [--model ID] [--quantization TYPE] [--rounds N] [--tokens N]
 
-It fails if the two sides give different tokens. On a card that takes --dtype float32.
+It fails if the two sides give different tokens. On a GPU that takes --dtype float32.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def compare(plain: Engine, speculating: Engine, options: argparse.Namespace) -> 
         before = loop.load
         expected, _ = decode(speculating, prompt, options.tokens)
         accepted = loop.load.accepted_tokens - before.accepted_tokens
-        proposed = loop.load.proposed_tokens - before.proposed_tokens
+        drafts = loop.load.draft_tokens - before.draft_tokens
         rates: dict[Engine, list[float]] = {plain: [], speculating: []}
         for turn in range(options.rounds):
             for engine in (plain, speculating)[:: -1 if turn % 2 else 1]:
@@ -62,7 +62,7 @@ def compare(plain: Engine, speculating: Engine, options: argparse.Namespace) -> 
                 rates[engine].append(rate)
         ratios = [on / off for off, on in zip(*rates.values(), strict=True)]
         figures = " | ".join((spread(rates[plain], 1), spread(rates[speculating], 1), spread(ratios, 2)))
-        print(f"| {task} | {len(expected)} | {figures} | {goal} | {accepted} of {proposed} |", flush=True)
+        print(f"| {task} | {len(expected)} | {figures} | {goal} | {accepted} of {drafts} |", flush=True)
 
 
 def main() -> None:

@@ -1,11 +1,11 @@
-"""Checks snugllm on an NVIDIA card, and measures it. Offline, in under eight minutes, with one table.
+"""Checks snugllm on an NVIDIA GPU, and measures it. Offline, in under eight minutes, with one table.
 
-    python scripts/gpu_check.py                     on a card
-    python scripts/gpu_check.py --no-gpu            in Triton's interpreter, and compiling for several cards
+    python scripts/gpu_check.py                     on a GPU
+    python scripts/gpu_check.py --no-gpu            in Triton's interpreter, and compiling for several GPUs
     python scripts/gpu_check.py --no-gpu --quick    a selection of that, which the tests run
 
 It runs from a checkout, installed or not. It needs torch, Triton, transformers, psutil and nvidia-ml-py,
-and on a card up to 16 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
+and on a GPU up to 16 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from gpucheck.report import Row, table  # noqa: E402
 NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} | {"pynvml": "nvidia-ml-py"}
 PARTS = ("kernels", "models", "compile", "speed")
 CAPABILITIES, RARER_CAPABILITIES = (80, 86, 89, 90, 120), (75, 100)
-MOST_SECONDS = {"card": 465, "none": 3600}
+MOST_SECONDS = {"gpu": 465, "none": 3600}
 # What it is called, the function, its arguments, and the variables that it runs under.
 Job = tuple[str, str, tuple[object, ...], dict[str, str]]
 
@@ -72,16 +72,16 @@ def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int) -
             children.stop()
 
 
-def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    from gpucheck.stand_in import FakeCard, StandIn
+def without_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    from gpucheck.stand_in import FakeGpu, StandIn
 
-    yield Row("Card", "None: kernels are interpreted on the CPU, or compiled and not run")
+    yield Row("GPU", "None: kernels are interpreted on the CPU, or compiled and not run")
     jobs = [*correctness_jobs(options, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
     capabilities = sorted(CAPABILITIES + RARER_CAPABILITIES * options.all_builds)
     for index, capability in enumerate(capabilities if "compile" in options.only else ()):
         share = (index, len(capabilities)) if options.quick else (0, 1)
-        card = FakeCard(capability=divmod(capability, 10))
-        environment = StandIn([card], processors=128, triton="compile").environment()
+        gpu = FakeGpu(capability=divmod(capability, 10))
+        environment = StandIn([gpu], processors=128, triton="compile").environment()
         jobs.append(
             (
                 f"Compiles for sm_{capability}",
@@ -93,7 +93,7 @@ def without_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     yield from run_jobs(jobs, Children(MOST_SECONDS["none"]), scratch, min(8, len(os.sched_getaffinity(0))))
 
 
-def on_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+def on_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     from gpucheck.benchmark import benchmark
     from snugllm import Error, Settings
     from snugllm.engine.planning.backend_selection import choose
@@ -102,19 +102,19 @@ def on_a_card(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     try:
         device = choose(Settings("any", device="cuda", backend="cuda")).device
     except Error as error:
-        yield Row("Card", f"{error.message} Without a card, use --no-gpu.", "FAIL")
+        yield Row("GPU", f"{error.message} Without a GPU, use --no-gpu.", "FAIL")
         return
     memory = f"{format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
     yield Row(
-        "Card", "{}, sm_{}{}, driver {}, {}".format(device.name, *device.capability, device.driver, memory)
+        "GPU", "{}, sm_{}{}, driver {}, {}".format(device.name, *device.capability, device.driver, memory)
     )
     began = time.monotonic()
     # Most of this is compiling. Each process takes a context, and one of them 4 GiB more.
     workers = max(1, min(4, device.cores // 2, (device.spare_bytes >> 30) - 5))
-    yield from run_jobs([*correctness_jobs(options, {})], Children(MOST_SECONDS["card"]), scratch, workers)
+    yield from run_jobs([*correctness_jobs(options, {})], Children(MOST_SECONDS["gpu"]), scratch, workers)
     if "speed" in options.only:
         print("Speed and memory...", file=sys.stderr, flush=True)
-        children = Children(MOST_SECONDS["card"] - (time.monotonic() - began))
+        children = Children(MOST_SECONDS["gpu"] - (time.monotonic() - began))
         try:
             yield from benchmark(device, children, scratch, rehearsal=options.rehearsal)
         except Failed as failure:
@@ -125,9 +125,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--no-gpu", action="store_true", help="all that can be checked without a card")
+    parser.add_argument("--no-gpu", action="store_true", help="all that can be checked without a GPU")
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and speed for a card"
+        "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and speed for a GPU"
     )
     parser.add_argument(
         "--all-builds",
@@ -135,7 +135,7 @@ def main() -> int:
         help="also compile for sm_75 and sm_100, and rarer formats and types",
     )
     parser.add_argument(
-        "--quick", action="store_true", help="fewer shapes and models, and each variant for one card"
+        "--quick", action="store_true", help="fewer shapes and models, and each variant for one GPU"
     )
     parser.add_argument("--rehearsal", action="store_true", help="measure a tiny model, to try this script")
     options = parser.parse_args()
@@ -157,7 +157,7 @@ def main() -> int:
         rows = [Row("Packages", ", ".join(f"{name} {version(name)}" for name in [*NEEDED][:3]))]
         with tempfile.TemporaryDirectory(prefix="snugllm-gpu-check-") as scratch:
             use_checkout(Path(scratch))
-            rows += (without_a_card if options.no_gpu else on_a_card)(options, Path(scratch))
+            rows += (without_a_gpu if options.no_gpu else on_a_gpu)(options, Path(scratch))
     print(table([*rows, Row("Time", f"{time.monotonic() - began:.0f} s")]))
     return any(row.verdict == "FAIL" for row in rows)
 

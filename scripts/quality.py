@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
@@ -30,7 +30,7 @@ def prose(topic: str) -> str:
 def logprobs(settings: Settings, texts: list[list[int]]) -> torch.Tensor:
     """After every token of each text, as the engine gives them when it decodes."""
     model, planned, rows = open_model(settings), plan(settings), []
-    with closing(Runner(model.spec, planned)) as runner:
+    with closing(NativeRunner(model.spec, planned)) as runner:
         runner.load(model.checkpoint.source, model.checkpoint.tensors)
         scheduler, sequences = Scheduler(planned.capacity), [Sequence(text[:1]) for text in texts]
         for sequence in sequences:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from snugllm import Settings
 from snugllm.engine.diagnosis.vllm.estimate import estimate_vllm
-from snugllm.engine.hardware.device import absent_card
+from snugllm.engine.hardware.device import absent_gpu
 from snugllm.engine.hardware.gpu_catalog import matches
 from snugllm.engine.models.model import open_model
 from snugllm.engine.units import GIB
@@ -20,16 +20,16 @@ from snugllm.engine.units import GIB
 COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
 
 
-def card_of(row):
+def gpu_of(row):
     """By the size that the log printed, or else by a name that means one size."""
     listed = matches(row["gpu"])
-    sizes = {float(row["total_gib"])} if row["total_gib"] else {card.usable_gib for card in listed}
+    sizes = {float(row["total_gib"])} if row["total_gib"] else {gpu.usable_gib for gpu in listed}
     if len(sizes) != 1:
         return None
-    return absent_card(row["gpu"], int(sizes.pop() * GIB), listed[0].capability if listed else None)
+    return absent_gpu(row["gpu"], int(sizes.pop() * GIB), listed[0].capability if listed else None)
 
 
-def run_of(row, folder, card):
+def run_of(row, folder, gpu):
     settings = Settings(
         folder,
         gpu_memory_utilization=float(row["gpu_memory_utilization"] or 0) or None,
@@ -37,7 +37,7 @@ def run_of(row, folder, card):
         kv_cache_dtype=row["kv_cache_dtype"] or "auto",
         **{name: row[name] or None for name in COUNTS},
     )
-    return estimate_vllm(open_model(settings), settings, card, int(row["tensor_parallel_size"] or 1)).asked
+    return estimate_vllm(open_model(settings), settings, gpu, int(row["tensor_parallel_size"] or 1)).asked
 
 
 def judge(row, folders):
@@ -45,20 +45,20 @@ def judge(row, folders):
     folder = next(filter(Path.is_dir, (x / row["model"].replace("/", "--") for x in folders)), None)
     if not folder:
         return "no config", ""
-    card = card_of(row)
-    run = run_of(row, folder, card or absent_card("", 24 * GIB))  # weights and a sequence need no card
+    gpu = gpu_of(row)
+    run = run_of(row, folder, gpu or absent_gpu("", 24 * GIB))  # weights and a sequence need no GPU
     sizes = {
         "weights": (run.weights_bytes, row["weights_gib"]),
         "sequence": (run.sequence_bytes, row["kv_needed_gib"]),
     }
-    if card and row["gpu_memory_utilization"]:
+    if gpu and row["gpu_memory_utilization"]:
         verdict = "safe" if run.safe else "unsafe"
         sizes["cache"] = (run.kv_cache_bytes, row["kv_available_gib"])
     elif row["outcome"] == "failed" and row["kv_available_gib"]:
         fits = run.sequence_bytes <= float(row["kv_available_gib"]) * GIB
         verdict = f"{'safe' if fits else 'unsafe'} by its cache"
     else:
-        verdict = "no share" if card else "no card"
+        verdict = "no share" if gpu else "no GPU"
     return verdict, ", ".join(
         f"{k} {ours / GIB:.2f} ({float(log):.2f})" for k, (ours, log) in sizes.items() if log
     )

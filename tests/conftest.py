@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
-from gpucheck.stand_in import FakeCard, StandIn
+from gpucheck.stand_in import FakeGpu, StandIn
 from snugllm import Engine, Settings
 from support import REAL_MODEL, write_model
 
@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     os.environ["SNUGLLM_HOME"] = str(tmp_path_factory.mktemp("home"))
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real card is for scripts/gpu_check.py
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU is for scripts/gpu_check.py
 
 
 @pytest.fixture(scope="session")
@@ -37,13 +37,13 @@ def copy(tiny, tmp_path):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Gives this process and its children a stand-in card, or several, and an empty home."""
+    """Gives this process and its children a stand-in GPU, or several, and an empty home."""
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path / "home"))
     with ExitStack() as stack:
 
-        def install(*cards, **facts):
+        def install(*gpus, **facts):
             stack.close()
-            return stack.enter_context(StandIn([*cards] or [FakeCard()], **facts).installed())
+            return stack.enter_context(StandIn([*gpus] or [FakeGpu()], **facts).installed())
 
         yield install
 

@@ -56,9 +56,9 @@ def twin_model(family="mistral", **changes):
     return model.float()
 
 
-def _neighbours(projection, head_size):
+def _neighbours(projection, head_dim):
     """Rows j and j + head_size / 2 of each head, which rotate together, become rows 2j and 2j + 1."""
-    first, second = projection.weight.unflatten(0, (-1, head_size)).chunk(2, dim=1)
+    first, second = projection.weight.unflatten(0, (-1, head_dim)).chunk(2, dim=1)
     return torch.stack((first, second), dim=2).flatten(0, 2)
 
 

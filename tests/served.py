@@ -16,11 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugllm import Settings
-from snugllm.engine.events import Pick
+from snugllm.engine.events import SampledToken
 from snugllm.engine.models.model import open_model
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.policy import Policy
-from snugllm.engine.service.loop import Loop
+from snugllm.engine.service.loop import EngineLoop
 from snugllm.engine.service.service import Service
 from support import edit_json
 
@@ -146,7 +146,7 @@ class Script:
         if mask and not mask >> token & 1:
             hasty = map(self.tokenizer.token_to_id, ("<|im_end|>", "<tool_call>", '"', "}"))
             token = next(other for other in (*hasty, *range(mask.bit_length())) if mask >> other & 1)
-        return Pick(token, -0.5, {other: -1.0 - other for other in range(sampler.top_count)})
+        return SampledToken(token, -0.5, {other: -1.0 - other for other in range(sampler.top_count)})
 
     def close(self):
         pass
@@ -156,7 +156,7 @@ def scripted_service(folder, **settings):
     settings = Settings(folder, **{"max_model_len": 8192, "speculation": False} | settings)
     service = Service(open_model(settings), settings, "serve")
     service.open_text()
-    service.loop = Loop(Script(folder), service.plan)
+    service.loop = EngineLoop(Script(folder), service.plan)
     return service
 
 

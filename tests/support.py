@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from snugllm import Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
-from snugllm.kernels.interface import Draws
+from snugllm.kernels.interface import SamplingBatch
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLM = str(Path(sys.executable).with_name("llm"))
@@ -150,7 +150,7 @@ def random_draws(rows, width):
     allowed = torch.rand(rows, -(-width // 32) * 32) < among(0.5, 0.01, 0.0)[:, None]
     allowed[:, width:], allowed[range(rows), torch.randint(width, (rows,))] = True, True
     masks = (allowed.view(rows, -1, 32).long() << torch.arange(32)).sum(2).int()
-    return logits, Draws(
+    return logits, SamplingBatch(
         temperature=among(0.0, 1e-5, 0.7, 1.0, 2.0),
         top_k=among(0, 0, 1, 40, 1002).int(),
         top_p=among(1.0, 1.0, 0.9, 0.3, 0.0),
@@ -175,7 +175,7 @@ def their_logits(model, tokens, dtype=torch.float32):
 @contextmanager
 def loaded_runner(model, **options):
     opened, planned = open_model(Settings(model, **options)), plan(Settings(model, **options))
-    with closing(Runner(opened.spec, planned)) as runner:
+    with closing(NativeRunner(opened.spec, planned)) as runner:
         runner.load(opened.checkpoint.source, opened.checkpoint.tensors)
         yield runner, planned
 

@@ -84,7 +84,7 @@ def test_replicas_divide_a_machines_memory_and_cores(module, copy):
         module._confined(Settings(copy), {"CPU": 1}, node | {"memory": 64 * MIB}, 4)
 
 
-def test_a_replica_keeps_to_the_card_that_it_was_given(module, machine, tmp_path):
+def test_a_replica_keeps_to_the_gpu_that_it_was_given(module, machine, tmp_path):
     machine()
     edit_json(tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 8})
     settings, node = Settings(tmp_path), {"CPU": 4, "memory": 64 * GIB}

@@ -11,7 +11,7 @@ from snugllm.engine.checkpoint.formats.selection import Formats, select
 from snugllm.engine.checkpoint.sources.source import Folder
 from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.options import text_options
-from snugllm.engine.text.output_factory import Replies
+from snugllm.engine.text.output_factory import OutputFactory
 from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.tokenizer.interface import open_tokenizer
 from support import TEMPLATE, write_tokenizer
@@ -115,7 +115,7 @@ class TextLayer(Prompts):
         source, options = Folder(folder), text_options(Settings(folder, **settings))
         tokenizer = open_tokenizer("model", source, select("model", source, Formats()), vocabulary, options)
         super().__init__(tokenizer, vocabulary)
-        self.replies = Replies(tokenizer, vocabulary, frozenset({tokenizer.end_id}))
+        self.replies = OutputFactory(tokenizer, vocabulary, frozenset({tokenizer.end_id}))
 
     def ids(self, messages, context_tokens=9999, **asked):
         return self.chat(Chat(messages, **asked), context_tokens).ids

@@ -28,7 +28,7 @@ from .conversation import Conversation, sampling_for
 from .history.last_model import last_model, lasting_name, remember_model
 from .history.records import Record
 from .history.store import History
-from .model_manager import Cancelled, Loading, Models, Wish
+from .model_manager import Cancelled, Loading, ModelChoice, ModelManager
 from .screens.chat import ChatScreen
 from .screens.conversations import Conversations, Export
 from .screens.dialogs import Ask
@@ -55,12 +55,14 @@ class ChatApp(App[None]):
         self, model: str | None, options: Mapping[str, Any], record: Record, history: History
     ) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
-        self.models, self._history, self._options = Models(), history, options
+        self.models, self._history, self._options = ModelManager(), history, options
         self._general = {
             name: value for name, value in options.items() if not (model and name in _ONE_MODELS)
         }
         self._preferences = recall(_preferences_note())
-        self._first = Wish(model, options) if model else self._as_last_time(record.model or last_model())
+        self._first = (
+            ModelChoice(model, options) if model else self._as_last_time(record.model or last_model())
+        )
         self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
         self.animation_level = "none"
         self.register_theme(themes.DARK)
@@ -144,7 +146,7 @@ class ChatApp(App[None]):
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")
 
-    def _as_last_time(self, model: str | None) -> Wish | None:
+    def _as_last_time(self, model: str | None) -> ModelChoice | None:
         """With what was chosen for it in the picker, unless the command says otherwise."""
         if not model:
             return None
@@ -154,7 +156,7 @@ class ChatApp(App[None]):
             Settings(model, **options)
         except (Error, TypeError):
             options = self._options
-        return Wish(model, options)
+        return ModelChoice(model, options)
 
     def _prefer(self, **changes: object) -> None:
         if self._history.saves:
@@ -169,12 +171,12 @@ class ChatApp(App[None]):
         self.chat.show()
 
     @work(exclusive=True, group="load")
-    async def _load(self, wish: Wish) -> None:
+    async def _load(self, choice: ModelChoice) -> None:
         chat = self.chat
         await chat.settle()
         if chat.attempt:
             chat.attempt.cancel()
-        loading = chat.attempt = Loading(wish)
+        loading = chat.attempt = Loading(choice)
         self.models.retire()
         attempt, failure = asyncio.ensure_future(background.run(partial(self.models.load, loading))), None
         chat.show()
@@ -195,34 +197,34 @@ class ChatApp(App[None]):
         chat.attempt = None
         if self.models.service:
             chat.query_one(LoadPanel).show(loading, is_ready=True)
-            self._remember(wish)
+            self._remember(choice)
             await chat.send_waiting()
         else:
             chat.query_one(LoadPanel).display = False
             chat.show()
-            self._pick(wish, failure)
+            self._pick(choice, failure)
 
-    def _remember(self, wish: Wish) -> None:
+    def _remember(self, choice: ModelChoice) -> None:
         if self._history.saves:
-            remember_model(wish.model)
+            remember_model(choice.model)
         # A flag holds for one run.
-        chosen = {n: v for n, v in wish.options.items() if n in STEPPED and v != self._options.get(n)}
-        self._prefer(model=lasting_name(wish.model), options=chosen)
+        chosen = {n: v for n, v in choice.options.items() if n in STEPPED and v != self._options.get(n)}
+        self._prefer(model=lasting_name(choice.model), options=chosen)
 
     def action_pick_model(self) -> None:
         self._pick(self._in_use() or self._first, None)
 
-    def _in_use(self) -> Wish | None:
-        return self.chat.attempt.wish if self.chat.attempt else self.models.wish
+    def _in_use(self) -> ModelChoice | None:
+        return self.chat.attempt.choice if self.chat.attempt else self.models.choice
 
-    def _pick(self, first: Wish | None, failure: Error | None) -> None:
-        def picked(wish: Wish | None) -> None:
+    def _pick(self, first: ModelChoice | None, failure: Error | None) -> None:
+        def picked(choice: ModelChoice | None) -> None:
             loop = self.models.service and self.models.service.loop
-            if wish and (wish != self._in_use() or (loop and loop.ended)):
-                self._load(wish)
+            if choice and (choice != self._in_use() or (loop and loop.ended)):
+                self._load(choice)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
-            wishes = [wish for wish in (first, self._first) if wish]
+            wishes = [choice for choice in (first, self._first) if choice]
             self.push_screen(Picker(self.models, self._general, wishes, failure), picked)
 
     async def action_new(self) -> None:
@@ -232,7 +234,7 @@ class ChatApp(App[None]):
         async def opened(record: Record | None) -> None:
             if record:
                 await self.chat.switch_to(Conversation(record, self._history, self._report_unsaved))
-                if (wish := self._in_use()) and lasting_name(wish.model) != record.model:
+                if (choice := self._in_use()) and lasting_name(choice.model) != record.model:
                     self.notify(f"This conversation was with {record.model}. Ctrl+L switches model.")
 
         await self.chat.settle()  # or a reply's next save would bring back what was deleted

@@ -14,7 +14,7 @@ import psutil
 from ..engine.errors import Error
 from ..engine.events import Notice, OnNotice, Progress
 from ..engine.models.model import Model, open_model
-from ..engine.planning.advice.remedies import ways_out
+from ..engine.planning.advice.remedies import find_remedies
 from ..engine.planning.advice.verdict import refusal
 from ..engine.planning.plan import Plan
 from ..engine.planning.solver import Problem, pose, solve
@@ -30,7 +30,7 @@ SCREEN_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Wish:
+class ModelChoice:
     model: str
     options: Mapping[str, Any] = field(hash=False)
 
@@ -40,9 +40,9 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class WayOut:
+class OfferedRemedy:
     label: str
-    wish: Wish | None  # None if it is for the user to stop another program
+    choice: ModelChoice | None  # None if it is for the user to stop another program
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Forecast:
     plan: Plan
     download_bytes: int
     refusal: Error | None = None
-    ways: tuple[WayOut, ...] = ()
+    remedies: tuple[OfferedRemedy, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -65,8 +65,8 @@ class Cancelled(BaseException):
 class Loading:
     """One attempt, which the screen watches and may cancel."""
 
-    def __init__(self, wish: Wish) -> None:
-        self.wish, self.progress = wish, Progress("Planning")
+    def __init__(self, choice: ModelChoice) -> None:
+        self.choice, self.progress = choice, Progress("Planning")
         self.planned: tuple[Problem, Plan] | None = None
         self.notices: list[Notice] = []
         self.is_cancelled = False
@@ -84,39 +84,39 @@ class Loading:
             xet.abort_xet_session()  # type: ignore[union-attr]
 
 
-class Models:
+class ModelManager:
     def __init__(self) -> None:
         self.service: Service | None = None
-        self.wish: Wish | None = None  # that the service was made from
+        self.choice: ModelChoice | None = None  # that the service was made from
         self._one_at_a_time = threading.Lock()
         self._has_started = False
         self._retired: list[Service] = []
         self._opened: dict[str, Model] = {}
 
-    def forecast(self, wish: Wish, folder: str | None, *, advises: bool) -> Forecast:
+    def forecast(self, choice: ModelChoice, folder: str | None, *, advises: bool) -> Forecast:
         """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
-        settings = wish.settings
-        if (model := self._opened.get(wish.model)) is None:
+        settings = choice.settings
+        if (model := self._opened.get(choice.model)) is None:
             model = open_model(
                 replace(settings, model=folder) if folder and not settings.revision else settings
             )
-            model = replace(model, checkpoint=replace(model.checkpoint, name=wish.model))
-            self._opened[wish.model] = model
+            model = replace(model, checkpoint=replace(model.checkpoint, name=choice.model))
+            self._opened[choice.model] = model
         model.check_runnable()
         problem = pose(model, settings, "chat").beside(SCREEN_BYTES)
         problem = self._without_present_model(problem)
         plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
         if problem.fits(plan) or not advises:
             return Forecast(problem, plan, download_bytes)
-        ways = ways_out(problem)
+        remedies = find_remedies(problem)
         offers = tuple(
-            WayOut(
-                f"{way.action} ({way.cost})",
-                None if way.stopped else Wish(wish.model, _options(way.settings)),
+            OfferedRemedy(
+                f"{remedy.action} ({remedy.cost})",
+                None if remedy.stopped else ModelChoice(choice.model, _options(remedy.settings)),
             )
-            for way in ways
+            for remedy in remedies
         )
-        return Forecast(problem, plan, download_bytes, refusal(problem, plan, ways), offers)
+        return Forecast(problem, plan, download_bytes, refusal(problem, plan, remedies), offers)
 
     def forget_forecasts(self) -> None:
         self._opened = {}
@@ -135,7 +135,7 @@ class Models:
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
             else:
-                self.service, self.wish = service, loading.wish
+                self.service, self.choice = service, loading.choice
                 # What start-up made lives on, so the collector need not walk it in the middle of replies.
                 gc.freeze()
                 return service
@@ -144,7 +144,7 @@ class Models:
             raise failure
 
     def used_bytes(self) -> int:
-        """The process as the system counts it. A card's buffers are all taken at the start."""
+        """The process as the system counts it. A GPU's buffers are all taken at the start."""
         if (service := self.service) is None or service.startup.problem.device.kind == "cpu":
             return psutil.Process().memory_info().rss
         plan = service.plan
@@ -159,11 +159,11 @@ class Models:
     def retire(self) -> None:
         """At once, so that nothing more is asked of it. The next load frees it first."""
         self._retired += [self.service] if self.service else []
-        self.service = self.wish = None
+        self.service = self.choice = None
 
     def _started(self, loading: Loading) -> "Service":
         loading.report(Progress("Planning"))
-        service = self._planned(loading.wish.settings, loading.notices.append)
+        service = self._planned(loading.choice.settings, loading.notices.append)
 
         def report(progress: Progress) -> None:
             loading.planned = (service.startup.problem, service.plan)  # starting may plan again

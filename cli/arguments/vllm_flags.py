@@ -7,7 +7,7 @@ Arity = Literal["switch", "one", "many"]
 
 
 @dataclass(frozen=True)
-class Foreign:
+class VllmFlag:
     arity: Arity
     reason: str  # why it has no effect, or why it is refused
     # If it is refused, the values that ask for what we do anyway. A switch's are "true" and "false".
@@ -18,14 +18,14 @@ class Foreign:
         return self.only is None or all(value.lower().removesuffix(".0") in self.only for value in values)
 
 
-def _rows(reason: str, flags: str, *, refused: bool, fix: str = Foreign.fix) -> dict[str, Foreign]:
+def _rows(reason: str, flags: str, *, refused: bool, fix: str = VllmFlag.fix) -> dict[str, VllmFlag]:
     """`name` is a switch, `name=` takes a value and `name=...` several. `name=a|b` lists harmless ones."""
     rows = {}
     for entry in flags.split():
         name, valued, values = entry.partition("=")
         arity: Arity = "many" if values == "..." else "one" if valued else "switch"
         only = {"switch": ("false",), "many": (), "one": tuple(filter(None, values.split("|")))}[arity]
-        rows[f"--{name}"] = Foreign(arity, reason, only if refused else None, fix)
+        rows[f"--{name}"] = VllmFlag(arity, reason, only if refused else None, fix)
     return rows
 
 
@@ -96,14 +96,14 @@ _REFUSED = {
         "cpu-offload-gb=0",
         "Use --quantization int8 or int4, or --device cpu; `llm doctor MODEL` says what fits.",
     ),
-    "the cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", Foreign.fix),
+    "the cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", VllmFlag.fix),
     "the cache gets what the budget leaves": (
         "kv-cache-memory-bytes= kv-cache-memory= num-gpu-blocks-override=",
         "Set the budget with --memory-limit.",
     ),
     "only text generation is served": (
         "task=auto|generate runner=auto|generate convert=auto|none pooler-config= enable-prompt-embeds",
-        Foreign.fix,
+        VllmFlag.fix,
     ),
     "sampling defaults always come from the model's generation_config.json": (
         "generation-config=auto override-generation-config={}",
@@ -117,13 +117,13 @@ _REFUSED = {
         "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
         "Put the files in one folder, and serve that.",
     ),
-    "requests are served in the order in which they come": ("scheduling-policy=fcfs", Foreign.fix),
-    "a model keeps its sliding windows": ("disable-sliding-window", Foreign.fix),
+    "requests are served in the order in which they come": ("scheduling-policy=fcfs", VllmFlag.fix),
+    "a model keeps its sliding windows": ("disable-sliding-window", VllmFlag.fix),
     "the engine cannot sleep": ("enable-sleep-mode", "Leave it out; stop the server to free its memory."),
     "replies keep to the protocol's own form": (
         """response-role=assistant return-tokens-as-token-ids enable-force-include-usage
         enable-request-id-headers logprobs-mode=raw_logprobs""",
-        Foreign.fix,
+        VllmFlag.fix,
     ),
     "a request cannot bring a template": ("trust-request-chat-template", "Give one with --chat-template."),
 }

@@ -22,10 +22,10 @@ def doctor(
     model: ModelArgument = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help='Plan for another card, such as 4090 or "A100 80GB".')
+        str | None, typer.Option(metavar="NAME", help='Plan for another GPU, such as 4090 or "A100 80GB".')
     ] = None,
     gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Plan for a card with this much, such as 24GiB.")
+        str | None, typer.Option(metavar="SIZE", help="Plan for a GPU with this much, such as 24GiB.")
     ] = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Load the model, run the worst case, and measure it.")
@@ -41,7 +41,7 @@ def doctor(
     ] = "snugllm",
     tensor_parallel_size: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many cards."),
+        typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many GPUs."),
     ] = None,
 ) -> None:
     """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
@@ -60,7 +60,7 @@ def doctor(
             "--tensor-parallel-size": (tensor_parallel_size or 1) > 1,
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
-        screen, card = None if as_json else Screen(), run.other_card(gpu, gpu_memory)
+        screen, elsewhere = None if as_json else Screen(), run.other_gpu(gpu, gpu_memory)
         if log is not None:
             from ..doctor.log import look_at_log
 
@@ -72,9 +72,9 @@ def doctor(
         elif engine == "vllm":
             from ..doctor.vllm import look_for_vllm
 
-            result = look_for_vllm(Settings(model, **options), card, tensor_parallel_size or 1, screen)
+            result = look_for_vllm(Settings(model, **options), elsewhere, tensor_parallel_size or 1, screen)
         else:
-            result = run.look_at_model(Settings(model, **options), card, screen)
+            result = run.look_at_model(Settings(model, **options), elsewhere, screen)
             if verify and result["fits"]:
                 from ..doctor.verify import verified
 

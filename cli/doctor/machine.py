@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.cached_models import Prospect, cached_models, prospect
+from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.machine.checks import Check
 from ...engine.diagnosis.machine.survey import machine_checks
@@ -14,7 +14,8 @@ from ...engine.hardware.device import find_host
 from ...engine.planning.backend_selection import choose
 from ...engine.settings import Settings
 from ...engine.units import format_size
-from ..terminal import counted, styled
+from ...tui.text import counted
+from ..terminal import styled
 from .report import Report, report
 from .screen import Screen, described, grid
 
@@ -37,7 +38,7 @@ def look_at_machine(screen: Screen | None) -> Report:
         if screen:
             text = styled(check.message, (f"\n{check.fix}" * bool(check.fix), "dim"))
             screen.draw(grid("llw", [(screen.mark(check.state), check.topic.ljust(_TOPIC_WIDTH), text)]))
-    models = [prospect(name, {}, "chat", folder) for name, folder in cached_models().items()]
+    models = [fit_summary(name, {}, "chat", folder) for name, folder in cached_models().items()]
     if screen:
         _show_models(models, screen)
         _conclude(checks, models, screen)
@@ -49,8 +50,8 @@ def look_at_machine(screen: Screen | None) -> Report:
     )
 
 
-def _show_models(models: list[Prospect], screen: Screen) -> None:
-    def row(model: Prospect) -> list[str | tuple[str, str]]:
+def _show_models(models: list[FitSummary], screen: Screen) -> None:
+    def row(model: FitSummary) -> list[str | tuple[str, str]]:
         if model.obstacle:
             return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
         verdict = (
@@ -68,7 +69,7 @@ def _show_models(models: list[Prospect], screen: Screen) -> None:
         screen.draw(grid("lwrl", map(row, models)))
 
 
-def _conclude(checks: list[Check], models: list[Prospect], screen: Screen) -> None:
+def _conclude(checks: list[Check], models: list[FitSummary], screen: Screen) -> None:
     counts = {state: sum(check.state == state for check in checks) for state in ("error", "warning")}
     faults = " and ".join(counted(count, state) for state, count in counts.items() if count)
     name = next((model.name for model in models if not model.fits and not model.obstacle), DEFAULT_MODELS[0])

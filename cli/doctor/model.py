@@ -6,11 +6,12 @@ from rich.table import Table
 
 from ...engine.diagnosis.examination import Examination
 from ...engine.planning.advice.capacity_table import MOST_SEQUENCES, ceiling
-from ...engine.planning.advice.remedies import Way
+from ...engine.planning.advice.remedies import Remedy
 from ...engine.planning.plan import Plan
 from ...engine.units import format_size
 from ...tui.memory_bar import MemoryBar, key
-from ..terminal import counted, styled
+from ...tui.text import counted
+from ..terminal import styled
 from .report import Report, model_section, picked, report
 from .screen import Screen, grid
 
@@ -30,16 +31,18 @@ def model_report(found: Examination) -> Report:
         plan=picked(found.plan, _PLAN_KEYS),
         recommended=found.recommended and _settings_section(found.recommended),
         ways_out=[
-            _settings_section(way) | picked(way, "action cost") | {"stop": [*map(asdict, way.stopped)]}
-            for way in found.ways
+            _settings_section(remedy)
+            | picked(remedy, "action cost")
+            | {"stop": [*map(asdict, remedy.stopped)]}
+            for remedy in found.remedies
         ],
-        contexts=[asdict(option) for option in found.outlook],
+        contexts=[asdict(option) for option in found.capacity_table],
     )
 
 
-def _settings_section(way: Way) -> Report:
-    return picked(way.plan, "max_model_len max_num_seqs") | picked(
-        way, "gpu_memory_utilization longest_model_len command"
+def _settings_section(remedy: Remedy) -> Report:
+    return picked(remedy.plan, "max_model_len max_num_seqs") | picked(
+        remedy, "gpu_memory_utilization longest_model_len command"
     )
 
 
@@ -51,19 +54,23 @@ def show_model(found: Examination, screen: Screen) -> None:
     screen.draw(bar := MemoryBar(plan, problem.device))
     screen.draw(_memory_table(bar, screen.ascii_only))
     if found.shortfall:
-        _ways_out(found, screen)
+        _show_remedies(found, screen)
     else:
-        _outlook(found, screen)
+        _show_capacity_table(found, screen)
     screen.findings(found.findings)
-    if (way := found.recommended) and found.runnable:
-        title = f"To serve it by way {found.ways.index(way) + 1}:" if found.ways[1:] else "To serve it:"
-        screen.command(title, way.command)
+    if (remedy := found.recommended) and found.runnable:
+        title = (
+            f"To serve it by way {found.remedies.index(remedy) + 1}:"
+            if found.remedies[1:]
+            else "To serve it:"
+        )
+        screen.command(title, remedy.command)
 
 
 def _verdict(found: Examination, screen: Screen) -> None:
     name, context = (found.problem.name, "bold"), f"a context of {found.plan.max_model_len:,} tokens"
     if found.shortfall:
-        asked = " as asked" * bool(found.ways)
+        asked = " as asked" * bool(found.remedies)
         if found.plan.max_model_len > (limit := found.problem.spec.max_model_len):
             asked += f": its own limit is {limit:,} tokens"
         elif (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
@@ -111,22 +118,22 @@ def _cache_detail(plan: Plan) -> str:
     )
 
 
-def _ways_out(found: Examination, screen: Screen) -> None:
+def _show_remedies(found: Examination, screen: Screen) -> None:
     assert found.shortfall
     screen.say("\n", found.shortfall.message)
-    if not found.ways:
+    if not found.remedies:
         screen.say(found.shortfall.fix)
         return
-    screen.say("\n", ("Ways out, cheapest first" if found.ways[1:] else "The way out", "bold"))
+    screen.say("\n", ("Ways out, cheapest first" if found.remedies[1:] else "The way out", "bold"))
     rows = (
-        (f"{number}.", styled(way.action, (f"\n{way.cost}", "dim")))
-        for number, way in enumerate(found.ways, 1)
+        (f"{number}.", styled(remedy.action, (f"\n{remedy.cost}", "dim")))
+        for number, remedy in enumerate(found.remedies, 1)
     )
     screen.draw(grid("rw", rows))
 
 
-def _outlook(found: Examination, screen: Screen) -> None:
-    problem, options, rate = found.problem, found.outlook, found.bytes_a_second
+def _show_capacity_table(found: Examination, screen: Screen) -> None:
+    problem, options, rate = found.problem, found.capacity_table, found.bytes_a_second
     room = (
         "In this budget"
         if problem.set_budget_bytes

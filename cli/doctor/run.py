@@ -9,7 +9,7 @@ import typer
 from ...engine.diagnosis.examination import Finding, examine
 from ...engine.errors import Error
 from ...engine.hardware.device import Device
-from ...engine.hardware.gpu_catalog import named_card, sized_card
+from ...engine.hardware.gpu_catalog import named_gpu, sized_gpu
 from ...engine.settings import Settings
 from .model import model_report, show_model
 from .report import Report, report
@@ -33,8 +33,8 @@ def conclude(result: Report, as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def other_card(name: str | None, memory: str | None) -> Device | None:
-    return named_card(name) if name is not None else sized_card(memory) if memory is not None else None
+def other_gpu(name: str | None, memory: str | None) -> Device | None:
+    return named_gpu(name) if name is not None else sized_gpu(memory) if memory is not None else None
 
 
 def look_at_model(settings: Settings, elsewhere: Device | None, screen: Screen | None) -> Report:

@@ -7,7 +7,7 @@ from importlib import import_module
 from ...engine.diagnosis.examination import Finding
 from ...engine.models.model import open_model
 from ...engine.service.service import Service
-from ...engine.service.verify import Line, Verification, verify
+from ...engine.service.verify import MeasuredPart, Verification, verify
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import ProgressLine, tell
@@ -42,7 +42,7 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
     }
 
 
-def _faults(total: Line) -> list[Finding]:
+def _faults(total: MeasuredPart) -> list[Finding]:
     if total.measured_bytes is None:
         return [
             Finding("not_measured", "warning", "It ran, but this device does not tell how much it holds.")

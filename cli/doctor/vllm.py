@@ -5,19 +5,19 @@ from dataclasses import replace
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.vllm.estimate import VllmEstimate, VllmRun, estimate_vllm
 from ...engine.errors import BadSetting
-from ...engine.hardware.device import Device, card_device
+from ...engine.hardware.device import Device, gpu_device
 from ...engine.hardware.nvml import survey
 from ...engine.models.model import Model, open_model
 from ...engine.settings import Settings
 from ...engine.units import format_size
-from ..terminal import counted
+from ...tui.text import counted
 from .report import Report, model_section, picked, report
 from .screen import Screen, grid
 
 
-def look_for_vllm(settings: Settings, elsewhere: Device | None, cards: int, screen: Screen | None) -> Report:
-    device, model = elsewhere or _own_card(settings, cards), open_model(settings)
-    found = estimate_vllm(model, settings, device, cards)
+def look_for_vllm(settings: Settings, elsewhere: Device | None, gpus: int, screen: Screen | None) -> Report:
+    device, model = elsewhere or _own_gpu(settings, gpus), open_model(settings)
+    found = estimate_vllm(model, settings, device, gpus)
     findings = [replace(Finding.of(risk), severity="error") for risk in found.asked.risks]
     findings += map(Finding.of, found.notices)
     if screen:
@@ -25,7 +25,7 @@ def look_for_vllm(settings: Settings, elsewhere: Device | None, cards: int, scre
         screen.findings(findings)
     recommended = None
     if advice := found.recommended:
-        longest = estimate_vllm(model, replace(advice.settings, max_model_len="auto"), device, cards).asked
+        longest = estimate_vllm(model, replace(advice.settings, max_model_len="auto"), device, gpus).asked
         recommended = picked(advice.run, "gpu_memory_utilization max_model_len max_num_seqs") | {
             "longest_model_len": max(longest.max_model_len, advice.run.max_model_len),
             "command": advice.command,
@@ -36,16 +36,16 @@ def look_for_vllm(settings: Settings, elsewhere: Device | None, cards: int, scre
     return report(device, findings, fits=found.safe, engine="vllm", **sections)
 
 
-def _own_card(settings: Settings, count: int) -> Device:
-    """vLLM has a torch of its own, so what ours can use does not matter. The fullest card sets the limit."""
+def _own_gpu(settings: Settings, count: int) -> Device:
+    """vLLM has a torch of its own, so what ours can use does not matter. The fullest GPU sets the limit."""
     found, (kind, _, index) = survey(), settings.device.partition(":")
-    cards = found.cards[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
-    if len(cards) < count:
+    gpus = found.gpus[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
+    if len(gpus) < count:
         raise BadSetting(
-            f"The estimate for vLLM needs {counted(count, 'NVIDIA card')}, and has {len(cards) or 'none'}.",
+            f"The estimate for vLLM needs {counted(count, 'NVIDIA gpu')}, and has {len(gpus) or 'none'}.",
             "Name one with --gpu or --gpu-memory.",
         )
-    return min((card_device(card, found) for card in cards), key=lambda device: device.free_bytes)
+    return min((gpu_device(gpu, found) for gpu in gpus), key=lambda device: device.free_bytes)
 
 
 def _plan_section(run: VllmRun) -> Report:
@@ -63,13 +63,13 @@ def _plan_section(run: VllmRun) -> Report:
 
 
 def _show(found: VllmEstimate, model: Model, device: Device, screen: Screen) -> None:
-    run, cards = found.asked, found.tensor_parallel_size
+    run, gpus = found.asked, found.tensor_parallel_size
     state, verdict = (
         ("ok", ("should start", "bold green")) if found.safe else ("error", ("may not start", "bold red"))
     )
     screen.say(screen.mark(state), " ", (model.checkpoint.name, "bold"), " ", verdict, " in vLLM as asked")
     screen.subject(model, device)
-    each = f" on each of {cards} cards" * (cards > 1)
+    each = f" on each of {gpus} GPUs" * (gpus > 1)
     screen.say(
         f"\nEstimated{each}, for a share of {run.gpu_memory_utilization:g} and {run.max_model_len:,} tokens"
     )

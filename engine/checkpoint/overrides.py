@@ -8,8 +8,8 @@ from ..errors import brief
 from ..events import Notice
 from .config import Config
 
-_ROTARY_SECTIONS = ("rope_scaling", "rope_parameters")
-_ROTARY_KEYS = ("rope_theta", "partial_rotary_factor")
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 _TEXT = "text_config"
 
 
@@ -24,7 +24,7 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 def idle_overrides(config: Config, overrides: Mapping[str, Any]) -> Iterator[Notice]:
     """`config` is the file's own."""
     placed = _placed(config, dict(overrides))
-    known = {*_ROTARY_SECTIONS, *_ROTARY_KEYS, *config.values, *_section(config.values, _TEXT)}
+    known = {*_ROPE_SECTIONS, *_ROPE_KEYS, *config.values, *_section(config.values, _TEXT)}
     if added := [key for key in placed | _section(placed, _TEXT) if key not in known]:
         message = f"--hf-overrides sets {', '.join(map(brief, added))}, which {config.file} does not have."
         yield Notice(
@@ -55,28 +55,28 @@ def _placed(config: Config, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(old: Mapping[str, Any], new: dict[str, Any], *, deep: bool) -> dict[str, Any]:
-    values = _with_one_rotary_spelling(old, new)
+    values = _with_one_rope_spelling(old, new)
     for key, value in new.items():
         is_model = key.endswith("_config") and key not in ("quantization_config", "compression_config")
         if isinstance(value, dict) and isinstance(values.get(key), dict) and (deep or is_model):
             value = _merged(values[key], value, deep=True)
-        elif key in _ROTARY_SECTIONS and isinstance(value, dict):  # scaling alone must not reset the base
+        elif key in _ROPE_SECTIONS and isinstance(value, dict):  # scaling alone must not reset the base
             before = _section(values, key)
-            value = {name: before[name] for name in _ROTARY_KEYS if name in before} | value
+            value = {name: before[name] for name in _ROPE_KEYS if name in before} | value
         values[key] = value
     return values
 
 
-def _with_one_rotary_spelling(old: Mapping[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+def _with_one_rope_spelling(old: Mapping[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Configs have two ways to describe rotary embeddings, and the file's must not outrank the override's."""
     values = dict(old)
-    for key, other in (_ROTARY_SECTIONS, _ROTARY_SECTIONS[::-1]):
+    for key, other in (_ROPE_SECTIONS, _ROPE_SECTIONS[::-1]):
         if key in new and other not in new and values.get(other):
             values[key] = values.pop(other)
         if section := _section(values, key):
             values[key] = section | {
-                name: new[name] for name in _ROTARY_KEYS if name in new and name in section
+                name: new[name] for name in _ROPE_KEYS if name in new and name in section
             }
             if key in new and not new[key]:
-                values |= {name: section[name] for name in _ROTARY_KEYS if name in section}
+                values |= {name: section[name] for name in _ROPE_KEYS if name in section}
     return values

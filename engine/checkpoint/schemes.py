@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, Coding
+from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, QuantFormat
 from .formats.safetensors import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -54,9 +54,9 @@ class Scheme:
         codes, scales, zeros, groups = _NAMES[self.packing]
         return codes, self.scale_name or scales, zeros, groups
 
-    def coding(self, columns: int, model_dtype: str) -> Coding:
+    def quant(self, columns: int, model_dtype: str) -> QuantFormat:
         group = self.group if self.group < columns else 0
-        return Coding(
+        return QuantFormat(
             self.kind, group, self.scale_dtype or model_dtype, self.has_zeros, self.reordered and group > 0
         )
 

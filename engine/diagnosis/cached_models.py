@@ -12,7 +12,7 @@ from ..settings import Settings
 
 
 @dataclass(frozen=True)
-class Prospect:
+class FitSummary:
     name: str
     weights_bytes: int = 0
     fits: bool = False
@@ -20,7 +20,9 @@ class Prospect:
     obstacle: str = ""  # why it has no plan, or cannot run
 
 
-def prospect(name: str, options: Mapping[str, Any], purpose: Purpose, folder: str | None = None) -> Prospect:
+def fit_summary(
+    name: str, options: Mapping[str, Any], purpose: Purpose, folder: str | None = None
+) -> FitSummary:
     """Asks the hub about a model that is not cached, unless its `folder` is given."""
     try:
         settings = Settings(folder or name, **{**options, "max_model_len": "auto"})
@@ -29,9 +31,9 @@ def prospect(name: str, options: Mapping[str, Any], purpose: Purpose, folder: st
         plan = solve(problem)
         model.check_runnable()
     except Error as error:
-        return Prospect(name, obstacle=error.message.replace(folder or name, name))
+        return FitSummary(name, obstacle=error.message.replace(folder or name, name))
     fits = problem.fits(plan)
-    return Prospect(name, plan.weights_bytes, fits, plan.max_model_len * fits)
+    return FitSummary(name, plan.weights_bytes, fits, plan.max_model_len * fits)
 
 
 def cached_models() -> dict[str, str]:

@@ -8,8 +8,8 @@ from ..events import Notice
 from ..hardware import bandwidth
 from ..hardware.device import Device
 from ..models.model import open_model
-from ..planning.advice.capacity_table import Option, outlook
-from ..planning.advice.remedies import Way, as_asked, ways_out
+from ..planning.advice.capacity_table import CapacityOption, capacity_table
+from ..planning.advice.remedies import Remedy, as_asked, find_remedies
 from ..planning.advice.verdict import at_once, refusal
 from ..planning.plan import Plan
 from ..planning.solver import Problem, pose, solve
@@ -40,33 +40,33 @@ class Examination:
     problem: Problem
     plan: Plan  # for the settings asked for, even if they do not fit
     shortfall: Finding | None
-    ways: list[Way]  # out of the shortfall
-    recommended: Way | None
+    remedies: list[Remedy]  # out of the shortfall
+    recommended: Remedy | None
     bytes_a_second: int | None
     measured_under_load: bool
-    outlook: list[Option]
+    capacity_table: list[CapacityOption]
     findings: list[Finding]  # besides the shortfall
 
     @property
     def runnable(self) -> bool:
         """Given its files."""
-        return not (self.problem.model.foreign and self.problem.model.foreign.obstacle)
+        return not (self.problem.model.fallback and self.problem.model.fallback.obstacle)
 
 
 def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
     problem = pose(open_model(settings), settings, "serve", elsewhere)
     plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
     fits = problem.fits(plan)
-    ways = [] if fits else ways_out(problem)
+    remedies = [] if fits else find_remedies(problem)
     return Examination(
         problem=problem,
         plan=plan,
-        shortfall=None if fits else Finding.of(refusal(problem, plan, ways)),
-        ways=ways,
-        recommended=as_asked(problem, plan) if fits else at_once(ways),
+        shortfall=None if fits else Finding.of(refusal(problem, plan, remedies)),
+        remedies=remedies,
+        recommended=as_asked(problem, plan) if fits else at_once(remedies),
         bytes_a_second=rate,
         measured_under_load=bandwidth.measured_under_load(problem.device),
-        outlook=outlook(problem, rate),
+        capacity_table=capacity_table(problem, rate),
         findings=[
             *map(Finding.of, problem.notices),
             *_obstacles(problem),
@@ -81,11 +81,11 @@ def _cramped(problem: Problem, plan: Plan) -> list[Finding]:
     if isinstance(problem.settings.max_model_len, int) or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
         return []
     tokens = min(_USEFUL_CONTEXT, limit)
-    ways = ways_out(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))
-    way = at_once([way for way in ways if way.plan.max_model_len == tokens])
+    remedies = find_remedies(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))
+    remedy = at_once([remedy for remedy in remedies if remedy.plan.max_model_len == tokens])
     fix = (
-        f"Try --max-model-len {tokens} {way.action} ({way.cost})."
-        if way
+        f"Try --max-model-len {tokens} {remedy.action} ({remedy.cost})."
+        if remedy
         else "A smaller model would have more."
     )
     return [

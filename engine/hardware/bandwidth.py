@@ -22,7 +22,7 @@ _QUICK_SECONDS, _THOROUGH_SECONDS = 0.06, 2.0  # for getting the pages, which a 
 
 
 def bytes_a_second(device: Device) -> int | None:
-    """The maker's figure for a card. For RAM, the best that was ever measured here."""
+    """The maker's figure for a GPU. For RAM, the best that was ever measured here."""
     if device.absent:
         return device.listed_bytes_a_second
     if device.kind == "cuda":

@@ -1,4 +1,4 @@
-"""Run as a script: prints the UUIDs of the visible cards, in CUDA's own order.
+"""Run as a script: prints the UUIDs of the visible GPUs, in CUDA's own order.
 
 It has a process of its own because starting CUDA cannot be undone, and does not survive a fork.
 """

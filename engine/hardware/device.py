@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use now, on the host or on a card."""
+"""The memory and cores that this process may use now, on the host or on a GPU."""
 
 import math
 import os
@@ -14,10 +14,10 @@ import psutil
 from ...kernels.layouts import Memory
 from ..units import GIB, MIB
 from . import cgroups
-from .nvml import Card, Survey, survey
+from .nvml import GpuInfo, Survey, survey
 from .torch_build import torch_build
 
-_CARD_RESERVE_BYTES = 3 * GIB // 10
+_GPU_RESERVE_BYTES = 3 * GIB // 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Device:
     limited_by: str
     cores: int
     index: int | None = None
-    # The rest are a card's.
+    # The rest are a GPU's.
     uuid: str = ""
     driver: str = ""
     capability: tuple[int, int] | None = None
@@ -80,36 +80,36 @@ def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Devic
     )
 
 
-def card_device(card: Card, found: Survey) -> Device:
+def gpu_device(gpu: GpuInfo, found: Survey) -> Device:
     device = replace(
         find_host(needs_torch=True),
         kind="cuda",
-        name=card.name,
-        index=card.index,
-        uuid=card.uuid,
+        name=gpu.name,
+        index=gpu.index,
+        uuid=gpu.uuid,
         driver=found.driver,
-        capability=card.capability,
-        one_of_several=len(found.cards) > 1,
+        capability=gpu.capability,
+        one_of_several=len(found.gpus) > 1,
     )
-    if card.total_bytes is None or card.free_bytes is None:
+    if gpu.total_bytes is None or gpu.free_bytes is None:
         return replace(device, unified=True)
-    reserve_bytes = GIB if card.drives_display else _CARD_RESERVE_BYTES
-    return _with_own_memory(device, card.total_bytes, card.free_bytes, reserve_bytes)
+    reserve_bytes = GIB if gpu.drives_display else _GPU_RESERVE_BYTES
+    return _with_own_memory(device, gpu.total_bytes, gpu.free_bytes, reserve_bytes)
 
 
-def absent_card(
+def absent_gpu(
     name: str, total_bytes: int, capability: tuple[int, int] | None = None, bytes_a_second: int | None = None
 ) -> Device:
     """Idle, and with no display."""
     device = Device(
         "cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second
     )
-    return _with_own_memory(device, total_bytes, total_bytes, _CARD_RESERVE_BYTES)
+    return _with_own_memory(device, total_bytes, total_bytes, _GPU_RESERVE_BYTES)
 
 
 def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
     device = replace(find_host(), kind=kind, name=memory.name, index=index)
-    return _with_own_memory(device, memory.total_bytes, memory.free_bytes, _CARD_RESERVE_BYTES)
+    return _with_own_memory(device, memory.total_bytes, memory.free_bytes, _GPU_RESERVE_BYTES)
 
 
 def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_bytes: int) -> Device:
@@ -119,16 +119,16 @@ def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_
         total_bytes=total_bytes,
         free_bytes=free_bytes,
         spare_bytes=spare_bytes,
-        limited_by="the card" if device.absent else device.label,
+        limited_by="the GPU" if device.absent else device.label,
     )
 
 
 def free_now(device: Device) -> Device:
-    """A card as it is now. Any other device's figures would by now count this process's own memory."""
+    """A GPU as it is now. Any other device's figures would by now count this process's own memory."""
     if device.kind != "cuda" or device.unified:
         return device
     found = survey()
-    return next((card_device(card, found) for card in found.cards if card.uuid == device.uuid), device)
+    return next((gpu_device(gpu, found) for gpu in found.gpus if gpu.uuid == device.uuid), device)
 
 
 def _resource_limits(threads: int, needs_torch: bool) -> Iterator[_Limit]:

@@ -1,4 +1,4 @@
-"""Cards that are not in this machine: common ones by name, or any by its memory."""
+"""GPUs that are not in this machine: common ones by name, or any by its memory."""
 
 import difflib
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import BadSetting, brief
 from ..units import GIB, parse_size
-from .device import Device, absent_card
+from .device import Device, absent_gpu
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Listing:
 
 
 # capability: (model, the size on the box, usable GiB, GB/s)
-_CARDS = {
+_GPUS = {
     (6, 1): [("GTX 1080", 8, 7.9, 320), ("GTX 1080 Ti", 11, 10.9, 484), ("P40", 24, 22.4, 346)],
     (7, 0): [("V100", 16, 15.7, 900), ("V100", 32, 31.7, 900)],
     (7, 5): [
@@ -98,8 +98,8 @@ _CARDS = {
 }
 LISTINGS = tuple(
     Listing(model, sold_as, usable, capability, speed)
-    for capability, cards in _CARDS.items()
-    for model, sold_as, usable, speed in cards
+    for capability, gpus in _GPUS.items()
+    for model, sold_as, usable, speed in gpus
 )
 _NOISE = r"nvidia|geforce|tesla|[rg]tx|gpu|generation|blackwell|workstation|server|edition|sxm\d?|hbm\de?"
 _SIZE = r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])"
@@ -115,35 +115,33 @@ def matches(typed: str) -> list[Listing]:
     """A model that is named in full hides those whose names go on: 4070 is not the 4070 Ti."""
     size = re.search(_SIZE, typed.lower())
     words = _words(re.sub(_SIZE, " ", typed.lower()))
-    sized = [card for card in LISTINGS if not size or card.sold_as_gb == int(size[1])]
+    sized = [gpu for gpu in LISTINGS if not size or gpu.sold_as_gb == int(size[1])]
     for wanted in (words, words - {"pcie"}):
-        partly = [card for card in sized if wanted and wanted <= {*_words(card.model), str(card.sold_as_gb)}]
+        partly = [gpu for gpu in sized if wanted and wanted <= {*_words(gpu.model), str(gpu.sold_as_gb)}]
         if partly:
-            return [card for card in partly if _words(card.model) <= wanted] or partly
+            return [gpu for gpu in partly if _words(gpu.model) <= wanted] or partly
     return []
 
 
-def named_card(typed: str) -> Device:
+def named_gpu(typed: str) -> Device:
     found = matches(typed[:100])
     if len(found) > 1:
-        choices = ", ".join(f'"{card.name}"' for card in found)
-        raise BadSetting(f"--gpu {brief(typed)} could be {len(found)} cards.", f"Choose from {choices}.")
+        choices = ", ".join(f'"{gpu.name}"' for gpu in found)
+        raise BadSetting(f"--gpu {brief(typed)} could be {len(found)} GPUs.", f"Choose from {choices}.")
     if not found:
-        names = {card.name.lower(): card.name for card in LISTINGS}
-        near = [card.name for card in matches(re.sub(_SIZE, " ", typed[:100].lower()))]
+        names = {gpu.name.lower(): gpu.name for gpu in LISTINGS}
+        near = [gpu.name for gpu in matches(re.sub(_SIZE, " ", typed[:100].lower()))]
         near = near or [names[name] for name in difflib.get_close_matches(typed[:100].lower(), names, 3, 0.6)]
         question = f"Did you mean {' or '.join(map(repr, near))}? " * bool(near)
         raise BadSetting(
-            f"--gpu {brief(typed)} is not an NVIDIA card that snugllm has figures for.",
+            f"--gpu {brief(typed)} is not an NVIDIA GPU that snugllm has figures for.",
             f"{question}For any other, give its memory, as in --gpu-memory 24GiB.",
         )
-    card = found[0]
-    return absent_card(
-        card.name, int(card.usable_gib * GIB), card.capability, card.gigabytes_a_second * 10**9
-    )
+    gpu = found[0]
+    return absent_gpu(gpu.name, int(gpu.usable_gib * GIB), gpu.capability, gpu.gigabytes_a_second * 10**9)
 
 
-def sized_card(typed: str) -> Device:
+def sized_gpu(typed: str) -> Device:
     try:
         size_bytes = parse_size(typed)
     except BadSetting as error:
@@ -152,4 +150,4 @@ def sized_card(typed: str) -> Device:
         raise BadSetting(
             f"--gpu-memory is {brief(typed)}.", "Give 256MiB to 4TiB, with its unit, as in 24GiB."
         )
-    return absent_card("a card", size_bytes)
+    return absent_gpu("a GPU", size_bytes)

@@ -1,4 +1,4 @@
-"""The NVIDIA cards that CUDA will show this process, asked of NVML so that neither torch nor CUDA starts."""
+"""The NVIDIA GPUs that CUDA will show this process, asked of NVML so that neither torch nor CUDA starts."""
 
 import os
 import platform
@@ -22,7 +22,7 @@ _Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     index: int  # the N of cuda:N
     uuid: str
     name: str
@@ -34,8 +34,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Survey:
-    cards: tuple[Card, ...] = ()
-    notices: tuple[Notice, ...] = ()  # about cards that are present but not listed
+    gpus: tuple[GpuInfo, ...] = ()
+    notices: tuple[Notice, ...] = ()  # about GPUs that are present but not listed
     driver: str = ""
     driver_cuda: tuple[int, int] = (0, 0)  # the newest CUDA that it knows
 
@@ -64,21 +64,21 @@ def _survey() -> Survey:
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             handles.append((nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), handle))
-        except nvml.NVMLError as error:  # CUDA does not number such a card either
-            notices.append(_driver_fault(error, f"Card {index} of nvidia-smi's list"))
-    setting, cards = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+        except nvml.NVMLError as error:  # CUDA does not number such a GPU either
+            notices.append(_driver_fault(error, f"GPU {index} of nvidia-smi's list"))
+    setting, gpus = os.environ.get("CUDA_VISIBLE_DEVICES"), []
     by_uuid = {uuid: handle for uuid, _, handle in handles}
     shown = _in_cudas_order(visible(setting, [*by_uuid]), mixed=len({name for _, name, _ in handles}) > 1)
     for index, uuid in enumerate(shown):
         try:
-            cards.append(_card(index, uuid, by_uuid.get(uuid)))
+            gpus.append(_gpu(index, uuid, by_uuid.get(uuid)))
         except nvml.NVMLError as error:
-            notices.append(_driver_fault(error, f"The card {uuid}"))
+            notices.append(_driver_fault(error, f"The GPU {uuid}"))
     if handles and not shown:
         hidden = f"CUDA_VISIBLE_DEVICES is {brief(setting)}, which hides the {handles[0][1]}."
-        notices.append(Notice("gpu_hidden", "info", hidden, "Unset it to use the card."))
+        notices.append(Notice("gpu_hidden", "info", hidden, "Unset it to use the GPU."))
     major, minor = divmod(nvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
-    return Survey(tuple(cards), tuple(notices), nvml.nvmlSystemGetDriverVersion(), (major, minor))
+    return Survey(tuple(gpus), tuple(notices), nvml.nvmlSystemGetDriverVersion(), (major, minor))
 
 
 def visible(setting: str | None, uuids: list[str]) -> list[str]:
@@ -103,7 +103,7 @@ def visible(setting: str | None, uuids: list[str]) -> list[str]:
 
 
 def _in_cudas_order(shown: list[str], *, mixed: bool) -> list[str]:
-    """NVML numbers cards by their slots. CUDA puts the fastest first, by a guess that only it can make."""
+    """NVML numbers GPUs by their slots. CUDA puts the fastest first, by a guess that only it can make."""
     by_number = not os.environ.get("CUDA_VISIBLE_DEVICES", "").strip().startswith(("GPU-", "MIG-"))
     if shown and mixed and by_number and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("cuda_order.py"))]
@@ -112,25 +112,25 @@ def _in_cudas_order(shown: list[str], *, mixed: bool) -> list[str]:
     return shown
 
 
-def _card(index: int, uuid: str, handle: Any) -> Card:
+def _gpu(index: int, uuid: str, handle: Any) -> GpuInfo:
     if handle is None:
         handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
     elif (modes := _if_known(nvml.nvmlDeviceGetMigMode, handle)) and modes[0] == nvml.NVML_DEVICE_MIG_ENABLE:
         handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, 0)  # CUDA takes the first instance
     whole = _if_known(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
-    # Under Windows, the desktop's use of the card cannot be seen from here.
+    # Under Windows, the desktop's use of the GPU cannot be seen from here.
     on_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
     display = on_windows or bool(_if_known(nvml.nvmlDeviceGetDisplayActive, whole))
     capability = nvml.nvmlDeviceGetCudaComputeCapability(whole)
-    card = Card(index, uuid, nvml.nvmlDeviceGetName(handle), capability, None, None, display)
+    gpu = GpuInfo(index, uuid, nvml.nvmlDeviceGetName(handle), capability, None, None, display)
     if memory := _if_known(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2):
         # CUDA's total, of which vLLM's utilization is a share, leaves out what the driver reserves.
-        return replace(card, total_bytes=memory.total - memory.reserved, free_bytes=memory.free)
+        return replace(gpu, total_bytes=memory.total - memory.reserved, free_bytes=memory.free)
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
     except nvml.NVMLError_NotSupported:
-        return card
-    return replace(card, total_bytes=memory.total, free_bytes=memory.free)
+        return gpu
+    return replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
 
 
 def _if_known(ask: Callable[..., _Answer], *arguments: object) -> _Answer | None:
@@ -153,7 +153,7 @@ def _without_nvml(error: Any) -> tuple[Notice, ...]:
     if _NVIDIA in vendors:
         state = "not loaded" if error.value == nvml.NVML_ERROR_DRIVER_NOT_LOADED else "not installed"
         fix = "Install NVIDIA's driver and reboot; in a container, start it with `--gpus all`."
-        return (unusable(f"There is an NVIDIA card, but its driver is {state}.", fix),)
+        return (unusable(f"There is an NVIDIA GPU, but its driver is {state}.", fix),)
     if _AMD in vendors:
         return (Notice("gpu_unsupported", "info", "There is an AMD GPU, but snugllm runs only NVIDIA's."),)
     return ()

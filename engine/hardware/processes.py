@@ -18,21 +18,21 @@ _DESKTOP = re.compile(
 
 
 @dataclass(frozen=True)
-class Holder:
+class MemoryHolder:
     process_id: int
     name: str
     size_bytes: int  # 0 where the driver does not say, as under WSL
 
 
-def holders(device: Device) -> list[Holder]:
+def holders(device: Device) -> list[MemoryHolder]:
     """Largest first, without this process."""
-    found = _in_ram() if device.in_ram else _on_card(device.uuid)
+    found = _in_ram() if device.in_ram else _on_gpu(device.uuid)
     return sorted(
         (each for each in found if each.process_id != os.getpid()), key=lambda each: -each.size_bytes
     )
 
 
-def stoppable(device: Device) -> list[Holder]:
+def stoppable(device: Device) -> list[MemoryHolder]:
     """Those worth naming in advice: large, and neither the desktop nor what this process runs inside."""
     if device.absent or device.limited_by not in ("RAM", device.label) or device.kind not in ("cpu", "cuda"):
         return []
@@ -44,16 +44,16 @@ def stoppable(device: Device) -> list[Holder]:
     ]
 
 
-def _in_ram() -> list[Holder]:
+def _in_ram() -> list[MemoryHolder]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             memory = process.memory_info()  # pages of files already count as free
-            found.append(Holder(process.pid, process.name(), memory.rss - getattr(memory, "shared", 0)))
+            found.append(MemoryHolder(process.pid, process.name(), memory.rss - getattr(memory, "shared", 0)))
     return found
 
 
-def _on_card(uuid: str) -> list[Holder]:
+def _on_gpu(uuid: str) -> list[MemoryHolder]:
     sizes: dict[int, int] = {}
     with suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError):
         nvml.nvmlInit()
@@ -66,7 +66,7 @@ def _on_card(uuid: str) -> list[Holder]:
                 sizes |= {process.pid: process.usedGpuMemory or 0 for process in ask(handle)}
         finally:
             nvml.nvmlShutdown()
-    return [Holder(process_id, _name(process_id), size) for process_id, size in sizes.items()]
+    return [MemoryHolder(process_id, _name(process_id), size) for process_id, size in sizes.items()]
 
 
 def _name(process_id: int) -> str:

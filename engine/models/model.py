@@ -28,26 +28,28 @@ from .architectures.qwen3 import qwen3, qwen3_moe
 from .architectures.qwen3_5 import qwen3_5, qwen3_5_moe
 from .architectures.qwen3_next import qwen3_next
 from .fallback import weight_sizes
-from .fallback.infer_spec import likeness
-from .fallback.support import Foreign, foreign, loads_towers, refuse_encoders
+from .fallback.infer_spec import infer_spec
+from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
 from .quantised import CONVERSIONS, as_stored, converted
 from .spec import ModelSpec
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
 
-FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    family.__name__: family
-    for family in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
+ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
+    architecture.__name__: architecture
+    for architecture in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
 } | {"ministral": mistral, "gemma3_text": gemma3}
-FAMILIES |= {f"{family.__name__}_text": family for family in (gemma4, qwen3_5, qwen3_5_moe)}
+ARCHITECTURES |= {
+    f"{architecture.__name__}_text": architecture for architecture in (gemma4, qwen3_5, qwen3_5_moe)
+}
 # Their specs have parts that the runtime lacks.
-PLANNED_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    family.__name__: family for family in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
+PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
+    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
 }
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {
-    family: f"{family}_text" for family in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+    architecture: f"{architecture}_text" for architecture in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
 }
 # Keys that may ask for what our engine lacks, but change the size of nothing.
 _SIZELESS = dict.fromkeys(
@@ -67,18 +69,18 @@ class Model:
     stored_weights: tuple[Weight, ...]  # of a foreign model, as if nothing were quantised
     parameters: int  # of the text model
     method: str | None = None  # by which the checkpoint is quantised
-    foreign: Foreign | None = None  # then its plan is an estimate
+    fallback: Fallback | None = None  # then its plan is an estimate
     notices: tuple[Notice, ...] = ()
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
-        if self.foreign and self.foreign.obstacle:
-            raise self.foreign.obstacle
+        if self.fallback and self.fallback.obstacle:
+            raise self.fallback.obstacle
         self.checkpoint.check_runnable()
 
     @property
     def runs_own_code(self) -> bool:
-        return bool(self.foreign and self.foreign.own_code)
+        return bool(self.fallback and self.fallback.own_code)
 
     @property
     def code_files(self) -> list[str]:
@@ -88,14 +90,14 @@ class Model:
     def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
         """`checkpoint` is this one as it was downloaded."""
         tensors = text_tensors(checkpoint.tensors)
-        if not self.foreign and checkpoint is not self.checkpoint:
+        if not self.fallback and checkpoint is not self.checkpoint:
             check_tensors(checkpoint.name, self.stored_weights, tensors)
-        if not self.foreign and self.spec.tied_embeddings:
+        if not self.fallback and self.spec.tied_embeddings:
             check_tied_weights(checkpoint.name, folder, tensors)
 
     def weights(self, quantization: str | None) -> tuple[Weight, ...]:
         """As they are to be held."""
-        kinds = {weight.coding.kind for weight in self.stored_weights if weight.coding}
+        kinds = {weight.quant.kind for weight in self.stored_weights if weight.quant}
         if quantization in (None, self.method, *kinds):
             return self.stored_weights
         if kinds or quantization not in CONVERSIONS:
@@ -115,9 +117,9 @@ def open_model(settings: Settings) -> Model:
     try:
         spec = describe(checkpoint.config, checkpoint.tensors)
     except NotNative as lack:
-        return _foreign_model(checkpoint, str(lack), quantisation, settings)
+        return _fallback_model(checkpoint, str(lack), quantisation, settings)
     if quantisation and quantisation.unreadable:
-        return _foreign_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
+        return _fallback_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
     tensors = text_tensors(checkpoint.tensors)
     dtype = _stored_dtype(checkpoint.config, tensors)
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
@@ -127,7 +129,7 @@ def open_model(settings: Settings) -> Model:
     return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method)
 
 
-def _foreign_model(
+def _fallback_model(
     checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
 ) -> Model:
     config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
@@ -135,13 +137,13 @@ def _foreign_model(
         spec = known
     else:
         refuse_encoders(checkpoint, reason)
-        spec, assumed = likeness(config, stored, settings.max_model_len)
+        spec, assumed = infer_spec(config, stored, settings.max_model_len)
     listed, text = tuple(weights(spec)), weight_sizes.text_model(spec, stored)
     dtype, with_towers = _stored_dtype(config, text), not quantisation and loads_towers(spec.architecture)
     if text:
         towers = (tensor for name, tensor in stored.items() if with_towers and not text_name(name))
         sizes = weight_sizes.from_headers(spec, text, towers, quantised=bool(quantisation))
-    elif quantisation and quantisation.unreadable and not (quantisation.rules and spec.experts):
+    elif quantisation and quantisation.unreadable and not (quantisation.rules and spec.moes):
         raise quantisation.refusal(checkpoint.name)  # only headers could give its size
     else:
         sizes = weight_sizes.from_config(spec, listed, quantisation, dtype)
@@ -155,7 +157,7 @@ def _foreign_model(
         listed,
         parameter_count(listed) if known or not text else weight_sizes.stored_parameters(text, quantisation),
         quantisation.method if quantisation else None,
-        foreign(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
+        fallback(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
         (Notice("assumed", "info" if known else "warning", message),) * bool(assumed),
     )
 
@@ -163,30 +165,30 @@ def _foreign_model(
 def describe(config: Config, tensors: Tensors) -> ModelSpec:
     """Raises `NotNative` unless our engine can run it."""
     text = _text_config(config, tensors)
-    if (family := text.text("model_type")) not in FAMILIES:
+    if (architecture := text.text("model_type")) not in ARCHITECTURES:
         raise NotNative(f"the architecture {brief(config.text('model_type'))}")
-    return replace(FAMILIES[family](text), architecture=config.text("model_type"))
+    return replace(ARCHITECTURES[architecture](text), architecture=config.text("model_type"))
 
 
 def _known_shape(config: Config, tensors: Tensors) -> ModelSpec | None:
     text = _text_config(config, tensors)
-    if not (family := (FAMILIES | PLANNED_FAMILIES).get(text.text("model_type"))):
+    if not (architecture := (ARCHITECTURES | PLANNED_ARCHITECTURES).get(text.text("model_type"))):
         return None
     try:
-        spec = family(text)
+        spec = architecture(text)
     except NotNative:
-        spec = family(text.overridden(**_SIZELESS))
+        spec = architecture(text.overridden(**_SIZELESS))
     return replace(spec, architecture=config.text("model_type"))
 
 
 def _text_config(config: Config, tensors: Tensors) -> Config:
-    family = config.text("model_type")
-    if family not in _WRAPPERS:
+    architecture = config.text("model_type")
+    if architecture not in _WRAPPERS:
         return config
-    text = config.section("text_config").with_defaults(model_type=_WRAPPERS[family])
+    text = config.section("text_config").with_defaults(model_type=_WRAPPERS[architecture])
     # Both levels may say whether the embeddings are tied, with defaults that may differ.
-    tied = config.boolean(_TIED, not family.startswith("qwen"))
-    if tied != (inner := text.boolean(_TIED, family.startswith("gemma"))):
+    tied = config.boolean(_TIED, not architecture.startswith("qwen"))
+    if tied != (inner := text.boolean(_TIED, architecture.startswith("gemma"))):
         tied = not any("lm_head." in name for name in tensors) if tensors else config.boolean(_TIED, inner)
     return text.overridden(tie_word_embeddings=tied)
 

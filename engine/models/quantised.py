@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ...kernels.layouts import Coding
+from ...kernels.layouts import QuantFormat
 from ..checkpoint.quantisation import Quantisation
 from ..checkpoint.schemes import FLOATS, Scheme, Tensors
 from .tensors import expected, mismatch
-from .weights import Source, Weight
+from .weights import StoredModule, Weight
 
-CONVERSIONS = {"int8": Coding("int8", 128, "float16"), "int4": Coding("int4", 32, "float16")}
+CONVERSIONS = {"int8": QuantFormat("int8", 128, "float16"), "int4": QuantFormat("int4", 32, "float16")}
 
 
 def as_stored(
@@ -21,20 +21,22 @@ def as_stored(
         if weight.role != "linear":
             yield weight
             continue
-        codings = [s.scheme.coding(s.columns or 0, dtype) if s.scheme else None for s in sources]
+        quants = [s.scheme.quant(s.columns or 0, dtype) if s.scheme else None for s in sources]
         # Each may have its columns in an order of its own, and the headers do not say whether they agree.
-        if len(set(codings)) == 1 and not (codings[0] and codings[0].reordered):
-            yield replace(weight, coding=codings[0])
+        if len(set(quants)) == 1 and not (quants[0] and quants[0].reordered):
+            yield replace(weight, quant=quants[0])
             continue
         first = weight.first_output
-        for index, (source, coding) in enumerate(zip(sources, codings, strict=True)):
+        for index, (source, quant) in enumerate(zip(sources, quants, strict=True)):
             name = weight.name + f"#{index}" * bool(index)
             rows = source.held(source.rows)
-            yield replace(weight, name=name, sources=(source,), rows=rows, first_output=first, coding=coding)
+            yield replace(weight, name=name, sources=(source,), rows=rows, first_output=first, quant=quant)
             first += rows
 
 
-def _scheme(weight: Weight, source: Source, quantisation: Quantisation, tensors: Tensors) -> Scheme | None:
+def _scheme(
+    weight: Weight, source: StoredModule, quantisation: Quantisation, tensors: Tensors
+) -> Scheme | None:
     """The tensors that are there say more than a config's lists of names."""
     module = source.module.format(0)
     stated = quantisation.stated(module) if weight.role == "linear" else None
@@ -52,5 +54,5 @@ def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
     for weight in weights:
         if weight.role in ("linear", "table"):
             delicate = weight.role == "table" or weight.name == "head"
-            weight = replace(weight, coding=CONVERSIONS["int8" if delicate else kind])
+            weight = replace(weight, quant=CONVERSIONS["int8" if delicate else kind])
         yield weight

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..checkpoint.config import Config
 from ..errors import NotNative
-from .spec import Rotary
+from .spec import Rope
 
 
 def _parameters(config: Config, layer_type: str) -> Config:
@@ -41,24 +41,22 @@ def _blend(frequencies: list[float], factor: float, shares: list[float]) -> tupl
     return tuple(f * (1 - share) + f / factor * share for f, share in zip(frequencies, shares, strict=True))
 
 
-def _linear(frequencies: list[float], parameters: Config) -> Rotary:
-    return Rotary(tuple(frequency / parameters.number("factor") for frequency in frequencies))
+def _linear(frequencies: list[float], parameters: Config) -> Rope:
+    return Rope(tuple(frequency / parameters.number("factor") for frequency in frequencies))
 
 
-def _llama3(frequencies: list[float], parameters: Config) -> Rotary:
+def _llama3(frequencies: list[float], parameters: Config) -> Rope:
     low = parameters.number("low_freq_factor")
     high = parameters.number("high_freq_factor", above=low)
     turns = [_original_length(parameters) * frequency / math.tau for frequency in frequencies]
-    return Rotary(
-        _blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns])
-    )
+    return Rope(_blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns]))
 
 
 def _boost(factor: float, strength: float) -> float:
     return 0.1 * strength * math.log(max(factor, 1)) + 1
 
 
-def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
+def _yarn(frequencies: list[float], parameters: Config) -> Rope:
     factor, size = parameters.number("factor"), 2 * len(frequencies)
 
     def channel_that_turns(key: str, default: float) -> float:
@@ -80,10 +78,10 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rotary:
         "attention_factor",
         _boost(factor, over) / _boost(factor, under) if over and under else _boost(factor, 1),
     )
-    return Rotary(_blend(frequencies, factor, shares), magnitude)
+    return Rope(_blend(frequencies, factor, shares), magnitude)
 
 
-def _longrope(frequencies: list[float], parameters: Config) -> Rotary:
+def _longrope(frequencies: list[float], parameters: Config) -> Rope:
     def slowed(key: str) -> tuple[float, ...]:
         factors = parameters.numbers(key)
         if len(factors) != len(frequencies) or not all(factors):
@@ -93,12 +91,12 @@ def _longrope(frequencies: list[float], parameters: Config) -> Rotary:
     original, factor = _original_length(parameters), max(1, parameters.number("factor"))
     magnitude = math.sqrt(1 + math.log(factor) / math.log(max(2, original)))
     magnitude = parameters.number("attention_factor", magnitude)
-    return Rotary(slowed("long_factor"), magnitude, original, slowed("short_factor"))
+    return Rope(slowed("long_factor"), magnitude, original, slowed("short_factor"))
 
 
 _OTHER_KINDS = ("dynamic", "proportional")  # which transformers has
-_KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
-    "default": lambda frequencies, _: Rotary(tuple(frequencies)),
+_KINDS: dict[str, Callable[[list[float], Config], Rope]] = {
+    "default": lambda frequencies, _: Rope(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -106,7 +104,7 @@ _KINDS: dict[str, Callable[[list[float], Config], Rotary]] = {
 }
 
 
-def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = False) -> Rotary:
+def read_rope(config: Config, head_dim: int, layer_type: str, *, partial: bool = False) -> Rope:
     """`partial` says that the family can leave a head's last channels still."""
     parameters = _parameters(config, layer_type)
     kind, share = _kind(parameters), parameters.number("partial_rotary_factor", 1)
@@ -117,8 +115,8 @@ def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = F
         raise parameters.complaint(key, f"one of {', '.join((*_KINDS, *_OTHER_KINDS))}")
     if share != 1 and not partial:
         raise NotNative("partial_rotary_factor")
-    size = int(head_size * share)
-    if size % 2 or not 0 < size <= head_size:
+    size = int(head_dim * share)
+    if size % 2 or not 0 < size <= head_dim:
         raise parameters.complaint(
             "partial_rotary_factor", "a share of a head with an even number of channels"
         )
@@ -128,20 +126,20 @@ def rotary(config: Config, head_size: int, layer_type: str, *, partial: bool = F
     return _KINDS[kind]([theta ** (-j / size) for j in range(0, size, 2)], parameters)
 
 
-def proportional(config: Config, head_size: int, layer_type: str) -> Rotary:
-    """As `rotary`, for a family in which all of a head's channels may pair up, but only the fastest turn."""
+def proportional(config: Config, head_dim: int, layer_type: str) -> Rope:
+    """As `rope`, for a family in which all of a head's channels may pair up, but only the fastest turn."""
     parameters = _parameters(config, layer_type)
     if _kind(parameters) != "proportional":
-        return rotary(config, head_size, layer_type)
+        return read_rope(config, head_dim, layer_type)
     turning, factor = (
-        parameters.number("partial_rotary_factor", 1) * head_size // 2,
+        parameters.number("partial_rotary_factor", 1) * head_dim // 2,
         parameters.number("factor", 1),
     )
-    theta, pairs = _theta(parameters), range(head_size // 2)
-    return Rotary(tuple(theta ** (-2 * j / head_size) / factor if j < turning else 0.0 for j in pairs))
+    theta, pairs = _theta(parameters), range(head_dim // 2)
+    return Rope(tuple(theta ** (-2 * j / head_dim) / factor if j < turning else 0.0 for j in pairs))
 
 
-def with_query_gain(turning: Rotary, config: Config) -> Rotary:
+def with_query_gain(turning: Rope, config: Config) -> Rope:
     parameters = _parameters(config, "full_attention")
     gain = parameters.number("llama_4_scaling_beta", 0, above=-1)
     return replace(turning, query_gain=gain, gain_tokens=_original_length(parameters))

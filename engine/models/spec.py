@@ -8,11 +8,11 @@ from ...kernels.interface import Activation, Routing
 
 
 @dataclass(frozen=True)
-class Rotary:
+class Rope:
     """Of the channels that turn, j and j + half turn together, by `frequencies[j]` radians a position."""
 
     frequencies: tuple[float, ...]
-    magnitude: float = 1.0
+    attention_factor: float = 1.0
     # A sequence of up to so many tokens uses these instead, and is computed again when it grows past that.
     short_tokens: int = 0
     short_frequencies: tuple[float, ...] = ()
@@ -21,7 +21,7 @@ class Rotary:
     gain_tokens: int = 1
 
     @property
-    def channels(self) -> int:
+    def rotary_dim(self) -> int:
         return 2 * len(self.frequencies)
 
 
@@ -29,33 +29,35 @@ class Rotary:
 class Attention:
     query_heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     scale: float
-    rotary: Rotary
-    window: int | None = None  # the current token and those before it
+    rope: Rope
+    sliding_window: int | None = None  # the current token and those before it
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
     stored_fused: bool = False
-    stored_neighbours: bool = False  # as stored, channels 2j and 2j + 1 turn together
+    rope_interleaved: bool = False  # as stored, channels 2j and 2j + 1 turn together
     gated: bool = False  # each head's query is followed by as many gates, whose sigmoid scales its result
     sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
-    score_cap: float = 0.0  # a score becomes cap * tanh(score / cap)
+    score_softcap: float = 0.0  # a score becomes cap * tanh(score / cap)
     value_norm: bool = False  # with no weight
     keys_as_values: bool = False  # one matrix makes both; they are normalised apart, so both are cached
-    cache_of: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+    kv_shared_with: int | None = (
+        None  # the earlier layer whose keys and values it reads, having none of its own
+    )
 
     @property
     def query_width(self) -> int:
-        return self.query_heads * self.head_size
+        return self.query_heads * self.head_dim
 
     @property
     def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
+        return self.kv_heads * self.head_dim
 
     @property
-    def cached_width(self) -> int:
-        return 2 * self.kv_width if self.cache_of is None else 0
+    def kv_cache_width(self) -> int:
+        return 2 * self.kv_width if self.kv_shared_with is None else 0
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -64,89 +66,89 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class MLA:
     """Every head's key and value are made from one latent, which is all that is cached but a turning key.
 
     They are never made: the keys' matrix is applied to the queries, and the values' to the result.
     """
 
     query_heads: int
-    rank: int
-    still_size: int  # of a head's key, before its turning channels
-    value_size: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int  # of a head's key, before its turning channels
+    v_head_dim: int
     scale: float
-    rotary: Rotary
-    query_rank: int | None
+    rope: Rope
+    q_lora_rank: int | None
     bias: bool
 
     kv_heads = 1
-    window = None
+    sliding_window = None
 
     @property
-    def head_size(self) -> int:
-        return self.rank + self.rotary.channels
+    def head_dim(self) -> int:
+        return self.kv_lora_rank + self.rope.rotary_dim
 
-    kv_width = cached_width = head_size
+    kv_width = kv_cache_width = head_dim
 
     @property
-    def query_size(self) -> int:
-        return self.still_size + self.rotary.channels
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.rope.rotary_dim
 
     @property
     def widths(self) -> tuple[int, int]:
         heads = self.query_heads
-        wide = max((heads + 1) * self.head_size, heads * self.value_size, self.query_rank or 0)
-        return wide, heads * max(self.rank, self.query_size)
+        wide = max((heads + 1) * self.head_dim, heads * self.v_head_dim, self.q_lora_rank or 0)
+        return wide, heads * max(self.kv_lora_rank, self.qk_head_dim)
 
 
 @dataclass(frozen=True)
-class Recurrent:
+class GatedDeltaNet:
     """A gated delta rule. For a sequence of any length it holds a matrix a head, and its last few inputs.
 
-    Queries, keys and values go through a convolution over so many `taps`, each channel by itself.
+    Queries, keys and values go through a convolution over so many `conv_kernel_size`, each channel by itself.
     """
 
     key_heads: int
     value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
+    key_dim: int
+    value_dim: int
+    conv_kernel_size: int
     stored_fused: bool = False  # in two matrices whose rows go by key head, rather than in four
 
-    window = None
-    cached_width = 0
+    sliding_window = None
+    kv_cache_width = 0
 
     @property
     def value_width(self) -> int:
-        return self.value_heads * self.value_size
+        return self.value_heads * self.value_dim
 
     @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_width
+    def conv_dim(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_width
 
     @property
     def widths(self) -> tuple[int, int]:
         """Besides the channels, a token has a gate for each value, and a rate and a decay for each head."""
-        return self.channels + self.value_width + 2 * self.value_heads, self.value_width
+        return self.conv_dim + self.value_width + 2 * self.value_heads, self.value_width
 
 
-Mixer = Attention | LatentAttention | Recurrent
+Mixer = Attention | MLA | GatedDeltaNet
 
 
 @dataclass(frozen=True)
-class FeedForward:
-    width: int
+class MLP:
+    intermediate_size: int
     bias: bool = False
     stored_fused: bool = False
 
 
 @dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int
-    width: int
+class MoE:
+    num_experts: int
+    experts_per_token: int
+    intermediate_size: int
     routing: Routing
-    shared: FeedForward | None = None  # which every token goes through
+    shared: MLP | None = None  # which every token goes through
     shared_gate: bool = False  # whose result is scaled by the sigmoid of one more logit
     own_norms: bool = False  # the router, the experts and the shared part are each normalised apart
     sigmoid_scores: bool = False  # instead of a softmax, and with an offset that only affects the choice
@@ -157,26 +159,26 @@ class Experts:
 @dataclass(frozen=True)
 class Layer:
     mixer: Mixer
-    feed_forward: FeedForward | Experts
+    feed_forward: MLP | MoE
 
     @property
-    def dense(self) -> FeedForward | None:
-        return self.feed_forward.shared if isinstance(self.feed_forward, Experts) else self.feed_forward
+    def dense(self) -> MLP | None:
+        return self.feed_forward.shared if isinstance(self.feed_forward, MoE) else self.feed_forward
 
 
 @dataclass(frozen=True)
 class LayerInputs:
     """A second embedding, of which each layer mixes its own part into the residual."""
 
-    vocabulary: int
-    width: int  # for one layer
+    vocab_size: int
+    hidden_size: int  # for one layer
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     architecture: str
-    vocabulary: int
-    width: int
+    vocab_size: int
+    hidden_size: int
     layers: tuple[Layer, ...]
     norm_epsilon: float
     tied_embeddings: bool
@@ -186,7 +188,7 @@ class ModelSpec:
     norm_offset: float = 0.0  # added to every norm's stored weight
     output_norms: bool = False  # each block's result is normalised before it joins the residual
     overflows_float16: bool = False  # in its activations
-    logit_cap: float = 0.0  # as an attention's `score_cap`
+    logit_softcap: float = 0.0  # as an attention's `score_softcap`
     layer_inputs: LayerInputs | None = None
     layer_scales: bool = False  # the residual is multiplied by a stored number after each layer
 
@@ -196,40 +198,40 @@ class ModelSpec:
         return Counter(layer.mixer for layer in self.layers)
 
     @cached_property
-    def attentions(self) -> list[Attention | LatentAttention]:
+    def attentions(self) -> list[Attention | MLA]:
         """The distinct ones."""
-        return [mixer for mixer in self.mixers if not isinstance(mixer, Recurrent)]
+        return [mixer for mixer in self.mixers if not isinstance(mixer, GatedDeltaNet)]
 
     @cached_property
-    def rotaries(self) -> list[Rotary]:
+    def ropes(self) -> list[Rope]:
         """The distinct ones. Layers that turn alike share a table."""
-        return list(dict.fromkeys(mixer.rotary for mixer in self.attentions))
+        return list(dict.fromkeys(mixer.rope for mixer in self.attentions))
 
     @cached_property
-    def rules(self) -> list[Recurrent]:
+    def delta_nets(self) -> list[GatedDeltaNet]:
         """The distinct ones."""
-        return [mixer for mixer in self.mixers if isinstance(mixer, Recurrent)]
+        return [mixer for mixer in self.mixers if isinstance(mixer, GatedDeltaNet)]
 
     @property
     def layer_inputs_width(self) -> int:
-        return len(self.layers) * self.layer_inputs.width if self.layer_inputs else 0
+        return len(self.layers) * self.layer_inputs.hidden_size if self.layer_inputs else 0
 
     @property
     def float32_norms(self) -> bool:
         """16 bits would lose most of a small weight once 1 is added to it, and some of one that is scaled."""
-        return bool(self.norm_offset or self.layer_inputs or any(kind.own_norms for kind in self.experts))
+        return bool(self.norm_offset or self.layer_inputs or any(kind.own_norms for kind in self.moes))
 
     @property
     def short_tokens(self) -> int:
-        return max((rotary.short_tokens for rotary in self.rotaries), default=0)
+        return max((rope.short_tokens for rope in self.ropes), default=0)
 
     @property
-    def window(self) -> int:
+    def sliding_window(self) -> int:
         """The longest of any layer that has one, or 0."""
-        return max(mixer.window or 0 for mixer in self.mixers)
+        return max(mixer.sliding_window or 0 for mixer in self.mixers)
 
     @cached_property
-    def experts(self) -> list[Experts]:
+    def moes(self) -> list[MoE]:
         """The distinct ones."""
         kinds = (layer.feed_forward for layer in self.layers)
-        return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, Experts)))
+        return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, MoE)))

@@ -10,7 +10,7 @@ from ..checkpoint.formats.safetensors import StoredTensor
 from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadCheckpoint, Error, Unsupported
-from .weights import Source, Weight
+from .weights import StoredModule, Weight
 
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
@@ -66,7 +66,7 @@ def _experts_apart(name: str, tensor: StoredTensor) -> Iterator[tuple[str, Store
         )
 
 
-def expected(module: str, source: Source, scheme: Scheme | None, tensors: Tensors) -> Expected:
+def expected(module: str, source: StoredModule, scheme: Scheme | None, tensors: Tensors) -> Expected:
     if scheme and source.columns:
         return scheme.expected(module, source.rows, source.columns, tensors)
     shape = (source.rows, source.columns) if source.columns else (source.rows,)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from ...kernels.layouts import Coding
+from ...kernels.layouts import QuantFormat
 from ..checkpoint.schemes import Scheme
-from .spec import Attention, Experts, FeedForward, LatentAttention, Layer, ModelSpec, Recurrent
+from .spec import MLA, MLP, Attention, GatedDeltaNet, Layer, ModelSpec, MoE
 
 # Only a `linear` stays quantised. A `plain` weight is small, and held transposed in float32. So is a
 # `constant`, which is no parameter. The last two are cut, head by head, from latent attention's one matrix.
@@ -17,7 +17,7 @@ LAYER_INPUT_GAIN = 0.5**0.5
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredModule:
     """A stored module: a matrix, or with no columns a vector."""
 
     module: str  # for an expert, with {} for its number
@@ -42,14 +42,14 @@ class Weight:
 
     name: str
     role: Role
-    sources: tuple[Source, ...]
+    sources: tuple[StoredModule, ...]
     rows: int
     columns: int | None
     bias: bool = False
     stack: int = 0  # how many there are, one an expert or a head
     first_output: int = 0
-    coding: Coding | None = None
-    chosen: int = 0  # of a stack of experts, how many one token uses
+    quant: QuantFormat | None = None
+    experts_per_token: int = 0  # of a stack of experts, how many one token uses
 
     @property
     def operation(self) -> str:
@@ -59,103 +59,119 @@ class Weight:
     @property
     def copies(self) -> int:
         """How many stored modules each source stands for."""
-        return self.stack if self.chosen else 1
+        return self.stack if self.experts_per_token else 1
 
-    def modules(self, source: Source) -> list[str]:
+    def modules(self, source: StoredModule) -> list[str]:
         return [source.module.format(index) for index in range(self.copies)]
 
     def share_read(self, spec: ModelSpec) -> Fraction:
         """To decode one token. Of a table only a row is read, unless it is also the output matrix."""
         if self.role == "table":
             return Fraction(self.name == "embedding" and spec.tied_embeddings)
-        return Fraction(self.chosen or 1, self.copies)
+        return Fraction(self.experts_per_token or 1, self.copies)
 
 
 def _norm(name: str, module: str, width: int, gain: float = 1.0) -> Weight:
-    return Weight(name, "norm", (Source(module, width, None, gain=gain),), width, None)
+    return Weight(name, "norm", (StoredModule(module, width, None, gain=gain),), width, None)
 
 
 def _vector(name: str, tensor: str, size: int, role: Role = "plain", gain: float = 1.0) -> Weight:
-    return Weight(name, role, (Source(tensor, size, None, suffix="", gain=gain),), size, None)
+    return Weight(name, role, (StoredModule(tensor, size, None, suffix="", gain=gain),), size, None)
 
 
-def _matrix(name: str, *sources: Source, bias: bool = False, role: Role = "linear") -> Weight:
+def _matrix(name: str, *sources: StoredModule, bias: bool = False, role: Role = "linear") -> Weight:
     return Weight(name, role, sources, sum(s.held(s.rows) for s in sources), sources[0].columns, bias)
 
 
 def _attention(heads: Attention, width: int) -> Iterator[Weight]:
-    neighbours = (heads.head_size, 0) if heads.stored_neighbours else None
+    neighbours = (heads.head_dim, 0) if heads.rope_interleaved else None
     parts = [
-        Source("self_attn.q_proj", heads.query_width * (1 + heads.gated), width, neighbours),
-        Source("self_attn.k_proj", heads.kv_width, width, neighbours),
-        Source("self_attn.v_proj", heads.kv_width, width),
+        StoredModule("self_attn.q_proj", heads.query_width * (1 + heads.gated), width, neighbours),
+        StoredModule("self_attn.k_proj", heads.kv_width, width, neighbours),
+        StoredModule("self_attn.v_proj", heads.kv_width, width),
     ]
     if heads.gated:
-        parts[0], gates = [replace(parts[0], alternate=(heads.head_size, half)) for half in (0, 1)]
+        parts[0], gates = [replace(parts[0], alternate=(heads.head_dim, half)) for half in (0, 1)]
         yield _matrix("mixer.gate", gates, bias=heads.qkv_bias)
-    if heads.keys_as_values and heads.cached_width:
+    if heads.keys_as_values and heads.kv_cache_width:
         yield replace(_matrix("mixer.key", parts[1], bias=heads.qkv_bias), first_output=heads.query_width)
-    if heads.keys_as_values or not heads.cached_width:
+    if heads.keys_as_values or not heads.kv_cache_width:
         del parts[1:]
     if heads.stored_fused:
-        parts = [Source("self_attn.qkv_proj", sum(part.rows for part in parts), width)]
+        parts = [StoredModule("self_attn.qkv_proj", sum(part.rows for part in parts), width)]
     yield _matrix("mixer.in", *parts, bias=heads.qkv_bias)
     if heads.qk_norm:
-        yield _norm("mixer.query_norm", "self_attn.q_norm", heads.head_size)
-    if heads.qk_norm and heads.cached_width:
-        yield _norm("mixer.key_norm", "self_attn.k_norm", heads.head_size)
+        yield _norm("mixer.query_norm", "self_attn.q_norm", heads.head_dim)
+    if heads.qk_norm and heads.kv_cache_width:
+        yield _norm("mixer.key_norm", "self_attn.k_norm", heads.head_dim)
     if heads.sinks:
         yield _vector("mixer.sinks", "self_attn.sinks", heads.query_heads)
-    yield _matrix("mixer.out", Source("self_attn.o_proj", width, heads.query_width), bias=heads.out_bias)
+    yield _matrix(
+        "mixer.out", StoredModule("self_attn.o_proj", width, heads.query_width), bias=heads.out_bias
+    )
 
 
-def _latent_attention(heads: LatentAttention, width: int) -> Iterator[Weight]:
-    count, rank = heads.query_heads, heads.query_rank
+def _latent_attention(heads: MLA, width: int) -> Iterator[Weight]:
+    count, rank = heads.query_heads, heads.q_lora_rank
     if rank:
-        yield _matrix("mixer.query_latent", Source("self_attn.q_a_proj", rank, width), bias=heads.bias)
+        yield _matrix("mixer.query_latent", StoredModule("self_attn.q_a_proj", rank, width), bias=heads.bias)
         yield _norm("mixer.query_norm", "self_attn.q_a_layernorm", rank)
     module = "self_attn.q_b_proj" if rank else "self_attn.q_proj"
-    neighbours = (heads.query_size, heads.still_size)
-    yield _matrix("mixer.query", Source(module, count * heads.query_size, rank or width, neighbours))
-    key = Source("self_attn.kv_a_proj_with_mqa", heads.head_size, width, (heads.head_size, heads.rank))
-    yield replace(_matrix("mixer.key", key, bias=heads.bias), first_output=count * heads.head_size)
-    yield _norm("mixer.key_norm", "self_attn.kv_a_layernorm", heads.rank)
-    both = (Source("self_attn.kv_b_proj", count * (heads.still_size + heads.value_size), heads.rank),)
-    yield Weight("mixer.absorb", "latent_keys", both, heads.head_size, heads.query_size, stack=count)
-    yield Weight("mixer.expand", "latent_values", both, heads.value_size, heads.rank, stack=count)
-    yield _matrix("mixer.out", Source("self_attn.o_proj", width, count * heads.value_size), bias=heads.bias)
+    neighbours = (heads.qk_head_dim, heads.qk_nope_head_dim)
+    yield _matrix("mixer.query", StoredModule(module, count * heads.qk_head_dim, rank or width, neighbours))
+    key = StoredModule(
+        "self_attn.kv_a_proj_with_mqa", heads.head_dim, width, (heads.head_dim, heads.kv_lora_rank)
+    )
+    yield replace(_matrix("mixer.key", key, bias=heads.bias), first_output=count * heads.head_dim)
+    yield _norm("mixer.key_norm", "self_attn.kv_a_layernorm", heads.kv_lora_rank)
+    both = (
+        StoredModule(
+            "self_attn.kv_b_proj", count * (heads.qk_nope_head_dim + heads.v_head_dim), heads.kv_lora_rank
+        ),
+    )
+    yield Weight("mixer.absorb", "latent_keys", both, heads.head_dim, heads.qk_head_dim, stack=count)
+    yield Weight("mixer.expand", "latent_values", both, heads.v_head_dim, heads.kv_lora_rank, stack=count)
+    yield _matrix(
+        "mixer.out", StoredModule("self_attn.o_proj", width, count * heads.v_head_dim), bias=heads.bias
+    )
 
 
-def _recurrent(rule: Recurrent, width: int) -> Iterator[Weight]:
+def _recurrent(rule: GatedDeltaNet, width: int) -> Iterator[Weight]:
     heads = rule.value_heads
-    parts = {"in": {"qkv": rule.channels}, "gate": {"z": rule.value_width}, "rates": {"b": heads, "a": heads}}
+    parts = {"in": {"qkv": rule.conv_dim}, "gate": {"z": rule.value_width}, "rates": {"b": heads, "a": heads}}
     if rule.stored_fused:
-        parts = {"in": {"qkvz": rule.channels + rule.value_width}, "rates": {"ba": 2 * heads}}
+        parts = {"in": {"qkvz": rule.conv_dim + rule.value_width}, "rates": {"ba": 2 * heads}}
     for name, stored in parts.items():
         yield _matrix(
-            f"mixer.{name}", *(Source(f"linear_attn.in_proj_{k}", n, width) for k, n in stored.items())
+            f"mixer.{name}", *(StoredModule(f"linear_attn.in_proj_{k}", n, width) for k, n in stored.items())
         )
-    yield _matrix("mixer.taps", Source("linear_attn.conv1d", rule.channels, rule.taps), role="plain")
+    yield _matrix(
+        "mixer.conv_weight",
+        StoredModule("linear_attn.conv1d", rule.conv_dim, rule.conv_kernel_size),
+        role="plain",
+    )
     yield _vector("mixer.log_decay", "linear_attn.A_log", heads)
     yield _vector("mixer.decay_bias", "linear_attn.dt_bias", heads)
-    yield _vector("mixer.value_norm", "linear_attn.norm.weight", rule.value_size)  # it takes no `norm_offset`
-    yield _matrix("mixer.out", Source("linear_attn.out_proj", width, rule.value_width))
+    yield _vector("mixer.value_norm", "linear_attn.norm.weight", rule.value_dim)  # it takes no `norm_offset`
+    yield _matrix("mixer.out", StoredModule("linear_attn.out_proj", width, rule.value_width))
 
 
-def _feed_forward(name: str, module: str, mlp: FeedForward, width: int) -> Iterator[Weight]:
+def _feed_forward(name: str, module: str, mlp: MLP, width: int) -> Iterator[Weight]:
     parts = (
-        {"gate_up_proj": 2 * mlp.width}
+        {"gate_up_proj": 2 * mlp.intermediate_size}
         if mlp.stored_fused
-        else dict.fromkeys(("gate_proj", "up_proj"), mlp.width)
+        else dict.fromkeys(("gate_proj", "up_proj"), mlp.intermediate_size)
     )
-    sources = (Source(f"{module}.{part}", rows, width) for part, rows in parts.items())
+    sources = (StoredModule(f"{module}.{part}", rows, width) for part, rows in parts.items())
     yield _matrix(f"{name}.in", *sources, bias=mlp.bias)
-    yield _matrix(f"{name}.out", Source(f"{module}.down_proj", width, mlp.width), bias=mlp.bias)
+    yield _matrix(
+        f"{name}.out", StoredModule(f"{module}.down_proj", width, mlp.intermediate_size), bias=mlp.bias
+    )
 
 
-def _experts(mixture: Experts, width: int) -> Iterator[Weight]:
-    (router, experts, shared), count = mixture.stored_as, mixture.count
-    yield _matrix("router", Source(router, count, width), bias=mixture.bias, role="router")
+def _experts(mixture: MoE, width: int) -> Iterator[Weight]:
+    (router, experts, shared), count = mixture.stored_as, mixture.num_experts
+    yield _matrix("router", StoredModule(router, count, width), bias=mixture.bias, role="router")
     if mixture.sigmoid_scores:
         yield _vector("router.offsets", f"{router}.e_score_correction_bias", count, "constant")
     if mixture.own_norms:
@@ -164,16 +180,18 @@ def _experts(mixture: Experts, width: int) -> Iterator[Weight]:
         yield _norm("experts.norm", "pre_feedforward_layernorm_2", width)
         yield _norm("experts.output_norm", "post_feedforward_layernorm_2", width)
         yield _norm("shared.output_norm", "post_feedforward_layernorm_1", width)
-    for weight in _feed_forward("experts", experts + ".{}", FeedForward(mixture.width, mixture.bias), width):
-        yield replace(weight, stack=count, chosen=mixture.chosen)
+    for weight in _feed_forward(
+        "experts", experts + ".{}", MLP(mixture.intermediate_size, mixture.bias), width
+    ):
+        yield replace(weight, stack=count, experts_per_token=mixture.experts_per_token)
     if mixture.shared:
         yield from _feed_forward("mlp", shared, mixture.shared, width)
     if mixture.shared_gate:
-        yield _matrix("shared.gate", Source(f"{shared}_gate", 1, width), role="router")
+        yield _matrix("shared.gate", StoredModule(f"{shared}_gate", 1, width), role="router")
 
 
 def _layer(layer: Layer, spec: ModelSpec) -> Iterator[Weight]:
-    mixer, mlp, width = layer.mixer, layer.feed_forward, spec.width
+    mixer, mlp, width = layer.mixer, layer.feed_forward, spec.hidden_size
     norms = {"mixer.norm": "input", "mlp.norm": "post_attention"}
     if spec.output_norms:
         norms |= {
@@ -185,14 +203,14 @@ def _layer(layer: Layer, spec: ModelSpec) -> Iterator[Weight]:
     match mixer:
         case Attention():
             yield from _attention(mixer, width)
-        case LatentAttention():
+        case MLA():
             yield from _latent_attention(mixer, width)
-        case Recurrent():
+        case GatedDeltaNet():
             yield from _recurrent(mixer, width)
-    yield from _experts(mlp, width) if isinstance(mlp, Experts) else _feed_forward("mlp", "mlp", mlp, width)
+    yield from _experts(mlp, width) if isinstance(mlp, MoE) else _feed_forward("mlp", "mlp", mlp, width)
     if inputs := spec.layer_inputs:
-        yield _matrix("input.in", Source("per_layer_input_gate", inputs.width, width))
-        yield _matrix("input.out", Source("per_layer_projection", width, inputs.width))
+        yield _matrix("input.in", StoredModule("per_layer_input_gate", inputs.hidden_size, width))
+        yield _matrix("input.out", StoredModule("per_layer_projection", width, inputs.hidden_size))
         yield _norm("input.output_norm", "post_per_layer_input_norm", width)
     if spec.layer_scales:
         yield _vector("scale", "layer_scalar", 1, "constant")
@@ -200,24 +218,26 @@ def _layer(layer: Layer, spec: ModelSpec) -> Iterator[Weight]:
 
 def weights(spec: ModelSpec) -> Iterator[Weight]:
     """As if nothing were quantised."""
-    yield _matrix("embedding", Source("model.embed_tokens", spec.vocabulary, spec.width), role="table")
+    yield _matrix(
+        "embedding", StoredModule("model.embed_tokens", spec.vocab_size, spec.hidden_size), role="table"
+    )
     if inputs := spec.layer_inputs:
-        width = len(spec.layers) * inputs.width
+        width = len(spec.layers) * inputs.hidden_size
         yield _matrix(
-            "inputs", Source("model.embed_tokens_per_layer", inputs.vocabulary, width), role="table"
+            "inputs", StoredModule("model.embed_tokens_per_layer", inputs.vocab_size, width), role="table"
         )
-        yield _matrix("inputs.in", Source("model.per_layer_model_projection", width, spec.width))
-        yield _norm("inputs.norm", "model.per_layer_projection_norm", inputs.width, LAYER_INPUT_GAIN)
+        yield _matrix("inputs.in", StoredModule("model.per_layer_model_projection", width, spec.hidden_size))
+        yield _norm("inputs.norm", "model.per_layer_projection_norm", inputs.hidden_size, LAYER_INPUT_GAIN)
     for index, layer in enumerate(spec.layers):
         for weight in _layer(layer, spec):
             sources = tuple(replace(s, module=f"model.layers.{index}.{s.module}") for s in weight.sources)
             yield replace(weight, name=f"{index}.{weight.name}", sources=sources)
-    yield _norm("norm", "model.norm", spec.width)
+    yield _norm("norm", "model.norm", spec.hidden_size)
     if not spec.tied_embeddings:
-        yield _matrix("head", Source("lm_head", spec.vocabulary, spec.width))
+        yield _matrix("head", StoredModule("lm_head", spec.vocab_size, spec.hidden_size))
 
 
-def stored_sources(listed: Iterable[Weight]) -> Iterable[tuple[Weight, Source]]:
+def stored_sources(listed: Iterable[Weight]) -> Iterable[tuple[Weight, StoredModule]]:
     """Each once, though two weights may be cut from it."""
     return {source.module: (weight, source) for weight in listed for source in weight.sources}.values()
 

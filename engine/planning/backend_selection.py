@@ -1,4 +1,4 @@
-"""Which device, back end and type the settings come to on this machine, and what was passed over."""
+"""Which device, backend and type the settings come to on this machine, and what was passed over."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ from ...kernels.layouts import Layout
 from ...kernels.registry import backend_names, find_layout
 from ..errors import BadSetting, Unsupported
 from ..events import Notice
-from ..hardware.device import Device, card_device, find_host, plug_in_device
-from ..hardware.nvml import Card, Survey, survey, unusable
+from ..hardware.device import Device, find_host, gpu_device, plug_in_device
+from ..hardware.nvml import GpuInfo, Survey, survey, unusable
 from ..hardware.torch_build import torch_build
 from ..installation import package_fix
 from ..models.model import Model
@@ -22,7 +22,7 @@ REFERENCE_COST = (
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     device: Device
     backend: str
     notices: tuple[Notice, ...] = ()
@@ -35,25 +35,25 @@ def layout_of(backend: str) -> Layout:
         raise BadSetting(failure.cause, failure.fix) from None
 
 
-def choose(settings: Settings, elsewhere: Device | None = None) -> Choice:
+def choose(settings: Settings, elsewhere: Device | None = None) -> BackendChoice:
     if elsewhere:
-        return _on_absent_card(settings, elsewhere)
+        return _on_absent_gpu(settings, elsewhere)
     kind, _, number = settings.device.partition(":")
     kinds = ("cuda", "cpu") if settings.backend == "auto" else layout_of(settings.backend).devices
-    if kind == "auto":  # whatever else a back end can use, it prefers to the CPU
+    if kind == "auto":  # whatever else a backend can use, it prefers to the CPU
         kind, may_fall_back = min(kinds, key=lambda kind: kind == "cpu"), "cpu" in kinds
     elif settings.backend == "auto" or kind in kinds:
         may_fall_back = False
     else:
         raise BadSetting(
-            f"The {settings.backend} back end runs on {' and '.join(kinds)}, not on {kind}.",
+            f"The {settings.backend} backend runs on {' and '.join(kinds)}, not on {kind}.",
             "Leave --backend or --device unset.",
         )
     if kind == "cpu":
         return on_host(settings)
     index = int(number) if number else None
     try:
-        return _on_card(settings, index) if kind == "cuda" else _on_other(settings, kind, index or 0)
+        return _on_gpu(settings, index) if kind == "cuda" else _on_other(settings, kind, index or 0)
     except _NoDevice as absence:
         if may_fall_back:
             host, moved = on_host(settings), budget_moves(settings)
@@ -66,7 +66,7 @@ def choose(settings: Settings, elsewhere: Device | None = None) -> Choice:
 
 
 def budget_moves(settings: Settings) -> str:
-    """What to add when a card is given up for the CPU."""
+    """What to add when a GPU is given up for the CPU."""
     return " The budget that you set now applies to RAM." * bool(
         settings.gpu_memory_utilization or settings.memory_limit
     )
@@ -77,17 +77,17 @@ class _NoDevice(Exception):
         self.notices, self.otherwise = notices, unusable(message, fix)
 
 
-def on_host(settings: Settings) -> Choice:
+def on_host(settings: Settings) -> BackendChoice:
     backend = "cpu" if settings.backend == "auto" else settings.backend
     layout, unused = (
         layout_of(backend),
         Notice("unused_option", "info", "--enforce-eager has no effect on the CPU."),
     )
     host = find_host(settings.threads, needs_torch=layout.needs_torch)
-    return Choice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
+    return BackendChoice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
 
 
-def _on_other(settings: Settings, kind: str, index: int) -> Choice:
+def _on_other(settings: Settings, kind: str, index: int) -> BackendChoice:
     names = backend_names() if settings.backend == "auto" else [settings.backend]
     broken: BadSetting | None = None
     for name in names:
@@ -98,73 +98,73 @@ def _on_other(settings: Settings, kind: str, index: int) -> Choice:
             continue
         if kind in layout.devices:
             if memory := layout.find_device(kind, index):
-                return Choice(plug_in_device(kind, index, memory), name)
-            raise _NoDevice((), f"The {name} back end finds no {kind}:{index}.", "Choose another --device.")
+                return BackendChoice(plug_in_device(kind, index, memory), name)
+            raise _NoDevice((), f"The {name} backend finds no {kind}:{index}.", "Choose another --device.")
     fix = "Choose from auto, cpu, cuda and cuda:N, or install the plug-in for that device."
-    raise broken or BadSetting(f"--device is {kind!r}, which no back end knows.", fix)
+    raise broken or BadSetting(f"--device is {kind!r}, which no backend knows.", fix)
 
 
-def _on_card(settings: Settings, index: int | None) -> Choice:
+def _on_gpu(settings: Settings, index: int | None) -> BackendChoice:
     found = survey()
-    cards = [card for card in found.cards if index in (None, card.index)]
-    if found.cards and not cards:
-        listed = ", ".join(f"cuda:{card.index} ({card.name})" for card in found.cards)
+    gpus = [gpu for gpu in found.gpus if index in (None, gpu.index)]
+    if found.gpus and not gpus:
+        listed = ", ".join(f"cuda:{gpu.index} ({gpu.name})" for gpu in found.gpus)
         raise BadSetting(f"There is no cuda:{index}.", f"Choose from {listed}.")
-    obstacles = {card: obstacle(card, found) for card in cards}
+    obstacles = {gpu: obstacle(gpu, found) for gpu in gpus}
     notices = tuple(dict.fromkeys((*filter(None, obstacles.values()), *found.notices)))
-    devices = [card_device(card, found) for card in cards if not obstacles[card]]
+    devices = [gpu_device(gpu, found) for gpu in gpus if not obstacles[gpu]]
     if not devices:
         fix = "Check that `nvidia-smi` lists it, or leave --device and --backend unset."
-        raise _NoDevice(notices, "No NVIDIA card was found.", fix)
+        raise _NoDevice(notices, "No NVIDIA GPU was found.", fix)
     device = max(devices, key=lambda device: (not why_no_triton(device), device.spare_bytes))
     notices = notices if index is None else ()
     return _with_backend(settings, device, notices)
 
 
-def _on_absent_card(settings: Settings, device: Device) -> Choice:
+def _on_absent_gpu(settings: Settings, device: Device) -> BackendChoice:
     runs_on = ("cuda",) if settings.backend == "auto" else layout_of(settings.backend).devices
     if settings.device.partition(":")[0] not in ("auto", "cuda") or "cuda" not in runs_on:
-        raise BadSetting("The plan is for another machine's card.", "Leave --device and --backend unset.")
-    kind = "that the card is idle" if device.capability else "an idle card, RTX 30 or later"
+        raise BadSetting("The plan is for another machine's GPU.", "Leave --device and --backend unset.")
+    kind = "that the GPU is idle" if device.capability else "an idle GPU, RTX 30 or later"
     assumed = Notice("other_machine", "info", f"This assumes {kind}. A desktop takes about 1 GiB.")
     return _with_backend(settings, device, (assumed,))
 
 
-def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...]) -> Choice:
+def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...]) -> BackendChoice:
     if settings.threads:
         notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
     lack = why_no_triton(device) if settings.backend in ("auto", "cuda") else None
     if lack and settings.backend == "cuda":
         raise Unsupported(lack.message, f"{lack.fix} Or use --backend reference.".strip())
     if lack:
-        return Choice(
+        return BackendChoice(
             device, "reference", (*notices, replace(lack, message=f"{lack.message} {REFERENCE_COST}"))
         )
-    return Choice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
+    return BackendChoice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
 
 
-def obstacle(card: Card, found: Survey) -> Notice | None:
-    """Why the installed torch cannot use the card. What this misses, the first start finds."""
+def obstacle(gpu: GpuInfo, found: Survey) -> Notice | None:
+    """Why the installed torch cannot use the GPU. What this misses, the first start finds."""
     build, newest = torch_build(), "{}.{}".format(*found.driver_cuda)
     reinstall = package_fix(
         "Replace it with a build of torch for CUDA {}; pytorch.org/get-started has the command.",
         "Install snugllm as a Python package, with a build of torch for CUDA {}.",
     )
     if build.cuda is None:
-        cause = f"The {card.name} cannot be used: torch {build.version} was built without CUDA."
+        cause = f"The {gpu.name} cannot be used: torch {build.version} was built without CUDA."
         fix = package_fix(reinstall.format(f"{newest} or older"), "This file is for CPUs: use the CUDA one.")
         return unusable(cause, fix)
     if build.cuda[0] > found.driver_cuda[0]:
         cause = (
-            f"The {card.name} cannot be used: torch {build.version} needs a driver for CUDA {build.cuda[0]}, "
+            f"The {gpu.name} cannot be used: torch {build.version} needs a driver for CUDA {build.cuda[0]}, "
             f"and driver {found.driver} knows only {newest}."
         )
         fix = f"Update the driver, or install a build of torch for CUDA {newest} or older."
         return unusable(cause, package_fix(fix, "Update the driver."))
-    too_old = card.capability < (7, 5) and build.cuda >= (12, 8)
-    if too_old or (card.capability >= (10, 0) and build.cuda < (12, 8)):
-        capability = "{}.{}".format(*card.capability)
-        cause = f"torch {build.version} has no code for the {card.name} (compute capability {capability})."
+    too_old = gpu.capability < (7, 5) and build.cuda >= (12, 8)
+    if too_old or (gpu.capability >= (10, 0) and build.cuda < (12, 8)):
+        capability = "{}.{}".format(*gpu.capability)
+        cause = f"torch {build.version} has no code for the {gpu.name} (compute capability {capability})."
         return unusable(cause, reinstall.format("12.6" if too_old else "12.8 or newer"))
     return None
 
@@ -198,18 +198,20 @@ def overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
     return model.spec.overflows_float16 and layout.activation_dtype(dtype, device.kind) == "float16"
 
 
-def checked_types(settings: Settings, choice: Choice, model: Model, formats: set[str]) -> Choice:
+def checked_types(
+    settings: Settings, choice: BackendChoice, model: Model, formats: set[str]
+) -> BackendChoice:
     """Refuses a type that was set and cannot run, and notes one that was not set and must change."""
     layout = layout_of(choice.backend)
     if missing := sorted(formats.difference(layout.formats)):
         raise Unsupported(
-            f"The {choice.backend} back end reads {' and '.join(layout.formats)} weights, not {missing[0]}.",
+            f"The {choice.backend} backend reads {' and '.join(layout.formats)} weights, not {missing[0]}.",
             "Choose another --backend or model.",
         )
     usable = usable_dtypes(choice.device, layout)
 
     def lacks(dtype: str) -> str:
-        owner = choice.device.name if dtype in layout.dtypes else f"{choice.backend} back end"
+        owner = choice.device.name if dtype in layout.dtypes else f"{choice.backend} backend"
         return f"The {owner} has no {dtype}"
 
     for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):

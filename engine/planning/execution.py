@@ -1,4 +1,4 @@
-"""What a plan owes to whatever runs the model. Here that is our own engine; `foreign.py` has the others."""
+"""What a plan owes to whatever runs the model. Here that is our own engine; `fallback.py` has the others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from ..hardware.device import Device
 from ..models.model import Model
 from ..models.weights import Weight
 from ..settings import Settings
-from .backend_selection import Choice, checked_types, choose, layout_of
+from .backend_selection import BackendChoice, checked_types, choose, layout_of
 from .buffers import largest_work, weight_buffers
 from .plan import Buffer, Capacity, arena_sizes
 
 
 @dataclass(frozen=True)
-class Holding:
-    """A model's weights as one back end holds them, which no other setting changes."""
+class WeightFootprint:
+    """A model's weights as one backend holds them, which no other setting changes."""
 
     weights: tuple[Weight, ...]
     buffers: tuple[Buffer, ...]
@@ -34,15 +34,15 @@ class Execution:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
+    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
-        formats = {weight.coding.kind if weight.coding else "float" for weight in weights}
+        formats = {weight.quant.kind if weight.quant else "float" for weight in weights}
         return checked_types(settings, choose(settings, elsewhere), self.model, formats)
 
     @property
     def rewinds(self) -> bool:
         """Whether tokens that have run can be taken back. A recurrent state has summed them."""
-        return not self.model.spec.rules
+        return not self.model.spec.delta_nets
 
     def speculates(self, settings: Settings, layout: Layout) -> bool:
         if settings.speculation and not self.rewinds:
@@ -55,7 +55,7 @@ class Execution:
     def layout(self, backend: str) -> Layout:
         return layout_of(backend)
 
-    def holding(self, layout: Layout, dtype: str, quantization: str | None) -> Holding:
+    def footprint(self, layout: Layout, dtype: str, quantization: str | None) -> WeightFootprint:
         spec, weights = self.model.spec, self.model.weights(quantization)
         buffers, read_bytes, unshared_bytes = list[Buffer](), 0, 0.0
         for weight in weights:
@@ -64,8 +64,8 @@ class Execution:
             size_bytes = sum(part.size_bytes for part in parts) * share.numerator // share.denominator
             read_bytes += size_bytes
             unshared_bytes += size_bytes * (1 - share.numerator / share.denominator)
-        kinds = {weight.coding.kind for weight in weights if weight.coding}
-        return Holding(
+        kinds = {weight.quant.kind for weight in weights if weight.quant}
+        return WeightFootprint(
             weights,
             tuple(buffers),
             arena_sizes((buffer, 1) for buffer in buffers)["weights"],

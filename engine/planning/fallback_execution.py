@@ -8,32 +8,34 @@ from ...kernels.layouts import DTYPE_BYTES, Layout, ReferenceLayout, Work
 from ..errors import BadSetting
 from ..events import Notice
 from ..hardware.device import Device
-from ..models.fallback.support import Foreign
+from ..models.fallback.support import Fallback
 from ..models.model import Model
-from ..models.spec import LatentAttention, Recurrent
+from ..models.spec import MLA, GatedDeltaNet
 from ..settings import Settings, flag
-from .backend_selection import Choice, checked_types, choose
+from .backend_selection import BackendChoice, checked_types, choose
 from .buffers import largest_work
-from .execution import Execution, Holding
+from .execution import Execution, WeightFootprint
 from .plan import Buffer, Capacity, arena_sizes
 
 
 def execution_of(model: Model) -> Execution:
-    if model.foreign is None:
+    if model.fallback is None:
         return Execution(model)
-    return (ThroughTransformers if model.foreign.through_transformers else OnPaper)(model, model.foreign)
+    return (ThroughTransformers if model.fallback.through_transformers else EstimateOnly)(
+        model, model.fallback
+    )
 
 
-class OnPaper(Execution):
+class EstimateOnly(Execution):
     """What our engine would need if it could run the model, with the weights as they are stored."""
 
     estimated = True
 
-    def __init__(self, model: Model, foreign: Foreign) -> None:
+    def __init__(self, model: Model, fallback: Fallback) -> None:
         super().__init__(model)
-        self.foreign = foreign
+        self.fallback = fallback
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
+    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
         if settings.quantization not in (None, self.model.method):
             state = f"{self.model.checkpoint.name} can only be planned as it is stored"
             raise BadSetting(f"{state}, so --quantization cannot apply.", "Leave it unset.")
@@ -47,13 +49,13 @@ class OnPaper(Execution):
         layout.formats = ("float",)  # nothing converts its weights
         return layout
 
-    def holding(self, layout: Layout, dtype: str, quantization: str | None) -> Holding:
-        model, census = self.model, self.foreign.census
-        buffer = Buffer("weights", "weights", (census.held.size_bytes(dtype),), "uint8")
+    def footprint(self, layout: Layout, dtype: str, quantization: str | None) -> WeightFootprint:
+        model, sizes = self.model, self.fallback.sizes
+        buffer = Buffer("weights", "weights", (sizes.held.size_bytes(dtype),), "uint8")
         work = replace(largest_work(model.spec, model.stored_weights, 1), quantised=bool(model.method))
         size_bytes = arena_sizes([(buffer, 1)])["weights"]
-        return Holding(
-            model.stored_weights, (buffer,), size_bytes, census.read.size_bytes(dtype), model.method, work
+        return WeightFootprint(
+            model.stored_weights, (buffer,), size_bytes, sizes.read.size_bytes(dtype), model.method, work
         )
 
 
@@ -69,11 +71,11 @@ class _TransformersLayout(ReferenceLayout):
         return super().transient_bytes(replace(work, tokens=0, kv_width=0))
 
 
-class ThroughTransformers(OnPaper):
+class ThroughTransformers(EstimateOnly):
     one_sequence = True
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> Choice:
-        state = f"{self.model.checkpoint.name} has {self.foreign.reason}, so it runs through transformers"
+    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
+        state = f"{self.model.checkpoint.name} has {self.fallback.reason}, so it runs through transformers"
         for name, refused in {
             "backend": settings.backend != "auto",
             "quantization": settings.quantization,
@@ -90,7 +92,7 @@ class ThroughTransformers(OnPaper):
     @property
     def rewinds(self) -> bool:
         """transformers forgets what leaves a window."""
-        return super().rewinds and not self.model.spec.window
+        return super().rewinds and not self.model.spec.sliding_window
 
     def label(self, backend: str) -> str:
         return "transformers"
@@ -102,25 +104,33 @@ class ThroughTransformers(OnPaper):
         """transformers allocates as it likes; this is about the most that it holds at once."""
         spec, size, context = self.model.spec, DTYPE_BYTES[dtype], capacity.context_tokens
         # Recurrent layers and shared caches are given a prompt in one piece.
-        whole = not all(mixer.cached_width for mixer in spec.mixers)
+        whole = not all(mixer.kv_cache_width for mixer in spec.mixers)
         tokens = context if whole else min(context, capacity.step_tokens)
-        routed = max((kind.chosen * (4 * kind.width + 4 * spec.width) for kind in spec.experts), default=0)
+        routed = max(
+            (
+                kind.experts_per_token * (4 * kind.intermediate_size + 4 * spec.hidden_size)
+                for kind in spec.moes
+            ),
+            default=0,
+        )
         blocks = [tokens * size * max(2 * work.output_width, routed)]
         for mixer in spec.mixers:
-            if isinstance(mixer, Recurrent):  # a dozen float32 copies, and a chunk of 64 against itself
-                head = 12 * max(mixer.key_size, mixer.value_size) + 4 * 64
+            if isinstance(mixer, GatedDeltaNet):  # a dozen float32 copies, and a chunk of 64 against itself
+                head = 12 * max(mixer.key_dim, mixer.value_dim) + 4 * 64
                 blocks.append(tokens * (2 * size * mixer.widths[0] + 4 * mixer.value_heads * head))
                 continue
-            seen = min(context, (mixer.window or context) + tokens)
-            each = (
-                mixer.query_size + mixer.value_size if isinstance(mixer, LatentAttention) else mixer.head_size
-            )
+            seen = min(context, (mixer.sliding_window or context) + tokens)
+            each = mixer.qk_head_dim + mixer.v_head_dim if isinstance(mixer, MLA) else mixer.head_dim
             # The cache is copied as it grows and spread over the query heads. Scores may be held whole,
             # several times; for a prompt in one piece only a window's mask is.
-            spread = (mixer.cached_width + 2 * mixer.query_heads * each) * size
-            scores = (1 + size) * bool(spec.window) if whole else (4 + 3 * size) * mixer.query_heads
+            spread = (mixer.kv_cache_width + 2 * mixer.query_heads * each) * size
+            scores = (1 + size) * bool(spec.sliding_window) if whole else (4 + 3 * size) * mixer.query_heads
             blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer.widths[1])
-        kept = 6 * spec.width + (3 * len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0)
+        kept = 6 * spec.hidden_size + (
+            3 * len(spec.layers) * spec.layer_inputs.hidden_size if spec.layer_inputs else 0
+        )
         if whole:  # a window is a view of all that came at once
-            kept += sum(mixer.cached_width * count for mixer, count in spec.mixers.items() if mixer.window)
+            kept += sum(
+                mixer.kv_cache_width * count for mixer, count in spec.mixers.items() if mixer.sliding_window
+            )
         yield Buffer("transformers", "workspace", (max(blocks) + tokens * kept * size,), "uint8")

@@ -1,4 +1,4 @@
-"""The one part of a plan that is not a list of buffers: the process itself, or on a card its CUDA context.
+"""The one part of a plan that is not a list of buffers: the process itself, or on a GPU its CUDA context.
 
 Its size at rest is estimated until a start-up on this machine has measured it. To that come allowances
 for what no start-up can see.
@@ -29,20 +29,20 @@ _REQUESTS_BYTES = {"chat": 96 * MIB, "serve": 128 * MIB}
 _GRAMMAR_BYTES_PER_ENTRY = 600  # llguidance's view of the vocabulary, made for the first schema
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
-_LOOKUP_BYTES_PER_TOKEN = 8
+_NGRAM_BYTES_PER_TOKEN = 8
 
 # The context, cuBLAS with its workspace, and the allocator's rounding. A context reserves stacks for every
-# thread that the card can hold, so it grows with the card.
+# thread that the GPU can hold, so it grows with the GPU.
 _CONTEXT_BYTES = (320 * MIB, 800 * MIB)
 _GRAPH_BYTES_PER_LAYER = 256 << 10
 # The engine's thread gets its own cuBLAS workspace, and cuBLAS loads more code as it meets new sizes.
 _LATE_CUBLAS_BYTES = 128 * MIB
-# What the host's side of CUDA, cuBLAS and Triton adds to torch. It counts where the card's memory is RAM.
+# What the host's side of CUDA, cuBLAS and Triton adds to torch. It counts where the GPU's memory is RAM.
 _CUDA_LIBRARIES_BYTES = GIB
 
 
 @dataclass(frozen=True)
-class RuntimeShare:
+class Overhead:
     resting_bytes: int
     measured: bool
 
@@ -52,21 +52,21 @@ def most_prompt_bytes(context_tokens: int) -> int:
     return 16 * context_tokens + (64 << 10)
 
 
-def lookup_bytes(capacity: Capacity) -> int:
+def ngram_index_bytes(capacity: Capacity) -> int:
     """Only the sequences of a step that has rows to spare are indexed."""
     indexed = min(capacity.sequences, max(0, capacity.speculating_rows - 1))
-    return indexed * (capacity.context_tokens + 1) * _LOOKUP_BYTES_PER_TOKEN
+    return indexed * (capacity.context_tokens + 1) * _NGRAM_BYTES_PER_TOKEN
 
 
-def card_versions(device: Device) -> tuple[object, ...]:
-    """What decides how a card behaves. Triton's version would be slow to look up; its file's date will do."""
+def gpu_versions(device: Device) -> tuple[object, ...]:
+    """What decides how a GPU behaves. Triton's version would be slow to look up; its file's date will do."""
     triton = find_spec("triton")
     installed = triton and triton.origin and Path(triton.origin).stat().st_mtime_ns
     return device.name, device.driver, torch_build(), installed
 
 
 @dataclass(frozen=True)
-class Runtime:
+class OverheadEstimator:
     """One kind of start, on one device."""
 
     model: Model
@@ -85,41 +85,41 @@ class Runtime:
         """What serving requests may add to the runtime at rest."""
         in_ram = (
             _REQUESTS_BYTES[self.purpose]
-            + self.model.spec.vocabulary * _GRAMMAR_BYTES_PER_ENTRY * (self.purpose == "serve")
+            + self.model.spec.vocab_size * _GRAMMAR_BYTES_PER_ENTRY * (self.purpose == "serve")
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
-            + lookup_bytes(capacity)
+            + ngram_index_bytes(capacity)
         )
         return in_ram * self.device.in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 
     def estimated_graph_bytes(self, graphs: int) -> int:
         return graphs * (2 * MIB + len(self.model.spec.layers) * _GRAPH_BYTES_PER_LAYER)
 
-    def expected(self) -> RuntimeShare:
+    def expected(self) -> Overhead:
         measured = None if self.device.absent else recall(self._note()).get("resting_bytes")
         if isinstance(measured, int) and self._plausible(measured):
-            return RuntimeShare(measured, measured=True)
+            return Overhead(measured, measured=True)
         return self.estimated()
 
-    def estimated(self) -> RuntimeShare:
+    def estimated(self) -> Overhead:
         estimate = 0
         if self.device.in_ram:
-            estimate += _LIBRARIES_BYTES + self.model.spec.vocabulary * _TOKENIZER_BYTES_PER_ENTRY
+            estimate += _LIBRARIES_BYTES + self.model.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
             estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.tokenizer_format == MISTRAL)
-            estimate += _TRANSFORMERS_BYTES * bool(self.model.foreign)
+            estimate += _TRANSFORMERS_BYTES * bool(self.model.fallback)
             estimate += torch_build().resident_bytes if self.layout.needs_torch else 0
         if self.device.kind != "cpu":
             least, most = _CONTEXT_BYTES
             estimate += min(most, least + self.device.total_bytes // 64)
             estimate += _CUDA_LIBRARIES_BYTES * self.device.unified
-        return RuntimeShare(estimate, measured=False)
+        return Overhead(estimate, measured=False)
 
     def remember(self, resting_bytes: int) -> None:
         if self._plausible(resting_bytes):
             remember(self._note(), {"resting_bytes": resting_bytes})
 
     def _plausible(self, resting_bytes: int) -> bool:
-        """On a card the figure is a difference of two readings, so it takes in what other programs did."""
+        """On a GPU the figure is a difference of two readings, so it takes in what other programs did."""
         return MIB < resting_bytes < (8 * GIB if self.device.in_ram else 2 * _CONTEXT_BYTES[1])
 
     def _note(self) -> Path:
@@ -131,9 +131,9 @@ class Runtime:
             self.purpose,
             spec.architecture,
             self.model.checkpoint.tokenizer_format,
-            bool(self.model.foreign),
+            bool(self.model.fallback),
         )
         if self.device.kind == "cpu":
-            return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocabulary)
+            return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocab_size)
         graphs = (settings.enforce_eager, settings.max_num_seqs, bool(settings.speculation), len(spec.layers))
-        return note_path("runtime", *identity, card_versions(self.device), spec.width, graphs)
+        return note_path("runtime", *identity, gpu_versions(self.device), spec.hidden_size, graphs)

@@ -10,14 +10,14 @@ from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 from ..codec import JsonData
 from ..models.weights import Weight
 
-# Only the back end touches the first three. Python writes or reads the others, each in one piece.
+# Only the backend touches the first three. Python writes or reads the others, each in one piece.
 Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
 _ARENAS: tuple[Arena, ...] = get_args(Arena)
 _ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
-MOST_PROPOSED_TOKENS = 7
+MOST_DRAFT_TOKENS = 7
 _MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a guess saves nothing
 
 
@@ -48,9 +48,9 @@ class Capacity:
     pages: int  # for the layers that see the whole context
     windows: int = 0  # for the others, in whole windows; shorter sequences share them
     window_tokens: int = 0
-    short_tokens: int = 0  # as in `Rotary`
-    reuses_pages: bool = True
-    proposed_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
+    short_tokens: int = 0  # as in `Rope`
+    prefix_caching: bool = True
+    draft_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
     snapshots: int | None = None  # of recurrent layers' states, for later turns; None without such layers
 
     @property
@@ -61,12 +61,12 @@ class Capacity:
     @property
     def rows(self) -> int:
         """How many tokens a step can choose. Proposals use the rows of sequences that are not running."""
-        return max(self.sequences, 1 + self.proposed_tokens)
+        return max(self.sequences, 1 + self.draft_tokens)
 
     @property
     def speculating_rows(self) -> int:
         """The most in a step that has proposals."""
-        return min(self.rows, _MOST_SPECULATING_ROWS) if self.proposed_tokens else 0
+        return min(self.rows, _MOST_SPECULATING_ROWS) if self.draft_tokens else 0
 
     @property
     def pages_per_window(self) -> int:
@@ -80,7 +80,7 @@ class Capacity:
         return self.windows * self.pages_per_window + pages_for(self.step_tokens) * slides
 
     @property
-    def turns(self) -> int:
+    def rope_rows(self) -> int:
         """A rotary table's rows: one for each position, and then those of short sequences."""
         return self.context_tokens + min(self.short_tokens, self.context_tokens)
 
@@ -135,13 +135,13 @@ class Plan(JsonData):
         return arena_sizes((buffer, 1) for buffer in self.buffers)
 
     @cached_property
-    def places(self) -> dict[str, slice]:
+    def offsets(self) -> dict[str, slice]:
         """Each buffer's bytes within its arena."""
-        ends, places = dict.fromkeys(_ARENAS, 0), {}
+        ends, offsets = dict.fromkeys(_ARENAS, 0), {}
         for buffer in self.buffers:
-            places[buffer.name] = slice(ends[buffer.arena], ends[buffer.arena] + buffer.size_bytes)
+            offsets[buffer.name] = slice(ends[buffer.arena], ends[buffer.arena] + buffer.size_bytes)
             ends[buffer.arena] += buffer.span_bytes
-        return places
+        return offsets
 
     @property
     def buffer_bytes(self) -> int:

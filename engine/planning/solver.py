@@ -15,11 +15,11 @@ from ..models.weights import Weight
 from ..settings import Settings
 from .backend_selection import automatic_dtype, nearest_dtype, on_host, usable_dtypes
 from .buffers import cache_buffers, state_buffers, workspace_buffers
-from .execution import Execution, Holding
+from .execution import Execution, WeightFootprint
 from .fallback_execution import execution_of
-from .io_buffers import exchange_buffers
-from .overhead import Runtime, RuntimeShare
-from .plan import MOST_PROPOSED_TOKENS, Buffer, Capacity, Plan, StepCost, arena_sizes, pages_for
+from .io_buffers import io_buffers
+from .overhead import Overhead, OverheadEstimator
+from .plan import MOST_DRAFT_TOKENS, Buffer, Capacity, Plan, StepCost, arena_sizes, pages_for
 
 Purpose = Literal["chat", "serve"]
 
@@ -29,11 +29,13 @@ _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
 # (sequences, tokens a step, the longest context that is worth giving up the tier above for).
 _LEAN_TIERS = ((4, 128, 4096), (1, 32, 2048))
 _CPU_TIERS = ((16, 256, 1 << 30), *_LEAN_TIERS)
-_CARD_TIERS = ((32, 1024, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
+_GPU_TIERS = ((32, 1024, 1 << 30), (16, 512, 1 << 30), *_LEAN_TIERS)
 _MOST_SNAPSHOTS = 3  # for the system prompt, the last turn and the one before it
 _LARGEST_GRAPH = 256
-# By back end, type and quantisation. Advice solves many problems that differ in none of those.
-_HOLDINGS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], Holding]] = WeakKeyDictionary()
+# By backend, type and quantisation. Advice solves many problems that differ in none of those.
+_FOOTPRINTS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], WeightFootprint]] = (
+    WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Problem:
     device: Device
     backend: str
     purpose: Purpose
-    share: RuntimeShare
+    overhead: Overhead
     notices: tuple[Notice, ...] = ()
 
     @property
@@ -65,12 +67,14 @@ class Problem:
         return self.execution.layout(self.backend)
 
     @cached_property
-    def runtime(self) -> Runtime:
-        return Runtime(self.model, self.settings, self.device, self.backend, self.layout, self.purpose)
+    def runtime(self) -> OverheadEstimator:
+        return OverheadEstimator(
+            self.model, self.settings, self.device, self.backend, self.layout, self.purpose
+        )
 
     @property
     def tiers(self) -> tuple[tuple[int, int, int], ...]:
-        return _CPU_TIERS if self.device.kind == "cpu" else _CARD_TIERS
+        return _CPU_TIERS if self.device.kind == "cpu" else _GPU_TIERS
 
     @cached_property
     def dtype(self) -> str:
@@ -93,25 +97,27 @@ class Problem:
         return self.device.spare_bytes if self.set_budget_bytes is None else self.set_budget_bytes
 
     @cached_property
-    def holding(self) -> Holding:
+    def footprint(self) -> WeightFootprint:
         known, key = (
-            _HOLDINGS.setdefault(self.model, {}),
+            _FOOTPRINTS.setdefault(self.model, {}),
             (self.backend, self.dtype, self.settings.quantization),
         )
         if key not in known:
-            known[key] = self.execution.holding(self.layout, self.dtype, self.settings.quantization)
+            known[key] = self.execution.footprint(self.layout, self.dtype, self.settings.quantization)
         return known[key]
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return self.holding.weights
+        return self.footprint.weights
 
     def work(self, capacity: Capacity) -> Work:
-        return replace(self.holding.work, tokens=capacity.step_tokens)
+        return replace(self.footprint.work, tokens=capacity.step_tokens)
 
     def cached_bytes_per_token(self, *, windowed: bool) -> int:
         widths = (
-            x.cached_width * count for x, count in self.spec.mixers.items() if bool(x.window) == windowed
+            x.kv_cache_width * count
+            for x, count in self.spec.mixers.items()
+            if bool(x.sliding_window) == windowed
         )
         return sum(widths) * DTYPE_BYTES[self.cache_dtype]
 
@@ -120,13 +126,13 @@ class Problem:
         return self.execution.speculates(self.settings, self.layout)
 
     def _step_cost(self) -> StepCost:
-        holding = self.holding
-        row, read_bytes = self.layout.row_cost(holding.quantization), max(1, holding.read_bytes_per_token)
+        footprint = self.footprint
+        row, read_bytes = self.layout.row_cost(footprint.quantization), max(1, footprint.read_bytes_per_token)
         return StepCost(
-            row=row + (1 - row) * holding.unshared,
+            row=row + (1 - row) * footprint.unshared,
             cached=self.cached_bytes_per_token(windowed=False) / read_bytes,
             windowed=self.cached_bytes_per_token(windowed=True) / read_bytes,
-            window_tokens=self.spec.window,
+            window_tokens=self.spec.sliding_window,
         )
 
     def _graphs(self, capacity: Capacity) -> tuple[int, ...]:
@@ -134,21 +140,25 @@ class Problem:
 
     def _runtime_bytes(self, capacity: Capacity, work: Work) -> int:
         return (
-            self.share.resting_bytes
+            self.overhead.resting_bytes
             + self.runtime.drift_bytes
             + self.runtime.allowance_bytes(capacity)
             + self.layout.transient_bytes(work)
-            + (0 if self.share.measured else self.runtime.estimated_graph_bytes(len(self._graphs(capacity))))
+            + (
+                0
+                if self.overhead.measured
+                else self.runtime.estimated_graph_bytes(len(self._graphs(capacity)))
+            )
         )
 
     def _step_buffers(self, capacity: Capacity, work: Work) -> Iterator[Buffer]:
         activation_dtype = self.layout.activation_dtype(self.dtype, self.device.kind)
         yield from workspace_buffers(self.spec, self.layout, capacity, work, activation_dtype)
         yield from self.execution.more_buffers(capacity, work, self.dtype)
-        yield from exchange_buffers(self.spec, capacity, work)
+        yield from io_buffers(self.spec, capacity, work)
 
     def plan(self, capacity: Capacity) -> Plan:
-        spec, holding, work = self.spec, self.holding, self.work(capacity)
+        spec, footprint, work = self.spec, self.footprint, self.work(capacity)
         caches = (
             buffer
             for index, layer in enumerate(spec.layers)
@@ -163,7 +173,7 @@ class Problem:
             threads=self.settings.threads or self.device.cores,
             dtype=self.dtype,
             kv_cache_dtype=self.cache_dtype,
-            quantization=holding.quantization,
+            quantization=footprint.quantization,
             kv_bytes_per_token=self.cached_bytes_per_token(windowed=False),
             window_bytes_per_token=self.cached_bytes_per_token(windowed=True),
             state_bytes_per_sequence=sum(
@@ -171,14 +181,14 @@ class Problem:
                 for mixer, count in spec.mixers.items()
                 for buffer in state_buffers(mixer, 1, self.dtype)
             ),
-            read_bytes_per_token=holding.read_bytes_per_token,
+            read_bytes_per_token=footprint.read_bytes_per_token,
             runtime_bytes=self._runtime_bytes(capacity, work),
-            runtime_measured=self.share.measured,
+            runtime_measured=self.overhead.measured,
             capacity=capacity,
             step_cost=self._step_cost(),
             graph_sizes=self._graphs(capacity),
-            weights=holding.weights,
-            buffers=(*holding.buffers, *caches, *self._step_buffers(capacity, work)),
+            weights=footprint.weights,
+            buffers=(*footprint.buffers, *caches, *self._step_buffers(capacity, work)),
         )
 
     def total_bytes(self, capacity: Capacity) -> int:
@@ -190,14 +200,16 @@ class Problem:
                 (part, count) for part in cache_buffers(mixer, capacity, self.dtype, self.cache_dtype)
             )
         return (
-            self.holding.size_bytes + sum(arena_sizes(counted).values()) + self._runtime_bytes(capacity, work)
+            self.footprint.size_bytes
+            + sum(arena_sizes(counted).values())
+            + self._runtime_bytes(capacity, work)
         )
 
     def spare_bytes(self, capacity: Capacity) -> int:
         return self.budget_bytes - self.total_bytes(capacity)
 
     def within_budget(self, capacity: Capacity) -> bool:
-        return self.holding.size_bytes < self.budget_bytes and self.spare_bytes(capacity) >= 0
+        return self.footprint.size_bytes < self.budget_bytes and self.spare_bytes(capacity) >= 0
 
     def has_room(self, total_bytes: int, context_tokens: int) -> bool:
         return (
@@ -211,12 +223,12 @@ class Problem:
     def changed(self, **changes: Any) -> "Problem":
         """With the runtime's share that such a start can expect."""
         problem = replace(self, **changes)
-        return replace(problem, share=problem.runtime.expected())
+        return replace(problem, overhead=problem.runtime.expected())
 
     def beside(self, ram_bytes: int) -> "Problem":
         """In a process that also holds this much of something else, such as a screen."""
-        resting_bytes = self.share.resting_bytes + ram_bytes * self.device.in_ram
-        return replace(self, share=replace(self.share, resting_bytes=resting_bytes))
+        resting_bytes = self.overhead.resting_bytes + ram_bytes * self.device.in_ram
+        return replace(self, overhead=replace(self.overhead, resting_bytes=resting_bytes))
 
     def on_host(self) -> "Problem":
         choice = on_host(self.settings)
@@ -224,14 +236,14 @@ class Problem:
 
 
 def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
-    """The problem on this machine now, or on a card of another."""
+    """The problem on this machine now, or on a GPU of another."""
     choice = execution_of(model).choose(settings, elsewhere)
     notices = (*choice.notices, *model.checkpoint.notices, *model.notices)
     if settings.trust_remote_code and not model.runs_own_code:
         notices += (
             Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run."),
         )
-    unknown = RuntimeShare(0, measured=False)
+    unknown = Overhead(0, measured=False)
     return Problem(model, settings, choice.device, choice.backend, purpose, unknown, notices).changed()
 
 
@@ -255,8 +267,8 @@ def solve(problem: Problem) -> Plan:
     candidates = [_one_sequence(problem, context, sequences, step) for sequences, step, _ in problem.tiers]
     capacity = next(filter(problem.within_budget, candidates), candidates[-1])
     if problem.execution.one_sequence:
-        return problem.plan(replace(capacity, reuses_pages=False))
-    capacity = replace(capacity, reuses_pages=problem.settings.enable_prefix_caching)
+        return problem.plan(replace(capacity, prefix_caching=False))
+    capacity = replace(capacity, prefix_caching=problem.settings.enable_prefix_caching)
     return problem.plan(_with_more_cache(problem, _with_more_snapshots(problem, capacity)))
 
 
@@ -286,7 +298,7 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
     alone = problem.purpose == "chat" or problem.execution.one_sequence
     usual_sequences = 1 if alone else min(usual_sequences, step or usual_sequences)
     sequences = settings.max_num_seqs or usual_sequences
-    step, window = step or max(sequences, usual_step), problem.spec.window
+    step, window = step or max(sequences, usual_step), problem.spec.sliding_window
     reuses = settings.enable_prefix_caching and not problem.execution.one_sequence
     return Capacity(
         context,
@@ -296,8 +308,8 @@ def _one_sequence(problem: Problem, context: int, usual_sequences: int, usual_st
         windows=int(window > 0),
         window_tokens=window,
         short_tokens=problem.spec.short_tokens,
-        proposed_tokens=min(MOST_PROPOSED_TOKENS, step - 1, context - 1) * problem.speculates,
-        snapshots=int(reuses) if problem.spec.rules else None,
+        draft_tokens=min(MOST_DRAFT_TOKENS, step - 1, context - 1) * problem.speculates,
+        snapshots=int(reuses) if problem.spec.delta_nets else None,
     )
 
 
@@ -313,7 +325,7 @@ def _longest_context(problem: Problem) -> int:
         return problem.spare_bytes(_one_sequence(problem, tokens(pages), sequences, step))
 
     pages = pages_for(_LEAST_CONTEXT)
-    for sequences, step, most in problem.tiers if problem.holding.size_bytes < problem.budget_bytes else ():
+    for sequences, step, most in problem.tiers if problem.footprint.size_bytes < problem.budget_bytes else ():
         pages = _largest(pages, pages_for(min(limit, most)), partial(spare, sequences, step))
     return tokens(pages)
 
@@ -334,7 +346,7 @@ def _with_more_cache(problem: Problem, least: Capacity) -> Capacity:
     page_bytes = problem.cached_bytes_per_token(windowed=False) * PAGE_TOKENS
     unset, extra_bytes = problem.set_budget_bytes is None, problem.spare_bytes(least)
     most_pages = min(_CACHED_SEQUENCES[problem.purpose], least.sequences) * least.pages if unset else 1 << 40
-    extra_bytes = min(extra_bytes, problem.holding.size_bytes) if unset else extra_bytes
+    extra_bytes = min(extra_bytes, problem.footprint.size_bytes) if unset else extra_bytes
     capacity = least
     if window_bytes := problem.cached_bytes_per_token(windowed=True) * PAGE_TOKENS * least.pages_per_window:
 

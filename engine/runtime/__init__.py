@@ -1,1 +1,1 @@
-"""The part of the engine that holds the buffers and drives a back end."""
+"""The part of the engine that holds the buffers and drives a backend."""

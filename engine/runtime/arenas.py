@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...kernels.interface import Array, Backend, Exchange
+from ...kernels.interface import Array, Backend, HostMirror
 from ..errors import DoesNotFit
 from ..planning.plan import Arena, Plan
 from ..units import format_size
@@ -20,16 +20,16 @@ def allocate(plan: Plan, backend: Backend[Any]) -> tuple[dict[Arena, Array], dic
                 "Free some memory, or set a lower --memory-limit.",
             ) from None
     return arenas, {
-        buffer.name: backend.view(arenas[buffer.arena][plan.places[buffer.name]], buffer.dtype, buffer.shape)
+        buffer.name: backend.view(arenas[buffer.arena][plan.offsets[buffer.name]], buffer.dtype, buffer.shape)
         for buffer in plan.buffers
     }
 
 
-def open_exchange(backend: Backend[Any], raw: Array) -> Exchange:
+def open_mirror(backend: Backend[Any], raw: Array) -> HostMirror:
     try:
-        return backend.exchange(raw)
+        return backend.mirror(raw)
     except MemoryError as error:
         raise DoesNotFit(
             f"The system refused {format_size(raw.shape[0])} of RAM ({error}).",
-            "Free some RAM, not the card's memory. WSL2 and containers may also limit how much is pinned.",
+            "Free some RAM, not the GPU's memory. WSL2 and containers may also limit how much is pinned.",
         ) from None

@@ -1,14 +1,14 @@
-"""The one decoder: a spec's layers as calls to a back end, over the plan's buffers."""
+"""The one decoder: a spec's layers as calls to a backend, over the plan's buffers."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from ...kernels.interface import Array, Backend, Draws, Norm, Picks
+from ...kernels.interface import Array, Backend, Norm, SamplerOutput, SamplingBatch
 from ..models.spec import ModelSpec
 from ..models.weights import Weight
 from . import blocks
-from .sampler import DRAW_RULES
-from .views import Held, Step
+from .sampler import SAMPLING_FIELDS
+from .views import Activations, WeightViews
 
 
 class Decoder:
@@ -18,16 +18,16 @@ class Decoder:
         self._buffers, self._backend, self._embedding_scale = buffers, backend, spec.embedding_scale
         edits = buffers["edits"]
         self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
-        held, epsilon = Held(weights, buffers, backend), spec.norm_epsilon
+        held, epsilon = WeightViews(weights, buffers, backend), spec.norm_epsilon
         [self._embedding], self._norm = held.projections["embedding"], Norm(buffers["norm"], epsilon)
         self._head = held.projection("embedding" if spec.tied_embeddings else "head")
-        inputs, self._logit_cap = spec.layer_inputs, spec.logit_cap
-        self._layer_inputs = inputs and blocks.layer_inputs(spec, inputs.width, held)
+        inputs, self._logit_cap = spec.layer_inputs, spec.logit_softcap
+        self._layer_inputs = inputs and blocks.layer_inputs(spec, inputs.hidden_size, held)
         self._layers = []
         for index in range(len(spec.layers)):
             named = {"mixer": blocks.mixer(spec, index, held), "mlp": blocks.feed_forward(spec, index, held)}
             if inputs:
-                named["input"] = blocks.layer_input(spec, inputs.width, index, held)
+                named["input"] = blocks.layer_input(spec, inputs.hidden_size, index, held)
             # Each block with any norm before it, and any after it.
             parts = [
                 (
@@ -41,7 +41,7 @@ class Decoder:
 
     def forward(self, tokens: int, depth: int | None = None) -> None:
         """From `ids` to each token's final state in `hidden`, through the first `depth` layers or all."""
-        backend, step = self._backend, Step(self._buffers, tokens)
+        backend, step = self._backend, Activations(self._buffers, tokens)
         residual, hidden, update = step.residual, step.hidden, None
         backend.embed(step.ids, self._embedding, self._embedding_scale, out=residual)
         if self._layer_inputs:
@@ -71,15 +71,15 @@ class Decoder:
             hidden, logits, scratch = (
                 buffers[n][: turn.stop - first] for n in ("last_hidden", "logits", "sampler")
             )
-            draws = Draws(
-                **{name: buffers[name][turn] for name in (*DRAW_RULES, "mask_starts")},
+            batch = SamplingBatch(
+                **{name: buffers[name][turn] for name in (*SAMPLING_FIELDS, "mask_starts")},
                 edit_starts=buffers["edit_starts"][first : turn.stop + 1],
                 edits=buffers["edits"],
                 masks=self._masks,
             )
-            picks = Picks(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
+            picks = SamplerOutput(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)
             self._head(hidden, out=logits)
             if self._logit_cap:
                 backend.cap(logits, self._logit_cap)
-            backend.sample(logits, draws, scratch=scratch, out=picks)
+            backend.sample(logits, batch, scratch=scratch, out=picks)

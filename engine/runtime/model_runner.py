@@ -9,26 +9,26 @@ from ...kernels.interface import Array, Resources
 from ...kernels.registry import open_backend
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.sources.source import Folder
-from ..events import OnProgress, Pick, Progress, ignore
+from ..events import OnProgress, Progress, SampledToken, ignore
 from ..home import cache_folder
 from ..models.spec import ModelSpec
 from ..models.tensors import text_tensors
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
-from .arenas import allocate, open_exchange
+from .arenas import allocate, open_mirror
 from .decoder import Decoder
 from .sampler import Sampler
-from .step_io import StepExchange, given_tokens
+from .step_io import StepIO, given_tokens
 
 _MOST_RECORDINGS = 96
 
 
-class Runs(Protocol):
+class ModelRunner(Protocol):
     """What the engine needs of a runner."""
 
     def load(self, folder: Folder, stored: Tensors) -> None: ...
 
-    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[SampledToken]:
         """One sampler, and one pick, for each of each chunk's `rows`.
 
         After those picks comes one for each position that a chunk scores.
@@ -37,7 +37,7 @@ class Runs(Protocol):
     def close(self) -> None: ...
 
 
-class Runner:
+class NativeRunner:
     def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
         self._spec, self._plan, self._on_progress = spec, plan, on_progress
         resources = Resources(
@@ -54,8 +54,8 @@ class Runner:
         self.backend = open_backend(plan.backend, resources)
         try:
             arenas, self.buffers = allocate(plan, self.backend)
-            exchanges = [open_exchange(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
-            self._exchange = StepExchange(plan, *exchanges)
+            mirrors = [open_mirror(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
+            self._io = StepIO(plan, *mirrors)
         except BaseException:
             self.backend.close()
             raise
@@ -65,7 +65,7 @@ class Runner:
         from .loader.weight_loader import Loader
 
         loader = Loader(self._spec, self._plan, self.buffers, self.backend)
-        loader.fill_rotary_tables()
+        loader.fill_rope_tables()
         loader.load_weights(folder, text_tensors(stored), self._on_progress)
 
     def capture(self, size: int) -> None:
@@ -80,7 +80,9 @@ class Runner:
     def drop_graphs(self) -> None:
         self._graphs.clear()
 
-    def run(self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None) -> list[Pick]:
+    def run(
+        self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None
+    ) -> list[SampledToken]:
         tokens, rows = sum(chunk.size for chunk in chunks), len(samplers)
         if sizes := [size for size in self._graphs if size >= tokens]:
             tokens = rows = min(sizes)
@@ -90,20 +92,20 @@ class Runner:
                 self._recording(self._decoder.forward, tokens, depth),
                 self._recording(self._decoder.pick, rows),
             ]
-        self._exchange.send(chunks, samplers, tokens, rows)
+        self._io.send(chunks, samplers, tokens, rows)
         self.backend.replay(*recordings)
-        return self._exchange.receive(samplers) + self._score(chunks)
+        return self._io.receive(samplers) + self._score(chunks)
 
-    def _score(self, chunks: list[Chunk]) -> list[Pick]:
+    def _score(self, chunks: list[Chunk]) -> list[SampledToken]:
         """The step has left each token's final state behind. They go through the sampler's rows in turns."""
         if not any(chunk.scored for chunk in chunks):
             return []
-        given, most, picks = given_tokens(chunks, self._spec.vocabulary), self._plan.capacity.rows, []
+        given, most, picks = given_tokens(chunks, self._spec.vocab_size), self._plan.capacity.rows, []
         for first in range(0, len(given), most):
             turn = given[first : first + most]
-            self._exchange.send_given(turn)
+            self._io.send_given(turn)
             self.backend.replay(self._recording(self._decoder.pick, len(turn)))
-            picks += self._exchange.receive(turn)
+            picks += self._io.receive(turn)
         return picks
 
     def close(self) -> None:
@@ -111,7 +113,7 @@ class Runner:
         self._recordings.clear()
         self._graphs.clear()
         self.buffers.clear()
-        del self._decoder, self._exchange, self.backend
+        del self._decoder, self._io, self.backend
 
     def _recording(self, part: Callable[..., None], *shape: int | None) -> object:
         key = (part.__name__, *shape)

@@ -14,7 +14,7 @@ from ..models.spec import ModelSpec
 from ..planning.plan import Plan, pages_for
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
-from .model_runner import Runner
+from .model_runner import NativeRunner
 from .sampler import Sampler
 
 
@@ -39,7 +39,7 @@ def peak_resident_bytes() -> int:
 
 def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     """On the CPU, where the runner must be closed before the rest of the process can be measured."""
-    runner = Runner(spec, plan, on_progress)
+    runner = NativeRunner(spec, plan, on_progress)
     try:
         earlier_peak = peak_resident_bytes()
         _run_full(runner, spec, plan, plan.max_num_batched_tokens)
@@ -50,7 +50,7 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     return Profile(resident_bytes(), transient)
 
 
-def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
+def warm_up(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> None:
     """Compiles, loads and captures all that serving will need. cuBLAS picks its code by size."""
     most = plan.max_num_batched_tokens
     for tokens in sorted({*plan.graph_sizes, *(most >> power for power in range(most.bit_length()))})[::-1]:
@@ -59,16 +59,16 @@ def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
         runner.capture(size)
 
 
-def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
+def _run_full(runner: NativeRunner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
     """With as many rows of logits as a step of that size can have."""
     rows = min(tokens, plan.capacity.rows)
-    guesses = max(0, rows - plan.max_num_seqs)
-    first, *others = full_step(plan, tokens - guesses)
-    sequence = Sequence([0] * min(first.end, plan.max_model_len - guesses))
-    sequence.pages.extend([0] * pages_for(len(sequence.tokens) + guesses))
-    chunks = [Chunk(sequence, 0, len(sequence.tokens), (0,) * guesses), *others]
+    drafts = max(0, rows - plan.max_num_seqs)
+    first, *others = full_step(plan, tokens - drafts)
+    sequence = Sequence([0] * min(first.end, plan.max_model_len - drafts))
+    sequence.pages.extend([0] * pages_for(len(sequence.tokens) + drafts))
+    chunks = [Chunk(sequence, 0, len(sequence.tokens), (0,) * drafts), *others]
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
-    runner.run(chunks, [Sampler(sampling, [0], spec.vocabulary)] * rows, depth=varied_depth(spec, plan))
+    runner.run(chunks, [Sampler(sampling, [0], spec.vocab_size)] * rows, depth=varied_depth(spec, plan))
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:
@@ -76,7 +76,7 @@ def varied_depth(spec: ModelSpec, plan: Plan) -> int:
     kinds: list[list[object]] = [[layer] for layer in spec.layers]
     for weight in plan.weights:
         if (index := weight.name.partition(".")[0]).isdecimal():
-            kinds[int(index)].append(weight.coding)
+            kinds[int(index)].append(weight.quant)
     return max(map(kinds.index, kinds)) + 1
 
 

@@ -15,7 +15,7 @@ def _host_spans(plan: Plan, buffers: dict[str, Array]) -> dict[Arena, int]:
         array = buffers[buffer.name]
         if buffer.arena not in starts and buffer.size_bytes:
             address = array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data
-            starts[buffer.arena] = address - plan.places[buffer.name].start
+            starts[buffer.arena] = address - plan.offsets[buffer.name].start
     return starts
 
 
@@ -26,7 +26,7 @@ def fill_cache(plan: Plan, buffers: dict[str, Array]) -> None:
 
 
 def held_bytes(plan: Plan, buffers: dict[str, Array]) -> dict[Arena, int]:
-    """In RAM, the pages that the system says are resident. Elsewhere, the sizes that the back end reports."""
+    """In RAM, the pages that the system says are resident. Elsewhere, the sizes that the backend reports."""
     held = dict.fromkeys(plan.arena_bytes, 0)
     if starts := _host_spans(plan, buffers):
         return held | {arena: _resident(start, plan.arena_bytes[arena]) for arena, start in starts.items()}

@@ -11,7 +11,7 @@ from ..errors import BadRequest
 from ..sampling import Sampling
 
 # The attributes of a sampler that go to the buffers of the same names.
-DRAW_RULES = ("temperature", "top_k", "top_p", "min_p", "top_count", "uniform")
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "top_count", "uniform")
 _GREEDY_BELOW = 1e-5
 _PENALTY, _OFFSET = 1, 2
 
@@ -22,20 +22,20 @@ class Sampler:
     A runner only reads its attributes, so whatever fails here fails outside the step that replies share.
     """
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int], vocabulary: int) -> None:
-        self._sampling, self._vocabulary = sampling, vocabulary
+    def __init__(self, sampling: Sampling, prompt: Iterable[int], vocab_size: int) -> None:
+        self._sampling, self._vocab_size = sampling, vocab_size
         self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
-        self.top_k = sampling.top_k if sampling.top_k and 0 < sampling.top_k < vocabulary else 0
+        self.top_k = sampling.top_k if sampling.top_k and 0 < sampling.top_k < vocab_size else 0
         self.top_p = 1.0 if sampling.top_p is None else sampling.top_p
         self.min_p = sampling.min_p or 0.0
-        self.top_count = min(sampling.logprobs or 0, vocabulary)
+        self.top_count = min(sampling.logprobs or 0, vocab_size)
         self.uniform = self._draw()
         self._drawn_ahead = deque[float]()  # for the tokens after the next
-        self.mask = b""  # for the next token, as `Draws` has it; empty for none
+        self.mask = b""  # for the next token, as `SamplingBatch` has it; empty for none
 
-        self.edits = array("f")  # in threes, as `Draws` has them
+        self.edits = array("f")  # in threes, as `SamplingBatch` has them
         self._places: MutableMapping[int, int] = {}
         self._counts: MutableMapping[int, int] = Counter()
         self._penalty = sampling.repetition_penalty or 1.0
@@ -62,9 +62,9 @@ class Sampler:
         self.mask = mask = b"" if allowed is None else allowed.tobytes()
         if allowed is None:
             return
-        if len(mask) != 4 * mask_words(self._vocabulary):
-            raise ValueError(f"A mask of {len(mask)} bytes does not suit {self._vocabulary} tokens.")
-        whole, bits = divmod(self._vocabulary, 8)
+        if len(mask) != 4 * mask_words(self._vocab_size):
+            raise ValueError(f"A mask of {len(mask)} bytes does not suit {self._vocab_size} tokens.")
+        whole, bits = divmod(self._vocab_size, 8)
         if not (mask[:whole].lstrip(b"\0") or (bits and mask[whole] % (1 << bits))):
             raise BadRequest(
                 "No token of this model can continue the reply in the required format.",

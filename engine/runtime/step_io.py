@@ -4,18 +4,18 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Exchange
+from ...kernels.interface import HostMirror
 from ...kernels.layouts import MAX_TOP_LOGPROBS
-from ..events import Pick
+from ..events import SampledToken
 from ..planning.plan import Plan, pages_for
 from ..scheduling.sequence import Chunk
-from .sampler import DRAW_RULES, Sampler
+from .sampler import SAMPLING_FIELDS, Sampler
 
 # Added to a logit, this makes its token the greedy choice, whose logprob is still the model's own.
 _DECISIVE = 1e30
 
 
-class Given(NamedTuple):
+class PromptToken(NamedTuple):
     """A token of a prompt, to be scored from a row of the step's final states."""
 
     row: int
@@ -23,35 +23,35 @@ class Given(NamedTuple):
     top_count: int
 
 
-def given_tokens(chunks: list[Chunk], vocabulary: int) -> list[Given]:
+def given_tokens(chunks: list[Chunk], vocab_size: int) -> list[PromptToken]:
     given, first_row = [], 0
     for chunk in chunks:
-        tokens, top_count = chunk.sequence.tokens, min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, vocabulary)
-        given += [Given(first_row + at - chunk.start, tokens[at + 1], top_count) for at in chunk.scored]
+        tokens, top_count = chunk.sequence.tokens, min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, vocab_size)
+        given += [PromptToken(first_row + at - chunk.start, tokens[at + 1], top_count) for at in chunk.scored]
         first_row += chunk.size
     return given
 
 
-def pick_of(ids: Sequence[int], logprobs: Sequence[float]) -> Pick:
-    """From a row of `Picks`."""
-    return Pick(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
+def pick_of(ids: Sequence[int], logprobs: Sequence[float]) -> SampledToken:
+    """From a row of `SamplerOutput`."""
+    return SampledToken(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
 
 
 def _repeated(value: int, count: int) -> "array[int]":
     return array("i", [value]) * count
 
 
-class StepExchange:
-    def __init__(self, plan: Plan, inputs: Exchange, outputs: Exchange) -> None:
+class StepIO:
+    def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror) -> None:
         self._inputs, self._outputs = inputs, outputs
-        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.places["edits"].start
+        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.offsets["edits"].start
         self._short_turns_at = plan.max_model_len
         self._host: dict[str, Any] = {}
         for buffer in plan.buffers:
-            if exchange := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
-                raw = exchange.host[plan.places[buffer.name]]
+            if mirror := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
+                raw = mirror.host[plan.offsets[buffer.name]]
                 self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
-        self._mask_bytes = inputs.host[plan.places["edits"]]
+        self._mask_bytes = inputs.host[plan.offsets["edits"]]
 
     def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
         """Padded to that many tokens and that many rows of logits."""
@@ -59,7 +59,7 @@ class StepExchange:
         words = self._write_masks(samplers, rows, self._write_draws(samplers, rows))
         self._inputs.send(self._edits_at + 4 * words)
 
-    def send_given(self, given: list[Given]) -> None:
+    def send_given(self, given: list[PromptToken]) -> None:
         """Draws that can only choose these tokens, for the step that has just run."""
         host = self._host
         for row, each in enumerate(given):
@@ -68,22 +68,20 @@ class StepExchange:
             host["edits"][3 * row : 3 * row + 3] = array("f", (each.token, 1, _DECISIVE))
         self._inputs.send(self._edits_at + 4 * 3 * len(given))
 
-    def receive(self, draws: Sequence[Sampler | Given]) -> list[Pick]:
+    def receive(self, rows: Sequence[Sampler | PromptToken]) -> list[SampledToken]:
         self._outputs.receive()
-        return [self._read_pick(row, draw.top_count) for row, draw in enumerate(draws)]
+        return [self._read_pick(row, draw.top_count) for row, draw in enumerate(rows)]
 
     def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
         host, end, sampled = self._host, 0, 0
         for owner, chunk in enumerate(chunks):
             start, end, after = end, end + chunk.size, chunk.start + chunk.size
-            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end] + array(
-                "i", chunk.proposed
-            )
+            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end] + array("i", chunk.drafts)
             host["positions"][start:end] = array("i", range(chunk.start, after))
             shift = self._short_turns_at * chunk.sequence.short
-            host["turns"][start:end] = array("i", range(chunk.start + shift, after + shift))
-            host["owners"][start:end] = _repeated(owner, end - start)
-            host["starts"][owner] = start
+            host["rope_positions"][start:end] = array("i", range(chunk.start + shift, after + shift))
+            host["sequence_ids"][start:end] = _repeated(owner, end - start)
+            host["query_starts"][owner] = start
             first, pages = owner * self._table_width, chunk.sequence.pages
             host["page_table"][first : first + len(pages)] = pages
             if held := chunk.sequence.window_pages[chunk.sequence.window_start :]:
@@ -95,14 +93,14 @@ class StepExchange:
             for row in range(end - chunk.rows, end):
                 host["last_rows"][sampled] = row
                 sampled += 1
-        host["starts"][len(chunks) :] = _repeated(end, len(host["starts"]) - len(chunks))
+        host["query_starts"][len(chunks) :] = _repeated(end, len(host["query_starts"]) - len(chunks))
         # Old ids, turns, owners and last rows are still valid ones, so padding needs only its mark.
         host["positions"][end:tokens] = _repeated(-1, tokens - end)
 
     def _write_draws(self, samplers: list[Sampler], rows: int) -> int:
         host, words = self._host, 0
         for row, sampler in enumerate(samplers):
-            for name in DRAW_RULES:
+            for name in SAMPLING_FIELDS:
                 host[name][row] = getattr(sampler, name)
             host["edits"][words : words + len(sampler.edits)] = sampler.edits
             words += len(sampler.edits)
@@ -122,7 +120,7 @@ class StepExchange:
                 words += len(sampler.mask) // 4
         return words
 
-    def _read_pick(self, row: int, top_count: int) -> Pick:
+    def _read_pick(self, row: int, top_count: int) -> SampledToken:
         first = row * (1 + MAX_TOP_LOGPROBS)
         ids, logprobs = (
             self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from ...kernels.interface import Draws, Picks, Resources, first_line
+from ...kernels.interface import Resources, SamplerOutput, SamplingBatch, first_line
 from ...kernels.layouts import MAX_TOP_LOGPROBS
 from ...kernels.reference import ReferenceBackend
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadCheckpoint, DoesNotFit
-from ..events import OnProgress, Pick, Progress
+from ..events import OnProgress, Progress, SampledToken
 from ..models.model import Model
 from ..planning.execution import cannot_speculate
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
-from .sampler import DRAW_RULES, Sampler
+from .sampler import SAMPLING_FIELDS, Sampler
 from .step_io import pick_of
 
 # What models call their state, as an argument and as a result.
@@ -30,7 +30,7 @@ _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _SCORED_ROWS = 32  # of logits at a time
 
 
-class ForeignRunner:
+class TransformersRunner:
     """It keeps the state of the last tokens that it ran, and passes over those that come again."""
 
     def __init__(self, model: Model, plan: Plan, on_progress: OnProgress) -> None:
@@ -38,7 +38,7 @@ class ForeignRunner:
         self._checkpoint = model.checkpoint
         resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.device_uuid)
         self._backend = ReferenceBackend(resources)
-        self._device = self._backend.card.device if self._backend.card else torch.device("cpu")
+        self._device = self._backend.gpu.device if self._backend.gpu else torch.device("cpu")
         self._model: Any = None
         self._state: Any = None
         self._tokens = array("i")  # those in the state
@@ -67,7 +67,7 @@ class ForeignRunner:
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
                 "Check that its files are whole, and what packages its model card asks for.",
             ) from None
-        if self._plan.capacity.proposed_tokens and not self._rewinds:  # which its config did not show
+        if self._plan.capacity.draft_tokens and not self._rewinds:  # which its config did not show
             raise cannot_speculate(self._plan.model)
 
     def _config(self, folder: Folder) -> Any:
@@ -94,9 +94,9 @@ class ForeignRunner:
             self._arguments = {k: v for k, v in self._arguments.items() if k not in _STATE_NAMES}
             self._state, self._takes_chunks, self._rewinds = None, False, False
 
-    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[Pick]:
+    def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[SampledToken]:
         [chunk] = chunks
-        tokens = chunk.sequence.tokens[: chunk.end] + array("i", chunk.proposed)
+        tokens = chunk.sequence.tokens[: chunk.end] + array("i", chunk.drafts)
         with self._backend.active():
             scores = [*self._score(chunk)]
             if not samplers and self._takes_chunks and self._tokens[: len(tokens)] != tokens:
@@ -109,7 +109,7 @@ class ForeignRunner:
         gc.collect()  # a model may refer to itself
         self._backend.close()
 
-    def _score(self, chunk: Chunk) -> Iterator[Pick]:
+    def _score(self, chunk: Chunk) -> Iterator[SampledToken]:
         # A recurrent state goes on by one token at a time, or else starts again.
         recurrent = not self._takes_chunks and self._state is not None
         tokens, most = chunk.sequence.tokens, 1 if recurrent else _SCORED_ROWS
@@ -153,16 +153,16 @@ class ForeignRunner:
         self._tokens = tokens
         return torch.cat(logits)
 
-    def _pick(self, logits: torch.Tensor, sampler: Sampler) -> Pick:
-        numbers = {name: [getattr(sampler, name)] for name in DRAW_RULES}
+    def _pick(self, logits: torch.Tensor, sampler: Sampler) -> SampledToken:
+        numbers = {name: [getattr(sampler, name)] for name in SAMPLING_FIELDS}
         numbers |= {"edit_starts": [0, len(sampler.edits) // 3], "mask_starts": [0 if sampler.mask else -1]}
         edits = torch.tensor(sampler.edits, dtype=torch.float32).view(-1, 3)
         masks = torch.frombuffer(bytearray(sampler.mask or 4), dtype=torch.int32)
         rules = {name: torch.tensor(values) for name, values in numbers.items()}
-        draws = Draws(**rules, edits=edits, masks=masks)
+        batch = SamplingBatch(**rules, edits=edits, masks=masks)
         logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
-        out = Picks(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
-        self._backend.sample(logits, draws, scratch=torch.empty_like(logits), out=out)
+        out = SamplerOutput(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
+        self._backend.sample(logits, batch, scratch=torch.empty_like(logits), out=out)
         return pick_of(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
 
 

@@ -1,4 +1,4 @@
-"""The plan's buffers as the back end's operations take them."""
+"""The plan's buffers as the backend's operations take them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,11 +14,11 @@ def matrix_of(weight: Weight, buffers: dict[str, Array]) -> Matrix:
     }
     columns = weight.columns or 0
     return Matrix(
-        rows=weight.rows, columns=columns, coding=weight.coding, first_output=weight.first_output, **parts
+        rows=weight.rows, columns=columns, quant=weight.quant, first_output=weight.first_output, **parts
     )
 
 
-class Held:
+class WeightViews:
     """Weights by name. A projection is one matrix, or several that fill a row of its output between them."""
 
     def __init__(self, weights: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]) -> None:
@@ -49,7 +49,7 @@ class Held:
         return project
 
 
-class Step:
+class Activations:
     """The buffers of a step of so many tokens."""
 
     def __init__(self, buffers: dict[str, Array], tokens: int) -> None:
@@ -57,10 +57,15 @@ class Step:
         self._views: dict[tuple[str, int, int], Array] = {}
         self.hidden, self.positions = buffers["hidden"][:tokens], buffers["positions"][:tokens]
         self.ids, self.residual = buffers["ids"][:tokens], buffers["residual"][:tokens]
-        owners, turns = buffers["owners"][:tokens], buffers["turns"][:tokens]
+        sequence_ids, rope_positions = buffers["sequence_ids"][:tokens], buffers["rope_positions"][:tokens]
         self.batches = {  # by whether the layer has a window
             windowed: Batch(
-                self.positions, owners, buffers["starts"], buffers[table], turns, buffers.get("slots")
+                self.positions,
+                sequence_ids,
+                buffers["query_starts"],
+                buffers[table],
+                rope_positions,
+                buffers.get("slots"),
             )
             for windowed, table in ((False, "page_table"), (True, "window_table"))
             if table in buffers

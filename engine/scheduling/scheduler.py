@@ -7,8 +7,8 @@ from itertools import takewhile
 from ...kernels.layouts import PAGE_TOKENS
 from ..planning.plan import Capacity, pages_for
 from .kv_cache.page_pool import PagePool
-from .kv_cache.sliding_window import Windows
-from .kv_cache.state_pool import States
+from .kv_cache.sliding_window import SlidingWindowPool
+from .kv_cache.state_pool import StatePool
 from .sequence import Chunk, Sequence
 
 # A prompt is scored in turns of one row for each sequence of the plan, and each turn reads the output matrix.
@@ -25,12 +25,12 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self.pool = PagePool(capacity.pages)
-        self.windows = Windows(capacity) if capacity.windows else None
-        self.states = None if capacity.snapshots is None else States(capacity)
+        self.windows = SlidingWindowPool(capacity) if capacity.windows else None
+        self.states = None if capacity.snapshots is None else StatePool(capacity)
         self._keepers = [keeper for keeper in (self.windows, self.states) if keeper]  # of all but those pages
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
-        self.set_aside_count = 0
+        self.preemptions = 0
         self.prompt_tokens = self.cached_tokens = 0  # of all the sequences that have started
         # It found too few pages. Looking again takes as long as its prompt, so that waits for a change.
         self._stuck: Sequence | None = None
@@ -71,7 +71,7 @@ class Scheduler:
             return min(-(-tokens // 2), _MOST_SCORING_TURNS * self._capacity.sequences)
         return tokens
 
-    def extend(self, chunk: Chunk, proposed: list[int]) -> Chunk:
+    def extend(self, chunk: Chunk, drafts: list[int]) -> Chunk:
         """A decoding chunk, with as many of these guesses as there are pages to spare for.
 
         Once it has been committed, and its sequence has its new tokens, it must be settled.
@@ -80,12 +80,12 @@ class Scheduler:
         room = (len(sequence.pages) + pool.free + pool.reusable) * PAGE_TOKENS
         # Past its short tokens, a sequence is computed again with other frequencies.
         room = min(room, capacity.context_tokens, capacity.short_tokens if sequence.short else room)
-        count = min(len(proposed), room - chunk.end)
+        count = min(len(drafts), room - chunk.end)
         if self.windows:
             count = self.windows.extend(sequence, 1 + count, self.running) - 1
         while len(sequence.pages) < pages_for(chunk.end + count):
             sequence.pages.append(pool.take())
-        return replace(chunk, proposed=tuple(proposed[:count]))
+        return replace(chunk, drafts=tuple(drafts[:count]))
 
     def settle(self, chunk: Chunk) -> int:
         """Keeps the guesses that its sequence has gone on from, and says how many. The rest leave no page."""
@@ -114,13 +114,13 @@ class Scheduler:
         for outgrown in [s for s in self.running if s.short and len(s.tokens) > self._capacity.short_tokens][
             ::-1
         ]:
-            self._set_aside(outgrown)
+            self._preempt(outgrown)
         while self.windows and not self.windows.have_room(self.running):
-            self._set_aside(self.running[-1])
+            self._preempt(self.running[-1])
         for sequence in self.running:  # only the end of the list is ever removed meanwhile
             if len(sequence.pages) < pages_for(len(sequence.tokens)):
                 while sequence.pages and not self.pool.can_supply(1):
-                    self._set_aside(self.running[-1])
+                    self._preempt(self.running[-1])
                 if sequence.pages:
                     sequence.pages.append(self.pool.take())
 
@@ -136,7 +136,7 @@ class Scheduler:
         sequence.set_short(len(sequence.tokens) <= self._capacity.short_tokens)
         # A token whose logits are needed always runs: the last, and any that is yet to give a score.
         first_needed = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        most = first_needed // PAGE_TOKENS if self._capacity.reuses_pages else 0
+        most = first_needed // PAGE_TOKENS if self._capacity.prefix_caching else 0
         lookups = (self.pool.find(sequence.key(index)) for index in range(most))
         found = [page for page in takewhile(lambda page: page is not None, lookups) if page is not None]
         while (
@@ -161,11 +161,11 @@ class Scheduler:
         self.running.append(sequence)
         return sequence
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
-        self.set_aside_count += 1
+        self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

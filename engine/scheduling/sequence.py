@@ -61,11 +61,11 @@ class Chunk:
     start: int
     end: int
     # Guesses at what follows `end`, which run too. They are no part of the sequence, so no key names them.
-    proposed: tuple[int, ...] = ()
+    drafts: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
-        return self.end - self.start + len(self.proposed)
+        return self.end - self.start + len(self.drafts)
 
     @property
     def filled_pages(self) -> range:
@@ -84,7 +84,7 @@ class Chunk:
     @property
     def rows(self) -> int:
         """How many tokens are drawn for it: one after its own, and one after each that is proposed."""
-        return self.samples + len(self.proposed)
+        return self.samples + len(self.drafts)
 
     @property
     def decodes(self) -> bool:

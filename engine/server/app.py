@@ -12,33 +12,33 @@ from starlette.exceptions import HTTPException
 
 from ..errors import Error, brief
 from ..service.service import Service
-from .anthropic.messages import CountExchange, MessageExchange
-from .endpoint import Exchange
+from .anthropic.messages import CountTokensEndpoint, MessagesEndpoint
+from .endpoint import Endpoint
 from .failures import NoRoute, WrongMethod, route_path, speaks_anthropic
 from .guards import HEALTH_PATHS, Guards
-from .handler import Desk
+from .handler import RequestHandler
 from .metrics import CONTENT_TYPE
-from .openai.chat_completions import ChatExchange
-from .openai.completions import CompletionExchange
-from .openai.responses import ResponseExchange
-from .openai.tokenize import DetokenizeExchange, TokenizeExchange
+from .openai.chat_completions import ChatCompletionsEndpoint
+from .openai.completions import CompletionsEndpoint
+from .openai.responses import ResponsesEndpoint
+from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
 from .plan_report import memory_report
 from .policy import Policy
 from .wire import Deferred, Json, error_response, json_response
 
-EXCHANGES: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": ChatExchange,
-    "/v1/completions": CompletionExchange,
-    "/v1/responses": ResponseExchange,
-    "/v1/messages": MessageExchange,
-    "/v1/messages/count_tokens": CountExchange,
-    "/tokenize": TokenizeExchange,
-    "/detokenize": DetokenizeExchange,
+ENDPOINTS: dict[str, type[Endpoint]] = {
+    "/v1/chat/completions": ChatCompletionsEndpoint,
+    "/v1/completions": CompletionsEndpoint,
+    "/v1/responses": ResponsesEndpoint,
+    "/v1/messages": MessagesEndpoint,
+    "/v1/messages/count_tokens": CountTokensEndpoint,
+    "/tokenize": TokenizeEndpoint,
+    "/detokenize": DetokenizeEndpoint,
 }
 
 
 def build_app(service: Service, policy: Policy) -> FastAPI:
-    app, desk = FastAPI(title="snugllm", openapi_url=None), Desk(service, policy)
+    app, handler = FastAPI(title="snugllm", openapi_url=None), RequestHandler(service, policy)
     app.add_middleware(Guards, policy=policy)
 
     @app.exception_handler(Error)
@@ -49,29 +49,29 @@ def build_app(service: Service, policy: Policy) -> FastAPI:
     async def explain_routing(request: Request, error: HTTPException) -> Response:
         kind = WrongMethod if error.status_code == 405 else NoRoute
         found = f"{error.detail}: {request.method} {brief(route_path(request.scope))}."
-        fix = f"This server has GET /health, /v1/models, /metrics and /plan, and POST {', '.join(EXCHANGES)}."
+        fix = f"This server has GET /health, /v1/models, /metrics and /plan, and POST {', '.join(ENDPOINTS)}."
         response = error_response(kind(found, fix), request.scope)
         response.headers.update(error.headers or {})
         return response
 
-    def handler(kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+    def route(kind: type[Endpoint]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return Deferred(partial(desk.handle, kind, request))
+            return Deferred(partial(handler.handle, kind, request))
 
         return handle
 
-    for path, kind in EXCHANGES.items():
-        app.post(path)(handler(kind))
-    _add_models(app, desk)
-    _add_status(app, desk)
+    for path, kind in ENDPOINTS.items():
+        app.post(path)(route(kind))
+    _add_models(app, handler)
+    _add_status(app, handler)
     return app
 
 
-def _add_models(app: FastAPI, desk: Desk) -> None:
+def _add_models(app: FastAPI, handler: RequestHandler) -> None:
     created = int(time.time())
 
-    def card(name: str, request: Request) -> Json:
-        context = desk.service.plan.max_model_len
+    def entry(name: str, request: Request) -> Json:
+        context = handler.service.plan.max_model_len
         if speaks_anthropic(request.scope):
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
@@ -86,17 +86,17 @@ def _add_models(app: FastAPI, desk: Desk) -> None:
     @app.get("/v1/models")
     @app.get("/v1/models/")
     async def models(request: Request) -> Response:
-        cards = [card(name, request) for name in desk.names]
-        return json_response({"object": "list", "data": cards, "has_more": False})
+        entries = [entry(name, request) for name in handler.names]
+        return json_response({"object": "list", "data": entries, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
-        return json_response(card(desk.served(name), request))
+        return json_response(entry(handler.served(name), request))
 
 
-def _add_status(app: FastAPI, desk: Desk) -> None:
+def _add_status(app: FastAPI, handler: RequestHandler) -> None:
     async def health() -> Response:
-        desk.service.check_ready()
+        handler.service.check_ready()
         return json_response({"status": "ok"})
 
     for path in HEALTH_PATHS:
@@ -108,8 +108,8 @@ def _add_status(app: FastAPI, desk: Desk) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(desk.metrics.text(), media_type=CONTENT_TYPE)
+        return Response(handler.metrics.text(), media_type=CONTENT_TYPE)
 
     @app.get("/plan")
     async def plan() -> Response:
-        return json_response(await asyncio.to_thread(memory_report, desk.service))
+        return json_response(await asyncio.to_thread(memory_report, handler.service))

@@ -25,7 +25,7 @@ _CHOICE_BYTES = 8 << 10  # its tasks, its queue and its job
 _BYTES_PER_QUEUED_TOKEN = 8  # in the engine's sequence, with the keys of its pages
 
 
-class Exchange(ABC):
+class Endpoint(ABC):
     """One HTTP request and its answer.
 
     Construction checks everything, off the event loop and before any header is sent. It keeps no more of the
@@ -82,7 +82,7 @@ class Exchange(ABC):
     def whole(self, replies: Sequence[Reply]) -> Json: ...
 
 
-class Streamable(Exchange):
+class Streamable(Endpoint):
     @abstractmethod
     def opening(self) -> Iterable[Json]:
         """The events that come before any token."""

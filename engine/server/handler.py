@@ -12,7 +12,7 @@ from ..errors import Error, ModelNotFound, brief
 from ..service.service import Service
 from .admission import Admission, Ticket
 from .bodies import read_body
-from .endpoint import Exchange, Streamable
+from .endpoint import Endpoint, Streamable
 from .failures import Failure
 from .metrics import Metrics
 from .policy import Policy
@@ -20,7 +20,7 @@ from .running import Run
 from .wire import Gone, Writer, error_response, event_pieces, while_connected
 
 
-class Desk:
+class RequestHandler:
     def __init__(self, service: Service, policy: Policy) -> None:
         self.service, self._policy = service, policy
         self.names = policy.model_names or (service.plan.model,)
@@ -36,7 +36,7 @@ class Desk:
         fix = f"Ask for {' or '.join(self.names)}, or add the name to --served-model-name."
         raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
 
-    async def handle(self, kind: type[Exchange], request: Request, send: Send) -> None:
+    async def handle(self, kind: type[Endpoint], request: Request, send: Send) -> None:
         content, writer = bytearray(), Writer(send)
         try:
             self.service.check_ready()
@@ -56,21 +56,21 @@ class Desk:
             self.metrics.count_failure(response.status_code)
             await response(request.scope, request.receive, send)
 
-    async def _answer(self, kind: type[Exchange], content: bytearray, ticket: Ticket, writer: Writer) -> None:
+    async def _answer(self, kind: type[Endpoint], content: bytearray, ticket: Ticket, writer: Writer) -> None:
         arrived_at = time.monotonic()
-        exchange = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content))
+        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content))
         content.clear()
-        if isinstance(exchange, Error):
-            raise exchange
+        if isinstance(endpoint, Error):
+            raise endpoint
         self.service.check_ready()
-        ticket.admit(exchange.size_bytes)
-        async with Run(exchange, ticket, self.metrics, arrived_at) as run:
-            if exchange.stream and isinstance(exchange, Streamable):
-                await self._stream(exchange, run, writer)
+        ticket.admit(endpoint.size_bytes)
+        async with Run(endpoint, ticket, self.metrics, arrived_at) as run:
+            if endpoint.stream and isinstance(endpoint, Streamable):
+                await self._stream(endpoint, run, writer)
             else:
-                await writer.whole(exchange.whole(await run.finished()))
+                await writer.whole(endpoint.whole(await run.finished()))
 
-    def _prepare(self, kind: type[Exchange], content: bytearray) -> Exchange | Error:
+    def _prepare(self, kind: type[Endpoint], content: bytearray) -> Endpoint | Error:
         try:
             body = kind.body_type.parse(bytes(content), self.service.plan.max_model_len)
             return kind(self.service, self.served(body.model), body)
@@ -80,22 +80,22 @@ class Desk:
             refusal.__context__ = refusal.__cause__ = None
             return refusal
 
-    async def _stream(self, exchange: Streamable, run: Run, writer: Writer) -> None:
+    async def _stream(self, endpoint: Streamable, run: Run, writer: Writer) -> None:
         await writer.start_events()
-        await writer.write(event_pieces(exchange.opening()))
-        filling = asyncio.create_task(writer.keep_alive(exchange.filler, self._policy.keep_alive_seconds))
+        await writer.write(event_pieces(endpoint.opening()))
+        filling = asyncio.create_task(writer.keep_alive(endpoint.filler, self._policy.keep_alive_seconds))
         try:
             async for index, reply in run.news():
-                await writer.write(event_pieces(exchange.events(index, reply)))
-            last = exchange.closing()
+                await writer.write(event_pieces(endpoint.events(index, reply)))
+            last = endpoint.closing()
         except Gone:
             raise
         except Exception as error:
             failure = Failure.of(error)
             self.metrics.count_failure(failure.status)
-            last = exchange.failing(failure)
+            last = endpoint.failing(failure)
         finally:
             filling.cancel()
             await asyncio.gather(filling, return_exceptions=True)
-        await writer.write(event_pieces(last), [exchange.farewell])
+        await writer.write(event_pieces(last), [endpoint.farewell])
         await writer.end()

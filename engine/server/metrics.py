@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from ..events import Delta
 from ..runtime.profile import resident_bytes
-from ..service.loop import Load
+from ..service.loop import EngineStats
 from ..service.service import Service
 from .admission import Admission
 from .outputs import Tally
@@ -73,7 +73,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         service = self._service
-        load = service.loop.load if service.loop else Load()
+        load = service.loop.load if service.loop else EngineStats()
         for name, meaning, value in (
             ("vllm:num_requests_running", "Replies in the batch", load.running),
             ("vllm:num_requests_waiting", "Replies in the queue", load.waiting),
@@ -82,12 +82,12 @@ class Metrics(Collector):
                 "The cache in use, from 0 to 1",
                 load.held_pages / (load.pages or 1),
             ),
-            ("vllm:num_preemptions_total", "Replies set aside for want of cache", load.set_aside),
+            ("vllm:num_preemptions_total", "Replies set aside for want of cache", load.preemptions),
             ("vllm:prompt_tokens_total", "Prompt tokens", load.prompt_tokens),
             ("vllm:generation_tokens_total", "Generated tokens", load.generated_tokens),
             ("vllm:prefix_cache_queries_total", "Prompt tokens looked for in the cache", load.prompt_tokens),
             ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache", load.cached_tokens),
-            ("vllm:spec_decode_num_draft_tokens_total", "Tokens proposed by lookup", load.proposed_tokens),
+            ("vllm:spec_decode_num_draft_tokens_total", "Tokens proposed by lookup", load.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens_total", "Proposed tokens accepted", load.accepted_tokens),
             ("snugllm:planned_bytes", "The plan's total, on its device", service.plan.total_bytes),
             ("snugllm:resident_bytes", "The process's RAM", resident_bytes()),

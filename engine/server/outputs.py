@@ -74,7 +74,7 @@ class Reply:
         self.token_ids.extend(delta.token_ids)
         for step in zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=False):
             self.scores.add(*step)
-        for pick in delta.prompt_picks:
+        for pick in delta.prompt_logprobs:
             self.prompt_scores.add(pick.token, pick.logprob, pick.likeliest)
         # The end of an open call comes before any text that the same token brought.
         ending = [call for call in delta.calls[:1] if not call.id]

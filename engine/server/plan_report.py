@@ -14,7 +14,7 @@ _PLANNED = (
 
 
 def memory_report(service: Service) -> Json:
-    """It may ask a card's driver, so not on the event loop."""
+    """It may ask a GPU's driver, so not on the event loop."""
     load, plan, device = service.check_ready().load, service.plan, service.startup.problem.device
     resident, total_bytes = resident_bytes(), None
     if device.kind == "cpu":

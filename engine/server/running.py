@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Self
 
 from .admission import Ticket
-from .endpoint import Exchange
+from .endpoint import Endpoint
 from .failures import TooSlow
 from .metrics import Metrics
 from .outputs import Reply
@@ -18,10 +18,10 @@ MAX_BACKLOG_BYTES = 256 << 10
 class Run:
     """Leaving its `async with` cancels whatever is unfinished."""
 
-    def __init__(self, exchange: Exchange, ticket: Ticket, metrics: Metrics, arrived_at: float) -> None:
-        self._exchange, self._ticket, self._metrics, self._arrived_at = exchange, ticket, metrics, arrived_at
+    def __init__(self, endpoint: Endpoint, ticket: Ticket, metrics: Metrics, arrived_at: float) -> None:
+        self._endpoint, self._ticket, self._metrics, self._arrived_at = endpoint, ticket, metrics, arrived_at
         self._unread: dict[int, Reply] = {}
-        self._held_bytes, self._unfinished = 0, len(exchange.requests)
+        self._held_bytes, self._unfinished = 0, len(endpoint.requests)
         self._error: Exception | None = None
         self._news = asyncio.Event()
 
@@ -49,16 +49,16 @@ class Run:
                 continue
             index = next(iter(self._unread))
             yield index, (reply := self._unread.pop(index))
-            kept = sum(len(part.content) for part in reply.parts) if self._exchange.keeps_output else 0
+            kept = sum(len(part.content) for part in reply.parts) if self._endpoint.keeps_output else 0
             self._held_bytes -= reply.size_bytes - kept
         if self._error:
             raise self._error
 
     async def _follow(self, index: int) -> None:
-        exchange = self._exchange
-        tally, observe = exchange.tallies[index], self._metrics.observer(self._arrived_at)
+        endpoint = self._endpoint
+        tally, observe = endpoint.tallies[index], self._metrics.observer(self._arrived_at)
         try:
-            async with aclosing(exchange.service.astream(exchange.requests[index])) as deltas:
+            async with aclosing(endpoint.service.astream(endpoint.requests[index])) as deltas:
                 async for delta in deltas:
                     reply = self._unread.get(index) or self._unread.setdefault(index, Reply())
                     self._held_bytes -= reply.size_bytes
@@ -67,7 +67,7 @@ class Run:
                     tally.add(delta)
                     observe(delta, tally)
                     self._ticket.hold(self._held_bytes)
-                    if exchange.stream:
+                    if endpoint.stream:
                         self._news.set()
                         _check_backlog(reply)
         except Exception as error:

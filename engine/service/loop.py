@@ -12,15 +12,15 @@ from itertools import islice, zip_longest
 from typing import TypeVar
 
 from ..errors import BadRequest, EngineFailure, Error, NotReady
-from ..events import Delta, Pick
+from ..events import Delta, SampledToken
 from ..planning.plan import Plan
-from ..runtime.model_runner import Runs
+from ..runtime.model_runner import ModelRunner
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
 from ..speculation.proposer import Proposer
-from ..text.output import Reply
+from ..text.output import OutputProcessor
 
 _Result = TypeVar("_Result")
 _Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
@@ -33,16 +33,16 @@ class Job:
 
     sequence: Sequence
     make_sampler: Callable[[], Sampler]
-    make_reply: Callable[[], Reply]
+    make_output: Callable[[], OutputProcessor]
     max_tokens: int  # with 0, one delta without a token follows the prompt
     wants_logprobs: bool
     emit: Callable[[Delta | Error], None]
     prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
-    _prompt_picks: list[Pick] = field(default_factory=list, init=False, repr=False, compare=False)
+    _prompt_logprobs: list[SampledToken] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @cached_property
-    def reply(self) -> Reply:
-        return self.make_reply()
+    def reply(self) -> OutputProcessor:
+        return self.make_output()
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -56,31 +56,31 @@ class Job:
         self.sampler.restrict(self.reply.allowed())
         return self.sampler
 
-    def prepare_after(self, proposed: list[int]) -> list[Sampler]:
+    def prepare_after(self, drafts: list[int]) -> list[Sampler]:
         """The very draws that would follow these tokens one by one, as far as the reply could hold them."""
         samplers = []
         with suppress(BadRequest):  # a dead end, which matters only if the reply gets there
             for allowed, sampler in zip(
-                self.reply.allowed_after(proposed), self.sampler.after(proposed), strict=False
+                self.reply.allowed_after(drafts), self.sampler.after(drafts), strict=False
             ):
                 sampler.restrict(allowed)
                 samplers.append(sampler)
         return samplers
 
-    def advance(self, pick: Pick | None, scores: list[Pick]) -> Delta | None:
+    def advance(self, pick: SampledToken | None, scores: list[SampledToken]) -> Delta | None:
         """Takes what a step gave it. There is no pick, and no delta, until the prompt has ended."""
         if any(math.isnan(each.logprob) for each in (pick, *scores) if each):
             raise _overflow()
-        self._prompt_picks.extend(scores)
+        self._prompt_logprobs.extend(scores)
         if pick is None:
             return None
         delta = partial(
             Delta,
             prompt_tokens=self.sequence.prompt_length,
             cached_tokens=self.sequence.cached_tokens or 0,
-            prompt_picks=tuple(self._prompt_picks),
+            prompt_logprobs=tuple(self._prompt_logprobs),
         )
-        self._prompt_picks.clear()
+        self._prompt_logprobs.clear()
         if not self.max_tokens:
             return delta(text="", token_ids=(), finish_reason="length")
         self.sequence.tokens.append(pick.token)
@@ -98,7 +98,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineStats:
     """A job counts as waiting once `submit` returns, and no longer counts when its last event is emitted."""
 
     running: int = 0
@@ -106,24 +106,24 @@ class Load:
     held_pages: int = 0
     pages: int = 0
     # The rest count from the start. A prompt counts when it first runs, with its cached tokens.
-    set_aside: int = 0
+    preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    proposed_tokens: int = 0
+    draft_tokens: int = 0
     accepted_tokens: int = 0  # of those proposed; each saved its sequence a step
 
 
-class Loop:
+class EngineLoop:
     """Owns the runner. Other threads only leave messages, which it reads between steps."""
 
-    def __init__(self, runner: Runs, plan: Plan) -> None:
+    def __init__(self, runner: ModelRunner, plan: Plan) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
-        self.load = Load(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
+        self.load = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
         self._proposer = Proposer(plan.capacity, plan.step_cost)
-        self._proposed_tokens = self._accepted_tokens = 0
+        self._draft_tokens = self._accepted_tokens = 0
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -167,9 +167,9 @@ class Loop:
         events = []
         for chunk, result in zip(chunks, results, strict=True):
             job = self._jobs[chunk.sequence]
-            events += [(job, event) for event in _accept(job, chunk.proposed, *result)]
-            if chunk.proposed:
-                self._proposed_tokens += len(chunk.proposed)
+            events += [(job, event) for event in _accept(job, chunk.drafts, *result)]
+            if chunk.drafts:
+                self._draft_tokens += len(chunk.drafts)
                 self._accepted_tokens += self.scheduler.settle(chunk)
         self._deliver(events)
 
@@ -196,13 +196,13 @@ class Loop:
         )
         longer: _Batch = {}
         for chunk, job in jobs.items():
-            if not (proposed := proposals.get(job.sequence)):
+            if not (drafts := proposals.get(job.sequence)):
                 longer[chunk] = batch[chunk]
-            elif isinstance(later := _alone(job.prepare_after, proposed), Error):
+            elif isinstance(later := _alone(job.prepare_after, drafts), Error):
                 self._deliver([(job, later)])
             else:
-                extended = self.scheduler.extend(chunk, proposed[: len(later)])
-                longer[extended] = batch[chunk] + later[: len(extended.proposed)]
+                extended = self.scheduler.extend(chunk, drafts[: len(later)])
+                longer[extended] = batch[chunk] + later[: len(extended.drafts)]
         return longer
 
     def _deliver(self, events: list[tuple[Job, Delta | Error]]) -> None:
@@ -222,16 +222,16 @@ class Loop:
     def _publish_load(self) -> None:
         scheduler = self.scheduler
         with self._mail:
-            self.load = Load(
+            self.load = EngineStats(
                 running=len(scheduler.running),
                 waiting=len(scheduler.waiting) + len(self._arrived),
                 held_pages=scheduler.pool.held,
                 pages=scheduler.pool.capacity,
-                set_aside=scheduler.set_aside_count,
+                preemptions=scheduler.preemptions,
                 prompt_tokens=scheduler.prompt_tokens,
                 cached_tokens=scheduler.cached_tokens,
                 generated_tokens=self._generated_tokens,
-                proposed_tokens=self._proposed_tokens,
+                draft_tokens=self._draft_tokens,
                 accepted_tokens=self._accepted_tokens,
             )
 
@@ -283,14 +283,14 @@ class Loop:
 
 
 def _accept(
-    job: Job, proposed: tuple[int, ...], picks: list[Pick], scores: list[Pick]
+    job: Job, drafts: tuple[int, ...], picks: list[SampledToken], scores: list[SampledToken]
 ) -> list[Delta | Error]:
     """A pick counts if those before it were the tokens proposed, for then plain decoding would draw it."""
     events: list[Delta | Error] = []
-    for pick, guess in zip_longest(picks, (*proposed, None)):
+    for pick, draft in zip_longest(picks, (*drafts, None)):
         if event := _alone(job.advance, pick, scores):
             events.append(event)
-        if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (guess,):
+        if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (draft,):
             break
     return events
 

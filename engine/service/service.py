@@ -26,13 +26,13 @@ from ..sampling import Sampling, with_defaults
 from ..scheduling.sequence import Sequence as TokenSequence
 from ..settings import Settings
 from ..text.chat.request import Chat, Schema
-from ..text.generation_config import read_generation
+from ..text.generation_config import read_generation_config
 from ..text.options import text_options
-from ..text.output import Reply
-from ..text.output_factory import Replies
+from ..text.output import OutputProcessor
+from ..text.output_factory import OutputFactory
 from ..text.prompts import Prompts
 from ..text.tokenizer.interface import open_tokenizer
-from .loop import Job, Loop
+from .loop import EngineLoop, Job
 from .startup import Startup
 
 
@@ -43,7 +43,7 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling
     max_tokens: int  # within the room that the context leaves
-    make_reply: Callable[[], Reply]
+    make_output: Callable[[], OutputProcessor]
     prompt_logprobs: int | None = None  # as in `Job`
 
 
@@ -61,8 +61,8 @@ class Service:
     ) -> None:
         """`beside_bytes` is the RAM of whatever else the process holds, such as a screen."""
         self.model, self._process_id, self._on_notice = model, os.getpid(), on_notice
-        if model.foreign and model.foreign.obstacle:  # which no amount of memory would cure
-            raise model.foreign.obstacle
+        if model.fallback and model.fallback.obstacle:  # which no amount of memory would cure
+            raise model.fallback.obstacle
         self._text_options = text_options(settings)
         if self._text_options.template and model.checkpoint.selection.formats.tokenizer_mode == MISTRAL:
             raise BadSetting(
@@ -76,7 +76,7 @@ class Service:
         # With a screen in it, or a model before it, this process says nothing of the next start.
         typical = first_in_process and not (beside_bytes and problem.device.in_ram)
         self.startup = Startup(problem.beside(beside_bytes), owns_process=owns_process, remembers=typical)
-        self.loop: Loop | None = None
+        self.loop: EngineLoop | None = None
         model.check_runnable()
         self.download_bytes = model.checkpoint.download_bytes()
 
@@ -89,13 +89,13 @@ class Service:
         """After this, requests can be made and checked, though not yet run."""
         checkpoint = self.model.checkpoint
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
-        vocabulary = self.model.spec.vocabulary
+        vocab_size = self.model.spec.vocab_size
         tokenizer = open_tokenizer(
-            checkpoint.name, folder, checkpoint.selection, vocabulary, self._text_options
+            checkpoint.name, folder, checkpoint.selection, vocab_size, self._text_options
         )
-        self.prompts = Prompts(tokenizer, vocabulary)
-        self.generation = read_generation(folder, checkpoint.config, tokenizer)
-        self._replies = Replies(tokenizer, vocabulary, self.generation.end_ids)
+        self.prompts = Prompts(tokenizer, vocab_size)
+        self.generation = read_generation_config(folder, checkpoint.config, tokenizer)
+        self._outputs = OutputFactory(tokenizer, vocab_size, self.generation.end_ids)
 
     def start(self, on_progress: OnProgress = ignore) -> None:
         checkpoint = self.model.checkpoint
@@ -111,11 +111,11 @@ class Service:
         except BaseException:
             runner.close()
             raise
-        self.loop = Loop(runner, self.plan)
+        self.loop = EngineLoop(runner, self.plan)
         # Also at exit: the interpreter must not unmap the arenas under a running step.
         weakref.finalize(self, self.loop.close)
 
-    def check_ready(self) -> Loop:
+    def check_ready(self) -> EngineLoop:
         if os.getpid() != self._process_id:
             raise NotReady("An engine's threads do not survive a fork.", "Make the engine in this process.")
         if self.loop is None:
@@ -131,27 +131,29 @@ class Service:
     def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
         self._check_sampling(sampling)
         prompt = self.prompts.chat(chat, self.plan.max_model_len)
-        return self._request(prompt.ids, sampling, self._replies.chat(chat, prompt, sampling))
+        return self._request(prompt.ids, sampling, self._outputs.chat(chat, prompt, sampling))
 
     def completion_request(
         self, prompt: str | Sequence[int], sampling: Sampling, *, schema: Schema | None = None
     ) -> Request:
         self._check_sampling(sampling)
         ids = self.prompts.completion(prompt, self.plan.max_model_len)
-        return self._request(ids, sampling, self._replies.completion(schema, sampling))
+        return self._request(ids, sampling, self._outputs.completion(schema, sampling))
 
     def _check_sampling(self, sampling: Sampling) -> None:
         if not isinstance(sampling, Sampling):
             raise BadRequest(f"sampling is {brief(sampling)}.", "Give a Sampling.", "sampling")
-        vocabulary = self.model.spec.vocabulary
-        if (token := max(sampling.logit_bias or (), default=0)) >= vocabulary:
-            fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+        vocab_size = self.model.spec.vocab_size
+        if (token := max(sampling.logit_bias or (), default=0)) >= vocab_size:
+            fix = f"This model's token ids run from 0 to {vocab_size - 1}."
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
 
-    def _request(self, prompt: list[int], sampling: Sampling, make_reply: Callable[[], Reply]) -> Request:
+    def _request(
+        self, prompt: list[int], sampling: Sampling, make_output: Callable[[], OutputProcessor]
+    ) -> Request:
         room = self.plan.max_model_len - len(prompt)
         max_tokens = min(room, sampling.max_tokens or room)
-        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_reply)
+        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_output)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts when first read. Closing it cancels the reply."""
@@ -193,8 +195,8 @@ class Service:
             sampling = replace(sampling, seed=self._seeds.getrandbits(63))
         return Job(
             sequence=TokenSequence(request.prompt, self.generation.end_ids),
-            make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocabulary),
-            make_reply=request.make_reply,
+            make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocab_size),
+            make_output=request.make_output,
             max_tokens=request.max_tokens,
             wants_logprobs=sampling.logprobs is not None,
             emit=emit,

@@ -1,7 +1,7 @@
 """From a plan to a runner that is known to work and to fit, before any weight is read.
 
 What fails is given up, with a notice, and the plan is made again: first graphs, then the tuned kernels, then
-the card. What the user asked for by name is never given up; it is refused.
+the GPU. What the user asked for by name is never given up; it is refused.
 """
 
 import sys
@@ -17,10 +17,10 @@ from ..events import Notice, OnNotice, OnProgress, Progress
 from ..hardware.device import free_now
 from ..planning.advice.verdict import fitting_plan
 from ..planning.backend_selection import REFERENCE_COST, budget_moves
-from ..planning.overhead import RuntimeShare
+from ..planning.overhead import Overhead
 from ..planning.plan import Plan
 from ..planning.solver import Problem, solve
-from ..runtime.model_runner import Runner, Runs
+from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.profile import Profile, profile, warm_up
 from ..runtime.self_test import try_kernels
 from ..units import format_size
@@ -31,9 +31,9 @@ _Result = TypeVar("_Result")
 class Startup:
     def __init__(self, problem: Problem, *, owns_process: bool, remembers: bool = True) -> None:
         """The size of another program's process says nothing of ours, so there the estimate stands."""
-        if problem.device.kind != "cpu" and problem.share.measured and not problem.fits(solve(problem)):
+        if problem.device.kind != "cpu" and problem.overhead.measured and not problem.fits(solve(problem)):
             # The figure remembered may hold what another program took meanwhile: it must not bar a new one.
-            afresh = replace(problem, share=problem.runtime.estimated())
+            afresh = replace(problem, overhead=problem.runtime.estimated())
             problem = afresh if afresh.fits(solve(afresh)) else problem
         self.problem, self._owns_process, self._remembers = problem, owns_process, remembers
         self.plan = fitting_plan(problem)
@@ -43,7 +43,7 @@ class Startup:
         """Needs no file of the model's, so it comes before a download."""
         self._with_net(lambda: try_kernels(self.problem, self.plan, on_progress), on_notice)
 
-    def open_runner(self, on_progress: OnProgress, on_notice: OnNotice, *, downloaded: bool) -> Runs:
+    def open_runner(self, on_progress: OnProgress, on_notice: OnNotice, *, downloaded: bool) -> ModelRunner:
         self._look_again(on_notice)
         # What a download or another tokenizer's libraries left behind says nothing of the next start.
         typical = self.problem.device.kind != "cpu" or not (downloaded or "transformers" in sys.modules)
@@ -62,22 +62,22 @@ class Startup:
             )
             self.plan = fitting_plan(self.problem)
 
-    def _attempt(self, on_progress: OnProgress, on_notice: OnNotice, *, remember: bool) -> Runs | None:
+    def _attempt(self, on_progress: OnProgress, on_notice: OnNotice, *, remember: bool) -> ModelRunner | None:
         """None if the runtime is larger than planned for, and so the plan has been made again."""
         problem, plan = self.problem, self.plan
-        if problem.model.foreign:
-            from ..runtime.transformers_runner import ForeignRunner
+        if problem.model.fallback:
+            from ..runtime.transformers_runner import TransformersRunner
 
-            return ForeignRunner(problem.model, plan, on_progress)
+            return TransformersRunner(problem.model, plan, on_progress)
         on_progress(Progress("Measuring memory"))
         if problem.device.kind == "cpu":
             measured = profile(problem.spec, plan, on_progress)
             if self._owns_process and not self._accept(measured, on_notice, remember):
                 plan = self.plan  # measuring again would only find the first attempt's leavings
-            return Runner(problem.spec, plan, on_progress)
+            return NativeRunner(problem.spec, plan, on_progress)
 
         # Graphs hold addresses, so here the runner that is measured is the one that is kept.
-        runner = Runner(problem.spec, plan, on_progress)
+        runner = NativeRunner(problem.spec, plan, on_progress)
         try:
             self._warm_up(runner, on_notice)
             free_bytes = None if problem.device.unified else runner.backend.free_bytes()
@@ -95,7 +95,7 @@ class Startup:
         runner.close()
         return None
 
-    def _warm_up(self, runner: Runner, on_notice: OnNotice) -> None:
+    def _warm_up(self, runner: NativeRunner, on_notice: OnNotice) -> None:
         try:
             warm_up(runner, self.problem.spec, self.plan)
         except Unavailable as failure:
@@ -108,7 +108,7 @@ class Startup:
 
     def _accept(self, measured: Profile, on_notice: OnNotice, remember: bool) -> bool:
         runtime, size_bytes = self.problem.runtime, measured.resting_bytes + measured.transient_bytes
-        # A card keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
+        # A GPU keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
         growth_bytes = max(0, size_bytes - (self.measured_runtime_bytes or size_bytes))
         self.measured_runtime_bytes, later_bytes = size_bytes, runtime.allowance_bytes(self.plan.capacity)
         if self.problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
@@ -119,7 +119,7 @@ class Startup:
             return True
         larger = f"The runtime measured {format_size(size_bytes)}, which is more than expected."
         on_notice(Notice("planned_again", "warning", larger))
-        self._plan_for(replace(self.problem, share=RuntimeShare(size_bytes + growth_bytes, measured=True)))
+        self._plan_for(replace(self.problem, overhead=Overhead(size_bytes + growth_bytes, measured=True)))
         return False
 
     def _plan_for(self, problem: Problem) -> None:

@@ -8,7 +8,7 @@ from ..errors import ContextExceeded
 from ..events import OnProgress, Progress
 from ..planning.overhead import most_prompt_bytes
 from ..planning.plan import Plan, pages_for
-from ..runtime.model_runner import Runner
+from ..runtime.model_runner import NativeRunner
 from ..runtime.profile import full_step, peak_resident_bytes
 from ..runtime.residency import fill_cache, held_bytes
 from ..runtime.sampler import Sampler
@@ -21,7 +21,7 @@ _TIMED_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Line:
+class MeasuredPart:
     part: str
     planned_bytes: int
     measured_bytes: int | None  # None if this device does not tell
@@ -29,8 +29,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Verification:
-    parts: tuple[Line, ...]
-    total: Line
+    parts: tuple[MeasuredPart, ...]
+    total: MeasuredPart
     tokens_per_second: float | None
 
 
@@ -41,8 +41,8 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     rate = _decoding_rate(service)
     on_progress(Progress("Running the worst case"))
     held: dict[str, int] = {}
-    if isinstance(runner, Runner):
-        _largest_steps(runner, plan, service.model.spec.vocabulary)
+    if isinstance(runner, NativeRunner):
+        _largest_steps(runner, plan, service.model.spec.vocab_size)
         fill_cache(plan, runner.buffers)
         arenas = held_bytes(plan, runner.buffers)
         held = {
@@ -59,7 +59,7 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     if device.kind == "cpu":
         total = peak_resident_bytes()
     elif (
-        isinstance(runner, Runner)
+        isinstance(runner, NativeRunner)
         and not device.unified
         and (free := runner.backend.free_bytes()) is not None
     ):
@@ -72,8 +72,8 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
         "Activations": plan.activation_bytes,
         "Runtime": plan.runtime_bytes,
     }
-    parts = tuple(Line(part, size, held.get(part)) for part, size in planned.items())
-    return Verification(parts, Line("Total", plan.total_bytes, total), rate)
+    parts = tuple(MeasuredPart(part, size, held.get(part)) for part, size in planned.items())
+    return Verification(parts, MeasuredPart("Total", plan.total_bytes, total), rate)
 
 
 def _decoding_rate(service: Service) -> float | None:
@@ -83,17 +83,17 @@ def _decoding_rate(service: Service) -> float | None:
     return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
 
 
-def _largest_steps(runner: Runner, plan: Plan, vocabulary: int) -> None:
+def _largest_steps(runner: NativeRunner, plan: Plan, vocab_size: int) -> None:
     """Every sequence samples with a penalty on a whole context; then a full step ends the longest one.
 
     The engine is idle, so its runner is free. What precedes that step could take hours, and is skipped.
     """
     context = plan.max_model_len
     chunks = full_step(plan, plan.max_num_batched_tokens)
-    runner.run(chunks, [Sampler(_COSTLIEST, range(min(context, vocabulary)), vocabulary) for _ in chunks])
+    runner.run(chunks, [Sampler(_COSTLIEST, range(min(context, vocab_size)), vocab_size) for _ in chunks])
     longest = Sequence([0] * context)
     longest.pages.extend(range(pages_for(context)))
     if pages := plan.capacity.window_pages:
         longest.window_pages.extend(index % pages for index in range(pages_for(context)))
     last = Chunk(longest, max(0, context - plan.max_num_batched_tokens), context)
-    runner.run([last], [Sampler(_COSTLIEST, (), vocabulary)])
+    runner.run([last], [Sampler(_COSTLIEST, (), vocab_size)])

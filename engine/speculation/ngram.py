@@ -13,7 +13,7 @@ _USUAL_CHANCES = (0.25, 0.45, 0.6, 0.75, 0.85, 0.95)
 _LEARNING_RATES = (0.08, 0.12, 0.15, 0.15, 0.08, 0.04)
 
 
-class Lookup:
+class NgramIndex:
     """Positions are chained by the hash of the two tokens before them, newest first, as in deflate.
 
     Every guess is compared with what came, whether or not it was proposed. So learning costs no row.
@@ -27,7 +27,7 @@ class Lookup:
         self._source = self._length = 0
         self._chances = list(_USUAL_CHANCES)
 
-    def guesses(self, tokens: "array[int]", most: int) -> Iterator[tuple[int, float]]:
+    def drafts(self, tokens: "array[int]", most: int) -> Iterator[tuple[int, float]]:
         """Each comes with the chance that it is right, if those before it are. `tokens` may only grow."""
         self._learn(tokens)
         self._index(tokens)

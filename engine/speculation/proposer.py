@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from ..planning.plan import Capacity, StepCost
 from ..scheduling.sequence import Sequence
-from .ngram import Lookup
+from .ngram import NgramIndex
 
 # A row must promise this many times what it costs, since both figures are estimates.
 _MARGIN = 1.25
 
 
-class _Guess(NamedTuple):
+class _Draft(NamedTuple):
     chance: float  # that it is accepted
     sequence: Sequence
     token: int
@@ -22,10 +22,10 @@ class Proposer:
 
     def __init__(self, capacity: Capacity, cost: StepCost) -> None:
         self._capacity, self._cost = capacity, cost
-        self._lookups: dict[Sequence, Lookup] = {}
+        self._indexes: dict[Sequence, NgramIndex] = {}
 
     def forget(self, sequence: Sequence) -> None:
-        self._lookups.pop(sequence, None)
+        self._indexes.pop(sequence, None)
 
     def propose(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """For a step that decodes these sequences, each of which may grow to so many tokens.
@@ -35,13 +35,13 @@ class Proposer:
         spare_rows = self._capacity.speculating_rows - len(limits)
         if spare_rows <= 0:
             return {}
-        self._lookups = {sequence: lookup for sequence, lookup in self._lookups.items() if sequence in limits}
-        guesses = [guess for sequence, most in limits.items() for guess in self._guesses(sequence, most)]
-        guesses.sort(key=lambda guess: -guess.chance)  # stable, so each sequence's stay in order
+        self._indexes = {sequence: lookup for sequence, lookup in self._indexes.items() if sequence in limits}
+        drafts = [draft for sequence, most in limits.items() for draft in self._drafts(sequence, most)]
+        drafts.sort(key=lambda draft: -draft.chance)  # stable, so each sequence's stay in order
 
         expected, cost = float(len(limits)), self._cost.of_step([len(each.tokens) for each in limits])
         proposals: dict[Sequence, list[int]] = {}
-        for chance, sequence, token in guesses[:spare_rows]:
+        for chance, sequence, token in drafts[:spare_rows]:
             more = self._cost.of_row(len(sequence.tokens))
             if chance * cost < _MARGIN * more * expected:
                 break
@@ -49,13 +49,13 @@ class Proposer:
             proposals.setdefault(sequence, []).append(token)
         return proposals
 
-    def _guesses(self, sequence: Sequence, limit: int) -> list[_Guess]:
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(limit)
+    def _drafts(self, sequence: Sequence, limit: int) -> list[_Draft]:
+        if sequence not in self._indexes:
+            self._indexes[sequence] = NgramIndex(limit)
         # The step gives one more token than it accepts.
-        most = min(self._capacity.proposed_tokens, limit - len(sequence.tokens) - 1)
-        guesses, so_far = [], 1.0
-        for token, chance in self._lookups[sequence].guesses(sequence.tokens, most):
+        most = min(self._capacity.draft_tokens, limit - len(sequence.tokens) - 1)
+        drafts, so_far = [], 1.0
+        for token, chance in self._indexes[sequence].drafts(sequence.tokens, most):
             so_far *= chance
-            guesses.append(_Guess(so_far, sequence, token))
-        return guesses
+            drafts.append(_Draft(so_far, sequence, token))
+        return drafts

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class Characters:
+class Detokenizer:
     def __init__(self, *, drop_leading_space: bool = False) -> None:
         self._drop_space = drop_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -15,7 +15,7 @@ class Characters:
         return self._decoder.decode(piece, final=last)
 
 
-class Stops:
+class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self.found: str | None = None

@@ -13,12 +13,12 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationConfig:
     end_ids: frozenset[int]
     defaults: Sampling
 
 
-def read_generation(folder: Folder, model_config: Config, tokenizer: Tokenizer) -> Generation:
+def read_generation_config(folder: Folder, model_config: Config, tokenizer: Tokenizer) -> GenerationConfig:
     config = read_config(folder, "generation_config.json")
     end_ids = config.token_ids("eos_token_id") | model_config.token_ids("eos_token_id")
     if tokenizer.end_id is not None:
@@ -27,6 +27,6 @@ def read_generation(folder: Folder, model_config: Config, tokenizer: Tokenizer) 
     if not config.boolean("do_sample", True):
         defaults["temperature"] = 0
     try:
-        return Generation(end_ids, Sampling(**defaults))
+        return GenerationConfig(end_ids, Sampling(**defaults))
     except BadRequest as error:
         raise BadCheckpoint(f"In {config.file}, {error.message}", error.fix) from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..events import CallPiece, FinishReason
-from .detokenizer import Characters, Stops
+from .detokenizer import Detokenizer, StopStrings
 from .parsers.reply_parser import Found, ReplyParser, Thought
 
 
@@ -20,7 +20,7 @@ class Piece:
     stop_string: str | None = None
 
 
-class Reply(Protocol):
+class OutputProcessor(Protocol):
     """Used on the engine's thread. An exception ends this reply alone."""
 
     def allowed(self) -> memoryview | None:
@@ -46,9 +46,9 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
-class TextReply:
-    characters: Characters
-    stops: Stops
+class TextOutputProcessor:
+    characters: Detokenizer
+    stops: StopStrings
     bytes_of: Callable[[int], bytes]
     end_ids: frozenset[int]
     constraint: Constraint | None = None

@@ -1,4 +1,4 @@
-"""From what a request asks for to the `Reply` that reads its tokens."""
+"""From what a request asks for to the `OutputProcessor` that reads its tokens."""
 
 import threading
 from collections.abc import Callable
@@ -9,27 +9,27 @@ from ..errors import BadRequest
 from ..installation import reinstall
 from ..sampling import Sampling
 from .chat.request import Chat, Schema, Tool, Unquoted
-from .detokenizer import Characters, Stops
-from .output import Constraint, Reply, TextReply
-from .parsers.markers import Marks
+from .detokenizer import Detokenizer, StopStrings
+from .output import Constraint, OutputProcessor, TextOutputProcessor
+from .parsers.markers import MarkerTokens
 from .parsers.reply_parser import Expected, ReplyParser
 from .prompts import Prompt
 from .structured.grammar import reply_grammar
 from .tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
-    from .structured.compiler import Guide
+    from .structured.compiler import GrammarCompiler
 
 
-class Replies:
+class OutputFactory:
     """Whatever can be refused is refused here, and not when the reply is made."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: frozenset[int]) -> None:
-        self._tokenizer, self._vocabulary, self._end_ids = tokenizer, vocabulary, end_ids
-        self._guide: Guide | None = None
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+        self._guide: GrammarCompiler | None = None
         self._lock = threading.Lock()
 
-    def chat(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> Callable[[], Reply]:
+    def chat(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> Callable[[], OutputProcessor]:
         conversation, stage = prompt.conversation, prompt.stage
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Tool) else None
         must_call = bool(named) or chat.tool_choice == "required"
@@ -49,13 +49,13 @@ class Replies:
             begun = begun.partition(thinking.closer)[2]
         return self._maker(expected, chat.schema, sampling, begun)
 
-    def completion(self, schema: Schema | None, sampling: Sampling) -> Callable[[], Reply]:
+    def completion(self, schema: Schema | None, sampling: Sampling) -> Callable[[], OutputProcessor]:
         return self._maker(Expected(continues=True), schema, sampling, "")
 
     def _maker(
         self, expected: Expected, schema: Schema | None, sampling: Sampling, begun: str
-    ) -> Callable[[], Reply]:
-        tokenizer, marks = self._tokenizer, Marks(expected.markers, self._tokenizer)
+    ) -> Callable[[], OutputProcessor]:
+        tokenizer, marks = self._tokenizer, MarkerTokens(expected.markers, self._tokenizer)
         constrain: Callable[[], Constraint] | None = None
         if grammar := reply_grammar(expected, schema, marks):
             guide, parameter = (
@@ -65,10 +65,10 @@ class Replies:
             guide.check(grammar, begun, parameter)
             constrain = partial(guide.matcher, grammar, begun, parameter)
 
-        def make() -> Reply:
-            return TextReply(
-                Characters(drop_leading_space=tokenizer.adds_leading_space and not expected.continues),
-                Stops(sampling.stop),
+        def make() -> OutputProcessor:
+            return TextOutputProcessor(
+                Detokenizer(drop_leading_space=tokenizer.adds_leading_space and not expected.continues),
+                StopStrings(sampling.stop),
                 tokenizer.shown_bytes_of,
                 frozenset() if sampling.ignore_eos and not constrain else self._end_ids,
                 constrain() if constrain else None,
@@ -78,13 +78,13 @@ class Replies:
 
         return make
 
-    def _open_guide(self) -> "Guide":
+    def _open_guide(self) -> "GrammarCompiler":
         """At the first need: it takes time and memory that other requests need not pay."""
         try:
-            from .structured.compiler import Guide
+            from .structured.compiler import GrammarCompiler
         except ImportError as error:
             found = f"A schema or a required call needs llguidance, which cannot be imported ({error})."
             raise BadRequest(found, reinstall("llguidance")) from None
         with self._lock:
-            self._guide = self._guide or Guide(self._tokenizer, self._vocabulary, self._end_ids)
+            self._guide = self._guide or GrammarCompiler(self._tokenizer, self._vocab_size, self._end_ids)
             return self._guide

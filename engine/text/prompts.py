@@ -20,8 +20,8 @@ class Prompt:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self.tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.tokenizer, self._vocab_size = tokenizer, vocab_size
 
     def chat(self, chat: Chat, context_tokens: int) -> Prompt:
         # Empty messages have no text to count, but each costs time and memory.
@@ -67,8 +67,8 @@ class Prompts:
         if len(ids) >= context_tokens:
             raise _too_long(context_tokens, f"{len(ids)} and the reply needs at least one", parameter)
         for token in ids:
-            if type(token) is not int or not 0 <= token < self._vocabulary:
-                fix = f"This model's token ids are plain ints from 0 to {self._vocabulary - 1}."
+            if type(token) is not int or not 0 <= token < self._vocab_size:
+                fix = f"This model's token ids are plain ints from 0 to {self._vocab_size - 1}."
                 raise BadRequest(f"The prompt holds the token {brief(token)}.", fix, parameter)
         return ids
 

@@ -1,1 +1,1 @@
-"""The tuned CPU back end: kernels written in Python, traced to explicit LLVM vectors, compiled once."""
+"""The tuned CPU backend: kernels written in Python, traced to explicit LLVM vectors, compiled once."""

@@ -69,7 +69,7 @@ def attend(
     kv_head, skipped = item // tokens // parts, item // tokens % parts * most_heads
     first_head, heads = kv_head * paged.group + skipped, (paged.group - skipped).at_most(most_heads)
     most = item_queries(size, value_size)
-    owner, most_tokens = paged.owners[token], k.constant(most) // most_heads
+    owner, most_tokens = paged.sequence_ids[token], k.constant(most) // most_heads
     with k.when(((token - starts[owner]) % most_tokens).equals(0)):
         count = (starts[owner + 1] - token).at_most(most_tokens)
         rows = count * heads

@@ -10,19 +10,19 @@ import numpy as np
 from ..host_memory import map_arena
 from ..interface import (
     Activation,
+    AttentionLayer,
     Backend,
     Batch,
-    Draws,
-    Exchange,
+    DeltaNetLayer,
     Gating,
-    Heads,
+    HostMirror,
     Matrix,
     Norm,
-    Picks,
     Resources,
     Routes,
     Routing,
-    Rule,
+    SamplerOutput,
+    SamplingBatch,
 )
 from ..layouts import TRIED_STEPS, round_up
 from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
@@ -50,15 +50,15 @@ class CpuBackend(Backend[Program]):
     def view(self, raw: Array, dtype: str, shape: tuple[int, ...]) -> Array:
         return raw.view(TYPES[dtype]).reshape(shape)
 
-    def exchange(self, raw: Array) -> Exchange:
-        return Exchange(raw.data)
+    def mirror(self, raw: Array) -> HostMirror:
+        return HostMirror(raw.data)
 
     def copy(self, source: Array, *, out: Array) -> None:
         self._run(rowwise.copy, 1, source, out, out.size)
 
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        coding = matrix.coding
-        if coding is None:
+        quant = matrix.quant
+        if quant is None:
             self._store(packing.pack, matrix, first_row, rows, None, None)
         else:
             self._store(
@@ -66,14 +66,14 @@ class CpuBackend(Backend[Program]):
                 matrix,
                 first_row,
                 rows,
-                zero=1 << coding.bits - 1,
-                steps=TRIED_STEPS[coding.kind],
+                zero=1 << quant.bits - 1,
+                steps=TRIED_STEPS[quant.kind],
             )
 
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
     ) -> None:
-        if matrix.coding is None:
+        if matrix.quant is None:
             raise ValueError("Only a quantised matrix holds codes.")
         self._store(packing.pack, matrix, first_row, codes, scales, zeros)
 
@@ -135,11 +135,11 @@ class CpuBackend(Backend[Program]):
     def _multiply(
         self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
     ) -> None:
-        places, coding = len(out if routes else x), stack.coding
-        if len(scratch) < regrouped_bytes(places, stack.columns, coding is not None):
+        places, quant = len(out if routes else x), stack.quant
+        if len(scratch) < regrouped_bytes(places, stack.columns, quant is not None):
             raise ValueError("The scratch buffer is too small for this matmul.")
         tiles = self._tiles(stack, places, scratch)
-        zero = float(1 << coding.bits - 1) if coding and not coding.has_zeros else 1.0
+        zero = float(1 << quant.bits - 1) if quant and not quant.has_zeros else 1.0
         routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
         runs = Together(inputs.Runs, places, matrices, *routed)
         given = Together(inputs.Rows, x, stack.order, stack.columns, places // len(x))
@@ -153,18 +153,18 @@ class CpuBackend(Backend[Program]):
         self._launch(multiply.multiply, busy * each, tiles, _packed(stack), threads, each, runs, outputs)
 
     def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
-        depth, coding, words = round_up(stack.columns, PANEL), stack.coding, scratch.view(np.float32)
+        depth, quant, words = round_up(stack.columns, PANEL), stack.quant, scratch.view(np.float32)
         if self._isa.bfloat_dot and _kind(stack) == "bfloat16":
             return Together(
                 inputs.Tiles, scratch.view(stack.data.dtype), None, None, places, depth, per_word=2
             )
-        if coding is None or coding.kind == "fp8":
+        if quant is None or quant.kind == "fp8":
             return Together(inputs.Tiles, words, None, None, places, depth)
         scales, offsets = words[places * depth // 2 :], words[places * depth :]
         if self._exact or not self._isa.integer_dot:
             return Together(inputs.Tiles, words, offsets, None, places, depth)
-        arrays = (words.view(np.int32), offsets if coding.has_zeros else offsets.view(np.int32), scales)
-        return Together(inputs.Tiles, *arrays, places, depth, **multiply.integer_inputs(coding))
+        arrays = (words.view(np.int32), offsets if quant.has_zeros else offsets.view(np.int32), scales)
+        return Together(inputs.Tiles, *arrays, places, depth, **multiply.integer_inputs(quant))
 
     def route(
         self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
@@ -179,20 +179,28 @@ class CpuBackend(Backend[Program]):
         sizes = (routes.weights.shape[1], out.shape[1])
         self._launch(moe.combine, len(out), x, routes.weights, shared, out, *sizes)
 
-    def rotate_and_cache(self, qkv: Array, heads: Heads, batch: Batch) -> None:
-        arguments: list[Argument] = [_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains]
+    def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
+        arguments: list[Argument] = [
+            _paged(qkv, heads, batch),
+            batch.rope_positions,
+            heads.rope,
+            heads.query_gains,
+        ]
         for norm in (heads.query_norm, heads.key_norm):
             arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
-        arguments += (heads.value_epsilon, 0 if heads.borrows else heads.kv)
-        self._launch(kv_cache.rotate_and_cache, len(qkv), *arguments, turning=heads.rotary.shape[1])
+        arguments += (heads.value_epsilon, 0 if heads.shares_kv else heads.kv_heads)
+        self._launch(kv_cache.rope_and_cache, len(qkv), *arguments, turning=heads.rope.shape[1])
 
-    def attend(self, qkv: Array, heads: Heads, batch: Batch, *, scratch: Array, out: Array) -> None:
-        tokens, window = len(qkv), min(heads.window or _NO_WINDOW, _NO_WINDOW)
-        group, most = heads.queries // heads.kv, attention.item_queries(heads.size, heads.value_size)
+    def attend(self, qkv: Array, heads: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
+        tokens, window = len(qkv), min(heads.sliding_window or _NO_WINDOW, _NO_WINDOW)
+        group, most = (
+            heads.query_heads // heads.kv_heads,
+            attention.item_queries(heads.head_dim, heads.value_dim),
+        )
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
-        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * heads.kv)))
-        items = tokens * heads.kv * -(-group // most_heads)
-        rest = (batch.starts, out, tokens, float(heads.scale), window, most_heads)
+        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * heads.kv_heads)))
+        items = tokens * heads.kv_heads * -(-group // most_heads)
+        rest = (batch.query_starts, out, tokens, float(heads.scale), window, most_heads)
         self._launch(attention.attend, items, _paged(qkv, heads, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
@@ -210,49 +218,62 @@ class CpuBackend(Backend[Program]):
     def cap(self, logits: Array, limit: float) -> None:
         self._launch(rowwise.cap, len(logits), logits, logits.shape[1], float(limit))
 
-    def convolve(self, x: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
-        taps, channels = rule.taps.shape
-        sequences = Together(gated_delta.Sequences, batch.starts, batch.slots)
+    def convolve(self, x: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
+        taps, channels = layer.conv_weight.shape
+        sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * -(-channels // gated_delta.CONVOLVED_CHANNELS)
         self._launch(
-            gated_delta.convolve, items, x, rule.taps, rule.recent, sequences, out, channels, taps=taps
+            gated_delta.convolve,
+            items,
+            x,
+            layer.conv_weight,
+            layer.conv_state,
+            sequences,
+            out,
+            channels,
+            taps=taps,
         )
 
-    def recur(self, x: Array, rates: Array, rule: Rule, batch: Batch, *, out: Array) -> None:
-        heads, key_size, size = rule.state.shape[1:]
-        sequences = Together(gated_delta.Sequences, batch.starts, batch.slots)
+    def recur(self, x: Array, rates: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
+        heads, key_size, size = layer.state.shape[1:]
+        sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * heads
-        arguments = (x, rates, rule.log_decay, rule.decay_bias, rule.state, sequences, out)
-        self._launch(gated_delta.recur, items, *arguments, rule.key_heads, heads, size, key_size=key_size)
+        arguments = (x, rates, layer.log_decay, layer.decay_bias, layer.state, sequences, out)
+        self._launch(gated_delta.recur, items, *arguments, layer.key_heads, heads, size, key_size=key_size)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
 
-    def sample(self, logits: Array, draws: Draws, *, scratch: Array, out: Picks) -> None:
+    def sample(self, logits: Array, batch: SamplingBatch, *, scratch: Array, out: SamplerOutput) -> None:
         rows, width = logits.shape
-        rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
-        edits = (draws.edit_starts, draws.edits, draws.mask_starts, draws.masks)
+        rules = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform, batch.top_count)
+        edits = (batch.edit_starts, batch.edits, batch.mask_starts, batch.masks)
         self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)
 
 
 def _kind(matrix: Matrix) -> str:
-    return matrix.coding.kind if matrix.coding else TYPE_NAMES[matrix.data.dtype]
+    return matrix.quant.kind if matrix.quant else TYPE_NAMES[matrix.data.dtype]
 
 
 def _packed(matrix: Matrix) -> Together:
-    coding, sizes = matrix.coding, (round_up(matrix.rows, PANEL), round_up(matrix.columns, PANEL))
+    quant, sizes = matrix.quant, (round_up(matrix.rows, PANEL), round_up(matrix.columns, PANEL))
     members = (
         matrix.data,
         matrix.scales,
         matrix.zeros,
         *sizes,
-        coding.groups(matrix.columns) if coding else 0,
+        quant.groups(matrix.columns) if quant else 0,
     )
-    return Together(packing.Packed, *members, kind=_kind(matrix), group=coding.group if coding else 0)
+    return Together(packing.Packed, *members, kind=_kind(matrix), group=quant.group if quant else 0)
 
 
-def _paged(qkv: Array, heads: Heads, batch: Batch) -> Together:
+def _paged(qkv: Array, heads: AttentionLayer, batch: Batch) -> Together:
     values = heads.keys if heads.values is None else heads.values
-    arrays = (qkv, heads.keys, values, batch.positions, batch.owners, batch.page_table)
-    sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv, heads.queries // heads.kv)
-    return Together(kv_cache.Paged, *arrays, *sizes, size=heads.size, latent=heads.latent)
+    arrays = (qkv, heads.keys, values, batch.positions, batch.sequence_ids, batch.page_table)
+    sizes = (
+        batch.page_table.shape[1],
+        heads.keys.shape[1],
+        heads.kv_heads,
+        heads.query_heads // heads.kv_heads,
+    )
+    return Together(kv_cache.Paged, *arrays, *sizes, size=heads.head_dim, latent=heads.kv_lora_rank)

@@ -1,4 +1,4 @@
-"""A recurrent layer. `Rule` in the interface states it.
+"""A recurrent layer. `DeltaNetLayer` in the interface states it.
 
 Tokens are taken one at a time, in prefill too. A strip of the state stays in L1 for all of them, and how a
 sequence is cut into steps changes no bit.

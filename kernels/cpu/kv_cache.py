@@ -15,13 +15,13 @@ from .rowwise import normalise
 
 @dataclass(frozen=True)
 class Paged:
-    """One layer's heads and cache, and the batch. `Heads` and `Batch` in the interface explain them."""
+    """One layer's heads and KV cache, and the batch, as `AttentionLayer` and `Batch` describe them."""
 
     qkv: Pointer
     keys: Pointer
     values: Pointer  # the keys again, if they are latent
     positions: Pointer
-    owners: Pointer
+    sequence_ids: Pointer
     page_table: Pointer
     table_width: Value
     pages: Value
@@ -43,12 +43,12 @@ class Paged:
         return (kv_head * self.pages + page) * (PAGE_TOKENS * self.size)
 
 
-def rotate_and_cache(
+def rope_and_cache(
     k: Tracer,
     token: Value,
     paged: Paged,
-    turns: Pointer,
-    rotary: Pointer,
+    rope_positions: Pointer,
+    rope: Pointer,
     query_gains: Pointer | None,
     query_norm: Pointer | None,
     query_epsilon: Value,
@@ -60,7 +60,7 @@ def rotate_and_cache(
     turning: int,
 ) -> None:
     position, size, half = paged.positions[token], paged.size, turning // 2
-    cosines, queries = rotary + turns[token] * turning, paged.kv_heads * paged.group
+    cosines, queries = rope + rope_positions[token] * turning, paged.kv_heads * paged.group
 
     def rotate(head: Pointer, norm: Pointer | None, epsilon: Value) -> None:
         channels = head + paged.latent
@@ -79,7 +79,7 @@ def rotate_and_cache(
         query = paged.head(token, head)
         rotate(query, query_norm, query_epsilon)
         if query_gains is not None:
-            gain = query_gains[turns[token]]
+            gain = query_gains[rope_positions[token]]
             k.across(size, lambda span: span.store(query, span.load(query) * gain))
     slot, converted = position % PAGE_TOKENS, k.array(size, paged.keys.dtype)
     with k.loop(0, cached_heads) as head:
@@ -88,7 +88,7 @@ def rotate_and_cache(
         rotate(key, key_norm, key_epsilon)
         if value_epsilon is not None:
             normalise(k, value, None, value, size, value_epsilon)
-        start = paged.page_start(head, paged.owners[token], position)
+        start = paged.page_start(head, paged.sequence_ids[token], position)
         k.across(size, lambda span: span.store(paged.values + start + slot * size, span.load(value)))
         if not paged.latent:
             k.across(size, lambda span: span.store(converted, span.load(key)))

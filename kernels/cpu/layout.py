@@ -1,6 +1,6 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import CODE_BITS, Coding, Layout, Parts, Work, round_up
+from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
 PANEL = 32
@@ -18,15 +18,15 @@ class CpuLayout(Layout):
     fp8_cache = True
     speculates = True
 
-    def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
+    def matrix_parts(self, rows: int, columns: int, dtype: str, quant: QuantFormat | None) -> Parts:
         # A quantised matrix's columns are padded by the base layout, in `data` alone.
-        columns = columns if coding else round_up(columns, PANEL)
-        return super().matrix_parts(round_up(rows, PANEL), columns, dtype, coding)
+        columns = columns if quant else round_up(columns, PANEL)
+        return super().matrix_parts(round_up(rows, PANEL), columns, dtype, quant)
 
     def scratch_bytes(self, work: Work) -> int:
-        head_columns = max(work.head_size, -(-work.input_width // work.query_heads))
+        head_columns = max(work.head_dim, -(-work.input_width // work.query_heads))
         return max(
             regrouped_bytes(work.tokens, work.input_width, work.quantised),
-            regrouped_bytes(work.tokens * work.chosen, work.expert_input_width, work.quantised),
+            regrouped_bytes(work.tokens * work.experts_per_token, work.expert_input_width, work.quantised),
             regrouped_bytes(work.tokens * work.query_heads, head_columns, False),  # each head is padded
         )

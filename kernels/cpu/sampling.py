@@ -1,4 +1,4 @@
-"""Choosing a token without sorting the vocabulary. `Draws` in the interface states the rules."""
+"""Choosing a token without sorting the vocabulary. `SamplingBatch` in the interface states the rules."""
 
 from collections.abc import Callable
 
@@ -106,8 +106,8 @@ def _highest_floor(k: Tracer, enough: Callable[[Value], Value]) -> Value:
     """Weights are in [0, 1], where floats sort as their low 30 bits do: settle those from the top."""
     bits = k.variable(k.narrow(0))
     with k.loop(0, 30) as index:
-        trial = bits.get() | k.narrow(k.constant(1 << 29) >> index)
-        bits.set(trial.where(enough(trial.from_bits()), bits.get()))
+        candidate = bits.get() | k.narrow(k.constant(1 << 29) >> index)
+        bits.set(candidate.where(enough(candidate.from_bits()), bits.get()))
     return bits.get().from_bits()
 
 

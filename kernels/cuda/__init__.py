@@ -1,1 +1,1 @@
-"""The back end for NVIDIA cards: Triton kernels around cuBLAS."""
+"""The backend for NVIDIA GPUs: Triton kernels around cuBLAS."""

@@ -28,7 +28,7 @@ def attend(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    owners: tl.tensor,
+    sequence_ids: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
     pages: tl.tensor,
@@ -67,7 +67,7 @@ def attend(
     first_position = tl.load(positions + first, (first < tokens) & ~taken, -1)
     if first_position < 0:
         return
-    owner = tl.load(owners + first)
+    owner = tl.load(sequence_ids + first)
     count = tl.minimum(tile_tokens - first % tile_tokens, tl.load(starts + owner + 1) - first)
 
     row, channel = tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]

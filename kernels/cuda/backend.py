@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gpu import Card
+from ..gpu import Gpu
 from ..interface import (
     Activation,
+    AttentionLayer,
     Batch,
-    Draws,
+    DeltaNetLayer,
     Gating,
-    Heads,
     Matrix,
     Norm,
-    Picks,
     Resources,
     Routes,
     Routing,
-    Rule,
+    SamplerOutput,
+    SamplingBatch,
     Unavailable,
     first_line,
 )
@@ -48,16 +48,16 @@ _SAMPLER = {"BLOCK": 8192, "num_warps": 16}
 
 
 class CudaBackend(TorchBackend):
-    card: Card
+    gpu: Gpu
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
         self._on_compile = resources.on_compile
         self._launched: set[str] = set()
-        self._products = Products(self.card, self._launch)
+        self._products = Products(self.gpu, self._launch)
 
     def capture(self, operations: Operations) -> Operations:
-        return self.card.capture(operations)
+        return self.gpu.capture(operations)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int | str) -> None:
         name = kernel.__name__
@@ -76,7 +76,7 @@ class CudaBackend(TorchBackend):
         super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
-        if table.coding:
+        if table.quant:
             self._products.unpack(table, ids, 0, float(scale), out)
         else:
             self._gather(table.data, ids, float(scale), out)
@@ -110,24 +110,24 @@ class CudaBackend(TorchBackend):
     def cap(self, logits: Tensor, limit: float) -> None:
         self._launch(rowwise.cap, _by_rows(logits), logits, logits.shape[1], float(limit), BLOCK=ROW_BLOCK)
 
-    def convolve(self, x: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
-        taps, channels = rule.taps.shape
+    def convolve(self, x: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
+        taps, channels = layer.conv_weight.shape
         self._launch(
             gated_delta.convolve,
             (batch.most_sequences(len(x)), blocks(channels, _CONVOLVED_CHANNELS)),
-            *(x, rule.taps, rule.recent, batch.starts, batch.slots, out, channels),
+            *(x, layer.conv_weight, layer.conv_state, batch.query_starts, batch.slots, out, channels),
             TAPS=taps,
             TOKENS=power_of_two(taps),
             BLOCK=_CONVOLVED_CHANNELS,
         )
 
-    def recur(self, x: Tensor, rates: Tensor, rule: Rule, batch: Batch, *, out: Tensor) -> None:
-        heads, key_size, size = rule.state.shape[1:]
+    def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
+        heads, key_size, size = layer.state.shape[1:]
         self._launch(
             gated_delta.recur,
             (batch.most_sequences(len(x)), heads, blocks(size, _STATE_COLUMNS)),
-            *(x, rates, rule.log_decay, rule.decay_bias, rule.state, batch.starts, batch.slots, out),
-            *(rule.key_heads, heads),
+            *(x, rates, layer.log_decay, layer.decay_bias, layer.state, batch.query_starts, batch.slots, out),
+            *(layer.key_heads, heads),
             KEY_SIZE=key_size,
             SIZE=size,
             KEYS=power_of_two(key_size),
@@ -164,48 +164,56 @@ class CudaBackend(TorchBackend):
         arguments = (x, routes.weights, routes.weights.shape[1], shared, out, out.shape[1])
         self._launch(moe.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
-    def rotate_and_cache(self, qkv: Tensor, heads: Heads, batch: Batch) -> None:
+    def rope_and_cache(self, qkv: Tensor, heads: AttentionLayer, batch: Batch) -> None:
         norms: list[object] = []
         for norm in (heads.query_norm, heads.key_norm):
             norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-        turning = heads.rotary.shape[1]
+        turning = heads.rope.shape[1]
         self._launch(
-            kv_cache.rotate_and_cache,
-            (qkv.shape[0], blocks(qkv.shape[1] // heads.size, _ROTATED_HEADS)),
-            *(*_paged(qkv, heads, batch), batch.turns, heads.rotary, heads.query_gains, *norms),
+            kv_cache.rope_and_cache,
+            (qkv.shape[0], blocks(qkv.shape[1] // heads.head_dim, _ROTATED_HEADS)),
+            *(*_paged(qkv, heads, batch), batch.rope_positions, heads.rope, heads.query_gains, *norms),
             heads.value_epsilon,
-            BORROWS=heads.borrows,
+            BORROWS=heads.shares_kv,
             HALF=turning // 2,
             CHANNELS=power_of_two(turning // 2),
-            STILL=heads.size - turning,
-            STILL_CHANNELS=power_of_two(heads.size - turning),
+            STILL=heads.head_dim - turning,
+            STILL_CHANNELS=power_of_two(heads.head_dim - turning),
             HEADS=_ROTATED_HEADS,
-            num_warps=4 if heads.size <= 256 else 8,
+            num_warps=4 if heads.head_dim <= 256 else 8,
         )
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, *, scratch: Tensor, out: Tensor) -> None:
-        tokens, size = qkv.shape[0], heads.value_size
+    def attend(
+        self, qkv: Tensor, heads: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        tokens, size = qkv.shape[0], heads.value_dim
         sequences = batch.most_sequences(tokens)
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
-        tile = attention_tile(self.card.capability, size, wide=wide, decoding=decoding)
-        group = attention_group(heads.queries // heads.kv, tile)
+        tile = attention_tile(self.gpu.capability, size, wide=wide, decoding=decoding)
+        group = attention_group(heads.query_heads // heads.kv_heads, tile)
         cuts = blocks(tokens, tile.rows // group)
-        programs = (tokens if decoding else cuts) * heads.queries // group
-        splits = attention_splits(self.card.processors, programs, tokens, decoding=decoding)
+        programs = (tokens if decoding else cuts) * heads.query_heads // group
+        splits = attention_splits(self.gpu.processors, programs, tokens, decoding=decoding)
 
         partials = scratch.view(torch.float32)
-        log_weights = partials[PARTIAL_TOKENS * heads.queries * size :]
+        log_weights = partials[PARTIAL_TOKENS * heads.query_heads * size :]
         sizes = {"SIZE": size, "CHANNELS": power_of_two(size)}
         self._launch(
             attention.attend,
-            (cuts + sequences - 1, heads.queries // group, splits),
-            *(*_paged(qkv, heads, batch), group, batch.starts, tokens, heads.window or _NO_WINDOW),
+            (cuts + sequences - 1, heads.query_heads // group, splits),
+            *(
+                *_paged(qkv, heads, batch),
+                group,
+                batch.query_starts,
+                tokens,
+                heads.sliding_window or _NO_WINDOW,
+            ),
             *(heads.scale, out, partials, log_weights),
             **sizes,
-            EXTRA=heads.size - size,
-            EXTRA_CHANNELS=power_of_two(heads.size - size),
+            EXTRA=heads.head_dim - size,
+            EXTRA_CHANNELS=power_of_two(heads.head_dim - size),
             ROWS=tile.rows,
             BLOCK=tile.block,
             num_warps=tile.warps,
@@ -214,12 +222,12 @@ class CudaBackend(TorchBackend):
         if splits > 1:
             arguments = (partials, log_weights, batch.positions, out, splits)
             sizes |= {"SPLITS": MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
-            self._launch(attention.merge, (tokens, heads.queries), *arguments, **sizes)
+            self._launch(attention.merge, (tokens, heads.query_heads), *arguments, **sizes)
 
-    def sample(self, logits: Tensor, draws: Draws, *, scratch: Tensor, out: Picks) -> None:
+    def sample(self, logits: Tensor, batch: SamplingBatch, *, scratch: Tensor, out: SamplerOutput) -> None:
         rows, width = logits.shape
-        rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.uniform, draws.top_count)
-        rest = (draws.edit_starts, draws.edits, draws.mask_starts, draws.masks, out.ids, out.logprobs)
+        rules = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform, batch.top_count)
+        rest = (batch.edit_starts, batch.edits, batch.mask_starts, batch.masks, out.ids, out.logprobs)
         self._launch(sampling.sample, (rows,), logits, scratch, width, *rules, *rest, **_SAMPLER)
 
 
@@ -227,17 +235,17 @@ def _by_rows(out: Tensor) -> tuple[int, int]:
     return len(out), blocks(out.shape[1], ROW_BLOCK)
 
 
-def _paged(qkv: Tensor, heads: Heads, batch: Batch) -> tuple[object, ...]:
+def _paged(qkv: Tensor, heads: AttentionLayer, batch: Batch) -> tuple[object, ...]:
     caches = [heads.keys, heads.values]
     if heads.keys.dtype.itemsize == 1:  # before sm_89, Triton refuses even a pointer to fp8
         caches = [cache if cache is None else cache.view(torch.uint8) for cache in caches]
-    arrays = (qkv, *caches, batch.positions, batch.owners, batch.page_table)
-    return (*arrays, batch.page_table.shape[1], heads.keys.shape[1], heads.queries, heads.kv)
+    arrays = (qkv, *caches, batch.positions, batch.sequence_ids, batch.page_table)
+    return (*arrays, batch.page_table.shape[1], heads.keys.shape[1], heads.query_heads, heads.kv_heads)
 
 
 def _cannot_launch(kernel: str, error: Exception) -> Exception:
     if "out of memory" in str(error):
-        return MemoryError("the card is out of memory")
+        return MemoryError("the GPU is out of memory")
     if "libcuda.so" in str(error):
         return Unavailable(
             "Triton cannot find the driver's libcuda.so.1.",

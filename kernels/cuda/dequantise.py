@@ -1,6 +1,6 @@
 """Between codes and numbers, inside other kernels.
 
-All is done with bit operations. Only recent cards convert fp8, and every card converts an integer to a float
+All is done with bit operations. Only recent GPUs convert fp8, and every GPU converts an integer to a float
 at an eighth of the rate at which it adds, which is slower than memory delivers 4-bit weights.
 """
 

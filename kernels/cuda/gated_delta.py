@@ -1,4 +1,4 @@
-"""A recurrent layer. `Rule` in the interface states it.
+"""A recurrent layer. `DeltaNetLayer` in the interface states it.
 
 A program keeps its part of one sequence's state in registers, and takes all of the step's tokens in turn. So
 a prompt reads and writes the state once for each step, not for each token.

@@ -16,19 +16,19 @@ def slot(kv: tl.tensor, pages: tl.tensor, page: tl.tensor, position: tl.tensor) 
 
 
 @triton.jit(do_not_specialize=["table_width", "pages", "query_heads", "kv_heads"])
-def rotate_and_cache(
+def rope_and_cache(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    owners: tl.tensor,
+    sequence_ids: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
     pages: tl.tensor,
     query_heads: tl.tensor,
     kv_heads: tl.tensor,
-    turns: tl.tensor,
-    rotary: tl.tensor,
+    rope_positions: tl.tensor,
+    rope: tl.tensor,
     query_gains: tl.tensor,
     query_norm: tl.tensor,
     query_epsilon: tl.tensor,
@@ -70,7 +70,7 @@ def rotate_and_cache(
         squares = tl.sum(still * still, 1)[:, None] + (0.0 if LATENT else squares)
     mean = squares / (STILL if LATENT else SIZE)
 
-    turn, gain = tl.load(turns + token).to(tl.int64), 1.0
+    turn, gain = tl.load(rope_positions + token).to(tl.int64), 1.0
     if query_gains is not None:
         gain = tl.where(is_query, tl.load(query_gains + turn), 1.0)
     value_gain = 1.0 if value_epsilon is None else tl.rsqrt(mean + value_epsilon)
@@ -79,11 +79,11 @@ def rotate_and_cache(
         low = _normalised(low, mean, is_key, key_norm, key_epsilon, pair, pair < HALF)
         high = _normalised(high, mean, is_query, query_norm, query_epsilon, pair + HALF, pair < HALF)
         high = _normalised(high, mean, is_key, key_norm, key_epsilon, pair + HALF, pair < HALF)
-    angles = rotary + turn * (2 * HALF) + pair
+    angles = rope + turn * (2 * HALF) + pair
     cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
     new_low = tl.where(is_value, low * value_gain, (low * cos - high * sin) * gain)
     new_high = tl.where(is_value, high * value_gain, (high * cos + low * sin) * gain)
-    page = tl.load(page_table + tl.load(owners + token).to(tl.int64) * table_width + position // PAGE)
+    page = tl.load(page_table + tl.load(sequence_ids + token).to(tl.int64) * table_width + position // PAGE)
     cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * SIZE
 
     tl.debug_barrier()  # the thread that writes a number need not be the only one that read it

@@ -1,6 +1,6 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import CODE_BITS, Coding, Layout, Parts, Work
+from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
@@ -15,7 +15,7 @@ class CudaLayout(Layout):
     fp8_cache = True
     needs_torch = True
     captures = True
-    trial_module = f"{__package__}.checks.run"
+    self_test_module = f"{__package__}.checks.run"
     logit_rows = 32
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
@@ -24,15 +24,15 @@ class CudaLayout(Layout):
     def row_cost(self, quantization: str | None) -> float:
         return 0.05  # up to 16 tokens are one tile of a matmul
 
-    def matrix_parts(self, rows: int, columns: int, dtype: str, coding: Coding | None) -> Parts:
+    def matrix_parts(self, rows: int, columns: int, dtype: str, quant: QuantFormat | None) -> Parts:
         """Scales and zeros are `[groups, rows]`: a tile's are then one read, not one for each of its rows."""
         return {
             name: (shape[::-1] if name in ("scales", "zeros") else shape, kind)
-            for name, (shape, kind) in super().matrix_parts(rows, columns, dtype, coding).items()
+            for name, (shape, kind) in super().matrix_parts(rows, columns, dtype, quant).items()
         }
 
     def scratch_bytes(self, work: Work) -> int:
         # For each head, a weighted mean of values and the log of its total weight.
-        partials = PARTIAL_TOKENS * work.query_heads * (work.head_size + 1) * 4
+        partials = PARTIAL_TOKENS * work.query_heads * (work.head_dim + 1) * 4
         unpacked = min(_UNPACKED_BYTES, work.input_width * max(work.output_width, 64) * 4)
         return max(partials, unpacked * work.quantised)

@@ -52,7 +52,7 @@ def multiply(
     """A program takes a tile of the `count` results, `ROWS` of the weight, and one split of its columns.
 
     With `pairs`, the weight is a stack, and `sharing` results in a row have the same input.
-    The weights are the left operand, which tensor cores take from registers on every card.
+    The weights are the left operand, which tensor cores take from registers on every GPU.
     """
     tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     if pairs is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..gpu import Card
+from ..gpu import Gpu
 from ..interface import Matrix, Routes
 from . import matmul
 from .tiles import MOST_MATMUL_SPLITS, ROW_BLOCK, blocks, expert_lanes, matmul_splits, matmul_tile
@@ -18,11 +18,11 @@ _SUM_BLOCK = 256
 
 
 class Products:
-    def __init__(self, card: Card, launch: Callable[..., None]) -> None:
-        self._card, self._launch = card, launch
+    def __init__(self, gpu: Gpu, launch: Callable[..., None]) -> None:
+        self._gpu, self._launch = gpu, launch
 
     def linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
-        if weight.coding is None:
+        if weight.quant is None:
             _cublas(x, weight.data, weight.bias, out.narrow(1, weight.first_output, weight.rows))
         elif weight.order is not None:
             self._reordered(x, weight, scratch, out)
@@ -40,11 +40,11 @@ class Products:
     def fused(self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor) -> None:
         count, width = out.shape
         experts = len(weight.data) if routes else 1
-        tile = matmul_tile(self._card.capability, weight, count // experts, wide=x.dtype == torch.float32)
+        tile = matmul_tile(self._gpu.capability, weight, count // experts, wide=x.dtype == torch.float32)
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
         room = len(scratch) // (4 * count * weight.rows)
-        splits = matmul_splits(self._card.processors, tiles, weight.rows, weight.columns, room)
+        splits = matmul_splits(self._gpu.processors, tiles, weight.rows, weight.columns, room)
         partials, place = scratch.view(torch.float32), (width, weight.first_output)
         self._launch(
             matmul.multiply,
@@ -121,5 +121,5 @@ def _held(weight: Matrix) -> tuple[object, ...]:
 
 
 def _format(weight: Matrix) -> dict[str, str | int]:
-    coding = weight.coding
-    return {"KIND": coding.kind, "GROUP": coding.group} if coding else {"KIND": "float", "GROUP": 0}
+    quant = weight.quant
+    return {"KIND": quant.kind, "GROUP": quant.group} if quant else {"KIND": "float", "GROUP": 0}

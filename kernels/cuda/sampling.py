@@ -1,6 +1,6 @@
-"""Choosing a token without sorting the vocabulary. `Draws` in the interface states the rules.
+"""Choosing a token without sorting the vocabulary. `SamplingBatch` in the interface states the rules.
 
-One program takes a row, and passes over it a few times while it sits in the card's cache. Its threads read
+One program takes a row, and passes over it a few times while it sits in the GPU's cache. Its threads read
 what others wrote, hence the barriers.
 """
 
@@ -161,16 +161,16 @@ def _highest_floor(
     """
     high, stride = tl.full((), _ONE, tl.int32), tl.full((), 1 << 24, tl.int32)
     while low < high:
-        trial = tl.maximum(high - stride, (low + high + 1) // 2)
+        candidate = tl.maximum(high - stride, (low + high + 1) // 2)
         sums = tl.zeros((BLOCK,), tl.float32)
         least_kept, most_dropped = tl.full((BLOCK,), _ONE, tl.int32), tl.zeros((BLOCK,), tl.int32)
         for start in range(0, width, BLOCK):
             at = start + tl.arange(0, BLOCK)
             weight = tl.load(weights + at, at < width, 0.0)
             bits = weight.to(tl.int32, bitcast=True)
-            sums += tl.where(bits >= trial, 1.0 if BY_COUNT else weight, 0.0)
-            least_kept = tl.minimum(least_kept, tl.where(bits >= trial, bits, _ONE))
-            most_dropped = tl.maximum(most_dropped, tl.where(bits >= trial, 0, bits))
+            sums += tl.where(bits >= candidate, 1.0 if BY_COUNT else weight, 0.0)
+            least_kept = tl.minimum(least_kept, tl.where(bits >= candidate, bits, _ONE))
+            most_dropped = tl.maximum(most_dropped, tl.where(bits >= candidate, 0, bits))
         if tl.sum(sums) >= goal:
             low = tl.min(least_kept)
         else:

@@ -1,4 +1,4 @@
-"""Tile sizes, by card. Tables, so that no start waits for tuning."""
+"""Tile sizes, by GPU. Tables, so that no start waits for tuning."""
 
 from typing import NamedTuple
 
@@ -38,14 +38,14 @@ _HOPPER: _Table = {  # 227 KiB, and matmuls that read it directly
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
     512: (Tile(16, 32, 8, 3), Tile(32, 32, 8, 2)),
 }
-_AMPERE: _Table = {  # 99 KiB on consumer cards; an A100 or a B200 has more, but would spill registers
+_AMPERE: _Table = {  # 99 KiB on consumer GPUs; an A100 or a B200 has more, but would spill registers
     64: (Tile(16, 64, 4, 3), Tile(128, 64, 8, 3)),
     128: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3)),
     256: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2)),
     512: (Tile(16, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _B200: _Table = _AMPERE | {64: (Tile(16, 64, 4, 3), Tile(128, 32, 8, 3))}  # Triton 3.6 spills with 64
-# Without tensor cores: for float32, and for cards before Ampere, on which Triton does not use them.
+# Without tensor cores: for float32, and for GPUs before Ampere, on which Triton does not use them.
 _PLAIN: _Table = {
     128: (Tile(16, 16, 4, 1), Tile(32, 16, 8, 1)),
     256: (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
@@ -66,7 +66,7 @@ def attention_group(queries: int, tile: Tile) -> int:
 
 
 def attention_splits(processors: int, programs: int, tokens: int, *, decoding: bool) -> int:
-    """Into how many parts to cut each context, so that a small batch still fills the card.
+    """Into how many parts to cut each context, so that a small batch still fills the GPU.
 
     Decoding waits on memory, so it wants several programs on each multiprocessor.
     """
@@ -84,17 +84,17 @@ class MatmulTile(NamedTuple):
 
 def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wide: bool) -> MatmulTile:
     """`tokens` is how many are likely to meet one matrix. `wide` says that they are float32."""
-    coding = weight.coding
+    quant = weight.quant
     if wide or capability < (8, 0):
         return MatmulTile(64, 32, 16, 4, 2)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
-        return MatmulTile(64, 128 if coding else 64, 16, 4, 4 if coding and coding.bits == 4 else 3)
+        return MatmulTile(64, 128 if quant else 64, 16, 4, 4 if quant and quant.bits == 4 else 3)
     # Wide weights and a gather each take more registers than four warps have.
-    return MatmulTile(128, 64, 64, 4 if coding and weight.order is None else 8, 3)
+    return MatmulTile(128, 64, 64, 4 if quant and weight.order is None else 8, 3)
 
 
 def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
-    """Into how many parts to cut the columns, so that a small batch still fills the card.
+    """Into how many parts to cut the columns, so that a small batch still fills the GPU.
 
     There is `room` for so many partial results. The tile has no say, so that more tokens never mean more
     splits, and a warm-up with one token finds every matrix that is ever split.

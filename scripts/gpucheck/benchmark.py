@@ -1,4 +1,4 @@
-"""Which measurements a card gets, in what order, and how they read."""
+"""Which measurements a GPU gets, in what order, and how they read."""
 
 import shutil
 import statistics
@@ -38,7 +38,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     room_bytes = min(device.spare_bytes - 3 * GIB, shutil.disk_usage(scratch).free - GIB)
     values = checkpoints.TINY | {"num_hidden_layers": 1} if rehearsal else _largest_model(room_bytes)
     if values is None:
-        yield Row("Speed and memory", "Not run: the card, or the scratch folder, has too little room", "FAIL")
+        yield Row("Speed and memory", "Not run: the GPU, or the scratch folder, has too little room", "FAIL")
         return
     load, dtype = _REHEARSAL if rehearsal else _LOAD, usable_dtypes(device, BUILT_IN["cuda"])[0]
     shape = (
@@ -48,7 +48,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     folder = children.call("checkpoints.write_random", scratch / "model", values)
 
     if device.unified:
-        yield Row("Memory", "Not measured: the card shares the host's")
+        yield Row("Memory", "Not measured: the GPU shares the host's")
     for start in () if device.unified else ("first start", "second start"):
         yield from _memory_rows(start, children.call("measuring.memory", folder, load))
 

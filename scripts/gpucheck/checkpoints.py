@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugllm.engine.checkpoint.config import Config
-from snugllm.engine.models.model import FAMILIES
+from snugllm.engine.models.model import ARCHITECTURES
 from snugllm.engine.models.weights import weights
 
 
@@ -83,7 +83,7 @@ def write_config(folder: Path, values: dict[str, Any]) -> Path:
 
 def tensor_shapes(values: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for weight in weights(FAMILIES[values["model_type"]](Config("config.json", values))):
+    for weight in weights(ARCHITECTURES[values["model_type"]](Config("config.json", values))):
         for source in weight.sources:
             for module in weight.modules(source):
                 middle = (1,) * (weight.role == "plain")  # as a convolution's weight has

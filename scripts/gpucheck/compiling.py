@@ -1,4 +1,4 @@
-"""Builds, for a card that is not here, whatever the engine launches on the shapes of real models."""
+"""Builds, for a GPU that is not here, whatever the engine launches on the shapes of real models."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ import triton
 
 from snugllm import Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 
@@ -98,12 +98,12 @@ RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
 def _launch_all(folder: Path, **options: str) -> int:
     """Starts as the engine does, then takes steps of other sizes. Says how many builds those needed."""
     spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **options))
-    with closing(Runner(spec, planned)) as runner:
+    with closing(NativeRunner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
         ready = len(fake_triton.builds)
         for tokens in (1, 3, 17, 33, 48, 100, 257, planned.max_num_batched_tokens - 1):
             chunks = full_step(planned, tokens)
-            runner.run(chunks, [Sampler(Sampling(), [], spec.vocabulary) for _ in chunks[1:]])
+            runner.run(chunks, [Sampler(Sampling(), [], spec.vocab_size) for _ in chunks[1:]])
     return len(fake_triton.builds) - ready
 
 
@@ -152,7 +152,7 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
         for dtype in dtypes if everything else (values["torch_dtype"],):
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
     narrow = set(fake_triton.builds)
-    # These take the path without tensor cores, which is the same on every card, and need only fit.
+    # These take the path without tensor cores, which is the same on every GPU, and need only fit.
     if everything or shares > 1 or capability == 86:
         late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
         late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")

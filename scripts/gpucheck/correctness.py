@@ -9,7 +9,7 @@ import torch
 
 from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
@@ -26,7 +26,7 @@ from .checkpoints import (
     write_gptq,
     write_random,
 )
-from .operations import ON_CARD, card
+from .operations import ON_GPU, gpu
 from .report import Row, checked
 
 
@@ -34,9 +34,9 @@ def _generate(
     folder: Path, prompts: list[list[int]], *, quick: bool = False, **options: object
 ) -> tuple[list[list[int]], torch.Tensor]:
     """Greedily, all at once. Sequence i gets 3 + i tokens, so that the batch shrinks through the graphs."""
-    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **ON_CARD)
+    settings = Settings(folder, max_model_len=128, max_num_seqs=4, max_num_batched_tokens=48, **ON_GPU)
     model, planned = open_model(Settings(folder)), plan(replace(settings, **options))
-    with closing(Runner(model.spec, planned)) as runner:
+    with closing(NativeRunner(model.spec, planned)) as runner:
         if quick:  # the interpreter has nothing to compile before a capture
             for size in planned.graph_sizes:
                 runner.capture(size)
@@ -51,7 +51,7 @@ def _generate(
             sampled = [chunk.sequence for chunk in chunks if chunk.samples]
             picks = runner.run(chunks, [Sampler(Sampling(temperature=0), [], 1) for _ in sampled])
             scheduler.commit(chunks)
-            with runner.backend.card.active():
+            with runner.backend.gpu.active():
                 rows = runner.buffers["logits"].cpu()
             for sequence, pick, row in zip(sampled, picks, rows, strict=False):
                 sequence.tokens.append(pick.token)
@@ -117,7 +117,7 @@ def models(quick: bool, scratch: Path) -> Iterator[Row]:
     captured = _generate(llama, prompts, dtype="float32", **sizes)
     yield _compared("llama", llama, prompts, *captured)
 
-    dtype = card()[1][0]
+    dtype = gpu()[1][0]
     texts, ours = _generate(llama, prompts, dtype=dtype, **sizes)
     exact = _theirs(llama, prompts, texts, "float32")
     errors = [float((found - exact).abs().mean()) for found in (ours, _theirs(llama, prompts, texts, dtype))]
@@ -145,7 +145,7 @@ def models(quick: bool, scratch: Path) -> Iterator[Row]:
             sampling = Sampling(temperature=0, max_tokens=len(texts[2]) - len(prompts[2]), ignore_eos=True)
             reply = [token for delta in engine.complete(prompts[2], sampling) for token in delta.token_ids]
         result = f"Starts on {engine.plan.device}, and gives the same {len(reply)} tokens"
-        yield checked(f"Engine, {backend} back end", result, prompts[2] + reply == texts[2])
+        yield checked(f"Engine, {backend} backend", result, prompts[2] + reply == texts[2])
     yield _speculation(llama)
 
 
@@ -155,8 +155,8 @@ def _speculation(folder: Path) -> Row:
     options = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 8, "dtype": "float32"}
     replies = []
     for speculation in (False, True):
-        with Engine(Settings(folder, speculation=speculation, **options, **ON_CARD)) as engine:
+        with Engine(Settings(folder, speculation=speculation, **options, **ON_GPU)) as engine:
             replies.append([delta.token_ids for delta in engine.complete([40] * 6, sampling)])
             load = engine._service.check_ready().load
-    result = f"{load.accepted_tokens} of {load.proposed_tokens} proposals accepted"
+    result = f"{load.accepted_tokens} of {load.draft_tokens} proposals accepted"
     return checked("Speculation against plain", result, replies[0] == replies[1] and load.accepted_tokens > 0)

@@ -1,8 +1,8 @@
-"""`torch.cuda` on the CPU, as strict as a card in the ways that the engine could get wrong.
+"""`torch.cuda` on the CPU, as strict as a GPU in the ways that the engine could get wrong.
 
 - Work is queued on a stream, and runs only when something waits for it.
 - A capture keeps the launches with their arguments and runs nothing. It refuses to wait or to allocate.
-- Tensors are on the card or on the host, and an operation may not mix them.
+- Tensors are on the GPU or on the host, and an operation may not mix them.
 """
 
 import threading
@@ -31,17 +31,17 @@ class FakeCuda:
     def __init__(self, machine: "StandIn") -> None:
         self.machine = machine
         self.log: list[str] = []  # all that was put on a stream
-        self.index: int | None = None  # the card that has a context
+        self.index: int | None = None  # the GPU that has a context
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._thread, self._pins = threading.local(), 0
 
     @property
     def stream(self) -> "Stream":
         if not getattr(self._thread, "stream", None):
-            raise RuntimeError("The card was used outside its stream.")
+            raise RuntimeError("The GPU was used outside its stream.")
         return self._thread.stream
 
-    def on_card(self, tensor: Tensor) -> bool:
+    def on_gpu(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._storages
 
     def place(self, result: Any) -> Any:
@@ -57,23 +57,23 @@ class FakeCuda:
         return 0 if self.index is None else self.machine.context_bytes + tensors
 
     def free_bytes(self) -> int:
-        card = self.machine.cards[self.index]
-        return (card.total_bytes or 1 << 40) - card.reserved_bytes - card.used_bytes - self.used_bytes()
+        gpu = self.machine.gpus[self.index]
+        return (gpu.total_bytes or 1 << 40) - gpu.reserved_bytes - gpu.used_bytes - self.used_bytes()
 
     def _init(self) -> None:
         if self.machine.fault == "init":
             raise RuntimeError("CUDA unknown error - this may be due to an incorrectly set up environment.")
 
     def _properties(self, index: int) -> SimpleNamespace:
-        card = self.machine.cards[index]
-        major, minor = card.capability
-        uuid, processors = card.uuid.removeprefix("GPU-"), self.machine.processors
+        gpu = self.machine.gpus[index]
+        major, minor = gpu.capability
+        uuid, processors = gpu.uuid.removeprefix("GPU-"), self.machine.processors
         return SimpleNamespace(uuid=uuid, major=major, minor=minor, multi_processor_count=processors)
 
     @contextmanager
     def _device(self, index: int) -> Iterator[None]:
         if self.index not in (None, index):
-            raise RuntimeError("A second card was given a context.")
+            raise RuntimeError("A second GPU was given a context.")
         self.index = index
         yield
 
@@ -94,11 +94,11 @@ class FakeCuda:
         stack = ExitStack()
         for name, function in {
             "init": self._init,
-            "device_count": lambda: len(self.machine.cards),
+            "device_count": lambda: len(self.machine.gpus),
             "get_device_properties": self._properties,
             "graph_pool_handle": object,
             "empty_cache": lambda: None,
-            "mem_get_info": lambda index: (self.free_bytes(), self.machine.cards[index].total_bytes),
+            "mem_get_info": lambda index: (self.free_bytes(), self.machine.gpus[index].total_bytes),
         }.items():
             stack.enter_context(patch.object(torch.cuda, name, autospec=True, side_effect=function))
         stack.enter_context(patch.object(torch.cuda, "device", self._device))
@@ -146,12 +146,12 @@ class Graph:
         del self._work
 
 
-def _names_card(value: object) -> bool:
+def _names_gpu(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
 
 class _Placement(TorchFunctionMode):
-    """Tensors that are meant for the card are made on the CPU, and remembered."""
+    """Tensors that are meant for the GPU are made on the CPU, and remembered."""
 
     def __init__(self, cuda: FakeCuda) -> None:
         super().__init__()
@@ -161,21 +161,21 @@ class _Placement(TorchFunctionMode):
         cuda, named = self._cuda, dict(named or {})
         if named.pop("pin_memory", None) and cuda.machine.fault == f"pin {cuda.count_pin()}":
             raise RuntimeError("CUDA error: out of memory")
-        if function == Tensor.device.__get__ and cuda.on_card(arguments[0]):
+        if function == Tensor.device.__get__ and cuda.on_gpu(arguments[0]):
             return torch.device("cuda", cuda.index)
-        if function in (Tensor.cpu, Tensor.tolist, Tensor.numpy) and cuda.on_card(arguments[0]):
+        if function in (Tensor.cpu, Tensor.tolist, Tensor.numpy) and cuda.on_gpu(arguments[0]):
             if function is Tensor.numpy:
                 raise TypeError("can't convert cuda:0 device type tensor to numpy")
             cuda.stream.synchronize("a read by the host")
             with _disable_current_modes():
                 return function(arguments[0].clone())
-        if function is Tensor.to and any(map(_names_card, (*arguments, named.get("device")))):
+        if function is Tensor.to and any(map(_names_gpu, (*arguments, named.get("device")))):
             dtypes = [value for value in (*arguments, *named.values()) if isinstance(value, torch.dtype)]
             dtypes += [arguments[0].dtype]
             cuda.stream.synchronize("an allocation")
             with _disable_current_modes():
-                return cuda.place(arguments[0].to(dtypes[0], copy=not cuda.on_card(arguments[0])))
-        if not _names_card(named.get("device")):
+                return cuda.place(arguments[0].to(dtypes[0], copy=not cuda.on_gpu(arguments[0])))
+        if not _names_gpu(named.get("device")):
             return function(*arguments, **named)
         cuda.stream.synchronize("an allocation")
         if function is torch.zeros and named.get("dtype") == torch.uint8:
@@ -201,7 +201,7 @@ class _Queueing(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         cuda, named = self._cuda, named or {}
         tensors = [value for value in tree_leaves((arguments, named)) if isinstance(value, Tensor)]
-        places = [cuda.on_card(tensor) for tensor in tensors]
+        places = [cuda.on_gpu(tensor) for tensor in tensors]
         if not any(places):
             return operation(*arguments, **named)
         if torch.is_inference_mode_enabled():  # there, operations such as `to` arrive whole

@@ -8,15 +8,15 @@ from typing import Any
 import pynvml
 
 MIB = 1 << 20
-_INSTANCE = 1000  # added to a card's handle to make that of its MIG instance
+_INSTANCE = 1000  # added to a GPU's handle to make that of its MIG instance
 
 
 @dataclass
-class FakeCard:
-    name: str = "Stand-in Card"
+class FakeGpu:
+    name: str = "Stand-in GPU"
     uuid: str = "GPU-00000000-0000-0000-0000-000000000000"
     capability: tuple[int, int] = (8, 9)
-    total_bytes: int | None = 24_564 * MIB  # None for a card that shares the host's memory
+    total_bytes: int | None = 24_564 * MIB  # None for a GPU that shares the host's memory
     reserved_bytes: int = 480 * MIB
     used_bytes: int = 0  # by other programs
     display: bool = False
@@ -26,7 +26,7 @@ class FakeCard:
 
 @dataclass
 class FakeNvml:
-    cards: list[FakeCard]
+    gpus: list[FakeGpu]
     driver_cuda: int
     init_error: int
     has_memory_v2: bool
@@ -38,8 +38,8 @@ class FakeNvml:
         function = getattr(self, f"_{name.removeprefix('nvml').removeprefix('Device')}")
         return lambda *arguments: function(*(getattr(a, "_obj", a) for a in arguments)) or 0
 
-    def _card(self, handle: Any) -> FakeCard:
-        return self.cards[cast(handle, c_void_p).value % _INSTANCE - 1]
+    def _gpu(self, handle: Any) -> FakeGpu:
+        return self.gpus[cast(handle, c_void_p).value % _INSTANCE - 1]
 
     def _is_instance(self, handle: Any) -> bool:
         return cast(handle, c_void_p).value > _INSTANCE
@@ -60,38 +60,38 @@ class FakeNvml:
         out.value = self.driver_cuda
 
     def _GetCount_v2(self, out: Any) -> None:
-        out.value = len(self.cards)
+        out.value = len(self.gpus)
 
     def _GetHandleByIndex_v2(self, index: Any, out: Any) -> int:
         self._hand_out(index.value + 1, out)
-        return pynvml.NVML_ERROR_GPU_IS_LOST * self.cards[index.value].lost
+        return pynvml.NVML_ERROR_GPU_IS_LOST * self.gpus[index.value].lost
 
     def _GetHandleByUUID(self, uuid: Any, out: Any) -> int:
-        for index, card in enumerate(self.cards):
-            if uuid.value.decode() == card.uuid:
+        for index, gpu in enumerate(self.gpus):
+            if uuid.value.decode() == gpu.uuid:
                 self._hand_out(index + 1, out)
                 return 0
-            if card.mig_bytes and uuid.value.decode() == card.uuid.replace("GPU", "MIG"):
+            if gpu.mig_bytes and uuid.value.decode() == gpu.uuid.replace("GPU", "MIG"):
                 self._hand_out(_INSTANCE + index + 1, out)
                 return 0
         return pynvml.NVML_ERROR_NOT_FOUND
 
     def _GetUUID(self, handle: Any, out: Any, size: Any) -> None:
-        out.value = self._card(handle).uuid.encode()
+        out.value = self._gpu(handle).uuid.encode()
 
     def _GetName(self, handle: Any, out: Any, size: Any) -> None:
-        out.value = (self._card(handle).name + " MIG" * self._is_instance(handle)).encode()
+        out.value = (self._gpu(handle).name + " MIG" * self._is_instance(handle)).encode()
 
     def _GetCudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> int:
-        major.value, minor.value = self._card(handle).capability
+        major.value, minor.value = self._gpu(handle).capability
         return pynvml.NVML_ERROR_INVALID_ARGUMENT * self._is_instance(handle)
 
     def _GetDisplayActive(self, handle: Any, out: Any) -> None:
-        out.value = self._card(handle).display
+        out.value = self._gpu(handle).display
 
     def _GetMigMode(self, handle: Any, current: Any, pending: Any) -> int:
         current.value = pending.value = 1
-        return 0 if self._card(handle).mig_bytes else pynvml.NVML_ERROR_NOT_SUPPORTED
+        return 0 if self._gpu(handle).mig_bytes else pynvml.NVML_ERROR_NOT_SUPPORTED
 
     def _GetMigDeviceHandleByIndex(self, handle: Any, index: Any, out: Any) -> None:
         self._hand_out(_INSTANCE + cast(handle, c_void_p).value, out)
@@ -101,13 +101,13 @@ class FakeNvml:
         return 0 if self._is_instance(handle) else pynvml.NVML_ERROR_INVALID_ARGUMENT
 
     def _GetMemoryInfo(self, handle: Any, out: Any) -> int:
-        card = self._card(handle)
-        if card.total_bytes is None:
+        gpu = self._gpu(handle)
+        if gpu.total_bytes is None:
             return pynvml.NVML_ERROR_NOT_SUPPORTED
-        if card.mig_bytes and not self._is_instance(handle):
+        if gpu.mig_bytes and not self._is_instance(handle):
             return pynvml.NVML_ERROR_NO_PERMISSION
-        out.total, out.reserved = card.mig_bytes or card.total_bytes, card.reserved_bytes
-        out.used = card.reserved_bytes + card.used_bytes + self.our_bytes()
+        out.total, out.reserved = gpu.mig_bytes or gpu.total_bytes, gpu.reserved_bytes
+        out.used = gpu.reserved_bytes + gpu.used_bytes + self.our_bytes()
         out.free = out.total - out.used
         return 0
 

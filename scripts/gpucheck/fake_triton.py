@@ -41,7 +41,7 @@ def launches(cuda: FakeCuda) -> ExitStack:
     def launcher(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*arguments: Any, **constants: int) -> None:
             tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-            if not all(cuda.on_card(tensor) and tensor.is_contiguous() for tensor in tensors):
+            if not all(cuda.on_gpu(tensor) and tensor.is_contiguous() for tensor in tensors):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
             if min(grid) < 1 or max(grid[1:], default=1) > 65_535:
                 raise RuntimeError("Triton Error [CUDA]: invalid argument")
@@ -65,7 +65,7 @@ def launches(cuda: FakeCuda) -> ExitStack:
             return Build(source.name, lambda: build(source, **options))
 
         stack.enter_context(patch.object(triton.compiler, "compile", put_off))
-        major, minor = machine.cards[0].capability
+        major, minor = machine.gpus[0].capability
         target = GPUTarget("cuda", 10 * major + minor, 32)
         driver.set_active(
             SimpleNamespace(

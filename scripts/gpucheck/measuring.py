@@ -1,4 +1,4 @@
-"""Speed and memory on a card. Each function has a process to itself, and returns plain figures."""
+"""Speed and memory on a GPU. Each function has a process to itself, and returns plain figures."""
 
 import asyncio
 import os
@@ -33,7 +33,7 @@ class Load(NamedTuple):
         return Settings(Path(folder), device="cuda", backend="cuda", dtype=dtype, **sizes)
 
 
-def _card() -> Device:
+def _gpu() -> Device:
     return choose(Settings("any", device="cuda")).device
 
 
@@ -64,15 +64,15 @@ def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Gene
     import torch
     from transformers import AutoModelForCausalLM
 
-    from snugllm.kernels.gpu import Card
+    from snugllm.kernels.gpu import Gpu
 
-    card = Card((device := _card()).label, device.uuid)
+    gpu = Gpu((device := _gpu()).label, device.uuid)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    stack.enter_context(card.active())
-    model.to(card.device)
+    stack.enter_context(gpu.active())
+    model.to(gpu.device)
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
-        ids = torch.tensor(prompts, device=card.device)
+        ids = torch.tensor(prompts, device=gpu.device)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 1}
         return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths).tolist()
 
@@ -80,7 +80,7 @@ def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Gene
 
 
 def _vllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
-    device = _card()
+    device = _gpu()
     os.environ |= (
         {"CUDA_VISIBLE_DEVICES": str(device.index)} if "CUDA_VISIBLE_DEVICES" not in os.environ else {}
     )
@@ -122,17 +122,17 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
 
 
 def bandwidth(size_bytes: int) -> float:
-    """Bytes a second in a copy within the card, counting both the reads and the writes."""
-    from snugllm.kernels.gpu import Card
+    """Bytes a second in a copy within the GPU, counting both the reads and the writes."""
+    from snugllm.kernels.gpu import Gpu
 
-    with closing(Card((device := _card()).label, device.uuid)) as card, card.active():
-        source, target, times = card.allocate(size_bytes).random_(), card.allocate(size_bytes), []
+    with closing(Gpu((device := _gpu()).label, device.uuid)) as gpu, gpu.active():
+        source, target, times = gpu.allocate(size_bytes).random_(), gpu.allocate(size_bytes), []
         for _ in range(7):
-            card.wait()
+            gpu.wait()
             began = time.perf_counter()
             for _ in range(10):
                 target.copy_(source)
-            card.wait()
+            gpu.wait()
             times.append((time.perf_counter() - began) / 10)
     return 2 * size_bytes / statistics.median(times)
 
@@ -142,7 +142,7 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
     from snugllm.engine.models.model import open_model
     from snugllm.engine.service.service import Service
 
-    load, before, done = Load(*sizes), _card(), threading.Event()
+    load, before, done = Load(*sizes), _gpu(), threading.Event()
     readings = [before.free_bytes]
 
     def watch() -> None:

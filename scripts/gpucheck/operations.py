@@ -15,56 +15,56 @@ from snugllm.engine.planning.backend_selection import choose, usable_dtypes
 from snugllm.kernels.cuda.checks.attention import check_attention
 from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.run import check
-from snugllm.kernels.interface import Batch, Heads, Matrix, Resources, Routes, Routing, Unavailable
-from snugllm.kernels.layouts import Coding
+from snugllm.kernels.interface import AttentionLayer, Batch, Matrix, Resources, Routes, Routing, Unavailable
+from snugllm.kernels.layouts import QuantFormat
 from snugllm.kernels.registry import BUILT_IN, open_backend
 from snugllm.kernels.self_test import (
+    AttentionShape,
+    DeltaNetShape,
     GateShape,
-    HeadShape,
     MatrixShape,
     RouteShape,
-    RuleShape,
+    SelfTest,
     SumShape,
-    Trial,
 )
 
 from .report import Row, checked
 
-ON_CARD = {"device": "cuda", "backend": "cuda"}
+ON_GPU = {"device": "cuda", "backend": "cuda"}
 HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
-PARTIAL = HeadShape(6, 2, 64, True, still=24, query_gains=True, value_norm=True)
-BORROWING = HeadShape(4, 1, 512, True, borrows=True)
-LATENT = HeadShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
+PARTIAL = AttentionShape(6, 2, 64, True, still=24, query_gains=True, value_norm=True)
+BORROWING = AttentionShape(4, 1, 512, True, shares_kv=True)
+LATENT = AttentionShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
 # More queries than a tile has rows, and a real latent.
-CROWDED = HeadShape(18, 1, 576, True, still=512, latent=True)
+CROWDED = AttentionShape(18, 1, 576, True, still=512, latent=True)
 # For a quick check, each size and each group in one type. An fp8 cache adds PARTIAL or LATENT to each.
 QUICK_HEADS = {
-    "float16": (HeadShape(2, 2, 256, False), CROWDED),
-    "bfloat16": (HeadShape(8, 2, 128, True), HeadShape(6, 2, 80, False)),
-    "float32": (HeadShape(7, 1, 64, True), HeadShape(2, 2, 96, False)),
+    "float16": (AttentionShape(2, 2, 256, False), CROWDED),
+    "bfloat16": (AttentionShape(8, 2, 128, True), AttentionShape(6, 2, 80, False)),
+    "float32": (AttentionShape(7, 1, 64, True), AttentionShape(2, 2, 96, False)),
 }
 
 _ASIDE = {"bias": True, "first_output": 7, "output_width": 101}
 # Every type takes the first of these lists, since the bit operations differ by type.
 MATRICES = (
     MatrixShape("embed", 7, 1001),
-    MatrixShape("embed", 75, 583, Coding("int8", 0, "float32")),
+    MatrixShape("embed", 75, 583, QuantFormat("int8", 0, "float32")),
     MatrixShape("linear", 75, 583, **_ASIDE),
     MatrixShape("logits", 75, 256),
-    MatrixShape("linear", 75, 583, Coding("int4", 32, "float16", has_zeros=True), **_ASIDE),
-    MatrixShape("logits", 80, 576, Coding("int8", 0, "bfloat16", has_zeros=True)),
-    MatrixShape("logits", 80, 576, Coding("fp8", 128, "float32")),
+    MatrixShape("linear", 75, 583, QuantFormat("int4", 32, "float16", has_zeros=True), **_ASIDE),
+    MatrixShape("logits", 80, 576, QuantFormat("int8", 0, "bfloat16", has_zeros=True)),
+    MatrixShape("logits", 80, 576, QuantFormat("fp8", 128, "float32")),
     MatrixShape("linear_by_head", 24, 40, first_output=3, output_width=91, stack=3),
     MatrixShape("linear_by_expert", 37, 290, stack=5),
 )
 MORE_MATRICES = (
-    MatrixShape("embed", 9, 160, Coding("int8", 64, "bfloat16")),
-    MatrixShape("linear", 80, 576, Coding("int4", 128, "bfloat16", reordered=True), **_ASIDE),
-    MatrixShape("linear", 33, 577, Coding("int8", 96, "float16", has_zeros=True)),
-    MatrixShape("linear", 80, 40, Coding("int4", 0, "float32")),
-    MatrixShape("linear", 17, 576, Coding("fp8", 0, "bfloat16")),
-    MatrixShape("linear_by_expert", 75, 583, Coding("int4", 256, "float16", True, True), stack=5),
-    MatrixShape("linear_by_expert", 32, 96, Coding("int8", 0, "float16", True), False, 5, 64, stack=3),
+    MatrixShape("embed", 9, 160, QuantFormat("int8", 64, "bfloat16")),
+    MatrixShape("linear", 80, 576, QuantFormat("int4", 128, "bfloat16", reordered=True), **_ASIDE),
+    MatrixShape("linear", 33, 577, QuantFormat("int8", 96, "float16", has_zeros=True)),
+    MatrixShape("linear", 80, 40, QuantFormat("int4", 0, "float32")),
+    MatrixShape("linear", 17, 576, QuantFormat("fp8", 0, "bfloat16")),
+    MatrixShape("linear_by_expert", 75, 583, QuantFormat("int4", 256, "float16", True, True), stack=5),
+    MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), False, 5, 64, stack=3),
 )
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
 SUMS = (SumShape("onto residual, scaled", 1101), SumShape("residual alone", 7), SumShape("activations", 48))
@@ -74,53 +74,57 @@ ROUTES = (
 )
 
 
-def card() -> tuple[Device, tuple[str, ...]]:
-    device = choose(Settings("any", **ON_CARD)).device
+def gpu() -> tuple[Device, tuple[str, ...]]:
+    device = choose(Settings("any", **ON_GPU)).device
     return device, usable_dtypes(device, BUILT_IN["cuda"])
 
 
 def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
-    device, dtypes = card()
+    device, dtypes = gpu()
     if dtype not in dtypes:
-        yield Row(f"Kernels, {dtype}", "The card does not have this type")
+        yield Row(f"Kernels, {dtype}", "The GPU does not have this type")
         return
-    heads = [HeadShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
-    trial = Trial(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
-    trial = replace(trial, matrices=MATRICES, routes=ROUTES[:1], inner_norm_widths=(72,))
-    trial = replace(trial, rules=(RuleShape(1, 2, 24, 40, 3),), gates=GATES, sums=SUMS, logit_cap=30.0)
+    heads = [AttentionShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
+    self_test = SelfTest(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
+    self_test = replace(self_test, matrices=MATRICES, routes=ROUTES[:1], inner_norm_widths=(72,))
+    self_test = replace(
+        self_test, rules=(DeltaNetShape(1, 2, 24, 40, 3),), gates=GATES, sums=SUMS, logit_softcap=30.0
+    )
     # The indexing is the same in every type, so the others take each size and each group once.
     if dtype == "float16":
-        trial = replace(
-            trial,
+        self_test = replace(
+            self_test,
             heads=(*heads, PARTIAL, CROWDED, BORROWING),
             matrices=MATRICES + MORE_MATRICES,
             routes=ROUTES,
         )
     else:
-        trial = replace(trial, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
-        trial = replace(trial, activation="gelu_tanh", norm_dtype="float32")
+        self_test = replace(self_test, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
+        self_test = replace(self_test, activation="gelu_tanh", norm_dtype="float32")
     if quick:
-        trial = replace(trial, heads=QUICK_HEADS[dtype])
+        self_test = replace(self_test, heads=QUICK_HEADS[dtype])
     try:
-        worst = check(trial)
-        with closing(Comparer(replace(trial, cache_dtype="fp8"))) as on:
+        worst = check(self_test)
+        with closing(Comparer(replace(self_test, cache_dtype="fp8"))) as on:
             check_attention(on, PARTIAL if dtype == "bfloat16" else LATENT)
     except Unavailable as failure:
         yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
         return
     name, share = max((*worst.items(), *on.worst.items()), key=lambda item: item[1])
-    tried = f"{len(worst)} operations, {len(trial.heads) + 1} head shapes, {len(trial.matrices)} matrices"
+    tried = (
+        f"{len(worst)} operations, {len(self_test.heads) + 1} head shapes, {len(self_test.matrices)} matrices"
+    )
     yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
 
 
 def far_offsets(_: Path) -> Iterator[Row]:
-    device = card()[0]
+    device = gpu()[0]
     if device.spare_bytes < 5 << 30:
-        yield Row("64-bit offsets", "Not run: it takes 5 GiB of the card")
+        yield Row("64-bit offsets", "Not run: it takes 5 GiB of the GPU")
         return
     for check_far in (_far_pages, _far_experts):
         backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-        with closing(backend), backend.card.active():
+        with closing(backend), backend.gpu.active():
             yield check_far(backend)
 
 
@@ -132,13 +136,13 @@ def _far_pages(backend: Any) -> Row:
     # To halve the memory, the values are the keys' buffer moved on by a page.
     keys, values = (cache[skip : skip + count].view(2, pages, 16, size) for skip in (0, 16 * size))
     scratch, outputs = backend.allocate(1 << 20, sparse=False), []
-    qkv, rotary = (torch.randn(3, width).to(backend.card.device) for width in (6 * size, size))
-    heads = Heads(2, 2, size, 0.1, None, rotary, keys, values)
+    qkv, rope = (torch.randn(3, width).to(backend.gpu.device) for width in (6 * size, size))
+    heads = AttentionLayer(2, 2, size, 0.1, None, rope, keys, values)
     for page in (0, pages - 2):
         numbers = ([0, 1, 2], [0, 0, 0], [0, 3], [[page]], [0, 1, 2])
-        batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.card.device) for n in numbers))
+        batch = Batch(*(torch.tensor(n, dtype=torch.int32, device=backend.gpu.device) for n in numbers))
         rows, out = qkv.half(), qkv[:, : 2 * size].half() * torch.nan
-        backend.rotate_and_cache(rows, heads, batch)
+        backend.rope_and_cache(rows, heads, batch)
         backend.attend(rows, heads, batch, scratch=scratch.zero_(), out=out)
         outputs.append(torch.cat((out.flatten(), keys[1, page].flatten(), values[1, page].flatten())).cpu())
     alone = rows[0, -2 * size :].cpu()  # the first token sees only itself, so it gets its own values
@@ -148,11 +152,11 @@ def _far_pages(backend: Any) -> Row:
 
 def _far_experts(backend: Any) -> Row:
     """One token through the first expert and the last of a stack of more than 2**31 codes."""
-    experts, rows, columns, device = 66, 32, 256, backend.card.device
+    experts, rows, columns, device = 66, 32, 256, backend.gpu.device
     # Rows are mostly padding, so that the stack is large and the work small.
     data = backend.allocate(experts * rows << 20, sparse=True).view(experts, rows, -1)
     scales = backend.allocate(2 * experts * rows, sparse=True).view(torch.float16).view(experts, 1, rows)
-    stack = Matrix(data, rows, columns, coding=Coding("int8", 0, "float16"), scales=scales)
+    stack = Matrix(data, rows, columns, quant=QuantFormat("int8", 0, "float16"), scales=scales)
     x, codes = torch.randint(-2, 3, (1, columns)), torch.randint(126, 131, (rows, columns))
     for expert in (0, experts - 1):
         backend.store_codes(stack.at(expert), 0, codes.byte(), torch.ones(rows, 1), None)

@@ -1,4 +1,4 @@
-"""A machine with a card, for a machine without. The product runs on it unchanged.
+"""A machine with a GPU, for a machine without. The product runs on it unchanged.
 
 NVML and `torch.cuda` are replaced, and kernels run in Triton's interpreter or are only compiled. It knows
 nothing of speed, of races between threads, or of what a real context weighs.
@@ -18,7 +18,7 @@ import pynvml
 
 from snugllm.engine.hardware import torch_build
 
-from .fake_nvml import MIB, FakeCard, FakeNvml
+from .fake_nvml import MIB, FakeGpu, FakeNvml
 
 if TYPE_CHECKING:
     from .fake_cuda import FakeCuda
@@ -29,7 +29,7 @@ _HERE = Path(__file__).parent
 
 @dataclass
 class StandIn:
-    cards: list[FakeCard] = field(default_factory=lambda: [FakeCard()])
+    gpus: list[FakeGpu] = field(default_factory=lambda: [FakeGpu()])
     torch_cuda: tuple[int, int] | None = (13, 0)
     driver_cuda: int = 13_000
     nvml_error: int = 0
@@ -51,13 +51,13 @@ class StandIn:
             _VARIABLE: json.dumps(asdict(self)),
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "TRITON_INTERPRET": str(int(self.triton == "interpret")),
-            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(self.cards)))),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(self.gpus)))),
         }
 
     @classmethod
     def from_environment(cls) -> Self:
         fields = json.loads(os.environ[_VARIABLE])
-        return cls(**fields | {"cards": [FakeCard(**card) for card in fields["cards"]]})
+        return cls(**fields | {"gpus": [FakeGpu(**gpu) for gpu in fields["gpus"]]})
 
     @contextmanager
     def installed(self) -> Iterator[Self]:
@@ -83,7 +83,7 @@ class StandIn:
         def our_bytes() -> int:
             return self.cuda.used_bytes() if self.cuda else 0
 
-        library = FakeNvml(self.cards, self.driver_cuda, self.nvml_error, self.has_memory_v2, our_bytes)
+        library = FakeNvml(self.gpus, self.driver_cuda, self.nvml_error, self.has_memory_v2, our_bytes)
         cuda = self.torch_cuda and tuple(self.torch_cuda)
         build = torch_build.TorchBuild("2.11.0" + "+cpu" * (not cuda), bool(cuda), cuda)
         for change in (

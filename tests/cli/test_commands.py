@@ -11,7 +11,8 @@ import pytest
 
 from snugllm import Settings, plan
 from snugllm.cli import main
-from snugllm.cli.terminal import ReplyWriter, printable
+from snugllm.cli.terminal import ReplyWriter
+from snugllm.tui.text import printable
 from support import LLAMA_8B, REAL_MODEL, edit_json, llm
 
 GREEDY = ("--temperature", "0", "--max-tokens", "12")

@@ -73,7 +73,7 @@ def test_batched_chunked_reused_and_recomputed_replies_equal_lone_ones(tiny, bac
         ):
             together = list(pool.map(reply, [engine] * 20, prompts, range(20)))
             scheduler = engine._service.loop.scheduler
-            assert scheduler.pool.held == 0 and (scheduler.set_aside_count > 0 or context == 512)
+            assert scheduler.pool.held == 0 and (scheduler.preemptions > 0 or context == 512)
             assert next(engine.complete(prompts[5])).cached_tokens > 0
         if backend == "cpu":
             assert together == alone  # to the last bit

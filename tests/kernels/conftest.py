@@ -31,7 +31,7 @@ def dot_pairs(total, left, right):
 
 
 class Side:
-    """A back end that is handed torch tensors, whatever its own arrays are."""
+    """A backend that is handed torch tensors, whatever its own arrays are."""
 
     def __init__(self, name, threads=3, folder=None, on_compile=lambda _: None, exact=True):
         self.name, self.layout = name, BUILT_IN[name]
@@ -53,14 +53,14 @@ class Side:
             self.backend.record(lambda: getattr(self.backend, operation)(*arguments, **named))
         )
 
-    def empty(self, shape, dtype, coding=None):
+    def empty(self, shape, dtype, quant=None):
         """A matrix, or with three sizes a stack."""
-        parts = self.layout.matrix_parts(*shape[-2:], dtype, coding)
+        parts = self.layout.matrix_parts(*shape[-2:], dtype, quant)
         arrays = {
             name: torch.zeros(*shape[:-2], *size, dtype=torch_dtype(kind))
             for name, (size, kind) in parts.items()
         }
-        return Matrix(rows=shape[-2], columns=shape[-1], coding=coding, **arrays)
+        return Matrix(rows=shape[-2], columns=shape[-1], quant=quant, **arrays)
 
     def fill(self, operation, matrix, *sources):
         for index in range(len(matrix.data)) if matrix.data.dim() == 3 else [...]:
@@ -72,8 +72,8 @@ class Side:
                 getattr(self.backend, operation)(self.own(matrix.at(index)), first, *pieces)
         return matrix
 
-    def matrix(self, weight, dtype, bias=None, coding=None):
-        return replace(self.fill("store", self.empty(weight.shape, dtype, coding), weight), bias=bias)
+    def matrix(self, weight, dtype, bias=None, quant=None):
+        return replace(self.fill("store", self.empty(weight.shape, dtype, quant), weight), bias=bias)
 
     def multiply(self, operation, shape, work, *arguments):
         """With just the scratch that the layout asks for, poisoned. Nothing beyond may be written."""
@@ -84,7 +84,7 @@ class Side:
         return guarded[:-1]
 
     def linear(self, x, matrix, width=None):
-        work = Work(*x.shape, matrix.rows, 1, 1, 1, 1, matrix.coding is not None)
+        work = Work(*x.shape, matrix.rows, 1, 1, 1, 1, matrix.quant is not None)
         return self.multiply("linear", (len(x), width or matrix.rows), work, x, matrix)
 
 

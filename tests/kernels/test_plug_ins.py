@@ -1,4 +1,4 @@
-"""A back end from another package: installed by pip, found by its entry point, and run by the command."""
+"""A backend from another package: installed by pip, found by its entry point, and run by the command."""
 
 import json
 import subprocess
@@ -61,7 +61,7 @@ def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
     question = ("chat", tiny, "-p", "Hi", "--max-tokens", "6", "--temperature", "0")
     theirs, ours = installed(*question, "--device", "beads"), installed(*question)
     assert theirs.stdout == ours.stdout != "" and "click" not in ours.stderr
-    assert "click" in theirs.stderr and "on Bead Frame (beads:0), with the abacus back end" in theirs.stderr
+    assert "click" in theirs.stderr and "on Bead Frame (beads:0), with the abacus backend" in theirs.stderr
 
 
 @pytest.mark.parametrize(
@@ -69,10 +69,10 @@ def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
     [
         (
             ["--backend", "abacus", "--dtype", "half"],
-            "The abacus back end has no float16.\nUse --dtype float32.",
+            "The abacus backend has no float16.\nUse --dtype float32.",
         ),
         (["--backend", "abacus", "--device", "cuda"], "runs on beads and cpu, not on cuda"),
-        (["--device", "beads:1"], "The abacus back end finds no beads:1."),
+        (["--device", "beads:1"], "The abacus backend finds no beads:1."),
         (["--backend", "quantised"], "reads int3 weights, not float"),
         (["--backend", "broken"], "could not be imported (No module named 'abacus_missing')"),
         (["--backend", "other"], "Choose from auto, cpu, cuda, reference, abacus, broken, quantised."),

@@ -52,15 +52,15 @@ def test_the_quick_check_passes(part):
 
 
 @pytest.mark.slow
-def test_all_that_can_be_checked_without_a_card_passes():
+def test_all_that_can_be_checked_without_a_gpu_passes():
     code, rows = check("--no-gpu")
     expected = [name for names in EXPECTED.values() for name in names]
-    expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda back end"]
+    expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda backend"]
     expected += ["Speculation against plain"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
 
 
-def test_each_card_gets_every_kernel_and_some_card_each_variant():
+def test_each_gpu_gets_every_kernel_and_some_gpu_each_variant():
     from gpucheck.compiling import Build, share_of  # which needs Triton
 
     wanted = [Build(str(count), None) for count in range(1, 13) for _ in range(count)]
@@ -75,9 +75,9 @@ def test_a_missing_triton_fails():
     assert code == 1 and rows["Packages"] == ("Missing: run `pip install triton`", "FAIL")
 
 
-def test_a_missing_card_fails():
+def test_a_missing_gpu_fails():
     code, rows = check()
-    assert code == 1 and "--no-gpu" in rows["Card"][0]
+    assert code == 1 and "--no-gpu" in rows["GPU"][0]
 
 
 def test_a_wrong_kernel_fails():

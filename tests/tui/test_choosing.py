@@ -90,7 +90,7 @@ async def test_any_folder_or_id_can_be_typed_and_switching_frees_the_old_model_f
         await user.send(copy.name)
         await user.until(lambda: last_model() == str(copy))
         assert script.log == ["start one", "close one", "start my model"]
-        assert not user.app.models.wish.settings.trust_remote_code
+        assert not user.app.models.choice.settings.trust_remote_code
         await user.say("Again")
         assert len(script.chats[1]) == 3
 

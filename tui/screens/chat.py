@@ -16,7 +16,7 @@ from ..conversation import Conversation, Turn
 from ..entry import Entry, short_name
 from ..history.files import read_attachment
 from ..history.records import Attachment, Message
-from ..model_manager import Loading, Models
+from ..model_manager import Loading, ModelManager
 from ..streaming import stream
 from ..text import counted, one_line, printable
 from ..widgets.bars import StatusLine, TitleBar, hints
@@ -38,7 +38,7 @@ class ChatScreen(Screen[None]):
     ]
     AUTO_FOCUS = "Editor"
 
-    def __init__(self, models: Models, conversation: Conversation) -> None:
+    def __init__(self, models: ModelManager, conversation: Conversation) -> None:
         super().__init__()
         self.conversation, self._models = conversation, models
         self.attempt: Loading | None = None

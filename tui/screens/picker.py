@@ -21,7 +21,7 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..model_manager import Forecast, Models, Wish
+from ..model_manager import Forecast, ModelChoice, ModelManager
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
@@ -41,26 +41,33 @@ def _matches(name: str, typed: str) -> bool:
     return all(word in name.lower() for word in typed.lower().split())
 
 
-class Picker(ListDialog[Wish]):
+class Picker(ListDialog[ModelChoice]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load")]
     AUTO_FOCUS = "Input"
 
     def __init__(
-        self, models: Models, options: Mapping[str, Any], wishes: Sequence[Wish], failure: Error | None
+        self,
+        models: ModelManager,
+        options: Mapping[str, Any],
+        wishes: Sequence[ModelChoice],
+        failure: Error | None,
     ) -> None:
         """`wishes` head the list with options of their own, and `failure` is why the first did not load."""
         super().__init__()
         self._models, self._options, self._failure = models, options, failure
         self._first = next(iter(wishes), None)
-        self._chosen = {wish.model: wish.options for wish in reversed(wishes)}
+        self._chosen = {choice.model: choice.options for choice in reversed(wishes)}
         self._cached = cached_models()
-        own = [wish.model for wish in wishes] or [name for name in DEFAULT_MODELS if name in self._cached]
+        own = [choice.model for choice in wishes] or [name for name in DEFAULT_MODELS if name in self._cached]
         self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
         self._names: list[str] = []
         self._longest: dict[str, Forecast | Error] = {}
-        self._shown: tuple[Wish, Forecast | Error] | None = None
-        self._wanted: Wish | None = None  # Enter was pressed before its plan was there
-        self._list, self._ways = OptionList(id="models", compact=True), OptionList(id="ways", compact=True)
+        self._shown: tuple[ModelChoice, Forecast | Error] | None = None
+        self._wanted: ModelChoice | None = None  # Enter was pressed before its plan was there
+        self._list, self._remedies = (
+            OptionList(id="models", compact=True),
+            OptionList(id="ways", compact=True),
+        )
         self._list.can_focus = False
         self._columns = Static(id="columns", classes="hint")
 
@@ -75,7 +82,7 @@ class Picker(ListDialog[Wish]):
                 with Horizontal():
                     yield from (Stepper(option, label) for option, label in STEPPED.items())
                 yield Static(id="verdict")
-                yield self._ways
+                yield self._remedies
 
     def on_mount(self) -> None:
         self._models.forget_forecasts()
@@ -133,25 +140,27 @@ class Picker(ListDialog[Wish]):
             (where, "dim"),
         )
 
-    def _wish(self, name: str) -> Wish:
-        return Wish(name, self._chosen.get(name, self._options))
+    def _wish(self, name: str) -> ModelChoice:
+        return ModelChoice(name, self._chosen.get(name, self._options))
 
     @property
-    def _highlighted(self) -> Wish:
+    def _highlighted(self) -> ModelChoice:
         return self._wish(self._names[self._list.highlighted or 0])
 
-    async def _forecast(self, wish: Wish, *, advises: bool) -> Forecast | Error:
+    async def _forecast(self, choice: ModelChoice, *, advises: bool) -> Forecast | Error:
         try:
-            folder = self._cached.get(wish.model)
-            return await background.run(partial(self._models.forecast, wish, folder, advises=advises))
+            folder = self._cached.get(choice.model)
+            return await background.run(partial(self._models.forecast, choice, folder, advises=advises))
         except Error as error:
             return error
 
     @work(group="survey")
     async def _survey(self, name: str) -> None:
-        wish = self._wish(name)
-        found = await self._forecast(Wish(name, {**wish.options, "max_model_len": "auto"}), advises=False)
-        if wish == self._wish(name):
+        choice = self._wish(name)
+        found = await self._forecast(
+            ModelChoice(name, {**choice.options, "max_model_len": "auto"}), advises=False
+        )
+        if choice == self._wish(name):
             self._longest[name] = found
             if name in LARGER and name not in self._known and isinstance(found, Forecast) and found.fits:
                 self._add(name)
@@ -170,50 +179,50 @@ class Picker(ListDialog[Wish]):
             self._plan()
 
     def on_stepper_changed(self, event: Stepper.Changed) -> None:
-        wish = self._highlighted
-        self._chosen[wish.model] = {**wish.options, event.option: event.value}
+        choice = self._highlighted
+        self._chosen[choice.model] = {**choice.options, event.option: event.value}
         self._plan()
 
     @work(exclusive=True, group="plan")
     async def _plan(self) -> None:
-        wish = self._highlighted
-        if not self._shown or self._shown[0].model != wish.model:
+        choice = self._highlighted
+        if not self._shown or self._shown[0].model != choice.model:
             self._shown = None
-            self._show(wish, None)
-            await asyncio.sleep(_TYPING_SECONDS * (wish.model not in self._known))
-        self._shown = wish, await self._forecast(wish, advises=True)
+            self._show(choice, None)
+            await asyncio.sleep(_TYPING_SECONDS * (choice.model not in self._known))
+        self._shown = choice, await self._forecast(choice, advises=True)
         self._show(*self._shown)
         if isinstance(self._shown[1], Forecast):
-            self._survey(wish.model)
-        if self._wanted == wish:
+            self._survey(choice.model)
+        if self._wanted == choice:
             self.action_load()
 
-    def _show(self, wish: Wish, found: Forecast | Error | None) -> None:
-        self.query_one("#plan").border_title = Content(short_name(wish.model))
+    def _show(self, choice: ModelChoice, found: Forecast | Error | None) -> None:
+        self.query_one("#plan").border_title = Content(short_name(choice.model))
         forecast = found if isinstance(found, Forecast) else None
-        view, ways = self.query_one(PlanView), forecast.ways if forecast else ()
+        view, remedies = self.query_one(PlanView), forecast.remedies if forecast else ()
         view.visible = forecast is not None
         view.display = not isinstance(found, Error)
         if forecast:
             view.show(forecast.problem, forecast.plan)
-        self._offer(wish.settings, forecast)
-        self.query_one("#verdict", Static).update(self._verdict(wish, found))
-        self._ways.display = bool(ways)
-        self._ways.set_options(Content(f"• {one_line(way.label, 400)}") for way in ways)
-        self._ways.highlighted = 0 if ways else None
-        if ways and self._failure and wish == self._first:
+        self._offer(choice.settings, forecast)
+        self.query_one("#verdict", Static).update(self._verdict(choice, found))
+        self._remedies.display = bool(remedies)
+        self._remedies.set_options(Content(f"• {one_line(remedy.label, 400)}") for remedy in remedies)
+        self._remedies.highlighted = 0 if remedies else None
+        if remedies and self._failure and choice == self._first:
             self._failure = None
-            self._ways.focus()
+            self._remedies.focus()
 
-    def _verdict(self, wish: Wish, found: Forecast | Error | None) -> Content:
+    def _verdict(self, choice: ModelChoice, found: Forecast | Error | None) -> Content:
         if found is None:
             return Content.styled("Planning…", "dim")
         if isinstance(found, Error):
             return Content.styled(printable(str(found)), "$text-error")
         if refusal := found.refusal:
-            fix = "Enter applies a way out:" if found.ways else refusal.fix
+            fix = "Enter applies a way out:" if found.remedies else refusal.fix
             return Content.assemble((printable(refusal.message), "$text-error"), " ", printable(fix))
-        if self._failure and wish == self._first:
+        if self._failure and choice == self._first:
             return Content.styled(printable(str(self._failure)), "$text-error")
         download = f"downloads {format_size(found.download_bytes)} and " * bool(found.download_bytes)
         notices = "".join(f" {notice.message}" for notice in found.problem.notices)
@@ -241,23 +250,23 @@ class Picker(ListDialog[Wish]):
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         """A click on a model only shows its plan."""
         if (
-            event.option_list is self._ways
+            event.option_list is self._remedies
             and self._shown
             and isinstance(forecast := self._shown[1], Forecast)
         ):
-            if wish := forecast.ways[event.option_index].wish:
-                self._chosen[wish.model] = wish.options
+            if choice := forecast.remedies[event.option_index].choice:
+                self._chosen[choice.model] = choice.options
                 self.query_one(Input).focus()
             self._plan()  # or a program had to be stopped, and may have been by now
 
     def action_load(self) -> None:
-        wish, shown = self._highlighted, self._shown
+        choice, shown = self._highlighted, self._shown
         self._wanted = None
-        if not shown or shown[0] != wish:
-            self._wanted = wish
+        if not shown or shown[0] != choice:
+            self._wanted = choice
         elif isinstance(shown[1], Forecast) and shown[1].fits:
-            self.leave(wish)
-        elif self._ways.display:
-            self._ways.focus()
+            self.leave(choice)
+        elif self._remedies.display:
+            self._remedies.focus()
         else:
             self._plan()

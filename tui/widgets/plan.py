@@ -53,7 +53,7 @@ class LoadPanel(Vertical):
         yield Static(id="progress")
 
     def show(self, loading: Loading, *, is_ready: bool = False) -> None:
-        self.display, self.border_title = True, Content(short_name(loading.wish.model))
+        self.display, self.border_title = True, Content(short_name(loading.choice.model))
         if loading.planned is None:
             self.query_one(PlanView).display = False
         elif loading.planned[1] is not self._plan:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .pages import Line
-from .pattern import Rule
+from .pattern import FailurePattern
 from .phrases import Values
 
 _MOST_ERRORS = 8
@@ -12,7 +12,7 @@ _SAME_MESSAGE_LINES = 12
 
 @dataclass
 class Sighting:
-    rule: Rule
+    rule: FailurePattern
     line: Line
     opening: str = ""  # the squeezed words that matched
     values: Values = field(default_factory=dict)

@@ -8,7 +8,7 @@ Severity = Literal["error", "warning", "info"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class LogFinding:
     """Its text is printable and has its secrets masked, but comes from the log: it is not markup."""
 
     code: str
@@ -22,7 +22,7 @@ class Finding:
 @dataclass(frozen=True)
 class Diagnosis:
     state: State
-    findings: tuple[Finding, ...]  # the verdict, then any others
+    findings: tuple[LogFinding, ...]  # the verdict, then any others
     program: str | None = None
     command: str | None = None  # that plans what ran out of memory
 

@@ -141,8 +141,8 @@ FACTS = (
     "x gpu_memory_utilization ({share})",
     "Desired GPU memory utilization is ({share}",
     "mem_fraction_static={share}",
-    "tensor_parallel_size={cards}",
-    "'tensor_parallel_size': {cards}",
+    "tensor_parallel_size={gpus}",
+    "'tensor_parallel_size': {gpus}",
     "total_gpu_memory={total:size}",
     "total_gpu_memory ({total:size})",
     "Free memory on device ~/{total:size}) on startup",
@@ -151,7 +151,7 @@ FACTS = (
     "Load weight end. ~ mem usage={weights:size}",
     "with CUDA capability sm_{sm}",
 )
-# Hints that vLLM found no card, which it logs as if all were well.
+# Hints that vLLM found no GPU, which it logs as if all were well.
 NO_PLATFORM = (
     "No platform detected, vLLM is running on UnspecifiedPlatform",
     "NVML Shared Library Not Found",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .pattern import Rule
+from .pattern import FailurePattern
 
 _TORCH = (
     "Tried to allocate {asked:size}",
@@ -16,36 +16,36 @@ _ASKED = (
     "[ Other processes held {held_by_others:size}.]"
 )
 _LOWER = "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
-_SMALLER = "a quantised or smaller model, or more cards"
+_SMALLER = "a quantised or smaller model, or more GPUs"
 
-OUT_OF_MEMORY = Rule(
+OUT_OF_MEMORY = FailurePattern(
     "out_of_memory",
     ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory", "XPU out of memory"),
-    f"The card ran out of memory.{_ASKED}",
-    f"Check with nvidia-smi that no other process holds the card. Then shorten the context, or use "
+    f"The GPU ran out of memory.{_ASKED}",
+    f"Check with nvidia-smi that no other process holds the GPU. Then shorten the context, or use "
     f"{_SMALLER}.",
     _TORCH,
     plannable=True,
 )
-_WEIGHTS = Rule(
+_WEIGHTS = FailurePattern(
     "weights_out_of_memory",
     (
         "Failed to load model - not enough GPU memory",
         "unable to allocate CUDA~ buffer",
         "unable to allocate backend buffer",
     ),
-    f"The weights do not fit in the card's free memory.{_ASKED}",
+    f"The weights do not fit in the GPU's free memory.{_ASKED}",
     f"Use {_SMALLER}[{{ollama:if}}, or offload fewer layers with num_gpu|{{llamacpp:if}}, or offload fewer "
-    "layers with -ngl]. A shorter context will not help. If nvidia-smi shows another process on the card, "
+    "layers with -ngl]. A shorter context will not help. If nvidia-smi shows another process on the GPU, "
     "stop that first.",
     (*_TORCH, "allocating {asked:size} on device"),
     explains=("out_of_memory", "allocation_failed"),
     plannable=True,
 )
-_PROFILE = Rule(
+_PROFILE = FailurePattern(
     "profile_out_of_memory",
     (),
-    f"The weights[ ({{weights:size}})] loaded, but the card ran out of memory in the trial run or the "
+    f"The weights[ ({{weights:size}})] loaded, but the GPU ran out of memory in the trial run or the "
     f"cache[ for a context of {{context}} tokens].{_ASKED}",
     "Lower [{sglang:if}--context-length|--max-model-len][ to {half_context} or less], and "
     f"[{{sglang:if}}--chunked-prefill-size|--max-num-batched-tokens]. If that is not enough, {_LOWER}.",
@@ -53,10 +53,10 @@ _PROFILE = Rule(
     explains=("out_of_memory",),
     plannable=True,
 )
-_GRAPHS = Rule(
+_GRAPHS = FailurePattern(
     "graph_out_of_memory",
     ("Capture cuda graph failed: CUDA out of memory", "Capture cuda graph failed: CUDA error: out of memory"),
-    f"The card ran out of memory while capturing CUDA graphs, which come on top of the weights and the "
+    f"The GPU ran out of memory while capturing CUDA graphs, which come on top of the weights and the "
     f"cache.{_ASKED}",
     "Add [{sglang:if}--disable-cuda-graph|--enforce-eager]. To keep the graphs, "
     f"{_LOWER}, or lower [{{sglang:if}}--cuda-graph-max-bs|--max-num-seqs].",
@@ -64,7 +64,7 @@ _GRAPHS = Rule(
     explains=("out_of_memory", _PROFILE.code, _WEIGHTS.code),
     plannable=True,
 )
-_SAMPLER = Rule(
+_SAMPLER = FailurePattern(
     "sampler_out_of_memory",
     ("CUDA out of memory occurred when warming up",),
     "The cache left no room for the sampler's warm-up[ with {sequences} sequences].",
@@ -82,7 +82,7 @@ BY_STAGE = {
     "ready": replace(
         OUT_OF_MEMORY,
         code="serving_out_of_memory",
-        cause=f"It started, and later ran out of the card's memory under load.{_ASKED}",
+        cause=f"It started, and later ran out of the GPU's memory under load.{_ASKED}",
         fix="Leave more room for a batch: [{ollama:if}lower num_ctx|{llamacpp:if}lower -c or -ub|"
         "{transformers:if}shorten the input or the batch|{sglang:if}lower --mem-fraction-static|"
         "lower --gpu-memory-utilization or --max-num-batched-tokens][ (the share was {share}; try "
@@ -95,8 +95,8 @@ _GGML_FIX = (
     "or offload fewer layers with [{llamacpp:if}-ngl|num_gpu]."
 )
 
-RULES = (
-    Rule(
+PATTERNS = (
+    FailurePattern(
         "kv_cache_too_small",
         (
             "is larger than the maximum number of tokens that can be stored in KV cache",
@@ -116,13 +116,13 @@ RULES = (
         ),
         plannable=True,
     ),
-    Rule(
+    FailurePattern(
         "no_kv_cache_memory",
         (
             "No available memory for the cache blocks",
             "Not enough memory. Please try to increase --mem-fraction-static",
         ),
-        "The weights[ ({weights:size})] and the engine's overhead use up its whole share of the card"
+        "The weights[ ({weights:size})] and the engine's overhead use up its whole share of the GPU"
         "[ ({share})], and leave nothing for the cache.",
         f"[The share is already {{high_share}}, so use {_SMALLER}.|"
         "{sglang:if}Raise --mem-fraction-static to {higher_share}.|{sglang:if}Raise --mem-fraction-static.|"
@@ -131,10 +131,10 @@ RULES = (
         f"[{{high_share:if}}| If it then runs out of memory, no share will do: use {_SMALLER}.]",
         plannable=True,
     ),
-    Rule(
+    FailurePattern(
         "gpu_memory_in_use",
         ("on startup is less than desired GPU memory utilization",),
-        "Other processes hold[ {others:size} of] the card's memory, so the share asked for[ "
+        "Other processes hold[ {others:size} of] the GPU's memory, so the share asked for[ "
         "({share})] is not free[: only {free_gib} of {total_gib} GiB is]. This does not mean that the "
         "model is too big.",
         "Find them with nvidia-smi and stop them; one is often an earlier vLLM."
@@ -142,7 +142,7 @@ RULES = (
         "--gpu-memory-utilization.]",
         ("({free_gib}/{total_gib} GiB)", "desired GPU memory utilization ({share}"),
     ),
-    Rule(
+    FailurePattern(
         "too_many_sequences",
         ("exceeds available Mamba cache blocks",),
         "Each sequence needs a block of the cache for its recurrent state[, and there are {blocks} for "
@@ -155,14 +155,14 @@ RULES = (
     _GRAPHS,
     _SAMPLER,
     OUT_OF_MEMORY,
-    Rule(
+    FailurePattern(
         "host_out_of_memory",
         ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory"),
-        "RAM ran out[, at a request for {asked:size}]. This is not a card's memory.",
+        "RAM ran out[, at a request for {asked:size}]. This is not a GPU's memory.",
         "Free some RAM, raise any container's limit or ulimit, or use a shorter context or a smaller model.",
         ("you tried to allocate {asked:size}",),
     ),
-    Rule(
+    FailurePattern(
         "context_out_of_memory",
         (
             "failed to allocate buffer for kv cache",
@@ -175,7 +175,7 @@ RULES = (
         ("allocating {asked:size} on device",),
         explains=("allocation_failed", "out_of_memory", "context_not_created"),
     ),
-    Rule(
+    FailurePattern(
         "context_out_of_memory",
         ("model requires more system memory", "model request too large for system"),
         "The model with its context[ of {context} tokens][ in {slots} slots] needs "
@@ -185,15 +185,15 @@ RULES = (
         ("system memory ({required:size}) than is available ({spare:size})",),
         warns=True,
     ),
-    Rule(
+    FailurePattern(
         "allocation_failed",
         ("cudaMalloc failed: out of memory",),
-        "The card had no room for a buffer[ of {asked:size}].",
+        "The GPU had no room for a buffer[ of {asked:size}].",
         _GGML_FIX,
         ("allocating {asked:size} on device",),
         explains=("context_not_created", "out_of_memory"),
     ),
-    Rule(
+    FailurePattern(
         "context_not_created",
         ("failed to create context with model",),
         "The weights loaded, but the context[ of {context} tokens] could not be made. Most often it is too "

@@ -19,7 +19,7 @@ _CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
-class Rule:
+class FailurePattern:
     """In `cause` and `fix`, `[a|b]` is the first of a and b whose values the log gave, or nothing.
 
     `{name:size}` is a size, `{name:tenths}` has one decimal, and `{name:if}` is empty but must be known.

@@ -12,10 +12,10 @@ from .decoding import batches
 from .diagnosis import Diagnosis
 from .exceptions import errors
 from .pages import Line, Page, pages
-from .pattern import Rule
+from .pattern import FailurePattern
 
-RULES = (*memory_patterns.RULES, *setup_patterns.RULES)
-_NO_GPU = next(rule for rule in RULES if rule.code == "no_gpu")
+PATTERNS = (*memory_patterns.PATTERNS, *setup_patterns.PATTERNS)
+_NO_GPU = next(rule for rule in PATTERNS if rule.code == "no_gpu")
 # Of one phrase on a page, how many are read from either end. A page at either end of the log gets more.
 _REPEATS, _REPEATS_AT_ENDS = 3, 200
 _NEARBY = 1200  # squeezed characters
@@ -75,7 +75,7 @@ class _Reader:
         yield landmarks.IGNORED, self._ignored
         yield from ((group, partial(self._program, name)) for name, group in landmarks.PROGRAMS.items())
         yield from ((group, partial(self._stage, name)) for name, group in landmarks.STAGES.items())
-        yield from ((rule.signs, partial(self._fault, rule)) for rule in RULES)
+        yield from ((rule.signs, partial(self._fault, rule)) for rule in PATTERNS)
 
     def read(self, page: Page) -> None:
         repeats = _REPEATS_AT_ENDS if page.at_an_end else _REPEATS
@@ -167,7 +167,7 @@ class _Reader:
             killed = re.search(r"(?:^|\d )Killed\b", line.text)
             self.attempt.add_unknown(Sighting(verdict.KILLED if killed else verdict.UNKNOWN, line))
 
-    def _fault(self, rule: Rule, page: Page, found: Match) -> None:
+    def _fault(self, rule: FailurePattern, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
         level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
         if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():

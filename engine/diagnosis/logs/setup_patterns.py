@@ -1,29 +1,29 @@
-"""Failures of the card, the installation, the model's files and the processes."""
+"""Failures of the GPU, the installation, the model's files and the processes."""
 
-from .pattern import Rule
+from .pattern import FailurePattern
 
 _IMPORT_SYMPTOMS = ("unknown_architecture", "no_gpu")
 
-_CARD = (
-    Rule(
+_GPU = (
+    FailurePattern(
         "bfloat16_unsupported",
         ("Bfloat16 is only supported on GPUs with compute capability",),
         "bfloat16 needs compute capability 8.0[, and the {gpu} has {capability:tenths}].",
         "[{gemma:if}Add --dtype float32, since Gemma overflows in float16|Add --dtype half].",
         ("Your {gpu:text} GPU has compute capability {capability}",),
     ),
-    Rule(
+    FailurePattern(
         "no_kernel_image",
         (
             "no kernel image is available for execution on the device",
             "is not compatible with the current PyTorch installation",
         ),
-        "torch or one of its extensions was built without kernels for this card[ (sm_{sm})].",
+        "torch or one of its extensions was built without kernels for this GPU[ (sm_{sm})].",
         "Install a torch that is built for it (for the RTX 50 series, cu128 or later), and upgrade "
-        "the engine and its extensions to match. A card older than the build needs an older torch.",
+        "the engine and its extensions to match. A GPU older than the build needs an older torch.",
         warns=True,
     ),
-    Rule(
+    FailurePattern(
         "driver_too_old",
         (
             "The NVIDIA driver on your system is too old",
@@ -38,12 +38,12 @@ _CARD = (
         explains=("no_gpu",),
         warns=True,
     ),
-    Rule(
+    FailurePattern(
         "quantization_unsupported",
         ("is not supported for the current GPU", "Quantization scheme is not supported for"),
-        "The checkpoint's quantisation[ ({method})] needs a newer card"
+        "The checkpoint's quantisation[ ({method})] needs a newer GPU"
         "[: compute capability {least_capability}, and this one has {this_capability}].",
-        "Use a newer card, or the model in another format, such as GPTQ or GGUF.",
+        "Use a newer GPU, or the model in another format, such as GPTQ or GGUF.",
         (
             "quantization method {method:text} is not",
             "Minimum capability: {least_capability}",
@@ -51,7 +51,7 @@ _CARD = (
             "Current capability: {this_capability}",
         ),
     ),
-    Rule(
+    FailurePattern(
         "no_gpu",
         (
             "Failed to infer device type",
@@ -59,11 +59,11 @@ _CARD = (
             "Found no NVIDIA driver on your system",
             "libcuda.so.1: cannot open shared object file",
         ),
-        "The process sees no card. In a container, the driver's libraries are usually missing.",
+        "The process sees no GPU. In a container, the driver's libraries are usually missing.",
         "Check that nvidia-smi works in the same place. For Docker, install the NVIDIA container toolkit and "
         "pass --gpus all. With vLLM, VLLM_LOGGING_LEVEL=DEBUG shows why.",
     ),
-    Rule(
+    FailurePattern(
         "device_unsupported",
         ("is not supported with device type",),
         "This release of vLLM's V1 engine refuses the device, as it does plug-ins that present themselves as "
@@ -73,14 +73,14 @@ _CARD = (
     ),
 )
 _INSTALLATION = (
-    Rule(
+    FailurePattern(
         "cuda_runtime_mismatch",
         ("libcudart.so.{cuda}: cannot open shared object file",),
         "A package was built for CUDA {cuda}, whose runtime is not installed: torch is built for another.",
         "Install the build of torch for CUDA {cuda}, or the engine's build for your torch's CUDA.",
         explains=_IMPORT_SYMPTOMS,
     ),
-    Rule(
+    FailurePattern(
         "abi_mismatch",
         (".so: undefined symbol", ": undefined symbol: _Z"),
         "[{package}|An extension] was built against another torch, CUDA or C++ ABI than is installed.",
@@ -89,14 +89,14 @@ _INSTALLATION = (
         ("Error: {library:text}: undefined symbol", "Error('{library:text}: undefined symbol"),
         explains=_IMPORT_SYMPTOMS,
     ),
-    Rule(
+    FailurePattern(
         "no_c_compiler",
         ("Failed to find C compiler",),
         "Triton compiles a helper at first use, and there is no C compiler.",
         "Install one (`apt install build-essential`), or set CC to its path.",
         explains=_IMPORT_SYMPTOMS,
     ),
-    Rule(
+    FailurePattern(
         "no_python_headers",
         ("Python.h: No such file or directory",),
         "Triton compiles a helper at first use, and Python's headers are missing.",
@@ -104,7 +104,7 @@ _INSTALLATION = (
         ("/python3.{python}",),
         explains=_IMPORT_SYMPTOMS,
     ),
-    Rule(
+    FailurePattern(
         "no_nvcc",
         (
             "Could not find nvcc and default cuda_home",
@@ -118,7 +118,7 @@ _INSTALLATION = (
         "the CUDA toolkit. VLLM_USE_FLASHINFER_SAMPLER=0 may avoid the need.",
         explains=_IMPORT_SYMPTOMS,
     ),
-    Rule(
+    FailurePattern(
         "transformers_too_old",
         ("but Transformers does not recognize this architecture",),
         "The installed transformers does not know the model's type[, {model_type}].",
@@ -126,20 +126,20 @@ _INSTALLATION = (
         "transformers that it works with; upgrading transformers alone can break it].",
         ("has model type '{model_type:text}'",),
     ),
-    Rule(
+    FailurePattern(
         "transformers_too_new",
         ("has no attribute all_special_tokens_extended", "has no attribute 'all_special_tokens_extended"),
         "transformers 5 removed all_special_tokens_extended, which this vLLM still reads.",
         "Upgrade vLLM, or run `pip install transformers==4.57.6`.",
     ),
-    Rule(
+    FailurePattern(
         "unknown_architecture",
         ("Model architectures ~ are not supported for now", "unknown model architecture"),
         "This release of the engine does not know the architecture[ {architecture}].",
         "Upgrade the engine.",
         ("Model architectures ['{architecture:text}'", "unknown model architecture: '{architecture:text}'"),
     ),
-    Rule(
+    FailurePattern(
         "compiler_pass_not_copied",
         ("Cannot unpickle PostGradPassManager",),
         "torch.compile tried to copy one of vLLM's compiler passes, which this release of vLLM forbids.",
@@ -147,7 +147,7 @@ _INSTALLATION = (
     ),
 )
 _MODEL = (
-    Rule(
+    FailurePattern(
         "gated_model",
         (
             "You are trying to access a gated repo",
@@ -166,7 +166,7 @@ _MODEL = (
             "huggingface.co/{repository:text}/resolve",
         ),
     ),
-    Rule(
+    FailurePattern(
         "path_not_found",
         ("Repo id must be in the form 'repo_name' or", "Repo id must use alphanumeric chars"),
         "The process cannot see the folder[ {path}], so it took the path for a hub id.",
@@ -174,7 +174,7 @@ _MODEL = (
         "container.",
         ("'namespace/repo_name': '{path:text}'", "max length is 96: '{path:text}'"),
     ),
-    Rule(
+    FailurePattern(
         "model_not_found",
         ("is not a local folder and is not a valid model identifier", "failed to open GGUF file"),
         "There is no such model[ as {missing}], or the process may not see it.",
@@ -182,7 +182,7 @@ _MODEL = (
         "[{llamacpp:if}|{ollama:if}| A private repository needs HF_TOKEN.]",
         ("OSError: {missing:text} is not a local folder", "failed to open GGUF file '{missing:text}'"),
     ),
-    Rule(
+    FailurePattern(
         "corrupt_weights",
         ("Error while deserializing header",),
         "A safetensors file is damaged[{pointer:if}: it is probably a Git LFS pointer, not the weights|"
@@ -195,7 +195,7 @@ _MODEL = (
             "header: in{partial:text}omplete",
         ),
     ),
-    Rule(
+    FailurePattern(
         "no_chat_template",
         ("default chat template is no longer allowed", "tokenizer.chat_template is not set"),
         "A chat request came for a model[, {model},] that has no chat template, which usually means "
@@ -203,7 +203,7 @@ _MODEL = (
         "Use its instruct version, send plain text to /v1/completions, or give --chat-template. The version "
         "of transformers is not the cause.",
     ),
-    Rule(
+    FailurePattern(
         "context_above_limit",
         ("is greater than the derived max_model_len", "is greater than the derived context_length"),
         "The context asked for[, {context} tokens,] is longer than the model's config allows[, which "
@@ -218,7 +218,7 @@ _MODEL = (
             "derived context_length ({limit}",
         ),
     ),
-    Rule(
+    FailurePattern(
         "mistral_tokenizer",
         ("TypeError: not a string",),
         "A Hugging Face tokenizer loader found no tokenizer.model[ in {model}]. That happens with "
@@ -226,14 +226,14 @@ _MODEL = (
         "Give vLLM --tokenizer-mode mistral --config-format mistral --load-format mistral."
         "[{ray:if} Upgrade Ray too, since Ray Serve also loads the tokenizer.] `llm serve` needs no flags.",
     ),
-    Rule(
+    FailurePattern(
         "remote_code_not_pickled",
         ("Can't pickle <class 'transformers_modules", "No module named 'transformers_modules"),
         "The model's config class comes from its own code, which cannot be sent to vLLM's worker processes.",
         "Upgrade vLLM. Or drop --trust-remote-code, if your transformers knows the architecture.",
         plannable=True,
     ),
-    Rule(
+    FailurePattern(
         "remote_code_needed",
         ("contains custom code which must be executed", "requires you to execute the configuration file"),
         "The model needs its own Python code, which the engine was not allowed to run.",
@@ -241,28 +241,28 @@ _MODEL = (
     ),
 )
 _PROCESSES = (
-    Rule(
+    FailurePattern(
         "heads_not_divisible",
         ("must be divisible by tensor parallel size",),
-        "The model's[ {heads}] attention heads cannot be shared evenly between [{cards}|that many] cards.",
+        "The model's[ {heads}] attention heads cannot be shared evenly between [{gpus}|that many] GPUs.",
         "Choose a --tensor-parallel-size that divides them[ ({divisors})]; the KV heads may rule out "
-        "some. Or use --pipeline-parallel-size[ {cards}] instead.",
-        ("attention heads ({heads})", "tensor parallel size ({cards})"),
+        "some. Or use --pipeline-parallel-size[ {gpus}] instead.",
+        ("attention heads ({heads})", "tensor parallel size ({gpus})"),
     ),
-    Rule(
+    FailurePattern(
         "cuda_before_fork",
         ("Cannot re-initialize CUDA in forked subprocess",),
         "The parent process used CUDA before it forked its workers. Asking whether CUDA is available "
         "is enough.",
         "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, and make no call to torch.cuda before the engine starts.",
     ),
-    Rule(
+    FailurePattern(
         "no_main_guard",
         ("An attempt has been made to start a new process before the",),
         "Each worker imports the script, which then starts the engine again.",
         'Put the script\'s work under `if __name__ == "__main__":`.',
     ),
-    Rule(
+    FailurePattern(
         "shared_memory_too_small",
         ("Error while creating shared memory segment", "posix_fallocate failed : No space left on device"),
         "/dev/shm is too small for the workers. Docker gives it 64 MB by default.",
@@ -270,14 +270,14 @@ _PROCESSES = (
         explains=("nccl_system_error", "disk_full"),
         warns=True,
     ),
-    Rule(
+    FailurePattern(
         "nccl_system_error",
         ("unhandled system error", "ncclSystemError"),
         "A system call failed in NCCL, and the log does not say which. A small /dev/shm is one cause "
         "of several.",
         "Run again with NCCL_DEBUG=INFO. In Docker, try --shm-size=10g.",
     ),
-    Rule(
+    FailurePattern(
         "internal_port_in_use",
         ("The server socket has failed to listen on any local network address",),
         "torch's internal port[ {port}] is taken. This is not the HTTP port, so --port will not help.",
@@ -286,7 +286,7 @@ _PROCESSES = (
         ("port: {port}", "[::]:{port}"),
         explains=("address_in_use",),
     ),
-    Rule(
+    FailurePattern(
         "address_in_use",
         (
             "address already in use",
@@ -299,17 +299,17 @@ _PROCESSES = (
         "the tray: it restarts if killed|Stop the process that holds it, or choose another --port].",
         ("bind on address ('~', {port})", "listen tcp ~:{port}: bind", "port: {port}"),
     ),
-    Rule(
+    FailurePattern(
         "bad_argument",
         ("error: unrecognized arguments:", "error: argument --", "error: invalid argument: -"),
         "The command line has an option or a value that this release does not take.",
         "Check it against the program's --help: options are renamed and removed between releases.",
     ),
-    Rule(
+    FailurePattern(
         "disk_full",
         ("[Errno 28] No space left on device",),
         "A disk is full.",
         "Free some space, or point HF_HOME at a larger disk.",
     ),
 )
-RULES = (*_CARD, *_INSTALLATION, *_MODEL, *_PROCESSES)
+PATTERNS = (*_GPU, *_INSTALLATION, *_MODEL, *_PROCESSES)

@@ -4,8 +4,8 @@ import shlex
 
 from ...units import GIB
 from .attempt import Attempt, Sighting
-from .diagnosis import Diagnosis, Finding, Severity, State
-from .pattern import Rule, with_derived, worded
+from .diagnosis import Diagnosis, LogFinding, Severity, State
+from .pattern import FailurePattern, with_derived, worded
 from .phrases import Values
 from .quoting import masked, quoted
 
@@ -18,49 +18,49 @@ _STAGES = {
     "capturing": "capturing CUDA graphs",
 }
 
-UNKNOWN = Rule(
+UNKNOWN = FailurePattern(
     "unknown_error",
     (),
     "An error that no rule knows.",
     "Search [{program}'s|the program's] issues for this line. The lines above it show where it arose.",
 )
-KILLED = Rule(
+KILLED = FailurePattern(
     "killed",
     (),
     "The process was killed from outside, and the log cannot say by what.",
     "`dmesg` shows whether the kernel did it for want of RAM. Check the container's limits too.",
 )
-CAUSE_NOT_SHOWN = Rule(
+CAUSE_NOT_SHOWN = FailurePattern(
     "cause_not_shown",
     (),
     "It failed, but this line only reports that. The cause is not in this log.",
     "Give the whole log, from the start and with stderr[{ollama:if}: the server's, from `journalctl "
     "-u ollama`].",
 )
-_HANG = Rule(
+_HANG = FailurePattern(
     "nccl_hang",
     (),
-    "The log ends as NCCL starts. If it stays there, the cards cannot reach each other, most often because "
+    "The log ends as NCCL starts. If it stays there, the GPUs cannot reach each other, most often because "
     "of IOMMU or ACS.",
     "Set NCCL_P2P_DISABLE=1, which is slower, or turn off ACS and IOMMU in the firmware.",
 )
 
 
 def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: int) -> Diagnosis:
-    def finding(attempt: Attempt, sighting: Sighting, severity: Severity, lead: str = "") -> Finding:
+    def finding(attempt: Attempt, sighting: Sighting, severity: Severity, lead: str = "") -> LogFinding:
         rule, line = sighting.rule, sighting.line
         values = with_derived(attempt.facts | sighting.values, program)
         values |= {"program": program} if program else {}
         cause, fix = lead + worded(rule.cause, values), worded(rule.fix, values)
-        return Finding(rule.code, severity, cause, fix, quoted(line.text, sighting.opening), line.number)
+        return LogFinding(rule.code, severity, cause, fix, quoted(line.text, sighting.opening), line.number)
 
-    def told(state: State, *findings: Finding, command: str | None = None) -> Diagnosis:
+    def told(state: State, *findings: LogFinding, command: str | None = None) -> Diagnosis:
         distinct = {x.line if x.code == UNKNOWN.code else x.code: x for x in reversed(findings)}.values()
         return Diagnosis(
             state, tuple(x for x in findings if x in distinct)[:_MOST_FINDINGS], program, command
         )
 
-    def failed(attempt: Attempt, causes: list[Sighting], *more: Finding) -> Diagnosis:
+    def failed(attempt: Attempt, causes: list[Sighting], *more: LogFinding) -> Diagnosis:
         root = causes[0]
         lead = "It started, and failed later. " if attempt.ready and not root.rule.signs else ""
         first = finding(attempt, root, "error", lead)
@@ -89,7 +89,7 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
         survived = (finding(last, x, "info", "It carried on after this: ") for x in last.survived.values())
         return told(
             "healthy",
-            Finding("healthy", "info", words, "", quoted(ready.text), ready.number),
+            LogFinding("healthy", "info", words, "", quoted(ready.text), ready.number),
             *warned,
             *survived,
             *past,
@@ -98,17 +98,19 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
     if line and last.stage == "connecting" and lines - line.number < _LAST_LINES:
         return failed(last, [Sighting(_HANG, line)], *past)
     if earlier and (causes := earlier.causes()):
-        return failed(earlier, causes, Finding("restarted", "info", "The log ends during another attempt."))
+        return failed(
+            earlier, causes, LogFinding("restarted", "info", "The log ends during another attempt.")
+        )
     if program or line:
         doing = f", while {_STAGES[last.stage]}" if last.stage in _STAGES else ""
         ending = "was interrupted" if last.interrupted else "ends"
         cause = f"The log {ending} with no error and no sign of a finished start{doing}."
         fix = "If it is still running, wait. If it has gone, `dmesg` shows whether the kernel killed it."
         shown = (quoted(line.text), line.number) if line else ("", None)
-        return told("unfinished", Finding("unfinished", "warning", cause, fix, *shown))
+        return told("unfinished", LogFinding("unfinished", "warning", cause, fix, *shown))
     cause = "No start-up and no error were recognised in the log." if lines else "The log is empty."
     fix = "Give the output of vLLM, Ray Serve, SGLang, transformers, Ollama or llama.cpp, with stderr (2>&1)."
-    return told("unrecognised", Finding("unrecognised" if lines else "empty_log", "warning", cause, fix))
+    return told("unrecognised", LogFinding("unrecognised" if lines else "empty_log", "warning", cause, fix))
 
 
 def _command(values: Values, program: str | None) -> str | None:
@@ -123,6 +125,6 @@ def _command(values: Values, program: str | None) -> str | None:
         words += ["--max-model-len", f"{n['context']:.0f}"]
     if program in ("vLLM", "Ray Serve"):
         words += ["--engine", "vllm"]
-        if n.get("cards", 1) > 1:
-            words += ["--tensor-parallel-size", f"{n['cards']:.0f}"]
+        if n.get("gpus", 1) > 1:
+            words += ["--tensor-parallel-size", f"{n['gpus']:.0f}"]
     return shlex.join(words)

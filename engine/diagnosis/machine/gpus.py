@@ -1,9 +1,9 @@
-"""The driver and the cards, judged by the planner's own rules."""
+"""The driver and the GPUs, judged by the planner's own rules."""
 
 from collections.abc import Iterator
 
 from ...errors import Error
-from ...hardware.device import Device, card_device
+from ...hardware.device import Device, gpu_device
 from ...hardware.nvml import survey
 from ...hardware.processes import holders
 from ...hardware.torch_build import torch_build
@@ -14,7 +14,7 @@ from .checks import Check
 _NAMED_HOLDERS = 3
 
 
-class Cards:
+class Gpus:
     def __init__(self) -> None:
         self.present = False
         self.usable: list[Device] = []  # as far as can be told without starting CUDA
@@ -22,7 +22,7 @@ class Cards:
     @property
     def chosen(self) -> Device | None:
         """The one that a model would run on."""
-        return max(self.usable, key=lambda card: (not why_no_triton(card), card.spare_bytes), default=None)
+        return max(self.usable, key=lambda gpu: (not why_no_triton(gpu), gpu.spare_bytes), default=None)
 
     @property
     def use_triton(self) -> bool:
@@ -30,21 +30,21 @@ class Cards:
 
     def checks(self) -> Iterator[Check]:
         found = survey()
-        self.present = bool(found.cards)
+        self.present = bool(found.gpus)
         if found.driver:
             cuda = "{}.{}".format(*found.driver_cuda)
             yield Check("driver", "Driver", "ok", f"{found.driver}, for CUDA up to {cuda}")
         yield from (Check.of("GPU", notice) for notice in found.notices)
-        if not found.cards and not found.notices:
-            yield Check("no_gpu", "GPU", "info", "No NVIDIA card, so models run on the CPU.")
+        if not found.gpus and not found.notices:
+            yield Check("no_gpu", "GPU", "info", "No NVIDIA GPU, so models run on the CPU.")
         try:
             torch_build()
         except Error:  # its own check says so
             return
-        for card in found.cards:
-            device = card_device(card, found)
-            topic = f"GPU {card.index}" if device.one_of_several else "GPU"
-            if hindrance := obstacle(card, found):
+        for gpu in found.gpus:
+            device = gpu_device(gpu, found)
+            topic = f"GPU {gpu.index}" if device.one_of_several else "GPU"
+            if hindrance := obstacle(gpu, found):
                 yield Check.of(topic, hindrance)
                 continue
             self.usable.append(device)

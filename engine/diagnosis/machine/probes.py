@@ -11,7 +11,7 @@ from ...hardware.device import Device, find_host
 from ...hardware.torch_build import torch_build
 from ...installation import package_fix, reinstall
 from .checks import Check
-from .gpus import Cards
+from .gpus import Gpus
 from .hub_access import hub_checks
 
 _MODULE = "snugllm.kernels.probe"
@@ -35,14 +35,14 @@ def hub() -> Probe:
     return Probe("Hub", (hub_checks.__module__,), _HUB_SECONDS, hub_checks)
 
 
-def triton(cards: Cards) -> Probe | None:
-    return Probe("Triton", (_MODULE, "triton"), _MOST_SECONDS, _triton_checks) if cards.use_triton else None
+def triton(gpus: Gpus) -> Probe | None:
+    return Probe("Triton", (_MODULE, "triton"), _MOST_SECONDS, _triton_checks) if gpus.use_triton else None
 
 
-def torch(cards: Cards) -> Probe:
-    device = cards.chosen
+def torch(gpus: Gpus) -> Probe:
+    device = gpus.chosen
     command = (_MODULE, "torch", *((device.label, device.uuid) if device else ()))
-    return Probe("torch", command, _MOST_SECONDS, partial(_torch_checks, cards))
+    return Probe("torch", command, _MOST_SECONDS, partial(_torch_checks, gpus))
 
 
 def _failure(outcome: Outcome) -> str:
@@ -74,24 +74,24 @@ def _triton_checks(outcome: Outcome) -> Iterator[Check]:
         yield Check("triton_broken", "Triton", "warning", cause, reinstall("triton"))
 
 
-def _torch_checks(cards: Cards, outcome: Outcome) -> Iterator[Check]:
-    facts, device = outcome.facts, cards.chosen
+def _torch_checks(gpus: Gpus, outcome: Outcome) -> Iterator[Check]:
+    facts, device = outcome.facts, gpus.chosen
     try:
         build = torch_build()
     except Error as error:
-        yield _no_torch(cards, error.message, error.fix)
+        yield _no_torch(gpus, error.message, error.fix)
         return
     if "version" not in facts:
         fix = reinstall("torch")
         if (limit := find_host(needs_torch=True).limited_by).startswith("ulimit"):
             fix = f"Its libraries need gigabytes of address space, so first lift `{limit}`. {fix}"
-        yield _no_torch(cards, f"Importing torch {_failure(outcome)}.", fix)
+        yield _no_torch(gpus, f"Importing torch {_failure(outcome)}.", fix)
         return
     built = f"{facts['version']}, " + ("for CUDA {}.{}".format(*build.cuda) if build.cuda else "without CUDA")
     architectures = facts.get("architectures")
-    lacking = [card for card in cards.usable if architectures and not has_code(architectures, card)]
-    for card in lacking:
-        yield _no_code(card, architectures or [])
+    lacking = [gpu for gpu in gpus.usable if architectures and not has_code(architectures, gpu)]
+    for gpu in lacking:
+        yield _no_code(gpu, architectures or [])
     if not device:
         yield Check("torch", "torch", "ok", built)
     elif facts.get("runs"):
@@ -100,15 +100,15 @@ def _torch_checks(cards: Cards, outcome: Outcome) -> Iterator[Check]:
         yield _no_start(device, outcome)
 
 
-def _no_torch(cards: Cards, cause: str, fix: str) -> Check:
-    if cards.present:
+def _no_torch(gpus: Gpus, cause: str, fix: str) -> Check:
+    if gpus.present:
         return Check("torch_broken", "torch", "error", f"{cause} The GPU needs it.", fix)
     return Check("torch_broken", "torch", "warning", f"{cause} Only native models can run.", fix)
 
 
-def has_code(architectures: list[str], card: Device) -> bool:
-    """`sm_86` runs on 8.6 to 8.9, and `sm_90a` only on 9.0. `compute_86` runs on any later card."""
-    capability = card.capability or (0, 0)
+def has_code(architectures: list[str], gpu: Device) -> bool:
+    """`sm_86` runs on 8.6 to 8.9, and `sm_90a` only on 9.0. `compute_86` runs on any later GPU."""
+    capability = gpu.capability or (0, 0)
     for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(architectures)):
         built = int(major), int(minor)
         if capability == built or (
@@ -120,9 +120,9 @@ def has_code(architectures: list[str], card: Device) -> bool:
     return False
 
 
-def _no_code(card: Device, architectures: list[str]) -> Check:
-    needed = "sm_{}{}".format(*card.capability or "??")
-    cause = f"It has no code for the {card.name} ({needed}), only {' '.join(architectures)}."
+def _no_code(gpu: Device, architectures: list[str]) -> Check:
+    needed = "sm_{}{}".format(*gpu.capability or "??")
+    cause = f"It has no code for the {gpu.name} ({needed}), only {' '.join(architectures)}."
     fix = package_fix(f"Install a build of torch with {needed}; pytorch.org/get-started has the command.")
     return Check("torch_architecture", "torch", "error", cause, fix)
 
@@ -132,7 +132,7 @@ def _no_start(device: Device, outcome: Outcome) -> Check:
     if facts.get("out_of_memory"):
         cause = f"It found no room to start on {device.label}."
         return Check(
-            "gpu_full", "torch", "warning", cause, "Stop what holds the card, and lift any `ulimit -v`."
+            "gpu_full", "torch", "warning", cause, "Stop what holds the GPU, and lift any `ulimit -v`."
         )
     cause = facts.get("cause", f"Starting it on {device.label} {_failure(outcome)}.")
     return Check("cuda_broken", "torch", "error", cause, facts.get("fix", "See what `nvidia-smi` says."))

@@ -4,31 +4,31 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
-from ....kernels.child_process import Apart
+from ....kernels.child_process import ChildProcess
 from ....kernels.interface import first_line
 from ...errors import Error
 from . import host, probes
 from .c_compiler import compiler_checks
 from .checks import Check
-from .gpus import Cards
+from .gpus import Gpus
 from .packages import package_checks
 
 
 def machine_checks() -> Iterator[Check]:
     """The probes run side by side, in other processes, which end if the iterator is closed."""
-    cards = Cards()
+    gpus = Gpus()
     yield from _guarded("CPU", host.processor_checks)
     yield from _guarded("Limits", host.limit_checks)
-    yield from _guarded("GPU", cards.checks)  # before a probe takes any of a card's memory
+    yield from _guarded("GPU", gpus.checks)  # before a probe takes any of a GPU's memory
     with ExitStack() as running:
         slow = [
             (probe.topic, _started(probe, running))
-            for probe in (probes.kernels(), probes.hub(), probes.triton(cards), probes.torch(cards))
+            for probe in (probes.kernels(), probes.hub(), probes.triton(gpus), probes.torch(gpus))
             if probe
         ]
         yield from _guarded("Disk", host.disk_checks)
-        yield from _guarded("Packages", partial(package_checks, with_triton=cards.use_triton))
-        if cards.use_triton:
+        yield from _guarded("Packages", partial(package_checks, with_triton=gpus.use_triton))
+        if gpus.use_triton:
             yield from _guarded("Compiler", compiler_checks)
         for topic, checks in slow:
             yield from _guarded(topic, checks)
@@ -36,7 +36,9 @@ def machine_checks() -> Iterator[Check]:
 
 def _started(probe: probes.Probe, running: ExitStack) -> Callable[[], Iterable[Check]]:
     try:
-        process = running.enter_context(closing(Apart(*probe.command, most_seconds=probe.most_seconds)))
+        process = running.enter_context(
+            closing(ChildProcess(*probe.command, most_seconds=probe.most_seconds))
+        )
     except OSError as error:
         failure = _unchecked(probe.topic, error)
         return lambda: [failure]

@@ -15,7 +15,7 @@ from . import flags
 from .footprint import CONTEXT_BYTES, Footprint
 
 _USUAL_SHARE, _HIGHEST_SHARE = 0.9, 0.95
-_LARGE_CARD_BYTES = 70 * GIB
+_LARGE_GPU_BYTES = 70 * GIB
 _UNCHUNKED_TOKENS = 32_768  # up to which older releases take a prompt in one step
 _CONTEXT_STEP = 256
 # Ways to make room, cheapest first: the most tokens a step, the most sequences, whether the share may rise,
@@ -32,7 +32,7 @@ _TIERS = (
 
 @dataclass(frozen=True, kw_only=True)
 class VllmRun:
-    """One start of vLLM, with its defaults filled in. Sizes are for each card."""
+    """One start of vLLM, with its defaults filled in. Sizes are for each GPU."""
 
     gpu_memory_utilization: float
     max_model_len: int
@@ -76,28 +76,28 @@ class VllmEstimate:
 def estimate_vllm(
     model: Model, settings: Settings, device: Device, tensor_parallel_size: int = 1
 ) -> VllmEstimate:
-    cards = tensor_parallel_size
-    flags.check(model, settings, device, cards)
+    gpus = tensor_parallel_size
+    flags.check(model, settings, device, gpus)
     if isinstance(settings.memory_limit, int):
         share = max(1, settings.memory_limit * 1000 // device.total_bytes) / 1000
         settings = replace(settings, memory_limit=None, gpu_memory_utilization=min(1.0, share))
-    advice = _advice(model, settings, device, cards)
-    notices = [_LABEL, *flags.notices(model, settings, device, cards)]
+    advice = _advice(model, settings, device, gpus)
+    notices = [_LABEL, *flags.notices(model, settings, device, gpus)]
     notices += (notice for notice in model.notices if notice.severity == "warning")
     if settings.max_model_len == "auto":  # vLLM then finds the longest itself
-        longest = _Start(_footprint(model, settings, device, cards), device).longest(
+        longest = _Start(_footprint(model, settings, device, gpus), device).longest(
             settings, model.spec.max_model_len
         )
         settings = replace(settings, max_model_len=longest or min(_CONTEXT_STEP, model.spec.max_model_len))
-    start = _Start(_footprint(model, settings, device, cards), device)
+    start = _Start(_footprint(model, settings, device, gpus), device)
     if start.footprint.has_towers:
         notices.append(_TOWERS)
-    if too_old := flags.old_card(device):  # no setting helps
+    if too_old := flags.old_gpu(device):  # no setting helps
         run = start.run(settings)
-        return VllmEstimate(replace(run, risks=(too_old, *run.risks)), None, cards, tuple(notices))
+        return VllmEstimate(replace(run, risks=(too_old, *run.risks)), None, gpus, tuple(notices))
     if not advice:
-        notices.append(_nothing_fits(model, settings, device, cards))
-    return VllmEstimate(start.run(settings), advice, cards, tuple(notices))
+        notices.append(_nothing_fits(model, settings, device, gpus))
+    return VllmEstimate(start.run(settings), advice, gpus, tuple(notices))
 
 
 _LABEL = Notice("estimate", "info", "This is a cautious estimate: vLLM's overhead varies by release.")
@@ -112,9 +112,9 @@ _TOWERS = Notice(
 _footprints = lru_cache(32)(Footprint)  # each counts its weights once
 
 
-def _footprint(model: Model, settings: Settings, device: Device, cards: int) -> Footprint:
+def _footprint(model: Model, settings: Settings, device: Device, gpus: int) -> Footprint:
     dtype = flags.dtype_for(model, settings, device)
-    return _footprints(model, dtype, "fp8" if settings.kv_cache_dtype == "fp8" else dtype, cards)
+    return _footprints(model, dtype, "fp8" if settings.kv_cache_dtype == "fp8" else dtype, gpus)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _Start:
         return max(1, 100 * room_bytes // self.device.total_bytes) / 100
 
     def usual_sequences(self) -> int:
-        large = self.device.total_bytes >= _LARGE_CARD_BYTES and "a100" not in self.device.name.lower()
+        large = self.device.total_bytes >= _LARGE_GPU_BYTES and "a100" not in self.device.name.lower()
         return 1024 if large else 256
 
     def run(self, settings: Settings) -> VllmRun:
@@ -215,10 +215,10 @@ class _Start:
         return _CONTEXT_STEP * bisect_left(range(_CONTEXT_STEP, most, _CONTEXT_STEP), True, key=unsafe)
 
 
-def _advice(model: Model, asked: Settings, device: Device, cards: int) -> VllmAdvice | None:
+def _advice(model: Model, asked: Settings, device: Device, gpus: int) -> VllmAdvice | None:
     """The context asked for or else the longest that is worth its cost, by the cheapest means."""
     base, own = flags.completed(model, asked, device), model.spec.max_model_len
-    start = _Start(_footprint(model, base, device, cards), device)
+    start = _Start(_footprint(model, base, device, gpus), device)
     wanted = min(own, asked.max_model_len) if isinstance(asked.max_model_len, int) else own
     candidates = [
         (settings, start.longest(settings, wanted), worth) for settings, worth in _candidates(start, base)
@@ -229,7 +229,7 @@ def _advice(model: Model, asked: Settings, device: Device, cards: int) -> VllmAd
     if not context:
         return None
     settings = replace(next(x for x, longest, _ in candidates if longest >= context), max_model_len=context)
-    return VllmAdvice(settings, start.run(settings), flags.command(settings, cards))
+    return VllmAdvice(settings, start.run(settings), flags.command(settings, gpus))
 
 
 def _candidates(start: _Start, base: Settings) -> Iterator[tuple[Settings, int]]:
@@ -258,12 +258,12 @@ def _candidates(start: _Start, base: Settings) -> Iterator[tuple[Settings, int]]
         )
 
 
-def _nothing_fits(model: Model, settings: Settings, device: Device, cards: int) -> Notice:
-    more = (size for size in flags.parallel_sizes(model) if size > cards)
+def _nothing_fits(model: Model, settings: Settings, device: Device, gpus: int) -> Notice:
+    more = (size for size in flags.parallel_sizes(model) if size > gpus)
     enough = next((size for size in more if _advice(model, settings, device, size)), None)
     return Notice(
         "nothing_fits",
         "warning",
-        f"No settings are safe for vLLM on {'this card' if cards == 1 else f'{cards} such cards'}.",
+        f"No settings are safe for vLLM on {'this GPU' if gpus == 1 else f'{gpus} such GPUs'}.",
         "Use a smaller or quantised model" + (f", or --tensor-parallel-size {enough}." if enough else "."),
     )

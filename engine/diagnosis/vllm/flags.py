@@ -12,7 +12,7 @@ from ...events import Notice
 from ...hardware.device import Device
 from ...models.fallback.support import needs_own_config
 from ...models.model import Model
-from ...models.spec import Recurrent
+from ...models.spec import GatedDeltaNet
 from ...settings import Settings, flag
 
 _PASSED_ON = (
@@ -23,22 +23,22 @@ _PASSED_ON = (
 _OURS_ALONE = ("backend", "threads", "speculation", "tool_call_parser", "reasoning_parser")
 _UNSET = Settings("unset")
 _AMPERE, _VOLTA = (8, 0), (7, 0)
-_MOST_CARDS = 64
+_MOST_GPUS = 64
 
 
-def check(model: Model, settings: Settings, device: Device, cards: int) -> None:
+def check(model: Model, settings: Settings, device: Device, gpus: int) -> None:
     name = model.checkpoint.name
     if device.kind != "cuda":
         raise BadSetting(
-            f"The estimate for vLLM is for an NVIDIA card, and the device is {device.label}.",
+            f"The estimate for vLLM is for an NVIDIA GPU, and the device is {device.label}.",
             "Name one with --gpu or --gpu-memory.",
         )
-    if cards not in (sizes := parallel_sizes(model)):
+    if gpus not in (sizes := parallel_sizes(model)):
         raise BadSetting(
-            f"--tensor-parallel-size is {cards}, which does not divide the heads of {name}.",
+            f"--tensor-parallel-size is {gpus}, which does not divide the heads of {name}.",
             f"Choose from {', '.join(map(str, sizes))}.",
         )
-    kinds = {weight.coding.kind for weight in model.stored_weights if weight.coding}
+    kinds = {weight.quant.kind for weight in model.stored_weights if weight.quant}
     if settings.quantization not in (None, model.method, *kinds):
         raise BadSetting(
             f"--quantization is {settings.quantization}, but the estimate for vLLM takes {name} as it "
@@ -54,17 +54,17 @@ def check(model: Model, settings: Settings, device: Device, cards: int) -> None:
 
 
 def parallel_sizes(model: Model) -> list[int]:
-    """KV heads are divided between the cards, or else each is copied to as many."""
+    """KV heads are divided between the GPUs, or else each is copied to as many."""
 
-    def divides(cards: int) -> bool:
+    def divides(gpus: int) -> bool:
         return all(
-            math.gcd(x.key_heads, x.value_heads) % cards == 0
-            if isinstance(x, Recurrent)
-            else x.query_heads % cards == 0 and (x.kv_heads % cards == 0 or cards % x.kv_heads == 0)
+            math.gcd(x.key_heads, x.value_heads) % gpus == 0
+            if isinstance(x, GatedDeltaNet)
+            else x.query_heads % gpus == 0 and (x.kv_heads % gpus == 0 or gpus % x.kv_heads == 0)
             for x in model.spec.mixers
         )
 
-    return [*filter(divides, range(1, _MOST_CARDS + 1))]
+    return [*filter(divides, range(1, _MOST_GPUS + 1))]
 
 
 def lacks_bfloat16(device: Device) -> bool:
@@ -81,7 +81,7 @@ def dtype_for(model: Model, settings: Settings, device: Device) -> str:
 
 
 def completed(model: Model, settings: Settings, device: Device) -> Settings:
-    """With what vLLM must be told of this checkpoint and this card."""
+    """With what vLLM must be told of this checkpoint and this GPU."""
     unusable = {"bfloat16": lacks_bfloat16(device), "float16": model.spec.overflows_float16}
     if unusable.get(settings.dtype):
         settings = replace(settings, dtype="auto")
@@ -114,7 +114,7 @@ def _mistral_parts(model: Model) -> tuple[bool, bool, bool]:
     return tokenizer, weights, whole or formats.config_format == MISTRAL
 
 
-def notices(model: Model, settings: Settings, device: Device, cards: int) -> Iterator[Notice]:
+def notices(model: Model, settings: Settings, device: Device, gpus: int) -> Iterator[Notice]:
     if needs_own_config(model.checkpoint) and not settings.trust_remote_code:
         message = "The command has --trust-remote-code, since only the model's own code can read its config."
         yield Notice("remote_code", "warning", message, "Read that code first.")
@@ -133,17 +133,17 @@ def notices(model: Model, settings: Settings, device: Device, cards: int) -> Ite
         )
         fix = "If it is, add --tokenizer-mode mistral --config-format mistral --load-format mistral."
         yield Notice("assumed", "info", message, fix)
-    if cards > 1:
+    if gpus > 1:
         yield Notice(
-            "assumed", "info", f"The sizes are for each of {cards} cards, all taken to be like this one."
+            "assumed", "info", f"The sizes are for each of {gpus} GPUs, all taken to be like this one."
         )
     elif device.one_of_several:
-        message = f"The estimate is for {device.label}, and vLLM takes the first card that it sees."
+        message = f"The estimate is for {device.label}, and vLLM takes the first GPU that it sees."
         yield Notice("which_card", "info", message, "Choose with CUDA_VISIBLE_DEVICES.")
 
 
-def command(settings: Settings, cards: int) -> str:
-    words = ["vllm", "serve", str(settings.model), *("--tensor-parallel-size", str(cards)) * (cards > 1)]
+def command(settings: Settings, gpus: int) -> str:
+    words = ["vllm", "serve", str(settings.model), *("--tensor-parallel-size", str(gpus)) * (gpus > 1)]
     for name in _PASSED_ON:
         value = getattr(settings, name)
         if value == getattr(_UNSET, name):
@@ -159,8 +159,8 @@ def command(settings: Settings, cards: int) -> str:
     return shlex.join(words)
 
 
-def old_card(device: Device) -> Notice | None:
+def old_gpu(device: Device) -> Notice | None:
     if (device.capability or _VOLTA) >= _VOLTA:
         return None
     message = f"vLLM's own builds need compute capability 7.0 or more, which the {device.name} lacks."
-    return Notice("old_card", "warning", message, "Use a newer card, or another engine.")
+    return Notice("old_card", "warning", message, "Use a newer GPU, or another engine.")

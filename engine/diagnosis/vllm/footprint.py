@@ -1,4 +1,4 @@
-"""What vLLM holds on each card. docs/vllm-estimate.md gives the evidence for the allowances."""
+"""What vLLM holds on each GPU. docs/vllm-estimate.md gives the evidence for the allowances."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from ....kernels.layouts import DTYPE_BYTES, round_up
 from ...checkpoint.quantisation import read_quantisation
 from ...models.fallback import weight_sizes
 from ...models.model import Model
-from ...models.spec import Attention, Experts, LatentAttention, Layer, Mixer, Recurrent
+from ...models.spec import MLA, Attention, GatedDeltaNet, Layer, Mixer, MoE
 from ...models.tensors import text_name
 from ...models.weights import weights
 from ...planning.buffers import state_buffers
@@ -30,7 +30,7 @@ class Footprint:
     model: Model
     dtype: str
     cache_dtype: str
-    cards: int
+    gpus: int
 
     @cached_property
     def has_towers(self) -> bool:
@@ -46,27 +46,27 @@ class Footprint:
         else:
             stated = read_quantisation(checkpoint)
             held = weight_sizes.from_config(spec, weights(spec), stated, self.model.stored_dtype).held
-        if self.model.method == "mxfp4" and spec.experts:  # its kernels pad the experts
-            sides = spec.width, spec.experts[0].width
+        if self.model.method == "mxfp4" and spec.moes:  # its kernels pad the experts
+            sides = spec.hidden_size, spec.moes[0].intermediate_size
             padding = round_up(sides[0], 256) * round_up(sides[1], 128) / (sides[0] * sides[1])
             held = replace(held, coded_bytes=int(held.coded_bytes * padding))
         copied = size * sum(map(self._copied_numbers, spec.layers))
-        turns = size * spec.max_model_len * sum(rotary.channels for rotary in spec.rotaries)
-        each = (held.size_bytes(self.dtype) - copied) // self.cards + copied + self._tower_bytes()
+        turns = size * spec.max_model_len * sum(rope.rotary_dim for rope in spec.ropes)
+        each = (held.size_bytes(self.dtype) - copied) // self.gpus + copied + self._tower_bytes()
         return each * 101 // 100 + turns  # repacking and the allocator's rounding
 
     def _copied_numbers(self, layer: Layer) -> int:
-        """Of a layer's weights, those that each card holds whole."""
-        mixer, width = layer.mixer, self.model.spec.width
-        rows = layer.feed_forward.count if isinstance(layer.feed_forward, Experts) else 0
-        if isinstance(mixer, LatentAttention):
-            rows += mixer.head_size + (mixer.query_rank or 0)
-        elif isinstance(mixer, Attention) and mixer.kv_heads < self.cards:
-            rows += 2 * mixer.head_size
+        """Of a layer's weights, those that each GPU holds whole."""
+        mixer, width = layer.mixer, self.model.spec.hidden_size
+        rows = layer.feed_forward.num_experts if isinstance(layer.feed_forward, MoE) else 0
+        if isinstance(mixer, MLA):
+            rows += mixer.head_dim + (mixer.q_lora_rank or 0)
+        elif isinstance(mixer, Attention) and mixer.kv_heads < self.gpus:
+            rows += 2 * mixer.head_dim
         return rows * width
 
     def _tower_bytes(self) -> int:
-        """Counted whole on each card, since some are not split."""
+        """Counted whole on each GPU, since some are not split."""
         checkpoint, spec = self.model.checkpoint, self.model.spec
         if checkpoint.tensors:
             towers = (tensor for name, tensor in checkpoint.tensors.items() if not text_name(name))
@@ -77,12 +77,12 @@ class Footprint:
         width = vision.integer("hidden_size", 1280)
         layers = vision.integer("depth" if vision.has("depth") else "num_hidden_layers", 32)
         layer = width * (4 * width + 3 * vision.integer("intermediate_size", 4 * width))
-        return (layers * layer + spec.width * (4 * width + spec.width)) * DTYPE_BYTES[self.dtype]
+        return (layers * layer + spec.hidden_size * (4 * width + spec.hidden_size)) * DTYPE_BYTES[self.dtype]
 
     @property
     def non_torch_bytes(self) -> int:
-        experts = _EXPERT_WORKSPACE_BYTES * bool(self.model.spec.experts)
-        return _NON_TORCH_BYTES + experts + _NCCL_BYTES * (self.cards > 1)
+        experts = _EXPERT_WORKSPACE_BYTES * bool(self.model.spec.moes)
+        return _NON_TORCH_BYTES + experts + _NCCL_BYTES * (self.gpus > 1)
 
     @property
     def graph_bytes(self) -> int:
@@ -93,22 +93,27 @@ class Footprint:
         spec = self.model.spec
 
         def inner(layer: Layer) -> int:
-            mlp, dense = layer.feed_forward, 3 * layer.dense.width // self.cards if layer.dense else 0
-            routed = (
-                mlp.chosen * (3 * mlp.width // self.cards + spec.width) if isinstance(mlp, Experts) else 0
+            mlp, dense = (
+                layer.feed_forward,
+                3 * layer.dense.intermediate_size // self.gpus if layer.dense else 0,
             )
-            copies = 4 if isinstance(layer.mixer, Recurrent) else 1  # its chunks are kept in float32
-            return max(dense + routed, copies * sum(layer.mixer.widths) // self.cards)
+            routed = (
+                mlp.experts_per_token * (3 * mlp.intermediate_size // self.gpus + spec.hidden_size)
+                if isinstance(mlp, MoE)
+                else 0
+            )
+            copies = 4 if isinstance(layer.mixer, GatedDeltaNet) else 1  # its chunks are kept in float32
+            return max(dense + routed, copies * sum(layer.mixer.widths) // self.gpus)
 
-        return 4 * spec.width + max(map(inner, set(spec.layers)))
+        return 4 * spec.hidden_size + max(map(inner, set(spec.layers)))
 
     def activation_bytes(self, step_tokens: int, sequences: int) -> int:
         """The peak of vLLM's trial run: a full step, and then the sampler."""
         spec, size = self.model.spec, DTYPE_BYTES[self.dtype]
-        latent = (x for x in spec.mixers if isinstance(x, LatentAttention))
-        expanded = max((x.query_heads * (x.still_size + x.value_size) for x in latent), default=0)
-        step = step_tokens * self._numbers_a_token + _LATENT_WORKSPACE_TOKENS * expanded // self.cards
-        sampler = sequences * spec.vocabulary * 4 * _LOGIT_COPIES
+        latent = (x for x in spec.mixers if isinstance(x, MLA))
+        expanded = max((x.query_heads * (x.qk_nope_head_dim + x.v_head_dim) for x in latent), default=0)
+        step = step_tokens * self._numbers_a_token + _LATENT_WORKSPACE_TOKENS * expanded // self.gpus
+        sampler = sequences * spec.vocab_size * 4 * _LOGIT_COPIES
         return max(step * size, sampler) + _ENCODER_BYTES * self.has_towers
 
     @cached_property
@@ -116,9 +121,9 @@ class Footprint:
         """vLLM pads each kind of layer to groups of one size: 52 and 10 make 60 and 10."""
         mixers, kinds = self.model.spec.mixers, Counter[tuple[bool, int | None]]()
         examples: dict[tuple[bool, int | None], Mixer] = {}
-        for mixer in sorted(mixers, key=lambda mixer: mixer.cached_width):
-            if mixer.cached_width or isinstance(mixer, Recurrent):
-                kind = isinstance(mixer, Recurrent), mixer.window
+        for mixer in sorted(mixers, key=lambda mixer: mixer.kv_cache_width):
+            if mixer.kv_cache_width or isinstance(mixer, GatedDeltaNet):
+                kind = isinstance(mixer, GatedDeltaNet), mixer.sliding_window
                 kinds[kind] += mixers[mixer]
                 examples[kind] = mixer
         size = min(kinds.values(), default=1)
@@ -128,17 +133,21 @@ class Footprint:
     def _state_bytes(self) -> int:
         """Of one recurrent layer, for one sequence."""
         states = (state_buffers(mixer, 1, self.dtype) for mixer in self.model.spec.mixers)
-        return max(sum(buffer.size_bytes for buffer in state) for state in states) // self.cards
+        return max(sum(buffer.size_bytes for buffer in state) for state in states) // self.gpus
 
     def sequence_bytes(self, context_tokens: int, step_tokens: int) -> int:
         """What vLLM wants before it will start. A window keeps a whole step besides."""
         total = 0
         for mixer, count in self._groups[0].items():
             total += count * self._state_bytes  # beside recurrent layers, a block is as large as a state
-            if not isinstance(mixer, Recurrent):
-                tokens = min(context_tokens, mixer.window + step_tokens) if mixer.window else context_tokens
-                tokens = round_up(tokens, BLOCK_TOKENS) + BLOCK_TOKENS * bool(mixer.window)
-                width = mixer.cached_width // min(self.cards, mixer.kv_heads)
+            if not isinstance(mixer, GatedDeltaNet):
+                tokens = (
+                    min(context_tokens, mixer.sliding_window + step_tokens)
+                    if mixer.sliding_window
+                    else context_tokens
+                )
+                tokens = round_up(tokens, BLOCK_TOKENS) + BLOCK_TOKENS * bool(mixer.sliding_window)
+                width = mixer.kv_cache_width // min(self.gpus, mixer.kv_heads)
                 total += count * tokens * width * DTYPE_BYTES[self.cache_dtype]
         return total
 

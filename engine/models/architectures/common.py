@@ -6,8 +6,8 @@ from dataclasses import replace
 from ....kernels.interface import Activation, Routing
 from ...checkpoint.config import Config
 from ...errors import NotNative, brief
-from ..rope import context_limit, rotary
-from ..spec import Attention, Experts, FeedForward, LatentAttention, Layer, Mixer, ModelSpec
+from ..rope import context_limit, read_rope
+from ..spec import MLA, MLP, Attention, Layer, Mixer, ModelSpec, MoE
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 MOST_LAYERS = 1024
@@ -17,7 +17,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def grouped_query(config: Config, *, partial_rotary: bool = False) -> Attention:
+def grouped_query(config: Config, *, partial_rope: bool = False) -> Attention:
     queries = config.integer("num_attention_heads", most=1024)
     kv = config.integer("num_key_value_heads", queries)
     if queries % kv or queries // kv > 128:
@@ -30,31 +30,31 @@ def grouped_query(config: Config, *, partial_rotary: bool = False) -> Attention:
     size = config.integer("head_dim", width // queries, least=2, most=512)
     if size % 2:
         raise config.complaint("head_dim", "even")
-    turning = rotary(config, size, FULL, partial=partial_rotary)
+    turning = read_rope(config, size, FULL, partial=partial_rope)
     return Attention(
-        queries, kv, size, size**-0.5, turning, stored_neighbours=config.boolean("rope_interleave")
+        queries, kv, size, size**-0.5, turning, rope_interleaved=config.boolean("rope_interleave")
     )
 
 
-def biased_attention(config: Config, *, partial_rotary: bool = False) -> Attention:
+def biased_attention(config: Config, *, partial_rope: bool = False) -> Attention:
     bias = config.boolean("attention_bias")
-    return replace(grouped_query(config, partial_rotary=partial_rotary), qkv_bias=bias, out_bias=bias)
+    return replace(grouped_query(config, partial_rope=partial_rope), qkv_bias=bias, out_bias=bias)
 
 
-def dense(config: Config, *, bias: bool = False) -> FeedForward:
-    return FeedForward(config.integer("intermediate_size", most=1 << 20), bias)
+def dense(config: Config, *, bias: bool = False) -> MLP:
+    return MLP(config.integer("intermediate_size", most=1 << 20), bias)
 
 
-def experts(config: Config, count_key: str, width_key: str, routing: Routing) -> Experts:
+def experts(config: Config, count_key: str, width_key: str, routing: Routing) -> MoE:
     count = config.integer(count_key, most=1024)
     chosen = config.integer("num_experts_per_tok", most=min(32, count))
-    return Experts(count, chosen, config.integer(width_key, most=1 << 20), routing)
+    return MoE(count, chosen, config.integer(width_key, most=1 << 20), routing)
 
 
 def decoder(
     config: Config,
-    mixer: Attention | LatentAttention,
-    feed_forward: Callable[[int], FeedForward | Experts] | None = None,
+    mixer: Attention | MLA,
+    feed_forward: Callable[[int], MLP | MoE] | None = None,
     *,
     slides: Callable[[int], bool] | None = None,
     activation_key: str = "hidden_act",
@@ -67,14 +67,14 @@ def decoder(
     mixers = [mixer] * count
     if slides and config.has("sliding_window") and isinstance(mixer, Attention):
         window = config.integer("sliding_window", most=1 << 30)
-        turning = rotary(config, mixer.head_size, SLIDING, partial=mixer.rotary.channels < mixer.head_size)
-        sliding = replace(mixer, window=window if window < limit else None, rotary=turning)
+        turning = read_rope(config, mixer.head_dim, SLIDING, partial=mixer.rope.rotary_dim < mixer.head_dim)
+        sliding = replace(mixer, sliding_window=window if window < limit else None, rope=turning)
         mixers = [sliding if kind == SLIDING else mixer for kind in layer_types(config, SLIDING, slides)]
     feed_forward = feed_forward or (lambda _: dense(config))
     return ModelSpec(
         architecture=config.text("model_type"),
-        vocabulary=config.integer("vocab_size"),
-        width=config.integer("hidden_size", most=1 << 20),
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=config.integer("hidden_size", most=1 << 20),
         layers=tuple(Layer(mixer, feed_forward(index)) for index, mixer in enumerate(mixers)),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         tied_embeddings=config.boolean("tie_word_embeddings"),

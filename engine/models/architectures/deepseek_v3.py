@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from ....kernels.interface import Routing
 from ...checkpoint.config import Config
-from ..spec import Experts, ModelSpec
+from ..spec import ModelSpec, MoE
 from .deepseek_v2 import deepseek, routed
 
 _DEFAULTS = {
@@ -15,7 +15,7 @@ _DEFAULTS = {
 }
 
 
-def _experts(config: Config) -> Experts:
+def _experts(config: Config) -> MoE:
     routing = Routing(config.boolean("norm_topk_prob", True), config.number("routed_scaling_factor", 2.5))
     return replace(routed(config, routing, grouped=config.has("n_group")), sigmoid_scores=True)
 

@@ -15,6 +15,6 @@ def gemma2(config: Config) -> ModelSpec:
     attention = replace(
         biased_attention(config),
         scale=config.number("query_pre_attn_scalar") ** -0.5,
-        score_cap=config.number("attn_logit_softcapping", 0, above=-1),
+        score_softcap=config.number("attn_logit_softcapping", 0, above=-1),
     )
     return replace(gemma(config, attention, 2), norm_offset=1.0, overflows_float16=True)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from ...checkpoint.config import Config
 from ...errors import NotNative
-from ..spec import Attention, Experts, FeedForward, ModelSpec
+from ..spec import MLP, Attention, ModelSpec, MoE
 from .common import FULL, SLIDING, biased_attention, decoder
 
 # Its configs leave out whatever equals these.
@@ -23,7 +23,7 @@ DEFAULTS = {
 }
 
 
-def _rotary_by_layer_type(config: Config) -> Config:
+def _rope_by_layer_type(config: Config) -> Config:
     """In older files the usual keys are the full layers' alone."""
     by_type = config.section("rope_parameters")
     full = {"rope_theta": config.number("rope_theta", 1e6), **by_type.section(FULL).values}
@@ -36,7 +36,7 @@ def gemma(
     config: Config,
     attention: Attention,
     pattern: int,
-    feed_forward: Callable[[int], FeedForward | Experts] | None = None,
+    feed_forward: Callable[[int], MLP | MoE] | None = None,
 ) -> ModelSpec:
     """What all its generations share. Every `pattern`th layer sees the whole context."""
     spec = decoder(
@@ -47,11 +47,11 @@ def gemma(
         activation_key="hidden_activation",
     )
     cap = config.number("final_logit_softcapping", 0, above=-1)
-    return replace(spec, embedding_scale=spec.width**0.5, output_norms=True, logit_cap=cap)
+    return replace(spec, embedding_scale=spec.hidden_size**0.5, output_norms=True, logit_softcap=cap)
 
 
 def gemma3(config: Config) -> ModelSpec:
-    config = _rotary_by_layer_type(config.with_defaults(**DEFAULTS))
+    config = _rope_by_layer_type(config.with_defaults(**DEFAULTS))
     for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
         if config.values.get(key):
             raise NotNative(key)

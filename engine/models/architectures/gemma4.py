@@ -7,7 +7,7 @@ from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ...errors import NotNative
 from ..rope import context_limit, proportional
-from ..spec import Attention, Experts, FeedForward, LayerInputs, ModelSpec
+from ..spec import MLP, Attention, LayerInputs, ModelSpec, MoE
 from .common import FULL, SLIDING, biased_attention, dense, experts, layer_types, with_mixers
 from .gemma3 import DEFAULTS, gemma
 
@@ -44,8 +44,8 @@ def _attention(config: Config, kind: str) -> Attention:
     return replace(
         heads,
         scale=1.0,
-        rotary=proportional(config, heads.head_size, kind),
-        window=window if kind == SLIDING and window < context_limit(config) else None,
+        rope=proportional(config, heads.head_dim, kind),
+        sliding_window=window if kind == SLIDING and window < context_limit(config) else None,
         qk_norm=True,
         value_norm=True,
         keys_as_values=kind == FULL and config.boolean("attention_k_eq_v"),
@@ -57,10 +57,10 @@ def _attentions(config: Config, kinds: list[str], first_shared: int) -> Iterator
     if len(owners) < len(set(kinds)):
         raise config.complaint("num_kv_shared_layers", "few enough to leave a cache for each of layer_types")
     for layer, (kind, own) in enumerate(zip(kinds, _layer_configs(config, kinds), strict=True)):
-        yield replace(_attention(own, kind), cache_of=owners[kind] if layer >= first_shared else None)
+        yield replace(_attention(own, kind), kv_shared_with=owners[kind] if layer >= first_shared else None)
 
 
-def _experts(config: Config, shared: FeedForward) -> Experts:
+def _experts(config: Config, shared: MLP) -> MoE:
     config = config.aliased("num_experts_per_tok", "top_k_experts")
     mixture = experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise=True))
     return replace(mixture, shared=shared, own_norms=True, stored_as=("router.proj", "experts", "mlp"))
@@ -73,9 +73,9 @@ def gemma4(config: Config) -> ModelSpec:
     kinds = [*layer_types(config, SLIDING, lambda layer: (layer + 1) % _PATTERN > 0)[:-1], FULL]
     first_shared = len(kinds) - config.integer("num_kv_shared_layers", 0, least=0, most=len(kinds))
 
-    def feed_forward(layer: int) -> FeedForward | Experts:
+    def feed_forward(layer: int) -> MLP | MoE:
         doubled = layer >= first_shared and config.boolean("use_double_wide_mlp")
-        mlp = FeedForward(dense(config).width * (1 + doubled))
+        mlp = MLP(dense(config).intermediate_size * (1 + doubled))
         return _experts(config, mlp) if config.boolean("enable_moe_block") else mlp
 
     mixers = list(_attentions(config, kinds, first_shared))
@@ -84,8 +84,8 @@ def gemma4(config: Config) -> ModelSpec:
         config.integer("vocab_size_per_layer_input", 262_144, least=0),
         config.integer("hidden_size_per_layer_input", 256, least=0, most=1 << 14),
     )
-    if inputs.width and inputs.vocabulary < spec.vocabulary:
-        raise config.complaint("vocab_size_per_layer_input", f"at least the vocab_size, {spec.vocabulary:,}")
+    if inputs.hidden_size and inputs.vocab_size < spec.vocab_size:
+        raise config.complaint("vocab_size_per_layer_input", f"at least the vocab_size, {spec.vocab_size:,}")
     return replace(
-        with_mixers(spec, mixers), layer_inputs=inputs if inputs.width else None, layer_scales=True
+        with_mixers(spec, mixers), layer_inputs=inputs if inputs.hidden_size else None, layer_scales=True
     )

@@ -19,7 +19,7 @@ def ministral3(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
     spec = decoder(config, grouped_query(config), slides=lambda _: True)
     gained: dict[Mixer, Mixer] = {
-        mixer: replace(mixer, rotary=with_query_gain(mixer.rotary, config)) for mixer in spec.attentions
+        mixer: replace(mixer, rope=with_query_gain(mixer.rope, config)) for mixer in spec.attentions
     }
     return with_mixers(spec, (gained[layer.mixer] for layer in spec.layers))
 

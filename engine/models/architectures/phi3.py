@@ -13,7 +13,7 @@ def phi3(config: Config) -> ModelSpec:
         section = config.section(key)
         if section.text("rope_type", section.text("type", "")) in ("su", "yarn"):  # its earlier names
             config = config.overridden(**{key: {**section.values, "rope_type": "longrope"}})
-    attention = replace(grouped_query(config, partial_rotary=True), stored_fused=True)
+    attention = replace(grouped_query(config, partial_rope=True), stored_fused=True)
     return decoder(
         config, attention, lambda _: replace(dense(config), stored_fused=True), slides=lambda _: True
     )

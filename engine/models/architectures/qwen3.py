@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from ....kernels.interface import Routing
 from ...checkpoint.config import Config
-from ..spec import Attention, Experts, FeedForward, ModelSpec
+from ..spec import MLP, Attention, ModelSpec, MoE
 from .common import biased_attention, decoder, dense, experts
 from .qwen2 import DEFAULTS, upper_layers_slide
 
@@ -17,7 +17,7 @@ def qwen3(config: Config) -> ModelSpec:
     return decoder(config, _attention(config), slides=upper_layers_slide(config))
 
 
-def sparse_layers(config: Config, mixture: Experts) -> Callable[[int], FeedForward | Experts]:
+def sparse_layers(config: Config, mixture: MoE) -> Callable[[int], MLP | MoE]:
     step, plain = config.integer("decoder_sparse_step", 1), set(config.numbers("mlp_only_layers"))
     return lambda layer: dense(config) if layer in plain or (layer + 1) % step else mixture
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ...errors import NotNative
-from ..spec import Experts, FeedForward, ModelSpec, Recurrent
+from ..spec import MLP, GatedDeltaNet, ModelSpec, MoE
 from .common import LINEAR, biased_attention, decoder, experts, layer_types, with_mixers
 
 DEFAULTS = {
@@ -19,34 +19,34 @@ DEFAULTS = {
 }
 
 
-def delta_rule(config: Config) -> Recurrent:
+def delta_rule(config: Config) -> GatedDeltaNet:
     keys = config.integer("linear_num_key_heads", 16, most=1024)
     values = config.integer("linear_num_value_heads", 32, most=1024)
     if values % keys:
         raise config.complaint("linear_num_value_heads", f"a multiple of the {keys} linear_num_key_heads")
-    return Recurrent(
+    return GatedDeltaNet(
         key_heads=keys,
         value_heads=values,
-        key_size=config.integer("linear_key_head_dim", 128, most=1024),
-        value_size=config.integer("linear_value_head_dim", 128, most=1024),
-        taps=config.integer("linear_conv_kernel_dim", 4, most=64),
+        key_dim=config.integer("linear_key_head_dim", 128, most=1024),
+        value_dim=config.integer("linear_value_head_dim", 128, most=1024),
+        conv_kernel_size=config.integer("linear_conv_kernel_dim", 4, most=64),
     )
 
 
-def gated_experts(config: Config, *, renormalise: bool) -> Experts:
+def gated_experts(config: Config, *, renormalise: bool) -> MoE:
     return replace(
         experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise)),
-        shared=FeedForward(config.integer("shared_expert_intermediate_size", most=1 << 20)),
+        shared=MLP(config.integer("shared_expert_intermediate_size", most=1 << 20)),
         shared_gate=True,
         stored_as=("mlp.gate", "mlp.experts", "mlp.shared_expert"),
     )
 
 
 def hybrid(
-    config: Config, recurrent: Recurrent, feed_forward: Callable[[int], FeedForward | Experts] | None = None
+    config: Config, recurrent: GatedDeltaNet, feed_forward: Callable[[int], MLP | MoE] | None = None
 ) -> ModelSpec:
     attention = replace(
-        biased_attention(config, partial_rotary=True), qk_norm=True, gated=True, stored_neighbours=False
+        biased_attention(config, partial_rope=True), qk_norm=True, gated=True, rope_interleaved=False
     )
     if config.text("hidden_act", "silu") not in ("silu", "swish"):  # which the convolution has too
         raise NotNative("an activation other than SiLU")

@@ -11,15 +11,15 @@ from ...checkpoint.schemes import Tensors
 from ..architectures.common import FULL, LINEAR, MOST_LAYERS, SLIDING
 from ..architectures.qwen3_5 import delta_rule
 from ..spec import (
+    MLA,
+    MLP,
     Attention,
-    Experts,
-    FeedForward,
-    LatentAttention,
+    GatedDeltaNet,
     Layer,
     Mixer,
     ModelSpec,
-    Recurrent,
-    Rotary,
+    MoE,
+    Rope,
 )
 from ..tensors import text_name
 from .weight_sizes import LAYER, TABLE, has_head
@@ -73,7 +73,7 @@ def _required(config: Config, from_headers: int, *keys: str, most: int = 1 << 20
     return size
 
 
-def _attention(config: Config, width: int) -> Attention | LatentAttention | None:
+def _attention(config: Config, width: int) -> Attention | MLA | None:
     heads = _size(config, 0, *_HEADS, most=1024)
     if not heads or (config.values.get("model_type") == "mamba2"):
         return None
@@ -83,35 +83,35 @@ def _attention(config: Config, width: int) -> Attention | LatentAttention | None
             _size(config, usual, key, most=1 << 14)
             for key, usual in (("qk_nope_head_dim", size), ("qk_rope_head_dim", 0), ("v_head_dim", size))
         )
-        query_rank, rotary = _size(config, 0, "q_lora_rank") or None, Rotary((1.0,) * (turning // 2))
-        return LatentAttention(heads, rank, still, value, 1.0, rotary, query_rank, bias=False)
+        q_lora_rank, rope = _size(config, 0, "q_lora_rank") or None, Rope((1.0,) * (turning // 2))
+        return MLA(heads, rank, still, value, 1.0, rope, q_lora_rank, bias=False)
     one = config.values.get("multi_query") is True and not config.values.get("new_decoder_architecture")
-    return Attention(heads, 1 if one else _size(config, heads, *_KV_HEADS, most=1024), size, 1.0, Rotary(()))
+    return Attention(heads, 1 if one else _size(config, heads, *_KV_HEADS, most=1024), size, 1.0, Rope(()))
 
 
-def _recurrent(config: Config, width: int) -> Recurrent:
+def _recurrent(config: Config, width: int) -> GatedDeltaNet:
     """A state-space layer holds as much as one head of a delta rule with that many keys and values."""
     if config.has("linear_num_value_heads"):
         return delta_rule(config)
     state = _size(config, 0, *_STATE, most=1 << 14)
     inner = width * _size(config, 2 if state else 1, "expand", "mamba_expand", most=64)
     taps = _size(config, 4, "conv_kernel", "mamba_d_conv", "conv_L_cache", most=1024)
-    return Recurrent(1, 1, state or 1, inner, taps)
+    return GatedDeltaNet(1, 1, state or 1, inner, taps)
 
 
-def _feed_forward(config: Config, width: int) -> FeedForward | Experts:
+def _feed_forward(config: Config, width: int) -> MLP | MoE:
     keys = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
-    mlp = FeedForward(_size(config, 8 * width // 3, *keys))
+    mlp = MLP(_size(config, 8 * width // 3, *keys))
     count = _size(
         config, 0, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", most=1 << 16
     )
     if count < 2:
         return mlp
     chosen = _size(config, 2, "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", most=count)
-    each = _size(config, mlp.width, "moe_intermediate_size", "expert_intermediate_size")
+    each = _size(config, mlp.intermediate_size, "moe_intermediate_size", "expert_intermediate_size")
     shared = each * _size(config, 0, "n_shared_experts", "num_shared_experts", most=64)
     shared = _size(config, shared, "shared_expert_intermediate_size", "shared_intermediate_size")
-    return Experts(count, chosen, each, Routing(renormalise=True), FeedForward(shared) if shared else None)
+    return MoE(count, chosen, each, Routing(renormalise=True), MLP(shared) if shared else None)
 
 
 def _kinds(config: Config, count: int) -> list[str] | None:
@@ -144,37 +144,39 @@ def _mixers(config: Config, count: int, width: int, tensors: Tensors, assumed: l
     window *= config.values.get("use_sliding_window") is not False
     if window and not kinds:
         assumed.append("no layer uses its window, since the config does not say which do")
-    if rows and not isinstance(attention, LatentAttention):
+    if rows and not isinstance(attention, MLA):
         size = math.gcd(128, *(both // 2 for both in rows.values()))
-        attention = attention or Attention(max(1, width // 128), 1, size, 1.0, Rotary(()))
+        attention = attention or Attention(max(1, width // 128), 1, size, 1.0, Rope(()))
         assumed.append("keys and values are as wide as their matrices in the headers")
     owners = count - _size(config, 0, "num_kv_shared_layers", most=count)
 
     def mixer(layer: int, kind: str) -> Mixer:
         if attention is None or kind == LINEAR or (rows and not kinds and layer not in rows):
             return _recurrent(config, width)
-        if isinstance(attention, LatentAttention):
+        if isinstance(attention, MLA):
             return attention
         return replace(
             attention,
-            kv_heads=-(-rows.get(layer, attention.cached_width) // (2 * attention.head_size)),
-            window=window if window and kind == SLIDING else None,
-            cache_of=0 if layer >= owners or kind == _NO_CACHE else None,
+            kv_heads=-(-rows.get(layer, attention.kv_cache_width) // (2 * attention.head_dim)),
+            sliding_window=window if window and kind == SLIDING else None,
+            kv_shared_with=0 if layer >= owners or kind == _NO_CACHE else None,
         )
 
     return [mixer(layer, kind) for layer, kind in enumerate(kinds or [FULL] * count)]
 
 
 def _described(mixer: Mixer) -> str:
-    if isinstance(mixer, Recurrent):
+    if isinstance(mixer, GatedDeltaNet):
         return "with a state of fixed size"
-    if not mixer.cached_width:
+    if not mixer.kv_cache_width:
         return "with no cache"
-    reach = f"of the last {mixer.window:,} tokens" if mixer.window else "token"
-    return f"caching {mixer.cached_width:,} numbers for each {reach}"
+    reach = f"of the last {mixer.sliding_window:,} tokens" if mixer.sliding_window else "token"
+    return f"caching {mixer.kv_cache_width:,} numbers for each {reach}"
 
 
-def likeness(whole: Config, stored: Tensors, asked_context: int | str | None) -> tuple[ModelSpec, list[str]]:
+def infer_spec(
+    whole: Config, stored: Tensors, asked_context: int | str | None
+) -> tuple[ModelSpec, list[str]]:
     """The guess, and what it assumes, in clauses."""
     config = next((whole.section(key) for key in _TEXT_SECTIONS if whole.has(key)), whole)
     tensors = {name: tensor for key, tensor in stored.items() if (name := text_name(key))}
@@ -186,14 +188,14 @@ def likeness(whole: Config, stored: Tensors, asked_context: int | str | None) ->
         _required(config, columns, *_WIDTH),
         _required(config, listed or last + 1, *_LAYERS, most=MOST_LAYERS),
     )
-    vocabulary = _required(config, rows, "vocab_size", "padded_vocab_size", most=1 << 24)
+    vocab_size = _required(config, rows, "vocab_size", "padded_vocab_size", most=1 << 24)
 
     assumed: list[str] = []
     mixers, mlp = _mixers(config, count, width, tensors, assumed), _feed_forward(config, width)
     counts = Counter(map(_described, mixers)).most_common(4)
     assumed.insert(0, "it has " + " and ".join(f"{n} layer{'s' * (n > 1)} {kind}" for kind, n in counts))
     dense_layers = _size(config, 0, "first_k_dense_replace", most=MOST_LAYERS)
-    dense = FeedForward(_size(config, 8 * width // 3, "intermediate_size"))
+    dense = MLP(_size(config, 8 * width // 3, "intermediate_size"))
     if not (limit := _size(config, 0, *_CONTEXT, most=1 << 30)):
         limit = asked_context if isinstance(asked_context, int) else _UNSTATED_CONTEXT
         assumed.append(f"it can take {limit:,} tokens")
@@ -203,8 +205,8 @@ def likeness(whole: Config, stored: Tensors, asked_context: int | str | None) ->
     )
     spec = ModelSpec(
         architecture=whole.text("model_type"),
-        vocabulary=vocabulary,
-        width=width,
+        vocab_size=vocab_size,
+        hidden_size=width,
         layers=tuple(Layer(mixer, dense if at < dense_layers else mlp) for at, mixer in enumerate(mixers)),
         norm_epsilon=1e-6,
         tied_embeddings=not has_head(tensors) if tensors else tied,

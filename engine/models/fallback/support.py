@@ -11,13 +11,13 @@ from ...checkpoint.formats.selection import HF
 from ...checkpoint.quantisation import Quantisation
 from ...errors import Unsupported
 from ...installation import package_fix
-from .weight_sizes import Census
+from .weight_sizes import WeightSizes
 
 
 @dataclass(frozen=True)
-class Foreign:
+class Fallback:
     reason: str  # what our own engine lacks
-    census: Census
+    sizes: WeightSizes
     through_transformers: bool  # if not, nothing here can run it
     own_code: bool  # transformers has none for it, and the checkpoint's is trusted
     obstacle: Unsupported | None  # why it can only be planned
@@ -35,9 +35,9 @@ def _classes(task: str) -> dict[str, str] | None:
     return dict(re.findall(r'\(\s*"([^"]+)",\s*"(\w+)"', table.partition("\n)")[0])) or None
 
 
-def loads_towers(family: str) -> bool:
+def loads_towers(architecture: str) -> bool:
     """Of some vision models transformers loads only the text model."""
-    return not (_classes("CAUSAL_LM") or {}).get(family, "").endswith("ForCausalLM")
+    return not (_classes("CAUSAL_LM") or {}).get(architecture, "").endswith("ForCausalLM")
 
 
 def needs_own_config(checkpoint: Checkpoint) -> bool:
@@ -58,9 +58,14 @@ def refuse_encoders(checkpoint: Checkpoint, reason: str) -> None:
         )
 
 
-def foreign(
-    checkpoint: Checkpoint, reason: str, census: Census, quantisation: Quantisation | None, *, trusted: bool
-) -> Foreign:
+def fallback(
+    checkpoint: Checkpoint,
+    reason: str,
+    sizes: WeightSizes,
+    quantisation: Quantisation | None,
+    *,
+    trusted: bool,
+) -> Fallback:
     config, has, classes = checkpoint.config, f"{checkpoint.name} has {reason}", _classes("CAUSAL_LM")
     unlisted = classes is not None and config.text("model_type") not in classes
     if quantisation and quantisation.unreadable:
@@ -81,7 +86,7 @@ def foreign(
             f"{has}, which only its own Python code can run.",
             "If you have read that code and trust it, add --trust-remote-code.",
         )
-        return Foreign(
-            reason, census, True, unlisted and trusted, untrusted if unlisted and not trusted else None
+        return Fallback(
+            reason, sizes, True, unlisted and trusted, untrusted if unlisted and not trusted else None
         )
-    return Foreign(reason, census, False, False, obstacle)
+    return Fallback(reason, sizes, False, False, obstacle)

@@ -36,24 +36,24 @@ class Amount:
 
 
 @dataclass(frozen=True)
-class Census:
+class WeightSizes:
     held: Amount
     read: Amount  # to decode one token
 
 
-def _summed(parts: Iterable[tuple[int, int, Fraction]]) -> Census:
+def _summed(parts: Iterable[tuple[int, int, Fraction]]) -> WeightSizes:
     """Each part is its floats, its coded bytes, and the share of them that is read."""
     floats = coded = read_floats = read_coded = 0
     for numbers, size_bytes, share in parts:
         floats, coded = floats + numbers, coded + size_bytes
         read_floats += numbers * share.numerator // share.denominator
         read_coded += size_bytes * share.numerator // share.denominator
-    return Census(Amount(floats, coded), Amount(read_floats, read_coded))
+    return WeightSizes(Amount(floats, coded), Amount(read_floats, read_coded))
 
 
 def from_config(
     spec: ModelSpec, weights: Iterable[Weight], quantisation: Quantisation | None, dtype: str
-) -> Census:
+) -> WeightSizes:
     def parts() -> Iterator[tuple[int, int, Fraction]]:
         for weight, source in stored_sources(weights):
             rows, columns, copies = source.rows, source.columns or 1, weight.copies
@@ -85,10 +85,12 @@ def has_head(names: Iterable[str]) -> bool:
     return any(_HEAD.search(name) for name in names if not LAYER.search(name))
 
 
-def from_headers(spec: ModelSpec, text: Tensors, idle: Iterable[StoredTensor], *, quantised: bool) -> Census:
+def from_headers(
+    spec: ModelSpec, text: Tensors, idle: Iterable[StoredTensor], *, quantised: bool
+) -> WeightSizes:
     """The `idle` tensors are held but never read."""
     none, whole = Fraction(0), Fraction(1)
-    chosen = max((Fraction(kind.chosen, kind.count) for kind in spec.experts), default=whole)
+    chosen = max((Fraction(kind.experts_per_token, kind.num_experts) for kind in spec.moes), default=whole)
 
     def part(tensor: StoredTensor, share: Fraction, *, coded: bool) -> tuple[int, int, Fraction]:
         if coded or tensor.dtype not in FLOAT_TYPES:
@@ -99,7 +101,7 @@ def from_headers(spec: ModelSpec, text: Tensors, idle: Iterable[StoredTensor], *
         for name, tensor in text.items():
             share = chosen if _EXPERT.search(name) else whole
             if share is whole and TABLE.search(name) and not _HEAD.search(name) and len(tensor.shape) == 2:
-                is_head = spec.tied_embeddings and tensor.shape[0] >= spec.vocabulary and "layer" not in name
+                is_head = spec.tied_embeddings and tensor.shape[0] >= spec.vocab_size and "layer" not in name
                 share = whole if is_head else none
             yield part(tensor, share, coded=quantised and bool(_ABOUT_CODES.match(name)))
         yield from (part(tensor, none, coded=False) for tensor in idle)

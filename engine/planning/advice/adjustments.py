@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...hardware.device import Device
-from ...hardware.processes import Holder, stoppable
+from ...hardware.processes import MemoryHolder, stoppable
 from ...models.quantised import CONVERSIONS
 from ...units import MIB, format_size
 from ..backend_selection import nearest_dtype, overflows, usable_dtypes
@@ -33,72 +33,76 @@ NO_BUDGET: dict[str, Any] = {"gpu_memory_utilization": None, "memory_limit": Non
 
 
 @dataclass(frozen=True)
-class Lever:
+class Adjustment:
     code: str
     changes: dict[str, Any] = field(default_factory=dict, hash=False)
-    stopped: tuple[Holder, ...] = ()
+    stopped: tuple[MemoryHolder, ...] = ()
 
 
-def pulled(problem: Problem, levers: tuple[Lever, ...]) -> Problem:
-    changes = {name: value for lever in levers for name, value in lever.changes.items()}
-    device = _without(problem.device, [holder for lever in levers for holder in lever.stopped])
+def adjusted(problem: Problem, adjustments: tuple[Adjustment, ...]) -> Problem:
+    changes = {name: value for adjustment in adjustments for name, value in adjustment.changes.items()}
+    device = _without(problem.device, [holder for adjustment in adjustments for holder in adjustment.stopped])
     return replace(problem, settings=replace(problem.settings, **changes), device=device)
 
 
-def _without(device: Device, stopped: list[Holder]) -> Device:
+def _without(device: Device, stopped: list[MemoryHolder]) -> Device:
     freed_bytes = min(sum(each.size_bytes for each in stopped), device.total_bytes - device.free_bytes)
     return replace(
         device, free_bytes=device.free_bytes + freed_bytes, spare_bytes=device.spare_bytes + freed_bytes
     )
 
 
-def smaller_needs(problem: Problem) -> list[list[Lever]]:
+def smaller_needs(problem: Problem) -> list[list[Adjustment]]:
     """In groups, of which at most one lever each can be pulled."""
     settings, layout, device = problem.settings, problem.layout, problem.device
     half = nearest_dtype("bfloat16", usable_dtypes(device, layout))
     narrows = problem.dtype == "float32" != half and not overflows(half, problem.model, device, layout)
     narrower: dict[str, Any] = {"dtype": half} if narrows else {}
-    weights = [Lever("narrower", narrower)] * narrows
+    weights = [Adjustment("narrower", narrower)] * narrows
     if not problem.model.method and settings.quantization != "int4":
         kinds = (kind for kind in CONVERSIONS if kind in layout.formats and kind != settings.quantization)
-        weights += [Lever(kind, narrower | {"quantization": kind}) for kind in kinds]
-    cache = [Lever("narrower", {"kv_cache_dtype": half})] * (settings.kv_cache_dtype == "float32" != half)
-    cache += [Lever("fp8_cache", {"kv_cache_dtype": "fp8"})] * (
+        weights += [Adjustment(kind, narrower | {"quantization": kind}) for kind in kinds]
+    cache = [Adjustment("narrower", {"kv_cache_dtype": half})] * (
+        settings.kv_cache_dtype == "float32" != half
+    )
+    cache += [Adjustment("fp8_cache", {"kv_cache_dtype": "fp8"})] * (
         layout.fp8_cache and settings.kv_cache_dtype != "fp8"
     )
-    step = Lever("smaller_step", {"max_num_seqs": None, "max_num_batched_tokens": None})
+    step = Adjustment("smaller_step", {"max_num_seqs": None, "max_num_batched_tokens": None})
     return [
         weights,
         cache,
-        [Lever("shorter_context", {"max_model_len": "auto"})] * isinstance(settings.max_model_len, int),
+        [Adjustment("shorter_context", {"max_model_len": "auto"})] * isinstance(settings.max_model_len, int),
         [step] * bool(settings.max_num_seqs or settings.max_num_batched_tokens),
     ]
 
 
-def more_room(problem: Problem) -> Iterator[tuple[Lever, ...]]:
+def more_room(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
     device, set_bytes = problem.device, problem.set_budget_bytes
     yield ()
     if set_bytes and set_bytes > device.free_bytes:
-        yield (Lever("lower_budget", NO_BUDGET),)
+        yield (Adjustment("lower_budget", NO_BUDGET),)
     elif set_bytes and set_bytes < device.spare_bytes:
-        yield (Lever("higher_budget", NO_BUDGET),)
-    # RAM's other users come and go, where a card's hardly do.
+        yield (Adjustment("higher_budget", NO_BUDGET),)
+    # RAM's other users come and go, where a GPU's hardly do.
     margin_bytes = device.free_bytes // 20 if device.in_ram else 64 * MIB
     if (most_bytes := device.free_bytes - margin_bytes) > max(
         device.spare_bytes, device.total_bytes // 100, MIB
     ):
         share = {"gpu_memory_utilization": math.floor(1000 * most_bytes / device.total_bytes) / 1000}
         size = {"memory_limit": most_bytes // MIB * MIB}
-        yield (Lever("all_memory", NO_BUDGET | (size if problem.settings.memory_limit else share)),)
+        yield (Adjustment("all_memory", NO_BUDGET | (size if problem.settings.memory_limit else share)),)
     programs = stoppable(device)[:_MOST_PROGRAMS]
     # What a program frees is of no use to a budget that is free already, unless that grows too.
-    raised = (Lever("higher_budget", NO_BUDGET),) * bool(set_bytes and set_bytes <= device.free_bytes)
+    raised = (Adjustment("higher_budget", NO_BUDGET),) * bool(set_bytes and set_bytes <= device.free_bytes)
     for count in range(1, len(programs) + 1):
-        yield (Lever("stop_programs", stopped=tuple(programs[:count])), *raised)
+        yield (Adjustment("stop_programs", stopped=tuple(programs[:count])), *raised)
 
 
-def lever_cost(levers: tuple[Lever, ...]) -> float:
-    return sum(COSTS.get(lever.code, 0.0) * max(1, len(lever.stopped)) for lever in levers)
+def adjustment_cost(adjustments: tuple[Adjustment, ...]) -> float:
+    return sum(
+        COSTS.get(adjustment.code, 0.0) * max(1, len(adjustment.stopped)) for adjustment in adjustments
+    )
 
 
 def wanted_context(asked: Problem) -> int:
@@ -110,7 +114,7 @@ def context_cost(asked: Problem, plan: Plan) -> float:
     return _HALVING_COST * max(0.0, math.log2(wanted_context(asked) / plan.max_model_len))
 
 
-def price(lever: Lever, asked: Problem, problem: Problem, plan: Plan) -> str:
+def price(adjustment: Adjustment, asked: Problem, problem: Problem, plan: Plan) -> str:
     """In the user's terms."""
     left = format_size(max(0, problem.device.free_bytes - plan.total_bytes))
     share = plan.max_model_len / wanted_context(asked)
@@ -118,7 +122,7 @@ def price(lever: Lever, asked: Problem, problem: Problem, plan: Plan) -> str:
         "lower_budget": "no loss",
         "higher_budget": f"leaves {left} free",
         "all_memory": f"leaves other programs only {left}",
-        "narrower": f"{'16 bits' if 'dtype' in lever.changes else 'a 16-bit cache'}, hardly any loss",
+        "narrower": f"{'16 bits' if 'dtype' in adjustment.changes else 'a 16-bit cache'}, hardly any loss",
         "smaller_step": f"{plan.max_num_seqs} at once, {plan.max_num_batched_tokens:,} tokens a step",
         "int8": "8-bit weights, a slight loss of quality",
         "int4": "4-bit weights, a clear loss of quality",
@@ -126,6 +130,6 @@ def price(lever: Lever, asked: Problem, problem: Problem, plan: Plan) -> str:
         "shorter_context": f"{max(0.01, min(share, 0.99)):.0%} of the context"
         if share < 1
         else "the model's own limit",
-        "stop_programs": f"frees {format_size(sum(each.size_bytes for each in lever.stopped))}",
+        "stop_programs": f"frees {format_size(sum(each.size_bytes for each in adjustment.stopped))}",
         "cpu": "much slower",
-    }[lever.code]
+    }[adjustment.code]

@@ -11,13 +11,13 @@ _MOST_COLUMNS = 7
 
 
 @dataclass(frozen=True)
-class Option:
+class CapacityOption:
     max_model_len: int
     sequences: int  # each of that whole length
     ceiling_tokens_per_second: float | None  # for one of them, at its end
 
 
-def outlook(problem: Problem, bytes_a_second: int | None) -> list[Option]:
+def capacity_table(problem: Problem, bytes_a_second: int | None) -> list[CapacityOption]:
     """From a short context to the longest that fits. Empty if none does."""
     longest = solve(_with_context(problem, "auto"))
     if longest.total_bytes > min(problem.budget_bytes, problem.device.free_bytes):
@@ -40,7 +40,7 @@ def _with_context(problem: Problem, tokens: int | str) -> Problem:
     return replace(problem, settings=replace(problem.settings, max_model_len=tokens))
 
 
-def _option(problem: Problem, bytes_a_second: int | None) -> Option:
+def _option(problem: Problem, bytes_a_second: int | None) -> CapacityOption:
     one, room_bytes = least_capacity(problem), min(problem.budget_bytes, problem.device.free_bytes)
     plan = problem.plan(one)
 
@@ -58,4 +58,4 @@ def _option(problem: Problem, bytes_a_second: int | None) -> Option:
     most = 1 if problem.execution.one_sequence else problem.settings.max_num_seqs or MOST_SEQUENCES
     most = min(most, 1 + (room_bytes - problem.total_bytes(one)) // max(1, plan.sequence_bytes))
     sequences = 1 + bisect_left(range(2, most + 1), True, key=too_many)
-    return Option(plan.max_model_len, sequences, ceiling(plan, bytes_a_second))
+    return CapacityOption(plan.max_model_len, sequences, ceiling(plan, bytes_a_second))

@@ -22,7 +22,7 @@ def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
         settings = replace(
             settings, memory_limit=min(round_up(plan.total_bytes, MIB), problem.device.free_bytes)
         )
-    if problem.device.one_of_several:  # the share is of this card
+    if problem.device.one_of_several:  # the share is of this GPU
         settings = replace(settings, device=problem.device.label)
     return settings
 

@@ -4,35 +4,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from ...hardware.processes import Holder
+from ...hardware.processes import MemoryHolder
 from ...settings import Settings
 from ..plan import Plan, pages_for
 from ..solver import Problem, least_capacity, solve
 from .adjustments import (
     COSTS,
     NO_BUDGET,
-    Lever,
+    Adjustment,
+    adjusted,
+    adjustment_cost,
     context_cost,
-    lever_cost,
     more_room,
     price,
-    pulled,
     smaller_needs,
 )
 from .command import command, difference, pinned, utilization
 
-_MOST_WAYS = 6
+_MOST_REMEDIES = 6
 _MOST_SOLVED = 12
 _WORTHWHILE_GAIN = 1.25  # in context, for giving up something more
 
 
 @dataclass(frozen=True)
-class Way:
+class Remedy:
     problem: Problem  # with the context and the budget spelled out
     plan: Plan
     longest_model_len: int
     codes: tuple[str, ...] = ()
-    stopped: tuple[Holder, ...] = ()
+    stopped: tuple[MemoryHolder, ...] = ()
     changes: str = ""  # the options that differ from those asked for
     cost: str = ""
 
@@ -57,30 +57,30 @@ class Way:
 @dataclass(frozen=True)
 class _Found:
     cost: float
-    levers: tuple[Lever, ...]
+    adjustments: tuple[Adjustment, ...]
     problem: Problem
     plan: Plan
 
     @property
     def codes(self) -> set[str]:
-        return {lever.code for lever in self.levers}
+        return {adjustment.code for adjustment in self.adjustments}
 
 
-def as_asked(problem: Problem, plan: Plan) -> Way:
+def as_asked(problem: Problem, plan: Plan) -> Remedy:
     """For a plan that fits."""
-    return _way(problem, _Found(0, (), problem, plan))
+    return _remedy(problem, _Found(0, (), problem, plan))
 
 
-def ways_out(problem: Problem) -> list[Way]:
+def find_remedies(problem: Problem) -> list[Remedy]:
     found = _search(problem, problem, ())
     if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
-        return [_way(problem, found[0])]
+        return [_remedy(problem, found[0])]
     if problem.device.kind != "cpu" and not problem.device.absent:
-        # A budget that was meant for a card says nothing of RAM.
-        move = (Lever("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
+        # A budget that was meant for a GPU says nothing of RAM.
+        move = (Adjustment("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
         found += [
             each
-            for each in _search(problem, pulled(problem, move).on_host(), move)
+            for each in _search(problem, adjusted(problem, move).on_host(), move)
             if "stop_programs" not in each.codes
         ][:1]
     kept: list[_Found] = []
@@ -90,52 +90,57 @@ def ways_out(problem: Problem) -> list[Way]:
         # Changes are combined only to offer something new, if only that no program has to stop.
         news = each.codes.difference(*(cheaper.codes for cheaper in kept))
         if (
-            len(each.levers) == 1
+            len(each.adjustments) == 1
             or news
             or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
         ):
             kept.append(each)
-    ways: dict[str, Way] = {}
+    remedies: dict[str, Remedy] = {}
     for each in kept:  # two budgets come to the same once each is cut down to the need
-        if len(ways) < _MOST_WAYS:
-            way = _way(problem, each)
-            ways.setdefault(way.action, way)
-    return [*ways.values()]
+        if len(remedies) < _MOST_REMEDIES:
+            remedy = _remedy(problem, each)
+            remedies.setdefault(remedy.action, remedy)
+    return [*remedies.values()]
 
 
-def _adds_little(way: _Found, cheaper: _Found) -> bool:
+def _adds_little(remedy: _Found, cheaper: _Found) -> bool:
     """It gives up all that the cheaper one does and more, for hardly more context."""
-    same_device = "cpu" not in way.codes - cheaper.codes
-    gain = way.plan.max_model_len / cheaper.plan.max_model_len
-    return same_device and cheaper.codes < way.codes and gain < _WORTHWHILE_GAIN
+    same_device = "cpu" not in remedy.codes - cheaper.codes
+    gain = remedy.plan.max_model_len / cheaper.plan.max_model_len
+    return same_device and cheaper.codes < remedy.codes and gain < _WORTHWHILE_GAIN
 
 
-def _search(asked: Problem, start: Problem, given: tuple[Lever, ...]) -> list[_Found]:
+def _search(asked: Problem, start: Problem, given: tuple[Adjustment, ...]) -> list[_Found]:
     found: list[_Found] = []
-    for levers in sorted(_sufficient(start), key=lambda levers: (lever_cost(levers), len(levers))):
-        cost, codes = lever_cost(given + levers), {lever.code for lever in given + levers}
+    for adjustments in sorted(
+        _sufficient(start), key=lambda adjustments: (adjustment_cost(adjustments), len(adjustments))
+    ):
+        cost, codes = (
+            adjustment_cost(given + adjustments),
+            {adjustment.code for adjustment in given + adjustments},
+        )
         # More levers are worth it only to win back context.
         if any(each.codes <= codes and each.cost <= cost for each in found):
             continue
-        problem = pulled(start, levers)
+        problem = adjusted(start, adjustments)
         if problem.fits(plan := solve(problem)):
-            found.append(_Found(cost + context_cost(asked, plan), given + levers, problem, plan))
+            found.append(_Found(cost + context_cost(asked, plan), given + adjustments, problem, plan))
         if len(found) == (3 if given else _MOST_SOLVED):
             break
     return sorted(found, key=lambda each: each.cost)
 
 
-def _sufficient(problem: Problem) -> Iterator[tuple[Lever, ...]]:
+def _sufficient(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
     """What is needed and what there is room for are apart, so few plans answer for every combination."""
-    rooms = {levers: pulled(problem, levers) for levers in more_room(problem)}
+    rooms = {adjustments: adjusted(problem, adjustments) for adjustments in more_room(problem)}
     for choice in product(*([None, *group] for group in smaller_needs(problem))):
-        levers = tuple(filter(None, choice))
-        least = least_capacity(smaller := pulled(problem, levers))
+        adjustments = tuple(filter(None, choice))
+        least = least_capacity(smaller := adjusted(problem, adjustments))
         needs = smaller.total_bytes(least), least.context_tokens
-        yield from (room + levers for room, roomier in rooms.items() if roomier.has_room(*needs))
+        yield from (room + adjustments for room, roomier in rooms.items() if roomier.has_room(*needs))
 
 
-def _way(asked: Problem, found: _Found) -> Way:
+def _remedy(asked: Problem, found: _Found) -> Remedy:
     problem, plan, settings = found.problem, found.plan, found.problem.settings
     longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
     if "shorter_context" in found.codes:
@@ -153,15 +158,15 @@ def _way(asked: Problem, found: _Found) -> Way:
         plan = problem.plan(one)
     spelled = replace(problem, settings=pinned(asked.settings, problem, plan))
     plan = solve(spelled)
-    prices = [price(lever, asked, spelled, plan) for lever in found.levers]
+    prices = [price(adjustment, asked, spelled, plan) for adjustment in found.adjustments]
     if not isinstance(asked.settings.max_model_len, int):
         prices.append(f"a context of {plan.max_model_len:,}")
-    return Way(
+    return Remedy(
         problem=spelled,
         plan=plan,
         longest_model_len=max(longest, plan.max_model_len),
-        codes=tuple(lever.code for lever in found.levers),
-        stopped=tuple(holder for lever in found.levers for holder in lever.stopped),
+        codes=tuple(adjustment.code for adjustment in found.adjustments),
+        stopped=tuple(holder for adjustment in found.adjustments for holder in adjustment.stopped),
         changes=difference(asked.settings, settings, spelled.settings),
         cost="; ".join(dict.fromkeys(prices)),
     )

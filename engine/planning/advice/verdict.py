@@ -4,33 +4,33 @@ from ...errors import DoesNotFit
 from ...units import format_size
 from ..plan import Plan
 from ..solver import Problem, solve
-from .remedies import Way, as_asked, ways_out
+from .remedies import Remedy, as_asked, find_remedies
 
 
 def fitting_plan(problem: Problem) -> Plan:
     plan = solve(problem)
     if not problem.fits(plan):
-        raise refusal(problem, plan, ways_out(problem))
+        raise refusal(problem, plan, find_remedies(problem))
     return plan
 
 
-def recommend(problem: Problem) -> Way | None:
+def recommend(problem: Problem) -> Remedy | None:
     """The settings asked for if they fit, or else the cheapest that do, with nothing stopped."""
     plan = solve(problem)
-    return as_asked(problem, plan) if problem.fits(plan) else at_once(ways_out(problem))
+    return as_asked(problem, plan) if problem.fits(plan) else at_once(find_remedies(problem))
 
 
-def at_once(ways: list[Way]) -> Way | None:
-    return next((way for way in ways if not way.stopped), None)
+def at_once(remedies: list[Remedy]) -> Remedy | None:
+    return next((remedy for remedy in remedies if not remedy.stopped), None)
 
 
-def refusal(problem: Problem, plan: Plan, ways: list[Way]) -> DoesNotFit:
+def refusal(problem: Problem, plan: Plan, remedies: list[Remedy]) -> DoesNotFit:
     device = problem.device
-    if ways:
-        lead = "Any one of these makes it fit, cheapest first:" if ways[1:] else "This makes it fit:"
-        fix = "\n".join([lead, *(f"  {way.action} ({way.cost})" for way in ways)])
+    if remedies:
+        lead = "Any one of these makes it fit, cheapest first:" if remedies[1:] else "This makes it fit:"
+        fix = "\n".join([lead, *(f"  {remedy.action} ({remedy.cost})" for remedy in remedies)])
     elif device.absent:
-        fix = "Choose a smaller model, or a larger card."
+        fix = "Choose a smaller model, or a larger GPU."
     elif device.limited_by in ("RAM", device.label):
         fix = (
             "Choose a smaller model" + ", or free some memory" * (plan.total_bytes < device.total_bytes) + "."

@@ -15,7 +15,7 @@ _TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1", "I8": "i1"
 _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
 
 
-class Stored:
+class TensorReader:
     """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 as its bits."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:

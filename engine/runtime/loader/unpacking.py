@@ -1,4 +1,4 @@
-"""A quantised checkpoint's matrices, translated to the one form that back ends are given."""
+"""A quantised checkpoint's matrices, translated to the one form that backends are given."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from ...checkpoint.schemes import Scheme, Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
-from .tensor_reader import Numbers, Stored
+from .tensor_reader import Numbers, TensorReader
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight rows is
 
@@ -31,7 +31,7 @@ class Unpacker:
         self._name = f"{module} of {folder.path}"
         shapes = scheme.expected(module, rows, columns, tensors)
         codes, scales, self._zeros, groups = (
-            Stored(folder, tensors[name], shapes[name][1][-1]) if name in shapes else None
+            TensorReader(folder, tensors[name], shapes[name][1][-1]) if name in shapes else None
             for name in (f"{module}.{part}" for part in scheme.names)
         )
         assert codes and scales
@@ -88,13 +88,13 @@ class Unpacker:
         values *= scales[:, groups]
         return values if self.order is None else values[:, np.argsort(self.order)]
 
-    def _by_row(self, stored: Stored, first: int, end: int) -> Numbers:
+    def _by_row(self, stored: TensorReader, first: int, end: int) -> Numbers:
         if self._scheme.transposed:
             return stored.columns(first, end)
         blocks = np.arange(first, end) // (self._scheme.block_rows or self._rows)
         return np.asarray(stored.rows(int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]])
 
-    def _down_the_rows(self, stored: Stored, first: int, end: int) -> Numbers:
+    def _down_the_rows(self, stored: TensorReader, first: int, end: int) -> Numbers:
         """From words that each hold one column of several rows."""
         bits, each = self._scheme.bits, 32 // self._scheme.bits
         words = (stored.columns if self._scheme.transposed else stored.rows)(first // each, -(-end // each))

@@ -14,16 +14,16 @@ from ...checkpoint.schemes import Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
 from ...events import OnProgress, Progress
-from ...models.spec import ModelSpec, Rotary
-from ...models.weights import Source, Weight
+from ...models.spec import ModelSpec, Rope
+from ...models.weights import StoredModule, Weight
 from ...planning.plan import Plan
-from ..arenas import open_exchange
+from ..arenas import open_mirror
 from ..views import matrix_of
-from .tensor_reader import Numbers, Stored
+from .tensor_reader import Numbers, TensorReader
 from .unpacking import Unpacker
 
 _BLOCK_NUMBERS = 1 << 20  # that are translated at a time
-_ROTARY_ROWS = 512  # at a time: 1 MiB for the largest head
+_ROPE_ROWS = 512  # at a time: 1 MiB for the largest head
 _ALIGNMENT = 64
 
 
@@ -32,7 +32,7 @@ class _Piece:
     """One stored module, and where it goes."""
 
     weight: Weight
-    source: Source
+    source: StoredModule
     module: str
     expert: int
     first_row: int
@@ -49,7 +49,7 @@ def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
             first_row += source.held(source.rows)
 
 
-def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
+def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
     """Runs of rows, each with those of them that are held, in their order."""
     period, kept = 1, np.r_[:1]
     if source.neighbours:
@@ -68,12 +68,12 @@ def _blocks(source: Source) -> Iterator[tuple[int, int, Numbers | slice]]:
 class Loader:
     def __init__(self, spec: ModelSpec, plan: Plan, buffers: dict[str, Array], backend: Backend[Any]) -> None:
         self._spec, self._plan, self._buffers, self._backend = spec, plan, buffers, backend
-        self._exchange = open_exchange(backend, buffers["staging"])
-        self._staging = self._exchange.host
+        self._mirror = open_mirror(backend, buffers["staging"])
+        self._staging = self._mirror.host
 
     def _send(self, size_bytes: int) -> None:
-        self._exchange.send(size_bytes)
-        self._exchange.wait()  # the host's side is about to be written again
+        self._mirror.send(size_bytes)
+        self._mirror.wait()  # the host's side is about to be written again
 
     def _view(self, start: int, end: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
         return self._backend.view(self._buffers["staging"][start:end], dtype, (-1, *row_shape))
@@ -111,13 +111,13 @@ class Loader:
                 on_progress(Progress("Loading weights", done + share, total))
             done += piece.tensor.size_bytes
             if bias := tensors.get(f"{piece.module}.bias"):
-                self._load_bias(piece, Stored(folder, bias, 1))
+                self._load_bias(piece, TensorReader(folder, bias, 1))
 
     def _load(self, piece: _Piece, folder: Folder, tensors: Tensors) -> Iterator[int]:
         """Says from time to time how many rows are done."""
         weight, source = piece.weight, piece.source
         if source.columns is None or weight.role == "plain":
-            numbers = Stored(folder, piece.tensor, source.columns or 1).rows(0, source.rows).T.ravel()
+            numbers = TensorReader(folder, piece.tensor, source.columns or 1).rows(0, source.rows).T.ravel()
             offset = self._spec.norm_offset * (weight.role == "norm")
             numbers = (numbers.astype(np.float32) + np.float32(offset)) * np.float32(source.gain)
             self._copy(numbers, self._buffers[weight.name].reshape(-1))
@@ -129,11 +129,11 @@ class Loader:
             unpacker = Unpacker(folder, tensors, piece.module, source.scheme, source.rows, source.columns)
             read = unpacker.numbers
         else:
-            stored = Stored(folder, piece.tensor, source.columns)
+            stored = TensorReader(folder, piece.tensor, source.columns)
             read = stored.rows
         if weight.role in ("latent_keys", "latent_values"):
             yield from self._load_heads(weight, matrix, read)
-        elif source.scheme and weight.coding:
+        elif source.scheme and weight.quant:
             yield from self._load_codes(piece, matrix, unpacker)
         elif source.scheme or source.neighbours or source.alternate:
             for first, end, order in _blocks(source):
@@ -142,7 +142,7 @@ class Loader:
         else:
             yield from self._load_unchanged(piece, matrix, stored)
 
-    def _load_unchanged(self, piece: _Piece, matrix: Matrix, stored: Stored) -> Iterator[int]:
+    def _load_unchanged(self, piece: _Piece, matrix: Matrix, stored: TensorReader) -> Iterator[int]:
         """Straight from the file into the staging buffer."""
         most = len(self._staging) // stored.row_bytes
         for first in range(0, stored.height, most):
@@ -180,7 +180,7 @@ class Loader:
             self._store(block, stack.at(head), 0)
             yield end
 
-    def _load_bias(self, piece: _Piece, stored: Stored) -> None:
+    def _load_bias(self, piece: _Piece, stored: TensorReader) -> None:
         numbers = stored.rows(0, stored.height).ravel()
         if piece.weight.bias:
             for first, end, order in _blocks(piece.source):
@@ -194,23 +194,21 @@ class Loader:
                 "Make sure that the config and the weights come from the same model.",
             )
 
-    def fill_rotary_tables(self) -> None:
+    def fill_rope_tables(self) -> None:
         context = self._plan.max_model_len
-        for index, rotary in enumerate(self._spec.rotaries):
-            table = self._buffers[f"rotary.{index}"]
-            self._fill_rotary(table[:context], rotary, rotary.frequencies)
-            self._fill_rotary(table[context:], rotary, rotary.short_frequencies or rotary.frequencies)
-            if rotary.query_gain:
-                gains = 1 + rotary.query_gain * np.log1p(
-                    np.arange(len(table)) % context // rotary.gain_tokens
-                )
+        for index, rope in enumerate(self._spec.ropes):
+            table = self._buffers[f"rope.{index}"]
+            self._fill_rope(table[:context], rope, rope.frequencies)
+            self._fill_rope(table[context:], rope, rope.short_frequencies or rope.frequencies)
+            if rope.query_gain:
+                gains = 1 + rope.query_gain * np.log1p(np.arange(len(table)) % context // rope.gain_tokens)
                 self._copy(gains.astype(np.float32), self._buffers[f"query_gains.{index}"])
 
-    def _fill_rotary(self, table: Array, rotary: Rotary, frequencies: tuple[float, ...]) -> None:
+    def _fill_rope(self, table: Array, rope: Rope, frequencies: tuple[float, ...]) -> None:
         """With angles in float32, as the models were trained."""
-        for first in range(0, len(table), _ROTARY_ROWS):
-            positions = np.arange(first, min(len(table), first + _ROTARY_ROWS), dtype=np.float32)
+        for first in range(0, len(table), _ROPE_ROWS):
+            positions = np.arange(first, min(len(table), first + _ROPE_ROWS), dtype=np.float32)
             angles = np.outer(positions, np.array(frequencies, np.float32))
             self._copy(
-                np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rotary.magnitude), table[first:]
+                np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rope.attention_factor), table[first:]
             )

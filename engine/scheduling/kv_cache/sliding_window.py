@@ -8,7 +8,7 @@ from ..sequence import Chunk, Sequence
 from .page_pool import PagePool
 
 
-class Windows:
+class SlidingWindowPool:
     """Each running sequence has a claim to the pages of one window, or of all its tokens if those are fewer.
 
     That is always enough to advance by a token. A longer chunk borrows what is unclaimed, for one step.

@@ -34,7 +34,7 @@ class _Origin(NamedTuple):
     turn_start: int
 
 
-class States:
+class StatePool:
     """A step reads a sequence's state from one slot and writes it to another, which is usually the same.
 
     So nothing is ever copied: a snapshot is a slot that was given the key of the page that ends there, and

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from ...service.service import Service
-from ..endpoint import Exchange, Streamable
+from ..endpoint import Endpoint, Streamable
 from ..failures import Failure
 from ..openai.tokenize import chat_encoded
 from ..outputs import Part, Reply
@@ -26,7 +26,7 @@ _DELTAS = {
 _SIGNATURE = "unsigned"
 
 
-class CountExchange(Exchange):
+class CountTokensEndpoint(Endpoint):
     body_type = CountBody
 
     def __init__(self, service: Service, model: str, body: CountBody) -> None:
@@ -37,7 +37,7 @@ class CountExchange(Exchange):
         return {"input_tokens": self._count}
 
 
-class MessageExchange(Streamable):
+class MessagesEndpoint(Streamable):
     body_type = MessageBody
     filler = 'event: ping\ndata: {"type":"ping"}\n\n'
 

@@ -29,7 +29,7 @@ from ..fields import (
 )
 from ..outputs import Part, Reply
 from ..wire import Json
-from .choices import ChoicesBody, ChoicesExchange
+from .choices import ChoicesBody, ChoicesEndpoint
 
 
 class FunctionTool(Fields):
@@ -120,7 +120,7 @@ class ChatBody(Conversation, ChoicesBody):
     include_reasoning: bool = True
 
 
-class ChatExchange(ChoicesExchange):
+class ChatCompletionsEndpoint(ChoicesEndpoint):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 

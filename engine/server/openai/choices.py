@@ -119,7 +119,7 @@ class ChoicesBody(Sampled):
                 raise BadRequest(f"{name} cannot be used with tools or a format.", "Leave it out.", name)
 
 
-class ChoicesExchange(Streamable):
+class ChoicesEndpoint(Streamable):
     farewell = "data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

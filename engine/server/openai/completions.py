@@ -11,7 +11,7 @@ from ...errors import BadRequest
 from ...service.service import Request, Service
 from ..outputs import Reply
 from ..wire import Json
-from .choices import MAX_CHOICES, ChoicesBody, ChoicesExchange
+from .choices import MAX_CHOICES, ChoicesBody, ChoicesEndpoint
 from .tokenize import decoded, encoded
 
 # The engine gathers a prompt's logprobs as Python objects, of about 100 bytes each and 300 more a token.
@@ -36,7 +36,7 @@ class CompletionBody(ChoicesBody):
         return prompts
 
 
-class CompletionExchange(ChoicesExchange):
+class CompletionsEndpoint(ChoicesEndpoint):
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 

@@ -69,7 +69,7 @@ class _Item:
         return item | {self.key: self.text}
 
 
-class ResponseExchange(Streamable):
+class ResponsesEndpoint(Streamable):
     body_type = ResponseBody
     keeps_output = True
 

@@ -5,38 +5,38 @@ from dataclasses import dataclass, replace
 
 from ...errors import BadRequest, brief
 from ...service.service import Request, Service
-from ...text.output import Piece, Reply
+from ...text.output import OutputProcessor, Piece
 
 
 def with_endings(service: Service, request: Request, min_tokens: int, stop_ids: Collection[int]) -> Request:
     if not min_tokens and not stop_ids:
         return request
-    vocabulary = service.model.spec.vocabulary
-    end_ids = {token for token in service.generation.end_ids if token < vocabulary}
-    if not all(0 <= token < vocabulary for token in stop_ids):
-        fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+    vocab_size = service.model.spec.vocab_size
+    end_ids = {token for token in service.generation.end_ids if token < vocab_size}
+    if not all(0 <= token < vocab_size for token in stop_ids):
+        fix = f"This model's token ids run from 0 to {vocab_size - 1}."
         raise BadRequest(f"stop_token_ids is {brief(stop_ids)}.", fix, "stop_token_ids")
     if stop_ids and not end_ids:
         raise BadRequest("This model has no end token to stand for.", "Use stop instead.", "stop_token_ids")
     if min_tokens and request.sampling.stop:
         raise BadRequest("min_tokens cannot be used with stop.", "Leave one of them out.", "min_tokens")
     barred = {*stop_ids, *(() if request.sampling.ignore_eos else end_ids)}
-    if min_tokens and len(barred) >= vocabulary:
+    if min_tokens and len(barred) >= vocab_size:
         raise BadRequest("stop_token_ids leaves no token.", "Give fewer.", "stop_token_ids")
-    make_reply, stops = request.make_reply, frozenset(stop_ids)
+    make_output, stops = request.make_output, frozenset(stop_ids)
 
-    def make() -> Reply:
-        mask = bytearray(b"\xff" * (-(-vocabulary // 32) * 4))
+    def make() -> OutputProcessor:
+        mask = bytearray(b"\xff" * (-(-vocab_size // 32) * 4))
         for token in barred:
             mask[token // 8] &= ~(1 << token % 8)
-        return _Ended(make_reply(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
+        return _Ended(make_output(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
 
-    return replace(request, make_reply=make)
+    return replace(request, make_output=make)
 
 
 @dataclass
 class _Ended:
-    inner: Reply
+    inner: OutputProcessor
     tokens_owed: int
     endless: memoryview
     stop_ids: frozenset[int]

@@ -12,7 +12,7 @@ from ...errors import BadRequest, ContextExceeded, brief
 from ...service.service import Service
 from ...text.chat.request import Chat
 from ..bodies import Body, Items
-from ..endpoint import Exchange, check_size, spelling
+from ..endpoint import Endpoint, check_size, spelling
 from ..outputs import Reply
 from ..wire import Json
 from .chat_completions import Conversation
@@ -27,7 +27,7 @@ class TokenizeBody(Conversation, Body):
     return_token_strs: bool = False
 
 
-class TokenizeExchange(Exchange):
+class TokenizeEndpoint(Endpoint):
     body_type = TokenizeBody
 
     def __init__(self, service: Service, model: str, body: TokenizeBody) -> None:
@@ -59,15 +59,15 @@ class DetokenizeBody(Body):
     tokens: Items[int]
 
 
-class DetokenizeExchange(Exchange):
+class DetokenizeEndpoint(Endpoint):
     body_type = DetokenizeBody
 
     def __init__(self, service: Service, model: str, body: DetokenizeBody) -> None:
         super().__init__(service, model, body)
-        vocabulary = service.model.spec.vocabulary
+        vocab_size = service.model.spec.vocab_size
         for token in body.tokens:
-            if not 0 <= token < vocabulary:
-                fix = f"This model's token ids run from 0 to {vocabulary - 1}."
+            if not 0 <= token < vocab_size:
+                fix = f"This model's token ids run from 0 to {vocab_size - 1}."
                 raise BadRequest(f"tokens holds {brief(token)}.", fix, "tokens")
         self._text = decoded(service, body.tokens)
         self.keep(self._text)

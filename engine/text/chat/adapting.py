@@ -22,7 +22,7 @@ class Refusal(BadRequest):
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateCapabilities:
     """What a template can show."""
 
     system: bool = True
@@ -38,7 +38,7 @@ class Abilities:
     text_before_results: bool = True  # some put what was said with a call after its result, and end the turn
     hidden_parameters: frozenset[str] = frozenset()  # names that it takes for a schema's own keywords
 
-    def plainer(self) -> Iterator["Abilities"]:
+    def plainer(self) -> Iterator["TemplateCapabilities"]:
         """Itself, then ever fewer, for a conversation that the template refuses."""
         yield self
         yield (fewer := replace(self, several_system=False, later_system=False, any_order=False))
@@ -49,19 +49,19 @@ class Abilities:
 def first_accepted(
     encode: Callable[[Conversation], T],
     conversation: Conversation,
-    attempts: Sequence[Abilities],
+    attempts: Sequence[TemplateCapabilities],
     call_format: CallFormat,
 ) -> T:
     *earlier, last = dict.fromkeys(attempts)
-    for abilities in earlier:
+    for capabilities in earlier:
         try:
-            return encode(_adapted(conversation, abilities, call_format))
+            return encode(_adapted(conversation, capabilities, call_format))
         except Refusal:
             continue
     return encode(_adapted(conversation, last, call_format))
 
 
-def _adapted(conversation: Conversation, can: Abilities, call_format: CallFormat) -> Conversation:
+def _adapted(conversation: Conversation, can: TemplateCapabilities, call_format: CallFormat) -> Conversation:
     leading = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
     turns, tools = list(conversation.messages[len(leading) :]), conversation.tools
     if tools and not can.tools:

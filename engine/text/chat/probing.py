@@ -15,7 +15,7 @@ from ..parsers.formats import (
     SMOLLM2,
     CallFormat,
 )
-from .adapting import Abilities, Refusal
+from .adapting import Refusal, TemplateCapabilities
 from .conversation import Conversation
 from .messages import Call, Message
 from .request import Tool
@@ -37,7 +37,7 @@ _SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQue
 _ANSWER = Message("assistant", "TrialAnswer")
 
 
-def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
+def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, CallFormat]:
     def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
         try:
             return render(Conversation(messages, tools))
@@ -56,7 +56,7 @@ def probe(render: Render, options: TextOptions) -> tuple[Abilities, CallFormat]:
     awkward = shown(
         _QUESTION, tools=[replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})]
     )
-    can = Abilities(
+    can = TemplateCapabilities(
         system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),
         system_at_any_end="TrialSystem" in shown(_SYSTEM, _QUESTION, _ANSWER, tools=needed),
         later_system="TrialSystem" in late.partition("TrialAnswer")[2],

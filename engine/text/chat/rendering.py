@@ -7,8 +7,8 @@ from functools import cached_property
 from ...errors import BadRequest
 from ..options import TextOptions
 from ..parsers.formats import CallFormat, Thinking
-from ..tokenizer.escaping import Defuser, unescaped
-from .adapting import Abilities, first_accepted
+from ..tokenizer.escaping import SpecialTokenEscaper, unescaped
+from .adapting import TemplateCapabilities, first_accepted
 from .conversation import Conversation, Stage
 from .messages import Message
 from .probing import probe
@@ -18,20 +18,20 @@ from .template import ChatTemplate
 _END = "\ufdd2\ufdee\ufde3\ufdd7 "
 
 
-class Templated:
+class PromptRenderer:
     def __init__(
         self,
         template: ChatTemplate,
         special_tokens: Mapping[str, str],
-        defuser: Defuser,
+        escaper: SpecialTokenEscaper,
         thinking: Thinking | None,
         options: TextOptions,
     ) -> None:
-        self._template, self._special_tokens, self._defuser = template, special_tokens, defuser
+        self._template, self._special_tokens, self._escaper = template, special_tokens, escaper
         self._thinking, self._options = thinking, options
 
     @cached_property
-    def _probed(self) -> tuple[Abilities, CallFormat]:
+    def _probed(self) -> tuple[TemplateCapabilities, CallFormat]:
         return probe(self._render, self._options)
 
     @property
@@ -42,10 +42,10 @@ class Templated:
         if self._thinking and conversation.begun.lstrip().startswith(self._thinking.opener):
             return self._begun_with_thought(conversation, self._thinking)
         messages = [self._thought_apart(message) for message in conversation.messages]
-        defused = self._defuser.conversation(replace(conversation, messages=messages))
+        escaped = self._escaper.conversation(replace(conversation, messages=messages))
         attempts = list(self._probed[0].plainer())
-        attempts += [replace(abilities, tools=False) for abilities in attempts]
-        text = first_accepted(self._render, defused, attempts, self.call_format)
+        attempts += [replace(capabilities, tools=False) for capabilities in attempts]
+        text = first_accepted(self._render, escaped, attempts, self.call_format)
         if conversation.begun or not self._thinking or text.rstrip().endswith(self._thinking.closer):
             return text, "answering"
         return text, "thinking" if text.rstrip().endswith(self._thinking.opener) else "undecided"
@@ -68,7 +68,7 @@ class Templated:
             text = text.rstrip().removesuffix(thinking.opener)
         begun = conversation.begun.lstrip().removeprefix(thinking.opener)
         thought, closer, answer = begun.partition(thinking.closer)
-        text += thinking.opener + self._defuser.text(thought) + closer + self._defuser.text(answer)
+        text += thinking.opener + self._escaper.text(thought) + closer + self._escaper.text(answer)
         return text, "answering" if closer else "thinking"
 
     def _render(self, conversation: Conversation) -> str:

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
 from .formats import QUOTE
-from .markers import Marks
+from .markers import MarkerTokens
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _DEEPEST = 64
 
 
-class Braces:
+class GemmaArguments:
     def __init__(
-        self, cursor: Cursor, marks: Marks, json_string: Callable[[Sink], Waits[None]], sink: Sink
+        self, cursor: Cursor, marks: MarkerTokens, json_string: Callable[[Sink], Waits[None]], sink: Sink
     ) -> None:
         self._cursor, self._marks, self._json_string, self._sink = cursor, marks, json_string, sink
 

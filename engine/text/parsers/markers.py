@@ -7,7 +7,7 @@ from ..tokenizer.interface import Tokenizer
 _SURROGATES = 0xD800  # no decoded text holds one, so they can stand for tokens
 
 
-class Marks:
+class MarkerTokens:
     def __init__(self, markers: Iterable[str], tokenizer: Tokenizer) -> None:
         known = tokenizer.control_ids
         self.ids = {marker: known[marker] for marker in markers if marker in known}

@@ -8,8 +8,8 @@ from ...events import CallPiece
 from ..chat.request import Tool
 from .cursor import Cursor, Mismatch, Waits
 from .formats import CallFormat, Thinking
-from .markers import Marks
-from .tool_calls import FUNCTION, CallReader, Enough
+from .markers import MarkerTokens
+from .tool_calls import FUNCTION, Enough, ToolCallParser
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class _Trimmed:
 class ReplyParser:
     """`feed` and `end` return what has become certain: content as `str`, and the rest as its own types."""
 
-    def __init__(self, expected: Expected, marks: Marks) -> None:
+    def __init__(self, expected: Expected, marks: MarkerTokens) -> None:
         self._expected, self._marks, self._cursor = expected, marks, Cursor()
         self._found: Found = []
         self._content = _Trimmed(self._found.append)
         self._content.at_start = expected.trimmed
-        self._reader = expected.call_format and CallReader(
+        self._reader = expected.call_format and ToolCallParser(
             self._cursor,
             marks,
             expected.call_format,
@@ -131,7 +131,7 @@ class ReplyParser:
         yield from cursor.accept(closer)
         self._content.at_start = True
 
-    def _content_and_calls(self, reader: CallReader, call_format: CallFormat) -> Waits[None]:
+    def _content_and_calls(self, reader: ToolCallParser, call_format: CallFormat) -> Waits[None]:
         cursor = self._cursor
         openers = [self._marks[call_format.opener]]
         if call_format.syntax == "xml":  # Qwen3-Coder often leaves out the outer tag
@@ -145,7 +145,7 @@ class ReplyParser:
         while (yield from cursor.until(openers, self._add_content)):
             yield from self._calls(reader, opened=True)
 
-    def _calls(self, reader: CallReader, *, opened: bool) -> Waits[None]:
+    def _calls(self, reader: ToolCallParser, *, opened: bool) -> Waits[None]:
         self._cursor.taken()
         try:
             yield from reader.read()

@@ -13,8 +13,8 @@ from ..chat.request import Tool
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
 from .formats import ARGS, CALL, CALL_ID, CallFormat
-from .gemma_arguments import Braces
-from .markers import Marks
+from .gemma_arguments import GemmaArguments
+from .markers import MarkerTokens
 from .typed_arguments import kinds_of, typed_json
 
 # A call is held back until it is whole, so that one which goes wrong can still be text. But past this many
@@ -57,11 +57,11 @@ class _Draft:
             self._emit(CallPiece(self._index, "".join(self.arguments), call_id, self.tool.name))
 
 
-class CallReader:
+class ToolCallParser:
     def __init__(
         self,
         cursor: Cursor,
-        marks: Marks,
+        marks: MarkerTokens,
         call_format: CallFormat,
         tools: Sequence[Tool],
         emit: Callable[[CallPiece], None],
@@ -196,7 +196,7 @@ class CallReader:
         self._name("".join(name).strip())
         if not (yield from self._cursor.sees("{")):
             raise Mismatch
-        yield from Braces(self._cursor, self._marks, self._string, self._draft.add).value()
+        yield from GemmaArguments(self._cursor, self._marks, self._string, self._draft.add).value()
         self._finish()
 
     def _functions(self) -> Waits[None]:

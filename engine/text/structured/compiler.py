@@ -44,12 +44,12 @@ class _Vocabulary:
         return [self._of_byte[byte] for byte in text if byte in self._of_byte]
 
 
-class Guide:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: frozenset[int]) -> None:
-        ends = sorted(token for token in end_ids if token < vocabulary) or [vocabulary - 1]
-        words = _Vocabulary(tokenizer, vocabulary, ends)
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        ends = sorted(token for token in end_ids if token < vocab_size) or [vocab_size - 1]
+        words = _Vocabulary(tokenizer, vocab_size, ends)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
-        self._mask_bytes = -(-vocabulary // 32) * 4
+        self._mask_bytes = -(-vocab_size // 32) * 4
         words.tokens.clear()  # llguidance has its own copy
         self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
         self._tried = deque[bytes](maxlen=256)

@@ -8,7 +8,7 @@ from ...errors import BadRequest
 from ..chat.request import Schema, Tool, Unquoted
 from ..json_values import plain_object
 from ..parsers.formats import ARGS, CALL_ID, CallFormat
-from ..parsers.markers import Marks
+from ..parsers.markers import MarkerTokens
 from ..parsers.reply_parser import Expected
 from ..parsers.tool_calls import FUNCTION
 from .schemas import enforceable, of_arguments
@@ -20,7 +20,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _ANY_TEXT = r"/(?s:.*)/"
 
 
-def reply_grammar(expected: Expected, schema: Schema | None, marks: Marks) -> str | None:
+def reply_grammar(expected: Expected, schema: Schema | None, marks: MarkerTokens) -> str | None:
     """None if the model is free."""
     if schema is None and not expected.must_call and not any(tool.strict for tool in expected.tools):
         return None
@@ -33,7 +33,7 @@ def _string(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, expected: Expected, marks: Marks) -> None:
+    def __init__(self, expected: Expected, marks: MarkerTokens) -> None:
         self._expected, self._marks, self._schema_bytes = expected, marks, 0
         # Without forcing, the model cuts fixed text into tokens as it likes, and no tokenizer is needed.
         self._lines = ['%llguidance {"no_forcing": true}', r"SPACE: /[ \n]{1,2}/"]

@@ -24,7 +24,7 @@ def unescaped(rendered: str) -> str:
     return rendered
 
 
-class Defuser:
+class SpecialTokenEscaper:
     def __init__(self, early: Iterable[str], late: Iterable[str]) -> None:
         breaks = dict.fromkeys(early, EARLY_BREAK) | dict.fromkeys(late, LATE_BREAK)
         self._breaks = breaks = {text: mark for text, mark in breaks.items() if len(text) > 1}

@@ -14,11 +14,11 @@ from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadRequest
 from ..chat.conversation import Conversation, Stage
-from ..chat.rendering import Templated
+from ..chat.rendering import PromptRenderer
 from ..chat.template import ChatTemplate, named_tokens, template_sources
 from ..options import TextOptions
 from ..parsers.formats import MARKERS, CallFormat
-from .escaping import EARLY_BREAK, LATE_BREAK, Defuser
+from .escaping import EARLY_BREAK, LATE_BREAK, SpecialTokenEscaper
 
 _MOST_FILE_BYTES = 256 << 20
 _KEPT_SPELLINGS = 1 << 13
@@ -58,12 +58,12 @@ class HuggingFaceTokenizer:
         self.control_ids = {token.content: index for index, token in controls.items()}
         in_template = options.thinking(written.__contains__)  # a vocabulary may have other markers too
         self.thinking = in_template or options.thinking(self.control_ids.__contains__)
-        defuser = Defuser(
+        escaper = SpecialTokenEscaper(
             (token.content for token in controls.values() if not token.normalized),
             (token.content for token in controls.values() if token.normalized),
         )
         self._templates = {
-            key: Templated(template, named, defuser, self.thinking, options)
+            key: PromptRenderer(template, named, escaper, self.thinking, options)
             for key, template in templates.items()
         }
 
@@ -91,7 +91,7 @@ class HuggingFaceTokenizer:
         admit(text)
         return self.encode(text, add_special_tokens=False), stage
 
-    def _template(self, *, with_tools: bool) -> Templated:
+    def _template(self, *, with_tools: bool) -> PromptRenderer:
         key = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if key not in self._templates:
             raise BadRequest(

@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
 
 
 def open_tokenizer(
-    name: str, folder: Folder, selection: Selection, vocabulary: int, options: TextOptions
+    name: str, folder: Folder, selection: Selection, vocab_size: int, options: TextOptions
 ) -> Tokenizer:
     files = selection.vocabulary_files
     if selection.formats.tokenizer_mode == HF:
@@ -53,4 +53,4 @@ def open_tokenizer(
             f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
             reinstall("'mistral-common[sentencepiece]'"),
         ) from None
-    return MistralTokenizer(folder, files[0], vocabulary, options)
+    return MistralTokenizer(folder, files[0], vocab_size, options)

@@ -24,7 +24,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint, BadRequest
-from ..chat.adapting import Abilities, Refusal, first_accepted
+from ..chat.adapting import Refusal, TemplateCapabilities, first_accepted
 from ..chat.conversation import Conversation, Stage, tool_object
 from ..chat.messages import Message
 from ..json_values import to_json
@@ -35,13 +35,13 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class MistralTokenizer:
-    def __init__(self, folder: Folder, file: str, vocabulary: int, options: TextOptions) -> None:
+    def __init__(self, folder: Folder, file: str, vocab_size: int, options: TextOptions) -> None:
         name = folder.describe(file)
         self._chat = _load(folder, file)
         self._inner = inner = self._chat.instruct_tokenizer.tokenizer
-        if inner.n_words > vocabulary:
+        if inner.n_words > vocab_size:
             raise BadCheckpoint(
-                f"{name} has {inner.n_words:,} tokens, but the model has only {vocabulary:,}.",
+                f"{name} has {inner.n_words:,} tokens, but the model has only {vocab_size:,}.",
                 "Use the tokenizer that came with these weights.",
             )
         # A bare tokenizer.model is taken for the first version, which had no control tokens for turns.
@@ -60,7 +60,7 @@ class MistralTokenizer:
         own = MISTRAL_NAMED if version >= 11 else MISTRAL_LIST if version >= 2 else None
         self.call_format = options.call_format(own or HERMES)
         native = self.call_format == own
-        self._abilities = Abilities(
+        self._capabilities = TemplateCapabilities(
             several_system=True,
             tools=native,
             calls=native,
@@ -96,7 +96,7 @@ class MistralTokenizer:
             admit("\n\n".join(filter(None, adapted.texts() + thoughts)))
             return self._encode_turns(adapted)
 
-        ids = first_accepted(encode, conversation, list(self._abilities.plainer()), self.call_format)
+        ids = first_accepted(encode, conversation, list(self._capabilities.plainer()), self.call_format)
         return ids, ("undecided" if self.thinking and not conversation.continues else "answering")
 
     @property

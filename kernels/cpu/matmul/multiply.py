@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...layouts import Coding
+from ...layouts import QuantFormat
 from ..jit.tracer import Tracer, Variable
 from ..jit.values import Pointer, Value
 from ..layout import PANEL
@@ -22,11 +22,11 @@ from .shares import Outputs, share_of
 _BAND_ROWS = 300  # at most this many share a slab
 
 
-def integer_inputs(coding: Coding) -> dict[str, Any]:
+def integer_inputs(quant: QuantFormat) -> dict[str, Any]:
     """The form of `Tiles` for integer codes. Bytes need a scale for every block, because of outliers."""
-    if coding.kind == "int4":
+    if quant.kind == "int4":
         return {"per_word": 4, "span": BLOCK_COLUMNS}
-    return {"per_word": 2, "span": math.gcd(coding.group, 128)}  # a sum has at most 8 + 15 + 7 bits
+    return {"per_word": 2, "span": math.gcd(quant.group, 128)}  # a sum has at most 8 + 15 + 7 bits
 
 
 def multiply(

@@ -7,9 +7,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ...interface import Batch, Heads, Norm
+from ...interface import AttentionLayer, Batch, Norm
 from ...layouts import PAGE_TOKENS, Work
-from ...self_test import HeadShape
+from ...self_test import AttentionShape
 from ...torch_backend import torch_dtype
 from ..layout import CudaLayout
 from .comparer import TOLERANCES, Comparer, poison
@@ -26,66 +26,75 @@ _STEPS = [
 _SEQUENCES, _LONGEST = 4, 256
 
 
-def check_attention(on: Comparer, shape: HeadShape) -> None:
+def check_attention(on: Comparer, shape: AttentionShape) -> None:
     pages = _SEQUENCES * _LONGEST // PAGE_TOKENS
     table = torch.randperm(pages, generator=on.generator).view(_SEQUENCES, -1).int()
     angles = on.random(_LONGEST, (shape.size - shape.still) // 2, dtype=torch.float32)
-    keys = poison(shape.kv, pages, PAGE_TOKENS, shape.size, dtype=torch_dtype(on.trial.cache_dtype))
+    keys = poison(shape.kv, pages, PAGE_TOKENS, shape.size, dtype=torch_dtype(on.self_test.cache_dtype))
     sharp = 2 * shape.size**-0.5  # so that a key too many or too few shows
-    rotary = torch.cat((angles.cos(), angles.sin()), 1)
-    heads = Heads(shape.queries, shape.kv, shape.size, sharp, None, rotary, keys, keys.clone())
+    rope = torch.cat((angles.cos(), angles.sin()), 1)
+    heads = AttentionLayer(shape.queries, shape.kv, shape.size, sharp, None, rope, keys, keys.clone())
     if shape.latent:
-        heads = replace(heads, values=None, latent=shape.still)
+        heads = replace(heads, values=None, kv_lora_rank=shape.still)
     if shape.normalised:
         query_norm, key_norm = (
-            Norm(1 + on.random(heads.value_size, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
+            Norm(1 + on.random(heads.value_dim, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
         )
         heads = replace(heads, query_norm=None if shape.latent else query_norm, key_norm=key_norm)
     if shape.query_gains:
         heads = replace(heads, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
     if shape.value_norm:
         heads = replace(heads, value_epsilon=0.2)
-    if shape.borrows:
+    if shape.shares_kv:
         heads = replace(
             heads,
-            borrows=True,
+            shares_kv=True,
             keys=on.random(*keys.shape).to(keys.dtype),
             values=on.random(*keys.shape).to(keys.dtype),
         )
     for spans, padding, window in _STEPS:
-        _step(on, replace(heads, window=window), table, spans, padding)
+        _step(on, replace(heads, sliding_window=window), table, spans, padding)
 
 
-def _step(on: Comparer, heads: Heads, table: Tensor, spans: list[tuple[int, int, int]], padding: int) -> None:
+def _step(
+    on: Comparer, heads: AttentionLayer, table: Tensor, spans: list[tuple[int, int, int]], padding: int
+) -> None:
     tokens = [(owner, at) for owner, (_, start, end) in enumerate(spans) for at in range(start, end)]
-    owners, positions = torch.tensor(tokens + [(0, -1)] * padding, dtype=torch.int32).T.contiguous()
+    sequence_ids, positions = torch.tensor(tokens + [(0, -1)] * padding, dtype=torch.int32).T.contiguous()
     ends = [*accumulate(end - start for _, start, end in spans)]
     starts = torch.tensor([0, *ends] + ends[-1:] * (_SEQUENCES - len(spans)), dtype=torch.int32)
-    turns = positions * 7 % _LONGEST
-    batch = Batch(positions.clone(), owners.clone(), starts, table[[span[0] for span in spans]], turns)
+    rope_positions = positions * 7 % _LONGEST
+    batch = Batch(
+        positions.clone(), sequence_ids.clone(), starts, table[[span[0] for span in spans]], rope_positions
+    )
     real = slice(len(tokens))  # the reference is never given padding
-    unpadded = replace(batch, positions=positions[real], owners=owners[real], turns=turns[real])
+    unpadded = replace(
+        batch, positions=positions[real], sequence_ids=sequence_ids[real], rope_positions=rope_positions[real]
+    )
 
-    qkv = on.random(len(positions), (heads.queries + (1 if heads.latent else 2) * heads.kv) * heads.size)
-    out = poison(len(qkv), heads.queries * heads.value_size, dtype=on.dtype)
-    work = Work(1, 1, 1, heads.queries, heads.size, 1, 1)
+    qkv = on.random(
+        len(positions),
+        (heads.query_heads + (1 if heads.kv_lora_rank else 2) * heads.kv_heads) * heads.head_dim,
+    )
+    out = poison(len(qkv), heads.query_heads * heads.value_dim, dtype=on.dtype)
+    work = Work(1, 1, 1, heads.query_heads, heads.head_dim, 1, 1)
     scratch = torch.full((CudaLayout().scratch_bytes(work),), 255, dtype=torch.uint8)
     tolerance = max(on.tolerance, TOLERANCES.get(heads.keys.dtype, 0))
 
     def rotate() -> None:
-        on.reference.rotate_and_cache(qkv[real], heads, unpadded)
+        on.reference.rope_and_cache(qkv[real], heads, unpadded)
 
     def rotate_as_rounded() -> None:
-        """A last bit can decide between two fp8 codes, so the cache is made from the card's own keys."""
+        """A last bit can decide between two fp8 codes, so the cache is made from the GPU's own keys."""
         rotate()
         unturned = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
-        plain = replace(heads, rotary=unturned, query_norm=None, key_norm=None, value_epsilon=None)
-        on.reference.rotate_and_cache(on.found(qkv)[real], plain, unpadded)
+        plain = replace(heads, rope=unturned, query_norm=None, key_norm=None, value_epsilon=None)
+        on.reference.rope_and_cache(on.found(qkv)[real], plain, unpadded)
 
     if len(qkv) > _LONGEST:  # it takes each token by itself, so a long step shows nothing more
         rotate()
     else:
         oracle = rotate_as_rounded if heads.keys.dtype.itemsize == 1 else rotate
-        on.compare("rotate_and_cache", tolerance, oracle, qkv=qkv, heads=heads, batch=batch)
+        on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, heads=heads, batch=batch)
     attend = partial(on.reference.attend, qkv[real], heads, unpadded, scratch=scratch, out=out[real])
     on.compare("attend", tolerance, attend, qkv=qkv, heads=heads, batch=batch, scratch=scratch, out=out)

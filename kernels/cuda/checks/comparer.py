@@ -1,4 +1,4 @@
-"""Runs one operation on both back ends, and compares all that it was given."""
+"""Runs one operation on both backends, and compares all that it was given."""
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...interface import Resources, Unavailable
 from ...reference import ReferenceBackend
 from ...registry import open_backend
-from ...self_test import REPORT, Trial
+from ...self_test import REPORT, SelfTest
 from ...torch_backend import torch_dtype
 
 # As a share of the largest value in a row: two roundings of a 16-bit type.
@@ -40,30 +40,35 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 
 class Comparer:
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.dtype = trial, torch_dtype(trial.dtype)
-        self.norm_dtype, self.tolerance = torch_dtype(trial.norm_dtype or trial.dtype), TOLERANCES[self.dtype]
+    def __init__(self, self_test: SelfTest) -> None:
+        self.self_test, self.dtype = self_test, torch_dtype(self_test.dtype)
+        self.norm_dtype, self.tolerance = (
+            torch_dtype(self_test.norm_dtype or self_test.dtype),
+            TOLERANCES[self.dtype],
+        )
         self.generator = torch.Generator().manual_seed(0)
         resources = Resources(min(4, torch.get_num_threads()), Path(), lambda _: None)
         self.reference = ReferenceBackend(resources)
-        self.backend: Any = open_backend("cuda", replace(resources, device=trial.device, uuid=trial.uuid))
+        self.backend: Any = open_backend(
+            "cuda", replace(resources, device=self_test.device, uuid=self_test.uuid)
+        )
         self.close = self.backend.close
         self.worst: dict[str, float] = {}  # by operation, as a share of its tolerance
-        # The latest operation's tensors: each on the host, as it was at first, and on the card.
+        # The latest operation's tensors: each on the host, as it was at first, and on the GPU.
         self._twins: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(dtype or self.dtype)
 
     def found(self, tensor: Tensor) -> Tensor:
-        """What the card has made of an argument."""
-        with self.backend.card.active():
+        """What the GPU has made of an argument."""
+        with self.backend.gpu.active():
             return self._twins[id(tensor)][2].cpu()
 
     def _upload(self, tensor: Tensor) -> Tensor:
         if tensor.device.type == "cuda":
             return tensor
-        twins = (tensor, tensor.clone(), tensor.to(self.backend.card.device))
+        twins = (tensor, tensor.clone(), tensor.to(self.backend.gpu.device))
         return self._twins.setdefault(id(tensor), twins)[2]
 
     def compare(
@@ -79,7 +84,7 @@ class Comparer:
             kept = (tensor for tensor, *_ in self._twins.values() if tensor is not arguments.get("scratch"))
             return max(_error(self.found(tensor), tensor) for tensor in kept)
 
-        with backend.card.active():
+        with backend.gpu.active():
             moved = {name: _mapped(value, self._upload) for name, value in arguments.items()}
         backend.replay(call)
         oracle() if oracle else getattr(self.reference, operation)(**arguments)
@@ -87,7 +92,7 @@ class Comparer:
             how_far = f" by {found:.2g} of a row's largest value" * (found < torch.inf)
             raise Unavailable(f"The {operation} kernel differs from the reference{how_far}.", REPORT)
         self.worst[operation] = max(self.worst.get(operation, 0), found / tolerance)
-        if self.trial.graphs:
+        if self.self_test.graphs:
             graph = backend.capture(call)
             for _, before, moved_tensor in self._twins.values():
                 backend.copy(before, out=moved_tensor)

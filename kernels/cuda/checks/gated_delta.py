@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import torch
 
-from ...interface import Batch, Rule
-from ...self_test import RuleShape
+from ...interface import Batch, DeltaNetLayer
+from ...self_test import DeltaNetShape
 from .comparer import Comparer, poison
 
 # For each sequence: its tokens, the slot that it reads, and the one that it writes. Then the padding.
@@ -18,19 +18,19 @@ _STEPS = [
 _SLOTS = 5
 
 
-def check_recurrence(on: Comparer, shape: RuleShape) -> None:
+def check_recurrence(on: Comparer, shape: DeltaNetShape) -> None:
     random, heads = partial(on.random, dtype=torch.float32), shape.value_heads
     channels = 2 * shape.key_heads * shape.key_size + heads * shape.value_size
     recent = poison(_SLOTS, shape.taps, channels, dtype=on.dtype)
     state = poison(_SLOTS, heads, shape.key_size, shape.value_size)
-    rule = Rule(
+    layer = DeltaNetLayer(
         shape.key_heads, random(shape.taps, channels), random(heads) - 2, random(heads), recent, state
     )
     for sequences, padding in _STEPS:
         ends, unused = [*accumulate(count for count, *_ in sequences)], 4 - len(sequences)
         starts = torch.tensor([0, *ends] + ends[-1:] * unused, dtype=torch.int32)
         slots = torch.tensor([slots for _, *slots in sequences] + [[4, 4]] * unused, dtype=torch.int32)
-        shared = {"rule": rule, "batch": Batch(None, None, starts, None, None, slots)}
+        shared = {"rule": layer, "batch": Batch(None, None, starts, None, None, slots)}
         x = on.random(ends[-1] + padding, channels)
         on.compare("convolve", on.tolerance, None, x=x, **shared, out=poison(*x.shape, dtype=on.dtype))
         rates, out = (

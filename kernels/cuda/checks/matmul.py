@@ -1,4 +1,4 @@
-"""Checks the operations that read a matrix, which each back end stores in its own way."""
+"""Checks the operations that read a matrix, which each backend stores in its own way."""
 
 from dataclasses import replace
 from functools import partial
@@ -59,14 +59,14 @@ def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> No
     # Split; not split, for want of room; in long tiles; and unpacked or reordered in several turns.
     row_bytes = round_up(shape.columns * on.dtype.itemsize, 16)
     steps = [(1, _ROOMY_BYTES), (19, 32 * row_bytes if ours.order is not None else 16)]
-    if shape.coding and shape.use == "linear":
+    if shape.quant and shape.use == "linear":
         steps += [(70, 136 * row_bytes)] + [(UNPACKED_TOKENS, 64 * row_bytes)] * (ours.order is None)
     operation, name = ("linear_by_head", "stack") if shape.stack else ("linear", "weight")
     for tokens, scratch_bytes in steps:
         x = on.random(tokens, shape.columns * max(1, shape.stack))
         out = poison(tokens, shape.output_width, dtype=torch.float32 if shape.use == "logits" else on.dtype)
         tolerance = on.tolerance
-        if not shape.coding or tokens == UNPACKED_TOKENS:  # cuBLAS may round partial sums, or use TF32
+        if not shape.quant or tokens == UNPACKED_TOKENS:  # cuBLAS may round partial sums, or use TF32
             tolerance = 2 * max(tolerance, TOLERANCES[torch.float16])
         exact = partial(
             getattr(on.reference, operation), x.float(), theirs, scratch=_scratch(_ROOMY_BYTES), out=out
@@ -104,26 +104,26 @@ def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -
 
 
 def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:
-    """The same random weights on the card and in the reference."""
-    rows, columns, coding = shape.rows, shape.columns, shape.coding
+    """The same random weights on the GPU and in the reference."""
+    rows, columns, quant = shape.rows, shape.columns, shape.quant
     stack, bias = (shape.stack,) * bool(shape.stack), on.random(rows) if shape.bias else None
 
     def empty(layout: Layout, device: Any) -> Matrix:
         parts = {
             name: torch.zeros((*stack, *size), dtype=torch_dtype(dtype)).to(device)
-            for name, (size, dtype) in layout.matrix_parts(rows, columns, on.trial.dtype, coding).items()
+            for name, (size, dtype) in layout.matrix_parts(rows, columns, on.self_test.dtype, quant).items()
         }
         return Matrix(
-            rows=rows, columns=columns, bias=bias, coding=coding, first_output=shape.first_output, **parts
+            rows=rows, columns=columns, bias=bias, quant=quant, first_output=shape.first_output, **parts
         )
 
-    with on.backend.card.active():
-        ours, theirs = empty(CudaLayout(), on.backend.card.device), empty(Layout(), "cpu")
+    with on.backend.gpu.active():
+        ours, theirs = empty(CudaLayout(), on.backend.gpu.device), empty(Layout(), "cpu")
     for index in range(max(1, shape.stack)):
         values, order = _values(on, shape), torch.randperm(columns, generator=on.generator).int()
         for backend, whole in ((on.backend, ours), (on.reference, theirs)):
             matrix = whole.at(index) if stack else whole
-            (backend.store_codes if coding else backend.store)(matrix, 0, *values)
+            (backend.store_codes if quant else backend.store)(matrix, 0, *values)
             if matrix.order is not None:
                 backend.copy(order, out=matrix.order)
     return ours, theirs
@@ -131,14 +131,14 @@ def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:
 
 def _values(on: Comparer, shape: MatrixShape) -> tuple[Any, ...]:
     """Weights of about 1 / 8, as `store` or `store_codes` takes them."""
-    if (coding := shape.coding) is None:
+    if (quant := shape.quant) is None:
         return (on.random(shape.rows, shape.columns) / 8,)
-    groups = coding.groups(shape.columns)
+    groups = quant.groups(shape.columns)
     codes, zeros = (
-        torch.randint(1 << coding.bits, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
+        torch.randint(1 << quant.bits, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
         for count in (shape.columns, groups)
     )
-    if coding.kind == "fp8":
+    if quant.kind == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
-    scales = on.random(shape.rows, groups, dtype=torch.float32) / (4 << coding.bits)
-    return codes, scales, zeros if coding.has_zeros else None
+    scales = on.random(shape.rows, groups, dtype=torch.float32) / (4 << quant.bits)
+    return codes, scales, zeros if quant.has_zeros else None

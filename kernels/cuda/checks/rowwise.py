@@ -8,20 +8,20 @@ from .comparer import TOLERANCES, Comparer, poison
 
 
 def check_rows(on: Comparer) -> None:
-    width, dtype = on.trial.width, on.dtype
+    width, dtype = on.self_test.width, on.dtype
     rows = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
     on.compare("select", 1e-9, x=on.random(7, width), rows=rows, out=poison(4, width, dtype=dtype))
     norm, update = Norm(on.random(width, dtype=on.norm_dtype), 1e-2), on.random(3, width)
     for added, out in ((None, poison(3, width, dtype=dtype)), (update, update)):
         residual = on.random(3, width, dtype=torch.float32)
         on.compare("add_norm", on.tolerance, residual=residual, update=added, norm=norm, out=out)
-    for inner in on.trial.inner_norm_widths:
+    for inner in on.self_test.inner_norm_widths:
         x, norm = on.random(3, inner), Norm(on.random(inner, dtype=on.norm_dtype), 1e-2)
         on.compare("add_norm", on.tolerance, residual=x, update=None, norm=norm, out=x)
-    for half in on.trial.gate_widths:
+    for half in on.self_test.gate_widths:
         # The activations differ most from one another near 0, and overflow far from it.
         x, out = on.random(3, 2 * half) * torch.tensor([[8], [1], [8]]), poison(3, half, dtype=dtype)
-        on.compare("gate", on.tolerance, x=x, activation=on.trial.activation, out=out)
+        on.compare("gate", on.tolerance, x=x, activation=on.self_test.activation, out=out)
 
 
 def check_gates(on: Comparer, shape: GateShape) -> None:
@@ -48,8 +48,8 @@ def check_sum(on: Comparer, shape: SumShape) -> None:
 
 
 def check_cap(on: Comparer) -> None:
-    logits = on.random(2, on.trial.vocabulary, dtype=torch.float32) * torch.tensor([[4], [900]])
-    on.compare("cap", TOLERANCES[torch.float32], logits=logits, limit=on.trial.logit_cap)
+    logits = on.random(2, on.self_test.vocab_size, dtype=torch.float32) * torch.tensor([[4], [900]])
+    on.compare("cap", TOLERANCES[torch.float32], logits=logits, limit=on.self_test.logit_softcap)
 
 
 def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
@@ -60,7 +60,7 @@ def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
 
 
 def check_routes(on: Comparer, shape: RouteShape) -> None:
-    tokens, width = 7, on.trial.width
+    tokens, width = 7, on.self_test.width
     logits = (on.random(tokens, shape.experts, dtype=torch.float32) * 4).round() / 4  # with ties
     logits[[2, -1]] = torch.nan
     positions = torch.tensor([5, 0, 1, 2, 9, -1, -1], dtype=torch.int32)

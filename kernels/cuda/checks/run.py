@@ -1,8 +1,8 @@
-"""Compares every kernel that a model will use with the reference. `trial.py` runs this in another process."""
+"""Compares every kernel that a model will use with the reference, in a child process."""
 
 from contextlib import closing
 
-from ...self_test import Trial, answer
+from ...self_test import SelfTest, answer
 from .attention import check_attention
 from .comparer import Comparer
 from .gated_delta import check_recurrence
@@ -11,23 +11,23 @@ from .rowwise import check_cap, check_gates, check_routes, check_rows, check_sum
 from .sampling import check_sampling
 
 
-def check(trial: Trial) -> dict[str, float]:
+def check(self_test: SelfTest) -> dict[str, float]:
     """Each operation's worst error, as a share of its tolerance."""
-    with closing(Comparer(trial)) as on:
+    with closing(Comparer(self_test)) as on:
         check_rows(on)
-        for matrix in dict.fromkeys(map(shrunk, trial.matrices)):
+        for matrix in dict.fromkeys(map(shrunk, self_test.matrices)):
             check_matrix(on, matrix)
-        for route in trial.routes:
+        for route in self_test.routes:
             check_routes(on, route)
-        for heads in trial.heads:
+        for heads in self_test.heads:
             check_attention(on, heads)
-        for rule in trial.rules:
-            check_recurrence(on, rule)
-        for gates in trial.gates:
+        for layer in self_test.delta_nets:
+            check_recurrence(on, layer)
+        for gates in self_test.gates:
             check_gates(on, gates)
-        for shape in trial.sums:
+        for shape in self_test.sums:
             check_sum(on, shape)
-        if trial.logit_cap:
+        if self_test.logit_softcap:
             check_cap(on)
         check_sampling(on)
         return on.worst

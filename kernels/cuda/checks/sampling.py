@@ -5,14 +5,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ...interface import Draws, Picks
+from ...interface import SamplerOutput, SamplingBatch
 from ...layouts import MAX_TOP_LOGPROBS, mask_words
 from .comparer import Comparer, poison
 
 
 def check_sampling(on: Comparer) -> None:
     """A few tokens hold nearly all the mass, so that rounding cannot move a draw to a neighbour."""
-    width = on.trial.vocabulary
+    width = on.self_test.vocab_size
     rules = [  # temperature, top-k, top-p, min-p, logprobs, edits
         (0.0, 0, 1.0, 0.0, 0, 0),
         (0.0, 0, 1.0, 0.0, MAX_TOP_LOGPROBS, 30),
@@ -35,7 +35,7 @@ def check_sampling(on: Comparer) -> None:
         logits[row, 1] = 30
         masks[start] = masks[start] & ~2 | 1
     temperature, top_k, top_p, min_p, top_count, _ = map(torch.tensor, zip(*rules, strict=True))
-    draws = Draws(
+    batch = SamplingBatch(
         *(temperature, top_k.int(), top_p, min_p, torch.rand(rows, generator=on.generator)),
         top_count=top_count.int().clamp(max=width),
         edit_starts=torch.tensor([0, *accumulate(map(len, edits))], dtype=torch.int32),
@@ -43,10 +43,10 @@ def check_sampling(on: Comparer) -> None:
         mask_starts=torch.tensor([-1] * (rows - 2) + [1, 1 + words], dtype=torch.int32),
         masks=masks,
     )
-    check_sample(on, logits, draws)
+    check_sample(on, logits, batch)
 
 
-def check_sample(on: Comparer, logits: Tensor, draws: Draws) -> None:
+def check_sample(on: Comparer, logits: Tensor, batch: SamplingBatch) -> None:
     shape = (len(logits), 1 + MAX_TOP_LOGPROBS)
-    out = Picks(torch.full(shape, -1, dtype=torch.int32), poison(*shape))
-    on.compare("sample", 1e-4, logits=logits, draws=draws, scratch=poison(*logits.shape), out=out)
+    out = SamplerOutput(torch.full(shape, -1, dtype=torch.int32), poison(*shape))
+    on.compare("sample", 1e-4, logits=logits, batch=batch, scratch=poison(*logits.shape), out=out)

@@ -11,7 +11,7 @@ import pytest
 from rich.cells import cell_len
 from typer.testing import CliRunner
 
-from gpucheck.stand_in import FakeCard
+from gpucheck.stand_in import FakeGpu
 from snugllm import Error
 from snugllm.cli.main import app
 from snugllm.engine.diagnosis.machine.checks import Check
@@ -100,18 +100,18 @@ def test_what_a_ulimit_withholds_is_not_all_laid_to_other_programs(machine, llam
 
 
 def test_every_way_out_fits_when_it_is_pasted(llama):
-    card = ("--gpu", "RTX 4080")
-    asked = (llama, *card, "--max-model-len", "64K", "--gpu-memory-utilization", 0.8)
-    done, ways = doctor(*asked), report(*asked)["ways_out"]
+    gpu = ("--gpu", "RTX 4080")
+    asked = (llama, *gpu, "--max-model-len", "64K", "--gpu-memory-utilization", 0.8)
+    done, remedies = doctor(*asked), report(*asked)["ways_out"]
     assert done.exit_code == 1 and re.match(r"✗ .* does not fit as asked: \d+.\d+ GiB short", done.stdout)
-    assert len(ways) > 2 and "past the end" in done.stdout
-    for way in ways:
-        again = report(*shlex.split(way["command"])[2:], *card)
-        assert again["fits"] and again["plan"]["max_model_len"] == way["max_model_len"]
+    assert len(remedies) > 2 and "past the end" in done.stdout
+    for remedy in remedies:
+        again = report(*shlex.split(remedy["command"])[2:], *gpu)
+        assert again["fits"] and again["plan"]["max_model_len"] == remedy["max_model_len"]
 
 
-def test_a_program_on_the_card_is_drawn_and_named(machine, llama, monkeypatch):
-    machine(FakeCard(used_bytes=12 * GIB))
+def test_a_program_on_the_gpu_is_drawn_and_named(machine, llama, monkeypatch):
+    machine(FakeGpu(used_bytes=12 * GIB))
     ollama = SimpleNamespace(pid=4242, usedGpuMemory=12 * GIB)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [ollama])
     monkeypatch.setattr(pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
@@ -121,14 +121,14 @@ def test_a_program_on_the_card_is_drawn_and_named(machine, llama, monkeypatch):
     assert "Stop [bold]ollama␛[2J (process 4242)" in shown and "frees 12.00 GiB" in shown
 
 
-def test_a_cards_bandwidth_comes_from_its_driver(machine, llama, monkeypatch):
+def test_a_gpus_bandwidth_comes_from_its_driver(machine, llama, monkeypatch):
     machine()
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxClockInfo", lambda *_: 10_501)  # an RTX 4090's
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryBusWidth", lambda _: 384)
     assert "1,008 GB/s" in doctor(llama).stdout
 
 
-def test_another_cards_capability_decides_the_type(llama):
+def test_another_gpus_capability_decides_the_type(llama):
     assert [report(llama, "--gpu", name)["plan"]["dtype"] for name in ("T4", "L4")] == ["float16", "bfloat16"]
 
 
@@ -142,7 +142,7 @@ def test_another_cards_capability_decides_the_type(llama):
         ("m --log x", "no use for MODEL"),
         ("m --engine ollama", "snugllm and vllm"),
         ("m --tensor-parallel-size 2", "one device"),
-        ("{} --gpu 4090 --device cpu", "another machine's card"),
+        ("{} --gpu 4090 --device cpu", "another machine's GPU"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(llama, arguments, words):
@@ -156,7 +156,7 @@ def test_the_command_for_vllm_is_safe_when_it_is_asked_about(llama):
     assert done.exit_code == 1 and "may not start" in done.stdout and "cautious estimate" in done.stdout
     words = shlex.split(found["recommended"]["command"])
     assert words[:2] == ["vllm", "serve"] and report(*words[2:], *asked)["fits"]
-    assert "each of 2 cards" in doctor(llama, *asked, "--tensor-parallel-size", 2).stdout
+    assert "each of 2 GPUs" in doctor(llama, *asked, "--tensor-parallel-size", 2).stdout
 
 
 def test_a_log_is_explained_from_a_file_or_a_pipe(tmp_path):
@@ -224,7 +224,7 @@ def test_a_way_that_gives_up_more_wins_context_by_it(llama):
         "--max-num-seqs",
         256,
     )
-    actions = [way["action"] for way in report(llama, *asked)["ways_out"]]
+    actions = [remedy["action"] for remedy in report(llama, *asked)["ways_out"]]
     assert len(actions) > 2 and not any(re.fullmatch(r"--max-model-len \d+, no .*", each) for each in actions)
 
 
@@ -240,7 +240,7 @@ def test_a_bandwidth_measured_under_load_says_so_and_is_measured_again(copy, mon
     assert [source(load) for load in (10_000, 10_000, 0, 10_000)] == ["under load"] * 2 + ["here"] * 2
 
 
-def test_nothing_is_called_safe_on_a_card_that_vllm_does_not_run_on(llama):
+def test_nothing_is_called_safe_on_a_gpu_that_vllm_does_not_run_on(llama):
     edit_json(llama / "config.json", num_hidden_layers=2)
     asked = (llama, "--engine", "vllm", "--max-model-len", 1024, "--gpu")
     old, newer = report(*asked, "GTX 1080 Ti"), report(*asked, "2080 Ti")

@@ -37,7 +37,7 @@ def test_an_override_is_an_edit_whichever_way_the_file_spells_it(tmp_path, store
 
 def test_a_nested_config_is_merged_key_by_key(tmp_path):
     model = opened(tmp_path, {}, {"text_config": {"num_hidden_layers": 5}}, wrapped=True)
-    assert (len(model.spec.layers), model.spec.width) == (5, TINY["hidden_size"])
+    assert (len(model.spec.layers), model.spec.hidden_size) == (5, TINY["hidden_size"])
 
 
 def test_a_bad_or_misspelt_override_is_named(tmp_path):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugllm import Error
-from snugllm.engine.hardware.gpu_catalog import LISTINGS, named_card, sized_card
+from snugllm.engine.hardware.gpu_catalog import LISTINGS, named_gpu, sized_gpu
 from support import GIB
 
 
@@ -22,35 +22,35 @@ from support import GIB
         ("RTX PRO 6000 96GB", ["NVIDIA RTX PRO 6000 Blackwell Workstation Edition"]),
     ],
 )
-def test_loose_spellings_and_nvidia_smis_find_the_card(name, spellings):
-    assert {named_card(spelling).name for spelling in spellings} == {name}
+def test_loose_spellings_and_nvidia_smis_find_the_gpu(name, spellings):
+    assert {named_gpu(spelling).name for spelling in spellings} == {name}
 
 
-def test_every_card_is_found_by_the_name_that_an_error_offers():
-    for card in LISTINGS:
-        assert named_card(card.name).name == card.name and 0.9 < card.usable_gib / card.sold_as_gb < 1
+def test_every_gpu_is_found_by_the_name_that_an_error_offers():
+    for gpu in LISTINGS:
+        assert named_gpu(gpu.name).name == gpu.name and 0.9 < gpu.usable_gib / gpu.sold_as_gb < 1
 
 
 @pytest.mark.parametrize(
     ("typed", "words"),
     [
-        ("a100", '2 cards. Choose from "A100 40GB", "A100 80GB"'),
+        ("a100", '2 GPUs. Choose from "A100 40GB", "A100 80GB"'),
         ("6000", "RTX A6000.*RTX 6000 Ada.*RTX PRO 6000"),
         ("rx 7900", r"figures for\.\s+For any other"),
         ("rtx 4091", "Did you mean 'RTX 4090 24GB'"),
         ("4090 48gb", "Did you mean 'RTX 4090 24GB'.*--gpu-memory"),
-        ("3070 laptop", "not an NVIDIA card that snugllm has figures for"),
+        ("3070 laptop", "not an NVIDIA GPU that snugllm has figures for"),
         ("", "--gpu-memory"),
     ],
 )
-def test_a_card_is_never_guessed(typed, words):
+def test_a_gpu_is_never_guessed(typed, words):
     with pytest.raises(Error, match=words):
-        named_card(typed)
+        named_gpu(typed)
 
 
 @given(st.text() | st.from_regex(r"(rtx|a|h|\d{1,4}|ti|gb| |-){1,6}", fullmatch=True))
-def test_any_text_is_a_card_or_an_error(typed):
-    for find in (named_card, sized_card):
+def test_any_text_is_a_gpu_or_an_error(typed):
+    for find in (named_gpu, sized_gpu):
         try:
             assert GIB // 4 <= find(typed).total_bytes <= 4096 * GIB
         except Error as error:

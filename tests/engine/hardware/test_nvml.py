@@ -1,4 +1,4 @@
-"""Finding cards and planning for them, with the real pynvml over a fake NVML."""
+"""Finding GPUs and planning for them, with the real pynvml over a fake NVML."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpucheck.stand_in import FakeCard, StandIn
+from gpucheck.stand_in import FakeGpu, StandIn
 from snugllm import Error, Settings, plan
 from snugllm.engine.hardware import cgroups, nvml, torch_build
 from snugllm.engine.planning import backend_selection
@@ -26,7 +26,7 @@ USABLE_BYTES = (24_564 - 480) * MIB
 
 
 def three(**first):
-    return [FakeCard(uuid=uuid, **(first if uuid == UUIDS[0] else {})) for uuid in UUIDS]
+    return [FakeGpu(uuid=uuid, **(first if uuid == UUIDS[0] else {})) for uuid in UUIDS]
 
 
 def chosen(**options):
@@ -50,7 +50,7 @@ NAMES = st.sampled_from([*UUIDS, "GPU-a", "GPU-c", "GPU-dd", "1"])
 @settings(max_examples=400)
 @given(st.lists(NUMBERS, max_size=4, unique=True) | st.lists(NAMES, min_size=1, max_size=4, unique=True))
 def test_visible_devices_are_those_that_torch_counts(entries):
-    # CUDA stops reading at a card that does not exist. torch's parser leaves that to its caller.
+    # CUDA stops reading at a GPU that does not exist. torch's parser leaves that to its caller.
     read = entries[: entries.index("7")] if "7" in entries else entries
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(read)):
         parsed = torch.cuda._parse_visible_devices()
@@ -73,7 +73,7 @@ def test_visible_devices_are_those_that_torch_counts(entries):
         ("0,-1,1", "auto", "cuda:0", 0),
     ],
 )
-def test_the_freest_visible_card_is_taken_unless_one_is_named(machine, setting, device, label, uuid):
+def test_the_freest_visible_gpu_is_taken_unless_one_is_named(machine, setting, device, label, uuid):
     machine(*three(used_bytes=20 * GIB))
     del os.environ["CUDA_VISIBLE_DEVICES"]
     os.environ |= {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting}
@@ -82,10 +82,10 @@ def test_the_freest_visible_card_is_taken_unless_one_is_named(machine, setting, 
     assert found.device.free_bytes == USABLE_BYTES - 20 * GIB * (uuid == 0) and not found.notices
 
 
-def test_unlike_cards_are_numbered_as_cuda_numbers_them(machine, tmp_path, monkeypatch):
-    machine(*three(name="Slow Card"))
+def test_unlike_gpus_are_numbered_as_cuda_numbers_them(machine, tmp_path, monkeypatch):
+    machine(*three(name="Slow GPU"))
     del os.environ["CUDA_VISIBLE_DEVICES"]
-    assert chosen(device="cuda:0").device.name == "Slow Card"  # CUDA cannot be asked: there is no library
+    assert chosen(device="cuda:0").device.name == "Slow GPU"  # CUDA cannot be asked: there is no library
     source = """#include <string.h>
     int cuInit(unsigned flags) { return 0; }
     int cuDeviceGetCount(int *count) { *count = 3; return 0; }
@@ -96,14 +96,14 @@ def test_unlike_cards_are_numbered_as_cuda_numbers_them(machine, tmp_path, monke
         ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source.encode(), check=True
     )
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}")
-    assert [card.uuid for card in nvml.survey().cards] == [UUIDS[2], UUIDS[0], UUIDS[1]]
+    assert [gpu.uuid for gpu in nvml.survey().gpus] == [UUIDS[2], UUIDS[0], UUIDS[1]]
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    assert [card.uuid for card in nvml.survey().cards] == UUIDS
+    assert [gpu.uuid for gpu in nvml.survey().gpus] == UUIDS
 
 
 @pytest.mark.parametrize(("display", "left_bytes"), [(True, GIB), (False, 3 * GIB // 10)])
-def test_a_plan_counts_the_context_and_leaves_room_on_a_busy_card(machine, llama, display, left_bytes):
-    machine(FakeCard(used_bytes=5 * GIB, display=display))
+def test_a_plan_counts_the_context_and_leaves_room_on_a_busy_gpu(machine, llama, display, left_bytes):
+    machine(FakeGpu(used_bytes=5 * GIB, display=display))
     planned = plan(Settings(llama))
     assert (planned.device, planned.backend, planned.dtype) == ("cuda:0", "cuda", "bfloat16")
     assert 8000 < planned.max_model_len < 32_768 and planned.runtime_bytes > 600 * MIB
@@ -124,15 +124,15 @@ def test_graphs_are_few_and_in_the_budget(machine, llama):
     assert usual.runtime_bytes > eager.runtime_bytes
 
 
-def test_a_model_too_large_for_the_card_is_offered_fewer_bits_or_else_the_cpu(machine, llama, monkeypatch):
+def test_a_model_too_large_for_the_gpu_is_offered_fewer_bits_or_else_the_cpu(machine, llama, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
-    machine(FakeCard(total_bytes=8 * GIB))
+    machine(FakeGpu(total_bytes=8 * GIB))
     with pytest.raises(
         Error, match=r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"
     ):
         plan(Settings(llama))
-    machine(FakeCard(total_bytes=4 * GIB))
+    machine(FakeGpu(total_bytes=4 * GIB))
     with pytest.raises(Error, match=r"free on cuda:0\. This makes it fit:\n  --device cpu "):
         plan(Settings(llama))
 
@@ -142,20 +142,20 @@ def test_unified_memory_is_planned_as_ram_with_the_whole_process_in_it(machine, 
         psutil, "virtual_memory", lambda: SimpleNamespace(total=120 * GIB, available=99 * GIB)
     )
     monkeypatch.setattr(cgroups, "memory_limits", list)
-    machine(FakeCard(total_bytes=None, capability=(12, 1)))
+    machine(FakeGpu(total_bytes=None, capability=(12, 1)))
     device = chosen().device
     assert (device.label, device.total_bytes, device.spare_bytes) == ("cuda:0", 120 * GIB, 81 * GIB)
     assert plan(Settings(llama)).runtime_bytes > 2 * GIB
 
 
 @pytest.mark.parametrize("setting", ["0", UUIDS[0].replace("GPU", "MIG")])
-def test_a_partitioned_card_has_only_its_instances_memory(machine, setting):
-    machine(FakeCard(uuid=UUIDS[0], mig_bytes=10 * GIB, reserved_bytes=0))
+def test_a_partitioned_gpu_has_only_its_instances_memory(machine, setting):
+    machine(FakeGpu(uuid=UUIDS[0], mig_bytes=10 * GIB, reserved_bytes=0))
     os.environ["CUDA_VISIBLE_DEVICES"] = setting
     assert (chosen().device.total_bytes, chosen().device.capability) == (10 * GIB, (8, 9))
 
 
-def test_an_old_nvml_and_a_lost_card_leave_the_rest_usable(machine):
+def test_an_old_nvml_and_a_lost_gpu_leave_the_rest_usable(machine):
     machine(*three(lost=True), has_memory_v2=False)
     found = chosen()
     assert (found.device.label, found.device.uuid, found.device.free_bytes) == (
@@ -163,7 +163,7 @@ def test_an_old_nvml_and_a_lost_card_leave_the_rest_usable(machine):
         UUIDS[1],
         USABLE_BYTES,
     )
-    assert "Card 0 of nvidia-smi's list does not answer (NVML: GPU is lost)" in told(found)
+    assert "GPU 0 of nvidia-smi's list does not answer (NVML: GPU is lost)" in told(found)
 
 
 def on_the_bus(folder, monkeypatch, *devices):
@@ -175,7 +175,7 @@ def on_the_bus(folder, monkeypatch, *devices):
 
 
 @pytest.mark.parametrize(
-    ("card", "facts", "words"),
+    ("gpu", "facts", "words"),
     [
         (
             {},
@@ -183,7 +183,7 @@ def on_the_bus(folder, monkeypatch, *devices):
             "built without CUDA. Replace it with a build of torch for CUDA 13.0 or older",
         ),
         ({}, {"driver_cuda": 12_080}, "driver for CUDA 13, and driver 570.124.04 knows only 12.8. Update"),
-        ({"capability": (6, 1)}, {}, r"no code for the Stand-in Card \(compute capability 6.1\).*CUDA 12.6"),
+        ({"capability": (6, 1)}, {}, r"no code for the Stand-in GPU \(compute capability 6.1\).*CUDA 12.6"),
         ({"capability": (12, 0)}, {"torch_cuda": (12, 6)}, "12.8 or newer"),
         ({}, {"nvml_error": pynvml.NVML_ERROR_LIBRARY_NOT_FOUND}, "driver is not installed.*--gpus all"),
         ({}, {"nvml_error": pynvml.NVML_ERROR_DRIVER_NOT_LOADED}, "driver is not loaded"),
@@ -191,10 +191,10 @@ def on_the_bus(folder, monkeypatch, *devices):
         ({}, {"nvml_error": pynvml.NVML_ERROR_NO_PERMISSION}, "Insufficient Permissions"),
     ],
 )
-def test_an_unusable_card_is_never_passed_over_in_silence(
-    machine, tiny, tmp_path, monkeypatch, caplog, card, facts, words
+def test_an_unusable_gpu_is_never_passed_over_in_silence(
+    machine, tiny, tmp_path, monkeypatch, caplog, gpu, facts, words
 ):
-    machine(FakeCard(**card), **facts)
+    machine(FakeGpu(**gpu), **facts)
     on_the_bus(tmp_path, monkeypatch, ("0x10de", "0x030000"))
     assert plan(Settings(tiny)).device == "cpu"
     [record] = caplog.records
@@ -209,26 +209,26 @@ def test_an_unusable_card_is_never_passed_over_in_silence(
     ("devices", "words"),
     [([], ""), ([("0x10de", "0x040300"), ("0x8086", "0x030000")], ""), ([("0x1002", "0x030000")], "AMD")],
 )
-def test_without_an_nvidia_card_only_an_amd_one_is_mentioned(machine, tmp_path, monkeypatch, devices, words):
+def test_without_an_nvidia_gpu_only_an_amd_one_is_mentioned(machine, tmp_path, monkeypatch, devices, words):
     machine(nvml_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     on_the_bus(tmp_path, monkeypatch, *devices)
     found = chosen()
     assert found.device.kind == "cpu" and words in told(found) and bool(found.notices) == bool(words)
 
 
-def test_a_hidden_or_missing_card_is_named(machine):
+def test_a_hidden_or_missing_gpu_is_named(machine):
     machine(*three())
-    with pytest.raises(Error, match=r"no cuda:3. Choose from cuda:0 \(Stand-in Card\), cuda:1"):
+    with pytest.raises(Error, match=r"no cuda:3. Choose from cuda:0 \(Stand-in GPU\), cuda:1"):
         chosen(device="cuda:3")
-    with pytest.raises(Error, match="cpu back end runs on cpu, not on cuda"):
+    with pytest.raises(Error, match="cpu backend runs on cpu, not on cuda"):
         chosen(device="cuda", backend="cpu")
     assert "--threads has no effect on cuda:0" in told(chosen(threads=2))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     assert chosen().device.kind == "cpu" and "CUDA_VISIBLE_DEVICES is '', which hides" in told(chosen())
 
 
-def test_a_card_without_bfloat16_gets_float16_and_says_so(machine, llama):
-    machine(FakeCard(name="Tesla T4", capability=(7, 5), total_bytes=40 * GIB))
+def test_a_gpu_without_bfloat16_gets_float16_and_says_so(machine, llama):
+    machine(FakeGpu(name="Tesla T4", capability=(7, 5), total_bytes=40 * GIB))
     report = json.loads(llm("doctor", llama, "--json").stdout)
     assert report["plan"]["dtype"] == report["plan"]["kv_cache_dtype"] == "float16"
     assert report["findings"][0]["message"] == "The Tesla T4 has no bfloat16, so the model runs in float16."
@@ -237,8 +237,8 @@ def test_a_card_without_bfloat16_gets_float16_and_says_so(machine, llama):
             plan(Settings(llama, **{name: "bfloat16"}))
 
 
-def test_a_card_that_triton_cannot_use_is_planned_for_the_reference(machine):
-    machine(FakeCard(capability=(6, 1)), torch_cuda=(12, 6))
+def test_a_gpu_that_triton_cannot_use_is_planned_for_the_reference(machine):
+    machine(FakeGpu(capability=(6, 1)), torch_cuda=(12, 6))
     found = chosen()
     assert (found.device.kind, found.backend) == ("cuda", "reference")
     assert "too old for Triton" in told(found) and "fraction of the speed" in told(found)
@@ -261,11 +261,11 @@ def test_torchs_build_is_read_from_its_version_file(tmp_path, monkeypatch, lines
     assert torch_build.torch_build.__wrapped__() == torch_build.TorchBuild("2.11.0", for_gpu, cuda)
 
 
-def test_the_doctor_plans_for_one_of_several_cards_without_torch(llama):
+def test_the_doctor_plans_for_one_of_several_gpus_without_torch(llama):
     environment = os.environ | StandIn(three(used_bytes=GIB)).environment()
     command = [sys.executable, "-P", "-X", "importtime", "-m", "snugllm", "doctor", llama, "--enforce-eager"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "pynvml" in imported and not imported & {"torch", "triton", "numpy"}
-    assert "Stand-in Card (cuda:1), 23.52 GiB free of 23.52 GiB" in done.stdout
+    assert "Stand-in GPU (cuda:1), 23.52 GiB free of 23.52 GiB" in done.stdout
     assert done.stdout.endswith("--max-model-len 32768 --device cuda:1 --enforce-eager\n")

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.engine.hardware.device import Device
-from snugllm.engine.models.model import FAMILIES, PLANNED_FAMILIES, open_model
+from snugllm.engine.models.model import ARCHITECTURES, PLANNED_ARCHITECTURES, open_model
 from snugllm.engine.planning.solver import pose, solve
 from support import GIB, MIB, TINY, edit_json
 
-CARD = Device("cuda", "test", 24 * GIB, 24 * GIB, 23 * GIB, "cuda:0", 4)
-KINDS = [*FAMILIES, *PLANNED_FAMILIES, "abacus"]
+GPU = Device("cuda", "test", 24 * GIB, 24 * GIB, 23 * GIB, "cuda:0", 4)
+KINDS = [*ARCHITECTURES, *PLANNED_ARCHITECTURES, "abacus"]
 # Every family finds what it needs here.
 WHOLE = TINY | {
     "head_dim": 16,
@@ -48,7 +48,7 @@ VALUES = st.sampled_from([*ABSURD, GONE, None, True, 0, -1, 1, 3, 1e-320, "", []
 
 def planned(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return solve(pose(open_model(Settings(folder)), Settings(folder), "serve", CARD))
+    return solve(pose(open_model(Settings(folder)), Settings(folder), "serve", GPU))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_an_absurd_size_is_named(folder, family):
         "max_position_embeddings",
     ]
     planned(folder, WHOLE | {"model_type": family})
-    if open_model(Settings(folder)).spec.experts:
+    if open_model(Settings(folder)).spec.moes:
         spec_keys.append("num_experts num_local_experts n_routed_experts")
     for keys in map(str.split, spec_keys):
         for value in ABSURD:

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from snugllm import Error, Settings
 from snugllm.engine.hardware import processes
 from snugllm.engine.hardware.device import Device
-from snugllm.engine.hardware.processes import Holder
+from snugllm.engine.hardware.processes import MemoryHolder
 from snugllm.engine.models.model import open_model
-from snugllm.engine.planning.advice.capacity_table import outlook
-from snugllm.engine.planning.advice.remedies import ways_out
+from snugllm.engine.planning.advice.capacity_table import capacity_table
+from snugllm.engine.planning.advice.remedies import find_remedies
 from snugllm.engine.planning.advice.verdict import fitting_plan, recommend
-from snugllm.engine.planning.overhead import RuntimeShare
+from snugllm.engine.planning.overhead import Overhead
 from snugllm.engine.planning.solver import Problem, least_capacity, solve
 from support import GIB, LLAMA_8B, MIB, edit_json
 
@@ -43,7 +43,7 @@ def model(layers, windowed):
 def problem(free_bytes=60 * GIB, purpose="serve", layers=32, kind="cpu", windowed=0, **options):
     """All but every `windowed`th layer has a window."""
     device = Device(kind, "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
-    backend, share = options.get("backend", kind), RuntimeShare(200 * MIB, False)
+    backend, share = options.get("backend", kind), Overhead(200 * MIB, False)
     return Problem(model(layers, windowed), Settings("m", **options), device, backend, purpose, share)
 
 
@@ -97,16 +97,16 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
         ({"free_bytes": 4 * GIB}, "Choose a smaller model, or free", []),
     ],
 )
-def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, ways):
+def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, remedies):
     with pytest.raises(Error, match=cause) as refusal:
         fitting_plan(problem(**options))
     offered = [line.partition("(")[0].strip() for line in refusal.value.fix.splitlines()[1:]]
-    assert re.fullmatch("\n".join(ways), "\n".join(offered))
+    assert re.fullmatch("\n".join(remedies), "\n".join(offered))
 
 
 def test_a_higher_budget_is_offered_once():
-    first, *others = ways_out(problem(memory_limit="10GiB"))
-    assert first.codes == ("higher_budget",) and [way.action for way in others] == [
+    first, *others = find_remedies(problem(memory_limit="10GiB"))
+    assert first.codes == ("higher_budget",) and [remedy.action for remedy in others] == [
         "--quantization int8",
         "--quantization int4",
     ]
@@ -114,28 +114,30 @@ def test_a_higher_budget_is_offered_once():
 
 def test_the_fewest_programs_that_are_in_the_way_are_named(monkeypatch):
     programs = [
-        Holder(7, "Xorg", 20 * GIB),
-        Holder(os.getppid(), "sh", 9 * GIB),
-        Holder(8, "ollama", 7 * GIB),
+        MemoryHolder(7, "Xorg", 20 * GIB),
+        MemoryHolder(os.getppid(), "sh", 9 * GIB),
+        MemoryHolder(8, "ollama", 7 * GIB),
     ]
-    monkeypatch.setattr(processes, "holders", lambda _: [*programs, Holder(9, "blender", GIB)])
+    monkeypatch.setattr(processes, "holders", lambda _: [*programs, MemoryHolder(9, "blender", GIB)])
     posed = problem(13 * GIB, max_model_len=8192)
-    assert [way.action for way in ways_out(posed) if way.stopped] == ["Stop ollama (process 8)"]
+    assert [remedy.action for remedy in find_remedies(posed) if remedy.stopped] == ["Stop ollama (process 8)"]
     assert not recommend(posed).stopped
 
 
 def test_a_program_is_stopped_only_with_a_budget_that_can_use_its_memory(monkeypatch):
-    monkeypatch.setattr(processes, "holders", lambda _: [Holder(8, "ollama", 7 * GIB)])
-    assert not any(way.stopped for way in ways_out(problem(memory_limit="5GiB")))
-    (way,) = (
-        way for way in ways_out(problem(13 * GIB, memory_limit="8GiB", max_model_len=8192)) if way.stopped
+    monkeypatch.setattr(processes, "holders", lambda _: [MemoryHolder(8, "ollama", 7 * GIB)])
+    assert not any(remedy.stopped for remedy in find_remedies(problem(memory_limit="5GiB")))
+    (remedy,) = (
+        remedy
+        for remedy in find_remedies(problem(13 * GIB, memory_limit="8GiB", max_model_len=8192))
+        if remedy.stopped
     )
-    assert re.fullmatch(r"Stop ollama \(process 8\), with --memory-limit 16\d{3}MiB", way.action)
+    assert re.fullmatch(r"Stop ollama \(process 8\), with --memory-limit 16\d{3}MiB", remedy.action)
 
 
 def test_as_many_sequences_fit_as_the_outlook_says():
     posed = problem(30 * GIB, max_model_len=5000)
-    options = outlook(posed, 100 * 10**9)
+    options = capacity_table(posed, 100 * 10**9)
     assert 5000 in [each.max_model_len for each in options]
     assert options[-1].max_model_len == solve(problem(30 * GIB, max_model_len="auto")).max_model_len
     for each in options[:-1]:
@@ -191,19 +193,19 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
     assert plan.graph_sizes[-1:] == ((plan.max_num_seqs,) if plan.backend == "cuda" else ())
     assert posed.fits(plan) == posed.fits(posed.plan(least_capacity(posed)))
-    ways = [recommend(posed)] if posed.fits(plan) else ways_out(posed)
+    remedies = [recommend(posed)] if posed.fits(plan) else find_remedies(posed)
     if posed.fits(plan):
-        assert plan.total_bytes <= free_bytes and ways[0].plan.max_model_len == plan.max_model_len
-    assert len({way.action for way in ways}) == len(ways)
-    for way in ways:
-        words = shlex.split(way.command)[3:]
+        assert plan.total_bytes <= free_bytes and remedies[0].plan.max_model_len == plan.max_model_len
+    assert len({remedy.action for remedy in remedies}) == len(remedies)
+    for remedy in remedies:
+        words = shlex.split(remedy.command)[3:]
         typed = {
             flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)
         }
         typed |= {name: float(typed[name]) for name in typed.keys() & {"gpu_memory_utilization"}}
         again = replace(posed, settings=Settings("m", **typed))
-        assert fitting_plan(again if way.plan.device == plan.device else way.problem) == way.plan
-        assert way.longest_model_len >= way.plan.max_model_len
+        assert fitting_plan(again if remedy.plan.device == plan.device else remedy.problem) == remedy.plan
+        assert remedy.longest_model_len >= remedy.plan.max_model_len
 
 
 @given(
@@ -215,5 +217,7 @@ def test_more_memory_never_gives_a_shorter_context(free_mib, more_mib, kind, win
     )
     assert solve(more).max_model_len >= solve(less).max_model_len
     assert more.fits(solve(more)) >= less.fits(solve(less))
-    at_once = [{each.max_model_len: each.sequences for each in outlook(side, None)} for side in (less, more)]
+    at_once = [
+        {each.max_model_len: each.sequences for each in capacity_table(side, None)} for side in (less, more)
+    ]
     assert all(at_once[1][tokens] >= at_once[0][tokens] for tokens in at_once[0].keys() & at_once[1].keys())

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from snugllm import Engine, Error, Sampling, Settings
 from snugllm.engine.models.model import open_model
 from snugllm.engine.planning.buffers import largest_work
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import Profile, full_step, peak_resident_bytes, resident_bytes
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.service import startup
@@ -61,7 +61,7 @@ def growth_during_the_largest_step(backend):
     """At their peaks: resident memory, which sees native allocations, and what Python and numpy allocate."""
     with loaded_runner(REAL_MODEL, backend=backend, max_model_len=512) as (runner, plan):
         chunks, spec = full_step(plan, plan.max_num_batched_tokens), open_model(Settings(REAL_MODEL)).spec
-        samplers = [Sampler(Sampling(top_k=9, top_p=0.9, logprobs=20), [], spec.vocabulary) for _ in chunks]
+        samplers = [Sampler(Sampling(top_k=9, top_p=0.9, logprobs=20), [], spec.vocab_size) for _ in chunks]
         runner.run(chunks, samplers)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -134,6 +134,6 @@ def test_a_larger_runtime_shrinks_only_what_was_left_unset(real_engine, monkeypa
 
 
 def test_a_larger_runtime_is_refused_before_any_weight_is_read(real_engine, monkeypatch, tmp_path):
-    monkeypatch.setattr(Runner, "load", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr(NativeRunner, "load", lambda *_: pytest.fail("weights were read"))
     with pytest.raises(Error, match="more than the budget"):
         started_with_a_runtime_of(560 * MIB, monkeypatch, tmp_path, memory_limit="1GiB", max_model_len=8192)

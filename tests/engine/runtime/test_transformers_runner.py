@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from snugllm import Engine, Error, Sampling, Settings, plan
 from support import TINY, edit_json, llm, random_tokens, write_model
 
-FAMILIES = {
+ARCHITECTURES = {
     "gpt2": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 72},
     "bloom": {},
@@ -51,9 +51,9 @@ def check_reply(engine, model, prompt):
     return reply
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_replies_are_transformers_own_whatever_ran_before(tmp_path, family, caplog):
-    write_model(tmp_path, family, **FAMILIES[family])
+    write_model(tmp_path, family, **ARCHITECTURES[family])
     model, prompt = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), random_tokens(40)
     with Engine(Settings(tmp_path, max_num_batched_tokens=16)) as engine:
         assert (engine.plan.backend, engine.plan.estimated, engine.plan.max_num_seqs) == (

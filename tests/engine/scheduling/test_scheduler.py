@@ -31,8 +31,8 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         capacity = replace(capacity, snapshots=chance.randint(0, 3))
     scheduler, slots, window_slots, limits, states = Scheduler(capacity), {}, {}, {}, {-1: []}
 
-    def contents(sequence, at, proposed=()):
-        return len(sequence.tokens) <= capacity.short_tokens, [*sequence.tokens, *proposed][: at + 1]
+    def contents(sequence, at, drafts=()):
+        return len(sequence.tokens) <= capacity.short_tokens, [*sequence.tokens, *drafts][: at + 1]
 
     def guessed(chunk):
         return scheduler.extend(chunk, chance.choices(range(2), k=chance.randint(0, 20)))
@@ -59,7 +59,7 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         for chunk in chunks:
             assert chunk.start + chunk.size <= capacity.context_tokens
             for at in range(chunk.start, chunk.start + chunk.size):
-                written = contents(chunk.sequence, at, chunk.proposed)
+                written = contents(chunk.sequence, at, chunk.drafts)
                 slots[chunk.sequence.pages[at // 16], at % 16] = written
                 if capacity.windows:
                     window_slots[chunk.sequence.window_pages[at // 16], at % 16] = written
@@ -86,9 +86,9 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
                 slots[sequence.pages[at // 16], at % 16] == contents(sequence, at) for at in range(chunk.end)
             )
             if chunk.samples:
-                accepted = min(chance.randint(0, len(chunk.proposed)), limits[sequence] - chunk.end - 1)
-                sequence.tokens.extend([*chunk.proposed[:accepted], chance.randrange(2)])
-                if chunk.proposed:
+                accepted = min(chance.randint(0, len(chunk.drafts)), limits[sequence] - chunk.end - 1)
+                sequence.tokens.extend([*chunk.drafts[:accepted], chance.randrange(2)])
+                if chunk.drafts:
                     assert scheduler.settle(chunk) == accepted and sequence.pending == 1
                     assert len(sequence.pages) == -(-sequence.computed // 16)
                     assert not sequence.short or sequence.computed <= capacity.short_tokens

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 from served import CHAT, COMPLETIONS, FUNCTION, MESSAGES, PARAMETERS, RESPONSES, TOOL, events_of, user
 
-from snugllm.engine.server.app import EXCHANGES
+from snugllm.engine.server.app import ENDPOINTS
 
 SEEDED = settings(suppress_health_check=list(HealthCheck), max_examples=60)
 CALL = {"id": "c", "function": {"name": "stock", "arguments": "{}"}}
@@ -53,7 +53,7 @@ ODD = st.sampled_from(
 
 def field_values(route):
     """For each field, the values that its schema allows."""
-    schema = EXCHANGES[route].body_type.model_json_schema()
+    schema = ENDPOINTS[route].body_type.model_json_schema()
 
     def bounded(node):
         """Unknown keys are ignored, and drawing them would take most of the time."""
@@ -90,7 +90,7 @@ def check(server, route, body):
         assert not error or error["type"] in ("invalid_request_error", "not_found_error")
 
 
-@pytest.mark.parametrize("route", EXCHANGES)
+@pytest.mark.parametrize("route", ENDPOINTS)
 def test_no_body_gets_a_5xx(server, tiny_engine, route):
     server.serve(tiny_engine._service).post(route, **VALID[route])
     values = field_values(route)

@@ -52,7 +52,7 @@ def test_64_clients_on_a_cache_too_small_for_them_all_get_what_they_would_alone(
         return [token for choice in choices for token in choice["token_ids"]]
 
     loop = babbling.service.loop
-    set_aside = loop.load.set_aside
+    preemptions = loop.load.preemptions
     assert babbling.service.plan.kv_cache_tokens < 64 * 100
     run, gathered = loop.runner.run, threading.Event()
 
@@ -64,7 +64,7 @@ def test_64_clients_on_a_cache_too_small_for_them_all_get_what_they_would_alone(
     monkeypatch.setattr(loop.runner, "run", run_once_all_have_come)
     with ThreadPoolExecutor(64) as pool:
         replies = list(pool.map(ask, range(64)))
-    assert {len(reply) for reply in replies} == {100} and loop.load.set_aside > set_aside
+    assert {len(reply) for reply in replies} == {100} and loop.load.preemptions > preemptions
     assert replies[::9] == [ask(seed) for seed in range(0, 64, 9)]
     wait_until(lambda: is_idle(babbling))
 

@@ -16,7 +16,7 @@ from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Sequence
-from snugllm.engine.service.loop import Job, Load, Loop
+from snugllm.engine.service.loop import EngineLoop, EngineStats, Job
 from snugllm.engine.service.service import Service
 from snugllm.engine.text.output import Piece
 from support import VOCABULARY, loaded_runner, random_tokens, their_logits, write_model
@@ -40,8 +40,8 @@ class Client:
     def allowed(self):
         return self.mask(next(iter(self.masks), None))
 
-    def allowed_after(self, proposed):
-        return map(self.mask, [*self.masks[1:], *[None] * len(proposed)][: len(proposed)])
+    def allowed_after(self, drafts):
+        return map(self.mask, [*self.masks[1:], *[None] * len(drafts)][: len(drafts)])
 
     def mask(self, tokens):
         if tokens is None:
@@ -117,11 +117,11 @@ def check_pick(token, logprob, likeliest, logits, count):
 
 
 def check_scores(folder, client, deltas):
-    picks, logits = deltas[0].prompt_picks, their_logits(folder, client.prompt + tokens(deltas))
+    picks, logits = deltas[0].prompt_logprobs, their_logits(folder, client.prompt + tokens(deltas))
     assert [pick.token for pick in picks] == client.prompt[1:]
     for pick, row in zip(picks, logits, strict=False):
         check_pick(pick.token, pick.logprob, pick.likeliest, row, client.job.prompt_logprobs)
-    assert not any(delta.prompt_picks or delta.cached_tokens for delta in deltas[1:])
+    assert not any(delta.prompt_logprobs or delta.cached_tokens for delta in deltas[1:])
     assert tokens(deltas) == logits[len(picks) : -1].argmax(1).tolist()
 
 
@@ -165,7 +165,7 @@ def test_a_prompts_scores_are_transformers_even_if_it_is_cached(anywhere):
         Client(prompt[:1], 1, scored=1),
     ]
     stream, *replies = together(loop, *clients)
-    assert not stream[0].prompt_picks
+    assert not stream[0].prompt_logprobs
     for client, deltas in zip(clients[1:], replies, strict=True):
         check_scores(folder, client, deltas)
     [echo] = replies[1]
@@ -181,7 +181,7 @@ def test_a_prompt_that_is_set_aside_half_way_is_scored_once(tiny):
     with started(tiny, pages=6) as loop:
         stream, client = Client(random_tokens(12, 1), 40), Client(random_tokens(80), 2, scored=3)
         check_scores(tiny, client, together(loop, stream, client)[1])
-        assert loop.load.set_aside == 1 and loop.load.prompt_tokens == 92
+        assert loop.load.preemptions == 1 and loop.load.prompt_tokens == 92
 
 
 def test_masks_and_scores_in_captured_steps(machine, tiny):
@@ -190,7 +190,7 @@ def test_masks_and_scores_in_captured_steps(machine, tiny):
         warm_up(runner, open_model(Settings(tiny)).spec, plan)
         runner.close, close = lambda: None, runner.close
         cuda.log.clear()
-        with closing(Loop(runner, plan)) as loop:
+        with closing(EngineLoop(runner, plan)) as loop:
             check_masks(loop, tiny, steps=3)
             assert set(cuda.log) == {"copy in", "graph", "copy out"}
             client = Client(random_tokens(7), 1, scored=2)
@@ -248,7 +248,7 @@ def held_at_each_step(loop):
 
 def test_the_load_is_current_and_a_cancellation_frees_its_pages_by_the_next_step(loop):
     together(loop, Client(random_tokens(20), 5))
-    idle = Load(pages=loop.load.pages, prompt_tokens=20, generated_tokens=5)
+    idle = EngineStats(pages=loop.load.pages, prompt_tokens=20, generated_tokens=5)
     assert loop.load == idle
     gate, jobs = held_at_each_step(loop), [Client(random_tokens(20), 50).job for _ in range(5)]
     loop.submit(jobs[0])

@@ -1,4 +1,4 @@
-"""Starting on a stand-in card: the check of the runtime's share, and the safety net."""
+"""Starting on a stand-in GPU: the check of the runtime's share, and the safety net."""
 
 import os
 import shutil
@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from gpucheck.stand_in import FakeCard
+from gpucheck.stand_in import FakeGpu
 from snugllm import Engine, Error, Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime import self_test as first_use
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.service.service import Service
 from snugllm.kernels import self_test as trial
 from support import GIB, MIB, llm, random_tokens, their_logits
@@ -53,31 +53,31 @@ def started(model, **options):
 
 
 def test_the_first_start_checks_and_measures_and_the_next_remembers_both(machine, tiny, trials):
-    card = machine(context_bytes=400 * MIB)
+    gpu = machine(context_bytes=400 * MIB)
     first, said = started(tiny)
     assert (first.backend, first.runtime_measured, said, len(trials)) == ("cuda", False, "", 1)
-    assert card.cuda.used_bytes() == 400 * MIB  # closing gave back all but the context
+    assert gpu.cuda.used_bytes() == 400 * MIB  # closing gave back all but the context
     assert plan(Settings(tiny, **SMALL)).runtime_bytes == (400 + 160) * MIB < first.runtime_bytes
     started(tiny)
     assert len(trials) == 1
 
 
 @pytest.mark.parametrize("change", [{"driver_cuda": 12_080, "torch_cuda": (12, 8)}, {"name": "Other"}])
-def test_another_card_or_version_is_checked_and_measured_afresh(machine, tiny, trials, change):
+def test_another_gpu_or_version_is_checked_and_measured_afresh(machine, tiny, trials, change):
     machine()
     started(tiny)
-    machine(FakeCard(**change)) if "name" in change else machine(**change)
+    machine(FakeGpu(**change)) if "name" in change else machine(**change)
     assert not started(tiny)[0].runtime_measured and len(trials) == 2
 
 
-def test_a_larger_context_shrinks_the_cache_and_the_card_stays_within_the_budget(machine, tiny, trials):
-    card, notices = machine(context_bytes=900 * MIB), []
+def test_a_larger_context_shrinks_the_cache_and_the_gpu_stays_within_the_budget(machine, tiny, trials):
+    gpu, notices = machine(context_bytes=900 * MIB), []
     with service_for(tiny, notices, memory_limit="1100MiB") as service:
         announced = service.plan
         service.start()
         assert service.plan.kv_cache_bytes < announced.kv_cache_bytes
-        assert card.cuda.used_bytes() == service.plan.buffer_bytes + 900 * MIB
-        assert card.cuda.used_bytes() < service.plan.total_bytes <= 1100 * MIB
+        assert gpu.cuda.used_bytes() == service.plan.buffer_bytes + 900 * MIB
+        assert gpu.cuda.used_bytes() < service.plan.total_bytes <= 1100 * MIB
     assert [notice.message for notice in notices] == [
         "The runtime measured 900 MiB, which is more than expected."
     ]
@@ -86,11 +86,11 @@ def test_a_larger_context_shrinks_the_cache_and_the_card_stays_within_the_budget
 def test_a_context_that_leaves_no_room_is_refused_before_any_weight_is_read(
     machine, tiny, trials, monkeypatch
 ):
-    card = machine(context_bytes=1200 * MIB)
-    monkeypatch.setattr(Runner, "load", lambda *_: pytest.fail("weights were read"))
+    gpu = machine(context_bytes=1200 * MIB)
+    monkeypatch.setattr(NativeRunner, "load", lambda *_: pytest.fail("weights were read"))
     with pytest.raises(Error, match="more than the budget of 1.00 GiB"):
         started(tiny, memory_limit="1GiB")
-    assert card.cuda.used_bytes() == 1200 * MIB
+    assert gpu.cuda.used_bytes() == 1200 * MIB
 
 
 def test_one_start_beside_another_program_does_not_bar_the_next(machine, tiny, trials):
@@ -124,10 +124,10 @@ def test_a_budget_that_moves_to_ram_is_pointed_out(machine, tiny, trials, facts)
     assert "now applies to RAM" in started(tiny, memory_limit="4GiB")[1]
 
 
-def test_a_card_that_triton_can_use_beats_a_larger_one(machine, tiny):
-    machine(FakeCard(capability=(6, 1)), FakeCard(uuid="GPU-1", total_bytes=12 * GIB), torch_cuda=(12, 6))
+def test_a_gpu_that_triton_can_use_beats_a_larger_one(machine, tiny):
+    machine(FakeGpu(capability=(6, 1)), FakeGpu(uuid="GPU-1", total_bytes=12 * GIB), torch_cuda=(12, 6))
     assert plan(Settings(tiny)).device == "cuda:1"
-    machine(FakeCard(capability=(7, 0)), torch_cuda=(12, 8))
+    machine(FakeGpu(capability=(7, 0)), torch_cuda=(12, 8))
     assert plan(Settings(tiny)).device == "cpu"
 
 
@@ -139,9 +139,9 @@ def test_a_cache_that_triton_cannot_write_is_named(machine, tiny, tmp_path):
 
 
 def test_memory_that_went_during_the_download_is_noticed(machine, tiny, trials):
-    card = machine()
+    gpu = machine()
     with service_for(tiny, [], memory_limit="2GiB") as service:
-        card.cards[0].used_bytes = 22 * GIB
+        gpu.gpus[0].used_bytes = 22 * GIB
         with pytest.raises(Error, match="budget of 2.00 GiB is more than the 1.52 GiB free on cuda:0"):
             service.start()
 
@@ -160,7 +160,7 @@ def test_running_out_while_starting_is_a_plain_error(machine, tiny, trials):
         ("abort gather", "check crashed (Aborted)"),
     ],
 )
-def test_a_wrong_or_crashing_kernel_falls_back_to_the_reference_on_the_card(machine, tiny, fault, words):
+def test_a_wrong_or_crashing_kernel_falls_back_to_the_reference_on_the_gpu(machine, tiny, fault, words):
     machine(fault=fault)
     planned, said = started(tiny)
     assert (planned.device, planned.backend, planned.graph_sizes) == ("cuda:0", "reference", ())
@@ -178,15 +178,15 @@ def test_without_a_c_compiler_the_real_triton_fails_and_the_command_says_what_to
     assert (
         "takes a C compiler and Python's headers" in done.stderr and "apt install gcc python3." in done.stderr
     )
-    assert "made again: in float32, on Stand-in Card (cuda:0), with the reference back end" in done.stderr
+    assert "made again: in float32, on Stand-in GPU (cuda:0), with the reference backend" in done.stderr
     done = llm("chat", tiny, "-p", "Hi", "--backend", "cuda", environment=bare)
     assert done.returncode == 2 and "Or use --backend reference." in done.stderr
 
 
 def test_a_failed_capture_falls_back_to_eager(machine, tiny, trials):
-    card = machine(fault="capture")
+    gpu = machine(fault="capture")
     planned, said = started(tiny)
-    assert (planned.backend, planned.graph_sizes) == ("cuda", ()) and "graph" not in card.cuda.log
+    assert (planned.backend, planned.graph_sizes) == ("cuda", ()) and "graph" not in gpu.cuda.log
     assert "could not be captured (CUDA error: operation failed" in said and "slows decoding" in said
     assert started(tiny, enforce_eager=True)[1] == ""
 
@@ -194,14 +194,14 @@ def test_a_failed_capture_falls_back_to_eager(machine, tiny, trials):
 def test_a_capture_that_fails_in_the_check_is_never_tried_here_and_the_kernels_are_still_checked(
     machine, tiny
 ):
-    card = machine(fault="capture")
-    card.fault = ""  # for this process
+    gpu = machine(fault="capture")
+    gpu.fault = ""  # for this process
     planned, said = started(tiny)
     assert (planned.backend, planned.graph_sizes) == ("cuda", ()) and "could not be captured" in said
     assert len([*(first_use.note_path("trials").parent.iterdir())]) == 1
 
 
-def test_a_card_on_which_torch_cannot_start_falls_back_to_the_cpu_unless_it_was_asked_for(
+def test_a_gpu_on_which_torch_cannot_start_falls_back_to_the_cpu_unless_it_was_asked_for(
     machine, tiny, trials
 ):
     machine(fault="init")
@@ -220,12 +220,10 @@ def test_a_check_that_hangs_is_given_up_on(machine, tiny, monkeypatch):
     assert planned.backend == "reference" and "had not ended" in said
 
 
-def test_an_engine_made_in_inference_mode_runs_on_the_second_card_and_remembers_nothing(
-    machine, tiny, trials
-):
-    card = machine(FakeCard(used_bytes=GIB), FakeCard(uuid="GPU-1"))
+def test_an_engine_made_in_inference_mode_runs_on_the_second_gpu_and_remembers_nothing(machine, tiny, trials):
+    gpu = machine(FakeGpu(used_bytes=GIB), FakeGpu(uuid="GPU-1"))
     with torch.inference_mode():
         engine = Engine(Settings(tiny, backend="reference", **SMALL))
     with engine:
         assert len([*engine.complete(PROMPT, Sampling(max_tokens=2, ignore_eos=True))]) == 2
-    assert card.cuda.index == 1 and not plan(Settings(tiny, backend="reference", **SMALL)).runtime_measured
+    assert gpu.cuda.index == 1 and not plan(Settings(tiny, backend="reference", **SMALL)).runtime_measured

@@ -6,14 +6,14 @@ from array import array
 
 import pytest
 
-from snugllm.engine.planning.overhead import lookup_bytes
+from snugllm.engine.planning.overhead import ngram_index_bytes
 from snugllm.engine.planning.plan import Capacity, StepCost
 from snugllm.engine.scheduling.sequence import Sequence
-from snugllm.engine.speculation.ngram import Lookup
+from snugllm.engine.speculation.ngram import NgramIndex
 from snugllm.engine.speculation.proposer import Proposer
 from support import lines_in
 
-CAPACITY = Capacity(4096, 16, 256, 256, proposed_tokens=7)
+CAPACITY = Capacity(4096, 16, 256, 256, draft_tokens=7)
 
 
 def proposer(row=0.15, cached=0.0):
@@ -28,27 +28,27 @@ def speed(prompt, reply, row):
     """Beside plain decoding, if rows cost what the proposer believes."""
     proposing, sequence, whole, cost = proposer(row), Sequence(prompt), prompt + reply, 0
     while (length := len(sequence.tokens)) < len(whole):
-        proposed = proposing.propose({sequence: len(whole)}).get(sequence, [])
-        assert length + len(proposed) < len(whole)
-        right = next((at for at, token in enumerate(proposed) if token != whole[length + at]), len(proposed))
+        drafts = proposing.propose({sequence: len(whole)}).get(sequence, [])
+        assert length + len(drafts) < len(whole)
+        right = next((at for at, token in enumerate(drafts) if token != whole[length + at]), len(drafts))
         sequence.tokens.extend(whole[length : length + right + 1])
-        cost += 1 + row * len(proposed)
+        cost += 1 + row * len(drafts)
     return len(reply) / cost
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_guess_is_what_followed_the_same_two_tokens_and_is_made_if_they_came_before(seed):
-    whole, lookup = text(400, seed, words=25), Lookup(400)
+    whole, lookup = text(400, seed, words=25), NgramIndex(400)
     for length in range(1, 400):
         tokens = whole[:length]
         followers = {tokens[at] for at in range(2, length) if tokens[at - 2 : at] == tokens[-2:]}
-        guesses = {token for token, _ in lookup.guesses(array("i", tokens), 1)}
-        assert guesses <= followers and bool(guesses) == bool(followers)
+        drafts = {token for token, _ in lookup.drafts(array("i", tokens), 1)}
+        assert drafts <= followers and bool(drafts) == bool(followers)
 
 
 def test_the_longest_match_wins_and_one_that_reaches_the_end_repeats():
     def guessed(tokens):
-        return [token for token, _ in Lookup(99).guesses(array("i", tokens), 5)]
+        return [token for token, _ in NgramIndex(99).drafts(array("i", tokens), 5)]
 
     assert guessed([1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 0, 1, 2, 3]) == [4, 5, 6, 7, 8]
     assert guessed([9, 1, 2, 1, 2]) == [1, 2, 1, 2, 1]
@@ -64,23 +64,23 @@ def test_an_edited_quotation_is_twice_as_fast_and_chance_matches_cost_under_3_pe
 
 
 def test_proposals_thin_out_as_the_batch_fills_and_as_rows_cost_more():
-    def proposed(count, **cost):
+    def drafts(count, **cost):
         quoting = {Sequence(text(100, seed) + text(30, seed)): 4096 for seed in range(count)}
         return sum(map(len, proposer(**cost).propose(quoting).values()))
 
-    assert [proposed(count, row=0.01) for count in (1, 2, 10, 16)] == [7, 14, 6, 0]
-    assert proposed(1, row=0.15) > proposed(1, row=0.15, cached=1.0) > proposed(1, row=0.9) == 0
-    assert proposed(12, row=0.3) == 0
+    assert [drafts(count, row=0.01) for count in (1, 2, 10, 16)] == [7, 14, 6, 0]
+    assert drafts(1, row=0.15) > drafts(1, row=0.15, cached=1.0) > drafts(1, row=0.9) == 0
+    assert drafts(12, row=0.3) == 0
 
 
 def test_a_lookups_work_does_not_grow_with_the_context_even_as_it_catches_up():
     def lines_run(context):
-        tokens, lookup = array("i", [*range(context), 5, 6]), Lookup(1 << 16)
-        first = lines_in(lambda: lookup.guesses(tokens, 7))
+        tokens, lookup = array("i", [*range(context), 5, 6]), NgramIndex(1 << 16)
+        first = lines_in(lambda: lookup.drafts(tokens, 7))
         for _ in range(context // 2048):
-            lookup.guesses(tokens, 7)
+            lookup.drafts(tokens, 7)
         tokens.append(7)
-        return first, lines_in(lambda: [*lookup.guesses(tokens, 7)])
+        return first, lines_in(lambda: [*lookup.drafts(tokens, 7)])
 
     assert lines_run(3000) == lines_run(30_000)
 
@@ -92,4 +92,4 @@ def test_the_lookups_stay_within_the_plan_however_many_sequences_have_run():
         proposing.propose(dict.fromkeys(sequences[first : first + 15 + first % 2], 4096))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak == pytest.approx(lookup_bytes(CAPACITY), rel=0.05)
+    assert peak == pytest.approx(ngram_index_bytes(CAPACITY), rel=0.05)

@@ -100,19 +100,19 @@ def test_every_delta_is_the_same_to_the_bit_alone_in_a_batch_and_when_set_aside(
     folder = write_model(tmp_path, family, **MODELS[family])
     with started(folder, speculation=False) as service:
         expected = replies(service, varied_requests(service))
-        assert service.loop.load.proposed_tokens == 0
+        assert service.loop.load.draft_tokens == 0
     assert expected[4][-1].stop_string and len(expected[8]) == 14 and len(expected[0]) == 108
     with started(folder) as service:
         requests, loop = varied_requests(service), service.loop
         loop.scheduler.pool.capacity = 9
         tell_the_future(service, requests, map(tokens, expected))
-        assert replies(service, requests) == expected and loop.load.set_aside
+        assert replies(service, requests) == expected and loop.load.preemptions
         for request, deltas in zip(requests, expected, strict=True):
             before = loop.load
             assert replies(service, [request]) == [deltas]
             accepted = loop.load.accepted_tokens - before.accepted_tokens
             assert 0 < accepted < len(deltas)
-        assert loop.load.held_pages == 0 and loop.load.proposed_tokens > loop.load.accepted_tokens
+        assert loop.load.held_pages == 0 and loop.load.draft_tokens > loop.load.accepted_tokens
 
 
 def test_lookup_saves_steps_and_a_next_turn_reuses_the_pages_of_accepted_tokens(tiny):
@@ -130,7 +130,7 @@ def test_lookup_saves_steps_and_a_next_turn_reuses_the_pages_of_accepted_tokens(
     first, second, steps, load = converse()
     assert [first, second] == plain and second[0].cached_tokens == 80
     assert steps == plain_steps - load.accepted_tokens < plain_steps / 2
-    assert load.accepted_tokens < load.proposed_tokens
+    assert load.accepted_tokens < load.draft_tokens
 
 
 def test_a_reader_that_fails_or_leaves_among_accepted_tokens_hears_no_more_and_holds_no_page(tiny):
@@ -167,18 +167,18 @@ def check_against_transformers(service, folder, count):
     theirs = their_logits(folder, whole)[2:-1].log_softmax(1)[range(count), whole[3:]]
     assert tokens(deltas) == whole[3:]
     assert [delta.logprobs[0] for delta in deltas] == pytest.approx(theirs.tolist(), abs=1e-4)
-    assert 0 < service.loop.load.accepted_tokens < service.loop.load.proposed_tokens
+    assert 0 < service.loop.load.accepted_tokens < service.loop.load.draft_tokens
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {"backend": "reference"}), ("gpt_neox", {})])
 def test_the_reference_and_transformers_speculate_when_asked(tmp_path, family, options):
     folder = write_model(tmp_path, family)
-    assert plan(Settings(folder, **options)).capacity.proposed_tokens == 0
+    assert plan(Settings(folder, **options)).capacity.draft_tokens == 0
     with started(folder, speculation=True, max_num_seqs=1, **options) as service:
         check_against_transformers(service, folder, 30)
 
 
-def test_on_a_card_it_is_off_unless_asked_for_and_then_its_steps_are_captured(machine, tmp_path, monkeypatch):
+def test_on_a_gpu_it_is_off_unless_asked_for_and_then_its_steps_are_captured(machine, tmp_path, monkeypatch):
     folder = write_model(tmp_path, num_hidden_layers=1)
     cuda, sizes = machine().cuda, {"max_num_seqs": 1, "max_num_batched_tokens": 8}
     assert plan(Settings(folder, **sizes)).graph_sizes == (1,)

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.locate import open_checkpoint
-from snugllm.engine.text.detokenizer import Characters, Stops
+from snugllm.engine.text.detokenizer import Detokenizer, StopStrings
 from support import REAL_MODEL, TEMPLATE, edit_json, write_tokenizer
 
 CONVERSATIONS = [
@@ -160,14 +160,14 @@ def test_a_vocabulary_without_tokenizer_json_goes_through_transformers(copy):
 
 def test_sentencepiece_text_streams_back_as_it_decodes(sentencepiece):
     tokenizer = prompts_of(sentencepiece).tokenizer
-    stream = Characters(drop_leading_space=tokenizer.adds_leading_space)
+    stream = Detokenizer(drop_leading_space=tokenizer.adds_leading_space)
     ids = tokenizer.encode("ab  a 🦩\nb", add_special_tokens=True)
     assert "".join(stream.feed(tokenizer.shown_bytes_of(token)) for token in ids) == "ab  a 🦩\nb"
 
 
 @given(st.text())
 def test_streaming_never_splits_a_character(real, text):
-    stream, ids = Characters(), real.tokenizer.encode(text, add_special_tokens=False)
+    stream, ids = Detokenizer(), real.tokenizer.encode(text, add_special_tokens=False)
     assert "".join(
         stream.feed(real.tokenizer.bytes_of(token)) for token in ids
     ) == real.tokenizer._inner.decode(ids)
@@ -181,7 +181,7 @@ def test_streaming_never_splits_a_character(real, text):
 def test_a_reply_ends_just_before_the_first_stop_string_however_it_is_cut(text, stops, size):
     ends = ((end, stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
     expected = next((text[: end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), text)
-    characters, stream, content, shown = Characters(), Stops(stops), text.encode(), ""
+    characters, stream, content, shown = Detokenizer(), StopStrings(stops), text.encode(), ""
     for start in range(0, len(content), size):
         shown += stream.feed(
             characters.feed(content[start : start + size]), last=start + size >= len(content)

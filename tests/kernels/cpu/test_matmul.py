@@ -9,38 +9,38 @@ from torch.testing import assert_close
 from snugllm.kernels.cpu.jit import isa
 from snugllm.kernels.cpu.matmul import dots
 from snugllm.kernels.interface import Routes, Routing
-from snugllm.kernels.layouts import Coding, Work
+from snugllm.kernels.layouts import QuantFormat, Work
 from snugllm.kernels.quantising import weights_of
 
-INT4, INT8 = Coding("int4", 32, "float16"), Coding("int8", 128, "float16")
-GPTQ = Coding("int4", 64, "bfloat16", has_zeros=True, reordered=True)
-FP8 = Coding("fp8", 0, "float32")
+INT4, INT8 = QuantFormat("int4", 32, "float16"), QuantFormat("int8", 128, "float16")
+GPTQ = QuantFormat("int4", 64, "bfloat16", has_zeros=True, reordered=True)
+FP8 = QuantFormat("fp8", 0, "float32")
 
 
-def random_matrices(sides, shape, coding):
+def random_matrices(sides, shape, quant):
     """The same matrix or stack on each side."""
-    if coding is None:
+    if quant is None:
         weight = torch.randn(shape) / shape[-1] ** 0.5
         return [side.matrix(weight, "float32") for side in sides]
-    groups = (*shape[:-1], coding.groups(shape[-1]))
-    codes = torch.randint(1 << coding.bits, shape, dtype=torch.uint8)
-    if coding.kind == "fp8":
+    groups = (*shape[:-1], quant.groups(shape[-1]))
+    codes = torch.randint(1 << quant.bits, shape, dtype=torch.uint8)
+    if quant.kind == "fp8":
         codes[codes % 128 == 127] = 1  # NaN
-    scales = torch.randn(groups) / 2**coding.bits / shape[-1] ** 0.5
-    zeros = torch.randint(1 << coding.bits, groups, dtype=torch.uint8) if coding.has_zeros else None
-    order = torch.rand(*shape[:-2], shape[-1]).argsort().int() if coding.reordered else None
+    scales = torch.randn(groups) / 2**quant.bits / shape[-1] ** 0.5
+    zeros = torch.randint(1 << quant.bits, groups, dtype=torch.uint8) if quant.has_zeros else None
+    order = torch.rand(*shape[:-2], shape[-1]).argsort().int() if quant.reordered else None
     matrices = [
-        side.fill("store_codes", side.empty(shape, "float32", coding), codes, scales, zeros) for side in sides
+        side.fill("store_codes", side.empty(shape, "float32", quant), codes, scales, zeros) for side in sides
     ]
     return [replace(matrix, order=order) for matrix in matrices]
 
 
-@pytest.mark.parametrize("coding", [GPTQ, INT8, FP8], ids=lambda coding: coding.kind)
+@pytest.mark.parametrize("quant", [GPTQ, INT8, FP8], ids=lambda quant: quant.kind)
 def test_quantised_linear_matches_the_reference_with_the_same_bits_in_any_batch(
-    cpu, reference, open_side, coding
+    cpu, reference, open_side, quant
 ):
     for shape in [(1, 1), (70, 33), (97, 555)]:
-        ours, theirs = random_matrices((cpu, reference), shape, coding)
+        ours, theirs = random_matrices((cpu, reference), shape, quant)
         x = torch.randn(307, shape[1])  # more rows than share a slab
         whole = cpu.linear(x, ours)
         assert_close(whole, reference.linear(x, theirs))
@@ -51,7 +51,7 @@ def test_quantised_linear_matches_the_reference_with_the_same_bits_in_any_batch(
 
 def rounded(x, matrix):
     """As docs/quantisation.md says that the inputs are."""
-    span, limit = (32, 127) if matrix.coding.bits == 4 else (matrix.coding.group or 128, 32767)
+    span, limit = (32, 127) if matrix.quant.bits == 4 else (matrix.quant.group or 128, 32767)
     order = torch.arange(x.shape[1]) if matrix.order is None else matrix.order.long()
     parts = []
     for part in x[:, order].split(span, 1):
@@ -93,11 +93,13 @@ def fast(request, monkeypatch, open_side):
 
 
 @pytest.mark.parametrize(
-    "coding", [INT4, GPTQ, INT8, Coding("int8", 0, "float32", True)], ids=["int4", "gptq", "int8", "zeros"]
+    "quant",
+    [INT4, GPTQ, INT8, QuantFormat("int8", 0, "float32", True)],
+    ids=["int4", "gptq", "int8", "zeros"],
 )
-def test_integer_inputs_give_the_references_result_for_rounded_inputs(fast, reference, coding):
+def test_integer_inputs_give_the_references_result_for_rounded_inputs(fast, reference, quant):
     for shape in [(1, 1), (70, 33), (97, 555)]:
-        ours, theirs = random_matrices((fast, reference), shape, coding)
+        ours, theirs = random_matrices((fast, reference), shape, quant)
         x = torch.randn(307, shape[1])
         x[0], x[1], x[2], x[3, 0] = 1, -1, 0, 3  # the largest sums, none, and an outlier
         whole = fast.linear(x, ours)
@@ -108,53 +110,53 @@ def test_integer_inputs_give_the_references_result_for_rounded_inputs(fast, refe
     assert fast.linear(x[:2], ours).isnan().sum(1).tolist() == [97, 0]
 
 
-@pytest.mark.parametrize("coding", [INT4, INT8], ids=["int4", "int8"])
-def test_the_largest_integer_sums_do_not_overflow(fast, coding):
+@pytest.mark.parametrize("quant", [INT4, INT8], ids=["int4", "int8"])
+def test_the_largest_integer_sums_do_not_overflow(fast, quant):
     x = torch.tensor([[1.0], [-1.0]]).repeat(7, 256)
-    codes = torch.tensor([[0], [2**coding.bits - 1]], dtype=torch.uint8).repeat(1, 256)
-    empty = fast.empty(codes.shape, "float32", coding)
-    matrix = fast.fill("store_codes", empty, codes, torch.ones(2, coding.groups(256)), None)
-    assert_close(fast.linear(x, matrix), x @ (codes.float() - 2 ** (coding.bits - 1)).T)
+    codes = torch.tensor([[0], [2**quant.bits - 1]], dtype=torch.uint8).repeat(1, 256)
+    empty = fast.empty(codes.shape, "float32", quant)
+    matrix = fast.fill("store_codes", empty, codes, torch.ones(2, quant.groups(256)), None)
+    assert_close(fast.linear(x, matrix), x @ (codes.float() - 2 ** (quant.bits - 1)).T)
 
 
-@pytest.mark.parametrize("coding", [None, INT8], ids=["float", "int8"])
-def test_a_matrix_writes_only_its_own_part_of_a_wider_row(cpu, reference, coding):
+@pytest.mark.parametrize("quant", [None, INT8], ids=["float", "int8"])
+def test_a_matrix_writes_only_its_own_part_of_a_wider_row(cpu, reference, quant):
     sides, x = (cpu, reference), torch.randn(9, 40)
     results = [
         side.linear(x, replace(matrix, first_output=5), width=60)
-        for side, matrix in zip(sides, random_matrices(sides, (45, 40), coding), strict=True)
+        for side, matrix in zip(sides, random_matrices(sides, (45, 40), quant), strict=True)
     ]
     assert_close(*results, equal_nan=True)
     assert results[0].isnan().sum() == 9 * 15
 
 
 @pytest.mark.parametrize(
-    ("coding", "dtype"), [(INT4, torch.bfloat16), (INT8, torch.float32)], ids=["int4", "int8"]
+    ("quant", "dtype"), [(INT4, torch.bfloat16), (INT8, torch.float32)], ids=["int4", "int8"]
 )
-def test_weights_are_rounded_as_the_reference_rounds_them(cpu, reference, coding, dtype):
+def test_weights_are_rounded_as_the_reference_rounds_them(cpu, reference, quant, dtype):
     weight = (torch.randn(75, 205) * torch.rand(75, 1) * 0.1).to(dtype)
     weight[3], weight[4, :2], weight[5, 7] = 0, torch.tensor([-1.0, 1.0]), 50
-    ours, theirs = (side.matrix(weight, "float32", coding=coding) for side in (cpu, reference))
+    ours, theirs = (side.matrix(weight, "float32", quant=quant) for side in (cpu, reference))
     # Through the identity, a quantised matrix gives its weights exactly.
     found, expected = cpu.linear(torch.eye(205), ours).T, weights_of(theirs, slice(None))
     # Sums in another order can tip a scale to its neighbour, or a near tie between two scales.
     assert (found != expected).any(1).sum() <= 1
-    half_step = weight.abs().amax(1) / 2**coding.bits
+    half_step = weight.abs().amax(1) / 2**quant.bits
     assert ((found - weight).square().mean(1).sqrt() <= half_step).all()
 
 
 def test_embed_reads_an_int8_table_and_scales(cpu, reference):
     sides, ids = (cpu, reference), torch.tensor([74, 0, 33, 33], dtype=torch.int32)
-    for coding in (INT8, None):
+    for quant in (INT8, None):
         results = torch.empty(2, 4, 141)
-        for side, table, out in zip(sides, random_matrices(sides, (75, 141), coding), results, strict=True):
+        for side, table, out in zip(sides, random_matrices(sides, (75, 141), quant), results, strict=True):
             side.run("embed", ids, table, 11.87, out=out)
         assert torch.equal(*results)
 
 
 def test_linear_by_head_matches_einsum_in_a_wider_row(cpu):
     weight, x = torch.randn(5, 35, 7), torch.randn(14, 5 * 7)
-    work = Work(14, 5 * 7, 5 * 35, query_heads=5, head_size=3, kv_width=3, vocabulary=1)
+    work = Work(14, 5 * 7, 5 * 35, query_heads=5, head_dim=3, kv_width=3, vocabulary=1)
     out = cpu.multiply("linear_by_head", (14, 6 * 35), work, x, cpu.matrix(weight, "float32"))
     assert out[:, -35:].isnan().all()
     assert_close(out[:, :-35], torch.einsum("thc,hrc->thr", x.view(14, 5, 7), weight).flatten(1))
@@ -181,19 +183,19 @@ def test_routing_matches_the_reference_and_survives_nan(cpu, reference, routing)
     assert sorted(routes.pairs.tolist()) == list(range(300))
 
 
-@pytest.mark.parametrize("coding", [None, GPTQ], ids=["float", "gptq"])
-def test_experts_match_the_reference_with_the_same_bits_in_any_batch(cpu, reference, coding):
+@pytest.mark.parametrize("quant", [None, GPTQ], ids=["float", "gptq"])
+def test_experts_match_the_reference_with_the_same_bits_in_any_batch(cpu, reference, quant):
     sides, x, logits = (cpu, reference), torch.randn(40, 75), torch.randn(40, 7)
     logits[:, 2], logits[2:, 4] = -99, -99  # one expert is idle, and one nearly so
-    ups, downs = (random_matrices(sides, shape, coding) for shape in ((7, 41, 75), (7, 75, 41)))
+    ups, downs = (random_matrices(sides, shape, quant) for shape in ((7, 41, 75), (7, 75, 41)))
 
     def layer(index, rows):
         side, tokens = sides[index], len(x[rows])
         routes, out = routed(side, logits[rows], 3, Routing(True)), x[rows].clone()
-        work = Work(tokens, 1, 1, 1, 1, 1, 1, coding is not None, 7, 3, 75)
+        work = Work(tokens, 1, 1, 1, 1, 1, 1, quant is not None, 7, 3, 75)
         wide = side.multiply("linear_by_expert", (3 * tokens, 41), work, x[rows], ups[index], routes)
         narrow = side.multiply("linear_by_expert", (3 * tokens, 75), work, wide, downs[index], routes)
-        side.run("combine", narrow, routes, out if coding else None, out=out)
+        side.run("combine", narrow, routes, out if quant else None, out=out)
         return out
 
     whole = layer(0, slice(None))

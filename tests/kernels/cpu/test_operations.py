@@ -8,8 +8,16 @@ import torch
 from torch.testing import assert_close
 
 from snugllm.kernels.cpu.jit import compiler, isa
-from snugllm.kernels.interface import Batch, Heads, Norm, Picks, Routes, Routing, Rule
-from snugllm.kernels.layouts import Coding, Work
+from snugllm.kernels.interface import (
+    AttentionLayer,
+    Batch,
+    DeltaNetLayer,
+    Norm,
+    Routes,
+    Routing,
+    SamplerOutput,
+)
+from snugllm.kernels.layouts import QuantFormat, Work
 from snugllm.kernels.torch_backend import torch_dtype
 from support import our_logits, random_draws
 
@@ -94,16 +102,16 @@ def attention(side, qkv, heads, table, spans):
     """Runs the given (sequence, start, end) spans as one batch."""
     positions = torch.cat([torch.arange(start, end) for _, start, end in spans]).int()
     lengths = torch.tensor([end - start for _, start, end in spans])
-    owners = torch.arange(len(spans)).repeat_interleave(lengths).int()
+    sequence_ids = torch.arange(len(spans)).repeat_interleave(lengths).int()
     starts = torch.cat((torch.zeros(1), lengths.cumsum(0))).int()
     table = table[[sequence for sequence, _, _ in spans]]
     for row, (_, start, _) in zip(table, spans, strict=True):
         # Reading through an entry that is behind the window would crash.
-        row[: max(0, start - (heads.window or start + 1) + 1) // 16] = 1 << 30
-    batch = Batch(positions, owners, starts, table, len(heads.rotary) - 1 - positions)
+        row[: max(0, start - (heads.sliding_window or start + 1) + 1) // 16] = 1 << 30
+    batch = Batch(positions, sequence_ids, starts, table, len(heads.rope) - 1 - positions)
     rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
-    out = torch.empty(len(rows), heads.queries * heads.value_size)
-    side.run("rotate_and_cache", rows, heads, batch)
+    out = torch.empty(len(rows), heads.query_heads * heads.value_dim)
+    side.run("rope_and_cache", rows, heads, batch)
     side.run("attend", rows, heads, batch, scratch=None, out=out)
     return out
 
@@ -133,9 +141,9 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
 
     def fresh():
         keys, values = torch.full((2, kv, 57, 16, size), torch.nan).to(torch_dtype(dtype))
-        rotary = torch.cat((angles.cos(), angles.sin()), 1)
+        rope = torch.cat((angles.cos(), angles.sin()), 1)
         rest = (None, None, norm, gains, latent) if latent else (values, norm, norm, gains)
-        return Heads(kv * group, kv, size, size**-0.5, window, rotary, keys, *rest)
+        return AttentionLayer(kv * group, kv, size, size**-0.5, window, rope, keys, *rest)
 
     steps = [
         [(0, 0, 70), (1, 0, 1), (2, 0, 17)],
@@ -157,10 +165,10 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
 
 def test_sampling_matches_the_reference(cpu, reference):
     rows = 240
-    logits, draws = random_draws(rows, 1003)
-    picks = [Picks(torch.zeros(rows, 21, dtype=torch.int32), torch.zeros(rows, 21)) for _ in range(2)]
+    logits, sampling = random_draws(rows, 1003)
+    picks = [SamplerOutput(torch.zeros(rows, 21, dtype=torch.int32), torch.zeros(rows, 21)) for _ in range(2)]
     for side, out in zip((cpu, reference), picks, strict=True):
-        side.run("sample", logits, draws, scratch=torch.empty_like(logits), out=out)
+        side.run("sample", logits, sampling, scratch=torch.empty_like(logits), out=out)
     assert torch.equal(picks[0].ids, picks[1].ids)
     assert_close(picks[0].logprobs, picks[1].logprobs)
 
@@ -170,23 +178,23 @@ def run_what_a_dense_float_model_does_not(cpu):
     routes = Routes(ids[None].clone(), torch.empty(1, 1), ids.clone(), torch.zeros(23).int())
     cpu.run("route", x, ids, Routing(True), out=routes)
     cpu.run("combine", x, routes, None, out=x.clone())
-    stack = cpu.empty((22, 1, 22), "float32", Coding("int4", 64, "bfloat16", True, True))
+    stack = cpu.empty((22, 1, 22), "float32", QuantFormat("int4", 64, "bfloat16", True, True))
     cpu.multiply("linear_by_expert", (1, 1), work, x, stack, routes)
     cpu.linear(
         x,
         cpu.fill(
             "store_codes",
-            cpu.empty(x.shape, "float32", Coding("fp8", 0, "float32")),
+            cpu.empty(x.shape, "float32", QuantFormat("fp8", 0, "float32")),
             x.byte(),
             x[:, :1],
             None,
         ),
     )
-    cpu.run("embed", ids, cpu.matrix(x, "float32", coding=Coding("int8", 128, "float16")), out=x)
+    cpu.run("embed", ids, cpu.matrix(x, "float32", quant=QuantFormat("int8", 128, "float16")), out=x)
     keys = torch.zeros(1, 1, 16, 11).to(torch.float8_e4m3fn)
-    heads = Heads(1, 1, 11, 1.0, None, torch.ones(1, 4), keys, None, latent=7)
+    heads = AttentionLayer(1, 1, 11, 1.0, None, torch.ones(1, 4), keys, None, kv_lora_rank=7)
     attention(cpu, x[None], heads, ids[None], [(0, 0, 1)])
-    rule = Rule(
+    layer = DeltaNetLayer(
         1,
         torch.ones(2, 22),
         torch.ones(1),
@@ -195,8 +203,8 @@ def run_what_a_dense_float_model_does_not(cpu):
         torch.ones(1, 1, 8, 6),
     )
     batch = Batch(None, None, torch.tensor([0, 1]).int(), None, None, torch.tensor([[-1, 0]]).int())
-    cpu.run("convolve", x, rule, batch, out=x.clone())
-    cpu.run("recur", x, x[:, :2], rule, batch, out=torch.empty(1, 6))
+    cpu.run("convolve", x, layer, batch, out=x.clone())
+    cpu.run("recur", x, x[:, :2], layer, batch, out=torch.empty(1, 6))
     cpu.run("cap", x, 30.0)
 
 
@@ -251,7 +259,7 @@ def test_every_kernel_compiles_to_vectors_for_other_processors(
 )
 def test_integer_matmuls_assemble_for_other_processors(name, instruction, open_side):
     side, target = open_side("cpu", exact=False), isa.x86(name, isa.chosen().triple)
-    side.linear(torch.ones(1, 1), side.empty((1, 1), "float32", Coding("int4", 32, "float16")))
+    side.linear(torch.ones(1, 1), side.empty((1, 1), "float32", QuantFormat("int4", 32, "float16")))
     variant = next(v for _, v in compiler._LOADED if "('per_word', 4)" in repr(v) and "multiply" in v.name)
     machine = compiler.target_machine(target)
     assert re.search(instruction, machine.emit_assembly(compiler.optimised(variant, target, machine)))

@@ -1,4 +1,4 @@
-"""The cuda back end on the stand-in card. tests/test_gpu_check.py compares its kernels and compiles them."""
+"""The cuda backend on the stand-in GPU. tests/test_gpu_check.py compares its kernels and compiles them."""
 
 from contextlib import closing
 
@@ -15,13 +15,13 @@ from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.sampling import check_sample
 from snugllm.kernels.cuda.layout import PARTIAL_TOKENS
 from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits, matmul_splits
-from snugllm.kernels.gpu import Card
+from snugllm.kernels.gpu import Gpu
 from snugllm.kernels.interface import Unavailable
-from snugllm.kernels.self_test import Trial
+from snugllm.kernels.self_test import SelfTest
 from support import VOCABULARY, loaded_runner, random_draws, random_tokens
 
 SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8}
-TRIAL = Trial("cuda:0", "", "float32", "float32", False, 8, 64, (8,), ())
+SELF_TEST = SelfTest("cuda:0", "", "float32", "float32", False, 8, 64, (8,), ())
 
 
 def steps(runner):
@@ -82,10 +82,10 @@ def test_a_captured_step_replays_with_other_inputs_as_one_copy_in_one_graph_and_
 )
 def test_the_stand_in_refuses_to_capture_a_host_read_or_an_allocation(machine, unsafe):
     machine()
-    card = Card("cuda:0", "")
-    raw = card.allocate(8)
+    gpu = Gpu("cuda:0", "")
+    raw = gpu.allocate(8)
     with pytest.raises(Unavailable, match="not permitted when stream is capturing"):
-        card.capture(lambda: unsafe(raw))
+        gpu.capture(lambda: unsafe(raw))
 
 
 def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
@@ -94,7 +94,7 @@ def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
         inputs, sent = runner._exchange._inputs, []
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         next(steps(runner))
-        assert sent == [planned.places["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
+        assert sent == [planned.offsets["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
 
 
 def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monkeypatch):
@@ -105,11 +105,11 @@ def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monk
         samplers = [Sampler(Sampling(logit_bias={7: 100}), [], VOCABULARY) for _ in range(2)]
         samplers[1].restrict(memoryview((1 << 330).to_bytes(44, "little")))
         assert [pick.token for pick in runner.run(full_step(planned, 2), samplers)] == [7, 330]
-        assert sent == [planned.places["edits"].start + 2 * 12 + 44]
+        assert sent == [planned.offsets["edits"].start + 2 * 12 + 44]
 
 
 @pytest.mark.parametrize("allocation", [1, 2, 3])
-def test_refused_pinned_memory_is_not_blamed_on_the_card(machine, tiny, allocation):
+def test_refused_pinned_memory_is_not_blamed_on_the_gpu(machine, tiny, allocation):
     machine(fault=f"pin {allocation}")
     with pytest.raises(DoesNotFit, match="refused .* of RAM .*pinned"), loaded_runner(tiny, **SIZES):
         pass
@@ -119,7 +119,7 @@ def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypat
     machine()
     monkeypatch.setattr("snugllm.kernels.cuda.backend._SAMPLER", {"BLOCK": 512})
     torch.manual_seed(0)
-    with closing(Comparer(TRIAL)) as on:
+    with closing(Comparer(SELF_TEST)) as on:
         check_sample(on, *random_draws(48, 1003))
         assert on.worst["sample"] < 0.1
 
@@ -128,13 +128,13 @@ def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypat
 def test_logits_that_are_not_numbers_give_a_valid_id_and_a_nan_logprob(machine, tiny, bad):
     machine()
     with loaded_runner(tiny, **SIZES) as (runner, _):
-        with runner.backend.card.active():
+        with runner.backend.gpu.active():
             runner.buffers["norm"][3:4].fill_(bad)
         picks = [pick for picks in steps(runner) for pick in picks]
     assert len(picks) == 7 and all(0 <= p.token < VOCABULARY and p.logprob != p.logprob for p in picks)
 
 
-def test_a_small_batch_is_split_to_fill_the_card_within_the_scratch():
+def test_a_small_batch_is_split_to_fill_the_gpu_within_the_scratch():
     assert attention_splits(128, 8, 1, decoding=True) == MOST_SPLITS
     assert attention_splits(128, 8 * 16, 16, decoding=True) == 4
     for tokens in range(1, 3000):
@@ -142,7 +142,7 @@ def test_a_small_batch_is_split_to_fill_the_card_within_the_scratch():
         assert splits == 1 or splits * tokens <= PARTIAL_TOKENS
 
 
-def test_a_matmul_is_split_to_fill_the_card_and_never_more_for_more_tokens():
+def test_a_matmul_is_split_to_fill_the_gpu_and_never_more_for_more_tokens():
     assert matmul_splits(128, 1, 4096, 14_336, room=99) == 8
     assert matmul_splits(128, 1, 4096, 14_336, room=3) == 3
     assert matmul_splits(128, 1, 128_256, 4096, room=99) == 1

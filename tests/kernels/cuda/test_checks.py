@@ -8,14 +8,21 @@ import pytest
 from gpucheck import checkpoints, fake_triton
 from snugllm import Settings, plan
 from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime.model_runner import Runner
+from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import warm_up
-from snugllm.engine.runtime.self_test import trial_for
+from snugllm.engine.runtime.self_test import self_test_for
 from snugllm.kernels.cuda.checks import comparer
 from snugllm.kernels.cuda.checks import run as selfcheck
 from snugllm.kernels.interface import Routing, Unavailable
-from snugllm.kernels.layouts import Coding
-from snugllm.kernels.self_test import HeadShape, MatrixShape, RouteShape, RuleShape, SumShape, Trial
+from snugllm.kernels.layouts import QuantFormat
+from snugllm.kernels.self_test import (
+    AttentionShape,
+    DeltaNetShape,
+    MatrixShape,
+    RouteShape,
+    SelfTest,
+    SumShape,
+)
 
 WIDE = checkpoints.config("llama", 1032, 2056, 6, 2, 32, 1003)
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True, "group_size": 32}}
@@ -50,22 +57,22 @@ def test_the_check_launches_every_variant_that_the_engine_does(machine, tmp_path
     folder = checkpoints.write_config(tmp_path / "model", values)
     settings = Settings(folder, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=1024, **options)
     spec, planned = open_model(settings).spec, plan(settings)
-    with closing(Runner(spec, planned)) as runner:
+    with closing(NativeRunner(spec, planned)) as runner:
         warm_up(runner, spec, planned)
     launched = seen.copy()
     seen.clear()
-    selfcheck.check(trial_for(spec, planned))
+    selfcheck.check(self_test_for(spec, planned))
     # It cannot know whether a step will be long enough, or a matrix small enough, for every variant.
     assert launched <= seen and {extra[0] for extra in seen - launched} <= {"multiply", "add_splits"}
 
 
-TRIAL = Trial("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
-INT8 = Coding("int8", 32, "float16")
+SELF_TEST = SelfTest("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
+INT8 = QuantFormat("int8", 32, "float16")
 USERS = {
     ("gather", "add_norm", "modulate", "sample"): {},
-    ("add", "cap"): {"sums": (SumShape("activations", 8),), "logit_cap": 3.0},
-    ("convolve", "recur"): {"rules": (RuleShape(1, 1, 8, 8, 2),)},
-    ("rotate_and_cache", "attend", "merge"): {"heads": (HeadShape(1, 1, 16, False),)},
+    ("add", "cap"): {"sums": (SumShape("activations", 8),), "logit_softcap": 3.0},
+    ("convolve", "recur"): {"delta_nets": (DeltaNetShape(1, 1, 8, 8, 2),)},
+    ("rope_and_cache", "attend", "merge"): {"heads": (AttentionShape(1, 1, 16, False),)},
     ("multiply", "add_splits", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
     ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},
     ("choose", "sort_pairs", "combine"): {"routes": (RouteShape(4, 2, Routing(True), True),)},
@@ -76,4 +83,4 @@ USERS = {
 def test_the_check_notices_any_kernel_that_does_nothing(machine, kernel, uses):
     machine(fault=f"skip {kernel}")
     with pytest.raises(Unavailable, match="differs from the reference"):
-        selfcheck.check(replace(TRIAL, **uses))
+        selfcheck.check(replace(SELF_TEST, **uses))

@@ -11,7 +11,7 @@ from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.quantisation import read_quantisation
 from snugllm.engine.errors import NotNative
-from snugllm.engine.models.model import FAMILIES, describe
+from snugllm.engine.models.model import ARCHITECTURES, describe
 from support import TINY, edit_json, write_model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -87,13 +87,13 @@ ROTARY_KEYS = [
     "mscale_all_dim",
 ]
 KEYS = [*TINY, *ROTARY_KEYS, "rope_scaling", "rope_parameters", "layer_types", "sliding_window", "head_dim"]
-OTHER_FAMILIES = {
+OTHER_ARCHITECTURES = {
     **dict.fromkeys(
         ("num_experts", "n_routed_experts", "moe_intermediate_size", "kv_lora_rank", "v_head_dim"), 8
     ),
     **dict.fromkeys(("num_experts_per_tok", "qk_nope_head_dim", "qk_rope_head_dim"), 2),
 }
-KEYS += [*OTHER_FAMILIES, "mlp_only_layers", "q_lora_rank", "topk_method", "partial_rotary_factor"]
+KEYS += [*OTHER_ARCHITECTURES, "mlp_only_layers", "q_lora_rank", "topk_method", "partial_rotary_factor"]
 SCALARS = (
     st.none()
     | st.booleans()
@@ -105,22 +105,22 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2)
 
 
 @given(
-    st.sampled_from(list(FAMILIES)),
+    st.sampled_from(list(ARCHITECTURES)),
     st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2),
     st.dictionaries(st.sampled_from(ROTARY_KEYS), VALUES, max_size=2),
 )
 @example("llama", {}, {"beta_fast": 1e-308})
 @example("llama", {}, {"factor": 5e-324})
-def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rotary):
-    values = TINY | {"model_type": family, "rope_scaling": {"type": "yarn", "factor": 2} | rotary} | changes
+def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rope):
+    values = TINY | {"model_type": family, "rope_scaling": {"type": "yarn", "factor": 2} | rope} | changes
     try:
-        spec = describe(Config("config.json", OTHER_FAMILIES | values), {})
+        spec = describe(Config("config.json", OTHER_ARCHITECTURES | values), {})
     except NotNative:
         return
     except Error as error:
         assert "config.json" in error.message
     else:
-        for turning in spec.rotaries:  # of Gemma 4's full heads, only the first pairs turn
+        for turning in spec.ropes:  # of Gemma 4's full heads, only the first pairs turn
             moving = turning.frequencies[: 1 if family == "gemma4_text" else None]
             assert all(0 <= frequency < float("inf") for frequency in turning.frequencies) and all(moving)
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from snugllm.engine.diagnosis.logs import decoding, read_log, verdict
 from snugllm.engine.diagnosis.logs.memory_patterns import BY_STAGE
-from snugllm.engine.diagnosis.logs.reader import RULES
+from snugllm.engine.diagnosis.logs.reader import PATTERNS
 from snugllm.engine.errors import BadSetting
 
 INFO = "INFO 03-05 10:11:12 [core.py:58] "
@@ -178,7 +178,7 @@ def test_wrapping_changes_no_cause_or_fix(wrap, width):
 
 
 def test_every_rule_is_tried_and_documented():
-    codes = {rule.code for rule in (*RULES, *BY_STAGE.values(), verdict.KILLED, verdict.CAUSE_NOT_SHOWN)}
+    codes = {rule.code for rule in (*PATTERNS, *BY_STAGE.values(), verdict.KILLED, verdict.CAUSE_NOT_SHOWN)}
     page = (Path(__file__).parents[4] / "docs/logs.md").read_text()
     assert codes <= {case[0] for case in FAILURES} <= set(re.findall(r"`(\w+)`", page))
 
@@ -375,7 +375,7 @@ def test_the_command_plans_what_failed():
         *("llm", "doctor", "/my models/$x/coder-8b", "--gpu-memory", "23.64GiB", "--max-model-len", "65536"),
         *("--engine", "vllm", "--tensor-parallel-size", "2"),
     ]
-    assert "--gpu-memory-utilization 0.87" in diagnosis.findings[0].fix  # 1.52 GiB is 6.4% of the card
+    assert "--gpu-memory-utilization 0.87" in diagnosis.findings[0].fix  # 1.52 GiB is 6.4% of the GPU
 
 
 @pytest.mark.parametrize(

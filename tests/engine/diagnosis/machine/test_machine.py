@@ -15,13 +15,13 @@ import pynvml
 import pytest
 from huggingface_hub import constants
 
-from gpucheck.stand_in import FakeCard
+from gpucheck.stand_in import FakeGpu
 from snugllm.engine import installation
 from snugllm.engine.diagnosis.machine import c_compiler, gpus, host, hub_access, packages, probes
 from snugllm.engine.diagnosis.machine.c_compiler import compiler_checks, compiler_notice
 from snugllm.engine.diagnosis.machine.survey import machine_checks
 from snugllm.engine.hardware import cgroups, torch_build
-from snugllm.engine.hardware.processes import Holder
+from snugllm.engine.hardware.processes import MemoryHolder
 from snugllm.kernels.child_process import Outcome
 
 GIB = 1 << 30
@@ -54,33 +54,33 @@ def faults(checks=None):
     return {c.code: c for c in found if c.state in ("warning", "error") and not c.code.startswith("low_")}
 
 
-def test_a_healthy_machine_with_a_card_passes_every_probe(machine, only, monkeypatch):
+def test_a_healthy_machine_with_a_gpu_passes_every_probe(machine, only, monkeypatch):
     machine()
     only("kernels", "hub", "triton", "torch")
     monkeypatch.setattr(packages, "_fault", lambda *_: None)
     found = by_code()
     assert not faults(found.values()).keys() - {"no_compiler"}
     assert found["driver"].message == "580.65.06, for CUDA up to 13.0"
-    assert found["gpu"].message == "Stand-in Card, 23.52 GiB free of 23.52 GiB"
+    assert found["gpu"].message == "Stand-in GPU, 23.52 GiB free of 23.52 GiB"
     assert found["torch"].message == f"{metadata.version('torch')}, for CUDA 13.0, runs on cuda:0"
     assert found["triton"].message == metadata.version("triton").partition("+")[0]
     assert found["cpu_kernels"].state == "ok" and "hub_offline" in found
 
 
 @pytest.mark.parametrize(
-    ("card", "facts", "words"),
+    ("gpu", "facts", "words"),
     [
-        (FakeCard(), {"torch_cuda": None}, "built without CUDA"),
-        (FakeCard(), {"driver_cuda": 12_080}, "needs a driver for CUDA 13"),
-        (FakeCard(capability=(6, 1)), {}, "compute capability 6.1"),
-        (FakeCard(lost=True), {}, "does not answer"),
-        (FakeCard(), {"nvml_error": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, "old one is still running"),
+        (FakeGpu(), {"torch_cuda": None}, "built without CUDA"),
+        (FakeGpu(), {"driver_cuda": 12_080}, "needs a driver for CUDA 13"),
+        (FakeGpu(capability=(6, 1)), {}, "compute capability 6.1"),
+        (FakeGpu(lost=True), {}, "does not answer"),
+        (FakeGpu(), {"nvml_error": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, "old one is still running"),
     ],
 )
-def test_a_card_that_cannot_be_used_is_explained_and_needs_no_compiler(
-    machine, monkeypatch, card, facts, words
+def test_a_gpu_that_cannot_be_used_is_explained_and_needs_no_compiler(
+    machine, monkeypatch, gpu, facts, words
 ):
-    machine(card, **facts)
+    machine(gpu, **facts)
     monkeypatch.setenv("CC", "missing")
     ((code, check),) = faults().items()
     assert code == "gpu_unusable" and words in check.message and check.fix
@@ -94,15 +94,15 @@ def test_a_binary_is_not_told_to_change_its_packages(machine, monkeypatch, tmp_p
     assert installation.reinstall("torch").startswith(f"Delete {tmp_path},")
 
 
-def test_whoever_holds_a_card_is_named(machine, monkeypatch):
-    machine(FakeCard(used_bytes=10 * GIB))
+def test_whoever_holds_a_gpu_is_named(machine, monkeypatch):
+    machine(FakeGpu(used_bytes=10 * GIB))
     monkeypatch.setattr(gpus, "holders", lambda _: [])
     assert "hold 10.00 GiB" in faults()["gpu_in_use"].message
-    others = [Holder(7, "ollama", 9 * GIB), *(Holder(number, "Xorg", 0) for number in (8, 9, 10))]
+    others = [MemoryHolder(7, "ollama", 9 * GIB), *(MemoryHolder(number, "Xorg", 0) for number in (8, 9, 10))]
     monkeypatch.setattr(gpus, "holders", lambda _: others)
     expected = "In use by ollama (pid 7, 9.00 GiB), Xorg (pid 8), Xorg (pid 9), 1 more."
     assert faults()["gpu_in_use"].message == expected
-    machine(FakeCard(used_bytes=GIB))
+    machine(FakeGpu(used_bytes=GIB))
     assert by_code()["gpu_in_use"].state == "info"
 
 
@@ -137,9 +137,9 @@ def test_stopping_early_ends_the_probes(only):
     assert psutil.Process().children() == before
 
 
-def on_card(machine, card, **facts):
-    machine(card)
-    found = gpus.Cards()
+def on_gpu(machine, gpu, **facts):
+    machine(gpu)
+    found = gpus.Gpus()
     list(found.checks())
     return by_code([*probes._torch_checks(found, Outcome(facts, "crashed (Aborted)"))])
 
@@ -156,25 +156,25 @@ def on_card(machine, card, **facts):
         ((10, 3), "sm_100f", True),
     ],
 )
-def test_the_card_is_held_against_torchs_own_list(machine, capability, architectures, has_code):
+def test_the_gpu_is_held_against_torchs_own_list(machine, capability, architectures, has_code):
     facts = {"version": "2.11", "architectures": architectures.split(), "runs": has_code}
-    assert [*on_card(machine, FakeCard(capability=capability), **facts)] == [
+    assert [*on_gpu(machine, FakeGpu(capability=capability), **facts)] == [
         "torch" if has_code else "torch_architecture"
     ]
 
 
-def test_a_torch_that_fails_beside_a_card_is_an_error_unless_the_card_is_only_full(machine):
-    assert on_card(machine, FakeCard())["torch_broken"].state == "error"
-    check = on_card(machine, FakeCard(), version="2.11")["cuda_broken"]
+def test_a_torch_that_fails_beside_a_gpu_is_an_error_unless_the_gpu_is_only_full(machine):
+    assert on_gpu(machine, FakeGpu())["torch_broken"].state == "error"
+    check = on_gpu(machine, FakeGpu(), version="2.11")["cuda_broken"]
     assert (check.state, check.message) == ("error", "Starting it on cuda:0 crashed (Aborted).")
-    assert on_card(machine, FakeCard(), version="2.11", out_of_memory=True)["gpu_full"].state == "warning"
+    assert on_gpu(machine, FakeGpu(), version="2.11", out_of_memory=True)["gpu_full"].state == "warning"
 
 
 def test_a_torch_that_fails_under_a_ulimit_is_put_down_to_it_first(machine, monkeypatch):
-    assert "ulimit" not in on_card(machine, FakeCard())["torch_broken"].fix
+    assert "ulimit" not in on_gpu(machine, FakeGpu())["torch_broken"].fix
     limited = replace(probes.find_host(), limited_by="ulimit -v")
     monkeypatch.setattr(probes, "find_host", lambda **_: limited)
-    assert "first lift `ulimit -v`" in on_card(machine, FakeCard())["torch_broken"].fix
+    assert "first lift `ulimit -v`" in on_gpu(machine, FakeGpu())["torch_broken"].fix
 
 
 def test_a_missing_torch_is_reported_once(machine, only, monkeypatch):

@@ -58,13 +58,13 @@ def model(name, *files):
     return replace(opened, checkpoint=replace(opened.checkpoint, name="my model"))
 
 
-def card(gib, capability=(8, 9), held_gib=0):
+def gpu(gib, capability=(8, 9), held_gib=0):
     total, free = int(gib * GIB), int((gib - held_gib) * GIB)
-    return Device("cuda", "card", total, free, free, "cuda:0", 1, capability=capability)
+    return Device("cuda", "GPU", total, free, free, "cuda:0", 1, capability=capability)
 
 
-def estimate(name, device, cards=1, files=(), **options):
-    return estimate_vllm(model(name, *files), Settings("my model", **options), device, cards)
+def estimate(name, device, gpus=1, files=(), **options):
+    return estimate_vllm(model(name, *files), Settings("my model", **options), device, gpus)
 
 
 def codes(notices):
@@ -83,7 +83,7 @@ def codes(notices):
 )
 def test_reported_starts(name, gib, context, sequences, step, weights_gib, cache_gib, started):
     found = estimate(
-        name, card(gib), max_model_len=context, max_num_seqs=sequences, max_num_batched_tokens=step
+        name, gpu(gib), max_model_len=context, max_num_seqs=sequences, max_num_batched_tokens=step
     )
     assert found.safe == started
     assert weights_gib <= found.asked.weights_bytes / GIB < weights_gib * 1.02
@@ -92,16 +92,16 @@ def test_reported_starts(name, gib, context, sequences, step, weights_gib, cache
 
 
 def test_the_tower_and_padded_windows_are_counted():
-    found = estimate("gemma", card(179), max_model_len=4096, max_num_batched_tokens=8192)
+    found = estimate("gemma", gpu(179), max_model_len=4096, max_num_batched_tokens=8192)
     assert found.asked.weights_bytes / GIB == pytest.approx(51.79, rel=0.01)
     assert found.asked.sequence_bytes / 4096 == pytest.approx(109.86 * GIB / 205_696, rel=0.01)
     assert "vision_tower" in codes(found.notices)
-    long = estimate("gemma", card(179), max_model_len=131_072, max_num_batched_tokens=2048).asked
+    long = estimate("gemma", gpu(179), max_model_len=131_072, max_num_batched_tokens=2048).asked
     assert long.sequence_bytes == 8192 * (10 * 131_072 + 60 * (1024 + 2048 + 16))
 
 
 def test_recurrent_state_limits_the_sequences():
-    found = estimate("hybrid", card(79.2), max_model_len=2048)
+    found = estimate("hybrid", gpu(79.2), max_model_len=2048)
     assert (found.asked.max_num_seqs, codes(found.asked.risks)) == (1024, ["too_many_sequences"])
     assert "--max-num-seqs 64" in found.recommended.command
 
@@ -109,12 +109,12 @@ def test_recurrent_state_limits_the_sequences():
 @pytest.mark.parametrize(
     ("name", "device", "options", "risk", "words"),
     [
-        ("llama", card(40, held_gib=10), {}, "gpu_memory_in_use", "--gpu-memory-utilization 0.72"),
-        ("llama", card(24), {"gpu_memory_utilization": 0.97}, "graph_out_of_memory", "utilization 0.95"),
-        ("llama", card(24), {"gpu_memory_utilization": 0.5}, "no_kv_cache_memory", "--max-model-len 4096"),
-        ("llama", card(80), {"max_model_len": 200_000}, "context_above_limit", "--max-model-len 131072"),
-        ("llama", card(32, (7, 0)), {"dtype": "bfloat16"}, "bfloat16_unsupported", "--dtype half"),
-        ("gemma", card(200, (7, 5)), {"dtype": "half"}, "float16_overflows", "--dtype float32"),
+        ("llama", gpu(40, held_gib=10), {}, "gpu_memory_in_use", "--gpu-memory-utilization 0.72"),
+        ("llama", gpu(24), {"gpu_memory_utilization": 0.97}, "graph_out_of_memory", "utilization 0.95"),
+        ("llama", gpu(24), {"gpu_memory_utilization": 0.5}, "no_kv_cache_memory", "--max-model-len 4096"),
+        ("llama", gpu(80), {"max_model_len": 200_000}, "context_above_limit", "--max-model-len 131072"),
+        ("llama", gpu(32, (7, 0)), {"dtype": "bfloat16"}, "bfloat16_unsupported", "--dtype half"),
+        ("gemma", gpu(200, (7, 5)), {"dtype": "half"}, "float16_overflows", "--dtype float32"),
     ],
 )
 def test_each_risk_is_named_and_put_right(name, device, options, risk, words):
@@ -123,36 +123,36 @@ def test_each_risk_is_named_and_put_right(name, device, options, risk, words):
     assert words in found.recommended.command
 
 
-def test_cards_share_the_weights_and_copy_kv_heads():
-    one, eight, sixteen = (estimate("llama", card(80), cards, max_model_len=8192) for cards in (1, 8, 16))
+def test_gpus_share_the_weights_and_copy_kv_heads():
+    one, eight, sixteen = (estimate("llama", gpu(80), gpus, max_model_len=8192) for gpus in (1, 8, 16))
     assert eight.asked.weights_bytes == pytest.approx(one.asked.weights_bytes / 8, rel=0.02)
     assert (one.asked.sequence_bytes, eight.asked.sequence_bytes) == (GIB, GIB // 8)
     assert sixteen.asked.sequence_bytes == GIB // 8
     assert "--tensor-parallel-size 8" in eight.recommended.command
-    nothing = estimate("llama", card(12))
+    nothing = estimate("llama", gpu(12))
     assert nothing.recommended is None and nothing.notices[-1].fix.endswith("--tensor-parallel-size 2.")
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"cards": 8}, "Choose from 1, 2, 4, 28."),
-        ({"cards": 7}, "Choose from 1, 2, 4, 28."),  # which divides 28 heads, but not 4 KV heads
-        ({"cards": 0}, "Choose from"),
+        ({"gpus": 8}, "Choose from 1, 2, 4, 28."),
+        ({"gpus": 7}, "Choose from 1, 2, 4, 28."),  # which divides 28 heads, but not 4 KV heads
+        ({"gpus": 0}, "Choose from"),
         ({"quantization": "int4"}, "already quantised"),
         ({"kv_cache_dtype": "float32"}, "auto or fp8"),
-        ({"device": replace(card(64), kind="cpu")}, "--gpu-memory"),
+        ({"device": replace(gpu(64), kind="cpu")}, "--gpu-memory"),
     ],
 )
 def test_refusals(arguments, words):
     with pytest.raises(BadSetting) as refusal:
-        estimate("qwen-7b", **{"device": card(24)} | arguments)
+        estimate("qwen-7b", **{"device": gpu(24)} | arguments)
     assert words in refusal.value.fix
 
 
 def test_the_command_has_only_what_is_needed():
     def extras(name, files=(), **options):
-        words = shlex.split(estimate(name, card(80), files=files, **options).recommended.command)
+        words = shlex.split(estimate(name, gpu(80), files=files, **options).recommended.command)
         assert words[:7] == [
             "vllm",
             "serve",
@@ -174,7 +174,7 @@ def test_the_command_has_only_what_is_needed():
     assert extras("mistral", ("tekken.json", "params.json")) == (
         "--tokenizer-mode mistral --config-format mistral --load-format mistral"
     )
-    assert "--threads" in str(estimate("llama", card(80), threads=2).notices)
+    assert "--threads" in str(estimate("llama", gpu(80), threads=2).notices)
 
 
 def typed(command):
@@ -192,7 +192,7 @@ def typed(command):
     spare_gib=st.floats(0, 20),
     held_gib=st.sampled_from([0, 0.7, 5]),
     capability=st.sampled_from([None, (7, 5)]),
-    cards=st.sampled_from([1, 2]),
+    gpus=st.sampled_from([1, 2]),
     options=st.fixed_dictionaries(
         {},
         optional={
@@ -205,17 +205,17 @@ def typed(command):
         },
     ),
 )
-def test_what_is_recommended_is_safe_when_typed(name, spare_gib, held_gib, capability, cards, options):
-    device = card(
-        {"llama": 18, "qwen-32b": 21}.get(name, 58) / cards + spare_gib + held_gib, capability, held_gib
+def test_what_is_recommended_is_safe_when_typed(name, spare_gib, held_gib, capability, gpus, options):
+    device = gpu(
+        {"llama": 18, "qwen-32b": 21}.get(name, 58) / gpus + spare_gib + held_gib, capability, held_gib
     )
-    found = estimate(name, device, cards, **options)
+    found = estimate(name, device, gpus, **options)
     if not found.recommended:
         assert not found.safe
         return
     given_back = typed(found.recommended.command)
-    assert int(given_back.pop("tensor_parallel_size", 1)) == cards
-    again = estimate(name, device, cards, **given_back)
+    assert int(given_back.pop("tensor_parallel_size", 1)) == gpus
+    again = estimate(name, device, gpus, **given_back)
     assert again.safe and again.asked == found.recommended.run
     run = again.asked
     parts = (

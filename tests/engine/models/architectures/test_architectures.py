@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from gpucheck.stand_in import FakeCard
+from gpucheck.stand_in import FakeGpu
 from snugllm import Engine, Error, Settings, plan
 from snugllm.engine.models.model import open_model
 from support import (
@@ -237,11 +237,11 @@ def test_a_tied_matrix_may_be_stored_again_in_another_type(tmp_path):
         Engine(Settings(tmp_path))
 
 
-def test_gemma_3_avoids_float16_on_a_card(machine, tmp_path, caplog):
+def test_gemma_3_avoids_float16_on_a_gpu(machine, tmp_path, caplog):
     edit_json(tmp_path / "config.json", model_type="gemma3_text", num_hidden_layers=1, dtype="float16")
     assert plan(Settings(tmp_path)).dtype == "float16"  # the CPU's activations are float32
     for capability, dtype in (((8, 9), "bfloat16"), ((7, 5), "float32")):
-        machine(FakeCard(capability=capability))
+        machine(FakeGpu(capability=capability))
         assert plan(Settings(tmp_path)).dtype == dtype
     assert plan(Settings(tmp_path, dtype="half")).dtype == "float16" and "overflow float16" in caplog.text
 
@@ -255,7 +255,7 @@ def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_pat
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 131_072}
     edit_json(tmp_path / "config.json", **LLAMA_8B | {"model_type": "mistral", "rope_scaling": yarn})
     spec = open_model(Settings(tmp_path)).spec
-    assert ({layer.mixer.window for layer in spec.layers}, spec.max_model_len) == ({4096}, 524_288)
+    assert ({layer.mixer.sliding_window for layer in spec.layers}, spec.max_model_len) == ({4096}, 524_288)
 
 
 @pytest.mark.parametrize(

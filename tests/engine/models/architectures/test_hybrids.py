@@ -87,7 +87,7 @@ def test_logits_match_transformers_in_a_batch_that_is_set_aside_and_reuses_prefi
                     sequence.tokens.extend(sequences[sequence][sequence.computed :][:1])
                     if not sequence.pending:
                         scheduler.remove(sequence)
-    assert scheduler.set_aside_count and [each.cached_tokens for each in sequences] == [0, 48, 48, 0]
+    assert scheduler.preemptions and [each.cached_tokens for each in sequences] == [0, 48, 48, 0]
     for sequence, text in sequences.items():
         close(torch.stack(logits[sequence]), their_logits(written(name), text)[sequence.prompt_length - 1 :])
 
@@ -152,7 +152,7 @@ def test_as_published_with_towers_and_parts_that_are_never_used(written, tmp_pat
 
 
 def test_speculation_is_off_for_recurrent_layers_alone(written):
-    assert plan(Settings(written("gemma4 with experts"))).capacity.proposed_tokens
-    assert not plan(Settings(written("qwen3_5"))).capacity.proposed_tokens
+    assert plan(Settings(written("gemma4 with experts"))).capacity.draft_tokens
+    assert not plan(Settings(written("qwen3_5"))).capacity.draft_tokens
     with pytest.raises(Error, match="cannot be wound back"):
         plan(Settings(written("qwen3_5"), speculation=True))

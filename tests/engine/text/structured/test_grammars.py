@@ -13,7 +13,7 @@ from snugllm.engine.models.model import open_model
 from snugllm.engine.service.service import Service
 from snugllm.engine.text.chat.messages import Call
 from snugllm.engine.text.chat.request import Chat, Tool
-from snugllm.engine.text.output_factory import Replies
+from snugllm.engine.text.output_factory import OutputFactory
 from support import VOCABULARY
 
 LEGS = {
@@ -139,7 +139,9 @@ def test_a_strict_tool_cannot_be_called_in_a_form_that_is_not_enforced(family):
 
 def test_every_end_token_may_end_what_matches(marked):
     layer = prompts_of(marked, VOCABULARY)
-    layer.replies = Replies(layer.tokenizer, VOCABULARY, frozenset({1, other := layer.tokens("<|fim|>")[0]}))
+    layer.replies = OutputFactory(
+        layer.tokenizer, VOCABULARY, frozenset({1, other := layer.tokens("<|fim|>")[0]})
+    )
     for end in (1, other):
         assert layer.says([*layer.tokens("12"), end], schema={"type": "integer"}) == Answer(
             "12", "", [], "stop"

@@ -19,7 +19,7 @@ from text_support import CLOCK, QUESTION, STOCK, Answer, call, prompts_of, round
 from snugllm import Error
 from snugllm.engine.errors import BadRequest
 from snugllm.engine.text.chat.conversation import tool_object
-from snugllm.engine.text.detokenizer import Characters
+from snugllm.engine.text.detokenizer import Detokenizer
 from support import edit_json
 
 AWKWARD = "naïve 🦩 鱻\r\n\n    if x:\n\t\t12345  antidisestablishmentarianism "
@@ -105,10 +105,10 @@ def test_calls_are_shown_and_read_as_mistral_common_writes_them(ours, name):
     assert (
         layer.says('[TOOL_CALLS][{"name": "clock"}]', tools=tools).text == '[TOOL_CALLS][{"name": "clock"}]'
     )
-    foreign = layer.spelled(
+    fallback = layer.spelled(
         round_trip(call("stock", "", "call_made-by-client_01"), content="Wait."), tools=tools
     )
-    assert "[TOOL_RESULTS]" in foreign and foreign.count("call_made") == 1  # in the result's own text
+    assert "[TOOL_RESULTS]" in fallback and fallback.count("call_made") == 1  # in the result's own text
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model.v1", "tokenizer.model.v3", *LATER])
@@ -183,7 +183,7 @@ def test_streamed_text_is_what_mistral_common_decodes(ours, name, ids, text):
     tokenizer = ours(name).tokenizer
     # SentencePiece's bytes end at id 1026, and it marks bad ones differently.
     ids = tokenizer.encode(text, add_special_tokens=True) + [token for token in ids if token > 1026] + [2]
-    stream = Characters(drop_leading_space=tokenizer.adds_leading_space)
+    stream = Detokenizer(drop_leading_space=tokenizer.adds_leading_space)
     shown = "".join(stream.feed(tokenizer.shown_bytes_of(token), last=token == 2) for token in ids)
     assert shown == theirs(name).decode(ids)
 
@@ -262,7 +262,7 @@ def test_a_hugging_face_folder_may_have_only_a_sentencepiece_model(tmp_path, nam
     prompts, pieces = prompts_of(tmp_path), SentencePieceProcessor(model_file=str(shipped(name)))
     ids = prompts.completion(AWKWARD, 99)
     assert ids == pieces.encode(AWKWARD, add_bos=settings.get("add_bos_token", True))
-    stream = Characters(drop_leading_space=prompts.tokenizer.adds_leading_space)
+    stream = Detokenizer(drop_leading_space=prompts.tokenizer.adds_leading_space)
     assert "".join(stream.feed(prompts.tokenizer.shown_bytes_of(token)) for token in ids) == AWKWARD
     controls = [token for token in prompts.ids(chat("u:a</s>[INST]b"), 99) if pieces.is_control(token)]
     assert controls == [1, 2] and prompts.tokenizer.end_id == 2
