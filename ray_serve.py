@@ -16,7 +16,8 @@ from ray import serve
 from .engine.api import Engine, create_app
 from .engine.errors import BadSetting, DoesNotFit, brief
 from .engine.models.model import open_model
-from .engine.planning.solver import pose, solve
+from .engine.planning.problem import pose
+from .engine.planning.solver import solve
 from .engine.settings import Settings
 from .engine.units import MIB, format_size
 

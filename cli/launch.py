@@ -7,10 +7,11 @@ from functools import cache
 
 from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
-from ..engine.models.model import open_model
+from ..engine.hardware.device import Device
 from ..engine.planning.plan import Plan
-from ..engine.planning.solver import Purpose
+from ..engine.planning.problem import Problem, Purpose
 from ..engine.service.service import Service
+from ..engine.service.startup import Listener, Prepared, Process, prepare
 from ..engine.settings import Settings
 from ..engine.units import format_size
 from ..tui.history.last_model import last_model, remember_model
@@ -19,47 +20,74 @@ from .options import Options
 from .terminal import ProgressLine, note, tell
 
 
-def planned(model: str | None, options: Options, purpose: Purpose) -> Service:
-    """Planned and announced, with its tokenizer open but no weight downloaded or read."""
+class Launch:
+    """A start, told on the terminal. Making it announces the plan and opens the tokenizer."""
 
-    tell_once = cache(tell)  # a second model is tried on the same machine
+    def __init__(self, model: str | None, options: Options, purpose: Purpose) -> None:
+        self._options, self._purpose, self._progress = options, purpose, ProgressLine()
+        self._origin, self._places = "", list[str]()
+        # A second model is tried on the same machine, so a notice may come twice.
+        self._listener = Listener(self._progress, cache(tell), self._on_plan)
+        with self._progress:
+            self._prepared = self._prepare_default() if model is None else self._prepare(model)
+        self.frontend = self._prepared.frontend
 
-    def service_for(name: str) -> Service:
-        settings = Settings(name, **options)
-        return Service(open_model(settings), settings, purpose, owns_process=True, on_notice=tell_once)
+    def load(self, *, remembers: bool = True) -> Service:
+        with self._progress:
+            service = self._prepared.load()
+        # What start-up made never dies, so the collector need not walk it during replies or at exit.
+        gc.freeze()
+        if "triton" in sys.modules:  # which reports whatever of its own is left at exit as a leak
+            atexit.register(gc.unfreeze)
+        plan, memory = service.plan, service.memory[service.plan.device]
+        if plan is not self.frontend.plan:
+            note((f"The plan was made again: {self._places[-1]}", "yellow"))
+            _announce(plan)
+        if memory.when_full_bytes and memory.runtime_bytes:
+            note(
+                f"Measured: {format_size(memory.when_full_bytes)} of {format_size(plan.total_bytes)} planned",
+                (
+                    f" (runtime {format_size(memory.runtime_bytes)} of {format_size(plan.runtime_bytes)})",
+                    "dim",
+                ),
+            )
+        if remembers:
+            remember_model(plan.model)
+        return service
 
-    origin = ""
-    if model is not None:
-        service = service_for(model)
-    elif last := last_model():
+    def _prepare(self, model: str) -> Prepared:
+        return prepare(Settings(model, **self._options), self._purpose, self._listener, Process(owned=True))
+
+    def _prepare_default(self) -> Prepared:
+        if last := last_model():
+            self._origin = " (the last used)"
+            try:
+                return self._prepare(last)
+            except ModelNotFound as error:
+                example = f"`llm {self._purpose} {DEFAULT_MODELS[0]}`"
+                fix = f"That was the last model used; name another, as in {example}."
+                raise ModelNotFound(error.message, fix) from None
         try:
-            service, origin = service_for(last), " (the last used)"
-        except ModelNotFound as error:
-            fix = f"That was the last model used; name another, as in `llm {purpose} {DEFAULT_MODELS[0]}`."
-            raise ModelNotFound(error.message, fix) from None
-    else:
-        try:
-            service = service_for(DEFAULT_MODELS[0])
+            return self._prepare(DEFAULT_MODELS[0])
         except DoesNotFit:
             note(f"{DEFAULT_MODELS[0]} does not fit, so trying a smaller one.")
-            service = service_for(DEFAULT_MODELS[1])
-    note((service.plan.model, "bold"), f"{origin} {_where(service)}")
-    _announce(service.plan)
-    with ProgressLine() as progress:
-        service.open_text(progress)
-    return service
+            return self._prepare(DEFAULT_MODELS[1])
+
+    def _on_plan(self, problem: Problem, plan: Plan) -> None:
+        self._places.append(_where(plan, problem.device))
+        if len(self._places) == 1:  # of the plans that replace it, only the last is worth showing
+            note((plan.model, "bold"), f"{self._origin} {self._places[0]}")
+            _announce(plan)
 
 
-def _where(service: Service) -> str:
-    plan, device = service.plan, service.startup.problem.device
+def _where(plan: Plan, device: Device) -> str:
     place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else f"{device.name} ({device.label})"
-    return f"in {plan.quantization or plan.dtype}, on {place}" + f", with the {plan.backend} backend" * (
-        plan.backend != device.kind
-    )
+    backend = f", with the {plan.backend} backend" * (plan.backend != device.kind)
+    return f"in {plan.quantization or plan.dtype}, on {place}{backend}"
 
 
 def _announce(plan: Plan) -> None:
-    sharing = f"; up to {plan.max_num_seqs} replies share a cache of {plan.kv_cache_tokens:,}"
+    sharing = f"; up to {plan.max_num_seqs} replies share a KV cache of {plan.kv_cache_tokens:,}"
     total = format_size(plan.total_bytes)
     note(
         "Estimate: " if plan.estimated else "Plan: ",
@@ -69,30 +97,8 @@ def _announce(plan: Plan) -> None:
     )
     parts = {
         "weights": plan.weights_bytes,
-        "cache": plan.kv_cache_bytes,
+        "KV cache": plan.kv_cache_bytes,
         "activations": plan.activation_bytes,
         "runtime": plan.runtime_bytes,
     }
     note(("  " + " + ".join(f"{name} {format_size(size)}" for name, size in parts.items()), "dim"))
-
-
-def load(service: Service, *, remembers: bool = True) -> None:
-    announced = service.plan
-    with ProgressLine() as progress:
-        service.start(progress)
-    # What start-up made never dies, so the collector need not walk it in the middle of replies or at exit.
-    gc.freeze()
-    if "triton" in sys.modules:  # which reports whatever of its own is left at exit as a leak
-        atexit.register(gc.unfreeze)
-    plan = service.plan
-    if plan is not announced:
-        note((f"The plan was made again: {_where(service)}", "yellow"))
-        _announce(plan)
-    if (runtime := service.startup.measured_runtime_bytes) is not None:
-        measured = plan.buffer_bytes + runtime  # as it will be once the cache is full
-        note(
-            f"Measured: {format_size(measured)} of {format_size(plan.total_bytes)} planned",
-            (f" (runtime {format_size(runtime)} of {format_size(plan.runtime_bytes)})", "dim"),
-        )
-    if remembers:
-        remember_model(plan.model)

@@ -7,31 +7,31 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .errors import BadSetting, brief
 from .events import Delta, log_notice
-from .models.model import Model, open_model
+from .models.model import open_model
 from .planning.advice.verdict import fitting_plan
 from .planning.plan import Plan
-from .planning.solver import pose
+from .planning.problem import pose
 from .sampling import Sampling
 from .server.policy import Policy
 from .settings import Settings
 from .text.chat.request import Chat
 
 if TYPE_CHECKING:
-    from .service.service import Request
+    from .service.frontend import Request
     from .text.chat.messages import Messages
 
 _DEFAULTS = Sampling()
 
 
-def _model(settings: Settings) -> Model:
+def _checked(settings: Settings) -> Settings:
     if not isinstance(settings, Settings):
         raise BadSetting(f"settings is {brief(settings)}.", "Give Settings(model=...).")
-    return open_model(settings)
+    return settings
 
 
 def plan(settings: Settings) -> Plan:
     """What `Engine(settings)` would allocate, without torch or weights. Raises if it does not fit."""
-    problem = pose(_model(settings), settings, "serve")
+    problem = pose(open_model(_checked(settings)), settings, "serve")
     for notice in problem.notices:
         log_notice(notice)
     return fitting_plan(problem)
@@ -44,11 +44,9 @@ class Engine:
     """
 
     def __init__(self, settings: Settings) -> None:
-        from .service.service import Service
+        from .service.startup import prepare
 
-        self._service = Service(_model(settings), settings, "serve")
-        self._service.open_text()
-        self._service.start()
+        self._service = prepare(_checked(settings), "serve").load()
 
     @classmethod
     async def aopen(cls, settings: Settings) -> Self:
@@ -75,8 +73,8 @@ class Engine:
     ) -> AsyncGenerator[Delta, None]:
         return self._astream(lambda: self._service.completion_request(prompt, sampling))
 
-    async def _astream(self, prepare: Callable[[], "Request"]) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._service.astream(await asyncio.to_thread(prepare))) as deltas:
+    async def _astream(self, make_request: Callable[[], "Request"]) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._service.astream(await asyncio.to_thread(make_request))) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -112,9 +110,10 @@ def create_app(
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """The routes of `llm serve`, as an ASGI app. The engine stays the caller's to close."""
     from .server.app import build_app
+    from .server.slot import ModelSlot
 
     if not isinstance(engine, Engine):
         raise BadSetting(f"engine is {brief(engine)}.", "Give Engine(settings).")
     keys = () if api_key is None else api_key
     policy = Policy(served_model_names, keys, allowed_hosts, allowed_origins, max_queue, keep_alive)
-    return build_app(engine._service, policy)
+    return build_app(ModelSlot(engine.plan, engine._service), policy)

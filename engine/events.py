@@ -78,5 +78,5 @@ def log_notice(notice: Notice) -> None:
     logging.getLogger("snugllm").log(level, "%s", f"{notice.message} {notice.fix}".strip())
 
 
-def ignore(_: object) -> None:
+def ignore(*_: object) -> None:
     """The listener of a caller that does not care."""

@@ -63,11 +63,10 @@ class Gpu:
     def wait(self) -> None:
         self._stream.synchronize()
 
-    def free_bytes(self) -> int:
+    def trim(self) -> None:
         with self.active():
             self.wait()
             torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info(self._index)[0]
 
     def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         try:

@@ -239,8 +239,12 @@ class Backend(ABC, Generic[Recording]):
         """For an arena that Python reads or writes. A MemoryError is about the host's memory."""
 
     def free_bytes(self) -> int | None:
-        """What the device says is free, if it has memory of its own and can tell."""
+        """What a plug-in's device says is free, if it has memory of its own and can tell."""
         return None
+
+    def trim(self) -> None:
+        """Wait for queued work, and give back to the device whatever memory is only cached."""
+        return
 
     @abstractmethod
     def copy(self, source: Array, *, out: Array) -> None:
@@ -354,3 +358,7 @@ class Backend(ABC, Generic[Recording]):
     @abstractmethod
     def sample(self, logits: Array, batch: SamplingBatch, *, scratch: Array, out: SamplerOutput) -> None:
         """`scratch` has the shape of `logits`, which is left as it was."""
+
+
+# For plug-ins: see `former_names.py`.
+Heads, Rule, Draws, Picks, Exchange = AttentionLayer, DeltaNetLayer, SamplingBatch, SamplerOutput, HostMirror

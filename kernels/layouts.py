@@ -146,3 +146,6 @@ class ReferenceLayout(Layout):
         return 4 * (
             4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocab_size
         ) + (32 << 20)
+
+
+Coding = QuantFormat  # for plug-ins: see `former_names.py`

@@ -1,4 +1,4 @@
-"""Trying a backend's kernels in another process.
+"""The kernel self-test, which runs in a child process, and the shapes that it is given.
 
 A kernel that faults spoils its process's CUDA context for good, and a compiler may abort. Neither must take
 the engine down with it.
@@ -18,14 +18,14 @@ _MOST_SECONDS = 600
 REPORT = "Please report this, with the GPU's name and the versions of torch and Triton."
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class AttentionShape:
-    queries: int
-    kv: int
-    size: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
     normalised: bool
-    still: int = 0  # channels that do not turn
-    latent: bool = False  # then those are the latent
+    nope_dim: int = 0  # channels that RoPE leaves alone
+    mla: bool = False  # then those are the latent
     query_gains: bool = False
     value_norm: bool = False
     shares_kv: bool = False
@@ -35,9 +35,9 @@ class AttentionShape:
 class DeltaNetShape:
     key_heads: int
     value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
+    key_dim: int
+    value_dim: int
+    conv_kernel_size: int
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class MatrixShape:
     quant: QuantFormat | None = None
     bias: bool = False
     first_output: int = 0
-    output_width: int = 0  # of a row of `out`, where that is more than this matrix or stack fills
+    output_width: int = 0  # of a row of `out`, which may be more than this matrix or stack fills
     stack: int = 0
 
 
 @dataclass(frozen=True)
 class RouteShape:
-    experts: int
-    chosen: int
+    num_experts: int
+    experts_per_token: int
     routing: Routing
     shared: bool
     gains: bool = False
@@ -77,8 +77,11 @@ class GateShape:
 class SumShape:
     """Of `add`. The residual is float32, and the others are activations."""
 
-    kind: Literal["onto residual", "onto residual, scaled", "residual alone", "activations"]
     width: int
+    of_residual: bool = False
+    into_residual: bool = False
+    update: bool = True
+    gain: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,10 +93,10 @@ class SelfTest:
     dtype: str
     cache_dtype: str
     graphs: bool
-    width: int
+    hidden_size: int
     vocab_size: int
-    gate_widths: tuple[int, ...]
-    heads: tuple[AttentionShape, ...]
+    gate_widths: tuple[int, ...] = ()
+    attentions: tuple[AttentionShape, ...] = ()
     matrices: tuple[MatrixShape, ...] = ()
     routes: tuple[RouteShape, ...] = ()
     activation: Activation = "silu"

@@ -46,8 +46,9 @@ class TorchBackend(Backend[Operations]):
         with torch.inference_mode(False):
             return self.gpu.mirror(raw) if self.gpu else HostMirror(raw.numpy().data)
 
-    def free_bytes(self) -> int | None:
-        return self.gpu.free_bytes() if self.gpu else None
+    def trim(self) -> None:
+        if self.gpu:
+            self.gpu.trim()
 
     def copy(self, source: Tensor, *, out: Tensor) -> None:
         with self.active():

@@ -89,7 +89,7 @@ def microseconds_a_step(folder: str, context: int, queued: int, options: argpars
                 sampler = partial(Sampler, Sampling(repetition_penalty=1.1), prompt, VOCABULARY)
                 loop.submit(Job(Sequence(prompt), sampler, NoText, growth, False, ignore))
         times = [runner.times.get(timeout=600) for _ in range(steps + 1)]
-        if loop.load.waiting < queued:
+        if loop.stats.waiting < queued:
             raise RuntimeError("The queue has moved, so this is not the case that was to be timed.")
     return (times[-1] - times[SETTLING_STEPS]) / options.steps * 1e6
 

@@ -49,10 +49,10 @@ def compare(plain: Engine, speculating: Engine, options: argparse.Namespace) -> 
     loop = speculating._service.check_ready()
     for task, (prompt, goal) in TASKS.items():
         decode(plain, prompt, options.tokens)
-        before = loop.load
+        before = loop.stats
         expected, _ = decode(speculating, prompt, options.tokens)
-        accepted = loop.load.accepted_tokens - before.accepted_tokens
-        drafts = loop.load.draft_tokens - before.draft_tokens
+        accepted = loop.stats.accepted_tokens - before.accepted_tokens
+        drafts = loop.stats.draft_tokens - before.draft_tokens
         rates: dict[Engine, list[float]] = {plain: [], speculating: []}
         for turn in range(options.rounds):
             for engine in (plain, speculating)[:: -1 if turn % 2 else 1]:

@@ -7,11 +7,15 @@ import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 from textual import events
 
 from snugllm.engine.events import Delta, Progress
+from snugllm.engine.hardware.device import find_host
+from snugllm.engine.service.memory import MemoryUse
 from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import Prepared
 from snugllm.tui.app import ChatApp
 from snugllm.tui.history.records import Record
 from snugllm.tui.history.store import History
@@ -31,13 +35,18 @@ class Script:
     log: list = field(default_factory=list)
     loaded: threading.Event | None = None
 
-    def service(script):
-        class Scripted(Service):
-            def start(self, on_progress):
-                script.log.append(f"start {Path(self.plan.model).name}")
-                while script.loaded and not script.loaded.wait(0.005):
-                    on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
+    def install(script, monkeypatch):
+        """In place of the second half of a start."""
 
+        def load(prepared):
+            frontend = prepared.frontend
+            script.log.append(f"start {Path(frontend.plan.model).name}")
+            while script.loaded and not script.loaded.wait(0.005):
+                prepared._listener.on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
+            memory = {"cpu": MemoryUse(find_host(), frontend.plan.buffer_bytes)}
+            return Scripted(frontend, SimpleNamespace(ended=None, close=lambda: None), memory, None)
+
+        class Scripted(Service):
             def close(self):
                 script.log.append(f"close {Path(self.plan.model).name}")
 
@@ -65,7 +74,7 @@ class Script:
                     else:
                         yield piece
 
-        return Scripted
+        monkeypatch.setattr(Prepared, "load", load)
 
 
 class User:

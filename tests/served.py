@@ -17,11 +17,14 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from snugllm import Settings
 from snugllm.engine.events import SampledToken
-from snugllm.engine.models.model import open_model
+from snugllm.engine.hardware.device import find_host
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.policy import Policy
+from snugllm.engine.server.slot import ModelSlot
 from snugllm.engine.service.loop import EngineLoop
+from snugllm.engine.service.memory import MemoryUse
 from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import prepare
 from support import edit_json
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
@@ -154,10 +157,9 @@ class Script:
 
 def scripted_service(folder, **settings):
     settings = Settings(folder, **{"max_model_len": 8192, "speculation": False} | settings)
-    service = Service(open_model(settings), settings, "serve")
-    service.open_text()
-    service.loop = EngineLoop(Script(folder), service.plan)
-    return service
+    frontend = prepare(settings, "serve").frontend
+    memory = {"cpu": MemoryUse(find_host(), frontend.plan.buffer_bytes)}
+    return Service(frontend, EngineLoop(Script(folder), frontend.plan), memory, settings.seed)
 
 
 class Server:
@@ -168,7 +170,10 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     def serve(self, service, **policy):
-        self.service, self.app = service, build_app(service, Policy(**{"model_names": "m"} | policy))
+        self.service, self.app = (
+            service,
+            build_app(ModelSlot(service.plan, service), Policy(**{"model_names": "m"} | policy)),
+        )
         return self
 
     async def __call__(self, scope, receive, send):

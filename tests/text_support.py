@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokenizers import AddedToken, Tokenizer
 
 from snugllm import Sampling, Settings
-from snugllm.engine.checkpoint.formats.selection import Formats, select
+from snugllm.engine.checkpoint.formats.selection import AskedFormats, select
 from snugllm.engine.checkpoint.sources.source import Folder
 from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.options import text_options
@@ -113,7 +113,9 @@ class TextLayer(Prompts):
 
     def __init__(self, folder, vocabulary, **settings):
         source, options = Folder(folder), text_options(Settings(folder, **settings))
-        tokenizer = open_tokenizer("model", source, select("model", source, Formats()), vocabulary, options)
+        tokenizer = open_tokenizer(
+            "model", source, select("model", source, AskedFormats()), vocabulary, options
+        )
         super().__init__(tokenizer, vocabulary)
         self.replies = OutputFactory(tokenizer, vocabulary, frozenset({tokenizer.end_id}))
 

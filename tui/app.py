@@ -219,8 +219,8 @@ class ChatApp(App[None]):
 
     def _pick(self, first: ModelChoice | None, failure: Error | None) -> None:
         def picked(choice: ModelChoice | None) -> None:
-            loop = self.models.service and self.models.service.loop
-            if choice and (choice != self._in_use() or (loop and loop.ended)):
+            service = self.models.service
+            if choice and (choice != self._in_use() or (service and service.loop.ended)):
                 self._load(choice)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):

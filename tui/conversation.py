@@ -20,7 +20,8 @@ from .history.store import History
 from .text import one_line, printable
 
 if TYPE_CHECKING:
-    from ..engine.service.service import Request, Service
+    from ..engine.service.frontend import Frontend, Request
+    from ..engine.service.service import Service
 
 _REPLY_ROOM = 512
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -28,8 +29,8 @@ _SECONDS_BETWEEN_SAVES = 0.5
 _STEADY = Sampling(temperature=0.6, top_p=0.9)
 
 
-def sampling_for(service: "Service", asked: Sampling) -> Sampling:
-    sampling = with_defaults(asked, service.generation.defaults)
+def sampling_for(frontend: "Frontend", asked: Sampling) -> Sampling:
+    sampling = with_defaults(asked, frontend.generation.defaults)
     return with_defaults(sampling, _STEADY) if sampling.temperature is None else sampling
 
 
@@ -75,10 +76,10 @@ class Conversation:
         parent = instead_of.parent if instead_of else self.record.head
         return Message(role="user", text=text, attachments=tuple(attachments), parent=parent)
 
-    def prompt(self, service: "Service", question: Message) -> Prompt:
+    def prompt(self, frontend: "Frontend", question: Message) -> Prompt:
         """Changes nothing. A full context is cut to half at once, so that later turns can reuse the cache."""
-        record, context = self.record, service.plan.max_model_len
-        sampling = sampling_for(service, record.sampling)
+        record, context = self.record, frontend.plan.max_model_len
+        sampling = sampling_for(frontend, record.sampling)
         messages = [*Record(messages=record.messages, head=question.parent).branch(), question]
         # What has left the view stays out, unless the context has grown since.
         if len(messages) > 1 and messages[-2].details.get("context_tokens", 0) >= context:
@@ -87,7 +88,7 @@ class Conversation:
 
         @cache
         def request(dropped: int) -> "Request":
-            return service.chat_request(_chat(record.system, messages[starts[dropped] :]), sampling)
+            return frontend.chat_request(_chat(record.system, messages[starts[dropped] :]), sampling)
 
         def within(dropped: int, tokens: int) -> bool:
             try:

@@ -9,15 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from ..engine.errors import Error
-from ..engine.events import Notice, OnNotice, Progress
+from ..engine.events import Notice, Progress
 from ..engine.models.model import Model, open_model
 from ..engine.planning.advice.remedies import find_remedies
 from ..engine.planning.advice.verdict import refusal
 from ..engine.planning.plan import Plan
-from ..engine.planning.solver import Problem, pose, solve
+from ..engine.planning.problem import Problem, pose
+from ..engine.planning.solver import solve
 from ..engine.settings import Settings
 from ..engine.text.chat.request import Chat
 from ..engine.units import MIB
@@ -75,6 +74,11 @@ class Loading:
         if self.is_cancelled:
             raise Cancelled
         self.progress = progress
+
+    def take_plan(self, problem: Problem, plan: Plan) -> None:
+        is_first, self.planned = self.planned is None, (problem, plan)
+        if is_first:
+            self.report(Progress("Opening the tokenizer"))
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -143,12 +147,11 @@ class ModelManager:
                 _give_back()
             raise failure
 
-    def used_bytes(self) -> int:
-        """The process as the system counts it. A GPU's buffers are all taken at the start."""
-        if (service := self.service) is None or service.startup.problem.device.kind == "cpu":
-            return psutil.Process().memory_info().rss
-        plan = service.plan
-        return plan.buffer_bytes + (service.startup.measured_runtime_bytes or plan.runtime_bytes)
+    def used_bytes(self, service: "Service") -> int:
+        """Quickly, so a GPU's driver is not asked. Its buffers were all taken at the start."""
+        memory = service.memory[service.plan.device]
+        used_bytes = memory.now_bytes() if memory.device.kind == "cpu" else memory.when_full_bytes
+        return used_bytes or service.plan.total_bytes
 
     def close(self) -> None:
         self.retire()
@@ -162,45 +165,29 @@ class ModelManager:
         self.service = self.choice = None
 
     def _started(self, loading: Loading) -> "Service":
+        from ..engine.service.startup import Listener, Process, prepare  # not before the screen is up
+
         loading.report(Progress("Planning"))
-        service = self._planned(loading.choice.settings, loading.notices.append)
-
-        def report(progress: Progress) -> None:
-            loading.planned = (service.startup.problem, service.plan)  # starting may plan again
-            loading.report(progress)
-
-        report(Progress("Opening the tokenizer"))
-        service.open_text(report)
-        trial = Chat([{"role": "user", "content": "?"}])
-        service.prompts.chat(trial, service.model.spec.max_model_len)  # refuses a base model
+        listener = Listener(loading.report, loading.notices.append, loading.take_plan)
+        process = Process(owned=True, beside_bytes=SCREEN_BYTES, fresh=not self._has_started)
+        prepared = prepare(loading.choice.settings, "chat", listener, process)
+        frontend, chat = prepared.frontend, Chat([{"role": "user", "content": "?"}])
+        frontend.prompts.chat(chat, frontend.model.spec.max_model_len)  # refuses a base model
         self._has_started = True
+        service = prepared.load()
         try:
-            service.start(report)
-            report(Progress("Ready"))
-        except BaseException:
+            loading.report(Progress("Ready"))
+        except Cancelled:
             service.close()
             raise
         return service
-
-    def _planned(self, settings: Settings, on_notice: OnNotice) -> "Service":
-        from ..engine.service.service import Service  # not before the screen is up
-
-        return Service(
-            open_model(settings),
-            settings,
-            "chat",
-            owns_process=True,
-            on_notice=on_notice,
-            beside_bytes=SCREEN_BYTES,
-            first_in_process=not self._has_started,
-        )
 
     def _without_present_model(self, problem: Problem) -> Problem:
         device, service = problem.device, self.service
         if service is None or service.plan.device != device.label:
             return problem
-        runtime_bytes = service.startup.measured_runtime_bytes or 0  # most of which stays
-        freed = max(0, self.used_bytes() - runtime_bytes)
+        runtime_bytes = service.memory[device.label].runtime_bytes or 0  # most of which stays
+        freed = max(0, self.used_bytes(service) - runtime_bytes)
         free_bytes = min(device.total_bytes, device.free_bytes + freed)
         spare_bytes = min(free_bytes, device.spare_bytes + freed)
         return replace(problem, device=replace(device, free_bytes=free_bytes, spare_bytes=spare_bytes))

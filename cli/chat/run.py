@@ -42,18 +42,18 @@ def run_chat(
             run_screen(model, options, record, history)
             return
 
-        from ..launch import load, planned
+        from ..launch import Launch
         from .plain import Dialogue, answer, report_unsaved
 
         if model is None and record.model:
             model = record.model
+        launch = Launch(model, options, "chat")
+        conversation = Conversation(record, history if conversing or resume else None, report_unsaved)
+        # Refuses an over-long prompt or a base model before the weights are read. The request is made
+        # again afterwards, because loading may shorten the context.
+        conversation.prompt(launch.frontend, conversation.question(question))
         # A reader that has had enough, as `head` does, is no failure.
-        with suppress(BrokenPipeError), closing(planned(model, options, "chat")) as service:
-            conversation = Conversation(record, history if conversing or resume else None, report_unsaved)
-            # Refuses an over-long prompt or a base model before the weights are read. The request is made
-            # again afterwards, because loading may shorten the context.
-            conversation.prompt(service, conversation.question(question))
-            load(service, remembers=saves)
+        with suppress(BrokenPipeError), closing(launch.load(remembers=saves)) as service:
             if conversing:
                 Dialogue(service, conversation, history).run()
             else:

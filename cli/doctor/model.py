@@ -136,7 +136,7 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
     problem, options, rate = found.problem, found.capacity_table, found.bytes_a_second
     room = (
         "In this budget"
-        if problem.set_budget_bytes
+        if problem.options.budget_bytes
         else f"In the {format_size(problem.budget_bytes)} to spare"
     )
     rows = [

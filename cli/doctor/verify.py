@@ -5,8 +5,7 @@ from dataclasses import asdict
 from importlib import import_module
 
 from ...engine.diagnosis.examination import Finding
-from ...engine.models.model import open_model
-from ...engine.service.service import Service
+from ...engine.service.startup import Listener, Process, prepare
 from ...engine.service.verify import MeasuredPart, Verification, verify
 from ...engine.settings import Settings
 from ...engine.units import format_size
@@ -19,17 +18,10 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
     """`result` is the report of a plan that fits."""
     import_module("..serve.run", __package__)  # what is measured, and remembered, is a server's process
     told = {found["message"] for found in result["findings"]}
-    service = Service(
-        open_model(settings),
-        settings,
-        "serve",
-        owns_process=True,
-        on_notice=lambda notice: None if notice.message in told else tell(notice),
-    )
-    with closing(service), ProgressLine() as progress:
-        service.open_text(progress)
-        service.start(progress)
-        found = verify(service, progress)
+    with ProgressLine() as progress:
+        listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+        with closing(prepare(settings, "serve", listener, Process(owned=True)).load()) as service:
+            found = verify(service, progress)
     faults = _faults(found.total)
     if screen:
         _show(found, faults, screen)

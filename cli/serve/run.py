@@ -5,19 +5,20 @@ import ipaddress
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import uvicorn
 
 from ...engine.errors import BadSetting, DoesNotFit, EngineFailure, Error, NotReady, Unsupported
 from ...engine.models.model import open_model
 from ...engine.planning.advice.verdict import fitting_plan, recommend
-from ...engine.planning.solver import pose
+from ...engine.planning.problem import pose
 from ...engine.server.app import build_app
 from ...engine.server.policy import Policy
+from ...engine.server.slot import ModelSlot
 from ...engine.service.service import Service
 from ...engine.settings import Settings
-from ..launch import load, planned
+from ..launch import Launch
 from ..options import Options
 from ..terminal import LABELS, note
 from .connections import PATIENCE_SECONDS, bounded_protocol, room_for_connections
@@ -47,14 +48,16 @@ def refusal_to_split(model: str | None, options: Options, devices: int) -> Error
 def run_server(
     model: str | None, options: Options, host: str, port: int, policy: Policy, grace_seconds: float
 ) -> None:
-    with _listener(host, port) as listener, closing(planned(model, options, "serve")) as service:
+    with _listener(host, port) as listener:
+        launch = Launch(model, options, "serve")
+        slot = ModelSlot(launch.frontend.plan)
         address, port = listener.getsockname()[:2]
         if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
             note(
                 LABELS["warning"], f"Anyone who can reach {address} can use this server. Consider --api-key."
             )
-        with _serving(_server(service, policy), listener, service, grace_seconds) as stopped:
-            load(service)
+        with _serving(_server(slot, policy), listener, slot, grace_seconds) as stopped:
+            slot.service = service = launch.load()
             host = host or address
             note(("Ready", "bold green"), f" at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
             while not stopped.wait(0.5):  # a signal that reaches another thread is seen only between waits
@@ -70,10 +73,10 @@ def _check_engine(service: Service) -> None:
         raise EngineFailure(ended.message, ended.fix) from None
 
 
-def _server(service: Service, policy: Policy) -> uvicorn.Server:
-    connections = room_for_connections(service.plan.max_num_seqs + policy.max_queue + _SPARE_CONNECTIONS)
+def _server(slot: ModelSlot, policy: Policy) -> uvicorn.Server:
+    connections = room_for_connections(slot.plan.max_num_seqs + policy.max_queue + _SPARE_CONNECTIONS)
     config = uvicorn.Config(
-        build_app(service, policy),
+        build_app(slot, policy),
         log_level="error",
         ws="none",
         http=bounded_protocol(connections),
@@ -87,7 +90,7 @@ def _server(service: Service, policy: Policy) -> uvicorn.Server:
 
 @contextmanager
 def _serving(
-    server: uvicorn.Server, listener: socket.socket, service: Service, grace_seconds: float
+    server: uvicorn.Server, listener: socket.socket, slot: ModelSlot, grace_seconds: float
 ) -> Iterator[threading.Event]:
     stopped = threading.Event()
 
@@ -106,7 +109,8 @@ def _serving(
         try:
             stopped.wait(grace_seconds)
         finally:  # a second signal only cuts the wait short
-            service.close()
+            if slot.service:
+                slot.service.close()
             stopped.wait(_SECONDS_TO_SEND_ERRORS)
 
 

@@ -3,31 +3,24 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from ..events import Notice
 from .config import MAX_JSON_BYTES, Config, refuse_lfs_pointer
-from .formats.mistral_names import are_native, renamed_tensors
-from .formats.mistral_params import translate_params
-from .formats.safetensors import USUAL_HEADER_BYTES, StoredTensor, read_header
-from .formats.selection import CONFIGS, HF, INDEXES, MISTRAL, SINGLES, Formats, Selection, select
+from .formats.hugging_face import HF
+from .formats.interface import CheckpointFormat, StoredTensor
+from .formats.safetensors import USUAL_HEADER_BYTES
+from .formats.selection import FORMATS, AskedFormats, Selection, select
 from .overrides import idle_overrides, overridden
 from .sources.source import Folder, Source, read_config
 
 _READERS = 32
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_COMPANIONS = (*CONFIGS.values(), "generation_config.json", *QUANTISATION_FILES)
-_HF_TOKENIZER_COMPANIONS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-_WHOLE_MODEL_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
+_COMPANIONS = (*(each.config_file for each in FORMATS), "generation_config.json", *QUANTISATION_FILES)
 # Files that a model may lack, but whose absence changes its replies or its context limit.
 OPTIONAL_FILES = frozenset(
     ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
@@ -48,21 +41,20 @@ class Checkpoint:
     notices: tuple[Notice, ...] = ()
 
     @property
-    def tokenizer_format(self) -> str:
-        """hf or mistral."""
-        return self.selection.formats.tokenizer_mode
-
-    @property
     def small_files(self) -> list[str]:
         """Everything needed but the weights."""
-        companions = [*_COMPANIONS, INDEXES[self.selection.formats.load_format]]
-        if self.tokenizer_format == HF:
-            companions += _HF_TOKENIZER_COMPANIONS
-        return [*(file for file in companions if file in self.source.files), *self.selection.vocabulary_files]
+        chosen = self.selection
+        companions = (
+            *_COMPANIONS,
+            *chosen.weights.weights_companions,
+            *chosen.tokenizer.tokenizer_companions,
+        )
+        return [*(file for file in companions if file in self.source.files), *chosen.vocabulary_files]
 
     def read_again(self, folder: Folder) -> "Checkpoint":
         """From where it was downloaded to, which may also hold the other format."""
-        return read_config_and_headers(self.name, folder, self.selection.formats).overridden(self.overrides)
+        same = AskedFormats(self.selection.config, self.selection.weights, self.selection.tokenizer)
+        return read_config_and_headers(self.name, folder, same).overridden(self.overrides)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Checkpoint":
         config, notices = overridden(self.config, overrides), idle_overrides(self.config, overrides)
@@ -90,37 +82,40 @@ class Checkpoint:
 
 def first_reads() -> dict[str, int]:
     """What planning usually begins with, and how many bytes it asks of each."""
-    return dict.fromkeys((CONFIGS[HF], INDEXES[HF]), MAX_JSON_BYTES + 1) | {SINGLES[HF]: USUAL_HEADER_BYTES}
+    whole = dict.fromkeys((HF.config_file, HF.index_file), MAX_JSON_BYTES + 1)
+    return whole | {HF.single_file: USUAL_HEADER_BYTES}
 
 
-def runnable_selection(source: Source, asked: Formats) -> Selection | None:
+def runnable_selection(source: Source, asked: AskedFormats) -> Selection | None:
     """None unless the config, the weights and a tokenizer are all there."""
     try:
         found = select("", source, asked)
     except BadSetting:
         return None
-    whole = found.shards and found.vocabulary_files and source.files >= {found.config_file, *found.shards}
+    whole = (
+        found.shards and found.vocabulary_files and source.files >= {found.config.config_file, *found.shards}
+    )
     return found if whole else None
 
 
 def absent_companions(source: Source, selection: Selection) -> frozenset[str]:
     """Those of the optional files that would be read if they were there."""
     absent = OPTIONAL_FILES - source.files
-    if selection.formats.tokenizer_mode == MISTRAL:
-        return absent.difference(_HF_TOKENIZER_COMPANIONS)
+    if selection.tokenizer is not HF:
+        return absent.difference(HF.tokenizer_companions)
     if read_config(source, "tokenizer_config.json").has("chat_template"):
         return absent - {"chat_template.jinja"}
     return absent
 
 
 def read_config_and_headers(
-    name: str, source: Source, asked: Formats, at_hand: str | None = None
+    name: str, source: Source, asked: AskedFormats, at_hand: CheckpointFormat | None = None
 ) -> Checkpoint:
     selection = select(name, source, asked, at_hand)
     files = selection.shards
-    if not files and (refusal := foreign_format(name, source.files)):
+    if not files and (refusal := unreadable_format(name, source.files)):
         raise refusal
-    if selection.config_file not in source.files:
+    if selection.config.config_file not in source.files:
         raise BadCheckpoint(
             f"{name} has no config.json or params.json.",
             "Give the model in Hugging Face's format or Mistral's: one of those, and safetensors.",
@@ -132,11 +127,12 @@ def read_config_and_headers(
     with ThreadPoolExecutor(_READERS) as pool:
         for file in source.files.intersection(QUANTISATION_FILES):  # so that the source has it at hand
             pool.submit(read_config, source, file)
-        reading = pool.submit(_read_model_config, source, selection)
-        headers = dict(zip(files, pool.map(lambda file: read_header(source, file), files), strict=True))
+        reading = pool.submit(selection.config.read_config, source)
+        read_tensors = partial(selection.weights.read_tensors, source)
+        headers = dict(zip(files, pool.map(read_tensors, files), strict=True))
     config, tensors = reading.result(), {key: t for header in headers.values() for key, t in header.items()}
-    if are_native(tensors):
-        config, tensors = _for_native_weights(config), renamed_tensors(tensors)
+    for each in FORMATS:  # a file may have been renamed, so its tensors' names decide
+        config, tensors = each.translate(config, tensors)
     sizes = {
         file: max(tensor.offset + tensor.size_bytes for tensor in header.values())
         for file, header in headers.items()
@@ -145,27 +141,11 @@ def read_config_and_headers(
     return Checkpoint(name, source, config, tensors, selection, sizes)
 
 
-def _for_native_weights(config: Config) -> Config:
-    """Native tensors are named as a text model's, even where config.json describes a vision model."""
-    if (text := config.section("text_config")).values:
-        shared = {key: config.values[key] for key in _WHOLE_MODEL_KEYS if config.has(key)}
-        config = text.with_defaults(model_type="mistral", **shared)
-    # Mistral rotates neighbouring channels of a head, and Hugging Face channels half a head apart.
-    return replace(config, values={**config.values, "rope_interleave": True})
-
-
-def _read_model_config(source: Source, selection: Selection) -> Config:
-    config = read_config(source, CONFIGS[HF])
-    if selection.formats.config_format == MISTRAL:
-        return translate_params(read_config(source, CONFIGS[MISTRAL]), config)
-    return config
-
-
-def foreign_format(name: str, files: frozenset[str]) -> Error | None:
+def unreadable_format(name: str, files: frozenset[str]) -> Error | None:
     suffixes = {PurePosixPath(file).suffix.lower() for file in files if file != "training_args.bin"}
     if stray := sorted(file for file in files if file.endswith(".safetensors")):
         return BadCheckpoint(
-            f"{name} has {stray[0]}, but neither model.safetensors nor the {INDEXES[HF]} that lists shards.",
+            f"{name} has {stray[0]}, but neither {HF.single_file} nor the {HF.index_file} that lists shards.",
             "Download the rest of the model.",
         )
     if ".gguf" in suffixes:

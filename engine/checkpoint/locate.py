@@ -11,11 +11,11 @@ from ..settings import Settings
 from .checkpoint import (
     Checkpoint,
     absent_companions,
-    foreign_format,
     read_config_and_headers,
     runnable_selection,
+    unreadable_format,
 )
-from .formats.selection import Formats, weights_at_hand
+from .formats.selection import AskedFormats, weights_at_hand
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
 from .sources.source import Folder
 from .sources.suggestions import suggest_id, suggest_path
@@ -32,10 +32,10 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
     overrides = settings.hf_overrides if isinstance(settings.hf_overrides, Mapping) else {}
-    return _find(str(settings.model), settings.revision, Formats.asked(settings)).overridden(overrides)
+    return _find(str(settings.model), settings.revision, AskedFormats.of(settings)).overridden(overrides)
 
 
-def _find(model: str, revision: str | None, asked: Formats) -> Checkpoint:
+def _find(model: str, revision: str | None, asked: AskedFormats) -> Checkpoint:
     typed = model if os.path.exists(model) else model.strip()
     path = Path(os.path.expanduser(typed))
     if os.path.exists(path):
@@ -62,17 +62,17 @@ def _find(model: str, revision: str | None, asked: Formats) -> Checkpoint:
     )
 
 
-def _local(typed: str, path: Path, asked: Formats) -> Checkpoint:
+def _local(typed: str, path: Path, asked: AskedFormats) -> Checkpoint:
     if path.is_dir():
         return read_config_and_headers(typed, Folder(path.absolute()), asked)
     if path.suffix.lower() in (".json", ".safetensors"):
         return _local(str(path.parent), path.parent, asked)
-    raise foreign_format(typed, frozenset([path.name])) or BadCheckpoint(
+    raise unreadable_format(typed, frozenset([path.name])) or BadCheckpoint(
         f"{typed} is a file, not a model.", "Give the folder that holds config.json or params.json."
     )
 
 
-def _hub(repository: str, revision: str, asked: Formats, *, in_name: bool) -> Checkpoint:
+def _hub(repository: str, revision: str, asked: AskedFormats, *, in_name: bool) -> Checkpoint:
     """`in_name` says that no setting holds the revision, so the name must."""
     # The hub ignores letter case, but its cache would download a second copy.
     twins = [known for known in cached_ids() if known.lower() == repository.lower()]

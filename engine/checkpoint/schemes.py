@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, QuantFormat
-from .formats.safetensors import FLOAT_TYPES, StoredTensor
+from .formats.interface import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
 # The types and the shape that a tensor may have.

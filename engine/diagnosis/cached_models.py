@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..checkpoint.formats.selection import FORMATS
 from ..checkpoint.sources.hub_cache import cached_ids, cached_snapshot
 from ..errors import Error
 from ..models.model import open_model
-from ..planning.solver import Purpose, pose, solve
+from ..planning.problem import Purpose, pose
+from ..planning.solver import solve
 from ..settings import Settings
 
 
@@ -39,8 +41,9 @@ def fit_summary(
 def cached_models() -> dict[str, str]:
     """The folder of each repository in the cache whose weights have been downloaded."""
     snapshots = {name: cached_snapshot(name, "main") for name in cached_ids()}
+    suffixes = tuple(each.weights_suffix for each in FORMATS)
     return {
         name: str(snapshot.path)
         for name, snapshot in snapshots.items()
-        if snapshot and any(snapshot.path.glob("*.safetensors"))
+        if snapshot and any(file.endswith(suffixes) for file in snapshot.files)
     }

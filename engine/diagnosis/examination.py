@@ -12,7 +12,8 @@ from ..planning.advice.capacity_table import CapacityOption, capacity_table
 from ..planning.advice.remedies import Remedy, as_asked, find_remedies
 from ..planning.advice.verdict import at_once, refusal
 from ..planning.plan import Plan
-from ..planning.solver import Problem, pose, solve
+from ..planning.problem import Problem, pose
+from ..planning.solver import solve
 from ..settings import Settings
 from .machine.c_compiler import compiler_notice
 
@@ -78,7 +79,7 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
 def _cramped(problem: Problem, plan: Plan) -> list[Finding]:
     """A context that nobody chose, and that only just lets the model in."""
     limit = problem.spec.max_model_len
-    if isinstance(problem.settings.max_model_len, int) or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
+    if problem.options.max_model_len or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
         return []
     tokens = min(_USEFUL_CONTEXT, limit)
     remedies = find_remedies(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))

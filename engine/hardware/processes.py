@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pynvml as nvml
@@ -74,3 +75,16 @@ def _name(process_id: int) -> str:
         return psutil.Process(process_id).name()
     except psutil.Error:  # such as one outside this container
         return "a program"
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    """`getrusage` would not do: its peak is inherited from the parent process."""
+    try:
+        match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    except OSError:
+        match = None
+    return max(resident_bytes(), int(match[1]) * 1024 if match else 0)

@@ -1,32 +1,19 @@
 """A checkpoint together with what it turns out to be."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
-from ..checkpoint.formats.safetensors import FLOAT_TYPES
+from ..checkpoint.formats.interface import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
 from ..checkpoint.quantisation import Quantisation, read_quantisation
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.sources.source import Folder
-from ..errors import BadSetting, NotNative, brief
+from ..errors import BadSetting, NotNative
 from ..events import Notice
 from ..settings import Settings
-from .architectures.deepseek_v2 import deepseek_v2
-from .architectures.deepseek_v3 import deepseek_v3
-from .architectures.gemma2 import gemma2
-from .architectures.gemma3 import gemma3
-from .architectures.gemma4 import gemma4
-from .architectures.gpt_oss import gpt_oss
-from .architectures.llama import llama
-from .architectures.mistral import ministral3, mistral, mixtral
-from .architectures.phi3 import phi3
-from .architectures.qwen2 import qwen2
-from .architectures.qwen3 import qwen3, qwen3_moe
-from .architectures.qwen3_5 import qwen3_5, qwen3_5_moe
-from .architectures.qwen3_next import qwen3_next
+from .architectures.registry import describe, known_shape
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
@@ -35,38 +22,13 @@ from .spec import ModelSpec
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
 
-ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture
-    for architecture in (llama, mistral, ministral3, mixtral, qwen2, qwen3, qwen3_moe, phi3, deepseek_v2)
-} | {"ministral": mistral, "gemma3_text": gemma3}
-ARCHITECTURES |= {
-    f"{architecture.__name__}_text": architecture for architecture in (gemma4, qwen3_5, qwen3_5_moe)
-}
-# Their specs have parts that the runtime lacks.
-PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
-}
-_TIED = "tie_word_embeddings"
-# Vision models, and the text model that each holds unless it says otherwise.
-_WRAPPERS = {"mistral3": "mistral"} | {
-    architecture: f"{architecture}_text" for architecture in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
-}
-# Keys that may ask for what our engine lacks, but change the size of nothing.
-_SIZELESS = dict.fromkeys(
-    (
-        *("hidden_act", "hidden_activation", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
-        *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
-        *("topk_method", "scoring_func"),
-    )
-)
-
 
 @dataclass(frozen=True, eq=False)
 class Model:
     checkpoint: Checkpoint
     spec: ModelSpec
     stored_dtype: str
-    stored_weights: tuple[Weight, ...]  # of a foreign model, as if nothing were quantised
+    stored_weights: tuple[Weight, ...]  # of a fallback model, as if nothing were quantised
     parameters: int  # of the text model
     method: str | None = None  # by which the checkpoint is quantised
     fallback: Fallback | None = None  # then its plan is an estimate
@@ -133,7 +95,7 @@ def _fallback_model(
     checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
 ) -> Model:
     config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
-    if known := _known_shape(config, stored):
+    if known := known_shape(config, stored):
         spec = known
     else:
         refuse_encoders(checkpoint, reason)
@@ -160,37 +122,6 @@ def _fallback_model(
         fallback(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
         (Notice("assumed", "info" if known else "warning", message),) * bool(assumed),
     )
-
-
-def describe(config: Config, tensors: Tensors) -> ModelSpec:
-    """Raises `NotNative` unless our engine can run it."""
-    text = _text_config(config, tensors)
-    if (architecture := text.text("model_type")) not in ARCHITECTURES:
-        raise NotNative(f"the architecture {brief(config.text('model_type'))}")
-    return replace(ARCHITECTURES[architecture](text), architecture=config.text("model_type"))
-
-
-def _known_shape(config: Config, tensors: Tensors) -> ModelSpec | None:
-    text = _text_config(config, tensors)
-    if not (architecture := (ARCHITECTURES | PLANNED_ARCHITECTURES).get(text.text("model_type"))):
-        return None
-    try:
-        spec = architecture(text)
-    except NotNative:
-        spec = architecture(text.overridden(**_SIZELESS))
-    return replace(spec, architecture=config.text("model_type"))
-
-
-def _text_config(config: Config, tensors: Tensors) -> Config:
-    architecture = config.text("model_type")
-    if architecture not in _WRAPPERS:
-        return config
-    text = config.section("text_config").with_defaults(model_type=_WRAPPERS[architecture])
-    # Both levels may say whether the embeddings are tied, with defaults that may differ.
-    tied = config.boolean(_TIED, not architecture.startswith("qwen"))
-    if tied != (inner := text.boolean(_TIED, architecture.startswith("gemma"))):
-        tied = not any("lm_head." in name for name in tensors) if tensors else config.boolean(_TIED, inner)
-    return text.overridden(tie_word_embeddings=tied)
 
 
 def _stored_dtype(config: Config, tensors: Tensors) -> str:

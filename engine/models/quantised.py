@@ -53,6 +53,6 @@ def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
     """Embeddings and the output matrix suffer most from rounding, so they never go below 8 bits."""
     for weight in weights:
         if weight.role in ("linear", "table"):
-            delicate = weight.role == "table" or weight.name == "head"
+            delicate = weight.role == "table" or weight.name == "lm_head"
             weight = replace(weight, quant=CONVERSIONS["int8" if delicate else kind])
         yield weight

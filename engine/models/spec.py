@@ -1,19 +1,40 @@
-"""A model as the rest of the engine sees it. Nothing here or beyond knows a family's name."""
+"""A model as the rest of the engine sees it. Nothing here or beyond knows an architecture's name.
+
+Each kind of layer declares its activations, once. The planner sizes the workspace from those declarations,
+and the runtime binds the same names to it.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ...kernels.interface import Activation, Routing
 
 
+class View(NamedTuple):
+    """An activation: `rows` rows of `width` numbers for each token, at the start of a workspace buffer.
+
+    Layers share two large buffers. A layer's first matmul writes into `wide`, and attention or the gate
+    reduces that into `narrow`.
+    """
+
+    buffer: str
+    width: int
+    rows: int = 1
+    dtype: str = ""  # by default, the backend's type for activations
+
+
+Views = dict[str, View]
+
+
 @dataclass(frozen=True)
 class Rope:
-    """Of the channels that turn, j and j + half turn together, by `frequencies[j]` radians a position."""
+    """Channels j and j + rotary_dim / 2 rotate together, by `frequencies[j]` radians a position."""
 
     frequencies: tuple[float, ...]
     attention_factor: float = 1.0
-    # A sequence of up to so many tokens uses these instead, and is computed again when it grows past that.
+    # LongRoPE: a sequence of up to so many tokens uses these instead, and is recomputed when it grows longer.
     short_tokens: int = 0
     short_frequencies: tuple[float, ...] = ()
     # The query at position p is multiplied by 1 + query_gain * ln(1 + p // gain_tokens).
@@ -27,25 +48,25 @@ class Rope:
 
 @dataclass(frozen=True)
 class Attention:
+    """Grouped-query attention (GQA), of which multi-head and multi-query attention are cases."""
+
     query_heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rope: Rope
-    sliding_window: int | None = None  # the current token and those before it
+    sliding_window: int | None = None  # counts the current token
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
     stored_fused: bool = False
-    rope_interleaved: bool = False  # as stored, channels 2j and 2j + 1 turn together
-    gated: bool = False  # each head's query is followed by as many gates, whose sigmoid scales its result
+    rope_interleaved: bool = False  # as stored, channels 2j and 2j + 1 rotate together
+    gated: bool = False  # each head's query is followed by as many gates, whose sigmoid scales its output
     sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
     score_softcap: float = 0.0  # a score becomes cap * tanh(score / cap)
     value_norm: bool = False  # with no weight
     keys_as_values: bool = False  # one matrix makes both; they are normalised apart, so both are cached
-    kv_shared_with: int | None = (
-        None  # the earlier layer whose keys and values it reads, having none of its own
-    )
+    kv_shared_with: int | None = None  # the earlier layer whose KV cache it reads, having none of its own
 
     @property
     def query_width(self) -> int:
@@ -57,24 +78,26 @@ class Attention:
 
     @property
     def kv_cache_width(self) -> int:
+        """How many numbers it caches for each token."""
         return 2 * self.kv_width if self.kv_shared_with is None else 0
 
-    @property
-    def widths(self) -> tuple[int, int]:
-        """For each token, the most numbers in the wide buffer and in the narrow one."""
-        return self.query_width * (1 + self.gated) + 2 * self.kv_width, self.query_width
+    def activations(self, hidden_size: int) -> Views:
+        gates = {"gates": View("wide", self.query_width)} if self.gated else {}
+        qkv = View("wide", self.query_width + 2 * self.kv_width)
+        return {"qkv": qkv, "attended": View("narrow", self.query_width), **gates}
 
 
 @dataclass(frozen=True)
 class MLA:
-    """Every head's key and value are made from one latent, which is all that is cached but a turning key.
+    """Multi-head latent attention. The KV cache holds one latent and one RoPE key for each token.
 
-    They are never made: the keys' matrix is applied to the queries, and the values' to the result.
+    Keys and values are never expanded. The key matrix is absorbed into the queries, and the value matrix is
+    applied to the attention's output.
     """
 
     query_heads: int
     kv_lora_rank: int
-    qk_nope_head_dim: int  # of a head's key, before its turning channels
+    qk_nope_head_dim: int
     v_head_dim: int
     scale: float
     rope: Rope
@@ -94,18 +117,22 @@ class MLA:
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.rope.rotary_dim
 
-    @property
-    def widths(self) -> tuple[int, int]:
+    def activations(self, hidden_size: int) -> Views:
         heads = self.query_heads
-        wide = max((heads + 1) * self.head_dim, heads * self.v_head_dim, self.q_lora_rank or 0)
-        return wide, heads * max(self.kv_lora_rank, self.qk_head_dim)
+        return {
+            **({"query_latent": View("wide", self.q_lora_rank)} if self.q_lora_rank else {}),
+            "queries": View("narrow", heads * self.qk_head_dim),
+            "qkv": View("wide", (heads + 1) * self.head_dim),
+            "attended": View("narrow", heads * self.kv_lora_rank),
+            "values": View("wide", heads * self.v_head_dim),
+        }
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
-    """A gated delta rule. For a sequence of any length it holds a matrix a head, and its last few inputs.
+    """Linear attention. For a sequence of any length it holds a matrix for each head, and its last inputs.
 
-    Queries, keys and values go through a convolution over so many `conv_kernel_size`, each channel by itself.
+    Queries, keys and values first go through a causal convolution, each channel by itself.
     """
 
     key_heads: int
@@ -126,10 +153,15 @@ class GatedDeltaNet:
     def conv_dim(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_width
 
-    @property
-    def widths(self) -> tuple[int, int]:
-        """Besides the channels, a token has a gate for each value, and a rate and a decay for each head."""
-        return self.conv_dim + self.value_width + 2 * self.value_heads, self.value_width
+    def activations(self, hidden_size: int) -> Views:
+        return {
+            "qkv": View("wide", self.conv_dim),
+            "rates": View("rates", 2 * self.value_heads),
+            "convolved": View("narrow", self.conv_dim),
+            "results": View("wide", self.value_width),
+            "heads": View("wide", self.value_dim, self.value_heads),  # the results again, a head to a row
+            "gates": View("narrow", self.value_width),
+        }
 
 
 Mixer = Attention | MLA | GatedDeltaNet
@@ -141,24 +173,44 @@ class MLP:
     bias: bool = False
     stored_fused: bool = False
 
+    def activations(self, hidden_size: int) -> Views:
+        size = self.intermediate_size
+        return {"gate_up": View("wide", 2 * size), "gated": View("narrow", size)}
+
 
 @dataclass(frozen=True)
 class MoE:
+    """A mixture of experts."""
+
     num_experts: int
     experts_per_token: int
     intermediate_size: int
     routing: Routing
-    shared: MLP | None = None  # which every token goes through
-    shared_gate: bool = False  # whose result is scaled by the sigmoid of one more logit
-    own_norms: bool = False  # the router, the experts and the shared part are each normalised apart
+    shared: MLP | None = None  # the shared expert, which every token goes through
+    shared_gate: bool = False  # whose output is scaled by the sigmoid of one more logit
+    own_norms: bool = False  # the router, the experts and the shared expert are each normalised apart
     sigmoid_scores: bool = False  # instead of a softmax, and with an offset that only affects the choice
     bias: bool = False  # in the router and in each expert
     stored_as: tuple[str, str, str] = ("mlp.gate", "mlp.experts", "mlp.shared_experts")  # the router first
 
+    def activations(self, hidden_size: int) -> Views:
+        size, chosen = self.intermediate_size, self.experts_per_token
+        return {
+            **({"shared": View("shared", hidden_size)} if self.shared else {}),
+            **({"shared_gate": View("router_logits", 1, dtype="float32")} if self.shared_gate else {}),
+            "router_logits": View("router_logits", self.num_experts, dtype="float32"),
+            "route_weights": View("route_weights", chosen, dtype="float32"),
+            "route_experts": View("route_experts", chosen, dtype="int32"),
+            "route_pairs": View("route_pairs", chosen, dtype="int32"),
+            "gate_up": View("wide", 2 * size, chosen),
+            "gated": View("narrow", size, chosen),
+            "results": View("wide", hidden_size, chosen),
+        }
+
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Mixer
+    mixer: Mixer  # what mixes the tokens: attention of some kind
     feed_forward: MLP | MoE
 
     @property
@@ -168,10 +220,23 @@ class Layer:
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """A second embedding, of which each layer mixes its own part into the residual."""
+    """Per-layer embeddings: a second table, of which each layer mixes its own part into the residual."""
 
     vocab_size: int
     hidden_size: int  # for one layer
+    layers: int
+
+    @property
+    def width(self) -> int:
+        return self.layers * self.hidden_size
+
+    def activations(self, hidden_size: int) -> Views:
+        return {
+            "inputs": View("layer_inputs", self.width),
+            "by_layer": View("layer_inputs", self.hidden_size, self.layers),
+            "looked_up": View("wide", self.width),
+            "gates": View("narrow", self.hidden_size),
+        }
 
 
 @dataclass(frozen=True)
@@ -186,7 +251,7 @@ class ModelSpec:
     activation: Activation = "silu"
     embedding_scale: float = 1.0
     norm_offset: float = 0.0  # added to every norm's stored weight
-    output_norms: bool = False  # each block's result is normalised before it joins the residual
+    output_norms: bool = False  # each block's output is normalised before it joins the residual
     overflows_float16: bool = False  # in its activations
     logit_softcap: float = 0.0  # as an attention's `score_softcap`
     layer_inputs: LayerInputs | None = None
@@ -194,27 +259,41 @@ class ModelSpec:
 
     @cached_property
     def mixers(self) -> Counter[Mixer]:
-        """The distinct ones, and how many layers have each."""
+        """The distinct ones, and how many layers have each. The lists below are of distinct ones too."""
         return Counter(layer.mixer for layer in self.layers)
 
     @cached_property
     def attentions(self) -> list[Attention | MLA]:
-        """The distinct ones."""
         return [mixer for mixer in self.mixers if not isinstance(mixer, GatedDeltaNet)]
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        """The distinct ones. Layers that turn alike share a table."""
         return list(dict.fromkeys(mixer.rope for mixer in self.attentions))
 
     @cached_property
     def delta_nets(self) -> list[GatedDeltaNet]:
-        """The distinct ones."""
         return [mixer for mixer in self.mixers if isinstance(mixer, GatedDeltaNet)]
 
-    @property
-    def layer_inputs_width(self) -> int:
-        return len(self.layers) * self.layer_inputs.hidden_size if self.layer_inputs else 0
+    @cached_property
+    def moes(self) -> list[MoE]:
+        kinds = (layer.feed_forward for layer in self.layers)
+        return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, MoE)))
+
+    @cached_property
+    def views(self) -> list[View]:
+        """Every activation of every layer."""
+        kinds = (*self.mixers, *self.moes, *{layer.dense for layer in self.layers}, self.layer_inputs)
+        return sorted(
+            {view for kind in kinds if kind for view in kind.activations(self.hidden_size).values()}
+        )
+
+    @cached_property
+    def numbers_per_token(self) -> dict[tuple[str, str], int]:
+        """What each workspace buffer must hold for one token, by its name and type."""
+        numbers: dict[tuple[str, str], int] = {}
+        for buffer, width, rows, dtype in self.views:
+            numbers[buffer, dtype] = max(numbers.get((buffer, dtype), 0), rows * width)
+        return numbers
 
     @property
     def float32_norms(self) -> bool:
@@ -229,9 +308,3 @@ class ModelSpec:
     def sliding_window(self) -> int:
         """The longest of any layer that has one, or 0."""
         return max(mixer.sliding_window or 0 for mixer in self.mixers)
-
-    @cached_property
-    def moes(self) -> list[MoE]:
-        """The distinct ones."""
-        kinds = (layer.feed_forward for layer in self.layers)
-        return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, MoE)))

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..checkpoint.formats.safetensors import StoredTensor
+from ..checkpoint.formats.interface import StoredTensor
 from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadCheckpoint, Error, Unsupported

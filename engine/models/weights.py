@@ -222,7 +222,7 @@ def weights(spec: ModelSpec) -> Iterator[Weight]:
         "embedding", StoredModule("model.embed_tokens", spec.vocab_size, spec.hidden_size), role="table"
     )
     if inputs := spec.layer_inputs:
-        width = len(spec.layers) * inputs.hidden_size
+        width = inputs.width
         yield _matrix(
             "inputs", StoredModule("model.embed_tokens_per_layer", inputs.vocab_size, width), role="table"
         )
@@ -234,7 +234,7 @@ def weights(spec: ModelSpec) -> Iterator[Weight]:
             yield replace(weight, name=f"{index}.{weight.name}", sources=sources)
     yield _norm("norm", "model.norm", spec.hidden_size)
     if not spec.tied_embeddings:
-        yield _matrix("head", StoredModule("lm_head", spec.vocab_size, spec.hidden_size))
+        yield _matrix("lm_head", StoredModule("lm_head", spec.vocab_size, spec.hidden_size))
 
 
 def stored_sources(listed: Iterable[Weight]) -> Iterable[tuple[Weight, StoredModule]]:

@@ -1,11 +1,15 @@
-"""Every buffer, by name. The runtime allocates these and nothing else."""
+"""Every buffer: weights, KV cache, activations, inputs and outputs. The runtime allocates nothing else."""
 
 from collections.abc import Iterable, Iterator
 
-from ...kernels.layouts import PAGE_TOKENS, Layout, Work, round_up
+from ...kernels.layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Layout, Work, mask_words, round_up
 from ..models.spec import Attention, GatedDeltaNet, Mixer, ModelSpec
 from ..models.weights import Weight
-from .plan import Arena, Buffer, Capacity
+from ..sampling import MAX_LOGIT_BIASES
+from ..units import MIB
+from .plan import Arena, Buffer, Capacity, pages_for
+
+_STAGING_BYTES = 4 * MIB
 
 
 def weight_buffers(
@@ -36,10 +40,10 @@ def state_buffers(mixer: Mixer, sequences: int, dtype: str, prefix: str = "") ->
         )
 
 
-def cache_buffers(
+def kv_cache_buffers(
     mixer: Mixer, capacity: Capacity, dtype: str, cache_dtype: str, prefix: str = ""
 ) -> Iterator[Buffer]:
-    """Of one layer."""
+    """The KV cache of one layer, or its linear-attention states."""
     if isinstance(mixer, GatedDeltaNet):
         yield from state_buffers(mixer, capacity.states, dtype, prefix)
     elif mixer.kv_cache_width:
@@ -51,23 +55,14 @@ def cache_buffers(
 
 
 def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Work:
-    layers, attentions, experts = spec.layers, spec.attentions, spec.moes
-    gated = max(
-        (kind.intermediate_size for kind in (*experts, *(x.dense for x in layers)) if kind), default=0
-    )
+    attentions, experts = spec.attentions, spec.moes
     matrices = [weight for weight in weights if weight.columns and weight.name != "inputs"]
     # One token's input to a stack of heads is a row for each.
     inputs = ((w.columns or 0) * (w.stack if w.role.startswith("latent") else 1) for w in matrices)
     return Work(
         tokens=tokens,
         input_width=max(inputs),
-        output_width=max(
-            spec.hidden_size,
-            2 * gated,
-            spec.layer_inputs_width,
-            *(mixer.widths[0] for mixer in spec.mixers),
-            *(e.num_experts for e in experts),
-        ),
+        output_width=max(spec.hidden_size, *(view.width for view in spec.views if view.buffer != "narrow")),
         query_heads=max((mixer.query_heads for mixer in attentions), default=1),
         head_dim=max((mixer.head_dim for mixer in attentions), default=1),
         kv_width=max((mixer.kv_width for mixer in attentions), default=1),
@@ -82,7 +77,7 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
     )
 
 
-def listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
+def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
     for dtype, shapes in shapes_by_dtype.items():
         for name, shape in shapes.items():
             yield Buffer(name, arena, shape, dtype)
@@ -91,45 +86,20 @@ def listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Itera
 def workspace_buffers(
     spec: ModelSpec, layout: Layout, capacity: Capacity, work: Work, activation_dtype: str
 ) -> Iterator[Buffer]:
-    tokens, experts = capacity.step_tokens, spec.moes
-    expert_width = max((kind.intermediate_size for kind in experts), default=0)
-    # More rows than this are sampled in turns, each of which reads the output matrix again.
+    tokens = capacity.step_tokens
+    # More rows than this are sampled in turns, each of which reads lm_head again.
     logit_rows = min(capacity.rows, layout.logit_rows)
-    activations = {
-        "hidden": (tokens, spec.hidden_size),
-        # A block's first matmul widens into one; attention or the gate narrows that into the other.
-        "wide": (
-            tokens * max(work.output_width, work.experts_per_token * max(2 * expert_width, spec.hidden_size)),
-        ),
-        "narrow": (
-            tokens
-            * max(
-                work.input_width,
-                work.experts_per_token * expert_width,
-                *(rule.conv_dim for rule in spec.delta_nets),
-            ),
-        ),
-        "last_hidden": (logit_rows, spec.hidden_size),
-    }
-    if any(kind.shared for kind in experts):
-        activations["shared"] = (tokens, spec.hidden_size)
-    if spec.layer_inputs:
-        activations["layer_inputs"] = (tokens, spec.layer_inputs_width)
-    if spec.delta_nets:
-        activations["rates"] = (tokens * max(2 * rule.value_heads for rule in spec.delta_nets),)
-    yield from listed("workspace", **{activation_dtype: activations})
-    if experts:
-        pairs = (tokens * work.experts_per_token,)
-        yield from listed(
-            "workspace",
-            float32={"router_logits": (tokens * work.experts,), "route_weights": pairs},
-            int32={"route_experts": pairs, "route_pairs": pairs, "route_starts": (work.experts + 1,)},
-        )
+    yield Buffer("hidden", "workspace", (tokens, spec.hidden_size), activation_dtype)
+    yield Buffer("last_hidden", "workspace", (logit_rows, spec.hidden_size), activation_dtype)
+    for (name, dtype), numbers in spec.numbers_per_token.items():
+        yield Buffer(name, "workspace", (tokens * numbers,), dtype or activation_dtype)
+    if spec.moes:
+        yield Buffer("route_starts", "workspace", (work.experts + 1,), "int32")
     for index, rope in enumerate(spec.ropes):
         yield Buffer(f"rope.{index}", "workspace", (capacity.rope_rows, rope.rotary_dim), "float32")
         if rope.query_gain:
             yield Buffer(f"query_gains.{index}", "workspace", (capacity.rope_rows,), "float32")
-    yield from listed(
+    yield from _listed(
         "workspace",
         float32={
             "residual": (tokens, spec.hidden_size),
@@ -137,3 +107,30 @@ def workspace_buffers(
         },
         uint8={"scratch": (round_up(layout.scratch_bytes(work), 4),)},
     )
+
+
+def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
+    """Those that Python itself writes or reads."""
+    sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
+    rows, edits = capacity.rows, min(spec.vocab_size, capacity.context_tokens + MAX_LOGIT_BIASES)
+    edits_per_mask = -(-mask_words(spec.vocab_size) // 3)
+    # Weights are read from disk through this, at least a row at a time.
+    yield Buffer("staging", "staging", (max(_STAGING_BYTES, 8 * work.input_width),), "uint8")
+    yield from _listed(
+        "inputs",
+        int32={
+            **dict.fromkeys(("ids", "positions", "rope_positions", "sequence_ids"), (capacity.step_tokens,)),
+            "query_starts": (sequences + 1,),
+            "edit_starts": (rows + 1,),
+            **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (rows,)),
+            **({"slots": (sequences, 2)} if spec.delta_nets else {}),
+            **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
+        },
+        float32={
+            **dict.fromkeys(("temperature", "top_p", "min_p", "uniform"), (rows,)),
+            # Penalties and logit biases, then grammar masks. Last, because a step sends only the part in use.
+            "edits": (rows * (edits + edits_per_mask), 3),
+        },
+    )
+    sampled = (rows, 1 + MAX_TOP_LOGPROBS)
+    yield from _listed("outputs", int32={"sampled_ids": sampled}, float32={"sampled_logprobs": sampled})

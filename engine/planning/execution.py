@@ -1,4 +1,4 @@
-"""What a plan owes to whatever runs the model. Here that is our own engine; `fallback.py` has the others."""
+"""How our own engine holds and runs a model. `fallback_execution.py` has the other ways to run one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from ...kernels.layouts import DTYPE_BYTES, Layout, ReferenceLayout, Work
 from ..errors import BadSetting
 from ..events import Notice
 from ..hardware.device import Device
+from ..models.fallback.activation_sizes import mixer_widths
 from ..models.fallback.support import Fallback
 from ..models.model import Model
 from ..models.spec import MLA, GatedDeltaNet
@@ -117,7 +118,7 @@ class ThroughTransformers(EstimateOnly):
         for mixer in spec.mixers:
             if isinstance(mixer, GatedDeltaNet):  # a dozen float32 copies, and a chunk of 64 against itself
                 head = 12 * max(mixer.key_dim, mixer.value_dim) + 4 * 64
-                blocks.append(tokens * (2 * size * mixer.widths[0] + 4 * mixer.value_heads * head))
+                blocks.append(tokens * (2 * size * mixer_widths(mixer)[0] + 4 * mixer.value_heads * head))
                 continue
             seen = min(context, (mixer.sliding_window or context) + tokens)
             each = mixer.qk_head_dim + mixer.v_head_dim if isinstance(mixer, MLA) else mixer.head_dim
@@ -125,7 +126,7 @@ class ThroughTransformers(EstimateOnly):
             # several times; for a prompt in one piece only a window's mask is.
             spread = (mixer.kv_cache_width + 2 * mixer.query_heads * each) * size
             scores = (1 + size) * bool(spec.sliding_window) if whole else (4 + 3 * size) * mixer.query_heads
-            blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer.widths[1])
+            blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer_widths(mixer)[1])
         kept = 6 * spec.hidden_size + (
             3 * len(spec.layers) * spec.layer_inputs.hidden_size if spec.layer_inputs else 0
         )

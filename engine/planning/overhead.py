@@ -1,4 +1,4 @@
-"""The one part of a plan that is not a list of buffers: the process itself, or on a GPU its CUDA context.
+"""Runtime overhead, the one figure in a plan that is no buffer: the process, or on a GPU its CUDA context.
 
 Its size at rest is estimated until a start-up on this machine has measured it. To that come allowances
 for what no start-up can see.
@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...kernels.layouts import Layout
-from ..checkpoint.formats.selection import MISTRAL
+from ..checkpoint.formats.mistral import MISTRAL
 from ..hardware.device import Device
 from ..hardware.torch_build import torch_build
 from ..home import note_path, recall, remember
 from ..models.model import Model
-from ..settings import Settings
 from ..units import GIB, MIB
+from .options import PlanOptions
 from .plan import Capacity
 
 # Python with numpy, LLVM and the server imported.
@@ -70,7 +70,7 @@ class OverheadEstimator:
     """One kind of start, on one device."""
 
     model: Model
-    settings: Settings
+    options: PlanOptions
     device: Device
     backend: str
     layout: Layout
@@ -105,7 +105,7 @@ class OverheadEstimator:
         estimate = 0
         if self.device.in_ram:
             estimate += _LIBRARIES_BYTES + self.model.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
-            estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.tokenizer_format == MISTRAL)
+            estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.selection.tokenizer is MISTRAL)
             estimate += _TRANSFORMERS_BYTES * bool(self.model.fallback)
             estimate += torch_build().resident_bytes if self.layout.needs_torch else 0
         if self.device.kind != "cpu":
@@ -123,17 +123,17 @@ class OverheadEstimator:
         return MIB < resting_bytes < (8 * GIB if self.device.in_ram else 2 * _CONTEXT_BYTES[1])
 
     def _note(self) -> Path:
-        spec, settings = self.model.spec, self.settings
+        spec, options = self.model.spec, self.options
         identity: tuple[object, ...] = (
             sys.prefix,
             sys.version,
             self.backend,
             self.purpose,
             spec.architecture,
-            self.model.checkpoint.tokenizer_format,
+            self.model.checkpoint.selection.tokenizer.name,
             bool(self.model.fallback),
         )
         if self.device.kind == "cpu":
             return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocab_size)
-        graphs = (settings.enforce_eager, settings.max_num_seqs, bool(settings.speculation), len(spec.layers))
+        graphs = (options.cuda_graphs, options.max_num_seqs, options.speculation, len(spec.layers))
         return note_path("runtime", *identity, gpu_versions(self.device), spec.hidden_size, graphs)

@@ -1,4 +1,4 @@
-"""The plan: the list that the engine allocates, and the one estimate beside it."""
+"""The plan: the buffers that the engine allocates, in parts that each have a device."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 from ..codec import JsonData
 from ..models.weights import Weight
 
-# Only the backend touches the first three. Python writes or reads the others, each in one piece.
+# `cache` is the KV cache. Only the backend touches the first three.
+# Python writes or reads the others, each in one piece.
 Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
 _ARENAS: tuple[Arena, ...] = get_args(Arena)
 _ARENA_ALIGNMENT = 4096
@@ -18,7 +19,7 @@ _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
 MOST_DRAFT_TOKENS = 7
-_MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a guess saves nothing
+_MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a draft saves nothing
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,15 @@ class Capacity:
     """What the solver trades against each other, and what the scheduler must know of the model."""
 
     context_tokens: int
-    sequences: int
-    step_tokens: int
-    pages: int  # for the layers that see the whole context
-    windows: int = 0  # for the others, in whole windows; shorter sequences share them
+    sequences: int  # max_num_seqs
+    step_tokens: int  # max_num_batched_tokens
+    pages: int  # of the KV cache, for the layers that see the whole context
+    windows: int = 0  # for sliding-window layers, in whole windows; shorter sequences share them
     window_tokens: int = 0
     short_tokens: int = 0  # as in `Rope`
     prefix_caching: bool = True
     draft_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
-    snapshots: int | None = None  # of recurrent layers' states, for later turns; None without such layers
+    snapshots: int | None = None  # of linear-attention states, for prefix caching; None without such layers
 
     @property
     def states(self) -> int:
@@ -60,12 +61,12 @@ class Capacity:
 
     @property
     def rows(self) -> int:
-        """How many tokens a step can choose. Proposals use the rows of sequences that are not running."""
+        """How many tokens a step can choose. Draft tokens use the rows of sequences that are not running."""
         return max(self.sequences, 1 + self.draft_tokens)
 
     @property
     def speculating_rows(self) -> int:
-        """The most in a step that has proposals."""
+        """The most in a step that has draft tokens."""
         return min(self.rows, _MOST_SPECULATING_ROWS) if self.draft_tokens else 0
 
     @property
@@ -81,7 +82,7 @@ class Capacity:
 
     @property
     def rope_rows(self) -> int:
-        """A rotary table's rows: one for each position, and then those of short sequences."""
+        """A RoPE table's rows: one for each position, and then those of short sequences."""
         return self.context_tokens + min(self.short_tokens, self.context_tokens)
 
 
@@ -98,7 +99,7 @@ class StepCost:
         return 1 + self.row * (len(contexts) - 1) + sum(map(self._of_context, contexts))
 
     def of_row(self, context: int) -> float:
-        """A proposed token shares the reading of its sequence's cache, but not the arithmetic."""
+        """A draft token shares the reading of its sequence's KV cache, but not the arithmetic."""
         return self.row + self._of_context(context) / 2
 
     def _of_context(self, tokens: int) -> float:
@@ -106,27 +107,14 @@ class StepCost:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(JsonData):
-    """The attributes that docs/python.md lists are public; the others are internal."""
+class Part:
+    """A piece of a plan that lives on one device. Its buffers' names are its own."""
 
-    model: str
+    name: str
     device: str
-    backend: str
-    estimated: bool  # as a whole, and then nothing is allocated from it
-    threads: int
-    dtype: str
-    kv_cache_dtype: str
-    quantization: str | None
-    kv_bytes_per_token: int
-    window_bytes_per_token: int
-    state_bytes_per_sequence: int  # of recurrent layers, whatever its length
-    read_bytes_per_token: int  # of weights, to decode one: only the chosen experts, and no table
-    runtime_bytes: int
-    runtime_measured: bool
-    capacity: Capacity
-    step_cost: StepCost
-    graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured
     device_uuid: str
+    backend: str
+    runtime_bytes: int  # the overhead that it adds on its device, which is no buffer
     weights: tuple[Weight, ...] = field(repr=False)
     buffers: tuple[Buffer, ...] = field(repr=False)
 
@@ -147,13 +135,63 @@ class Plan(JsonData):
     def buffer_bytes(self) -> int:
         return sum(self.arena_bytes.values())
 
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(JsonData):
+    """A list of parts, and what they share. The attributes that the manual lists are public.
+
+    The first part is the decoder. `device` is the decoder's, and the totals are of the parts on that device.
+    """
+
+    model: str
+    estimated: bool  # as a whole, and then nothing is allocated from it
+    threads: int
+    dtype: str
+    kv_cache_dtype: str
+    quantization: str | None
+    kv_bytes_per_token: int
+    window_bytes_per_token: int
+    state_bytes_per_sequence: int  # of linear-attention layers, whatever its length
+    read_bytes_per_token: int  # of weights, to decode one: only the chosen experts, and no embedding table
+    runtime_measured: bool
+    capacity: Capacity
+    step_cost: StepCost
+    graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured as CUDA graphs
+    parts: tuple[Part, ...]
+
+    @cached_property
+    def decoder(self) -> Part:
+        return self.parts[0]
+
+    def parts_on(self, device: str) -> list[Part]:
+        return [part for part in self.parts if part.device == device]
+
+    def bytes_on(self, device: str) -> int:
+        return sum(part.buffer_bytes + part.runtime_bytes for part in self.parts_on(device))
+
+    @property
+    def device(self) -> str:
+        return self.decoder.device
+
+    @property
+    def backend(self) -> str:
+        return self.decoder.backend
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(part.buffer_bytes for part in self.parts_on(self.device))
+
     @property
     def weights_bytes(self) -> int:
-        return self.arena_bytes["weights"]
+        return sum(part.arena_bytes["weights"] for part in self.parts_on(self.device))
 
     @property
     def kv_cache_bytes(self) -> int:
-        return self.arena_bytes["cache"]
+        return sum(part.arena_bytes["cache"] for part in self.parts_on(self.device))
+
+    @property
+    def runtime_bytes(self) -> int:
+        return sum(part.runtime_bytes for part in self.parts_on(self.device))
 
     @property
     def activation_bytes(self) -> int:
@@ -161,7 +199,7 @@ class Plan(JsonData):
 
     @property
     def total_bytes(self) -> int:
-        return self.buffer_bytes + self.runtime_bytes
+        return self.bytes_on(self.device)
 
     @property
     def kv_cache_tokens(self) -> int:

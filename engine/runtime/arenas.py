@@ -1,17 +1,17 @@
-"""The plan's buffers, as views of a few arenas."""
+"""A part's buffers, as views of a few arenas."""
 
 from typing import Any
 
 from ...kernels.interface import Array, Backend, HostMirror
 from ..errors import DoesNotFit
-from ..planning.plan import Arena, Plan
+from ..planning.plan import Arena, Part
 from ..units import format_size
 
 
-def allocate(plan: Plan, backend: Backend[Any]) -> tuple[dict[Arena, Array], dict[str, Array]]:
+def allocate(part: Part, backend: Backend[Any]) -> tuple[dict[Arena, Array], dict[str, Array]]:
     """The arenas and the buffers, by name."""
     arenas = {}
-    for arena, size_bytes in plan.arena_bytes.items():
+    for arena, size_bytes in part.arena_bytes.items():
         try:
             arenas[arena] = backend.allocate(size_bytes, sparse=arena == "cache")
         except MemoryError as error:
@@ -20,8 +20,8 @@ def allocate(plan: Plan, backend: Backend[Any]) -> tuple[dict[Arena, Array], dic
                 "Free some memory, or set a lower --memory-limit.",
             ) from None
     return arenas, {
-        buffer.name: backend.view(arenas[buffer.arena][plan.offsets[buffer.name]], buffer.dtype, buffer.shape)
-        for buffer in plan.buffers
+        buffer.name: backend.view(arenas[buffer.arena][part.offsets[buffer.name]], buffer.dtype, buffer.shape)
+        for buffer in part.buffers
     }
 
 

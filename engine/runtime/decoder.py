@@ -1,53 +1,66 @@
 """The one decoder: a spec's layers as calls to a backend, over the plan's buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...kernels.interface import Array, Backend, Norm, SamplerOutput, SamplingBatch
-from ..models.spec import ModelSpec
+from ..models.spec import MLA, Attention, GatedDeltaNet, ModelSpec, MoE
 from ..models.weights import Weight
-from . import blocks
+from .layers.attention import attention
+from .layers.gated_delta import gated_delta
+from .layers.layer_inputs import embed_layer_inputs, layer_input
+from .layers.mla import mla
+from .layers.mlp import mlp
+from .layers.moe import moe
 from .sampler import SAMPLING_FIELDS
-from .views import Activations, WeightViews
+from .views import Activations, Block, WeightViews
+
+
+def _blocks(spec: ModelSpec, index: int, weights: WeightViews) -> Iterator[tuple[str, Block]]:
+    """Of one layer, each with the name that its norms go under."""
+    layer = spec.layers[index]
+    match layer.mixer:
+        case Attention():
+            yield "mixer", attention(layer.mixer, spec, index, weights.within("mixer"))
+        case MLA():
+            yield "mixer", mla(layer.mixer, spec, index, weights.within("mixer"))
+        case GatedDeltaNet():
+            yield "mixer", gated_delta(layer.mixer, spec, index, weights.within("mixer"))
+    kind = layer.feed_forward
+    yield "mlp", moe(kind, spec, weights) if isinstance(kind, MoE) else mlp(kind, spec, weights)
+    if spec.layer_inputs:
+        yield "input", layer_input(spec.layer_inputs, spec, index, weights)
 
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, weights: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]
+        self, spec: ModelSpec, listed: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]
     ) -> None:
-        self._buffers, self._backend, self._embedding_scale = buffers, backend, spec.embedding_scale
+        self._spec, self._buffers, self._backend = spec, buffers, backend
         edits = buffers["edits"]
         self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
-        held, epsilon = WeightViews(weights, buffers, backend), spec.norm_epsilon
-        [self._embedding], self._norm = held.projections["embedding"], Norm(buffers["norm"], epsilon)
-        self._head = held.projection("embedding" if spec.tied_embeddings else "head")
-        inputs, self._logit_cap = spec.layer_inputs, spec.logit_softcap
-        self._layer_inputs = inputs and blocks.layer_inputs(spec, inputs.hidden_size, held)
+        weights, epsilon = WeightViews(listed, buffers, backend), spec.norm_epsilon
+        self._embedding, self._norm = weights.table("embedding"), Norm(buffers["norm"], epsilon)
+        self._lm_head = weights.projection("embedding" if spec.tied_embeddings else "lm_head")
+        self._layer_inputs = spec.layer_inputs and embed_layer_inputs(spec.layer_inputs, spec, weights)
         self._layers = []
         for index in range(len(spec.layers)):
-            named = {"mixer": blocks.mixer(spec, index, held), "mlp": blocks.feed_forward(spec, index, held)}
-            if inputs:
-                named["input"] = blocks.layer_input(spec, inputs.hidden_size, index, held)
-            # Each block with any norm before it, and any after it.
-            parts = [
-                (
-                    held.norm(f"{index}.{name}.norm", epsilon),
-                    block,
-                    held.norm(f"{index}.{name}.output_norm", epsilon),
-                )
-                for name, block in named.items()
+            own = weights.within(index)
+            blocks = [
+                (own.norm(f"{name}.norm", epsilon), block, own.norm(f"{name}.output_norm", epsilon))
+                for name, block in _blocks(spec, index, own)
             ]
-            self._layers.append((parts, buffers.get(f"{index}.scale")))
+            self._layers.append((blocks, own.get("scale")))
 
     def forward(self, tokens: int, depth: int | None = None) -> None:
         """From `ids` to each token's final state in `hidden`, through the first `depth` layers or all."""
         backend, step = self._backend, Activations(self._buffers, tokens)
         residual, hidden, update = step.residual, step.hidden, None
-        backend.embed(step.ids, self._embedding, self._embedding_scale, out=residual)
+        backend.embed(step.ids, self._embedding, self._spec.embedding_scale, out=residual)
         if self._layer_inputs:
             self._layer_inputs(step)
-        for parts, scale in self._layers[:depth]:
-            for norm, block, output_norm in parts:
+        for blocks, scale in self._layers[:depth]:
+            for norm, block, output_norm in blocks:
                 if norm:
                     backend.add_norm(residual, update, norm, out=hidden)
                 else:
@@ -62,7 +75,7 @@ class Decoder:
                 update = None
         backend.add_norm(residual, update, self._norm, out=hidden)
 
-    def pick(self, count: int) -> None:
+    def sample(self, count: int) -> None:
         """Sample from the first `count` of `last_rows`, a bounded number of rows of logits at a time."""
         buffers, backend = self._buffers, self._backend
         most = buffers["logits"].shape[0]
@@ -77,9 +90,9 @@ class Decoder:
                 edits=buffers["edits"],
                 masks=self._masks,
             )
-            picks = SamplerOutput(buffers["picked_ids"][turn], buffers["picked_logprobs"][turn])
+            sampled = SamplerOutput(buffers["sampled_ids"][turn], buffers["sampled_logprobs"][turn])
             backend.select(buffers["hidden"], buffers["last_rows"][turn], out=hidden)
-            self._head(hidden, out=logits)
-            if self._logit_cap:
-                backend.cap(logits, self._logit_cap)
-            backend.sample(logits, batch, scratch=scratch, out=picks)
+            self._lm_head(hidden, out=logits)
+            if self._spec.logit_softcap:
+                backend.cap(logits, self._spec.logit_softcap)
+            backend.sample(logits, batch, scratch=scratch, out=sampled)

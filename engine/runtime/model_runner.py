@@ -45,7 +45,7 @@ class NativeRunner:
             cache_folder=cache_folder() / "kernels",
             on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
             device=plan.device,
-            uuid=plan.device_uuid,
+            uuid=plan.decoder.device_uuid,
             exact=plan.dtype == "float32",
         )
         self._recordings: OrderedDict[tuple[object, ...], object] = OrderedDict()
@@ -53,13 +53,13 @@ class NativeRunner:
         self.buffers: dict[str, Array] = {}
         self.backend = open_backend(plan.backend, resources)
         try:
-            arenas, self.buffers = allocate(plan, self.backend)
+            arenas, self.buffers = allocate(plan.decoder, self.backend)
             mirrors = [open_mirror(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
             self._io = StepIO(plan, *mirrors)
         except BaseException:
             self.backend.close()
             raise
-        self._decoder = Decoder(spec, plan.weights, self.buffers, self.backend)
+        self._decoder = Decoder(spec, plan.decoder.weights, self.buffers, self.backend)
 
     def load(self, folder: Folder, stored: Tensors) -> None:
         from .loader.weight_loader import Loader
@@ -73,7 +73,7 @@ class NativeRunner:
 
         def step() -> None:
             self._decoder.forward(size)
-            self._decoder.pick(size)
+            self._decoder.sample(size)
 
         self._graphs[size] = self.backend.capture(step)
 
@@ -90,7 +90,7 @@ class NativeRunner:
         else:
             recordings = [
                 self._recording(self._decoder.forward, tokens, depth),
-                self._recording(self._decoder.pick, rows),
+                self._recording(self._decoder.sample, rows),
             ]
         self._io.send(chunks, samplers, tokens, rows)
         self.backend.replay(*recordings)
@@ -104,7 +104,7 @@ class NativeRunner:
         for first in range(0, len(given), most):
             turn = given[first : first + most]
             self._io.send_given(turn)
-            self.backend.replay(self._recording(self._decoder.pick, len(turn)))
+            self.backend.replay(self._recording(self._decoder.sample, len(turn)))
             picks += self._io.receive(turn)
         return picks
 

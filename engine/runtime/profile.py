@@ -3,13 +3,10 @@
 One layer of each kind is enough. That also compiles the kernels, before any weight is read.
 """
 
-import re
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from ..events import OnProgress
+from ..hardware.processes import peak_resident_bytes, resident_bytes
 from ..models.spec import ModelSpec
 from ..planning.plan import Plan, pages_for
 from ..sampling import Sampling
@@ -23,18 +20,9 @@ class Profile:
     resting_bytes: int  # the whole process, without the plan's buffers
     transient_bytes: int  # what the step added to that for a moment
 
-
-def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
-
-
-def peak_resident_bytes() -> int:
-    """`getrusage` would not do: its peak is inherited from the parent process."""
-    try:
-        match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    except OSError:
-        match = None
-    return int(match[1]) * 1024 if match else resident_bytes()
+    @property
+    def total_bytes(self) -> int:
+        return self.resting_bytes + self.transient_bytes
 
 
 def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
@@ -72,9 +60,9 @@ def _run_full(runner: NativeRunner, spec: ModelSpec, plan: Plan, tokens: int) ->
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:
-    """How many layers come before all the rest are repeats, in their codings too."""
+    """How many layers come before all the rest are repeats, in their quantisation too."""
     kinds: list[list[object]] = [[layer] for layer in spec.layers]
-    for weight in plan.weights:
+    for weight in plan.decoder.weights:
         if (index := weight.name.partition(".")[0]).isdecimal():
             kinds[int(index)].append(weight.quant)
     return max(map(kinds.index, kinds)) + 1

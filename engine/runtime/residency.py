@@ -5,32 +5,32 @@ import mmap
 import sys
 
 from ...kernels.interface import Array
-from ..planning.plan import Arena, Plan
+from ..planning.plan import Arena, Part
 
 
-def _host_spans(plan: Plan, buffers: dict[str, Array]) -> dict[Arena, int]:
+def _host_spans(part: Part, buffers: dict[str, Array]) -> dict[Arena, int]:
     """Where each arena starts. Empty unless they are all in this process's address space."""
     starts: dict[Arena, int] = {}
-    for buffer in plan.buffers if plan.device == "cpu" and sys.platform != "win32" else ():
+    for buffer in part.buffers if part.device == "cpu" and sys.platform != "win32" else ():
         array = buffers[buffer.name]
         if buffer.arena not in starts and buffer.size_bytes:
             address = array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data
-            starts[buffer.arena] = address - plan.offsets[buffer.name].start
+            starts[buffer.arena] = address - part.offsets[buffer.name].start
     return starts
 
 
-def fill_cache(plan: Plan, buffers: dict[str, Array]) -> None:
+def fill_cache(part: Part, buffers: dict[str, Array]) -> None:
     """In RAM a page is held only once it has been written. What the cache held is lost."""
-    if start := _host_spans(plan, buffers).get("cache"):
-        ctypes.memset(start, 0, plan.kv_cache_bytes)
+    if start := _host_spans(part, buffers).get("cache"):
+        ctypes.memset(start, 0, part.arena_bytes["cache"])
 
 
-def held_bytes(plan: Plan, buffers: dict[str, Array]) -> dict[Arena, int]:
+def held_bytes(part: Part, buffers: dict[str, Array]) -> dict[Arena, int]:
     """In RAM, the pages that the system says are resident. Elsewhere, the sizes that the backend reports."""
-    held = dict.fromkeys(plan.arena_bytes, 0)
-    if starts := _host_spans(plan, buffers):
-        return held | {arena: _resident(start, plan.arena_bytes[arena]) for arena, start in starts.items()}
-    for buffer in plan.buffers:
+    held = dict.fromkeys(part.arena_bytes, 0)
+    if starts := _host_spans(part, buffers):
+        return held | {arena: _resident(start, part.arena_bytes[arena]) for arena, start in starts.items()}
+    for buffer in part.buffers:
         held[buffer.arena] += buffers[buffer.name].nbytes
     return held
 

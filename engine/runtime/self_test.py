@@ -1,137 +1,145 @@
 """Before a GPU first runs a set of kernels, they are compared with the reference.
 
-Only a pass is remembered, so that installing a compiler or a driver takes effect at the next start.
+The shapes to compare are those that the decoder presents to a backend that only takes notes. Only a pass is
+remembered, so that installing a compiler or a driver takes effect at the next start.
 """
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 from ... import kernels
-from ...kernels.self_test import (
-    AttentionShape,
-    DeltaNetShape,
-    GateShape,
-    MatrixShape,
-    RouteShape,
-    SelfTest,
-    SumShape,
-    run_self_test,
-)
+from ...kernels import self_test as shapes
+from ...kernels.interface import AttentionLayer, DeltaNetLayer, Gating, Matrix, Routes, Routing
 from ..events import OnProgress, Progress
 from ..home import note_path, recall, remember
-from ..models.spec import MLA, Attention, ModelSpec
+from ..models.spec import ModelSpec
 from ..planning.overhead import gpu_versions
 from ..planning.plan import Plan
-from ..planning.solver import Problem
+from ..planning.problem import Problem
+from .decoder import Decoder
 
 
-def self_test_for(spec: ModelSpec, plan: Plan) -> SelfTest:
-    layers = set(spec.layers)
-    gated = {kind.intermediate_size for layer in layers for kind in (layer.feed_forward, layer.dense) if kind}
-    inner = {x.mixer.q_lora_rank or 0 for x in layers if isinstance(x.mixer, MLA)}
-    inner |= {rule.value_dim for rule in spec.delta_nets} | {
-        spec.layer_inputs.hidden_size if spec.layer_inputs else 0
-    }
-    return SelfTest(
-        device=plan.device,
-        uuid=plan.device_uuid,
+@dataclass(frozen=True)
+class _Array:
+    """A buffer, or a view of one, that has a shape and no memory."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: slice) -> "_Array":
+        return replace(self, shape=(len(range(self.shape[0])[rows]), *self.shape[1:]))
+
+    def reshape(self, *shape: int) -> "_Array":
+        return replace(self, shape=tuple(math.prod(self.shape) if side < 0 else side for side in shape))
+
+
+class _ShapeRecorder:
+    """Stands in for a backend. `seen` has the distinct shapes, by the fields of `SelfTest`."""
+
+    def __init__(self) -> None:
+        self.seen: defaultdict[str, dict[Any, None]] = defaultdict(dict)
+
+    def _note(self, field: str, shape: object) -> None:
+        self.seen[field][shape] = None
+
+    def _ignore(self, *_: object, **__: object) -> None:
+        """For operations that every self-test covers, or that come with another."""
+
+    view = rope_and_cache = convolve = select = cap = sample = _ignore
+
+    def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0) -> None:
+        facts = (matrix.rows, matrix.columns, matrix.quant, matrix.bias is not None, matrix.first_output)
+        self._note("matrices", shapes.MatrixShape(use, *facts, out.shape[1], stack))
+
+    def embed(self, ids: _Array, table: Matrix, scale: float, *, out: _Array) -> None:
+        self._matrix("embed", table, out)
+
+    def linear(self, x: _Array, weight: Matrix, *, scratch: _Array, out: _Array) -> None:
+        self._matrix("logits" if out.name.endswith("logits") else "linear", weight, out)
+
+    def linear_by_head(self, x: _Array, stack: Matrix, *, scratch: _Array, out: _Array) -> None:
+        self._matrix("linear_by_head", stack, out, stack.data.shape[0])
+
+    def linear_by_expert(self, x: _Array, stack: Matrix, _: Routes, *, scratch: _Array, out: _Array) -> None:
+        self._matrix("linear_by_expert", stack, out, stack.data.shape[0])
+
+    def add_norm(self, residual: _Array, *_: object, out: _Array) -> None:
+        if residual.name != "residual":
+            self._note("inner_norm_widths", out.shape[1])
+
+    def route(
+        self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes
+    ) -> None:
+        self._route = shapes.RouteShape(logits.shape[1], out.experts.shape[1], routing, False, bool(gains))
+
+    def combine(self, x: _Array, routes: Routes, shared: _Array | None, *, out: _Array) -> None:
+        self._note("routes", replace(self._route, shared=bool(shared)))
+
+    def attend(self, qkv: _Array, layer: AttentionLayer, *_: object, **__: object) -> None:
+        shape = shapes.AttentionShape(
+            layer.query_heads,
+            layer.kv_heads,
+            layer.head_dim,
+            normalised=bool(layer.query_norm or layer.key_norm),
+            nope_dim=layer.head_dim - layer.rope.shape[1],
+            mla=bool(layer.kv_lora_rank),
+            query_gains=bool(layer.query_gains),
+            value_norm=layer.value_epsilon is not None,
+            shares_kv=layer.shares_kv,
+        )
+        self._note("attentions", shape)
+
+    def recur(self, x: _Array, rates: _Array, layer: DeltaNetLayer, *_: object, **__: object) -> None:
+        heads, key_dim, value_dim = layer.state.shape[1:]
+        shape = shapes.DeltaNetShape(layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
+        self._note("delta_nets", shape)
+
+    def gate(self, *_: object, out: _Array) -> None:
+        self._note("gate_widths", out.shape[1])
+
+    def modulate(self, x: _Array, gates: _Array, activation: Gating, *_: object, out: _Array) -> None:
+        width = out.shape[1]
+        self._note("gates", shapes.GateShape(activation, width, gates.shape[1] == 1, x.shape[1] // width))
+
+    def add(self, x: _Array, update: _Array | None, gain: _Array | None = None, *, out: _Array) -> None:
+        residuals = (x.name == "residual", out.name == "residual")
+        self._note("sums", shapes.SumShape(out.shape[1], *residuals, bool(update), bool(gain)))
+
+
+def self_test_for(spec: ModelSpec, plan: Plan) -> shapes.SelfTest:
+    part, recorder = plan.decoder, _ShapeRecorder()
+    buffers = {buffer.name: _Array(buffer.name, buffer.shape) for buffer in part.buffers}
+    decoder = Decoder(spec, part.weights, buffers, cast(Any, recorder))
+    decoder.forward(1)
+    decoder.sample(1)
+    return shapes.SelfTest(
+        device=part.device,
+        uuid=part.device_uuid,
         dtype=plan.dtype,
         cache_dtype=plan.kv_cache_dtype,
         graphs=bool(plan.graph_sizes),
-        width=spec.hidden_size,
+        hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
-        gate_widths=tuple(sorted(gated)),
-        heads=tuple(sorted({_head_shape(mixer) for mixer in spec.attentions})),
-        matrices=tuple(dict.fromkeys(_matrix_shapes(spec, plan))),
-        routes=tuple(
-            RouteShape(e.num_experts, e.experts_per_token, e.routing, e.shared is not None, e.own_norms)
-            for e in spec.moes
-        ),
         activation=spec.activation,
         norm_dtype="float32" if spec.float32_norms else None,
-        inner_norm_widths=tuple(sorted((inner | {spec.hidden_size * spec.output_norms}) - {0})),
-        delta_nets=tuple(
-            DeltaNetShape(r.key_heads, r.value_heads, r.key_dim, r.value_dim, r.conv_kernel_size)
-            for r in spec.delta_nets
-        ),
-        gates=tuple(dict.fromkeys(_gate_shapes(spec))),
-        sums=tuple(_sum_shapes(spec)),
         logit_softcap=spec.logit_softcap,
+        **{field: tuple(seen) for field, seen in recorder.seen.items()},
     )
 
 
-def _gate_shapes(spec: ModelSpec) -> Iterator[GateShape]:
-    yield from (
-        GateShape("sigmoid", x.query_width) for x in spec.mixers if isinstance(x, Attention) and x.gated
-    )
-    yield from (GateShape("silu", rule.value_width) for rule in spec.delta_nets)
-    yield from (GateShape("sigmoid", spec.hidden_size, lone=True) for kind in spec.moes if kind.shared_gate)
-    if spec.layer_inputs:
-        yield GateShape(spec.activation, spec.layer_inputs.hidden_size, parts=len(spec.layers))
-
-
-def _sum_shapes(spec: ModelSpec) -> Iterator[SumShape]:
-    if spec.layer_scales:
-        yield SumShape("onto residual, scaled", spec.hidden_size)
-    if any(kind.own_norms for kind in spec.moes):
-        yield SumShape("activations", spec.hidden_size)
-    if spec.layer_inputs:
-        yield from (SumShape("onto residual", spec.hidden_size), SumShape("residual alone", spec.hidden_size))
-        yield SumShape("activations", spec.layer_inputs_width)
-
-
-def _head_shape(mixer: Attention | MLA) -> AttentionShape:
-    return AttentionShape(
-        mixer.query_heads,
-        mixer.kv_heads,
-        mixer.head_dim,
-        normalised=not isinstance(mixer, Attention) or mixer.qk_norm,
-        still=mixer.head_dim - mixer.rope.rotary_dim,
-        latent=not isinstance(mixer, Attention),
-        query_gains=bool(mixer.rope.query_gain),
-        value_norm=isinstance(mixer, Attention) and mixer.value_norm,
-        shares_kv=not mixer.kv_cache_width,
-    )
-
-
-def _matrix_shapes(spec: ModelSpec, plan: Plan) -> Iterator[MatrixShape]:
-    ends = {weight.operation: weight.first_output + weight.rows for weight in plan.weights}
-    for weight in plan.weights:
-        if weight.columns is None or weight.role == "plain":
-            continue
-        width = ends[weight.operation] if ends[weight.operation] > weight.rows else 0
-        shape = MatrixShape(
-            "linear",
-            weight.rows,
-            weight.columns,
-            weight.quant,
-            weight.bias,
-            weight.first_output,
-            width,
-            weight.stack,
-        )
-        if weight.role == "table":
-            yield replace(shape, use="embed")
-        if weight.role == "router" or weight.name == ("embedding" if spec.tied_embeddings else "head"):
-            yield replace(shape, use="logits")
-        elif weight.role == "linear":
-            yield replace(shape, use="linear_by_expert") if weight.stack else shape
-        elif weight.role != "table":  # absorbed queries leave room for the key
-            width = (weight.stack + 1) * weight.rows * (weight.role == "latent_keys")
-            yield replace(shape, use="linear_by_head", output_width=width)
-
-
-def try_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None:
+def check_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None:
     module = problem.layout.self_test_module
     if not module:
         return
     self_test, source = self_test_for(problem.spec, plan), hashlib.sha256()
     for path in sorted(Path(kernels.__file__).parent.rglob("*.py")):
         source.update(path.read_bytes())
-    note = note_path("trials", module, self_test, gpu_versions(problem.device), source.hexdigest())
+    note = note_path("self-tests", module, self_test, gpu_versions(problem.device), source.hexdigest())
     if recall(note).get("passed") is not True:
         on_progress(Progress("Compiling and checking kernels for this GPU, once"))
-        run_self_test(module, self_test)
+        shapes.run_self_test(module, self_test)
         remember(note, {"passed": True})

@@ -44,14 +44,14 @@ def _repeated(value: int, count: int) -> "array[int]":
 class StepIO:
     def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror) -> None:
         self._inputs, self._outputs = inputs, outputs
-        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.offsets["edits"].start
+        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.decoder.offsets["edits"].start
         self._short_turns_at = plan.max_model_len
         self._host: dict[str, Any] = {}
-        for buffer in plan.buffers:
+        for buffer in plan.decoder.buffers:
             if mirror := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
-                raw = mirror.host[plan.offsets[buffer.name]]
+                raw = mirror.host[plan.decoder.offsets[buffer.name]]
                 self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
-        self._mask_bytes = inputs.host[plan.offsets["edits"]]
+        self._mask_bytes = inputs.host[plan.decoder.offsets["edits"]]
 
     def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
         """Padded to that many tokens and that many rows of logits."""
@@ -123,6 +123,6 @@ class StepIO:
     def _read_pick(self, row: int, top_count: int) -> SampledToken:
         first = row * (1 + MAX_TOP_LOGPROBS)
         ids, logprobs = (
-            self._host[name][first : first + 1 + top_count] for name in ("picked_ids", "picked_logprobs")
+            self._host[name][first : first + 1 + top_count] for name in ("sampled_ids", "sampled_logprobs")
         )
         return pick_of(ids, logprobs)

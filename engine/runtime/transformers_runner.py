@@ -36,7 +36,7 @@ class TransformersRunner:
     def __init__(self, model: Model, plan: Plan, on_progress: OnProgress) -> None:
         self._plan, self._on_progress, self._own_code = plan, on_progress, model.runs_own_code
         self._checkpoint = model.checkpoint
-        resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.device_uuid)
+        resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.decoder.device_uuid)
         self._backend = ReferenceBackend(resources)
         self._device = self._backend.gpu.device if self._backend.gpu else torch.device("cpu")
         self._model: Any = None

@@ -1,10 +1,13 @@
-"""The plan's buffers as the backend's operations take them."""
+"""A part's buffers as the backend's operations take them."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
 from ...kernels.interface import Array, Backend, Batch, Matrix, Norm
+from ..models.spec import View, Views
 from ..models.weights import Weight
 
 
@@ -22,14 +25,27 @@ class WeightViews:
     """Weights by name. A projection is one matrix, or several that fill a row of its output between them."""
 
     def __init__(self, weights: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]) -> None:
-        self.buffers, self.backend = buffers, backend
-        self.projections: dict[str, list[Matrix]] = {}
+        self.buffers, self.backend, self._prefix = buffers, backend, ""
+        self._matrices: dict[str, list[Matrix]] = {}
         for weight in weights:
             if weight.columns and weight.role != "plain":
-                self.projections.setdefault(weight.operation, []).append(matrix_of(weight, buffers))
+                self._matrices.setdefault(weight.operation, []).append(matrix_of(weight, buffers))
+
+    def within(self, name: object) -> Self:
+        """For names that begin with this one and a dot. `buffers` still takes whole names."""
+        inner = copy.copy(self)
+        inner._prefix += f"{name}."
+        return inner
+
+    def get(self, name: str) -> Array | None:
+        return self.buffers.get(self._prefix + name)
 
     def norm(self, name: str, epsilon: float) -> Norm | None:
-        return Norm(self.buffers[name], epsilon) if name in self.buffers else None
+        return None if (weight := self.get(name)) is None else Norm(weight, epsilon)
+
+    def table(self, name: str) -> Matrix:
+        [matrix] = self._matrices[self._prefix + name]
+        return matrix
 
     def projection(
         self, name: str, operation: Callable[..., None] | None = None, *, further: int = 0
@@ -38,9 +54,11 @@ class WeightViews:
 
         Its results land so much `further` along the row than the weights say.
         """
-        matrices = [replace(m, first_output=m.first_output + further) for m in self.projections[name]]
-        scratch = self.buffers["scratch"]
-        multiply = operation or self.backend.linear
+        matrices = [
+            replace(matrix, first_output=matrix.first_output + further)
+            for matrix in self._matrices[self._prefix + name]
+        ]
+        scratch, multiply = self.buffers["scratch"], operation or self.backend.linear
 
         def project(x: Array, *arguments: object, out: Array) -> None:
             for matrix in matrices:
@@ -53,27 +71,25 @@ class Activations:
     """The buffers of a step of so many tokens."""
 
     def __init__(self, buffers: dict[str, Array], tokens: int) -> None:
-        self._buffers, self.tokens = buffers, tokens
-        self._views: dict[tuple[str, int, int], Array] = {}
-        self.hidden, self.positions = buffers["hidden"][:tokens], buffers["positions"][:tokens]
-        self.ids, self.residual = buffers["ids"][:tokens], buffers["residual"][:tokens]
-        sequence_ids, rope_positions = buffers["sequence_ids"][:tokens], buffers["rope_positions"][:tokens]
-        self.batches = {  # by whether the layer has a window
-            windowed: Batch(
-                self.positions,
-                sequence_ids,
-                buffers["query_starts"],
-                buffers[table],
-                rope_positions,
-                buffers.get("slots"),
-            )
-            for windowed, table in ((False, "page_table"), (True, "window_table"))
-            if table in buffers
-        }
+        self._buffers, self._tokens = buffers, tokens
+        self._arrays: dict[View, Array] = {}
+        self.hidden, self.residual, self.ids, self.positions, sequence_ids, rope_positions = (
+            buffers[name][:tokens]
+            for name in ("hidden", "residual", "ids", "positions", "sequence_ids", "rope_positions")
+        )
+        starts, slots = buffers["query_starts"], buffers.get("slots")
+        self.batch = Batch(self.positions, sequence_ids, starts, buffers["page_table"], rope_positions, slots)
+        self.sliding_window_batch = replace(self.batch, page_table=buffers.get("window_table"))
 
-    def rows(self, name: str, width: int, each: int = 1) -> Array:
-        """The start of a flat buffer, as `each` rows for every token."""
-        key, count = (name, width, each), self.tokens * each
-        if key not in self._views:
-            self._views[key] = self._buffers[name][: count * width].reshape(count, width)
-        return self._views[key]
+    def bind(self, views: Views) -> SimpleNamespace:
+        """An array for each of the activations that a layer declares, under its name."""
+        return SimpleNamespace(**{name: self._array(view) for name, view in views.items()})
+
+    def _array(self, view: View) -> Array:
+        if view not in self._arrays:
+            rows = self._tokens * view.rows
+            self._arrays[view] = self._buffers[view.buffer][: rows * view.width].reshape(rows, view.width)
+        return self._arrays[view]
+
+
+Block = Callable[[Activations], None]  # replaces the step's `hidden` by its update to the residual

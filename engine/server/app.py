@@ -11,7 +11,6 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..errors import Error, brief
-from ..service.service import Service
 from .anthropic.messages import CountTokensEndpoint, MessagesEndpoint
 from .endpoint import Endpoint
 from .failures import NoRoute, WrongMethod, route_path, speaks_anthropic
@@ -24,6 +23,7 @@ from .openai.responses import ResponsesEndpoint
 from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
 from .plan_report import memory_report
 from .policy import Policy
+from .slot import ModelSlot
 from .wire import Deferred, Json, error_response, json_response
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
@@ -37,8 +37,8 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
 }
 
 
-def build_app(service: Service, policy: Policy) -> FastAPI:
-    app, handler = FastAPI(title="snugllm", openapi_url=None), RequestHandler(service, policy)
+def build_app(slot: ModelSlot, policy: Policy) -> FastAPI:
+    app, handler = FastAPI(title="snugllm", openapi_url=None), RequestHandler(slot, policy)
     app.add_middleware(Guards, policy=policy)
 
     @app.exception_handler(Error)
@@ -71,7 +71,7 @@ def _add_models(app: FastAPI, handler: RequestHandler) -> None:
     created = int(time.time())
 
     def entry(name: str, request: Request) -> Json:
-        context = handler.service.plan.max_model_len
+        context = handler.slot.plan.max_model_len
         if speaks_anthropic(request.scope):
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
@@ -96,7 +96,7 @@ def _add_models(app: FastAPI, handler: RequestHandler) -> None:
 
 def _add_status(app: FastAPI, handler: RequestHandler) -> None:
     async def health() -> Response:
-        handler.service.check_ready()
+        handler.slot.ready()
         return json_response({"status": "ok"})
 
     for path in HEALTH_PATHS:
@@ -112,4 +112,4 @@ def _add_status(app: FastAPI, handler: RequestHandler) -> None:
 
     @app.get("/plan")
     async def plan() -> Response:
-        return json_response(await asyncio.to_thread(memory_report, handler.service))
+        return json_response(await asyncio.to_thread(memory_report, handler.slot.ready()))

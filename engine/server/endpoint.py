@@ -11,7 +11,8 @@ from pydantic_core import to_json
 from ..errors import BadRequest, ContextExceeded
 from ..planning.overhead import most_prompt_bytes
 from ..sampling import Sampling
-from ..service.service import Request, Service
+from ..service.frontend import Request
+from ..service.service import Service
 from ..text.chat.request import Chat
 from .admission import parsed_bytes
 from .bodies import Body

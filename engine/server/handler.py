@@ -1,4 +1,4 @@
-"""The way of every request that has a body: admitted, read, prepared, run and answered."""
+"""The path of every request that has a body: admitted, read, prepared, run and answered."""
 
 import asyncio
 import time
@@ -9,7 +9,6 @@ from fastapi import Request
 from starlette.types import Send
 
 from ..errors import Error, ModelNotFound, brief
-from ..service.service import Service
 from .admission import Admission, Ticket
 from .bodies import read_body
 from .endpoint import Endpoint, Streamable
@@ -17,15 +16,16 @@ from .failures import Failure
 from .metrics import Metrics
 from .policy import Policy
 from .running import Run
+from .slot import ModelSlot
 from .wire import Gone, Writer, error_response, event_pieces, while_connected
 
 
 class RequestHandler:
-    def __init__(self, service: Service, policy: Policy) -> None:
-        self.service, self._policy = service, policy
-        self.names = policy.model_names or (service.plan.model,)
-        self.admission = Admission(lambda: service.plan.max_num_seqs + policy.max_queue)
-        self.metrics = Metrics(service, self.names[0], self.admission)
+    def __init__(self, slot: ModelSlot, policy: Policy) -> None:
+        self.slot, self._policy = slot, policy
+        self.names = policy.model_names or (slot.plan.model,)
+        self.admission = Admission(lambda: slot.plan.max_num_seqs + policy.max_queue)
+        self.metrics = Metrics(slot, self.names[0], self.admission)
         # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
         self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
 
@@ -39,10 +39,10 @@ class RequestHandler:
     async def handle(self, kind: type[Endpoint], request: Request, send: Send) -> None:
         content, writer = bytearray(), Writer(send)
         try:
-            self.service.check_ready()
+            self.slot.ready()
             with self.admission.ticket() as ticket, suppress(Gone):
                 try:
-                    await read_body(request, content, self.service.plan.max_model_len, ticket)
+                    await read_body(request, content, self.slot.plan.max_model_len, ticket)
                     answering = self._answer(kind, content, ticket, writer)
                     await while_connected(answering, request.receive, writer)
                     if not writer.started:
@@ -62,7 +62,7 @@ class RequestHandler:
         content.clear()
         if isinstance(endpoint, Error):
             raise endpoint
-        self.service.check_ready()
+        self.slot.ready()
         ticket.admit(endpoint.size_bytes)
         async with Run(endpoint, ticket, self.metrics, arrived_at) as run:
             if endpoint.stream and isinstance(endpoint, Streamable):
@@ -72,8 +72,8 @@ class RequestHandler:
 
     def _prepare(self, kind: type[Endpoint], content: bytearray) -> Endpoint | Error:
         try:
-            body = kind.body_type.parse(bytes(content), self.service.plan.max_model_len)
-            return kind(self.service, self.served(body.model), body)
+            body = kind.body_type.parse(bytes(content), self.slot.plan.max_model_len)
+            return kind(self.slot.ready(), self.served(body.model), body)
         except Exception as error:
             # Raised, its traceback would keep the parsed body alive while the next is being parsed.
             refusal = Failure.of(error).error.with_traceback(None)

@@ -8,11 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..events import Delta
-from ..runtime.profile import resident_bytes
+from ..hardware.processes import resident_bytes
 from ..service.loop import EngineStats
-from ..service.service import Service
 from .admission import Admission
 from .outputs import Tally
+from .slot import ModelSlot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
@@ -22,8 +22,8 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 class Metrics(Collector):
     """With a registry of its own, as a process may have several apps, and metrics of its host's."""
 
-    def __init__(self, service: Service, model: str, admission: Admission) -> None:
-        self._service, self._model, self._admission = service, model, admission
+    def __init__(self, slot: ModelSlot, model: str, admission: Admission) -> None:
+        self._slot, self._model, self._admission = slot, model, admission
         self._registry = registry = CollectorRegistry()
         registry.register(self)
 
@@ -72,24 +72,32 @@ class Metrics(Collector):
         return observe
 
     def collect(self) -> Iterator[Metric]:
-        service = self._service
-        load = service.loop.load if service.loop else EngineStats()
+        service = self._slot.service
+        stats = service.loop.stats if service else EngineStats()
         for name, meaning, value in (
-            ("vllm:num_requests_running", "Replies in the batch", load.running),
-            ("vllm:num_requests_waiting", "Replies in the queue", load.waiting),
+            ("vllm:num_requests_running", "Replies in the batch", stats.running),
+            ("vllm:num_requests_waiting", "Replies in the queue", stats.waiting),
             (
                 "vllm:kv_cache_usage_perc",
-                "The cache in use, from 0 to 1",
-                load.held_pages / (load.pages or 1),
+                "The KV cache in use, from 0 to 1",
+                stats.held_pages / (stats.pages or 1),
             ),
-            ("vllm:num_preemptions_total", "Replies set aside for want of cache", load.preemptions),
-            ("vllm:prompt_tokens_total", "Prompt tokens", load.prompt_tokens),
-            ("vllm:generation_tokens_total", "Generated tokens", load.generated_tokens),
-            ("vllm:prefix_cache_queries_total", "Prompt tokens looked for in the cache", load.prompt_tokens),
-            ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache", load.cached_tokens),
-            ("vllm:spec_decode_num_draft_tokens_total", "Tokens proposed by lookup", load.draft_tokens),
-            ("vllm:spec_decode_num_accepted_tokens_total", "Proposed tokens accepted", load.accepted_tokens),
-            ("snugllm:planned_bytes", "The plan's total, on its device", service.plan.total_bytes),
+            (
+                "vllm:num_preemptions_total",
+                "Requests preempted because the KV cache was full",
+                stats.preemptions,
+            ),
+            ("vllm:prompt_tokens_total", "Prompt tokens", stats.prompt_tokens),
+            ("vllm:generation_tokens_total", "Generated tokens", stats.generated_tokens),
+            (
+                "vllm:prefix_cache_queries_total",
+                "Prompt tokens looked for in the prefix cache",
+                stats.prompt_tokens,
+            ),
+            ("vllm:prefix_cache_hits_total", "Prompt tokens found in the prefix cache", stats.cached_tokens),
+            ("vllm:spec_decode_num_draft_tokens_total", "Draft tokens proposed", stats.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted", stats.accepted_tokens),
+            ("snugllm:planned_bytes", "The plan's total, on its device", self._slot.plan.total_bytes),
             ("snugllm:resident_bytes", "The process's RAM", resident_bytes()),
             ("snugllm:request_bytes", "RAM held by requests in flight", self._admission.held_bytes),
         ):

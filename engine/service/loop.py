@@ -120,7 +120,7 @@ class EngineLoop:
     def __init__(self, runner: ModelRunner, plan: Plan) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
-        self.load = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
+        self.stats = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
         self._proposer = Proposer(plan.capacity, plan.step_cost)
         self._draft_tokens = self._accepted_tokens = 0
@@ -135,7 +135,7 @@ class EngineLoop:
         with self._mail:
             if not (ended := self.ended):
                 self._arrived.append(job)
-                self.load = replace(self.load, waiting=self.load.waiting + 1)
+                self.stats = replace(self.stats, waiting=self.stats.waiting + 1)
                 self._mail.notify()
                 return
         job.emit(ended)
@@ -156,7 +156,7 @@ class EngineLoop:
 
     def step(self) -> None:
         batch = self._speculate(self._prepare(self.scheduler.next_batch()))
-        self._publish_load()
+        self._publish_stats()
         if not batch:
             return
         chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
@@ -210,19 +210,19 @@ class EngineLoop:
             self._generated_tokens += len(event.token_ids) if isinstance(event, Delta) else 0
             if isinstance(event, Error) or event.finish_reason:
                 self._drop(job)
-        self._publish_load()
+        self._publish_stats()
         deaf = set[Sequence]()
         for job, event in events:
             if job.sequence not in deaf and isinstance(failure := _alone(job.emit, event), Error):
                 deaf.add(job.sequence)
                 self._drop(job)
-                self._publish_load()
+                self._publish_stats()
                 _alone(job.emit, failure)  # or its reader might wait for ever
 
-    def _publish_load(self) -> None:
+    def _publish_stats(self) -> None:
         scheduler = self.scheduler
         with self._mail:
-            self.load = EngineStats(
+            self.stats = EngineStats(
                 running=len(scheduler.running),
                 waiting=len(scheduler.waiting) + len(self._arrived),
                 held_pages=scheduler.pool.held,
@@ -254,7 +254,7 @@ class EngineLoop:
         jobs = (*self._jobs.values(), *self._arrived)
         self._jobs, self._arrived, self._cancelled = {}, [], []
         self.scheduler = Scheduler(self._capacity)
-        self.load = replace(self.load, running=0, waiting=0, held_pages=0)
+        self.stats = replace(self.stats, running=0, waiting=0, held_pages=0)
         for job in jobs:
             self._proposer.forget(job.sequence)
             _alone(job.emit, self.ended)
@@ -273,7 +273,7 @@ class EngineLoop:
         for job in cancelled:
             self._drop(job)
         if cancelled:
-            self._publish_load()
+            self._publish_stats()
         return not self.ended
 
     def _drop(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from ..events import OnProgress, Progress
 from ..planning.overhead import most_prompt_bytes
 from ..planning.plan import Plan, pages_for
 from ..runtime.model_runner import NativeRunner
-from ..runtime.profile import full_step, peak_resident_bytes
+from ..runtime.profile import full_step
 from ..runtime.residency import fill_cache, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
@@ -36,15 +36,15 @@ class Verification:
 
 def verify(service: Service, on_progress: OnProgress) -> Verification:
     """The service can serve nothing afterwards: its cache has been overwritten."""
-    plan, runner, device = service.plan, service.check_ready().runner, service.startup.problem.device
+    plan, runner = service.plan, service.check_ready().runner
     on_progress(Progress("Decoding"))
     rate = _decoding_rate(service)
     on_progress(Progress("Running the worst case"))
     held: dict[str, int] = {}
     if isinstance(runner, NativeRunner):
         _largest_steps(runner, plan, service.model.spec.vocab_size)
-        fill_cache(plan, runner.buffers)
-        arenas = held_bytes(plan, runner.buffers)
+        fill_cache(plan.decoder, runner.buffers)
+        arenas = held_bytes(plan.decoder, runner.buffers)
         held = {
             "Weights": arenas.pop("weights"),
             "Cache": arenas.pop("cache"),
@@ -55,15 +55,7 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole
         service.completion_request(" " * most_prompt_bytes(plan.max_model_len), _COSTLIEST)
 
-    total: int | None = None
-    if device.kind == "cpu":
-        total = peak_resident_bytes()
-    elif (
-        isinstance(runner, NativeRunner)
-        and not device.unified
-        and (free := runner.backend.free_bytes()) is not None
-    ):
-        total = device.free_bytes - free
+    total = service.memory[plan.device].peak_bytes()
     if held and total is not None:
         held["Runtime"] = total - sum(held.values())
     planned = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugllm.engine.checkpoint.config import Config
-from snugllm.engine.models.model import ARCHITECTURES
+from snugllm.engine.models.architectures.registry import ARCHITECTURES
 from snugllm.engine.models.weights import weights
 
 

@@ -157,6 +157,6 @@ def _speculation(folder: Path) -> Row:
     for speculation in (False, True):
         with Engine(Settings(folder, speculation=speculation, **options, **ON_GPU)) as engine:
             replies.append([delta.token_ids for delta in engine.complete([40] * 6, sampling)])
-            load = engine._service.check_ready().load
+            load = engine._service.check_ready().stats
     result = f"{load.accepted_tokens} of {load.draft_tokens} proposals accepted"
     return checked("Speculation against plain", result, replies[0] == replies[1] and load.accepted_tokens > 0)

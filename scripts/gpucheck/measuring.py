@@ -139,8 +139,7 @@ def bandwidth(size_bytes: int) -> float:
 
 def memory(folder: str, sizes: list[int]) -> dict[str, int]:
     """The plan of `llm serve`, and the most that NVML saw go, from the start through the worst load."""
-    from snugllm.engine.models.model import open_model
-    from snugllm.engine.service.service import Service
+    from snugllm.engine.service.startup import Process, prepare
 
     load, before, done = Load(*sizes), _gpu(), threading.Event()
     readings = [before.free_bytes]
@@ -149,12 +148,10 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
         while not done.wait(0.05):
             readings.append(free_now(before).free_bytes)
 
-    service = Service(open_model(Settings(folder)), load.settings(folder), "serve", owns_process=True)
-    announced, watcher = service.plan, threading.Thread(target=watch, daemon=True)
+    prepared = prepare(load.settings(folder), "serve", process=Process(owned=True))
+    announced, watcher = prepared.frontend.plan, threading.Thread(target=watch, daemon=True)
     watcher.start()
-    with closing(service):
-        service.open_text()
-        service.start()
+    with closing(prepared.load()) as service:
         rules = {"top_k": 100, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 20, "ignore_eos": True}
 
         async def reply(prompt: list[int], tokens: int) -> None:
@@ -173,7 +170,7 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
         done.set()
         watcher.join()
         peak = before.free_bytes - min(*readings, free_now(before).free_bytes)
-    runtime = service.startup.measured_runtime_bytes or 0
+    runtime = service.memory[service.plan.device].runtime_bytes or 0
     return {
         "planned": announced.total_bytes,
         "peak": peak,

@@ -32,11 +32,11 @@ from .report import Row, checked
 
 ON_GPU = {"device": "cuda", "backend": "cuda"}
 HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
-PARTIAL = AttentionShape(6, 2, 64, True, still=24, query_gains=True, value_norm=True)
+PARTIAL = AttentionShape(6, 2, 64, True, nope_dim=24, query_gains=True, value_norm=True)
 BORROWING = AttentionShape(4, 1, 512, True, shares_kv=True)
-LATENT = AttentionShape(3, 1, 104, True, still=80, latent=True, query_gains=True)
+LATENT = AttentionShape(3, 1, 104, True, nope_dim=80, mla=True, query_gains=True)
 # More queries than a tile has rows, and a real latent.
-CROWDED = AttentionShape(18, 1, 576, True, still=512, latent=True)
+CROWDED = AttentionShape(18, 1, 576, True, nope_dim=512, mla=True)
 # For a quick check, each size and each group in one type. An fp8 cache adds PARTIAL or LATENT to each.
 QUICK_HEADS = {
     "float16": (AttentionShape(2, 2, 256, False), CROWDED),
@@ -67,7 +67,11 @@ MORE_MATRICES = (
     MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), False, 5, 64, stack=3),
 )
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
-SUMS = (SumShape("onto residual, scaled", 1101), SumShape("residual alone", 7), SumShape("activations", 48))
+SUMS = (
+    SumShape(1101, of_residual=True, into_residual=True, gain=True),
+    SumShape(7, of_residual=True, update=False),
+    SumShape(48),
+)
 ROUTES = (
     RouteShape(6, 2, Routing(renormalise=True), shared=False, gains=True),
     RouteShape(160, 6, Routing(renormalise=False, scale=16.0, groups=8, kept_groups=3), shared=True),
@@ -88,21 +92,21 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
     self_test = SelfTest(device.label, device.uuid, dtype, dtype, False, 1001, 20_011, (101, 2048), ())
     self_test = replace(self_test, matrices=MATRICES, routes=ROUTES[:1], inner_norm_widths=(72,))
     self_test = replace(
-        self_test, rules=(DeltaNetShape(1, 2, 24, 40, 3),), gates=GATES, sums=SUMS, logit_softcap=30.0
+        self_test, delta_nets=(DeltaNetShape(1, 2, 24, 40, 3),), gates=GATES, sums=SUMS, logit_softcap=30.0
     )
     # The indexing is the same in every type, so the others take each size and each group once.
     if dtype == "float16":
         self_test = replace(
             self_test,
-            heads=(*heads, PARTIAL, CROWDED, BORROWING),
+            attentions=(*heads, PARTIAL, CROWDED, BORROWING),
             matrices=MATRICES + MORE_MATRICES,
             routes=ROUTES,
         )
     else:
-        self_test = replace(self_test, heads=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
+        self_test = replace(self_test, attentions=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
         self_test = replace(self_test, activation="gelu_tanh", norm_dtype="float32")
     if quick:
-        self_test = replace(self_test, heads=QUICK_HEADS[dtype])
+        self_test = replace(self_test, attentions=QUICK_HEADS[dtype])
     try:
         worst = check(self_test)
         with closing(Comparer(replace(self_test, cache_dtype="fp8"))) as on:
@@ -111,9 +115,8 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
         yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
         return
     name, share = max((*worst.items(), *on.worst.items()), key=lambda item: item[1])
-    tried = (
-        f"{len(worst)} operations, {len(self_test.heads) + 1} head shapes, {len(self_test.matrices)} matrices"
-    )
+    shapes = f"{len(self_test.attentions) + 1} head shapes, {len(self_test.matrices)} matrices"
+    tried = f"{len(worst)} operations, {shapes}"
     yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
 
 

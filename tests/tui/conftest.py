@@ -17,7 +17,7 @@ def home(tmp_path, monkeypatch):
 def script(home, tmp_path, monkeypatch):
     """With no hub, and an empty cache of models."""
     script = Script()
-    monkeypatch.setattr("snugllm.engine.service.service.Service", script.service())
+    script.install(monkeypatch)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return script

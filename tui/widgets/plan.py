@@ -9,7 +9,7 @@ from textual.widgets import Static
 
 from ...engine.events import Progress
 from ...engine.planning.plan import Plan
-from ...engine.planning.solver import Problem
+from ...engine.planning.problem import Problem
 from ...engine.units import format_size
 from ..entry import short_name
 from ..memory_bar import MemoryBar

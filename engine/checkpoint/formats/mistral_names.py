@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .safetensors import StoredTensor
+from .interface import StoredTensor
 
 _OUTER = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _NORMS = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}

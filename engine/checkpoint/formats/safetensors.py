@@ -5,28 +5,48 @@ a header over HTTP. Knowing the offsets lets the loader read through one small b
 """
 
 import math
-from dataclasses import dataclass
+from abc import abstractmethod
+from pathlib import PurePosixPath
 
 from ...errors import BadCheckpoint
 from ..config import MAX_JSON_BYTES, parse_json, refuse_lfs_pointer
-from ..sources.source import Source
+from ..sources.source import Source, read_config
+from .interface import STORED_TYPES, CheckpointFormat, StoredTensor
 
-FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "I32": 4, "U32": 4}
 USUAL_HEADER_BYTES = 128 << 10
 _AGAIN = "Delete the file and download it again."
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-    size_bytes: int
+class SafetensorsFormat(CheckpointFormat):
+    """Weights in one file, or in shards that an index lists."""
+
+    weights_suffix = ".safetensors"
+
+    def __init__(self, single_file: str) -> None:
+        self.single_file, self.index_file = single_file, f"{single_file}.index.json"
+        self.weights_companions = (self.index_file,)
+        self.usual_weights = f"{single_file} or {self.index_file}"
+
+    def weight_files(self, source: Source) -> tuple[str, ...]:
+        if self.single_file in source.files:
+            return (self.single_file,)
+        if self.index_file not in source.files:
+            return self.unlisted_files(source)
+        index = read_config(source, self.index_file)
+        names = index.section("weight_map").values.values()
+        if not names or not all(isinstance(name, str) and PurePosixPath(name).name == name for name in names):
+            raise index.complaint("weight_map", "a map from tensors to files in the same folder")
+        return tuple(sorted(set(names)))
+
+    @abstractmethod
+    def unlisted_files(self, source: Source) -> tuple[str, ...]:
+        """The weights, where there is neither the single file nor an index."""
+
+    def read_tensors(self, source: Source, file: str) -> dict[str, StoredTensor]:
+        return _read_header(source, file)
 
 
-def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
+def _read_header(source: Source, file: str) -> dict[str, StoredTensor]:
     name = source.describe(file)
     start, file_bytes = source.read(file, USUAL_HEADER_BYTES)
     refuse_lfs_pointer(name, start)
@@ -56,7 +76,9 @@ def _tensor(name: str, file: str, key: str, entry: object, data_start: int) -> S
             0 <= begin <= end
             and len(shape) <= 8
             and all(type(side) is int and side >= 0 for side in shape)
-            and (dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == end - begin)
+            and (
+                dtype not in STORED_TYPES or math.prod(shape) * STORED_TYPES[dtype].item_bytes == end - begin
+            )
         ):
             return StoredTensor(file, dtype, tuple(shape), data_start + begin, end - begin)
     raise BadCheckpoint(f"The header of {name} has a damaged entry for {key[:200]}.", _AGAIN)

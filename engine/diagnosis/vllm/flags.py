@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ...checkpoint.formats.selection import AUTO, CONFIGS, HF, MISTRAL
+from ...checkpoint.formats.hugging_face import HF
+from ...checkpoint.formats.mistral import MISTRAL
 from ...errors import BadSetting
 from ...events import Notice
 from ...hardware.device import Device
@@ -90,7 +91,7 @@ def completed(model: Model, settings: Settings, device: Device) -> Settings:
     tokenizer, weights, config = _mistral_parts(model)
 
     def format_of(asked: str, native: bool) -> str:
-        return MISTRAL if asked == AUTO and native else asked
+        return MISTRAL.name if asked == "auto" and native else asked
 
     return replace(
         settings,
@@ -98,20 +99,20 @@ def completed(model: Model, settings: Settings, device: Device) -> Settings:
         kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else "auto",
         trust_remote_code=needs_own_config(model.checkpoint),
         tokenizer_mode=format_of(settings.tokenizer_mode, tokenizer),
-        load_format=format_of(settings.load_format, weights and settings.config_format != HF),
-        config_format=format_of(settings.config_format, config and settings.load_format != HF),
+        load_format=format_of(settings.load_format, weights and settings.config_format != HF.name),
+        config_format=format_of(settings.config_format, config and settings.load_format != HF.name),
     )
 
 
 def _mistral_parts(model: Model) -> tuple[bool, bool, bool]:
     """Whether vLLM should take Mistral's tokenizer, weights and config. It does best with all three."""
     selection, files = model.checkpoint.selection, model.checkpoint.source.files
-    formats, has_params = selection.formats, CONFIGS[MISTRAL] in files
-    tokenizer = formats.tokenizer_mode == MISTRAL or (has_params and not selection.vocabulary_files)
+    has_params = MISTRAL.config_file in files
+    tokenizer = selection.tokenizer is MISTRAL or (has_params and not selection.vocabulary_files)
     native = not selection.shards or any(file.startswith("consolidated") for file in files)
     whole = tokenizer and has_params and native
-    weights = whole or formats.load_format == MISTRAL
-    return tokenizer, weights, whole or formats.config_format == MISTRAL
+    weights = whole or selection.weights is MISTRAL
+    return tokenizer, weights, whole or selection.config is MISTRAL
 
 
 def notices(model: Model, settings: Settings, device: Device, gpus: int) -> Iterator[Notice]:
@@ -151,7 +152,9 @@ def command(settings: Settings, gpus: int) -> str:
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
             continue
-        spelling = {("dtype", "float16"): "half", ("load_format", HF): "safetensors"}.get((name, str(value)))
+        spelling = {("dtype", "float16"): "half", ("load_format", HF.name): "safetensors"}.get(
+            (name, str(value))
+        )
         words += [
             flag(name),
             json.dumps(dict(value)) if isinstance(value, Mapping) else spelling or str(value),

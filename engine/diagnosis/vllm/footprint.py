@@ -7,6 +7,7 @@ from functools import cached_property
 from ....kernels.layouts import DTYPE_BYTES, round_up
 from ...checkpoint.quantisation import read_quantisation
 from ...models.fallback import weight_sizes
+from ...models.fallback.activation_sizes import mixer_widths
 from ...models.model import Model
 from ...models.spec import MLA, Attention, GatedDeltaNet, Layer, Mixer, MoE
 from ...models.tensors import text_name
@@ -103,7 +104,7 @@ class Footprint:
                 else 0
             )
             copies = 4 if isinstance(layer.mixer, GatedDeltaNet) else 1  # its chunks are kept in float32
-            return max(dense + routed, copies * sum(layer.mixer.widths) // self.gpus)
+            return max(dense + routed, copies * sum(mixer_widths(layer.mixer)) // self.gpus)
 
         return 4 * spec.hidden_size + max(map(inner, set(spec.layers)))
 

@@ -83,6 +83,7 @@ def gemma4(config: Config) -> ModelSpec:
     inputs = LayerInputs(
         config.integer("vocab_size_per_layer_input", 262_144, least=0),
         config.integer("hidden_size_per_layer_input", 256, least=0, most=1 << 14),
+        len(kinds),
     )
     if inputs.hidden_size and inputs.vocab_size < spec.vocab_size:
         raise config.complaint("vocab_size_per_layer_input", f"at least the vocab_size, {spec.vocab_size:,}")

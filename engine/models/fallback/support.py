@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.formats.selection import HF
+from ...checkpoint.formats.hugging_face import HF
 from ...checkpoint.quantisation import Quantisation
 from ...errors import Unsupported
 from ...installation import package_fix
@@ -75,7 +75,7 @@ def fallback(
             f"{has}, which neither snugllm nor the installed transformers runs as a causal language model.",
             package_fix("If the model is newer than that, run `pip install --upgrade transformers`."),
         )
-    elif quantisation or checkpoint.selection.formats.load_format != HF:
+    elif quantisation or checkpoint.selection.weights is not HF:
         form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"
         obstacle = Unsupported(
             f"{has}, which runs only through transformers, and so not {form}.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ....kernels.layouts import DTYPE_BYTES
-from ...checkpoint.formats.safetensors import FLOAT_TYPES, StoredTensor
+from ...checkpoint.formats.interface import FLOAT_TYPES, StoredTensor
 from ...checkpoint.quantisation import Quantisation
 from ...checkpoint.schemes import Tensors
 from ..spec import ModelSpec

@@ -11,7 +11,7 @@ from ...models.quantised import CONVERSIONS
 from ...units import MIB, format_size
 from ..backend_selection import nearest_dtype, overflows, usable_dtypes
 from ..plan import Plan
-from ..solver import Problem
+from ..problem import Problem
 
 # Only the order matters. Halving the context costs 3, which is a little more than 8-bit numbers do.
 COSTS = {
@@ -53,10 +53,12 @@ def _without(device: Device, stopped: list[MemoryHolder]) -> Device:
 
 
 def smaller_needs(problem: Problem) -> list[list[Adjustment]]:
-    """In groups, of which at most one lever each can be pulled."""
+    """In groups, of which at most one adjustment each can be made."""
     settings, layout, device = problem.settings, problem.layout, problem.device
     half = nearest_dtype("bfloat16", usable_dtypes(device, layout))
-    narrows = problem.dtype == "float32" != half and not overflows(half, problem.model, device, layout)
+    narrows = problem.options.dtype == "float32" != half and not overflows(
+        half, problem.model, device, layout
+    )
     narrower: dict[str, Any] = {"dtype": half} if narrows else {}
     weights = [Adjustment("narrower", narrower)] * narrows
     if not problem.model.method and settings.quantization != "int4":
@@ -72,13 +74,13 @@ def smaller_needs(problem: Problem) -> list[list[Adjustment]]:
     return [
         weights,
         cache,
-        [Adjustment("shorter_context", {"max_model_len": "auto"})] * isinstance(settings.max_model_len, int),
+        [Adjustment("shorter_context", {"max_model_len": "auto"})] * bool(problem.options.max_model_len),
         [step] * bool(settings.max_num_seqs or settings.max_num_batched_tokens),
     ]
 
 
 def more_room(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
-    device, set_bytes = problem.device, problem.set_budget_bytes
+    device, set_bytes = problem.device, problem.options.budget_bytes
     yield ()
     if set_bytes and set_bytes > device.free_bytes:
         yield (Adjustment("lower_budget", NO_BUDGET),)
@@ -106,8 +108,7 @@ def adjustment_cost(adjustments: tuple[Adjustment, ...]) -> float:
 
 
 def wanted_context(asked: Problem) -> int:
-    tokens = asked.settings.max_model_len
-    return min(asked.spec.max_model_len, tokens if isinstance(tokens, int) else _AMPLE_CONTEXT)
+    return min(asked.spec.max_model_len, asked.options.max_model_len or _AMPLE_CONTEXT)
 
 
 def context_cost(asked: Problem, plan: Plan) -> float:

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from ..plan import Plan, pages_for
-from ..solver import Problem, least_capacity, solve
+from ..problem import Problem
+from ..solver import least_capacity, solve, tiers
 
 MOST_SEQUENCES = 256
 _MOST_COLUMNS = 7
@@ -22,9 +23,9 @@ def capacity_table(problem: Problem, bytes_a_second: int | None) -> list[Capacit
     longest = solve(_with_context(problem, "auto"))
     if longest.total_bytes > min(problem.budget_bytes, problem.device.free_bytes):
         return []
-    most, asked = longest.max_model_len, problem.settings.max_model_len
+    most, asked = longest.max_model_len, problem.options.max_model_len
     contexts = {1 << power for power in range(10, most.bit_length()) if 1.1 * (1 << power) < most}
-    marked = {most, *([asked] if isinstance(asked, int) and asked < most else [])}
+    marked = {most, *([asked] if asked and asked < most else [])}
     usual = sorted(contexts - marked)
     while len(usual) + len(marked) > _MOST_COLUMNS:
         usual = usual[1:] if len(usual) + len(marked) < _MOST_COLUMNS + 3 else usual[::2]
@@ -42,20 +43,19 @@ def _with_context(problem: Problem, tokens: int | str) -> Problem:
 
 def _option(problem: Problem, bytes_a_second: int | None) -> CapacityOption:
     one, room_bytes = least_capacity(problem), min(problem.budget_bytes, problem.device.free_bytes)
-    plan = problem.plan(one)
+    plan, options = problem.plan(one), problem.options
 
     def too_many(count: int) -> bool:
-        step = problem.settings.max_num_batched_tokens
         capacity = replace(
             one,
             sequences=count,
-            step_tokens=max(count, step if isinstance(step, int) else problem.tiers[0][1]),
+            step_tokens=max(count, options.max_num_batched_tokens or tiers(problem)[0].step_tokens),
             pages=count * pages_for(one.context_tokens),
             windows=count * one.windows,
         )
-        return problem.total_bytes(capacity) > room_bytes
+        return problem.decoder.total_bytes(capacity) > room_bytes
 
-    most = 1 if problem.execution.one_sequence else problem.settings.max_num_seqs or MOST_SEQUENCES
-    most = min(most, 1 + (room_bytes - problem.total_bytes(one)) // max(1, plan.sequence_bytes))
+    most = 1 if problem.execution.one_sequence else options.max_num_seqs or MOST_SEQUENCES
+    most = min(most, 1 + (room_bytes - problem.decoder.total_bytes(one)) // max(1, plan.sequence_bytes))
     sequences = 1 + bisect_left(range(2, most + 1), True, key=too_many)
     return CapacityOption(plan.max_model_len, sequences, ceiling(plan, bytes_a_second))

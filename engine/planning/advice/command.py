@@ -8,7 +8,7 @@ from ....kernels.layouts import round_up
 from ...settings import Settings, as_typed, flag
 from ...units import MIB
 from ..plan import Plan
-from ..solver import Problem
+from ..problem import Problem
 
 _OPTIONS = [field.name for field in fields(Settings)[1:]]
 
@@ -16,9 +16,9 @@ _OPTIONS = [field.name for field in fields(Settings)[1:]]
 def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
     """The problem's settings, with the context and the budget spelled out in the unit that was asked in."""
     settings = replace(problem.settings, model=problem.name, max_model_len=plan.max_model_len)
-    if problem.set_budget_bytes is None and asked.memory_limit is None:
+    if problem.options.budget_bytes is None and asked.memory_limit is None:
         settings = replace(settings, gpu_memory_utilization=utilization(problem, plan))
-    elif problem.set_budget_bytes is None:
+    elif problem.options.budget_bytes is None:
         settings = replace(
             settings, memory_limit=min(round_up(plan.total_bytes, MIB), problem.device.free_bytes)
         )
@@ -31,7 +31,7 @@ def utilization(problem: Problem, plan: Plan) -> float:
     """The budget as a share: rounded up, to as few digits as stay within the free memory."""
     if problem.settings.gpu_memory_utilization:
         return problem.settings.gpu_memory_utilization
-    needed_bytes, device = problem.set_budget_bytes or plan.total_bytes, problem.device
+    needed_bytes, device = problem.options.budget_bytes or plan.total_bytes, problem.device
     for digits in range(3, 16):
         share: float = math.ceil(needed_bytes * 10**digits / device.total_bytes) / 10**digits
         if needed_bytes <= int(share * device.total_bytes) <= device.free_bytes:

@@ -1,4 +1,4 @@
-"""The ways to make a model fit, each planned in full, cheapest for the user first."""
+"""Remedies: the ways to make a model fit, each planned in full, cheapest for the user first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,8 @@ from itertools import product
 from ...hardware.processes import MemoryHolder
 from ...settings import Settings
 from ..plan import Plan, pages_for
-from ..solver import Problem, least_capacity, solve
+from ..problem import Problem
+from ..solver import least_capacity, solve
 from .adjustments import (
     COSTS,
     NO_BUDGET,
@@ -119,7 +120,7 @@ def _search(asked: Problem, start: Problem, given: tuple[Adjustment, ...]) -> li
             adjustment_cost(given + adjustments),
             {adjustment.code for adjustment in given + adjustments},
         )
-        # More levers are worth it only to win back context.
+        # More adjustments are worth it only to win back context.
         if any(each.codes <= codes and each.cost <= cost for each in found):
             continue
         problem = adjusted(start, adjustments)
@@ -136,7 +137,7 @@ def _sufficient(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
     for choice in product(*([None, *group] for group in smaller_needs(problem))):
         adjustments = tuple(filter(None, choice))
         least = least_capacity(smaller := adjusted(problem, adjustments))
-        needs = smaller.total_bytes(least), least.context_tokens
+        needs = smaller.needs(least), least.context_tokens
         yield from (room + adjustments for room, roomier in rooms.items() if roomier.has_room(*needs))
 
 
@@ -144,8 +145,7 @@ def _remedy(asked: Problem, found: _Found) -> Remedy:
     problem, plan, settings = found.problem, found.plan, found.problem.settings
     longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
     if "shorter_context" in found.codes:
-        assert isinstance(asked.settings.max_model_len, int)
-        tokens = min(plan.max_model_len, asked.settings.max_model_len)
+        tokens = min(plan.max_model_len, asked.options.max_model_len or plan.max_model_len)
         if 1024 < tokens < problem.spec.max_model_len:  # a round figure, which survives a little less memory
             tokens -= tokens % (1024 if tokens > 16_384 else 256)
         problem = replace(problem, settings=replace(settings, max_model_len=tokens))
@@ -159,7 +159,7 @@ def _remedy(asked: Problem, found: _Found) -> Remedy:
     spelled = replace(problem, settings=pinned(asked.settings, problem, plan))
     plan = solve(spelled)
     prices = [price(adjustment, asked, spelled, plan) for adjustment in found.adjustments]
-    if not isinstance(asked.settings.max_model_len, int):
+    if not asked.options.max_model_len:
         prices.append(f"a context of {plan.max_model_len:,}")
     return Remedy(
         problem=spelled,

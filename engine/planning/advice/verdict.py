@@ -3,7 +3,8 @@
 from ...errors import DoesNotFit
 from ...units import format_size
 from ..plan import Plan
-from ..solver import Problem, solve
+from ..problem import Problem
+from ..solver import solve
 from .remedies import Remedy, as_asked, find_remedies
 
 
@@ -54,5 +55,7 @@ def _cause(problem: Problem, plan: Plan) -> str:
         f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} "
         f"tokens ({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
     )
-    room = f"the budget of {budget}" if problem.set_budget_bytes else f"the {budget} to spare of the {free}"
+    room = (
+        f"the budget of {budget}" if problem.options.budget_bytes else f"the {budget} to spare of the {free}"
+    )
     return f"{needs}, which is {format_size(plan.total_bytes - problem.budget_bytes)} more than {room}."

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...checkpoint.formats.safetensors import StoredTensor
+from ...checkpoint.formats.interface import STORED_TYPES, StoredTensor
 from ...checkpoint.sources.source import Folder, unreadable
 from ...errors import BadCheckpoint
 
 Numbers = NDArray[Any]
 
-_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1", "I8": "i1", "I32": "<i4", "U32": "<i4"}
 _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
 
 
@@ -19,11 +18,8 @@ class TensorReader:
     """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 as its bits."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
-        self._path, self.tensor, self._type = (
-            folder.path / tensor.file,
-            tensor,
-            np.dtype(_TYPES[tensor.dtype]),
-        )
+        self._path, self.tensor = folder.path / tensor.file, tensor
+        self._type = np.dtype(STORED_TYPES[tensor.dtype].read_as)
         self._width, self.row_bytes = width, width * self._type.itemsize
         self.height = tensor.size_bytes // self.row_bytes
         self._slab, self._slab_start = np.empty((0, 0)), 0

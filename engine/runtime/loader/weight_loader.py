@@ -9,7 +9,7 @@ import numpy as np
 
 from ....kernels.interface import Array, Backend, Matrix
 from ....kernels.layouts import round_up
-from ...checkpoint.formats.safetensors import FLOAT_TYPES, StoredTensor
+from ...checkpoint.formats.interface import FLOAT_TYPES, StoredTensor
 from ...checkpoint.schemes import Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
@@ -40,7 +40,7 @@ class _Piece:
 
 
 def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
-    for weight in plan.weights:
+    for weight in plan.decoder.weights:
         first_row = 0
         for source in weight.sources:
             suffix = f".{source.scheme.names[0]}" if source.scheme else source.suffix

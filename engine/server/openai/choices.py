@@ -12,7 +12,8 @@ from pydantic import Field, model_validator
 
 from ...errors import BadRequest, brief
 from ...sampling import Sampling
-from ...service.service import Request, Service
+from ...service.frontend import Request
+from ...service.service import Service
 from ...text.chat.request import Schema, Unquoted
 from ..bodies import Fields, Items, parse_json
 from ..endpoint import Streamable, spelling

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from ...errors import BadRequest
-from ...service.service import Request, Service
+from ...service.frontend import Request
+from ...service.service import Service
 from ..outputs import Reply
 from ..wire import Json
 from .choices import MAX_CHOICES, ChoicesBody, ChoicesEndpoint

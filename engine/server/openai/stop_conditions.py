@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...errors import BadRequest, brief
-from ...service.service import Request, Service
+from ...service.frontend import Request
+from ...service.service import Service
 from ...text.output import OutputProcessor, Piece
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from ...checkpoint.formats.selection import HF, Selection
+from ...checkpoint.formats.hugging_face import HF
+from ...checkpoint.formats.selection import Selection
 from ...checkpoint.sources.source import Folder
 from ...errors import Unsupported
 from ...installation import reinstall
@@ -44,7 +45,7 @@ def open_tokenizer(
     name: str, folder: Folder, selection: Selection, vocab_size: int, options: TextOptions
 ) -> Tokenizer:
     files = selection.vocabulary_files
-    if selection.formats.tokenizer_mode == HF:
+    if selection.tokenizer is HF:
         return HuggingFaceTokenizer(name, folder, files, options)
     try:
         from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay

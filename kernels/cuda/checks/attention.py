@@ -29,18 +29,22 @@ _SEQUENCES, _LONGEST = 4, 256
 def check_attention(on: Comparer, shape: AttentionShape) -> None:
     pages = _SEQUENCES * _LONGEST // PAGE_TOKENS
     table = torch.randperm(pages, generator=on.generator).view(_SEQUENCES, -1).int()
-    angles = on.random(_LONGEST, (shape.size - shape.still) // 2, dtype=torch.float32)
-    keys = poison(shape.kv, pages, PAGE_TOKENS, shape.size, dtype=torch_dtype(on.self_test.cache_dtype))
-    sharp = 2 * shape.size**-0.5  # so that a key too many or too few shows
+    angles = on.random(_LONGEST, (shape.head_dim - shape.nope_dim) // 2, dtype=torch.float32)
+    keys = poison(
+        shape.kv_heads, pages, PAGE_TOKENS, shape.head_dim, dtype=torch_dtype(on.self_test.cache_dtype)
+    )
+    sharp = 2 * shape.head_dim**-0.5  # so that a key too many or too few shows
     rope = torch.cat((angles.cos(), angles.sin()), 1)
-    heads = AttentionLayer(shape.queries, shape.kv, shape.size, sharp, None, rope, keys, keys.clone())
-    if shape.latent:
-        heads = replace(heads, values=None, kv_lora_rank=shape.still)
+    heads = AttentionLayer(
+        shape.query_heads, shape.kv_heads, shape.head_dim, sharp, None, rope, keys, keys.clone()
+    )
+    if shape.mla:
+        heads = replace(heads, values=None, kv_lora_rank=shape.nope_dim)
     if shape.normalised:
         query_norm, key_norm = (
             Norm(1 + on.random(heads.value_dim, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
         )
-        heads = replace(heads, query_norm=None if shape.latent else query_norm, key_norm=key_norm)
+        heads = replace(heads, query_norm=None if shape.mla else query_norm, key_norm=key_norm)
     if shape.query_gains:
         heads = replace(heads, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
     if shape.value_norm:

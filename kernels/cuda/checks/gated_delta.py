@@ -1,4 +1,4 @@
-"""Checks a recurrent layer through steps that start, go on, branch from one state, and are padded."""
+"""Checks a Gated DeltaNet layer through steps that start, go on, branch from one state, and are padded."""
 
 from functools import partial
 from itertools import accumulate
@@ -20,21 +20,26 @@ _SLOTS = 5
 
 def check_recurrence(on: Comparer, shape: DeltaNetShape) -> None:
     random, heads = partial(on.random, dtype=torch.float32), shape.value_heads
-    channels = 2 * shape.key_heads * shape.key_size + heads * shape.value_size
-    recent = poison(_SLOTS, shape.taps, channels, dtype=on.dtype)
-    state = poison(_SLOTS, heads, shape.key_size, shape.value_size)
+    channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
+    conv_state = poison(_SLOTS, shape.conv_kernel_size, channels, dtype=on.dtype)
+    state = poison(_SLOTS, heads, shape.key_dim, shape.value_dim)
     layer = DeltaNetLayer(
-        shape.key_heads, random(shape.taps, channels), random(heads) - 2, random(heads), recent, state
+        shape.key_heads,
+        random(shape.conv_kernel_size, channels),
+        random(heads) - 2,
+        random(heads),
+        conv_state,
+        state,
     )
     for sequences, padding in _STEPS:
         ends, unused = [*accumulate(count for count, *_ in sequences)], 4 - len(sequences)
         starts = torch.tensor([0, *ends] + ends[-1:] * unused, dtype=torch.int32)
         slots = torch.tensor([slots for _, *slots in sequences] + [[4, 4]] * unused, dtype=torch.int32)
-        shared = {"rule": layer, "batch": Batch(None, None, starts, None, None, slots)}
+        shared = {"layer": layer, "batch": Batch(None, None, starts, None, None, slots)}
         x = on.random(ends[-1] + padding, channels)
         on.compare("convolve", on.tolerance, None, x=x, **shared, out=poison(*x.shape, dtype=on.dtype))
         rates, out = (
             on.random(len(x), 2 * heads) * 3,
-            poison(len(x), heads * shape.value_size, dtype=on.dtype),
+            poison(len(x), heads * shape.value_dim, dtype=on.dtype),
         )
         on.compare("recur", on.tolerance, None, x=x, rates=rates, **shared, out=out)

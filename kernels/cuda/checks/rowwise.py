@@ -8,7 +8,7 @@ from .comparer import TOLERANCES, Comparer, poison
 
 
 def check_rows(on: Comparer) -> None:
-    width, dtype = on.self_test.width, on.dtype
+    width, dtype = on.self_test.hidden_size, on.dtype
     rows = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
     on.compare("select", 1e-9, x=on.random(7, width), rows=rows, out=poison(4, width, dtype=dtype))
     norm, update = Norm(on.random(width, dtype=on.norm_dtype), 1e-2), on.random(3, width)
@@ -32,19 +32,14 @@ def check_gates(on: Comparer, shape: GateShape) -> None:
 
 
 def check_sum(on: Comparer, shape: SumShape) -> None:
-    residual, x, update = (on.random(3, shape.width, dtype=t) for t in (torch.float32, on.dtype, on.dtype))
-    arguments: dict[str, dict[str, object]] = {
-        "onto residual": {"x": residual, "update": update, "out": residual},
-        "onto residual, scaled": {
-            "x": residual,
-            "update": update,
-            "gain": torch.tensor([0.3]),
-            "out": residual,
-        },
-        "residual alone": {"x": residual, "update": None, "out": x},
-        "activations": {"x": x, "update": update, "out": x},
-    }
-    on.compare("add", on.tolerance, None, **arguments[shape.kind])
+    residual, activation, update = (
+        on.random(3, shape.width, dtype=t) for t in (torch.float32, on.dtype, on.dtype)
+    )
+    x, out = (
+        residual if is_residual else activation for is_residual in (shape.of_residual, shape.into_residual)
+    )
+    gain = torch.tensor([0.3]) if shape.gain else None
+    on.compare("add", on.tolerance, x=x, update=update if shape.update else None, gain=gain, out=out)
 
 
 def check_cap(on: Comparer) -> None:
@@ -60,19 +55,19 @@ def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
 
 
 def check_routes(on: Comparer, shape: RouteShape) -> None:
-    tokens, width = 7, on.self_test.width
-    logits = (on.random(tokens, shape.experts, dtype=torch.float32) * 4).round() / 4  # with ties
+    tokens, width = 7, on.self_test.hidden_size
+    logits = (on.random(tokens, shape.num_experts, dtype=torch.float32) * 4).round() / 4  # with ties
     logits[[2, -1]] = torch.nan
     positions = torch.tensor([5, 0, 1, 2, 9, -1, -1], dtype=torch.int32)
-    routes = empty_routes(tokens, shape.experts, shape.chosen)
+    routes = empty_routes(tokens, shape.num_experts, shape.experts_per_token)
     on.compare(
         "route",
         TOLERANCES[torch.float32],
         logits=logits,
         positions=positions,
         routing=shape.routing,
-        gains=on.random(shape.experts, dtype=torch.float32) if shape.gains else None,
+        gains=on.random(shape.num_experts, dtype=torch.float32) if shape.gains else None,
         out=routes,
     )
-    x, out = on.random(tokens * shape.chosen, width), on.random(tokens, width)
+    x, out = on.random(tokens * shape.experts_per_token, width), on.random(tokens, width)
     on.compare("combine", on.tolerance, x=x, routes=routes, shared=out if shape.shared else None, out=out)

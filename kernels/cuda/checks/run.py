@@ -19,7 +19,7 @@ def check(self_test: SelfTest) -> dict[str, float]:
             check_matrix(on, matrix)
         for route in self_test.routes:
             check_routes(on, route)
-        for heads in self_test.heads:
+        for heads in self_test.attentions:
             check_attention(on, heads)
         for layer in self_test.delta_nets:
             check_recurrence(on, layer)

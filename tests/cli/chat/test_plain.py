@@ -17,7 +17,7 @@ from snugllm.tui.history.store import History
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     script = Script()
-    monkeypatch.setattr(launch, "Service", script.service())
+    script.install(monkeypatch)
     monkeypatch.setattr(launch.gc, "freeze", lambda: None)
     monkeypatch.setattr("snugllm.cli.chat.reading.piped_text", str)
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path / "home"))

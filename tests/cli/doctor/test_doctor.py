@@ -204,7 +204,7 @@ def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
 
 def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
     monkeypatch.setattr(
-        "snugllm.engine.service.startup.Startup._accept", lambda *_: True
+        "snugllm.engine.service.replanning.Replanner._accept", lambda *_: True
     )  # this process is large
     monkeypatch.setattr(verification, "peak_resident_bytes", lambda: 9 * GIB)
     done = doctor(tiny, "--verify")

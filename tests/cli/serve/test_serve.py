@@ -16,6 +16,7 @@ from mistral_support import write_both
 from snugllm.cli import main
 from snugllm.cli.serve import run as serve
 from snugllm.cli.serve.connections import bounded_protocol
+from snugllm.engine.server.slot import ModelSlot
 from support import LLAMA_8B, REAL_MODEL, edit_json, serving
 
 FIRST_LINE = (
@@ -36,7 +37,7 @@ def client_of(url, key="none"):
 @pytest.fixture
 def here(monkeypatch, capsys):
     """Runs a command in this process, on loopback whatever it asks for. Once loaded, it calls `use`."""
-    create_server, asked, listeners = socket.create_server, [], []
+    create_server, asked, listeners, slots = socket.create_server, [], [], []
 
     class Pretending(socket.socket):
         def getsockname(self):
@@ -48,21 +49,24 @@ def here(monkeypatch, capsys):
         return listeners[-1]
 
     def run(*words, use=lambda service, url: signal.raise_signal(signal.SIGTERM)):
-        def load_and_use(service):
-            service.start()
+        def load_and_use(launch):
+            service = launch._prepared.load()
+            slots[-1].service = service
             use(service, f"http://127.0.0.1:{listeners[-1].getsockname()[1]}/v1")
+            return service
 
-        monkeypatch.setattr(serve, "load", load_and_use)
+        monkeypatch.setattr(serve.Launch, "load", load_and_use)
         monkeypatch.setattr(sys, "argv", ["llm", *map(str, words)])
         with pytest.raises(SystemExit) as ended:
             main.run()
         return ended.value.code, capsys.readouterr().err, asked
 
+    monkeypatch.setattr(serve, "ModelSlot", lambda plan: slots.append(ModelSlot(plan)) or slots[-1])
     monkeypatch.setattr(socket, "create_server", on_loopback)
     monkeypatch.setattr(main, "_configure_libraries", lambda: None)
     monkeypatch.setattr("snugllm.cli.serve.signals._enforce", lambda heard, _: heard.makefile("rb").read())
     # This process is far larger than a server's.
-    monkeypatch.setattr("snugllm.engine.service.startup.Startup._accept", lambda *_: True)
+    monkeypatch.setattr("snugllm.engine.service.replanning.Replanner._accept", lambda *_: True)
     return run
 
 

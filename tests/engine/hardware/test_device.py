@@ -8,7 +8,8 @@ from snugllm import Settings
 from snugllm.engine.hardware import cgroups
 from snugllm.engine.hardware.device import find_host
 from snugllm.engine.models.model import open_model
-from snugllm.engine.planning.solver import pose, solve
+from snugllm.engine.planning.problem import pose
+from snugllm.engine.planning.solver import solve
 from support import GIB, REAL_MODEL, llm
 
 VERSION_2 = {

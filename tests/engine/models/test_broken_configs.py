@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.engine.hardware.device import Device
-from snugllm.engine.models.model import ARCHITECTURES, PLANNED_ARCHITECTURES, open_model
-from snugllm.engine.planning.solver import pose, solve
+from snugllm.engine.models.architectures.registry import ARCHITECTURES, PLANNED_ARCHITECTURES
+from snugllm.engine.models.model import open_model
+from snugllm.engine.planning.problem import pose
+from snugllm.engine.planning.solver import solve
 from support import GIB, MIB, TINY, edit_json
 
 GPU = Device("cuda", "test", 24 * GIB, 24 * GIB, 23 * GIB, "cuda:0", 4)

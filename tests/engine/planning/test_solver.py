@@ -2,7 +2,7 @@ import os
 import re
 import shlex
 import tempfile
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from snugllm.engine.planning.advice.capacity_table import capacity_table
 from snugllm.engine.planning.advice.remedies import find_remedies
 from snugllm.engine.planning.advice.verdict import fitting_plan, recommend
 from snugllm.engine.planning.overhead import Overhead
-from snugllm.engine.planning.solver import Problem, least_capacity, solve
+from snugllm.engine.planning.problem import Problem
+from snugllm.engine.planning.solver import least_capacity, solve
 from support import GIB, LLAMA_8B, MIB, edit_json
 
 
@@ -43,8 +44,8 @@ def model(layers, windowed):
 def problem(free_bytes=60 * GIB, purpose="serve", layers=32, kind="cpu", windowed=0, **options):
     """All but every `windowed`th layer has a window."""
     device = Device(kind, "test", 64 * GIB, free_bytes, max(0, free_bytes - 2 * GIB), "RAM", 4)
-    backend, share = options.get("backend", kind), Overhead(200 * MIB, False)
-    return Problem(model(layers, windowed), Settings("m", **options), device, backend, purpose, share)
+    backend, overhead = options.get("backend", kind), Overhead(200 * MIB, False)
+    return Problem(model(layers, windowed), Settings("m", **options), device, backend, purpose, overhead)
 
 
 def test_llama_8b_has_the_known_sizes():
@@ -68,7 +69,7 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
 
 
 @pytest.mark.parametrize(
-    ("options", "cause", "ways"),
+    ("options", "cause", "remedies"),
     [
         (
             {"max_model_len": "128K", "memory_limit": "20GiB"},
@@ -97,7 +98,7 @@ def test_what_a_set_budget_leaves_goes_to_the_cache():
         ({"free_bytes": 4 * GIB}, "Choose a smaller model, or free", []),
     ],
 )
-def test_a_refusal_names_the_cause_and_ranks_the_ways_out(options, cause, remedies):
+def test_a_refusal_names_the_cause_and_ranks_the_remedies(options, cause, remedies):
     with pytest.raises(Error, match=cause) as refusal:
         fitting_plan(problem(**options))
     offered = [line.partition("(")[0].strip() for line in refusal.value.fix.splitlines()[1:]]
@@ -135,7 +136,7 @@ def test_a_program_is_stopped_only_with_a_budget_that_can_use_its_memory(monkeyp
     assert re.fullmatch(r"Stop ollama \(process 8\), with --memory-limit 16\d{3}MiB", remedy.action)
 
 
-def test_as_many_sequences_fit_as_the_outlook_says():
+def test_as_many_sequences_fit_as_the_capacity_table_says():
     posed = problem(30 * GIB, max_model_len=5000)
     options = capacity_table(posed, 100 * 10**9)
     assert 5000 in [each.max_model_len for each in options]
@@ -183,11 +184,16 @@ FREE = st.integers(3 * 1024, 8 * 1024).map(lambda mib: mib * MIB)
 def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options):
     posed = problem(free_bytes, layers=2, **options)
     plan = solve(posed)
-    assert (
-        plan.weights_bytes + plan.kv_cache_bytes + plan.activation_bytes + plan.runtime_bytes
-        == plan.total_bytes
-    )
-    assert posed.total_bytes(plan.capacity) == plan.total_bytes
+    # From the config: two layers, each with 8 KV heads of 128 channels, and an untied vocabulary of 128,256.
+    number_bytes, windowed = 4 if options.get("dtype") else 2, options.get("windowed") == 2
+    pages = [plan.capacity.window_pages if options.get("windowed") else plan.capacity.pages] * 2
+    pages[1] = plan.capacity.pages if windowed else pages[1]
+    assert plan.kv_cache_bytes == sum(pages) * 16 * 2 * 8 * 128 * number_bytes
+    matrices = 2 * 4096 * (4096 + 2 * 1024 + 4096 + 3 * 14_336) + 2 * 128_256 * 4096
+    assert 0 < plan.weights_bytes - matrices * number_bytes < MIB  # the rest is norms
+    residual_and_mlp = plan.max_num_batched_tokens * (4 * 4096 + 2 * 3 * 14_336)
+    assert plan.activation_bytes > residual_and_mlp + 4 * 128_256
+    assert posed.needs(plan.capacity) == {plan.device: plan.total_bytes}
     assert plan.kv_cache_tokens >= plan.max_model_len and plan.max_num_batched_tokens >= plan.max_num_seqs
     for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
@@ -206,6 +212,27 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         again = replace(posed, settings=Settings("m", **typed))
         assert fitting_plan(again if remedy.plan.device == plan.device else remedy.problem) == remedy.plan
         assert remedy.longest_model_len >= remedy.plan.max_model_len
+
+
+class WithDraft(Problem):
+    """The same model again, as a second part in 8 GiB on another device."""
+
+    @property
+    def planners(self):
+        other = replace(self.device, index=1, spare_bytes=8 * GIB)
+        return self.decoder, replace(self.decoder, device=other)
+
+
+@given(st.integers(5, 12), st.sampled_from([None, "auto", 4096, 131_072]))
+def test_a_plan_of_two_parts_fits_only_if_each_device_has_room(free_gib, context):
+    alone = problem(free_gib * GIB, layers=12, kind="cuda", max_model_len=context, quantization="int8")
+    both = WithDraft(*(getattr(alone, field.name) for field in fields(alone)))
+    plan = solve(both)
+    assert [part.device for part in plan.parts] == ["cuda", "cuda:1"]
+    assert plan.bytes_on("cuda:1") == plan.total_bytes == alone.plan(plan.capacity).total_bytes
+    tightest = replace(alone, device=replace(alone.device, spare_bytes=min(8 * GIB, alone.budget_bytes)))
+    assert plan.capacity == solve(tightest).capacity
+    assert both.fits(plan) == tightest.fits(solve(tightest))
 
 
 @given(

@@ -17,13 +17,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Error, Sampling, Settings
+from snugllm.engine.hardware.processes import resident_bytes
 from snugllm.engine.models.model import open_model
 from snugllm.engine.planning.buffers import largest_work
 from snugllm.engine.runtime.model_runner import NativeRunner
-from snugllm.engine.runtime.profile import Profile, full_step, peak_resident_bytes, resident_bytes
+from snugllm.engine.runtime.profile import Profile, full_step, peak_resident_bytes
 from snugllm.engine.runtime.sampler import Sampler
-from snugllm.engine.service import startup
-from snugllm.engine.service.service import Service
+from snugllm.engine.service import replanning
+from snugllm.engine.service.startup import Process, prepare
 from snugllm.kernels.registry import BUILT_IN
 from support import (
     GEMMA_4_SHARING,
@@ -52,7 +53,7 @@ def test_the_buffers_are_exactly_the_plans(tmp_path, family, backend, monkeypatc
         assert mapped == [plan.weights_bytes, plan.kv_cache_bytes, *mapped[2:]]
         assert sum(mapped) == plan.total_bytes - plan.runtime_bytes
         found = {name: (tuple(array.shape), array.nbytes) for name, array in runner.buffers.items()}
-        assert found == {buffer.name: (buffer.shape, buffer.size_bytes) for buffer in plan.buffers}
+        assert found == {buffer.name: (buffer.shape, buffer.size_bytes) for buffer in plan.decoder.buffers}
         spans = sorted((torch.as_tensor(array).data_ptr(), array.nbytes) for array in runner.buffers.values())
         assert all(start + size <= after for (start, size), (after, _) in pairwise(spans))
 
@@ -71,7 +72,7 @@ def growth_during_the_largest_step(backend):
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         bound = BUILT_IN[backend].transient_bytes(
-            largest_work(spec, plan.weights, plan.max_num_batched_tokens)
+            largest_work(spec, plan.decoder.weights, plan.max_num_batched_tokens)
         )
         return peak_resident_bytes() - before, traced, bound
 
@@ -116,15 +117,10 @@ def test_closing_returns_the_memory_and_the_threads(real_engine):
 
 def started_with_a_runtime_of(size_bytes, monkeypatch, tmp_path, **options):
     monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
-    monkeypatch.setattr(startup, "profile", lambda *_: Profile(size_bytes, 0))
-    service = Service(
-        open_model(Settings(REAL_MODEL)), Settings(REAL_MODEL, **options), "chat", owns_process=True
-    )
-    announced = service.plan
-    service.open_text()
-    with closing(service):
-        service.start()
-    return announced, service.plan
+    monkeypatch.setattr(replanning, "profile", lambda *_: Profile(size_bytes, 0))
+    prepared = prepare(Settings(REAL_MODEL, **options), "chat", process=Process(owned=True))
+    with closing(prepared.load()) as service:
+        return prepared.frontend.plan, service.plan
 
 
 def test_a_larger_runtime_shrinks_only_what_was_left_unset(real_engine, monkeypatch, tmp_path):

@@ -164,7 +164,7 @@ def test_a_full_queue_is_refused_with_retry_after(scripted):
         closing(server.send_only(COMPLETIONS, prompt="a")),
         closing(server.send_only(COMPLETIONS, prompt="b")),
     ):
-        wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
+        wait_until(lambda: server.service.loop.stats.running + server.service.loop.stats.waiting == 2)
         refused = server.http.post(MESSAGES, json={"messages": user("Hi")})
         assert (refused.status_code, refused.headers["retry-after"]) == (
             429,

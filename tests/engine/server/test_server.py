@@ -13,8 +13,10 @@ from pydantic import BaseModel
 from served import CHAT, COMPLETIONS, user
 
 from snugllm import Settings
-from snugllm.engine.models.model import open_model
-from snugllm.engine.service.service import Service
+from snugllm.engine.server.app import build_app
+from snugllm.engine.server.policy import Policy
+from snugllm.engine.server.slot import ModelSlot
+from snugllm.engine.service.startup import prepare
 from support import REAL_MODEL, their_logits
 
 QUESTION = user("What is the capital of France?")
@@ -187,11 +189,12 @@ def test_metrics_and_the_plan_tell_what_happened(scripted):
 
 
 def test_health_is_200_only_while_ready(server, tiny):
-    with closing(Service(open_model(Settings(tiny)), Settings(tiny), "serve")) as service:
-        assert server.serve(service).http.get("/health").status_code == 503
-        server.post(COMPLETIONS, 503, prompt="a")
-        assert server.metrics()["vllm:num_requests_running"] == 0
-        service.open_text()
-        service.start()
+    prepared = prepare(Settings(tiny), "serve")
+    slot = ModelSlot(prepared.frontend.plan)
+    server.app = build_app(slot, Policy(model_names="m"))
+    assert server.http.get("/health").status_code == 503
+    server.post(COMPLETIONS, 503, prompt="a")
+    assert server.metrics()["vllm:num_requests_running"] == 0
+    with closing(prepared.load()) as slot.service:
         assert server.http.get("/health").status_code == server.http.post("/ping").status_code == 200
     assert server.http.get("/health").status_code == 503

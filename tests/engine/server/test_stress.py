@@ -52,19 +52,19 @@ def test_64_clients_on_a_cache_too_small_for_them_all_get_what_they_would_alone(
         return [token for choice in choices for token in choice["token_ids"]]
 
     loop = babbling.service.loop
-    preemptions = loop.load.preemptions
+    preemptions = loop.stats.preemptions
     assert babbling.service.plan.kv_cache_tokens < 64 * 100
     run, gathered = loop.runner.run, threading.Event()
 
     def run_once_all_have_come(*step):
-        wait_until(lambda: gathered.is_set() or loop.load.running + loop.load.waiting == 64)
+        wait_until(lambda: gathered.is_set() or loop.stats.running + loop.stats.waiting == 64)
         gathered.set()
         return run(*step)
 
     monkeypatch.setattr(loop.runner, "run", run_once_all_have_come)
     with ThreadPoolExecutor(64) as pool:
         replies = list(pool.map(ask, range(64)))
-    assert {len(reply) for reply in replies} == {100} and loop.load.preemptions > preemptions
+    assert {len(reply) for reply in replies} == {100} and loop.stats.preemptions > preemptions
     assert replies[::9] == [ask(seed) for seed in range(0, 64, 9)]
     wait_until(lambda: is_idle(babbling))
 
@@ -79,8 +79,8 @@ def test_a_disconnect_queued_or_running_frees_its_pages_by_the_next_step(scripte
     with closing(server.send_only(route, **ASKS[route], stream=stream)):
         wait_until(lambda: not script.going.is_set())
         with closing(server.send_only(route, **ASKS[route], stream=stream)):
-            wait_until(lambda: loop.load.waiting == 1)
-            assert loop.load.held_pages
+            wait_until(lambda: loop.stats.waiting == 1)
+            assert loop.stats.held_pages
     wait_until(lambda: not server.metrics()["snugllm:request_bytes"])
     script.going.set()
     wait_until(lambda: is_idle(server))
@@ -160,7 +160,7 @@ def test_a_stalled_reader_is_cut_off_once_its_backlog_is_full(scripted, monkeypa
     server.script.say("ab", end="")
     server.script.before_step = lambda _: time.sleep(0.0002)
     with closing(server.send_only(COMPLETIONS, **WORDY)) as stalled:
-        wait_until(lambda: server.script.steps and not server.service.loop.load.running)
+        wait_until(lambda: server.script.steps and not server.service.loop.stats.running)
         assert server.script.steps < 8000
         assert events_of(read_all(stalled))[-2]["error"]["code"] == "client_too_slow"
     monkeypatch.setattr(wire, "STALLED_SECONDS", 0.01)
@@ -211,7 +211,7 @@ def test_one_failure_takes_no_other_request_with_it_and_every_sdk_sees_it(script
         closing(server.send_only(COMPLETIONS, prompt="a")) as good,
         closing(server.send_only(COMPLETIONS, prompt="a" * 101)) as bad,
     ):
-        wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
+        wait_until(lambda: server.service.loop.stats.running + server.service.loop.stats.waiting == 2)
         script.going.set()
         assert "Fine." in read_all(good) and "engine_failure" in read_all(bad)
     messages = user("a" * 101)
@@ -231,7 +231,7 @@ def test_when_the_engine_dies_requests_fail_at_once_and_health_says_so(scripted)
         closing(server.send_only(CHAT, **ASKS[CHAT], stream=True)) as first,
         closing(server.send_only(CHAT, **ASKS[CHAT])) as second,
     ):
-        wait_until(lambda: server.service.loop.load.running + server.service.loop.load.waiting == 2)
+        wait_until(lambda: server.service.loop.stats.running + server.service.loop.stats.waiting == 2)
         server.script.before_step = lambda _: 1 / 0
         server.script.going.set()
         assert "engine_failure" in read_all(first) and "engine_failure" in read_all(second)

@@ -17,7 +17,7 @@ from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Sequence
 from snugllm.engine.service.loop import EngineLoop, EngineStats, Job
-from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import prepare
 from snugllm.engine.text.output import Piece
 from support import VOCABULARY, loaded_runner, random_tokens, their_logits, write_model
 
@@ -77,8 +77,7 @@ def tokens(deltas):
 @contextmanager
 def started(folder, pages=None, **options):
     settings = Settings(folder, **SIZES | options)
-    with closing(Service(open_model(settings), settings, "serve")) as service:
-        service.start()
+    with closing(prepare(settings, "serve").load()) as service:
         if pages:
             service.loop.scheduler.pool.capacity = pages
         yield service.loop
@@ -181,7 +180,7 @@ def test_a_prompt_that_is_set_aside_half_way_is_scored_once(tiny):
     with started(tiny, pages=6) as loop:
         stream, client = Client(random_tokens(12, 1), 40), Client(random_tokens(80), 2, scored=3)
         check_scores(tiny, client, together(loop, stream, client)[1])
-        assert loop.load.preemptions == 1 and loop.load.prompt_tokens == 92
+        assert loop.stats.preemptions == 1 and loop.stats.prompt_tokens == 92
 
 
 def test_masks_and_scores_in_captured_steps(machine, tiny):
@@ -219,7 +218,7 @@ def test_a_jobs_failure_ends_that_job_alone(loop, caplog, part, kind):
     else:
         setattr(victim.job.sampler if part == "observe" else victim, part, fail)
     before, [found], after = together(loop, first, victim, last)
-    assert before == after == expected and not loop.ended and loop.load.held_pages == 0
+    assert before == after == expected and not loop.ended and loop.stats.held_pages == 0
     assert found is error if kind is BadRequest else type(found) is EngineFailure
     assert (kind.__name__ in caplog.text) == (kind is not BadRequest)
     assert "secret" not in caplog.text
@@ -248,25 +247,25 @@ def held_at_each_step(loop):
 
 def test_the_load_is_current_and_a_cancellation_frees_its_pages_by_the_next_step(loop):
     together(loop, Client(random_tokens(20), 5))
-    idle = EngineStats(pages=loop.load.pages, prompt_tokens=20, generated_tokens=5)
-    assert loop.load == idle
+    idle = EngineStats(pages=loop.stats.pages, prompt_tokens=20, generated_tokens=5)
+    assert loop.stats == idle
     gate, jobs = held_at_each_step(loop), [Client(random_tokens(20), 50).job for _ in range(5)]
     loop.submit(jobs[0])
     gate.wait()
     for job in jobs[1:]:
         loop.submit(job)
-    assert loop.load == replace(idle, running=1, waiting=4, held_pages=2, prompt_tokens=40, cached_tokens=16)
+    assert loop.stats == replace(idle, running=1, waiting=4, held_pages=2, prompt_tokens=40, cached_tokens=16)
     for job in (jobs[3], jobs[0], jobs[1], jobs[4], jobs[0]):
         loop.cancel(job)
     gate.wait()
     gate.wait()
-    assert (loop.load.running, loop.load.waiting, loop.load.held_pages) == (1, 0, 2)
+    assert (loop.stats.running, loop.stats.waiting, loop.stats.held_pages) == (1, 0, 2)
     loop.cancel(jobs[2])
     asleep, wait = threading.Event(), loop._mail.wait
     loop._mail.wait = lambda timeout: (timeout is None and asleep.set()) or wait(timeout)
     gate.wait()
     assert asleep.wait(60)
-    assert loop.load == replace(idle, prompt_tokens=60, cached_tokens=32, generated_tokens=7)
+    assert loop.stats == replace(idle, prompt_tokens=60, cached_tokens=32, generated_tokens=7)
     held = [weakref.ref(job.sequence) for job in jobs]
     del jobs, job
     gc.collect()
@@ -283,7 +282,7 @@ def test_when_the_thread_dies_every_job_is_told_though_one_cannot_hear(loop):
             loop.submit(client.job)
     replies = [client.wait() for client in others[1:]] + together(loop, others[0])
     assert replies == [[loop.ended]] * 5 and type(loop.ended) is EngineFailure
-    assert (loop.load.running, loop.load.waiting, loop.load.held_pages) == (0, 0, 0)
+    assert (loop.stats.running, loop.stats.waiting, loop.stats.held_pages) == (0, 0, 0)
 
 
 def test_closing_ends_the_jobs_and_lets_go_of_the_weights(tiny, tmp_path):
@@ -299,4 +298,4 @@ def test_closing_ends_the_jobs_and_lets_go_of_the_weights(tiny, tmp_path):
 def test_scores_that_are_not_numbers_end_their_job(loop):
     loop.runner.buffers["norm"][3] = torch.nan
     [[failure]] = together(loop, Client(random_tokens(40), 0, scored=0))
-    assert "not numbers" in failure.message and loop.load.held_pages == 0
+    assert "not numbers" in failure.message and loop.stats.held_pages == 0

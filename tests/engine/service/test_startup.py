@@ -1,4 +1,4 @@
-"""Starting on a stand-in GPU: the check of the runtime's share, and the safety net."""
+"""Starting on a stand-in GPU: the measurement of the overhead, and the fallbacks."""
 
 import os
 import shutil
@@ -9,11 +9,10 @@ import torch
 
 from gpucheck.stand_in import FakeGpu
 from snugllm import Engine, Error, Sampling, Settings, plan
-from snugllm.engine.models.model import open_model
-from snugllm.engine.runtime import self_test as first_use
+from snugllm.engine.home import note_path
 from snugllm.engine.runtime.model_runner import NativeRunner
-from snugllm.engine.service.service import Service
-from snugllm.kernels import self_test as trial
+from snugllm.engine.service.startup import Listener, Process, prepare
+from snugllm.kernels import self_test
 from support import GIB, MIB, llm, random_tokens, their_logits
 
 SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 2}
@@ -21,27 +20,22 @@ PROMPT = random_tokens(3)
 
 
 @pytest.fixture
-def trials(monkeypatch):
-    """Counts the first-use checks, in place of running them."""
+def self_tests(monkeypatch):
+    """Counts the self-tests, in place of running them."""
     seen = []
-    monkeypatch.setattr(first_use, "try_apart", lambda _, trial: seen.append(trial))
+    monkeypatch.setattr(self_test, "run_self_test", lambda _, shapes: seen.append(shapes))
     return seen
 
 
-def service_for(model, notices, **options):
-    settings = Settings(model, **SMALL | options)
-    service = Service(
-        open_model(Settings(model)), settings, "serve", owns_process=True, on_notice=notices.append
-    )
-    service.open_text()
-    return closing(service)
+def prepared_for(model, notices, **options):
+    listener = Listener(on_notice=notices.append)
+    return prepare(Settings(model, **SMALL | options), "serve", listener, Process(owned=True))
 
 
 def started(model, **options):
     """The plan in force and what was said, once a reply has been found right."""
     notices = []
-    with service_for(model, notices, **options) as service:
-        service.start()
+    with closing(prepared_for(model, notices, **options).load()) as service:
         [delta] = service.stream(
             service.completion_request(PROMPT, Sampling(temperature=0, max_tokens=1, logprobs=0))
         )
@@ -52,29 +46,30 @@ def started(model, **options):
     return service.plan, " ".join(f"{notice.message} {notice.fix}" for notice in notices)
 
 
-def test_the_first_start_checks_and_measures_and_the_next_remembers_both(machine, tiny, trials):
+def test_the_first_start_checks_and_measures_and_the_next_remembers_both(machine, tiny, self_tests):
     gpu = machine(context_bytes=400 * MIB)
     first, said = started(tiny)
-    assert (first.backend, first.runtime_measured, said, len(trials)) == ("cuda", False, "", 1)
+    assert (first.backend, first.runtime_measured, said, len(self_tests)) == ("cuda", False, "", 1)
     assert gpu.cuda.used_bytes() == 400 * MIB  # closing gave back all but the context
     assert plan(Settings(tiny, **SMALL)).runtime_bytes == (400 + 160) * MIB < first.runtime_bytes
     started(tiny)
-    assert len(trials) == 1
+    assert len(self_tests) == 1
 
 
 @pytest.mark.parametrize("change", [{"driver_cuda": 12_080, "torch_cuda": (12, 8)}, {"name": "Other"}])
-def test_another_gpu_or_version_is_checked_and_measured_afresh(machine, tiny, trials, change):
+def test_another_gpu_or_version_is_checked_and_measured_afresh(machine, tiny, self_tests, change):
     machine()
     started(tiny)
     machine(FakeGpu(**change)) if "name" in change else machine(**change)
-    assert not started(tiny)[0].runtime_measured and len(trials) == 2
+    assert not started(tiny)[0].runtime_measured and len(self_tests) == 2
 
 
-def test_a_larger_context_shrinks_the_cache_and_the_gpu_stays_within_the_budget(machine, tiny, trials):
+def test_a_larger_context_shrinks_the_cache_and_the_gpu_stays_within_the_budget(machine, tiny, self_tests):
     gpu, notices = machine(context_bytes=900 * MIB), []
-    with service_for(tiny, notices, memory_limit="1100MiB") as service:
-        announced = service.plan
-        service.start()
+    prepared = prepared_for(tiny, notices, memory_limit="1100MiB")
+    with closing(prepared.load()) as service:
+        announced, memory = prepared.frontend.plan, service.memory["cuda:0"]
+        assert memory.now_bytes() == memory.peak_bytes() == memory.when_full_bytes == gpu.cuda.used_bytes()
         assert service.plan.kv_cache_bytes < announced.kv_cache_bytes
         assert gpu.cuda.used_bytes() == service.plan.buffer_bytes + 900 * MIB
         assert gpu.cuda.used_bytes() < service.plan.total_bytes <= 1100 * MIB
@@ -84,7 +79,7 @@ def test_a_larger_context_shrinks_the_cache_and_the_gpu_stays_within_the_budget(
 
 
 def test_a_context_that_leaves_no_room_is_refused_before_any_weight_is_read(
-    machine, tiny, trials, monkeypatch
+    machine, tiny, self_tests, monkeypatch
 ):
     gpu = machine(context_bytes=1200 * MIB)
     monkeypatch.setattr(NativeRunner, "load", lambda *_: pytest.fail("weights were read"))
@@ -93,7 +88,7 @@ def test_a_context_that_leaves_no_room_is_refused_before_any_weight_is_read(
     assert gpu.cuda.used_bytes() == 1200 * MIB
 
 
-def test_one_start_beside_another_program_does_not_bar_the_next(machine, tiny, trials):
+def test_one_start_beside_another_program_does_not_bar_the_next(machine, tiny, self_tests):
     machine(context_bytes=1300 * MIB)
     started(tiny)
     machine(context_bytes=450 * MIB)
@@ -101,14 +96,14 @@ def test_one_start_beside_another_program_does_not_bar_the_next(machine, tiny, t
     assert plan(Settings(tiny, memory_limit="1GiB", **SMALL)).runtime_measured
 
 
-def test_the_references_temporaries_do_not_hide_a_larger_context(machine, tiny, trials):
+def test_the_references_temporaries_do_not_hide_a_larger_context(machine, tiny, self_tests):
     machine()
     usual = started(tiny, backend="reference")[0]
     machine(context_bytes=(450 + 40) * MIB)
     assert "more than expected" in started(tiny, backend="reference")[1] and usual.runtime_bytes > 490 * MIB
 
 
-def test_an_error_of_cublas_in_a_trial_step_falls_back(machine, tiny, trials, monkeypatch):
+def test_an_error_of_cublas_in_a_trial_step_falls_back(machine, tiny, self_tests, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")
 
@@ -119,7 +114,7 @@ def test_an_error_of_cublas_in_a_trial_step_falls_back(machine, tiny, trials, mo
 
 
 @pytest.mark.parametrize("facts", [{"fault": "init"}, {"torch_cuda": None}])
-def test_a_budget_that_moves_to_ram_is_pointed_out(machine, tiny, trials, facts):
+def test_a_budget_that_moves_to_ram_is_pointed_out(machine, tiny, self_tests, facts):
     machine(**facts)
     assert "now applies to RAM" in started(tiny, memory_limit="4GiB")[1]
 
@@ -138,15 +133,15 @@ def test_a_cache_that_triton_cannot_write_is_named(machine, tiny, tmp_path):
     assert done.returncode == 2 and "Set TRITON_CACHE_DIR" in done.stderr
 
 
-def test_memory_that_went_during_the_download_is_noticed(machine, tiny, trials):
+def test_memory_that_went_during_the_download_is_noticed(machine, tiny, self_tests):
     gpu = machine()
-    with service_for(tiny, [], memory_limit="2GiB") as service:
-        gpu.gpus[0].used_bytes = 22 * GIB
-        with pytest.raises(Error, match="budget of 2.00 GiB is more than the 1.52 GiB free on cuda:0"):
-            service.start()
+    prepared = prepared_for(tiny, [], memory_limit="2GiB")
+    gpu.gpus[0].used_bytes = 22 * GIB
+    with pytest.raises(Error, match="budget of 2.00 GiB is more than the 1.52 GiB free on cuda:0"):
+        prepared.load()
 
 
-def test_running_out_while_starting_is_a_plain_error(machine, tiny, trials):
+def test_running_out_while_starting_is_a_plain_error(machine, tiny, self_tests):
     machine(context_bytes=23 * GIB)
     with pytest.raises(Error, match="out of memory") as refusal:
         started(tiny, memory_limit="2GiB")
@@ -183,7 +178,7 @@ def test_without_a_c_compiler_the_real_triton_fails_and_the_command_says_what_to
     assert done.returncode == 2 and "Or use --backend reference." in done.stderr
 
 
-def test_a_failed_capture_falls_back_to_eager(machine, tiny, trials):
+def test_a_failed_capture_falls_back_to_eager(machine, tiny, self_tests):
     gpu = machine(fault="capture")
     planned, said = started(tiny)
     assert (planned.backend, planned.graph_sizes) == ("cuda", ()) and "graph" not in gpu.cuda.log
@@ -198,11 +193,11 @@ def test_a_capture_that_fails_in_the_check_is_never_tried_here_and_the_kernels_a
     gpu.fault = ""  # for this process
     planned, said = started(tiny)
     assert (planned.backend, planned.graph_sizes) == ("cuda", ()) and "could not be captured" in said
-    assert len([*(first_use.note_path("trials").parent.iterdir())]) == 1
+    assert len([*(note_path("self-tests").parent.iterdir())]) == 1
 
 
 def test_a_gpu_on_which_torch_cannot_start_falls_back_to_the_cpu_unless_it_was_asked_for(
-    machine, tiny, trials
+    machine, tiny, self_tests
 ):
     machine(fault="init")
     planned, said = started(tiny)
@@ -215,12 +210,14 @@ def test_a_gpu_on_which_torch_cannot_start_falls_back_to_the_cpu_unless_it_was_a
 
 def test_a_check_that_hangs_is_given_up_on(machine, tiny, monkeypatch):
     machine()
-    monkeypatch.setattr(trial, "_MOST_SECONDS", 0.05)
+    monkeypatch.setattr(self_test, "_MOST_SECONDS", 0.05)
     planned, said = started(tiny)
     assert planned.backend == "reference" and "had not ended" in said
 
 
-def test_an_engine_made_in_inference_mode_runs_on_the_second_gpu_and_remembers_nothing(machine, tiny, trials):
+def test_an_engine_made_in_inference_mode_runs_on_the_second_gpu_and_remembers_nothing(
+    machine, tiny, self_tests
+):
     gpu = machine(FakeGpu(used_bytes=GIB), FakeGpu(uuid="GPU-1"))
     with torch.inference_mode():
         engine = Engine(Settings(tiny, backend="reference", **SMALL))

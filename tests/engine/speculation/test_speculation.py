@@ -10,9 +10,8 @@ import torch
 import transformers
 
 from snugllm import Error, Sampling, Settings, plan
-from snugllm.engine.models.model import open_model
 from snugllm.engine.server.openai.stop_conditions import with_endings
-from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import prepare
 from support import VOCABULARY, edit_json, random_tokens, their_logits, write_model
 
 SIZES = {"max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 16, "threads": 1}
@@ -36,9 +35,7 @@ MODELS = {
 @contextmanager
 def started(folder, **options):
     settings = Settings(folder, **SIZES | options)
-    with closing(Service(open_model(settings), settings, "serve")) as service:
-        service.open_text()
-        service.start()
+    with closing(prepare(settings, "serve").load()) as service:
         yield service
 
 
@@ -100,19 +97,19 @@ def test_every_delta_is_the_same_to_the_bit_alone_in_a_batch_and_when_set_aside(
     folder = write_model(tmp_path, family, **MODELS[family])
     with started(folder, speculation=False) as service:
         expected = replies(service, varied_requests(service))
-        assert service.loop.load.draft_tokens == 0
+        assert service.loop.stats.draft_tokens == 0
     assert expected[4][-1].stop_string and len(expected[8]) == 14 and len(expected[0]) == 108
     with started(folder) as service:
         requests, loop = varied_requests(service), service.loop
         loop.scheduler.pool.capacity = 9
         tell_the_future(service, requests, map(tokens, expected))
-        assert replies(service, requests) == expected and loop.load.preemptions
+        assert replies(service, requests) == expected and loop.stats.preemptions
         for request, deltas in zip(requests, expected, strict=True):
-            before = loop.load
+            before = loop.stats
             assert replies(service, [request]) == [deltas]
-            accepted = loop.load.accepted_tokens - before.accepted_tokens
+            accepted = loop.stats.accepted_tokens - before.accepted_tokens
             assert 0 < accepted < len(deltas)
-        assert loop.load.held_pages == 0 and loop.load.draft_tokens > loop.load.accepted_tokens
+        assert loop.stats.held_pages == 0 and loop.stats.draft_tokens > loop.stats.accepted_tokens
 
 
 def test_lookup_saves_steps_and_a_next_turn_reuses_the_pages_of_accepted_tokens(tiny):
@@ -122,7 +119,7 @@ def test_lookup_saves_steps_and_a_next_turn_reuses_the_pages_of_accepted_tokens(
             service.loop.runner.run = lambda *arguments: steps.append(None) or run(*arguments)
             sampling = Sampling(seed=1, max_tokens=90, logit_bias={40: 30, 41: 28}, logprobs=1)
             [first] = replies(service, [service.completion_request([5], sampling)])
-            counts = len(steps), service.loop.load
+            counts = len(steps), service.loop.stats
             second = [*service.stream(service.completion_request([5, *tokens(first)], sampling))]
         return first, second, *counts
 
@@ -141,7 +138,7 @@ def test_a_reader_that_fails_or_leaves_among_accepted_tokens_hears_no_more_and_h
         def emit(event):
             heard.append(event)
             if isinstance(event, Error):
-                ended.put(service.loop.load)
+                ended.put(service.loop.stats)
             elif len(heard) == 3:
                 raise KeyError
 
@@ -151,7 +148,7 @@ def test_a_reader_that_fails_or_leaves_among_accepted_tokens_hears_no_more_and_h
         with closing(service.stream(request)) as deltas:
             assert tokens(next(deltas) for _ in range(3)) == [40] * 3
         replies(service, [replace(request, max_tokens=1)])
-        assert len(heard) == 4 and service.loop.load.held_pages == 0
+        assert len(heard) == 4 and service.loop.stats.held_pages == 0
 
 
 def check_against_transformers(service, folder, count):
@@ -167,7 +164,7 @@ def check_against_transformers(service, folder, count):
     theirs = their_logits(folder, whole)[2:-1].log_softmax(1)[range(count), whole[3:]]
     assert tokens(deltas) == whole[3:]
     assert [delta.logprobs[0] for delta in deltas] == pytest.approx(theirs.tolist(), abs=1e-4)
-    assert 0 < service.loop.load.accepted_tokens < service.loop.load.draft_tokens
+    assert 0 < service.loop.stats.accepted_tokens < service.loop.stats.draft_tokens
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {"backend": "reference"}), ("gpt_neox", {})])
@@ -182,7 +179,7 @@ def test_on_a_gpu_it_is_off_unless_asked_for_and_then_its_steps_are_captured(mac
     folder = write_model(tmp_path, num_hidden_layers=1)
     cuda, sizes = machine().cuda, {"max_num_seqs": 1, "max_num_batched_tokens": 8}
     assert plan(Settings(folder, **sizes)).graph_sizes == (1,)
-    monkeypatch.setattr("snugllm.engine.service.startup.try_kernels", lambda *_: None)
+    monkeypatch.setattr("snugllm.engine.service.replanning.check_kernels", lambda *_: None)
     with started(folder, speculation=True, threads=None, **sizes) as service:
         assert service.plan.graph_sizes == (1, 2, 4, 8)
         cuda.log.clear()

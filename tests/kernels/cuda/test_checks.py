@@ -70,9 +70,9 @@ SELF_TEST = SelfTest("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
 INT8 = QuantFormat("int8", 32, "float16")
 USERS = {
     ("gather", "add_norm", "modulate", "sample"): {},
-    ("add", "cap"): {"sums": (SumShape("activations", 8),), "logit_softcap": 3.0},
+    ("add", "cap"): {"sums": (SumShape(8),), "logit_softcap": 3.0},
     ("convolve", "recur"): {"delta_nets": (DeltaNetShape(1, 1, 8, 8, 2),)},
-    ("rope_and_cache", "attend", "merge"): {"heads": (AttentionShape(1, 1, 16, False),)},
+    ("rope_and_cache", "attend", "merge"): {"attentions": (AttentionShape(1, 1, 16, False),)},
     ("multiply", "add_splits", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
     ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},
     ("choose", "sort_pairs", "combine"): {"routes": (RouteShape(4, 2, Routing(True), True),)},

@@ -13,7 +13,8 @@ from mistral_support import PARAMS, TWIN
 from snugllm import Error, Settings
 from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.formats.mistral_params import translate_params
-from snugllm.engine.models.model import describe, open_model
+from snugllm.engine.models.architectures.registry import describe
+from snugllm.engine.models.model import open_model
 from support import edit_json, llm
 
 MOE = {"num_experts": 4, "num_experts_per_tok": 2}

@@ -6,7 +6,7 @@ from mistral_support import native_tensors, twin_model, write_native
 from safetensors.torch import load_file
 
 from snugllm import Error, Settings
-from snugllm.engine.checkpoint.formats.selection import Formats, select
+from snugllm.engine.checkpoint.formats.selection import AskedFormats, select
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.sources.source import Folder
 from snugllm.engine.models.model import open_model
@@ -20,8 +20,8 @@ EVERYTHING = f"{HF} {NATIVE} tokenizer.json tokenizer_config.json tokenizer.mode
 def chosen(folder, names, **asked):
     for name in names.split():
         (folder / name).touch()
-    found = select("model", Folder(folder), Formats(**asked))
-    return " ".join((found.config_file, *found.shards, *found.vocabulary_files, found.formats.tokenizer_mode))
+    found = select("model", Folder(folder), AskedFormats.of(Settings("model", **asked)))
+    return " ".join((found.config.config_file, *found.shards, *found.vocabulary_files, found.tokenizer.name))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.quantisation import read_quantisation
 from snugllm.engine.errors import NotNative
-from snugllm.engine.models.model import ARCHITECTURES, describe
+from snugllm.engine.models.architectures.registry import ARCHITECTURES, describe
 from support import TINY, edit_json, write_model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"

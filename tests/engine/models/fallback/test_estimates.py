@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from snugllm import Engine, Error, Settings
 from snugllm.engine.models.model import open_model
 from snugllm.engine.models.tensors import check_tensors, text_tensors
-from snugllm.engine.planning.solver import pose, solve
+from snugllm.engine.planning.problem import pose
+from snugllm.engine.planning.solver import solve
 from support import (
     GEMMA_4_EXPERTS,
     GEMMA_4_SHARING,

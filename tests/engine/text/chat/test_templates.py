@@ -19,8 +19,7 @@ from text_support import (
 
 from snugllm import Settings
 from snugllm.engine.errors import BadRequest, BadSetting, ContextExceeded
-from snugllm.engine.models.model import open_model
-from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import prepare
 from snugllm.engine.text.chat import sandbox
 from snugllm.engine.text.chat.request import Tool
 from support import TEMPLATE, edit_json
@@ -303,7 +302,7 @@ def test_a_template_file_may_be_saved_as_windows_saves_it(family, tmp_path, enco
 )
 def test_a_bad_text_setting_is_refused_before_anything_is_loaded(tiny, options, words):
     with pytest.raises(BadSetting, match=words):
-        Service(open_model(Settings(tiny)), Settings(tiny, **options), "serve")
+        prepare(Settings(tiny, **options), "serve")
 
 
 def test_text_beside_a_call_does_not_end_the_turn_in_a_template_that_puts_it_after_the_result(family):

@@ -9,8 +9,7 @@ from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 
 from snugllm import Sampling, Settings
 from snugllm.engine.errors import BadRequest
-from snugllm.engine.models.model import open_model
-from snugllm.engine.service.service import Service
+from snugllm.engine.service.startup import prepare
 from snugllm.engine.text.chat.messages import Call
 from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.output_factory import OutputFactory
@@ -197,9 +196,7 @@ def test_only_constraints_need_llguidance(marked, monkeypatch):
 def test_a_running_model_obeys_and_a_seeded_run_repeats(tiny):
     def run():
         settings = Settings(tiny, seed=7, backend="reference")
-        service = Service(open_model(settings), settings, "serve")
-        service.open_text()
-        service.start()
+        service = prepare(settings, "serve").load()
         sampling, schema = (
             Sampling(max_tokens=40, ignore_eos=True),
             TREE["properties"]["parts"] | {"$defs": TREE["$defs"]},

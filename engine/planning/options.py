@@ -1,0 +1,55 @@
+"""The settings that bear on a plan, resolved once for a model on a device. The solver reads only these."""
+
+from dataclasses import dataclass
+
+from ...kernels.layouts import Layout
+from ..hardware.device import Device
+from ..settings import Settings
+from .backend_selection import automatic_dtype, nearest_dtype, usable_dtypes
+from .execution import Execution
+
+_USUAL_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """None leaves a value to the solver."""
+
+    budget_bytes: int | None
+    max_model_len: int | None
+    longest_model_len: int  # that the solver may choose
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    dtype: str
+    kv_cache_dtype: str
+    quantization: str | None
+    threads: int
+    cuda_graphs: bool
+    prefix_caching: bool
+    speculation: bool
+
+
+def resolve(settings: Settings, execution: Execution, device: Device, layout: Layout) -> PlanOptions:
+    if settings.dtype == "auto":
+        dtype = automatic_dtype(execution.model, device, layout)
+    else:
+        dtype = nearest_dtype(settings.dtype, usable_dtypes(device, layout))
+    share, limit = settings.gpu_memory_utilization, execution.model.spec.max_model_len
+    return PlanOptions(
+        budget_bytes=int(share * device.total_bytes) if share else _number(settings.memory_limit),
+        max_model_len=_number(settings.max_model_len),
+        longest_model_len=limit if settings.max_model_len == "auto" else min(limit, _USUAL_CONTEXT),
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=_number(settings.max_num_batched_tokens),
+        dtype=dtype,
+        kv_cache_dtype=dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+        quantization=settings.quantization,
+        threads=settings.threads or device.cores,
+        cuda_graphs=layout.captures and not settings.enforce_eager,
+        prefix_caching=settings.enable_prefix_caching and not execution.one_sequence,
+        speculation=execution.speculates(settings, layout),
+    )
+
+
+def _number(value: int | str | None) -> int | None:
+    return value if isinstance(value, int) else None

@@ -1,0 +1,73 @@
+"""Turns chats and prompts into requests that are checked, tokenised and known to fit. It needs no weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..errors import BadRequest, brief
+from ..events import OnProgress
+from ..models.model import Model
+from ..planning.plan import Plan
+from ..sampling import Sampling, with_defaults
+from ..text.chat.request import Chat, Schema
+from ..text.generation_config import GenerationConfig, read_generation_config
+from ..text.options import TextOptions
+from ..text.output import OutputProcessor
+from ..text.output_factory import OutputFactory
+from ..text.prompts import Prompts
+from ..text.tokenizer.interface import open_tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked, and known to fit. Every protocol translates to this."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_tokens: int  # within the room that the context leaves
+    make_output: Callable[[], OutputProcessor]
+    prompt_logprobs: int | None = None  # as in `Job`
+
+
+@dataclass(eq=False)
+class Frontend:
+    model: Model
+    plan: Plan
+    prompts: Prompts
+    generation: GenerationConfig
+    outputs: OutputFactory
+
+    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
+        self._check_sampling(sampling)
+        prompt = self.prompts.chat(chat, self.plan.max_model_len)
+        return self._request(prompt.ids, sampling, self.outputs.chat(chat, prompt, sampling))
+
+    def completion_request(
+        self, prompt: str | Sequence[int], sampling: Sampling, *, schema: Schema | None = None
+    ) -> Request:
+        self._check_sampling(sampling)
+        ids = self.prompts.completion(prompt, self.plan.max_model_len)
+        return self._request(ids, sampling, self.outputs.completion(schema, sampling))
+
+    def _check_sampling(self, sampling: Sampling) -> None:
+        if not isinstance(sampling, Sampling):
+            raise BadRequest(f"sampling is {brief(sampling)}.", "Give a Sampling.", "sampling")
+        vocab_size = self.model.spec.vocab_size
+        if (token := max(sampling.logit_bias or (), default=0)) >= vocab_size:
+            fix = f"This model's token ids run from 0 to {vocab_size - 1}."
+            raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
+
+    def _request(
+        self, prompt: list[int], sampling: Sampling, make_output: Callable[[], OutputProcessor]
+    ) -> Request:
+        room = self.plan.max_model_len - len(prompt)
+        max_tokens = min(room, sampling.max_tokens or room)
+        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_output)
+
+
+def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: OnProgress) -> Frontend:
+    checkpoint, vocab_size = model.checkpoint, model.spec.vocab_size
+    folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
+    tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
+    generation = read_generation_config(folder, checkpoint.config, tokenizer)
+    outputs = OutputFactory(tokenizer, vocab_size, generation.end_ids)
+    return Frontend(model, plan, Prompts(tokenizer, vocab_size), generation, outputs)

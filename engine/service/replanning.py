@@ -1,0 +1,170 @@
+"""The plan during a start: it is measured before any weight is read, and made again if it does not hold.
+
+What fails is given up, with a notice: first CUDA graphs, then the tuned kernels, then the GPU. What the user
+asked for by name is never given up; it is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from ...kernels.interface import Unavailable, first_line
+from ...kernels.self_test import REPORT
+from ..errors import BadSetting, DoesNotFit, Unsupported
+from ..events import Notice, OnNotice, OnProgress, Progress
+from ..hardware.device import free_now
+from ..planning.advice.verdict import fitting_plan
+from ..planning.backend_selection import REFERENCE_COST, budget_moves
+from ..planning.overhead import Overhead
+from ..planning.plan import Plan
+from ..planning.problem import Problem
+from ..planning.solver import solve
+from ..runtime.model_runner import ModelRunner, NativeRunner
+from ..runtime.profile import Profile, profile, warm_up
+from ..runtime.self_test import check_kernels
+from ..units import format_size
+from .memory import MemoryUse
+
+_Result = TypeVar("_Result")
+OnPlan = Callable[[Problem, Plan], None]
+
+
+class Replanner:
+    """Holds the plan in force. `on_plan` hears of each that replaces it."""
+
+    def __init__(self, problem: Problem, on_notice: OnNotice, on_plan: OnPlan) -> None:
+        if problem.device.kind != "cpu" and problem.overhead.measured and not problem.fits(solve(problem)):
+            # The figure remembered may hold what another program took meanwhile: it must not bar a new one.
+            afresh = replace(problem, overhead=problem.estimator.estimated())
+            problem = afresh if afresh.fits(solve(afresh)) else problem
+        self._on_notice, self._on_plan = on_notice, on_plan
+        self.problem, self.plan = problem, fitting_plan(problem)
+        self.measured: Profile | None = None
+
+    def self_test(self, on_progress: OnProgress) -> None:
+        self._with_fallbacks(lambda: check_kernels(self.problem, self.plan, on_progress))
+
+    def look_again(self) -> None:
+        """A download takes minutes, and what is free now is also what our own use is measured from."""
+        device = free_now(self.problem.device)
+        self.problem = replace(self.problem, device=device)
+        if self.plan.total_bytes > device.free_bytes:
+            taken = f"Another program has taken memory on {device.label}."
+            self._on_notice(Notice("planned_again", "warning", taken))
+            self._adopt(self.problem)
+
+    def measured_runner(self, on_progress: OnProgress, *, owns_process: bool, remember: bool) -> ModelRunner:
+        """With its buffers allocated and empty. `remember` keeps the overhead for later plans."""
+        attempt = partial(self._attempt, on_progress, owns_process, remember)
+        while not (runner := self._with_fallbacks(attempt)):
+            pass
+        return runner
+
+    def memory_use(self, runner: ModelRunner) -> MemoryUse:
+        runtime_bytes = self.measured.total_bytes if self.measured else None
+        use = MemoryUse(self.problem.device, self.plan.buffer_bytes, runtime_bytes)
+        if isinstance(runner, NativeRunner):
+            return replace(use, plug_in_free_bytes=lambda: runner.backend.free_bytes())
+        return use
+
+    def _adopt(self, problem: Problem, plan: Plan | None = None) -> None:
+        self.problem, self.plan = problem, plan or fitting_plan(problem)
+        self._on_plan(self.problem, self.plan)
+
+    def _attempt(self, on_progress: OnProgress, owns_process: bool, remember: bool) -> ModelRunner | None:
+        """None if the overhead is larger than planned for, and so the plan has been made again."""
+        problem, plan = self.problem, self.plan
+        if problem.model.fallback:
+            from ..runtime.transformers_runner import TransformersRunner
+
+            return TransformersRunner(problem.model, plan, on_progress)
+        on_progress(Progress("Measuring memory"))
+        if problem.device.kind == "cpu":
+            measured = profile(problem.spec, plan, on_progress)
+            if owns_process:  # and once: measuring again would only find what the first attempt left
+                self._accept(measured, remember)
+            return NativeRunner(problem.spec, self.plan, on_progress)
+
+        # CUDA graphs hold addresses, so here the runner that is measured is the one that is kept.
+        runner = NativeRunner(problem.spec, plan, on_progress)
+        try:
+            self._warm_up(runner)
+            runner.backend.trim()
+            overhead_bytes = (self.memory_use(runner).now_bytes() or 0) - plan.buffer_bytes
+            # Less than nothing means that another program let go of memory meanwhile.
+            if overhead_bytes <= 0 or self._accept(Profile(overhead_bytes, 0), remember):
+                return runner
+        except RuntimeError as error:  # from CUDA or cuBLAS, on sizes that the self-test did not have
+            runner.close()
+            cause = f"A trial step failed on {plan.device} ({first_line(error)})."
+            raise Unavailable(cause, REPORT, "backend" if plan.backend == "cuda" else "device") from error
+        except BaseException:
+            runner.close()
+            raise
+        runner.close()
+        return None
+
+    def _warm_up(self, runner: NativeRunner) -> None:
+        try:
+            warm_up(runner, self.problem.spec, self.plan)
+        except Unavailable as failure:
+            if failure.part != "graphs":
+                raise
+            # The same runner goes on: after a failed capture, torch 2.11 may not give its memory back.
+            runner.drop_graphs()
+            eager = _without(failure, self.problem, self.plan, self._on_notice)
+            self._adopt(eager, replace(self.plan, graph_sizes=()))
+
+    def _accept(self, measured: Profile, remember: bool) -> bool:
+        problem, capacity, size_bytes = self.problem, self.plan.capacity, measured.total_bytes
+        # A GPU keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
+        growth_bytes = max(0, size_bytes - (self.measured or measured).total_bytes)
+        self.measured, later_bytes = measured, problem.estimator.allowance_bytes(capacity)
+        if problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
+            later_bytes += problem.decoder.transient_bytes(capacity)
+        if remember:
+            problem.estimator.remember(measured.resting_bytes)
+        if size_bytes + later_bytes <= self.plan.runtime_bytes:
+            return True
+        larger = f"The runtime measured {format_size(size_bytes)}, which is more than expected."
+        self._on_notice(Notice("planned_again", "warning", larger))
+        self._adopt(replace(problem, overhead=Overhead(size_bytes + growth_bytes, measured=True)))
+        return False
+
+    def _with_fallbacks(self, action: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                return action()
+            except MemoryError as error:
+                raise DoesNotFit(
+                    f"Memory ran out on {self.plan.device} while the engine started ({error}).",
+                    "Stop another program that is using it, or set a lower --gpu-memory-utilization.",
+                ) from None
+            except Unavailable as failure:
+                self._adopt(_without(failure, self.problem, self.plan, self._on_notice))
+
+
+def _without(failure: Unavailable, problem: Problem, plan: Plan, on_notice: OnNotice) -> Problem:
+    settings = problem.settings
+
+    def tell(code: str, consequence: str) -> None:
+        on_notice(Notice(code, "warning", f"{failure.cause} {consequence}", failure.fix))
+
+    if failure.part == "graphs" and plan.graph_sizes:
+        tell(
+            "no_graphs",
+            "Each kernel is launched by itself instead, which slows decoding, small models' most.",
+        )
+        return problem.changed(settings=replace(settings, enforce_eager=True))
+    if problem.device.kind != "cuda":
+        raise BadSetting(failure.cause, failure.fix)
+    if failure.part == "backend" and plan.backend == "cuda":
+        if settings.backend != "auto":
+            raise Unsupported(failure.cause, f"{failure.fix} Or use --backend reference.")
+        tell("slow_back_end", REFERENCE_COST)
+        return problem.changed(backend="reference")
+    if settings.device != "auto" or (settings.backend != "auto" and "cpu" not in problem.layout.devices):
+        raise Unsupported(failure.cause, failure.fix)
+    tell("gpu_unusable", f"The model runs on the CPU instead, which is much slower.{budget_moves(settings)}")
+    return problem.on_host()
