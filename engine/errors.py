@@ -76,6 +76,6 @@ def check_unicode(text: str, parameter: str) -> str:
 
 
 def brief(value: object) -> str:
-    """A foreign value, short enough to quote in a message."""
+    """A value from outside, short enough to quote in a message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

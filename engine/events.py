@@ -38,14 +38,12 @@ class Delta:
     top_logprobs: tuple[dict[int, float], ...] = ()
     finish_reason: FinishReason | None = None
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, found in the cache rather than computed
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache rather than computed
     reasoning: str = ""  # what the model thinks before it answers, which is no part of `text`
     # The rest are internal: only the server asks for them.
     calls: tuple[CallPiece, ...] = ()
     stop_string: str | None = None  # the one that ended the reply
-    prompt_logprobs: tuple[
-        SampledToken, ...
-    ] = ()  # in the first delta: the prompt's tokens, from its second on
+    prompt_logprobs: tuple[SampledToken, ...] = ()  # in the first delta, from the prompt's second token on
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Config:
         return self.values.get(key) is not None
 
     def with_defaults(self, **defaults: object) -> "Config":
-        """Fill keys that are absent, as a family's own class would. An explicit null stays."""
+        """Fill keys that are absent, as its class in transformers would. An explicit null stays."""
         return replace(self, values={**defaults, **self.values})
 
     def overridden(self, **values: object) -> "Config":

@@ -32,7 +32,7 @@ def idle_overrides(config: Config, overrides: Mapping[str, Any]) -> Iterator[Not
         )
     if "architectures" in overrides:
         message = "architectures in --hf-overrides has no effect."
-        yield Notice("unused_option", "info", message, "A model's family is its model_type.")
+        yield Notice("unused_option", "info", message, "A model's architecture is its model_type.")
 
 
 def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _merged(old: Mapping[str, Any], new: dict[str, Any], *, deep: bool) -> dict[
 
 
 def _with_one_rope_spelling(old: Mapping[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Configs have two ways to describe rotary embeddings, and the file's must not outrank the override's."""
+    """Configs have two ways to describe RoPE, and the file's must not outrank the override's."""
     values = dict(old)
     for key, other in (_ROPE_SECTIONS, _ROPE_SECTIONS[::-1]):
         if key in new and other not in new and values.get(other):

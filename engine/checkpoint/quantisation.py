@@ -118,10 +118,8 @@ def _block(config: Config, key: str, method: str) -> tuple[int, int]:
 
 
 def _gptq(config: Config) -> Quantisation:
-    bits, layout = (
-        config.integer("bits"),
-        config.text("checkpoint_format", config.text("format", "gptq")).lower(),
-    )
+    bits = config.integer("bits")
+    layout = config.text("checkpoint_format", config.text("format", "gptq")).lower()
     layout = "marlin" if config.boolean("is_marlin_format") else layout
     if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
         raise _Unreadable(f"{bits}-bit GPTQ in the {brief(layout)} format")
@@ -233,13 +231,8 @@ def _target(config: Config, key: str, entry: str) -> "re.Pattern[str]":
 
 def _compressed_scheme(weights: Config, layout: str) -> Scheme:
     bits, number = weights.integer("num_bits", 8), weights.text("type", "int").lower()
-    implied = (
-        "tensor"
-        if not weights.has("group_size")
-        else "channel"
-        if weights.values["group_size"] == -1
-        else "group"
-    )
+    size = weights.values.get("group_size")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
     strategy, symmetric = weights.text("strategy", implied).lower(), weights.boolean("symmetric", True)
     kind = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}.get((number, bits))
     packed = layout == "pack-quantized"

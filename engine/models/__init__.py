@@ -1,1 +1,1 @@
-"""From a foreign config to our own description of a model: one small file a family."""
+"""From a checkpoint's config to our own description of a model. Each architecture has a small file."""

@@ -50,7 +50,7 @@ def _scheme(
 
 
 def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
-    """Embeddings and the output matrix suffer most from rounding, so they never go below 8 bits."""
+    """Embeddings and lm_head suffer most from rounding, so they never go below 8 bits."""
     for weight in weights:
         if weight.role in ("linear", "table"):
             delicate = weight.role == "table" or weight.name == "lm_head"

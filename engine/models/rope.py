@@ -1,4 +1,4 @@
-"""Rotary embeddings and the ways of stretching them, in every spelling of the config."""
+"""RoPE and its scalings (linear, Llama 3, YaRN, LongRoPE), in every spelling of the config."""
 
 import math
 from collections.abc import Callable
@@ -48,37 +48,32 @@ def _linear(frequencies: list[float], parameters: Config) -> Rope:
 def _llama3(frequencies: list[float], parameters: Config) -> Rope:
     low = parameters.number("low_freq_factor")
     high = parameters.number("high_freq_factor", above=low)
-    turns = [_original_length(parameters) * frequency / math.tau for frequency in frequencies]
-    return Rope(_blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in turns]))
+    rotations = [_original_length(parameters) * frequency / math.tau for frequency in frequencies]
+    return Rope(
+        _blend(frequencies, parameters.number("factor"), [(high - n) / (high - low) for n in rotations])
+    )
 
 
-def _boost(factor: float, strength: float) -> float:
+def _mscale(factor: float, strength: float) -> float:
     return 0.1 * strength * math.log(max(factor, 1)) + 1
 
 
 def _yarn(frequencies: list[float], parameters: Config) -> Rope:
-    factor, size = parameters.number("factor"), 2 * len(frequencies)
+    factor, size, length = parameters.number("factor"), 2 * len(frequencies), _original_length(parameters)
 
-    def channel_that_turns(key: str, default: float) -> float:
-        turns = parameters.number(key) if parameters.values.get(key) else default
-        return (
-            size
-            * math.log(_original_length(parameters) / (turns * math.tau))
-            / (2 * math.log(_theta(parameters)))
-        )
+    def channel_that_rotates(key: str, default: float) -> float:
+        rotations = parameters.number(key) if parameters.values.get(key) else default
+        return size * math.log(length / (rotations * math.tau)) / (2 * math.log(_theta(parameters)))
 
-    first, last = channel_that_turns("beta_fast", 32), channel_that_turns("beta_slow", 1)
+    first, last = channel_that_rotates("beta_fast", 32), channel_that_rotates("beta_slow", 1)
     if parameters.boolean("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
     shares = [(channel - first) / (last - first or 0.001) for channel in range(len(frequencies))]
 
     over, under = (parameters.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
-    magnitude = parameters.number(
-        "attention_factor",
-        _boost(factor, over) / _boost(factor, under) if over and under else _boost(factor, 1),
-    )
-    return Rope(_blend(frequencies, factor, shares), magnitude)
+    usual = _mscale(factor, over) / _mscale(factor, under) if over and under else _mscale(factor, 1)
+    return Rope(_blend(frequencies, factor, shares), parameters.number("attention_factor", usual))
 
 
 def _longrope(frequencies: list[float], parameters: Config) -> Rope:
@@ -89,9 +84,9 @@ def _longrope(frequencies: list[float], parameters: Config) -> Rope:
         return tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
 
     original, factor = _original_length(parameters), max(1, parameters.number("factor"))
-    magnitude = math.sqrt(1 + math.log(factor) / math.log(max(2, original)))
-    magnitude = parameters.number("attention_factor", magnitude)
-    return Rope(slowed("long_factor"), magnitude, original, slowed("short_factor"))
+    attention_factor = math.sqrt(1 + math.log(factor) / math.log(max(2, original)))
+    attention_factor = parameters.number("attention_factor", attention_factor)
+    return Rope(slowed("long_factor"), attention_factor, original, slowed("short_factor"))
 
 
 _OTHER_KINDS = ("dynamic", "proportional")  # which transformers has
@@ -105,11 +100,11 @@ _KINDS: dict[str, Callable[[list[float], Config], Rope]] = {
 
 
 def read_rope(config: Config, head_dim: int, layer_type: str, *, partial: bool = False) -> Rope:
-    """`partial` says that the family can leave a head's last channels still."""
+    """`partial` says that the architecture can leave a head's last channels unrotated."""
     parameters = _parameters(config, layer_type)
     kind, share = _kind(parameters), parameters.number("partial_rotary_factor", 1)
     if kind in _OTHER_KINDS:
-        raise NotNative(f"{kind!r} rotary scaling")
+        raise NotNative(f"{kind!r} RoPE scaling")
     if kind not in _KINDS:
         key = "rope_type" if parameters.has("rope_type") else "type"
         raise parameters.complaint(key, f"one of {', '.join((*_KINDS, *_OTHER_KINDS))}")
@@ -127,29 +122,27 @@ def read_rope(config: Config, head_dim: int, layer_type: str, *, partial: bool =
 
 
 def proportional(config: Config, head_dim: int, layer_type: str) -> Rope:
-    """As `rope`, for a family in which all of a head's channels may pair up, but only the fastest turn."""
+    """As `read_rope`, but all of a head's channels may pair up while only the fastest rotate."""
     parameters = _parameters(config, layer_type)
     if _kind(parameters) != "proportional":
         return read_rope(config, head_dim, layer_type)
-    turning, factor = (
-        parameters.number("partial_rotary_factor", 1) * head_dim // 2,
-        parameters.number("factor", 1),
-    )
+    rotating = parameters.number("partial_rotary_factor", 1) * head_dim // 2
+    factor = parameters.number("factor", 1)
     theta, pairs = _theta(parameters), range(head_dim // 2)
-    return Rope(tuple(theta ** (-2 * j / head_dim) / factor if j < turning else 0.0 for j in pairs))
+    return Rope(tuple(theta ** (-2 * j / head_dim) / factor if j < rotating else 0.0 for j in pairs))
 
 
-def with_query_gain(turning: Rope, config: Config) -> Rope:
+def with_query_gain(rope: Rope, config: Config) -> Rope:
     parameters = _parameters(config, "full_attention")
     gain = parameters.number("llama_4_scaling_beta", 0, above=-1)
-    return replace(turning, query_gain=gain, gain_tokens=_original_length(parameters))
+    return replace(rope, query_gain=gain, gain_tokens=_original_length(parameters))
 
 
 def score_boost(config: Config) -> float:
-    """DeepSeek makes up for YaRN in the scores, since only part of a key turns."""
+    """DeepSeek makes up for YaRN in the scores, since RoPE rotates only part of a key."""
     parameters = _parameters(config, "full_attention")
     strength = parameters.number("mscale_all_dim", 0, above=-1) * (_kind(parameters) != "default")
-    return _boost(parameters.number("factor", 1), strength) ** 2
+    return _mscale(parameters.number("factor", 1), strength) ** 2
 
 
 def _trained_length(config: Config) -> int:
@@ -159,7 +152,5 @@ def _trained_length(config: Config) -> int:
 def context_limit(config: Config) -> int:
     """Model cards say to lengthen the context by adding YaRN alone, leaving the stated maximum as it was."""
     parameters = _parameters(config, "full_attention")
-    stretched = (
-        _original_length(parameters) * parameters.number("factor", 1) if _kind(parameters) == "yarn" else 0
-    )
+    stretched = _kind(parameters) == "yarn" and _original_length(parameters) * parameters.number("factor", 1)
     return max(_trained_length(config), min(int(stretched), 1 << 30), 2)

@@ -23,8 +23,7 @@ _MIXTRAL_NAMES = (
     (".w2.", ".down_proj."),
     (".w3.", ".up_proj."),
 )
-# Rotary frequencies, what quantises activations or a cache, a tied output matrix stored a second time, and
-# a layer that drafts tokens.
+# RoPE frequencies, scales for activations or a KV cache, a second copy of a tied lm_head, and an MTP head.
 _REDUNDANT = re.compile(
     r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
     r"|mtp\..*"
@@ -104,7 +103,7 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
                 if error := mismatch(owner, wanted, tensors):
                     raise error
                 used.update(wanted)
-    # A layer that reads another's cache may have been saved with the parts that would fill its own.
+    # A layer that shares another's KV cache may have been saved with the parts that would fill its own.
     modules = {name.rpartition(".")[0] for name in used}
     layers = {module.removesuffix("q_proj") for module in modules if module.endswith("self_attn.q_proj")}
     idle = tuple(f"{layer}{part}_" for layer in layers if f"{layer}k_proj" not in modules for part in "kv")

@@ -79,10 +79,8 @@ class _NoDevice(Exception):
 
 def on_host(settings: Settings) -> BackendChoice:
     backend = "cpu" if settings.backend == "auto" else settings.backend
-    layout, unused = (
-        layout_of(backend),
-        Notice("unused_option", "info", "--enforce-eager has no effect on the CPU."),
-    )
+    layout = layout_of(backend)
+    unused = Notice("unused_option", "info", "--enforce-eager has no effect on the CPU.")
     host = find_host(settings.threads, needs_torch=layout.needs_torch)
     return BackendChoice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
 

@@ -41,7 +41,7 @@ class Execution:
 
     @property
     def rewinds(self) -> bool:
-        """Whether tokens that have run can be taken back. A recurrent state has summed them."""
+        """Whether tokens that have run can be taken back. A linear-attention state has summed them."""
         return not self.model.spec.delta_nets
 
     def speculates(self, settings: Settings, layout: Layout) -> bool:

@@ -104,7 +104,7 @@ class ThroughTransformers(EstimateOnly):
     def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:
         """transformers allocates as it likes; this is about the most that it holds at once."""
         spec, size, context = self.model.spec, DTYPE_BYTES[dtype], capacity.context_tokens
-        # Recurrent layers and shared caches are given a prompt in one piece.
+        # Linear attention and shared KV caches are given a prompt in one piece.
         whole = not all(mixer.kv_cache_width for mixer in spec.mixers)
         tokens = context if whole else min(context, capacity.step_tokens)
         routed = max(
@@ -122,7 +122,7 @@ class ThroughTransformers(EstimateOnly):
                 continue
             seen = min(context, (mixer.sliding_window or context) + tokens)
             each = mixer.qk_head_dim + mixer.v_head_dim if isinstance(mixer, MLA) else mixer.head_dim
-            # The cache is copied as it grows and spread over the query heads. Scores may be held whole,
+            # The KV cache is copied as it grows and spread over the query heads. Scores may be held whole,
             # several times; for a prompt in one piece only a window's mask is.
             spread = (mixer.kv_cache_width + 2 * mixer.query_heads * each) * size
             scores = (1 + size) * bool(spec.sliding_window) if whole else (4 + 3 * size) * mixer.query_heads

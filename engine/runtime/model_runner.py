@@ -1,4 +1,4 @@
-"""Runs one step: sends its inputs, replays its recording, and receives the tokens chosen."""
+"""The model runner. A step sends its inputs, replays a recording or a CUDA graph, and receives tokens."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -29,9 +29,9 @@ class ModelRunner(Protocol):
     def load(self, folder: Folder, stored: Tensors) -> None: ...
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[SampledToken]:
-        """One sampler, and one pick, for each of each chunk's `rows`.
+        """One sampler, and one sampled token, for each of each chunk's `rows`.
 
-        After those picks comes one for each position that a chunk scores.
+        After those come the prompt logprobs, one for each position that a chunk scores.
         """
 
     def close(self) -> None: ...
@@ -100,13 +100,13 @@ class NativeRunner:
         """The step has left each token's final state behind. They go through the sampler's rows in turns."""
         if not any(chunk.scored for chunk in chunks):
             return []
-        given, most, picks = given_tokens(chunks, self._spec.vocab_size), self._plan.capacity.rows, []
+        given, most, sampled = given_tokens(chunks, self._spec.vocab_size), self._plan.capacity.rows, []
         for first in range(0, len(given), most):
             turn = given[first : first + most]
             self._io.send_given(turn)
             self.backend.replay(self._recording(self._decoder.sample, len(turn)))
-            picks += self._io.receive(turn)
-        return picks
+            sampled += self._io.receive(turn)
+        return sampled
 
     def close(self) -> None:
         self.backend.close()

@@ -19,8 +19,8 @@ def _host_spans(part: Part, buffers: dict[str, Array]) -> dict[Arena, int]:
     return starts
 
 
-def fill_cache(part: Part, buffers: dict[str, Array]) -> None:
-    """In RAM a page is held only once it has been written. What the cache held is lost."""
+def fill_kv_cache(part: Part, buffers: dict[str, Array]) -> None:
+    """In RAM a page is held only once it has been written. What the KV cache held is lost."""
     if start := _host_spans(part, buffers).get("cache"):
         ctypes.memset(start, 0, part.arena_bytes["cache"])
 

@@ -17,7 +17,7 @@ _PENALTY, _OFFSET = 1, 2
 
 
 class Sampler:
-    """Its edits grow by at most one a token, so a step's cost does not grow with the reply.
+    """Its edits (penalties and logit biases) grow by at most one a token, so a step's cost stays flat.
 
     A runner only reads its attributes, so whatever fails here fails outside the step that replies share.
     """

@@ -32,7 +32,7 @@ def given_tokens(chunks: list[Chunk], vocab_size: int) -> list[PromptToken]:
     return given
 
 
-def pick_of(ids: Sequence[int], logprobs: Sequence[float]) -> SampledToken:
+def sampled_token(ids: Sequence[int], logprobs: Sequence[float]) -> SampledToken:
     """From a row of `SamplerOutput`."""
     return SampledToken(ids[0], logprobs[0], dict(zip(ids[1:], logprobs[1:], strict=True)))
 
@@ -45,7 +45,7 @@ class StepIO:
     def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.decoder.offsets["edits"].start
-        self._short_turns_at = plan.max_model_len
+        self._short_rope_at = plan.max_model_len
         self._host: dict[str, Any] = {}
         for buffer in plan.decoder.buffers:
             if mirror := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
@@ -56,11 +56,11 @@ class StepIO:
     def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
         """Padded to that many tokens and that many rows of logits."""
         self._write_batch(chunks, tokens)
-        words = self._write_masks(samplers, rows, self._write_draws(samplers, rows))
+        words = self._write_masks(samplers, rows, self._write_sampling(samplers, rows))
         self._inputs.send(self._edits_at + 4 * words)
 
     def send_given(self, given: list[PromptToken]) -> None:
-        """Draws that can only choose these tokens, for the step that has just run."""
+        """For prompt logprobs: greedy sampling that can only choose these tokens, after the step."""
         host = self._host
         for row, each in enumerate(given):
             host["last_rows"][row], host["top_count"][row] = each.row, each.top_count
@@ -70,34 +70,34 @@ class StepIO:
 
     def receive(self, rows: Sequence[Sampler | PromptToken]) -> list[SampledToken]:
         self._outputs.receive()
-        return [self._read_pick(row, draw.top_count) for row, draw in enumerate(rows)]
+        return [self._read_sampled(row, each.top_count) for row, each in enumerate(rows)]
 
     def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
         host, end, sampled = self._host, 0, 0
-        for owner, chunk in enumerate(chunks):
+        for index, chunk in enumerate(chunks):
             start, end, after = end, end + chunk.size, chunk.start + chunk.size
             host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end] + array("i", chunk.drafts)
             host["positions"][start:end] = array("i", range(chunk.start, after))
-            shift = self._short_turns_at * chunk.sequence.short
+            shift = self._short_rope_at * chunk.sequence.short
             host["rope_positions"][start:end] = array("i", range(chunk.start + shift, after + shift))
-            host["sequence_ids"][start:end] = _repeated(owner, end - start)
-            host["query_starts"][owner] = start
-            first, pages = owner * self._table_width, chunk.sequence.pages
+            host["sequence_ids"][start:end] = _repeated(index, end - start)
+            host["query_starts"][index] = start
+            first, pages = index * self._table_width, chunk.sequence.pages
             host["page_table"][first : first + len(pages)] = pages
             if held := chunk.sequence.window_pages[chunk.sequence.window_start :]:
                 first += chunk.sequence.window_start
                 host["window_table"][first : first + len(held)] = held
             if "slots" in host:
                 read, written = chunk.sequence.slots  # a profile's sequences have none, and share the first
-                host["slots"][2 * owner], host["slots"][2 * owner + 1] = read, max(0, written)
+                host["slots"][2 * index], host["slots"][2 * index + 1] = read, max(0, written)
             for row in range(end - chunk.rows, end):
                 host["last_rows"][sampled] = row
                 sampled += 1
         host["query_starts"][len(chunks) :] = _repeated(end, len(host["query_starts"]) - len(chunks))
-        # Old ids, turns, owners and last rows are still valid ones, so padding needs only its mark.
+        # The old ids, RoPE positions and rows are still valid, so padding needs only a position of -1.
         host["positions"][end:tokens] = _repeated(-1, tokens - end)
 
-    def _write_draws(self, samplers: list[Sampler], rows: int) -> int:
+    def _write_sampling(self, samplers: list[Sampler], rows: int) -> int:
         host, words = self._host, 0
         for row, sampler in enumerate(samplers):
             for name in SAMPLING_FIELDS:
@@ -105,7 +105,7 @@ class StepIO:
             host["edits"][words : words + len(sampler.edits)] = sampler.edits
             words += len(sampler.edits)
             host["edit_starts"][row + 1] = words // 3
-        for row in range(len(samplers), rows):  # the cheapest draw there is
+        for row in range(len(samplers), rows):  # the cheapest sampling there is
             host["temperature"][row] = host["top_count"][row] = 0
             host["edit_starts"][row + 1] = words // 3
         return words
@@ -120,9 +120,9 @@ class StepIO:
                 words += len(sampler.mask) // 4
         return words
 
-    def _read_pick(self, row: int, top_count: int) -> SampledToken:
+    def _read_sampled(self, row: int, top_count: int) -> SampledToken:
         first = row * (1 + MAX_TOP_LOGPROBS)
         ids, logprobs = (
             self._host[name][first : first + 1 + top_count] for name in ("sampled_ids", "sampled_logprobs")
         )
-        return pick_of(ids, logprobs)
+        return sampled_token(ids, logprobs)

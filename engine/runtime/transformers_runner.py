@@ -23,7 +23,7 @@ from ..planning.execution import cannot_speculate
 from ..planning.plan import Plan
 from ..scheduling.sequence import Chunk
 from .sampler import SAMPLING_FIELDS, Sampler
-from .step_io import pick_of
+from .step_io import sampled_token
 
 # What models call their state, as an argument and as a result.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -102,7 +102,7 @@ class TransformersRunner:
             if not samplers and self._takes_chunks and self._tokens[: len(tokens)] != tokens:
                 self._advance(tokens)
             rows = self._advance(tokens, len(samplers)).split(1) if samplers else ()
-            return [self._pick(*pair) for pair in zip(rows, samplers, strict=True)] + scores
+            return [self._sample(*pair) for pair in zip(rows, samplers, strict=True)] + scores
 
     def close(self) -> None:
         self._model = self._state = None
@@ -118,7 +118,7 @@ class TransformersRunner:
             rows = self._advance(tokens[:end], end - first).log_softmax(1).cpu()
             for token, row in zip(tokens[first + 1 : end + 1], rows, strict=True):
                 logprobs, ids = row.topk(min(chunk.sequence.likeliest, MAX_TOP_LOGPROBS, len(row)))
-                yield pick_of([token, *ids.tolist()], [float(row[token]), *logprobs.tolist()])
+                yield sampled_token([token, *ids.tolist()], [float(row[token]), *logprobs.tolist()])
 
     def _wind_back(self, tokens: "array[int]", rows: int) -> None:
         """To a state from which `tokens` can go on, by `rows` at least."""
@@ -153,7 +153,7 @@ class TransformersRunner:
         self._tokens = tokens
         return torch.cat(logits)
 
-    def _pick(self, logits: torch.Tensor, sampler: Sampler) -> SampledToken:
+    def _sample(self, logits: torch.Tensor, sampler: Sampler) -> SampledToken:
         numbers = {name: [getattr(sampler, name)] for name in SAMPLING_FIELDS}
         numbers |= {"edit_starts": [0, len(sampler.edits) // 3], "mask_starts": [0 if sampler.mask else -1]}
         edits = torch.tensor(sampler.edits, dtype=torch.float32).view(-1, 3)
@@ -163,7 +163,7 @@ class TransformersRunner:
         logits, shape = logits.cpu(), (1, 1 + MAX_TOP_LOGPROBS)
         out = SamplerOutput(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
         self._backend.sample(logits, batch, scratch=torch.empty_like(logits), out=out)
-        return pick_of(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
+        return sampled_token(*(part[0, : 1 + sampler.top_count].tolist() for part in (out.ids, out.logprobs)))
 
 
 @contextmanager

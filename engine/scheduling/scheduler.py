@@ -1,4 +1,4 @@
-"""Continuous batching over a paged cache."""
+"""Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption."""
 
 from collections import OrderedDict, deque
 from dataclasses import replace
@@ -11,15 +11,15 @@ from .kv_cache.sliding_window import SlidingWindowPool
 from .kv_cache.state_pool import StatePool
 from .sequence import Chunk, Sequence
 
-# A prompt is scored in turns of one row for each sequence of the plan, and each turn reads the output matrix.
+# Prompt logprobs take turns of one row for each sequence of the plan, and each turn reads lm_head.
 _MOST_SCORING_TURNS = 8
 
 
 class Scheduler:
     """First come, first served.
 
-    When pages run out, the newest sequence is set aside and later recomputed. The cache holds one whole
-    context, so the oldest always finishes.
+    When the KV cache is full, the newest sequence is preempted and later recomputed. The cache holds one
+    whole context, so the oldest always finishes.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -27,7 +27,7 @@ class Scheduler:
         self.pool = PagePool(capacity.pages)
         self.windows = SlidingWindowPool(capacity) if capacity.windows else None
         self.states = None if capacity.snapshots is None else StatePool(capacity)
-        self._keepers = [keeper for keeper in (self.windows, self.states) if keeper]  # of all but those pages
+        self._other_pools = [pool for pool in (self.windows, self.states) if pool]
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -65,20 +65,20 @@ class Scheduler:
         return chunks
 
     def _most_scores(self) -> int:
-        """A scored token costs more than a prompt's others, so beside a stream a step takes fewer of them."""
+        """A prompt token with a logprob costs more than others, so beside a stream a step takes fewer."""
         tokens = self._capacity.step_tokens
         if any(sequence.generated for sequence in self.running):
             return min(-(-tokens // 2), _MOST_SCORING_TURNS * self._capacity.sequences)
         return tokens
 
     def extend(self, chunk: Chunk, drafts: list[int]) -> Chunk:
-        """A decoding chunk, with as many of these guesses as there are pages to spare for.
+        """A decoding chunk, with as many of these draft tokens as there are pages to spare for.
 
         Once it has been committed, and its sequence has its new tokens, it must be settled.
         """
         sequence, capacity, pool = chunk.sequence, self._capacity, self.pool
         room = (len(sequence.pages) + pool.free + pool.reusable) * PAGE_TOKENS
-        # Past its short tokens, a sequence is computed again with other frequencies.
+        # Past its short tokens, a sequence is computed again with LongRoPE's other frequencies.
         room = min(room, capacity.context_tokens, capacity.short_tokens if sequence.short else room)
         count = min(len(drafts), room - chunk.end)
         if self.windows:
@@ -88,7 +88,7 @@ class Scheduler:
         return replace(chunk, drafts=tuple(drafts[:count]))
 
     def settle(self, chunk: Chunk) -> int:
-        """Keeps the guesses that its sequence has gone on from, and says how many. The rest leave no page."""
+        """Keeps the draft tokens that were accepted, and says how many. The rest leave no page."""
         sequence = chunk.sequence
         accepted = Chunk(sequence, chunk.end, max(chunk.end, len(sequence.tokens) - 1))
         self.commit([accepted])
@@ -99,7 +99,7 @@ class Scheduler:
         return accepted.size
 
     def commit(self, chunks: list[Chunk]) -> None:
-        """These tokens are now in the cache, not counting any that were proposed."""
+        """These tokens are now in the KV cache, not counting draft tokens."""
         for chunk in chunks:
             sequence = chunk.sequence
             sequence.computed, sequence.unscored = chunk.end, sequence.unscored[len(chunk.scored) :]
@@ -107,14 +107,13 @@ class Scheduler:
                 self.pool.publish(sequence.pages[index], sequence.key(index))
                 if self._stuck and self._stuck.has_page(index, sequence.key(index)):
                     self._stuck = None
-            for keeper in self._keepers:
-                keeper.commit(chunk)
+            for pool in self._other_pools:
+                pool.commit(chunk)
 
     def _make_room_for_new_tokens(self) -> None:
-        for outgrown in [s for s in self.running if s.short and len(s.tokens) > self._capacity.short_tokens][
-            ::-1
-        ]:
-            self._preempt(outgrown)
+        for sequence in self.running[::-1]:
+            if sequence.short and len(sequence.tokens) > self._capacity.short_tokens:
+                self._preempt(sequence)
         while self.windows and not self.windows.have_room(self.running):
             self._preempt(self.running[-1])
         for sequence in self.running:  # only the end of the list is ever removed meanwhile
@@ -139,9 +138,7 @@ class Scheduler:
         most = first_needed // PAGE_TOKENS if self._capacity.prefix_caching else 0
         lookups = (self.pool.find(sequence.key(index)) for index in range(most))
         found = [page for page in takewhile(lambda page: page is not None, lookups) if page is not None]
-        while (
-            usable := min((k.reusable_pages(sequence, len(found)) for k in self._keepers), default=most)
-        ) < len(found):
+        while (usable := self._reusable_pages(sequence, len(found))) < len(found):
             del found[usable:]
         fresh = pages_for(len(sequence.tokens)) - len(found)
         if not self.pool.can_supply(fresh, found):
@@ -151,8 +148,8 @@ class Scheduler:
             self.pool.share(page)
         sequence.pages.extend([*found, *(self.pool.take() for _ in range(fresh))])
         sequence.computed = len(found) * PAGE_TOKENS
-        for keeper in self._keepers:
-            keeper.start(sequence)
+        for pool in self._other_pools:
+            pool.start(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.prompt_tokens += sequence.prompt_length
@@ -160,6 +157,10 @@ class Scheduler:
         del self.waiting[sequence]
         self.running.append(sequence)
         return sequence
+
+    def _reusable_pages(self, sequence: Sequence, most: int) -> int:
+        """A cached prefix also needs its sliding window and its linear-attention state."""
+        return min((pool.reusable_pages(sequence, most) for pool in self._other_pools), default=most)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -170,8 +171,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._stuck = None
-        for keeper in self._keepers:
-            keeper.release(sequence)
+        for pool in self._other_pools:
+            pool.release(sequence)
         # Last page first, so that a prefix outlives its continuation.
         while sequence.pages:
             self.pool.release(sequence.pages.pop())

@@ -17,12 +17,12 @@ class Sequence:
         self.window_start = 0
         self.turn_ends = turn_ends  # the tokens that end a message
         self.slots = (-1, -1)  # as in `Batch`; they differ only during a step
-        self.snapshots: list[int] = []  # after how many tokens its recurrent state is kept
+        self.snapshots: list[int] = []  # after how many tokens its linear-attention state is kept
         self.turn_start = 0  # the position of the snapshot to which the user's next message may go back
-        self.short = False  # whether it turns by the rotary frequencies of short sequences
-        self.computed = 0  # how many of the tokens are in the cache
+        self.short = False  # whether it uses LongRoPE's frequencies for short sequences
+        self.computed = 0  # how many of the tokens are in the KV cache
         self.cached_tokens: int | None = None  # how many were there already when it first ran
-        self.unscored = range(0)  # the positions whose logits are yet to score the prompt's next token
+        self.unscored = range(0)  # the positions whose logits are yet to give a prompt logprob
         self.likeliest = 0  # how many of the likeliest tokens go with each score
         self._keys: list[bytes] = []
 
@@ -42,7 +42,7 @@ class Sequence:
             self.short, self._keys = short, []
 
     def key(self, page: int) -> bytes:
-        """Names a full page by its tokens and all those before it."""
+        """The block hash for prefix caching: of a full page's tokens and all those before it."""
         for index in range(len(self._keys), page + 1):
             tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
             earlier = self._keys[-1] if index else bytes([self.short])
@@ -60,7 +60,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    # Guesses at what follows `end`, which run too. They are no part of the sequence, so no key names them.
+    # Draft tokens after `end`, which run too. They are no part of the sequence, so no key covers them.
     drafts: tuple[int, ...] = ()
 
     @property
@@ -83,7 +83,7 @@ class Chunk:
 
     @property
     def rows(self) -> int:
-        """How many tokens are drawn for it: one after its own, and one after each that is proposed."""
+        """How many tokens are sampled for it: one after its own, and one after each draft token."""
         return self.samples + len(self.drafts)
 
     @property

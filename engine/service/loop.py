@@ -52,12 +52,12 @@ class Job:
     def prepare(self) -> Sampler:
         """For the next token."""
         if not self.max_tokens:
-            return Sampler(Sampling(temperature=0), (), 1)  # its pick is thrown away
+            return Sampler(Sampling(temperature=0), (), 1)  # its token is thrown away
         self.sampler.restrict(self.reply.allowed())
         return self.sampler
 
     def prepare_after(self, drafts: list[int]) -> list[Sampler]:
-        """The very draws that would follow these tokens one by one, as far as the reply could hold them."""
+        """The samplers that would follow these tokens one by one, as far as the reply could hold them."""
         samplers = []
         with suppress(BadRequest):  # a dead end, which matters only if the reply gets there
             for allowed, sampler in zip(
@@ -67,12 +67,12 @@ class Job:
                 samplers.append(sampler)
         return samplers
 
-    def advance(self, pick: SampledToken | None, scores: list[SampledToken]) -> Delta | None:
-        """Takes what a step gave it. There is no pick, and no delta, until the prompt has ended."""
-        if any(math.isnan(each.logprob) for each in (pick, *scores) if each):
+    def advance(self, sampled: SampledToken | None, scores: list[SampledToken]) -> Delta | None:
+        """Takes what a step gave it. There is no token, and no delta, until the prompt has ended."""
+        if any(math.isnan(each.logprob) for each in (sampled, *scores) if each):
             raise _overflow()
         self._prompt_logprobs.extend(scores)
-        if pick is None:
+        if sampled is None:
             return None
         delta = partial(
             Delta,
@@ -83,17 +83,17 @@ class Job:
         self._prompt_logprobs.clear()
         if not self.max_tokens:
             return delta(text="", token_ids=(), finish_reason="length")
-        self.sequence.tokens.append(pick.token)
-        self.sampler.observe(pick.token)
+        self.sequence.tokens.append(sampled.token)
+        self.sampler.observe(sampled.token)
         last = self.sequence.generated >= self.max_tokens
-        piece = self.reply.read(pick.token, last=last)
+        piece = self.reply.read(sampled.token, last=last)
         if last and not piece.finish_reason:  # outgrowing the context would stop the whole engine
             piece = replace(piece, finish_reason="length")
         return delta(
             **vars(piece),
-            token_ids=(pick.token,),
-            logprobs=(pick.logprob,) if self.wants_logprobs else (),
-            top_logprobs=(pick.likeliest,) if self.wants_logprobs else (),
+            token_ids=(sampled.token,),
+            logprobs=(sampled.logprob,) if self.wants_logprobs else (),
+            top_logprobs=(sampled.likeliest,) if self.wants_logprobs else (),
         )
 
 
@@ -111,7 +111,7 @@ class EngineStats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     draft_tokens: int = 0
-    accepted_tokens: int = 0  # of those proposed; each saved its sequence a step
+    accepted_tokens: int = 0  # of the draft tokens; each saved its sequence a step
 
 
 class EngineLoop:
@@ -160,8 +160,8 @@ class EngineLoop:
         if not batch:
             return
         chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
-        picks = self.runner.run(chunks, samplers)
-        drawn, scores = iter(picks), iter(picks[len(samplers) :])
+        sampled = self.runner.run(chunks, samplers)
+        drawn, scores = iter(sampled), iter(sampled[len(samplers) :])
         results = [([*islice(drawn, c.rows)], [*islice(scores, len(c.scored))]) for c in chunks]
         self.scheduler.commit(chunks)
         events = []
@@ -191,12 +191,12 @@ class EngineLoop:
         if not all(chunk.decodes for chunk in batch):
             return batch
         jobs = {chunk: self._jobs[chunk.sequence] for chunk in batch}
-        proposals = self._proposer.propose(
+        proposed = self._proposer.propose(
             {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs.values()}
         )
         longer: _Batch = {}
         for chunk, job in jobs.items():
-            if not (drafts := proposals.get(job.sequence)):
+            if not (drafts := proposed.get(job.sequence)):
                 longer[chunk] = batch[chunk]
             elif isinstance(later := _alone(job.prepare_after, drafts), Error):
                 self._deliver([(job, later)])
@@ -283,12 +283,12 @@ class EngineLoop:
 
 
 def _accept(
-    job: Job, drafts: tuple[int, ...], picks: list[SampledToken], scores: list[SampledToken]
+    job: Job, drafts: tuple[int, ...], tokens: list[SampledToken], scores: list[SampledToken]
 ) -> list[Delta | Error]:
-    """A pick counts if those before it were the tokens proposed, for then plain decoding would draw it."""
+    """A token counts if those before it were the draft tokens, for then plain decoding would sample it."""
     events: list[Delta | Error] = []
-    for pick, draft in zip_longest(picks, (*drafts, None)):
-        if event := _alone(job.advance, pick, scores):
+    for sampled, draft in zip_longest(tokens, (*drafts, None)):
+        if event := _alone(job.advance, sampled, scores):
             events.append(event)
         if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (draft,):
             break

@@ -97,7 +97,7 @@ class Replanner:
                 return runner
         except RuntimeError as error:  # from CUDA or cuBLAS, on sizes that the self-test did not have
             runner.close()
-            cause = f"A trial step failed on {plan.device} ({first_line(error)})."
+            cause = f"A warm-up step failed on {plan.device} ({first_line(error)})."
             raise Unavailable(cause, REPORT, "backend" if plan.backend == "cuda" else "device") from error
         except BaseException:
             runner.close()

@@ -10,7 +10,7 @@ from ..planning.overhead import most_prompt_bytes
 from ..planning.plan import Plan, pages_for
 from ..runtime.model_runner import NativeRunner
 from ..runtime.profile import full_step
-from ..runtime.residency import fill_cache, held_bytes
+from ..runtime.residency import fill_kv_cache, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
@@ -35,7 +35,7 @@ class Verification:
 
 
 def verify(service: Service, on_progress: OnProgress) -> Verification:
-    """The service can serve nothing afterwards: its cache has been overwritten."""
+    """The service can serve nothing afterwards: its KV cache has been overwritten."""
     plan, runner = service.plan, service.check_ready().runner
     on_progress(Progress("Decoding"))
     rate = _decoding_rate(service)
@@ -43,14 +43,14 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     held: dict[str, int] = {}
     if isinstance(runner, NativeRunner):
         _largest_steps(runner, plan, service.model.spec.vocab_size)
-        fill_cache(plan.decoder, runner.buffers)
+        fill_kv_cache(plan.decoder, runner.buffers)
         arenas = held_bytes(plan.decoder, runner.buffers)
         held = {
             "Weights": arenas.pop("weights"),
             "Cache": arenas.pop("cache"),
             "Activations": sum(arenas.values()),
         }
-    else:  # transformers allocates as it goes, so only a real prompt fills its cache
+    else:  # transformers allocates as it goes, so only a real prompt fills its KV cache
         list(service.stream(service.completion_request([0] * (plan.max_model_len - 1), _COSTLIEST)))
     with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole
         service.completion_request(" " * most_prompt_bytes(plan.max_model_len), _COSTLIEST)

@@ -1,4 +1,4 @@
-"""Guesses how a sequence goes on, from what followed its last tokens earlier in it."""
+"""N-gram speculation (prompt lookup): drafts what followed the same last tokens earlier in the sequence."""
 
 from array import array
 from bisect import bisect_right
@@ -16,7 +16,7 @@ _LEARNING_RATES = (0.08, 0.12, 0.15, 0.15, 0.08, 0.04)
 class NgramIndex:
     """Positions are chained by the hash of the two tokens before them, newest first, as in deflate.
 
-    Every guess is compared with what came, whether or not it was proposed. So learning costs no row.
+    Every draft is compared with what came, whether or not it was verified. So learning costs no row.
     """
 
     def __init__(self, most_tokens: int) -> None:

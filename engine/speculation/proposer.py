@@ -1,4 +1,4 @@
-"""Which guesses are worth a row of the next step."""
+"""Which draft tokens are worth a row of the next step."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -35,19 +35,19 @@ class Proposer:
         spare_rows = self._capacity.speculating_rows - len(limits)
         if spare_rows <= 0:
             return {}
-        self._indexes = {sequence: lookup for sequence, lookup in self._indexes.items() if sequence in limits}
+        self._indexes = {sequence: index for sequence, index in self._indexes.items() if sequence in limits}
         drafts = [draft for sequence, most in limits.items() for draft in self._drafts(sequence, most)]
         drafts.sort(key=lambda draft: -draft.chance)  # stable, so each sequence's stay in order
 
         expected, cost = float(len(limits)), self._cost.of_step([len(each.tokens) for each in limits])
-        proposals: dict[Sequence, list[int]] = {}
+        chosen: dict[Sequence, list[int]] = {}
         for chance, sequence, token in drafts[:spare_rows]:
             more = self._cost.of_row(len(sequence.tokens))
             if chance * cost < _MARGIN * more * expected:
                 break
             expected, cost = expected + chance, cost + more
-            proposals.setdefault(sequence, []).append(token)
-        return proposals
+            chosen.setdefault(sequence, []).append(token)
+        return chosen
 
     def _drafts(self, sequence: Sequence, limit: int) -> list[_Draft]:
         if sequence not in self._indexes:

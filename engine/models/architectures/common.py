@@ -1,4 +1,4 @@
-"""What the Llama-like families share. Each states only how it differs."""
+"""What the Llama-like architectures share. Each states only how it differs."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -18,22 +18,21 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def grouped_query(config: Config, *, partial_rope: bool = False) -> Attention:
-    queries = config.integer("num_attention_heads", most=1024)
-    kv = config.integer("num_key_value_heads", queries)
-    if queries % kv or queries // kv > 128:
+    heads = config.integer("num_attention_heads", most=1024)
+    kv = config.integer("num_key_value_heads", heads)
+    if heads % kv or heads // kv > 128:
         raise config.complaint(
-            "num_key_value_heads", f"a divisor of the {queries} num_attention_heads, at most 128 to one"
+            "num_key_value_heads", f"a divisor of the {heads} num_attention_heads, at most 128 to one"
         )
-    width = config.integer("hidden_size", most=1 << 20)
-    if not config.has("head_dim") and (not 2 <= width // queries <= 512 or width // queries % 2):
-        raise config.complaint("hidden_size", f"num_attention_heads ({queries}) times an even size up to 512")
-    size = config.integer("head_dim", width // queries, least=2, most=512)
-    if size % 2:
+    hidden_size = config.integer("hidden_size", most=1 << 20)
+    if not config.has("head_dim") and (not 2 <= hidden_size // heads <= 512 or hidden_size // heads % 2):
+        raise config.complaint("hidden_size", f"num_attention_heads ({heads}) times an even size up to 512")
+    head_dim = config.integer("head_dim", hidden_size // heads, least=2, most=512)
+    if head_dim % 2:
         raise config.complaint("head_dim", "even")
-    turning = read_rope(config, size, FULL, partial=partial_rope)
-    return Attention(
-        queries, kv, size, size**-0.5, turning, rope_interleaved=config.boolean("rope_interleave")
-    )
+    rope = read_rope(config, head_dim, FULL, partial=partial_rope)
+    interleaved = config.boolean("rope_interleave")
+    return Attention(heads, kv, head_dim, head_dim**-0.5, rope, rope_interleaved=interleaved)
 
 
 def biased_attention(config: Config, *, partial_rope: bool = False) -> Attention:
@@ -45,10 +44,10 @@ def dense(config: Config, *, bias: bool = False) -> MLP:
     return MLP(config.integer("intermediate_size", most=1 << 20), bias)
 
 
-def experts(config: Config, count_key: str, width_key: str, routing: Routing) -> MoE:
+def read_moe(config: Config, count_key: str, width_key: str, routing: Routing) -> MoE:
     count = config.integer(count_key, most=1024)
-    chosen = config.integer("num_experts_per_tok", most=min(32, count))
-    return MoE(count, chosen, config.integer(width_key, most=1 << 20), routing)
+    per_token = config.integer("num_experts_per_tok", most=min(32, count))
+    return MoE(count, per_token, config.integer(width_key, most=1 << 20), routing)
 
 
 def decoder(
@@ -67,8 +66,8 @@ def decoder(
     mixers = [mixer] * count
     if slides and config.has("sliding_window") and isinstance(mixer, Attention):
         window = config.integer("sliding_window", most=1 << 30)
-        turning = read_rope(config, mixer.head_dim, SLIDING, partial=mixer.rope.rotary_dim < mixer.head_dim)
-        sliding = replace(mixer, sliding_window=window if window < limit else None, rope=turning)
+        rope = read_rope(config, mixer.head_dim, SLIDING, partial=mixer.rope.rotary_dim < mixer.head_dim)
+        sliding = replace(mixer, sliding_window=window if window < limit else None, rope=rope)
         mixers = [sliding if kind == SLIDING else mixer for kind in layer_types(config, SLIDING, slides)]
     feed_forward = feed_forward or (lambda _: dense(config))
     return ModelSpec(

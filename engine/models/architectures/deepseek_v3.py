@@ -15,10 +15,10 @@ _DEFAULTS = {
 }
 
 
-def _experts(config: Config) -> MoE:
+def _moe(config: Config) -> MoE:
     routing = Routing(config.boolean("norm_topk_prob", True), config.number("routed_scaling_factor", 2.5))
     return replace(routed(config, routing, grouped=config.has("n_group")), sigmoid_scores=True)
 
 
 def deepseek_v3(config: Config) -> ModelSpec:
-    return deepseek(config.with_defaults(**_DEFAULTS), _experts)
+    return deepseek(config.with_defaults(**_DEFAULTS), _moe)

@@ -1,4 +1,4 @@
-"""Its full layers have heads of their own shape, and its last layers may read the caches of earlier ones."""
+"""Gemma 4. Its full layers have heads of their own shape, and its last may share earlier KV caches."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ from ...checkpoint.config import Config
 from ...errors import NotNative
 from ..rope import context_limit, proportional
 from ..spec import MLP, Attention, LayerInputs, ModelSpec, MoE
-from .common import FULL, SLIDING, biased_attention, dense, experts, layer_types, with_mixers
+from .common import FULL, SLIDING, biased_attention, dense, layer_types, read_moe, with_mixers
 from .gemma3 import DEFAULTS, gemma
 
 _DEFAULTS = DEFAULTS | {
@@ -55,15 +55,17 @@ def _attention(config: Config, kind: str) -> Attention:
 def _attentions(config: Config, kinds: list[str], first_shared: int) -> Iterator[Attention]:
     owners = {kind: layer for layer, kind in enumerate(kinds[:first_shared])}  # the last of each kind
     if len(owners) < len(set(kinds)):
-        raise config.complaint("num_kv_shared_layers", "few enough to leave a cache for each of layer_types")
+        raise config.complaint(
+            "num_kv_shared_layers", "few enough to leave a KV cache for each of layer_types"
+        )
     for layer, (kind, own) in enumerate(zip(kinds, _layer_configs(config, kinds), strict=True)):
         yield replace(_attention(own, kind), kv_shared_with=owners[kind] if layer >= first_shared else None)
 
 
-def _experts(config: Config, shared: MLP) -> MoE:
+def _moe(config: Config, shared: MLP) -> MoE:
     config = config.aliased("num_experts_per_tok", "top_k_experts")
-    mixture = experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise=True))
-    return replace(mixture, shared=shared, own_norms=True, stored_as=("router.proj", "experts", "mlp"))
+    moe = read_moe(config, "num_experts", "moe_intermediate_size", Routing(renormalise=True))
+    return replace(moe, shared=shared, own_norms=True, stored_as=("router.proj", "experts", "mlp"))
 
 
 def gemma4(config: Config) -> ModelSpec:
@@ -76,7 +78,7 @@ def gemma4(config: Config) -> ModelSpec:
     def feed_forward(layer: int) -> MLP | MoE:
         doubled = layer >= first_shared and config.boolean("use_double_wide_mlp")
         mlp = MLP(dense(config).intermediate_size * (1 + doubled))
-        return _experts(config, mlp) if config.boolean("enable_moe_block") else mlp
+        return _moe(config, mlp) if config.boolean("enable_moe_block") else mlp
 
     mixers = list(_attentions(config, kinds, first_shared))
     spec = gemma(config.overridden(sliding_window=None), mixers[0], _PATTERN, feed_forward)

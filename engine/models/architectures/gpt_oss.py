@@ -3,7 +3,7 @@ from dataclasses import replace
 from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ..spec import ModelSpec
-from .common import biased_attention, decoder, experts
+from .common import biased_attention, decoder, read_moe
 
 _DEFAULTS = {
     "head_dim": 64,
@@ -21,7 +21,7 @@ _DEFAULTS = {
 def gpt_oss(config: Config) -> ModelSpec:
     """The spec does not say that its experts' activation is clamped, which changes no size."""
     config = config.with_defaults(**_DEFAULTS)
-    mixture = experts(config, "num_local_experts", "intermediate_size", Routing(renormalise=True))
-    mixture = replace(mixture, bias=True, stored_as=("mlp.router", "mlp.experts", ""))
+    moe = read_moe(config, "num_local_experts", "intermediate_size", Routing(renormalise=True))
+    moe = replace(moe, bias=True, stored_as=("mlp.router", "mlp.experts", ""))
     attention = replace(biased_attention(config), sinks=True)
-    return decoder(config, attention, lambda _: mixture, slides=lambda layer: layer % 2 == 0)
+    return decoder(config, attention, lambda _: moe, slides=lambda layer: layer % 2 == 0)

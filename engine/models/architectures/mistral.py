@@ -4,7 +4,7 @@ from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ..rope import with_query_gain
 from ..spec import Mixer, ModelSpec
-from .common import decoder, experts, grouped_query, with_mixers
+from .common import decoder, grouped_query, read_moe, with_mixers
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
@@ -28,5 +28,5 @@ def mixtral(config: Config) -> ModelSpec:
     config = config.with_defaults(
         **_DEFAULTS, rope_theta=1e6, rms_norm_eps=1e-5, num_local_experts=8, num_experts_per_tok=2
     )
-    mixture = experts(config, "num_local_experts", "intermediate_size", Routing(renormalise=True))
-    return decoder(config, grouped_query(config), lambda _: mixture, slides=lambda _: True)
+    moe = read_moe(config, "num_local_experts", "intermediate_size", Routing(renormalise=True))
+    return decoder(config, grouped_query(config), lambda _: moe, slides=lambda _: True)

@@ -1,4 +1,4 @@
-"""Three recurrent layers to each of gated attention."""
+"""Qwen3.5: three layers of linear attention (Gated DeltaNet) to each of gated attention."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ...errors import NotNative
 from ..spec import MLP, GatedDeltaNet, ModelSpec, MoE
-from .common import LINEAR, biased_attention, decoder, experts, layer_types, with_mixers
+from .common import LINEAR, biased_attention, decoder, layer_types, read_moe, with_mixers
 
 DEFAULTS = {
     "head_dim": 256,
@@ -19,7 +19,7 @@ DEFAULTS = {
 }
 
 
-def delta_rule(config: Config) -> GatedDeltaNet:
+def gated_delta_net(config: Config) -> GatedDeltaNet:
     keys = config.integer("linear_num_key_heads", 16, most=1024)
     values = config.integer("linear_num_value_heads", 32, most=1024)
     if values % keys:
@@ -33,9 +33,9 @@ def delta_rule(config: Config) -> GatedDeltaNet:
     )
 
 
-def gated_experts(config: Config, *, renormalise: bool) -> MoE:
+def gated_moe(config: Config, *, renormalise: bool) -> MoE:
     return replace(
-        experts(config, "num_experts", "moe_intermediate_size", Routing(renormalise)),
+        read_moe(config, "num_experts", "moe_intermediate_size", Routing(renormalise)),
         shared=MLP(config.integer("shared_expert_intermediate_size", most=1 << 20)),
         shared_gate=True,
         stored_as=("mlp.gate", "mlp.experts", "mlp.shared_expert"),
@@ -43,7 +43,7 @@ def gated_experts(config: Config, *, renormalise: bool) -> MoE:
 
 
 def hybrid(
-    config: Config, recurrent: GatedDeltaNet, feed_forward: Callable[[int], MLP | MoE] | None = None
+    config: Config, delta_net: GatedDeltaNet, feed_forward: Callable[[int], MLP | MoE] | None = None
 ) -> ModelSpec:
     attention = replace(
         biased_attention(config, partial_rope=True), qk_norm=True, gated=True, rope_interleaved=False
@@ -53,15 +53,15 @@ def hybrid(
     interval = config.integer("full_attention_interval", 4)
     kinds = layer_types(config, LINEAR, lambda layer: (layer + 1) % interval > 0)
     spec = replace(decoder(config, attention, feed_forward), norm_offset=1.0)
-    return with_mixers(spec, (recurrent if kind == LINEAR else attention for kind in kinds))
+    return with_mixers(spec, (delta_net if kind == LINEAR else attention for kind in kinds))
 
 
 def qwen3_5(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS | {"num_key_value_heads": 4})
-    return hybrid(config, delta_rule(config))
+    return hybrid(config, gated_delta_net(config))
 
 
 def qwen3_5_moe(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, num_experts=256, num_experts_per_tok=8)
-    mixture = gated_experts(config, renormalise=True)
-    return hybrid(config, delta_rule(config), lambda _: mixture)
+    moe = gated_moe(config, renormalise=True)
+    return hybrid(config, gated_delta_net(config), lambda _: moe)

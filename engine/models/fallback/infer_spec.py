@@ -1,4 +1,4 @@
-"""A guess at a model of an unknown family, from the usual keys of a config and the shapes in its headers."""
+"""A spec for an unknown architecture, from the usual keys of a config and the shapes in its headers."""
 
 import math
 import re
@@ -9,23 +9,13 @@ from ....kernels.interface import Routing
 from ...checkpoint.config import Config
 from ...checkpoint.schemes import Tensors
 from ..architectures.common import FULL, LINEAR, MOST_LAYERS, SLIDING
-from ..architectures.qwen3_5 import delta_rule
-from ..spec import (
-    MLA,
-    MLP,
-    Attention,
-    GatedDeltaNet,
-    Layer,
-    Mixer,
-    ModelSpec,
-    MoE,
-    Rope,
-)
+from ..architectures.qwen3_5 import gated_delta_net
+from ..spec import MLA, MLP, Attention, GatedDeltaNet, Layer, Mixer, ModelSpec, MoE, Rope
 from ..tensors import text_name
 from .weight_sizes import LAYER, TABLE, has_head
 
 _TEXT_SECTIONS = ("text_config", "language_config", "llm_config")
-_WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "dim")
+_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "dim")
 _LAYERS = (
     "num_hidden_layers",
     "n_layer",
@@ -73,45 +63,45 @@ def _required(config: Config, from_headers: int, *keys: str, most: int = 1 << 20
     return size
 
 
-def _attention(config: Config, width: int) -> Attention | MLA | None:
+def _attention(config: Config, hidden_size: int) -> Attention | MLA | None:
     heads = _size(config, 0, *_HEADS, most=1024)
     if not heads or (config.values.get("model_type") == "mamba2"):
         return None
-    size = _size(config, max(1, width // heads), "head_dim", "kv_channels", most=1 << 14)
+    size = _size(config, max(1, hidden_size // heads), "head_dim", "kv_channels", most=1 << 14)
     if rank := _size(config, 0, "kv_lora_rank", most=1 << 14):
-        still, turning, value = (
+        nope_dim, rope_dim, value = (
             _size(config, usual, key, most=1 << 14)
             for key, usual in (("qk_nope_head_dim", size), ("qk_rope_head_dim", 0), ("v_head_dim", size))
         )
-        q_lora_rank, rope = _size(config, 0, "q_lora_rank") or None, Rope((1.0,) * (turning // 2))
-        return MLA(heads, rank, still, value, 1.0, rope, q_lora_rank, bias=False)
+        q_lora_rank, rope = _size(config, 0, "q_lora_rank") or None, Rope((1.0,) * (rope_dim // 2))
+        return MLA(heads, rank, nope_dim, value, 1.0, rope, q_lora_rank, bias=False)
     one = config.values.get("multi_query") is True and not config.values.get("new_decoder_architecture")
     return Attention(heads, 1 if one else _size(config, heads, *_KV_HEADS, most=1024), size, 1.0, Rope(()))
 
 
-def _recurrent(config: Config, width: int) -> GatedDeltaNet:
-    """A state-space layer holds as much as one head of a delta rule with that many keys and values."""
+def _state_space(config: Config, hidden_size: int) -> GatedDeltaNet:
+    """A state-space layer holds as much as one Gated DeltaNet head with that many keys and values."""
     if config.has("linear_num_value_heads"):
-        return delta_rule(config)
+        return gated_delta_net(config)
     state = _size(config, 0, *_STATE, most=1 << 14)
-    inner = width * _size(config, 2 if state else 1, "expand", "mamba_expand", most=64)
-    taps = _size(config, 4, "conv_kernel", "mamba_d_conv", "conv_L_cache", most=1024)
-    return GatedDeltaNet(1, 1, state or 1, inner, taps)
+    inner = hidden_size * _size(config, 2 if state else 1, "expand", "mamba_expand", most=64)
+    conv_kernel_size = _size(config, 4, "conv_kernel", "mamba_d_conv", "conv_L_cache", most=1024)
+    return GatedDeltaNet(1, 1, state or 1, inner, conv_kernel_size)
 
 
-def _feed_forward(config: Config, width: int) -> MLP | MoE:
+def _feed_forward(config: Config, hidden_size: int) -> MLP | MoE:
     keys = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
-    mlp = MLP(_size(config, 8 * width // 3, *keys))
+    mlp = MLP(_size(config, 8 * hidden_size // 3, *keys))
     count = _size(
         config, 0, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", most=1 << 16
     )
     if count < 2:
         return mlp
-    chosen = _size(config, 2, "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", most=count)
+    per_token = _size(config, 2, "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", most=count)
     each = _size(config, mlp.intermediate_size, "moe_intermediate_size", "expert_intermediate_size")
     shared = each * _size(config, 0, "n_shared_experts", "num_shared_experts", most=64)
     shared = _size(config, shared, "shared_expert_intermediate_size", "shared_intermediate_size")
-    return MoE(count, chosen, each, Routing(renormalise=True), MLP(shared) if shared else None)
+    return MoE(count, per_token, each, Routing(renormalise=True), MLP(shared) if shared else None)
 
 
 def _kinds(config: Config, count: int) -> list[str] | None:
@@ -137,22 +127,26 @@ def _projected_rows(tensors: Tensors, query_width: int) -> dict[int, int]:
     return {layer: 2 * sum(found.values()) // len(found) for layer, found in rows.items()}
 
 
-def _mixers(config: Config, count: int, width: int, tensors: Tensors, assumed: list[str]) -> list[Mixer]:
-    attention, kinds = _attention(config, width), _kinds(config, count)
-    rows = _projected_rows(tensors, attention.query_width if isinstance(attention, Attention) else width)
+def _mixers(
+    config: Config, count: int, hidden_size: int, tensors: Tensors, assumed: list[str]
+) -> list[Mixer]:
+    attention, kinds = _attention(config, hidden_size), _kinds(config, count)
+    rows = _projected_rows(
+        tensors, attention.query_width if isinstance(attention, Attention) else hidden_size
+    )
     window = _size(config, 0, "sliding_window", "attention_chunk_size", most=1 << 30)
     window *= config.values.get("use_sliding_window") is not False
     if window and not kinds:
         assumed.append("no layer uses its window, since the config does not say which do")
     if rows and not isinstance(attention, MLA):
         size = math.gcd(128, *(both // 2 for both in rows.values()))
-        attention = attention or Attention(max(1, width // 128), 1, size, 1.0, Rope(()))
+        attention = attention or Attention(max(1, hidden_size // 128), 1, size, 1.0, Rope(()))
         assumed.append("keys and values are as wide as their matrices in the headers")
     owners = count - _size(config, 0, "num_kv_shared_layers", most=count)
 
     def mixer(layer: int, kind: str) -> Mixer:
         if attention is None or kind == LINEAR or (rows and not kinds and layer not in rows):
-            return _recurrent(config, width)
+            return _state_space(config, hidden_size)
         if isinstance(attention, MLA):
             return attention
         return replace(
@@ -169,7 +163,7 @@ def _described(mixer: Mixer) -> str:
     if isinstance(mixer, GatedDeltaNet):
         return "with a state of fixed size"
     if not mixer.kv_cache_width:
-        return "with no cache"
+        return "with no KV cache"
     reach = f"of the last {mixer.sliding_window:,} tokens" if mixer.sliding_window else "token"
     return f"caching {mixer.kv_cache_width:,} numbers for each {reach}"
 
@@ -177,25 +171,23 @@ def _described(mixer: Mixer) -> str:
 def infer_spec(
     whole: Config, stored: Tensors, asked_context: int | str | None
 ) -> tuple[ModelSpec, list[str]]:
-    """The guess, and what it assumes, in clauses."""
+    """The spec, and what it assumes, in clauses."""
     config = next((whole.section(key) for key in _TEXT_SECTIONS if whole.has(key)), whole)
     tensors = {name: tensor for key, tensor in stored.items() if (name := text_name(key))}
     tables = (tensor.shape for name, tensor in tensors.items() if TABLE.search(name))
     rows, columns = max((shape for shape in tables if len(shape) == 2), default=(0, 0))
     listed = max(len(config.texts(key)) for key in _KIND_LISTS)
     last = max((int(layer[1]) for name in tensors if (layer := LAYER.search(name))), default=-1)
-    width, count = (
-        _required(config, columns, *_WIDTH),
-        _required(config, listed or last + 1, *_LAYERS, most=MOST_LAYERS),
-    )
+    hidden_size = _required(config, columns, *_HIDDEN_SIZE)
+    count = _required(config, listed or last + 1, *_LAYERS, most=MOST_LAYERS)
     vocab_size = _required(config, rows, "vocab_size", "padded_vocab_size", most=1 << 24)
 
     assumed: list[str] = []
-    mixers, mlp = _mixers(config, count, width, tensors, assumed), _feed_forward(config, width)
+    mixers, mlp = _mixers(config, count, hidden_size, tensors, assumed), _feed_forward(config, hidden_size)
     counts = Counter(map(_described, mixers)).most_common(4)
     assumed.insert(0, "it has " + " and ".join(f"{n} layer{'s' * (n > 1)} {kind}" for kind, n in counts))
     dense_layers = _size(config, 0, "first_k_dense_replace", most=MOST_LAYERS)
-    dense = MLP(_size(config, 8 * width // 3, "intermediate_size"))
+    dense = MLP(_size(config, 8 * hidden_size // 3, "intermediate_size"))
     if not (limit := _size(config, 0, *_CONTEXT, most=1 << 30)):
         limit = asked_context if isinstance(asked_context, int) else _UNSTATED_CONTEXT
         assumed.append(f"it can take {limit:,} tokens")
@@ -206,7 +198,7 @@ def infer_spec(
     spec = ModelSpec(
         architecture=whole.text("model_type"),
         vocab_size=vocab_size,
-        hidden_size=width,
+        hidden_size=hidden_size,
         layers=tuple(Layer(mixer, dense if at < dense_layers else mlp) for at, mixer in enumerate(mixers)),
         norm_epsilon=1e-6,
         tied_embeddings=not has_head(tensors) if tensors else tied,

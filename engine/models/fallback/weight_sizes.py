@@ -18,7 +18,7 @@ LAYER = re.compile(r"(?:^|\.)(\d{1,6})\.")
 TABLE = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.|^(head|output)\.|\.output_layer\.")
 _EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear")
-# A module that drafts further tokens, and what old files kept of masks and rotary frequencies.
+# A module that drafts further tokens, and what old files kept of masks and RoPE frequencies.
 _UNUSED = re.compile(r"(model\.)?mtp[._]|.*\.(inv_freq|masked_bias|attn\.bias|attention\.bias)$")
 _ABOUT_CODES = re.compile(
     r".*(scales?|scale_inv|scale_2|zeros|zero_point|g_idx|_shape|biases|SCB|\.weight\..*)$"

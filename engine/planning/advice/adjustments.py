@@ -123,11 +123,11 @@ def price(adjustment: Adjustment, asked: Problem, problem: Problem, plan: Plan) 
         "lower_budget": "no loss",
         "higher_budget": f"leaves {left} free",
         "all_memory": f"leaves other programs only {left}",
-        "narrower": f"{'16 bits' if 'dtype' in adjustment.changes else 'a 16-bit cache'}, hardly any loss",
+        "narrower": f"{'16 bits' if 'dtype' in adjustment.changes else 'a 16-bit KV cache'}, hardly any loss",
         "smaller_step": f"{plan.max_num_seqs} at once, {plan.max_num_batched_tokens:,} tokens a step",
         "int8": "8-bit weights, a slight loss of quality",
         "int4": "4-bit weights, a clear loss of quality",
-        "fp8_cache": "an 8-bit cache, a slight loss of quality",
+        "fp8_cache": "an 8-bit KV cache, a slight loss of quality",
         "shorter_context": f"{max(0.01, min(share, 0.99)):.0%} of the context"
         if share < 1
         else "the model's own limit",

@@ -116,10 +116,8 @@ def _search(asked: Problem, start: Problem, given: tuple[Adjustment, ...]) -> li
     for adjustments in sorted(
         _sufficient(start), key=lambda adjustments: (adjustment_cost(adjustments), len(adjustments))
     ):
-        cost, codes = (
-            adjustment_cost(given + adjustments),
-            {adjustment.code for adjustment in given + adjustments},
-        )
+        cost = adjustment_cost(given + adjustments)
+        codes = {adjustment.code for adjustment in given + adjustments}
         # More adjustments are worth it only to win back context.
         if any(each.codes <= codes and each.cost <= cost for each in found):
             continue

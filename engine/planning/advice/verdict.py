@@ -51,9 +51,10 @@ def _cause(problem: Problem, plan: Plan) -> str:
         return f"--max-model-len is {plan.max_model_len:,}, but the model's own limit is {limit:,} tokens."
     if problem.budget_bytes > device.free_bytes:
         return f"The budget of {budget} is more than the {free}."
+    weights, kv_cache = format_size(plan.weights_bytes), format_size(plan.kv_cache_bytes)
     needs = (
         f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} "
-        f"tokens ({format_size(plan.weights_bytes)} of weights, {format_size(plan.kv_cache_bytes)} of cache)"
+        f"tokens ({weights} of weights, {kv_cache} of KV cache)"
     )
     room = (
         f"the budget of {budget}" if problem.options.budget_bytes else f"the {budget} to spare of the {free}"

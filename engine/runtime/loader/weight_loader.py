@@ -52,9 +52,9 @@ def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
 def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
     """Runs of rows, each with those of them that are held, in their order."""
     period, kept = 1, np.r_[:1]
-    if source.neighbours:
-        period, still = source.neighbours
-        kept = np.r_[:still, still:period:2, still + 1 : period : 2]
+    if source.interleaved:
+        period, nope_dim = source.interleaved
+        kept = np.r_[:nope_dim, nope_dim:period:2, nope_dim + 1 : period : 2]
     elif source.alternate:
         run, half = source.alternate
         period, kept = 2 * run, np.arange(run) + half * run
@@ -101,9 +101,7 @@ class Loader:
 
     def load_weights(self, folder: Folder, tensors: Tensors, on_progress: OnProgress) -> None:
         # In the files' own order, for the sake of the disk.
-        pieces = sorted(
-            _pieces(self._plan, tensors), key=lambda piece: (piece.tensor.file, piece.tensor.offset)
-        )
+        pieces = sorted(_pieces(self._plan, tensors), key=lambda each: (each.tensor.file, each.tensor.offset))
         done, total = 0, sum(piece.tensor.size_bytes for piece in pieces)
         for piece in pieces:
             for rows in self._load(piece, folder, tensors):
@@ -132,10 +130,10 @@ class Loader:
             stored = TensorReader(folder, piece.tensor, source.columns)
             read = stored.rows
         if weight.role in ("latent_keys", "latent_values"):
-            yield from self._load_heads(weight, matrix, read)
+            yield from self._load_mla(weight, matrix, read)
         elif source.scheme and weight.quant:
             yield from self._load_codes(piece, matrix, unpacker)
-        elif source.scheme or source.neighbours or source.alternate:
+        elif source.scheme or source.interleaved or source.alternate:
             for first, end, order in _blocks(source):
                 self._store(read(first, end)[order], matrix, piece.first_row + source.held(first))
                 yield end
@@ -163,10 +161,8 @@ class Loader:
                 self._backend.store_codes(matrix, row, codes, scales, zeros[0] if zeros else None)
             yield end
 
-    def _load_heads(
-        self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]
-    ) -> Iterator[int]:
-        """A head's stored rows make its still key, then its value. Turning channels pass through."""
+    def _load_mla(self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]) -> Iterator[int]:
+        """A head's stored rows make its key without RoPE, then its value. RoPE channels pass through."""
         each, rank = weight.sources[0].rows // weight.stack, weight.sources[0].columns or 0
         for head in range(weight.stack):
             start, end = head * each, (head + 1) * each
@@ -174,20 +170,18 @@ class Loader:
             if weight.role == "latent_values":
                 block = rows[-stack.rows :]
             else:
-                still = stack.columns - (stack.rows - rank)
-                block = np.eye(stack.rows, stack.columns, still - rank, np.float32)
-                block[:rank, :still] = rows[:still].T
+                nope_dim = stack.columns - (stack.rows - rank)
+                block = np.eye(stack.rows, stack.columns, nope_dim - rank, np.float32)
+                block[:rank, :nope_dim] = rows[:nope_dim].T
             self._store(block, stack.at(head), 0)
             yield end
 
     def _load_bias(self, piece: _Piece, stored: TensorReader) -> None:
         numbers = stored.rows(0, stored.height).ravel()
         if piece.weight.bias:
+            bias = self._buffers[f"{piece.weight.name}.bias"]
             for first, end, order in _blocks(piece.source):
-                self._copy(
-                    numbers[first:end][order],
-                    self._buffers[f"{piece.weight.name}.bias"][piece.first_row + piece.source.held(first) :],
-                )
+                self._copy(numbers[first:end][order], bias[piece.first_row + piece.source.held(first) :])
         elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks
             raise BadCheckpoint(
                 f"{piece.module} has a bias, which its config has no use for.",
@@ -209,6 +203,5 @@ class Loader:
         for first in range(0, len(table), _ROPE_ROWS):
             positions = np.arange(first, min(len(table), first + _ROPE_ROWS), dtype=np.float32)
             angles = np.outer(positions, np.array(frequencies, np.float32))
-            self._copy(
-                np.hstack((np.cos(angles), np.sin(angles))) * np.float32(rope.attention_factor), table[first:]
-            )
+            cos_sin = np.hstack((np.cos(angles), np.sin(angles)))
+            self._copy(cos_sin * np.float32(rope.attention_factor), table[first:])

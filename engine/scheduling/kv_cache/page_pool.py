@@ -1,4 +1,4 @@
-"""The cache's pages: who holds each, and which can be found again by their contents."""
+"""The KV cache's pages (vLLM's blocks): who holds each, and which prefix caching can find again."""
 
 import heapq
 from collections import OrderedDict
@@ -59,9 +59,8 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> None:
         """Make a full page findable, unless a twin that is in use already is."""
-        if (
-            twin := self._page_by_key.get(key, page)
-        ) in self._reusable:  # it would be forgotten sooner than this one
+        twin = self._page_by_key.get(key, page)
+        if twin in self._reusable:  # it would be evicted sooner than this one
             self.share(twin)
             self.release(twin, keep=False)
         if self._page_by_key.setdefault(key, page) == page:

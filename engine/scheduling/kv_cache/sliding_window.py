@@ -73,7 +73,7 @@ class SlidingWindowPool:
             sequence.window_start += 1
 
     def trim(self, sequence: Sequence) -> None:
-        """Let go of the pages that only rejected guesses reached."""
+        """Let go of the pages that only rejected draft tokens reached."""
         while len(sequence.window_pages) > pages_for(sequence.computed):
             self.pool.release(sequence.window_pages.pop())
 

@@ -1,4 +1,4 @@
-"""The slots that hold recurrent layers' states, and the snapshots from which a later turn goes on."""
+"""The slots that hold linear-attention states, and the snapshots that prefix caching resumes from."""
 
 from array import array
 from typing import NamedTuple

@@ -103,14 +103,14 @@ def test_the_references_temporaries_do_not_hide_a_larger_context(machine, tiny, 
     assert "more than expected" in started(tiny, backend="reference")[1] and usual.runtime_bytes > 490 * MIB
 
 
-def test_an_error_of_cublas_in_a_trial_step_falls_back(machine, tiny, self_tests, monkeypatch):
+def test_an_error_of_cublas_in_a_warm_up_step_falls_back(machine, tiny, self_tests, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`")
 
     machine()
     monkeypatch.setattr("snugllm.kernels.cuda.backend.CudaBackend.linear", fail)
     planned, said = started(tiny)
-    assert planned.backend == "reference" and "trial step failed on cuda:0 (CUDA error: CUBLAS" in said
+    assert planned.backend == "reference" and "warm-up step failed on cuda:0 (CUDA error: CUBLAS" in said
 
 
 @pytest.mark.parametrize("facts", [{"fault": "init"}, {"torch_cuda": None}])
