@@ -15,7 +15,6 @@ from .commands.doctor import doctor
 from .commands.serve import serve
 from .completion import mending_typer
 from .help import tidy_help
-from .plain_values import read_plain_values
 from .terminal import complain, tell
 
 app = typer.Typer(
@@ -41,8 +40,7 @@ def _common(
     pass
 
 
-_COMMANDS = (chat, serve, doctor)
-for command in _COMMANDS:
+for command in (chat, serve, doctor):
     app.command()(command)
 
 
@@ -64,17 +62,8 @@ def _configure_libraries() -> None:
         os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
 
 
-def _group() -> Any:
-    group: Any = typer.main.get_command(app)
-    context = typer.Context(group, **group.context_settings)
-    read_plain_values(group, _common, context)
-    for function in _COMMANDS:
-        read_plain_values(group.commands[function.__name__], function, context)
-    return group
-
-
 def _dispatch(words: list[str]) -> None:
-    group = _group()
+    group: Any = typer.main.get_command(app)
     translation = translate(words, group.commands)
     for notice in translation.notices:
         tell(notice)

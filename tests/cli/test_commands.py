@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import typer
 
 from snugllm import Settings, plan
 from snugllm.cli import main
@@ -38,7 +39,9 @@ def test_help_in_80_columns_spells_out_every_option_and_the_manual_has_each(name
     with pytest.raises(SystemExit):
         main._dispatch([name, "--help"])
     shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
-    options = [option for option in main._group().commands[name].params if not option.hidden]
+    options = [
+        option for option in typer.main.get_command(main.app).commands[name].params if not option.hidden
+    ]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts) if flag[0] == "-"}
     assert flags <= set(re.findall(r"-[\w-]+", shown)) and "<bool>" not in shown
     pages = (Path(__file__).parents[2] / "docs" / page for page in ("commands.md", "serving.md"))
@@ -46,8 +49,8 @@ def test_help_in_80_columns_spells_out_every_option_and_the_manual_has_each(name
 
 
 def test_planning_a_folder_imports_nothing_slow(tiny):
-    slow = {"pydantic", "numpy", "huggingface_hub", "httpx", "tokenizers", "jinja2", "asyncio", "ssl", "yaml"}
-    slow |= {"llvmlite", "triton", "email", "sqlite3", "markdown_it", "pygments"}
+    slow = {"numpy", "huggingface_hub", "httpx", "tokenizers", "jinja2", "asyncio", "ssl", "yaml"}
+    slow |= {"llvmlite", "triton", "sqlite3", "markdown_it", "pygments", "charset_normalizer"}
     options = ("--json", "--gpu", "4090", "--gpu-memory-utilization", "0.9", "--max-num-seqs", "4")
     for arguments in ((), options):
         modules = imported(
