@@ -111,6 +111,7 @@ def test_settings_survive_pickle_deepcopy_and_json():
     assert copies(settings) == [settings] * 3 and len({settings, *copies(settings)}) == 1
     assert json.loads(settings.to_json()) == asdict(settings)
     assert Settings.from_json('{"model": "m", "memory_limit": "1g"}') == Settings("m", memory_limit=1 << 30)
+    assert copies(Settings("./caf\udce9/")) == [Settings("./caf\udce9/")] * 3  # a path that is not UTF-8
 
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
@@ -148,8 +149,9 @@ def test_a_plan_survives_pickle_deepcopy_and_json(tmp_path, machine, changes):
     ids=range(6),
 )
 def test_other_json_is_refused(kind, text, words):
-    with pytest.raises(Error, match=words):
+    with pytest.raises(Error, match=words) as refusal:
         kind.from_json(text)
+    assert refusal.value.code == "bad_setting"
 
 
 def test_every_error_survives_pickle():
