@@ -1,14 +1,13 @@
 """Text from users, files and models, made fit for a terminal."""
 
-import codecs
 import re
 import time
 from collections.abc import Callable
 
+from ..engine.decoding import UNICODE, decode_text
 from ..engine.errors import BadRequest
 
 MAX_INPUT_BYTES = 16 << 20
-UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 # Besides C0 and C1: what reorders a line, and the halves of pairs that a file's name may hold.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -49,25 +48,15 @@ def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
         raise BadRequest(
             f"{subject} is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Give a part of it."
         )
-    if content.startswith(UTF_16_MARKS):
-        text = content.decode("utf-16", "replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = _damaged_or_legacy(content, subject, warn)
+    binary = BadRequest(
+        f"{subject} is binary, or text in an unknown encoding.", "Convert it to UTF-8 text first."
+    )
+    try:
+        text, encoding = decode_text(content, (*UNICODE, "cp1252"))
+    except UnicodeError:
+        raise binary from None
     if "\0" in text:
-        raise BadRequest(f"{subject} is binary, not text.", "Convert it to UTF-8 text first.")
+        raise binary
+    if encoding == "cp1252":
+        warn(f"{subject} is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.")
     return unix_lines(text)
-
-
-def _damaged_or_legacy(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
-    text = content.decode("utf-8-sig", "replace")
-    if b"\0" in content:
-        return text
-    # Text in another encoding almost never forms a valid multi-byte character by chance.
-    if sum(character > "\x7f" for character in text) >= 2 * text.count("\ufffd"):
-        warn(f"{subject} has bytes that are not UTF-8; they were replaced by \ufffd.")
-        return text
-    warn(f"{subject} is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.")
-    return content.decode("cp1252", "replace")

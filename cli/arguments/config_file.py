@@ -1,6 +1,5 @@
 """vLLM's `--config` file: a YAML mapping from options to their values."""
 
-import codecs
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from ...engine.decoding import decode_text
 from ...engine.errors import BadSetting
 
 _MOST_BYTES = 256 << 10
@@ -67,11 +67,10 @@ def _text(path: str) -> str:
         raise BadSetting(f"Cannot read {path}: {error.strerror}.", "Give --config a YAML file.") from None
     if len(content) > _MOST_BYTES:
         raise BadSetting(f"{path} is over {_MOST_BYTES >> 10} KiB.", "Give --config a YAML file of options.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        return decode_text(content).text
+    except UnicodeError:
+        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         raise BadSetting(f"{path}, line {line}: this is not UTF-8.", "Save the file as UTF-8.") from None
 
 

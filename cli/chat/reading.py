@@ -1,12 +1,13 @@
 """What the user types, pastes or pipes."""
 
+import json
 import os
 import select
 import stat
 import sys
 from collections.abc import Iterator
 
-from ...tui.text import MAX_INPUT_BYTES, UTF_16_MARKS, decoded
+from ...tui.text import MAX_INPUT_BYTES, decoded
 from ..terminal import note, warn
 
 
@@ -35,7 +36,7 @@ def piped_text() -> str:
 
 def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
-        if line.startswith(UTF_16_MARKS):  # there a line does not end at a byte
+        if not json.detect_encoding(line).startswith("utf-8"):  # in UTF-16 a line does not end at a byte
             line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
         yield from _decoded(line).rstrip("\n").split("\n")
 

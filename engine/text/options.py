@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..decoding import decode_text
 from ..errors import BadSetting, brief
 from ..settings import Settings, flag
-from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate, template_text
+from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
 from .parsers.formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
 
 _TAUGHT = "the model's format for calls is detected, or else it is taught one"
@@ -65,6 +66,6 @@ def _read(name: str) -> str:
             "Give a Jinja template's file, or its text.",
         ) from None
     try:
-        return template_text(content)
-    except UnicodeDecodeError:
+        return decode_text(content).text
+    except UnicodeError:
         raise BadSetting(f"--chat-template {name} is not UTF-8 text.", "Save it as UTF-8.") from None

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
 
+from ...decoding import decode_text
 from ...errors import BadSetting
 
 BREAK = "\r"  # a progress bar's next state, or a new line inside a JSON string
@@ -18,12 +19,7 @@ FOLD = "\v"  # the text runs straight on
 CHUNK_BYTES = 1 << 18
 _ROW_CHARACTERS = 2048
 _GZIP = b"\x1f\x8b\x08"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ("utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be")
 # What the escape character becomes in syslog, a pager and a browser.
 _ESCAPES = ("#033[", "^[[", "\\x1b[", "\\033[", "\u241b[", "\ufffd[")
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,32}+[ -/]{0,2}+[@-~]|\][^\x07\x1b\n]{0,256}+\x07?|\(B|\\)")
@@ -94,17 +90,16 @@ def _texts(stream: BinaryIO) -> Iterator[str]:
     if first.startswith(_GZIP):
         chunks = _inflated(chain([first], chunks))
         first = next(chunks)
-    return codecs.iterdecode(chain([first], chunks), _encoding(first[:4096]), "replace")
+    sample = _ascii_words(first[: 1 << 16])[:4096]
+    encoding = decode_text(sample, _ENCODINGS, sample_bytes=len(sample)).encoding
+    return codecs.iterdecode(chain([first], chunks), encoding, "replace")
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 4:  # ASCII in UTF-16 has a zero in every other byte
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _ascii_words(start: bytes) -> bytes:
+    """The library takes no damage, such as a cut character or the zeros that rotating a log leaves."""
+    start = re.sub(rb"\0{4,}", lambda zeros: b"?" * len(zeros[0]), start)
+    units = re.findall(rb"(?s).{4}", start.lower())  # whole characters in each encoding
+    return b"".join(unit for unit in units if unit.translate(None, b"\0 ").isalpha())
 
 
 def _rows(text: str) -> list[str]:

@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 
 from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
+from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest, Error, brief
 from . import sandbox
 from .adapting import Refusal
@@ -104,17 +105,12 @@ def _message_object(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 
-def template_text(content: bytes) -> str:
-    """Windows saves UTF-16 with a BOM, and UTF-8 often too. Jinja itself evens out the ends of lines."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-
-
 def template_sources(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
     """By name. `default` is for any chat, unless there are tools and a `tool_use`."""
     if (file := "chat_template.jinja") in folder.files:
         try:
-            return {"default": template_text(folder.read(file, MAX_TEMPLATE_BYTES + 4)[0])}
-        except UnicodeDecodeError:
+            return {"default": decode_text(folder.read(file, MAX_TEMPLATE_BYTES + 4)[0]).text}
+        except UnicodeError:
             raise BadCheckpoint(f"{folder.describe(file)} is not UTF-8 text.", "Download it again.") from None
     for config in (tokenizer_config, read_config(folder, "chat_template.json")):
         match config.values.get("chat_template"):

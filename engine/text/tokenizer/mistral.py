@@ -1,6 +1,5 @@
 """Mistral's format: tekken or SentencePiece through mistral-common, which builds a chat from ids."""
 
-import json
 import re
 import tempfile
 import threading
@@ -23,6 +22,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerV
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from ...checkpoint.sources.source import Folder
+from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest
 from ..chat.adapting import Refusal, TemplateCapabilities, first_accepted
 from ..chat.conversation import Conversation, Stage, tool_object
@@ -164,13 +164,13 @@ def _first_line(error: Exception) -> str:
 
 
 def _load(folder: Folder, file: str) -> Any:
-    encoding = json.detect_encoding(folder.read(file, 4)[0]) if file.endswith(".json") else "utf-8"
+    start = folder.read(file, 4)[0] if file.endswith(".json") else b""
     try:
-        if encoding == "utf-8":
+        if decode_text(start).text.encode() == start:
             return library.MistralTokenizer.from_file(folder.path / file)
         with tempfile.TemporaryDirectory() as scratch:  # the library takes only a path, and no BOM
             plain = Path(scratch, file)
-            plain.write_text((folder.path / file).read_text(encoding), "utf-8")
+            plain.write_text(decode_text((folder.path / file).read_bytes()).text, "utf-8")
             return library.MistralTokenizer.from_file(plain)
     except Exception as error:  # it checks a file with assertions and bare look-ups
         cause = f"it has no {error}" if isinstance(error, KeyError) else _first_line(error)

@@ -232,6 +232,20 @@ def test_how_a_log_was_saved_changes_nothing(dress):
         assert repr(dressed).replace("Ray Serve", "vLLM").replace('"', "'") == repr(plain).replace('"', "'")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "start", ["", "\0" * 300, "\x1b[1;36m=\x1b[0m" * 40, "Loading |██▏ |" * 400, "显存不足" * 9], ids=range(5)
+)
+def test_a_log_keeps_its_characters_however_it_starts_and_though_it_is_cut_short(encoding, start):
+    content = f"{start}\n{LOADED}{raised('KeyError: ü 显存')}\n█".encode(encoding)[:-1]
+    assert read(content).findings[0].line == "KeyError: ü 显存"
+
+
+@pytest.mark.parametrize("zeros", range(300, 304))
+def test_a_short_log_is_read_after_the_zeros_that_rotation_leaves(zeros):
+    assert read(bytes(zeros) + raised("KeyError: 'ü'").encode()).findings[0].line == "KeyError: 'ü'"
+
+
 def test_a_message_wrapped_under_prefixes_is_found():
     log = prefixed("llm-1  | ERROR 03-05 10:11:12 [core.py:9] ")(wrapped(raised(TOO_LONG), 50))
     assert "--max-model-len 52992" in read(log).findings[0].fix
