@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 
-from ..engine.decoding import UNICODE, decode_text
+from ..engine.decoding import UNICODE, WINDOWS_1252, decode_text
 from ..engine.errors import BadRequest
 
 MAX_INPUT_BYTES = 16 << 20
@@ -48,15 +48,11 @@ def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
         raise BadRequest(
             f"{subject} is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Give a part of it."
         )
-    binary = BadRequest(
-        f"{subject} is binary, or text in an unknown encoding.", "Convert it to UTF-8 text first."
-    )
-    try:
-        text, encoding = decode_text(content, (*UNICODE, "cp1252"))
-    except UnicodeError:
-        raise binary from None
+    text, encoding = decode_text(content, (*UNICODE, WINDOWS_1252), "replace")
     if "\0" in text:
-        raise binary
-    if encoding == "cp1252":
+        raise BadRequest(f"{subject} is binary, not text.", "Convert it to UTF-8 text first.")
+    if encoding == WINDOWS_1252:
         warn(f"{subject} is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.")
+    elif "\ufffd" in text:
+        warn(f"{subject} has damaged characters, which are shown as \ufffd.")
     return unix_lines(text)

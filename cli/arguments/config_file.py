@@ -69,8 +69,8 @@ def _text(path: str) -> str:
         raise BadSetting(f"{path} is over {_MOST_BYTES >> 10} KiB.", "Give --config a YAML file of options.")
     try:
         return decode_text(content).text
-    except UnicodeError:
-        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
         raise BadSetting(f"{path}, line {line}: this is not UTF-8.", "Save the file as UTF-8.") from None
 
 

@@ -1,6 +1,5 @@
 """What the user types, pastes or pipes."""
 
-import json
 import os
 import select
 import stat
@@ -36,7 +35,7 @@ def piped_text() -> str:
 
 def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
-        if not json.detect_encoding(line).startswith("utf-8"):  # in UTF-16 a line does not end at a byte
+        if b"\0" in line:  # as in UTF-16, where a line does not end at a byte
             line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
         yield from _decoded(line).rstrip("\n").split("\n")
 

@@ -91,7 +91,7 @@ def _texts(stream: BinaryIO) -> Iterator[str]:
         chunks = _inflated(chain([first], chunks))
         first = next(chunks)
     sample = _ascii_words(first[: 1 << 16])[:4096]
-    encoding = decode_text(sample, _ENCODINGS, sample_bytes=len(sample)).encoding
+    encoding = decode_text(sample, _ENCODINGS, "replace", scored_bytes=len(sample)).encoding
     return codecs.iterdecode(chain([first], chunks), encoding, "replace")
 
 

@@ -153,9 +153,9 @@ def test_sigterm_lets_a_short_reply_finish_and_a_second_ends_the_rest(real_engin
 def test_sigterm_while_loading_ends_the_process(tiny, loading, last_words):
     script = f"""
 import hashlib, sys, time
-from snugllm.cli import main, serve
+from snugllm.cli import launch, main
 sys.modules["snugllm.cli.commands.serve"]._SECONDS_TO_END_REPLIES = {0.2 if last_words else 60}
-serve.load = lambda _: (print(flush=True), {loading})
+launch.Launch.load = lambda _: (print(flush=True), {loading})
 main.run()
 """
     with socket.create_server(("127.0.0.1", 0)) as probe:
