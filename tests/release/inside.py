@@ -19,7 +19,7 @@ def source_text():
 
 def occupy_gpu(machine, monkeypatch, size_bytes):
     """Gives this process the suite's stand-in GPU, of 24 GiB, with another program on it. Returns its id."""
-    machine().cards[0].used_bytes = size_bytes
+    machine().gpus[0].used_bytes = size_bytes
     program = SimpleNamespace(pid=os.getpid() + (1 << 22), usedGpuMemory=size_bytes)  # above any real id
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [program])
     monkeypatch.setattr(pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
