@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,15 +28,12 @@ def _is_checkpoint(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in ("config.json", "params.json"))
 
 
-def values_of(setting: str) -> Callable[[], list[str]]:
-    def values() -> list[str]:
-        if not setting.endswith("_parser"):
-            return choices(setting)
-        from ..engine.text.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+def values_of(setting: str) -> list[str]:
+    if not setting.endswith("_parser"):
+        return choices(setting)
+    from ..engine.text.parsers.formats import CALL_FORMATS, THINKING_FORMATS
 
-        return ["auto", *(CALL_FORMATS if setting == "tool_call_parser" else (*THINKING_FORMATS, "none"))]
-
-    return values
+    return ["auto", *(CALL_FORMATS if setting == "tool_call_parser" else (*THINKING_FORMATS, "none"))]
 
 
 @contextmanager

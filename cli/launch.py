@@ -44,13 +44,9 @@ class Launch:
             note((f"The plan was made again: {self._places[-1]}", "yellow"))
             _announce(plan)
         if memory.when_full_bytes and memory.runtime_bytes:
-            note(
-                f"Measured: {format_size(memory.when_full_bytes)} of {format_size(plan.total_bytes)} planned",
-                (
-                    f" (runtime {format_size(memory.runtime_bytes)} of {format_size(plan.runtime_bytes)})",
-                    "dim",
-                ),
-            )
+            total = f"{format_size(memory.when_full_bytes)} of {format_size(plan.total_bytes)}"
+            runtime = f"{format_size(memory.runtime_bytes)} of {format_size(plan.runtime_bytes)}"
+            note(f"Measured: {total} planned", (f" (runtime {runtime})", "dim"))
         if remembers:
             remember_model(plan.model)
         return service
@@ -88,13 +84,8 @@ def _where(plan: Plan, device: Device) -> str:
 
 def _announce(plan: Plan) -> None:
     sharing = f"; up to {plan.max_num_seqs} replies share a KV cache of {plan.kv_cache_tokens:,}"
-    total = format_size(plan.total_bytes)
-    note(
-        "Estimate: " if plan.estimated else "Plan: ",
-        (total, "bold"),
-        f" for a context of {plan.max_model_len:,} tokens",
-        sharing * (plan.max_num_seqs > 1),
-    )
+    context = f" for a context of {plan.max_model_len:,} tokens" + sharing * (plan.max_num_seqs > 1)
+    note("Estimate: " if plan.estimated else "Plan: ", (format_size(plan.total_bytes), "bold"), context)
     parts = {
         "weights": plan.weights_bytes,
         "KV cache": plan.kv_cache_bytes,

@@ -14,7 +14,6 @@ from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
 from .completion import mending_typer
-from .help import tidy_help
 from .terminal import complain, tell
 
 app = typer.Typer(
@@ -53,13 +52,19 @@ def _configure_libraries() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("asyncio").setLevel(logging.ERROR)
     # By default the Xet downloader may buffer gigabytes, which no plan has room for.
-    for name in (
-        "DOWNLOAD_BUFFER_SIZE",
-        "DOWNLOAD_BUFFER_PERFILE_SIZE",
-        "DOWNLOAD_BUFFER_LIMIT",
-        "MIN_PREFETCH_BUFFER",
-    ):
-        os.environ.setdefault(f"HF_XET_RECONSTRUCTION_{name}", "256mb")
+    os.environ.setdefault("HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_SIZE", "256mb")
+    os.environ.setdefault("HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_PERFILE_SIZE", "256mb")
+    os.environ.setdefault("HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_LIMIT", "256mb")
+    os.environ.setdefault("HF_XET_RECONSTRUCTION_MIN_PREFETCH_BUFFER", "256mb")
+
+
+def _tidy_help(command: Any, context: Any) -> None:
+    """Fixes Typer's --help table. The command cannot parse its boolean flags afterwards."""
+    for parameter in command.get_params(context):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # or Typer shows <bool>, as if it took a value
+            # A separate column for the --no- forms would truncate the longest names at 80 columns.
+            parameter.opts, parameter.secondary_opts = [*parameter.opts, *parameter.secondary_opts], []
 
 
 def _dispatch(words: list[str]) -> None:
@@ -70,7 +75,7 @@ def _dispatch(words: list[str]) -> None:
     os.environ.update(translation.variables)
     if not words or {"-h", "--help"}.intersection(translation.words[:2]):
         for shown in (group, *group.commands.values()):
-            tidy_help(shown, typer.Context(shown, **group.context_settings))
+            _tidy_help(shown, typer.Context(shown, **group.context_settings))
     group(translation.words)
 
 

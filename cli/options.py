@@ -14,45 +14,33 @@ Options = dict[str, Any]
 
 # name: (type, placeholder, help)
 _DEVICE: dict[str, tuple[type, str, str]] = {
-    "gpu_memory_utilization": (
-        float,
-        "F",
-        "The budget, as a share of the GPU's memory, or on the CPU of RAM.",
-    ),
-    "memory_limit": (str, "SIZE", "The budget as a size, such as 6GiB."),
-    "max_model_len": (str, "N", "The context: 8192, 8k (8,000), 8K (8,192), or auto for the longest."),
-    "max_num_seqs": (int, "N", "How many replies may run at once."),
-    "max_num_batched_tokens": (str, "N", "Tokens in one step."),
+    "gpu_memory_utilization": (float, "F", "The memory budget, as a fraction of VRAM (on the CPU, of RAM)."),
+    "memory_limit": (str, "SIZE", "The memory budget as a size, such as 6GiB."),
+    "max_model_len": (str, "N", "Context length: 8192, 8k (8,000), 8K (8,192), or auto for the longest."),
+    "max_num_seqs": (int, "N", "How many requests may run at once."),
+    "max_num_batched_tokens": (str, "N", "The most tokens in one step (the size of a prefill chunk)."),
     "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
     "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), fp8 (half the size), bfloat16, float16 or float32."),
-    "quantization": (str, "TYPE", "int8 or int4: convert 16-bit weights as they load."),
+    "quantization": (str, "TYPE", "int8 or int4: quantise 16-bit weights as they load."),
     "device": (str, "NAME", "auto (the GPU with most free memory, or else the CPU), cpu or cuda:N."),
     "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
-    "threads": (int, "N", "CPU threads. By default, one a usable core."),
+    "threads": (int, "N", "CPU threads. By default, one for each usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
-    "enable_prefix_caching": (bool, "", "Compute every prompt afresh."),
-    "speculation": (
-        bool,
-        "",
-        "Check guesses from the text so far, several a step. On by default on the CPU.",
-    ),
+    "enable_prefix_caching": (bool, "", "Turn off prefix caching."),
+    "speculation": (bool, "", "N-gram speculative decoding (prompt lookup). On by default on the CPU."),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
-    "tokenizer_mode": (
-        str,
-        "FORMAT",
-        "auto, hf (tokenizer.json) or mistral (tekken.json, tokenizer.model.v*).",
-    ),
+    "tokenizer_mode": (str, "FORMAT", "auto, hf (tokenizer.json) or mistral (tekken.json, *.model.v*)."),
     "config_format": (str, "FORMAT", "auto, hf (config.json) or mistral (params.json)."),
     "load_format": (str, "FORMAT", "auto, hf (model*.safetensors) or mistral (consolidated*.safetensors)."),
     "trust_remote_code": (bool, "", "Run the checkpoint's own code, if transformers has none for it."),
     "revision": (str, "NAME", "A branch, tag or commit on the hub."),
-    "hf_overrides": (str, "JSON", "Changes to the model's config."),
+    "hf_overrides": (str, "JSON", "Overrides for the model's config.json."),
 }
 _REPLIES: dict[str, tuple[type, str, str]] = {
     "chat_template": (str, "FILE", "A Jinja file, or its text, in place of the model's template."),
-    "tool_call_parser": (str, "NAME", "How the model writes tool calls, if auto is wrong."),
-    "reasoning_parser": (str, "NAME", "How the model marks its thinking, if auto is wrong."),
+    "tool_call_parser": (str, "NAME", "The tool call parser, if auto picks the wrong one."),
+    "reasoning_parser": (str, "NAME", "The reasoning parser, if auto picks the wrong one."),
     "seed": (int, "N", "Makes sampling repeatable."),
 }
 _PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES, "Prompts and replies": _REPLIES}
@@ -68,6 +56,19 @@ ModelArgument = Annotated[
 ]
 
 
+def _parameter(name: str, panel: str) -> inspect.Parameter:
+    kind, placeholder, text = _PANELS[panel][name]
+    option = typer.Option(
+        switch(name) if kind is bool else flag(name),
+        metavar=placeholder or None,
+        help=text,
+        rich_help_panel=panel,
+        autocompletion=lambda: completion.values_of(name),
+    )
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces the command's `options` parameter by the shared options, and passes it those that were set."""
 
@@ -78,28 +79,8 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
         flipped = {name: not getattr(Settings, name) for name, value in options.items() if value is True}
         command(options=options | flipped, **arguments)
 
-    own = [
-        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"
-    ]
-    shared = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                kind | None,
-                typer.Option(
-                    switch(name) if kind is bool else flag(name),
-                    metavar=placeholder or None,
-                    help=text,
-                    rich_help_panel=title,
-                    autocompletion=completion.values_of(name),
-                ),
-            ],
-        )
-        for title, panel in _PANELS.items()
-        for name, (kind, placeholder, text) in panel.items()
-    ]
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    shared = [_parameter(name, title) for title, panel in _PANELS.items() for name in panel]
     wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
     return wrapper

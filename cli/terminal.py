@@ -124,9 +124,8 @@ class ProgressLine:
         if again and time.monotonic() - self._shown_at < pause:
             return
         self._stage, self._shown_at = progress.stage, time.monotonic()
-        line = styled(
-            progress.stage, (f" {progress.detail}" if progress.detail and self._live else "", "dim")
-        )
+        detail = f" {progress.detail}" if progress.detail and self._live else ""
+        line = styled(progress.stage, (detail, "dim"))
         if progress.total and not self._live and not again:
             line += f" ({format_size(progress.total)})"
         elif progress.total:

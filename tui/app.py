@@ -5,17 +5,13 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 from textual import events, work
-from textual.actions import ActionParseResult
 from textual.app import App
-from textual.dom import DOMNode
-from textual.notifications import SeverityLevel
 
 from ..engine.errors import Error
 from ..engine.home import data_folder, recall, remember
@@ -23,12 +19,12 @@ from ..engine.sampling import Sampling
 from ..engine.settings import Settings
 from . import background, themes
 from .clipboard import copy_with_tool
-from .commands import Palette
+from .commands import ChatPalette
 from .conversation import Conversation, sampling_for
 from .history.last_model import last_model, lasting_name, remember_model
 from .history.records import Record
 from .history.store import History
-from .model_manager import Cancelled, Loading, ModelChoice, ModelManager
+from .model_manager import Cancelled, Loading, ModelChoice, ModelManager, Options
 from .screens.chat import ChatScreen
 from .screens.conversations import Conversations, Export
 from .screens.dialogs import Ask
@@ -40,7 +36,7 @@ from .widgets.plan import LoadPanel
 
 _PROGRESS_SECONDS = 0.1
 # Options that were meant for the model named beside them, and not for one that is picked later.
-_ONE_MODELS = (
+_PER_MODEL_OPTIONS = (
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "reasoning_parser"),
     *("tokenizer_mode", "config_format", "load_format"),
 )
@@ -51,18 +47,13 @@ class ChatApp(App[None]):
     CSS_PATH = "screen.tcss"
     NOTIFICATION_TIMEOUT = 8
 
-    def __init__(
-        self, model: str | None, options: Mapping[str, Any], record: Record, history: History
-    ) -> None:
+    def __init__(self, model: str | None, options: Options, record: Record, history: History) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.models, self._history, self._options = ModelManager(), history, options
-        self._general = {
-            name: value for name, value in options.items() if not (model and name in _ONE_MODELS)
-        }
+        per_model = _PER_MODEL_OPTIONS if model else ()
+        self._general = {name: value for name, value in options.items() if name not in per_model}
         self._preferences = recall(_preferences_note())
-        self._first = (
-            ModelChoice(model, options) if model else self._as_last_time(record.model or last_model())
-        )
+        self._first = ModelChoice(model, options) if model else self._restored(record.model or last_model())
         self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
         self.animation_level = "none"
         self.register_theme(themes.DARK)
@@ -71,9 +62,8 @@ class ChatApp(App[None]):
         self.ansi_theme_light = themes.terminal_colours(themes.LIGHT)
         chosen = self._preferences.get("theme")
         is_known = isinstance(chosen, str) and chosen in self.available_themes
-        self.theme = self._first_theme = (
-            str(chosen) if is_known and not self.no_color else themes.first_theme()
-        )
+        self._first_theme = str(chosen) if is_known and not self.no_color else themes.first_theme()
+        self.theme = self._first_theme
 
     @property
     def conversation(self) -> Conversation:
@@ -105,29 +95,16 @@ class ChatApp(App[None]):
             event.text = printable(unix_lines(event.text))
         await super().on_event(event)
 
-    async def run_action(
-        self,
-        action: "str | ActionParseResult",
-        default_namespace: DOMNode | None = None,
-        namespaces: Mapping[str, DOMNode] | None = None,
-    ) -> bool:
+    async def run_action(self, *arguments: Any, **options: Any) -> bool:
         try:
-            return await super().run_action(action, default_namespace, namespaces)
+            return await super().run_action(*arguments, **options)
         except Error as error:
             self.notify(str(error), severity="warning", timeout=4)
             return True
 
-    def notify(
-        self,
-        message: str,
-        *,
-        title: str = "",
-        severity: SeverityLevel = "information",
-        timeout: float | None = None,
-        markup: bool = False,
-    ) -> None:
-        """Never as markup, whatever is asked: most messages quote a name."""
-        super().notify(printable(message), title=title, severity=severity, timeout=timeout, markup=False)
+    def notify(self, message: str, **options: Any) -> None:
+        """Never parses markup, because most messages quote a file or model name."""
+        super().notify(printable(message), **options | {"markup": False})
 
     def copy_to_clipboard(self, text: str) -> None:
         """What is copied may be pasted into a shell, so it is made as harmless as what is shown."""
@@ -141,12 +118,12 @@ class ChatApp(App[None]):
 
     def action_command_palette(self) -> None:
         if self.chat.is_active:  # whose commands they are
-            self.push_screen(Palette())
+            self.push_screen(ChatPalette())
 
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")
 
-    def _as_last_time(self, model: str | None) -> ModelChoice | None:
+    def _restored(self, model: str | None) -> ModelChoice | None:
         """With what was chosen for it in the picker, unless the command says otherwise."""
         if not model:
             return None
@@ -224,8 +201,8 @@ class ChatApp(App[None]):
                 self._load(choice)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
-            wishes = [choice for choice in (first, self._first) if choice]
-            self.push_screen(Picker(self.models, self._general, wishes, failure), picked)
+            choices = [choice for choice in (first, self._first) if choice]
+            self.push_screen(Picker(self.models, self._general, choices, failure), picked)
 
     async def action_new(self) -> None:
         await self.chat.switch_to(self.conversation.fresh())

@@ -20,9 +20,7 @@ def copy_with_tool(text: str) -> bool:
     for variable, command, encoding in _TOOLS:
         if (variable is None or os.environ.get(variable)) and shutil.which(command[0]):
             with contextlib.suppress(OSError, subprocess.SubprocessError):
-                quiet = subprocess.DEVNULL
-                subprocess.run(
-                    command, input=text.encode(encoding), stdout=quiet, stderr=quiet, timeout=3, check=True
-                )
+                content, quiet = text.encode(encoding), subprocess.DEVNULL
+                subprocess.run(command, input=content, stdout=quiet, stderr=quiet, timeout=3, check=True)
                 return True
     return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from textual.await_complete import AwaitComplete
-from textual.binding import Binding
+from textual.binding import Binding, BindingType
 from textual.command import CommandPalette, DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
@@ -68,7 +68,8 @@ GROUPS = {
 }
 COMMANDS = [command for group in GROUPS.values() for command in group]
 _BY_SLASH = {f"/{name}": command for command in COMMANDS for name in command.slashes}
-BINDINGS = [Binding(c.keys, c.action, c.title, priority=True) for c in COMMANDS if c.keys]
+BINDINGS: list[BindingType] = [Binding(c.keys, c.action, c.title, priority=True) for c in COMMANDS if c.keys]
+BINDINGS += [Binding("ctrl+c", "interrupt", priority=True)]
 
 
 def typed_action(line: str) -> str | None:
@@ -85,7 +86,7 @@ def typed_action(line: str) -> str | None:
     return f"{command.action}({text.strip()!r})" if text else command.action
 
 
-class Palette(CommandPalette):
+class ChatPalette(CommandPalette):
     def __init__(self) -> None:
         super().__init__([_Commands], id="--command-palette")
 

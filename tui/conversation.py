@@ -106,20 +106,14 @@ class Conversation:
         """Once this returns, the question survives a kill."""
         record, question, request = self.record, prompt.question, prompt.request
         model = printable(lasting_name(service.plan.model))
-        details = {
+        reply = Message(role="assistant", parent=question.id, model=model, first_seen=prompt.first_seen.id)
+        reply.details = {
             "system": record.system,
             "sampling": sampling_values(request.sampling),
             "context_tokens": service.plan.max_model_len,
             "prompt_tokens": len(request.prompt),
             "reply_tokens": 0,
         }
-        reply = Message(
-            role="assistant",
-            parent=question.id,
-            model=model,
-            first_seen=prompt.first_seen.id,
-            details=details,
-        )
         added = [message for message in (question, reply) if message.id not in record.messages]
         record.messages |= {message.id: message for message in added}
         record.head, record.model = reply.id, model

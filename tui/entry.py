@@ -1,7 +1,5 @@
 """A message as rows of the transcript. They are made when first looked at, and then only added to."""
 
-from collections.abc import Sequence
-
 from rich.segment import Segment
 from rich.style import Style
 
@@ -35,6 +33,11 @@ class Entry:
         self._look: tuple[int, Palette] | None = None
         self._state: object = None
         self._parts: list[list[Row]] = []
+
+    @property
+    def size(self) -> int:
+        """Characters, plus an allowance for the heading. It places the scroll bar without any layout."""
+        return len(self.message.text) + 150
 
     def lay_out(self, width: int, palette: Palette) -> int:
         """Returns its height."""
@@ -100,8 +103,3 @@ class Entry:
 
 def short_name(model: str) -> str:
     return one_line(model.rstrip("/").rpartition("/")[2] or model, 60)
-
-
-def size_of(entries: Sequence[Entry]) -> int:
-    """In characters, with an allowance for each heading: enough to place a scroll bar without any layout."""
-    return sum(len(entry.message.text) + 150 for entry in entries)

@@ -13,7 +13,7 @@ from ..engine.units import format_size
 PARTS = {
     "Other programs": ("▚", "o", "bright_black"),
     "Weights": ("█", "#", "blue"),
-    "Cache": ("▓", "=", "green"),
+    "KV cache": ("▓", "=", "green"),
     "Activations": ("▒", "+", "yellow"),
     "Runtime": ("░", "-", "magenta"),
     "Free": ("·", ".", "dim"),
@@ -58,7 +58,8 @@ class MemoryBar:
         if self.legend:
             row = Text()
             for name in filter(sizes.get, sizes):  # Rich would wrap inside an entry, at any kind of space
-                entry = key(name, options.ascii_only) + f" {name.lower()} {format_size(sizes[name])}"
+                label = name.lower().replace("kv", "KV")
+                entry = key(name, options.ascii_only) + f" {label} {format_size(sizes[name])}"
                 if row and len(row) + 2 + len(entry) > cells:
                     yield row
                     row = Text()

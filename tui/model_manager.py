@@ -26,12 +26,13 @@ if TYPE_CHECKING:
 
 # Textual, the highlighter and a long conversation's rows, which `-p` and the doctor do without.
 SCREEN_BYTES = 64 * MIB
+Options = Mapping[str, Any]  # fields of `Settings`
 
 
 @dataclass(frozen=True)
 class ModelChoice:
     model: str
-    options: Mapping[str, Any] = field(hash=False)
+    options: Options = field(hash=False)
 
     @property
     def settings(self) -> Settings:
@@ -101,14 +102,12 @@ class ModelManager:
         """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
         settings = choice.settings
         if (model := self._opened.get(choice.model)) is None:
-            model = open_model(
-                replace(settings, model=folder) if folder and not settings.revision else settings
-            )
+            source = replace(settings, model=folder) if folder and not settings.revision else settings
+            model = open_model(source)
             model = replace(model, checkpoint=replace(model.checkpoint, name=choice.model))
             self._opened[choice.model] = model
         model.check_runnable()
-        problem = pose(model, settings, "chat").beside(SCREEN_BYTES)
-        problem = self._without_present_model(problem)
+        problem = self._without_loaded_model(pose(model, settings, "chat").beside(SCREEN_BYTES))
         plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
         if problem.fits(plan) or not advises:
             return Forecast(problem, plan, download_bytes)
@@ -131,7 +130,7 @@ class ModelManager:
         with self._one_at_a_time:
             if self.service or self._retired:
                 self.close()
-                _give_back()
+                _release_memory()
             try:
                 service = self._started(loading)
             except (Error, Cancelled) as error:
@@ -144,7 +143,7 @@ class ModelManager:
                 gc.freeze()
                 return service
             if loading.planned:
-                _give_back()
+                _release_memory()
             raise failure
 
     def used_bytes(self, service: "Service") -> int:
@@ -182,7 +181,7 @@ class ModelManager:
             raise
         return service
 
-    def _without_present_model(self, problem: Problem) -> Problem:
+    def _without_loaded_model(self, problem: Problem) -> Problem:
         device, service = problem.device, self.service
         if service is None or service.plan.device != device.label:
             return problem
@@ -198,7 +197,7 @@ def _options(settings: Settings) -> dict[str, Any]:
     return {name: value for name, value in vars(settings).items() if value != unset[name]}
 
 
-def _give_back() -> None:
+def _release_memory() -> None:
     """glibc keeps what was freed, such as a tokenizer, and the next model would be charged for it."""
     gc.collect()
     if sys.platform == "linux":

@@ -45,9 +45,8 @@ def unix_lines(text: str) -> str:
 def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
     """Text however it was saved. `subject` opens each sentence about it."""
     if len(content) > MAX_INPUT_BYTES:
-        raise BadRequest(
-            f"{subject} is over {MAX_INPUT_BYTES >> 20} MiB, far past any context.", "Give a part of it."
-        )
+        limit = f"{MAX_INPUT_BYTES >> 20} MiB"
+        raise BadRequest(f"{subject} is over {limit}, far past any context.", "Give a part of it.")
     text, encoding = decode_text(content, (*UNICODE, WINDOWS_1252), "replace")
     if "\0" in text:
         raise BadRequest(f"{subject} is binary, not text.", "Convert it to UTF-8 text first.")

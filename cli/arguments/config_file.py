@@ -106,12 +106,7 @@ def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: st
             return str(node.value)
         try:
             return json.dumps(loader.construct_object(node, deep=True))
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-        ):  # a date, or a scalar that belies its tag
+        except (TypeError, ValueError, LookupError, AttributeError):  # a date, or a wrongly tagged scalar
             fix = "Put it in quotes if it is meant as text."
             raise BadSetting(f"{place}: {key.value} holds a value that JSON cannot.", fix) from None
 

@@ -75,12 +75,8 @@ def _vocabulary(name: str, commands: Mapping[str, Any]) -> Vocabulary:
         arities |= {flag: row.arity for flag, row in FOREIGN.items()} | _flags(commands["serve"])
         arities |= dict.fromkeys((*OVERRIDES, *VARIABLES), "one")
     arities |= _flags(commands[name])
-    short = {
-        flag: max(option.opts, key=len)
-        for option in commands[name].params
-        for flag in option.opts
-        if len(flag) == 2
-    }
+    spellings = [option.opts for option in commands[name].params]
+    short = {flag: max(flags, key=len) for flags in spellings for flag in flags if len(flag) == 2}
     elsewhere = dict.fromkeys(FOREIGN, "serve")
     elsewhere |= {flag: other for other in reversed(list(commands)) for flag in _flags(commands[other])}
     positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
@@ -91,9 +87,8 @@ def _check_models(options: list[Given]) -> None:
     models = list(dict.fromkeys(given.values[0] for given in options if given.flag == "--model"))
     if len(models) > 1:
         fix = "Give one MODEL, and put quotes around a value that has spaces."
-        raise BadSetting(
-            f"{brief(models[1])} belongs to no option, and the model is {brief(models[0])}.", fix
-        )
+        first, second = map(brief, models[:2])
+        raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)
 
 
 def _check_lists(options: list[Given]) -> None:
@@ -134,13 +129,11 @@ def _with_config(options: list[Given], vocabulary: Vocabulary, result: Translati
 
 def _with_overrides_merged(options: list[Given]) -> list[Given]:
     """`--rope-theta 5` and `--hf-overrides.rope_theta 5` are parts of one JSON object."""
-    options = [
-        replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
-        if given.flag in OVERRIDES
-        else given
-        for given in options
-    ]
-    parts = [given for given in options if given.flag == "--hf-overrides"]
+    parts, others = list[Given](), list[Given]()
+    for given in options:
+        if given.flag in OVERRIDES:
+            given = replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
+        (parts if given.flag == "--hf-overrides" else others).append(given)
     if not any(given.keys for given in parts):
         return options
     merged: dict[str, Any] = {}
@@ -152,7 +145,6 @@ def _with_overrides_merged(options: list[Given]) -> list[Given]:
             if not isinstance(holder, dict):
                 raise given.error(f"--hf-overrides has no object to put {brief(leaf)} in.", "Give JSON.")
         holder[leaf] = _json_or_text(given)
-    others = [given for given in options if given.flag != "--hf-overrides"]
     return [*others, Given("--hf-overrides", [json.dumps(merged["all"])])]
 
 
@@ -174,7 +166,9 @@ def _pass_on(given: Given, arity: Arity, own: Mapping[str, Arity], result: Trans
         spelled = flag if values == ["true"] else _negative(flag)
         result.words += [spelled] * (spelled in own)
     elif values[0].lower() in SAME_FILES.get(flag, ()):
-        result.note(f"{flag} {values[0]} has no effect here: the same files are read in our own way.")
+        result.note(
+            f"{flag} {values[0]} has no effect here: snugllm reads the same files with its own loader."
+        )
     else:
         listed = [item for value in values for item in _items(value)] if flag in _JSON_LISTS else values
         result.words += [f"{flag}={value}" for value in listed]

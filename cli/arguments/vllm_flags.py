@@ -32,27 +32,28 @@ def _rows(reason: str, flags: str, *, refused: bool, fix: str = VllmFlag.fix) ->
 _NO_EFFECT = {
     "tool calls are always recognised": "enable-auto-tool-choice",
     "reasoning is always split from the answer": "enable-reasoning",
-    "long prompts are always read in chunks": """enable-chunked-prefill max-num-partial-prefills=
+    "chunked prefill is always on": """enable-chunked-prefill max-num-partial-prefills=
         max-long-partial-prefills= long-prefill-token-threshold= disable-chunked-mm-input""",
     "requests are never logged": """disable-log-requests enable-log-requests enable-log-outputs max-log-len=
         disable-uvicorn-access-log disable-access-log-for-endpoints= uvicorn-log-level= log-error-stack""",
     "statistics are at /metrics, not in the log": """disable-log-stats enable-server-load-tracking
         enable-mfu-metrics kv-cache-metrics""",
     "usage always counts cached tokens": "enable-prompt-tokens-details",
-    "a sequence that is set aside is computed again": "swap-space= preemption-mode=",
-    "the planner lays out the cache": """block-size= use-v2-block-manager prefix-caching-hash-algo=
+    "a preempted sequence is always recomputed": "swap-space= preemption-mode=",
+    "the planner lays out the KV cache": """block-size= use-v2-block-manager prefix-caching-hash-algo=
         disable-hybrid-kv-cache-manager calculate-kv-scales mamba-cache-mode= mamba-ssm-cache-dtype=""",
     "the engine is one process on one device": """distributed-executor-backend= disable-custom-all-reduce
         disable-frontend-multiprocessing enable-expert-parallel worker-use-ray engine-use-ray
         api-server-count= tokenizer-pool-size=""",
     "the scheduler has no such setting": """async-scheduling num-scheduler-steps= scheduler-delay-factor=
         disable-async-output-proc multi-step-stream-outputs stream-interval= performance-mode=""",
-    "the kernels and graphs are our own": """compilation-config= optimization-level= max-seq-len-to-capture=
-        max-context-len-to-capture= cuda-graph-sizes=... cudagraph-capture-sizes=... attention-backend=
-        max-cudagraph-capture-size= attention-config= disable-cascade-attn moe-backend= model-impl=""",
-    "llguidance enforces every format": """guided-decoding-backend= structured-outputs-config=
+    "the kernels and CUDA graphs are built in": """compilation-config= optimization-level=
+        max-seq-len-to-capture= max-context-len-to-capture= cuda-graph-sizes=... cudagraph-capture-sizes=...
+        attention-backend= max-cudagraph-capture-size= attention-config= disable-cascade-attn moe-backend=
+        model-impl=""",
+    "structured output always uses llguidance": """guided-decoding-backend= structured-outputs-config=
         guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
-    "--speculation guesses from the text itself, with no draft model": """speculative-config=
+    "--speculation uses n-gram drafts, with no draft model": """speculative-config=
         speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
     "only text is served": """limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb=
         mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache skip-mm-profiling
@@ -60,10 +61,10 @@ _NO_EFFECT = {
     "weights are streamed into place, and only those that are needed are fetched": """use-tqdm-on-load
         max-parallel-loading-workers= safetensors-load-strategy= model-loader-extra-config=
         ignore-patterns=...""",
-    "a template is always given text": "chat-template-content-format=",
+    "the chat template always gets content as a string": "chat-template-content-format=",
     "only --allowed-origins says who may call": "allow-credentials allowed-methods= allowed-headers=",
-    "there are no such pages": "disable-fastapi-docs enable-offline-docs",
-    "a request may ask for up to 20": "max-logprobs=",
+    "the server has no API documentation pages": "disable-fastapi-docs enable-offline-docs",
+    "a request may ask for up to 20 logprobs": "max-logprobs=",
     "there are no LoRA adapters": "max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras",
 }
 # reason: (flags, fix)
@@ -96,8 +97,8 @@ _REFUSED = {
         "cpu-offload-gb=0",
         "Use --quantization int8 or int4, or --device cpu; `llm doctor MODEL` says what fits.",
     ),
-    "the cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", VllmFlag.fix),
-    "the cache gets what the budget leaves": (
+    "the KV cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", VllmFlag.fix),
+    "the KV cache gets what the budget leaves": (
         "kv-cache-memory-bytes= kv-cache-memory= num-gpu-blocks-override=",
         "Set the budget with --memory-limit.",
     ),
@@ -109,7 +110,7 @@ _REFUSED = {
         "generation-config=auto override-generation-config={}",
         "Send other values in each request.",
     ),
-    "a template's arguments come only with a request": (
+    "a chat template's arguments come only with a request": (
         "default-chat-template-kwargs={}",
         "Send chat_template_kwargs in each request, or set them in a --chat-template.",
     ),
@@ -120,22 +121,17 @@ _REFUSED = {
     "requests are served in the order in which they come": ("scheduling-policy=fcfs", VllmFlag.fix),
     "a model keeps its sliding windows": ("disable-sliding-window", VllmFlag.fix),
     "the engine cannot sleep": ("enable-sleep-mode", "Leave it out; stop the server to free its memory."),
-    "replies keep to the protocol's own form": (
+    "responses keep to the protocol's standard format": (
         """response-role=assistant return-tokens-as-token-ids enable-force-include-usage
         enable-request-id-headers logprobs-mode=raw_logprobs""",
         VllmFlag.fix,
     ),
-    "a request cannot bring a template": ("trust-request-chat-template", "Give one with --chat-template."),
+    "a request cannot set the template": ("trust-request-chat-template", "Give one with --chat-template."),
 }
 
-FOREIGN = {
-    name: row
-    for rows in (
-        *(_rows(reason, flags, refused=False) for reason, flags in _NO_EFFECT.items()),
-        *(_rows(reason, flags, refused=True, fix=fix) for reason, (flags, fix) in _REFUSED.items()),
-    )
-    for name, row in rows.items()
-}
+_GROUPS = [_rows(reason, flags, refused=False) for reason, flags in _NO_EFFECT.items()]
+_GROUPS += [_rows(reason, flags, refused=True, fix=fix) for reason, (flags, fix) in _REFUSED.items()]
+FOREIGN = {name: row for rows in _GROUPS for name, row in rows.items()}
 SHORT = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",

@@ -55,9 +55,8 @@ class Vocabulary:
             return self.option(name, [attached])
         arity = self.arities[self._resolve(name, "")[0]]
         if arity == "switch":  # older versions of vLLM took a value after some
-            return self.option(
-                name, [rest.popleft() if rest and rest[0].lower() in ("true", "false") else "true"]
-            )
+            has_value = rest and rest[0].lower() in ("true", "false")
+            return self.option(name, [rest.popleft() if has_value else "true"])
         values = [rest.popleft()] if rest and not self._is_long(rest[0]) else []
         while arity == "many" and rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
@@ -92,9 +91,8 @@ class Vocabulary:
         longer = [known for known in self.arities if known.startswith(flag)]
         if len(longer) == 1 and len(flag) >= _SHORTEST_ABBREVIATION and flag not in self.elsewhere:
             return longer[0], False  # as argparse allows
-        raise Given(flag, [], place=place).error(
-            f"`llm {self.command}` has no option {name[:60]}.", self._suggestion(flag, longer)
-        )
+        message = f"`llm {self.command}` has no option {name[:60]}."
+        raise Given(flag, [], place=place).error(message, self._suggestion(flag, longer))
 
     def _suggestion(self, flag: str, longer: list[str]) -> str:
         if flag in self.elsewhere:

@@ -28,9 +28,8 @@ def run_chat(
     conversing = prompt is None and (plain or reading.is_interactive())
     question = "" if conversing else "\n\n".join(filter(None, (reading.piped_text(), prompt)))
     if not conversing and not question.strip():
-        raise BadRequest(
-            "There is nothing to answer.", "Give -p PROMPT, pipe some text in, or run in a terminal."
-        )
+        fix = "Give -p PROMPT, pipe some text in, or run in a terminal."
+        raise BadRequest("There is nothing to answer.", fix)
 
     with closing(History(saves=saves)) as history:
         record = history.latest() if resume else Record()

@@ -12,19 +12,18 @@ def chat(
     options: Options,
     model: ModelArgument = None,
     prompt: Annotated[
-        str | None,
-        typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, with any piped input, and exit."),
+        str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this and stdin, then exit.")
     ] = None,
     plain: Annotated[
-        bool, typer.Option("--plain", help="Converse line by line, with no screen; even on piped input.")
+        bool, typer.Option("--plain", help="Chat line by line, not full screen. Works in a pipe too.")
     ] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", min=0, max=2, help="0 always takes the likeliest token.")
+        float | None, typer.Option(metavar="T", min=0, max=2, help="The sampling temperature; 0 is greedy.")
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
-    resume: Annotated[bool, typer.Option("--continue", help="Go on with the last conversation.")] = False,
-    no_save: Annotated[bool, typer.Option("--no-save", help="Keep nothing of this chat.")] = False,
+    resume: Annotated[bool, typer.Option("--continue", help="Resume the last conversation.")] = False,
+    no_save: Annotated[bool, typer.Option("--no-save", help="Do not save this chat.")] = False,
 ) -> None:
     """Talk to a model. With no MODEL: the last one used, or else SmolLM2."""
     from ...engine.sampling import Sampling

@@ -8,12 +8,7 @@ from ...engine.errors import BadSetting
 from ...engine.settings import Settings, flag
 from ..options import ModelArgument, Options, with_shared_options
 
-_APART = (
-    ("--gpu", "--gpu-memory"),
-    ("--verify", "--gpu"),
-    ("--verify", "--gpu-memory"),
-    ("--verify", "--engine"),
-)
+_INCOMPATIBLE = {"--gpu": ["--gpu-memory"], "--verify": ["--gpu", "--gpu-memory", "--engine"]}
 
 
 @with_shared_options
@@ -25,7 +20,7 @@ def doctor(
         str | None, typer.Option(metavar="NAME", help='Plan for another GPU, such as 4090 or "A100 80GB".')
     ] = None,
     gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Plan for a GPU with this much, such as 24GiB.")
+        str | None, typer.Option(metavar="SIZE", help="Plan for a GPU with this much VRAM, as in 24GiB.")
     ] = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Load the model, run the worst case, and measure it.")
@@ -34,21 +29,19 @@ def doctor(
         str | None, typer.Option(metavar="FILE", help="Explain another engine's start-up log; - is stdin.")
     ] = None,
     engine: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME", help="vllm, for an estimate of the settings for vLLM itself.", show_default=False
-        ),
+        str, typer.Option(metavar="NAME", help="vllm, to estimate settings for vLLM.", show_default=False)
     ] = "snugllm",
     tensor_parallel_size: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: over this many GPUs."),
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: the number of GPUs.")
     ] = None,
 ) -> None:
     """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
-    from ..doctor import run
+    from ...engine.hardware.gpu_catalog import named_gpu, sized_gpu
+    from ..doctor.model import look_at_model
+    from ..doctor.report import conclude, errors_as_json
     from ..doctor.screen import Screen
 
-    with run.errors_as_json(as_json):
+    with errors_as_json(as_json):
         engine = engine.strip().lower()
         if engine not in ("snugllm", "vllm"):
             raise BadSetting(f"--engine is {engine[:60]!r}.", "Choose from snugllm and vllm.")
@@ -60,7 +53,10 @@ def doctor(
             "--tensor-parallel-size": (tensor_parallel_size or 1) > 1,
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
-        screen, elsewhere = None if as_json else Screen(), run.other_gpu(gpu, gpu_memory)
+        screen = None if as_json else Screen()
+        other_gpu = None if gpu is None else named_gpu(gpu)
+        if gpu_memory is not None:
+            other_gpu = sized_gpu(gpu_memory)
         if log is not None:
             from ..doctor.log import look_at_log
 
@@ -72,25 +68,24 @@ def doctor(
         elif engine == "vllm":
             from ..doctor.vllm import look_for_vllm
 
-            result = look_for_vllm(Settings(model, **options), elsewhere, tensor_parallel_size or 1, screen)
+            result = look_for_vllm(Settings(model, **options), other_gpu, tensor_parallel_size or 1, screen)
         else:
-            result = run.look_at_model(Settings(model, **options), elsewhere, screen)
+            result = look_at_model(Settings(model, **options), other_gpu, screen)
             if verify and result["fits"]:
                 from ..doctor.verify import verified
 
                 result = verified(Settings(model, **options), result, screen)
-    run.conclude(result, as_json)
+    conclude(result, as_json)
 
 
 def _check(flags: list[str], model: str | None, log: str | None) -> None:
     if log is not None and (flags or model is not None):
-        raise BadSetting(
-            f"--log reads a log, and has no use for {(flags or ['MODEL'])[0]}.", "Give it alone."
-        )
+        unused = flags[0] if flags else "MODEL"
+        raise BadSetting(f"--log reads a log, and has no use for {unused}.", "Give it alone.")
     if flags and model is None:
         raise BadSetting(f"{flags[0]} needs a model to plan.", f"Use `llm doctor MODEL {flags[0]} ...`.")
-    for first, second in _APART:
-        if first in flags and second in flags:
-            raise BadSetting(f"{first} and {second} do not go together.", "Give one.")
+    for first, others in _INCOMPATIBLE.items():
+        if first in flags and (clashing := [other for other in others if other in flags]):
+            raise BadSetting(f"{first} and {clashing[0]} do not go together.", "Give one.")
     if "--tensor-parallel-size" in flags and "--engine" not in flags:
         raise BadSetting("snugllm runs on one device.", "Drop --tensor-parallel-size, or add --engine vllm.")

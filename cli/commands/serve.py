@@ -12,9 +12,10 @@ from ..terminal import LABELS, note
 
 _KEY_VARIABLES = ("SNUGLLM_API_KEY", "VLLM_API_KEY")
 _SECONDS_TO_END_REPLIES = 5
+_Several = list[str] | None
 
 
-def _guard(placeholder: str, text: str) -> Any:
+def _client(placeholder: str, text: str) -> Any:
     return typer.Option(metavar=placeholder, help=text, rich_help_panel="Clients")
 
 
@@ -25,23 +26,19 @@ def serve(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(metavar="NAME...", help="What clients call the model.")
+        _Several, typer.Option(metavar="NAME...", help="The model's name in the API.")
     ] = None,
     config: Annotated[  # it has been read, and taken off the line, by now
         str | None, typer.Option(metavar="FILE", help="Options in YAML, as vLLM takes them.")
     ] = None,
-    api_key: Annotated[
-        list[str] | None, _guard("KEY...", "Require one of these. Or set SNUGLLM_API_KEY.")
-    ] = None,
-    allowed_hosts: Annotated[
-        list[str] | None, _guard("NAME...", "Other names that clients may call this machine by.")
-    ] = None,
-    allowed_origins: Annotated[list[str] | None, _guard("URL...", "Web pages that may call.")] = None,
-    max_queue: Annotated[int, _guard("N", "Requests that may wait.")] = Policy.max_queue,
+    api_key: Annotated[_Several, _client("KEY...", "Require one of these. Or set SNUGLLM_API_KEY.")] = None,
+    allowed_hosts: Annotated[_Several, _client("NAME...", "More names to accept in the Host header.")] = None,
+    allowed_origins: Annotated[_Several, _client("URL...", "CORS origins to allow.")] = None,
+    max_queue: Annotated[int, _client("N", "How many requests may queue.")] = Policy.max_queue,
     keep_alive: Annotated[
-        float, _guard("SECONDS", "Of silence in a stream before a comment is sent; 0 is never.")
+        float, _client("SECONDS", "Idle time before a stream gets an SSE comment; 0 is never.")
     ] = Policy.keep_alive_seconds,
-    shutdown_timeout: Annotated[float, _guard("SECONDS", "For replies to finish after a signal.")] = 5,
+    shutdown_timeout: Annotated[float, _client("SECONDS", "Time for requests to finish at shutdown.")] = 5,
     tensor_parallel_size: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs. It takes the command lines of `vllm serve`.

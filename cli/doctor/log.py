@@ -8,7 +8,7 @@ from ...engine.diagnosis import logs
 from ...engine.diagnosis.examination import Finding
 from ...engine.errors import BadSetting
 from ..terminal import LABELS
-from .report import Report, report
+from .report import Report, picked, report
 from .screen import Screen, grid
 
 # state: (mark, verdict)
@@ -24,18 +24,18 @@ def look_at_log(name: str, screen: Screen | None) -> Report:
     found = _read(name)
     if screen:
         _show(found, screen)
-    places = [{"line": each.line, "line_number": each.line_number} for each in found.findings]
     result = report(None, [], log={"state": found.state, "program": found.program, "command": found.command})
-    plain = (Finding(each.code, each.severity, each.cause, each.fix) for each in found.findings)
-    return result | {"findings": [asdict(each) | place for each, place in zip(plain, places, strict=True)]}
+    for each in found.findings:
+        finding = Finding(each.code, each.severity, each.cause, each.fix)
+        result["findings"].append(asdict(finding) | picked(each, "line line_number"))
+    return result
 
 
 def _read(name: str) -> logs.Diagnosis:
     if name == "-":
         if sys.stdin is None or sys.stdin.isatty():
-            raise BadSetting(
-                "--log - reads a pipe, and there is none.", "Use `COMMAND 2>&1 | llm doctor --log -`."
-            )
+            fix = "Use `COMMAND 2>&1 | llm doctor --log -`."
+            raise BadSetting("--log - reads a pipe, and there is none.", fix)
         return logs.read_log(sys.stdin.buffer)
     try:
         with open(os.path.expanduser(name), "rb") as stream:

@@ -54,15 +54,10 @@ def _show_models(models: list[FitSummary], screen: Screen) -> None:
     def row(model: FitSummary) -> list[str | tuple[str, str]]:
         if model.obstacle:
             return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
-        verdict = (
-            (f"fits, to {model.longest_model_len:,} tokens", "") if model.fits else ("does not fit", "red")
-        )
-        return [
-            screen.mark("ok" if model.fits else "error"),
-            model.name,
-            format_size(model.weights_bytes),
-            verdict,
-        ]
+        size = format_size(model.weights_bytes)
+        if model.fits:
+            return [screen.mark("ok"), model.name, size, f"fits, to {model.longest_model_len:,} tokens"]
+        return [screen.mark("error"), model.name, size, ("does not fit", "red")]
 
     screen.say("\n", ("Downloaded models", "bold") if models else "No model has been downloaded yet.")
     if models:
@@ -73,6 +68,5 @@ def _conclude(checks: list[Check], models: list[FitSummary], screen: Screen) -> 
     counts = {state: sum(check.state == state for check in checks) for state in ("error", "warning")}
     faults = " and ".join(counted(count, state) for state, count in counts.items() if count)
     name = next((model.name for model in models if not model.fits and not model.obstacle), DEFAULT_MODELS[0])
-    screen.command(
-        f"{f'Found {faults}' if faults else 'Nothing is wrong'}. To plan a model:", f"llm doctor {name}"
-    )
+    verdict = f"Found {faults}" if faults else "Nothing is wrong"
+    screen.command(f"{verdict}. To plan a model:", f"llm doctor {name}")

@@ -4,10 +4,12 @@ from dataclasses import asdict
 
 from rich.table import Table
 
-from ...engine.diagnosis.examination import Examination
+from ...engine.diagnosis.examination import Examination, examine
+from ...engine.hardware.device import Device
 from ...engine.planning.advice.capacity_table import MOST_SEQUENCES, ceiling
 from ...engine.planning.advice.remedies import Remedy
 from ...engine.planning.plan import Plan
+from ...engine.settings import Settings
 from ...engine.units import format_size
 from ...tui.memory_bar import MemoryBar, key
 from ...tui.text import counted
@@ -22,7 +24,10 @@ _PLAN_KEYS = """
 """
 
 
-def model_report(found: Examination) -> Report:
+def look_at_model(settings: Settings, other_gpu: Device | None, screen: Screen | None) -> Report:
+    found = examine(settings, other_gpu)
+    if screen:
+        _show(found, screen)
     return report(
         found.problem.device,
         [*found.findings, *filter(None, [found.shortfall])],
@@ -30,23 +35,22 @@ def model_report(found: Examination) -> Report:
         fits=not found.shortfall,
         plan=picked(found.plan, _PLAN_KEYS),
         recommended=found.recommended and _settings_section(found.recommended),
-        ways_out=[
-            _settings_section(remedy)
-            | picked(remedy, "action cost")
-            | {"stop": [*map(asdict, remedy.stopped)]}
-            for remedy in found.remedies
-        ],
+        ways_out=[_remedy_section(remedy) for remedy in found.remedies],
         contexts=[asdict(option) for option in found.capacity_table],
     )
 
 
 def _settings_section(remedy: Remedy) -> Report:
-    return picked(remedy.plan, "max_model_len max_num_seqs") | picked(
-        remedy, "gpu_memory_utilization longest_model_len command"
-    )
+    limits = picked(remedy.plan, "max_model_len max_num_seqs")
+    return limits | picked(remedy, "gpu_memory_utilization longest_model_len command")
 
 
-def show_model(found: Examination, screen: Screen) -> None:
+def _remedy_section(remedy: Remedy) -> Report:
+    stop = [asdict(process) for process in remedy.stopped]
+    return _settings_section(remedy) | picked(remedy, "action cost") | {"stop": stop}
+
+
+def _show(found: Examination, screen: Screen) -> None:
     problem, plan = found.problem, found.plan
     _verdict(found, screen)
     screen.subject(problem.model, problem.device)
@@ -59,12 +63,8 @@ def show_model(found: Examination, screen: Screen) -> None:
         _show_capacity_table(found, screen)
     screen.findings(found.findings)
     if (remedy := found.recommended) and found.runnable:
-        title = (
-            f"To serve it by way {found.remedies.index(remedy) + 1}:"
-            if found.remedies[1:]
-            else "To serve it:"
-        )
-        screen.command(title, remedy.command)
+        which = f" with remedy {found.remedies.index(remedy) + 1}" if found.remedies[1:] else ""
+        screen.command(f"To serve it{which}:", remedy.command)
 
 
 def _verdict(found: Examination, screen: Screen) -> None:
@@ -86,13 +86,12 @@ def _verdict(found: Examination, screen: Screen) -> None:
 def _memory_table(bar: MemoryBar, ascii_only: bool) -> Table:
     plan, sizes, limit = bar.plan, bar.sizes, bar.device.limited_by
     step = f"{plan.max_num_batched_tokens:,} tokens a step, {counted(plan.max_num_seqs, 'sequence')}"
+    runtime = "measured here, with a margin" if plan.runtime_measured else "an estimate until the first start"
     details = {
         "Weights": plan.quantization or plan.dtype,
-        "Cache": _cache_detail(plan),
+        "KV cache": _kv_cache_detail(plan),
         "Activations": step,
-        "Runtime": "measured here, with a margin"
-        if plan.runtime_measured
-        else "an estimate until the first start",
+        "Runtime": runtime,
     }
     if limit.startswith("ulimit"):
         details["Other programs"] = f"and all that {limit} puts out of reach"
@@ -102,20 +101,18 @@ def _memory_table(bar: MemoryBar, ascii_only: bool) -> Table:
         if size or part in details
     ]
     sequence = f"with {format_size(plan.sequence_bytes)} for one sequence of {plan.max_model_len:,}"
-    total = (styled(("  Ours in all", "bold")), (format_size(plan.total_bytes), "bold"), (sequence, "dim"))
+    total = (styled(("  Total planned", "bold")), (format_size(plan.total_bytes), "bold"), (sequence, "dim"))
     after = len(rows) - bool(sizes["Free"])
     return grid("lrw", [*rows[:after], total, *rows[after:]])
 
 
-def _cache_detail(plan: Plan) -> str:
-    growing, tokens = plan.kv_bytes_per_token, f"{plan.kv_cache_tokens:,} tokens"
-    if not growing:
+def _kv_cache_detail(plan: Plan) -> str:
+    if not plan.kv_bytes_per_token:
         return "none of it grows with the context"
-    fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * growing
-    kind = "windows" if plan.capacity.windows else "state"
-    return f"{tokens} at {format_size(growing)}" + f", and {format_size(fixed_bytes)} of {kind}" * (
-        fixed_bytes > 1 << 20
-    )
+    fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * plan.kv_bytes_per_token
+    kind = "sliding windows" if plan.capacity.windows else "recurrent state"
+    fixed = f", and {format_size(fixed_bytes)} of {kind}" if fixed_bytes > 1 << 20 else ""
+    return f"{plan.kv_cache_tokens:,} tokens at {format_size(plan.kv_bytes_per_token)}{fixed}"
 
 
 def _show_remedies(found: Examination, screen: Screen) -> None:
@@ -124,7 +121,7 @@ def _show_remedies(found: Examination, screen: Screen) -> None:
     if not found.remedies:
         screen.say(found.shortfall.fix)
         return
-    screen.say("\n", ("Ways out, cheapest first" if found.remedies[1:] else "The way out", "bold"))
+    screen.say("\n", ("Remedies, cheapest first" if found.remedies[1:] else "Remedy", "bold"))
     rows = (
         (f"{number}.", styled(remedy.action, (f"\n{remedy.cost}", "dim")))
         for number, remedy in enumerate(found.remedies, 1)
@@ -134,11 +131,8 @@ def _show_remedies(found: Examination, screen: Screen) -> None:
 
 def _show_capacity_table(found: Examination, screen: Screen) -> None:
     problem, options, rate = found.problem, found.capacity_table, found.bytes_a_second
-    room = (
-        "In this budget"
-        if problem.options.budget_bytes
-        else f"In the {format_size(problem.budget_bytes)} to spare"
-    )
+    spare = format_size(problem.budget_bytes)
+    room = "In this budget" if problem.options.budget_bytes else f"In the {spare} to spare"
     rows = [
         ["Context", *(f"{each.max_model_len:,}" for each in options)],
         ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
@@ -155,9 +149,8 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
     if ceiling(found.plan, rate) and rate:
         measured = "as measured under load" if found.measured_under_load else "as measured here"
         source = measured if problem.device.kind == "cpu" else "as rated"
-        screen.say(
-            (f"  Tokens/s is a ceiling for one reply, reading {rate / 1e9:,.0f} GB/s {source}.", "dim")
-        )
+        bandwidth = f"{rate / 1e9:,.0f} GB/s {source}"
+        screen.say((f"  Tokens/s is a ceiling for one reply, reading {bandwidth}.", "dim"))
 
 
 def _rate(tokens_a_second: float) -> str:

@@ -1,10 +1,15 @@
 """What `--json` prints. Keys may be added, and never removed."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import typer
+
 from ...engine.diagnosis.examination import Finding
+from ...engine.errors import Error
 from ...engine.hardware.device import Device, find_host
 from ...engine.models.model import Model
 
@@ -31,3 +36,20 @@ def model_section(model: Model) -> Report:
         "parameters": model.parameters,
         **picked(model.spec, "architecture max_model_len"),
     }
+
+
+@contextmanager
+def errors_as_json(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if as_json:
+            print(json.dumps(report(None, [Finding.of(error)]), indent=2))
+        raise
+
+
+def conclude(result: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    if any(found["severity"] == "error" for found in result["findings"]):
+        raise typer.Exit(1)

@@ -56,9 +56,8 @@ class Screen:
         count = model.parameters
         size = f"{count / 1e9:.1f}B" if count >= 9.995e8 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}M"
         limit = f"up to {model.spec.max_model_len:,} tokens"
-        self.say(
-            (f"  {model.spec.architecture}, {size} parameters, {limit}\n  on {described(device)}", "dim")
-        )
+        self.say((f"  {model.spec.architecture}, {size} parameters, {limit}", "dim"))
+        self.say((f"  on {described(device)}", "dim"))
 
 
 def described(device: Device) -> str:

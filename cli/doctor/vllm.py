@@ -15,8 +15,8 @@ from .report import Report, model_section, picked, report
 from .screen import Screen, grid
 
 
-def look_for_vllm(settings: Settings, elsewhere: Device | None, gpus: int, screen: Screen | None) -> Report:
-    device, model = elsewhere or _own_gpu(settings, gpus), open_model(settings)
+def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, screen: Screen | None) -> Report:
+    device, model = other_gpu or _own_gpu(settings, gpus), open_model(settings)
     found = estimate_vllm(model, settings, device, gpus)
     findings = [replace(Finding.of(risk), severity="error") for risk in found.asked.risks]
     findings += map(Finding.of, found.notices)
@@ -42,7 +42,7 @@ def _own_gpu(settings: Settings, count: int) -> Device:
     gpus = found.gpus[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
     if len(gpus) < count:
         raise BadSetting(
-            f"The estimate for vLLM needs {counted(count, 'NVIDIA gpu')}, and has {len(gpus) or 'none'}.",
+            f"The estimate for vLLM needs {counted(count, 'NVIDIA GPU')}, and has {len(gpus) or 'none'}.",
             "Name one with --gpu or --gpu-memory.",
         )
     return min((gpu_device(gpu, found) for gpu in gpus), key=lambda device: device.free_bytes)
@@ -55,31 +55,28 @@ def _plan_section(run: VllmRun) -> Report:
         **sizes,
         "total_bytes": sum(sizes.values()),
         "kv_bytes_per_token": run.sequence_bytes // run.max_model_len,
-        **picked(
-            run, "kv_cache_tokens sequence_bytes max_model_len max_num_seqs max_num_batched_tokens dtype"
-        ),
+        **picked(run, "kv_cache_tokens sequence_bytes"),
+        **picked(run, "max_model_len max_num_seqs max_num_batched_tokens dtype"),
         "estimated": True,
     }
 
 
 def _show(found: VllmEstimate, model: Model, device: Device, screen: Screen) -> None:
     run, gpus = found.asked, found.tensor_parallel_size
-    state, verdict = (
-        ("ok", ("should start", "bold green")) if found.safe else ("error", ("may not start", "bold red"))
-    )
-    screen.say(screen.mark(state), " ", (model.checkpoint.name, "bold"), " ", verdict, " in vLLM as asked")
+    verdict = ("should start", "bold green") if found.safe else ("may not start", "bold red")
+    mark = screen.mark("ok" if found.safe else "error")
+    screen.say(mark, " ", (model.checkpoint.name, "bold"), " ", verdict, " in vLLM as asked")
     screen.subject(model, device)
     each = f" on each of {gpus} GPUs" * (gpus > 1)
-    screen.say(
-        f"\nEstimated{each}, for a share of {run.gpu_memory_utilization:g} and {run.max_model_len:,} tokens"
-    )
+    utilization = f"--gpu-memory-utilization {run.gpu_memory_utilization:g}"
+    screen.say(f"\nEstimated{each}, for {utilization} and {run.max_model_len:,} tokens")
     step = f"{run.max_num_batched_tokens:,} tokens a step, {counted(run.max_num_seqs, 'sequence')}"
-    cache = f"{run.kv_cache_tokens:,} tokens; one sequence needs {format_size(run.sequence_bytes)}"
+    kv_cache = f"{run.kv_cache_tokens:,} tokens; one sequence needs {format_size(run.sequence_bytes)}"
     rows = (
         ("Weights", run.weights_bytes, ""),
         ("Activations", run.activation_bytes, step),
         ("Non-torch", run.non_torch_bytes, ""),
-        ("Graphs", run.graph_bytes, ""),
-        ("Left for the cache", run.kv_cache_bytes, cache),
+        ("CUDA graphs", run.graph_bytes, ""),
+        ("Left for KV cache", run.kv_cache_bytes, kv_cache),
     )
     screen.draw(grid("lrw", ((part, format_size(size), (detail, "dim")) for part, size, detail in rows)))

@@ -38,9 +38,8 @@ def refusal_to_split(model: str | None, options: Options, devices: int) -> Error
         plan = fitting_plan(problem)
     except DoesNotFit as refusal:
         advice = recommend(problem)
-        return DoesNotFit(
-            f"{cause} {refusal.message}", f"This fits: {advice.command}" if advice else refusal.fix
-        )
+        fix = f"This fits: {advice.command}" if advice else refusal.fix
+        return DoesNotFit(f"{cause} {refusal.message}", fix)
     fits = f"with a context of {plan.max_model_len:,} tokens"
     return Unsupported(cause, f"Leave it out: {problem.name} fits on {plan.device} alone, {fits}.")
 
@@ -53,9 +52,8 @@ def run_server(
         slot = ModelSlot(launch.frontend.plan)
         address, port = listener.getsockname()[:2]
         if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
-            note(
-                LABELS["warning"], f"Anyone who can reach {address} can use this server. Consider --api-key."
-            )
+            exposed = f"Anyone who can reach {address} can use this server. Consider --api-key."
+            note(LABELS["warning"], exposed)
         with _serving(_server(slot, policy), listener, slot, grace_seconds) as stopped:
             slot.service = service = launch.load()
             host = host or address
@@ -116,9 +114,8 @@ def _serving(
 
 def _listener(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
         # Connections inherit it. Without it a token may wait 40 ms for the last one's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
@@ -128,8 +125,7 @@ def _listener(host: str, port: int) -> socket.socket:
             fix = f"Stop the program that has it, or use --port {port % 65535 + 1}."
             raise BadSetting(f"Port {port} is already in use on {host}.", fix) from None
         if code == errno.EACCES:
-            raise BadSetting(
-                f"This user may not listen on port {port}.", "Use a --port above 1023."
-            ) from None
+            fix = "Use a --port above 1023."
+            raise BadSetting(f"This user may not listen on port {port}.", fix) from None
         fix = "Give --host an address of this machine, such as 127.0.0.1."
         raise BadSetting(f"Cannot listen on {host}: it is not an address here.", fix) from None

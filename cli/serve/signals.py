@@ -3,10 +3,10 @@
 import os
 import signal
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from threading import Thread
 
 _EXIT_CODES = {signal.SIGTERM.value: 0, signal.SIGINT.value: 130}
 
@@ -25,9 +25,7 @@ def ending_on_signals(deadline_seconds: float) -> Iterator[None]:
     # Python runs a handler only between bytecodes of the main thread, but writes here at once.
     heard, told = socket.socketpair()
     told.setblocking(False)
-    threading.Thread(
-        target=_enforce, args=(heard, deadline_seconds), name="snugllm-deadline", daemon=True
-    ).start()
+    Thread(target=_enforce, args=(heard, deadline_seconds), name="snugllm-deadline", daemon=True).start()
     wakeup = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
     with told, suppress(_Terminated):
         handler = signal.signal(signal.SIGTERM, terminate)

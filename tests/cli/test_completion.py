@@ -63,6 +63,6 @@ def test_zshs_script_completes_when_it_is_first_run(tmp_path):
 
 def test_every_value_that_is_offered_is_accepted():
     for name in ("dtype", "kv_cache_dtype", "quantization", "device", "backend", "load_format"):
-        offered = completion.values_of(name)()
+        offered = completion.values_of(name)
         assert offered and [getattr(Settings("m", **{name: value}), name) for value in offered] == offered
-    assert "hermes" in completion.values_of("tool_call_parser")()
+    assert "hermes" in completion.values_of("tool_call_parser")

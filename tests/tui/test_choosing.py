@@ -65,9 +65,9 @@ async def test_the_picker_needs_no_hub_and_its_plan_is_the_one_that_loads(script
         hub_answers.set()
         await user.sees("unavailable")
         await user.press("down", "tab", "tab")
-        await user.until(lambda: "cache 192 KiB" in legend(user))  # 512 tokens of 2 * 2 * 2 * 12 floats
+        await user.until(lambda: "KV cache 192 KiB" in legend(user))  # 512 tokens of 2 * 2 * 2 * 12 floats
         await user.press("right")
-        await user.until(lambda: "cache 48 KiB" in legend(user))
+        await user.until(lambda: "KV cache 48 KiB" in legend(user))
         await user.press("tab", "right")
         await user.sees("in int8")
         await user.press("enter")
@@ -76,7 +76,7 @@ async def test_the_picker_needs_no_hub_and_its_plan_is_the_one_that_loads(script
         assert (plan.model, plan.kv_cache_dtype, plan.quantization) == ("acme/two", "fp8", "int8")
 
     async with chatting(None) as user:  # the next time, with no key pressed
-        assert user.app.models.service.plan.kv_cache_dtype == "fp8" and "cache 48 KiB" in legend(user)
+        assert user.app.models.service.plan.kv_cache_dtype == "fp8" and "KV cache 48 KiB" in legend(user)
 
 
 @synchronous
@@ -112,8 +112,8 @@ async def test_loading_shows_progress_takes_a_message_and_can_be_cancelled(scrip
 
 
 @synchronous
-async def test_a_model_that_does_not_fit_shows_the_ways_out(script, cached):
-    async with chatting("acme/one", until="a way out", memory_limit="100MiB") as user:
+async def test_a_model_that_does_not_fit_shows_the_remedies(script, cached):
+    async with chatting("acme/one", until="a remedy", memory_limit="100MiB") as user:
         assert "more than the budget of 100 MiB" in legend(user) and "--memory-limit" in user.screen
         assert not script.log
         await user.press("enter")

@@ -125,9 +125,8 @@ def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
         if in_use or path.stat().st_mtime_ns == written:
             raise
         # Such a reader takes no lock, so pages from before and after a write only look like damage.
-        raise HistoryError(
-            "Another chat changed the history while it was being read.", "Try again."
-        ) from None
+        message = "Another chat changed the history while it was being read."
+        raise HistoryError(message, "Try again.") from None
 
 
 def check(path: Path) -> None:

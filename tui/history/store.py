@@ -96,9 +96,8 @@ class History:
             try:
                 return _record(connection, row)
             except (ValueError, TypeError, AttributeError) as error:
-                raise HistoryError(
-                    f"That conversation is damaged ({error}).", "Others may be whole."
-                ) from None
+                message = f"That conversation is damaged ({error})."
+                raise HistoryError(message, "Others may be whole.") from None
 
     def latest(self) -> Record:
         if not (found := self.search()):

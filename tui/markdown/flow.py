@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Line:
+class _OpenLine:
     """One that has begun, and not yet ended."""
 
     lead: Spans  # before its next row
@@ -63,7 +63,7 @@ class Flow:
         self.rows: list[Row] = []
         self._width, self._palette, self._style, self._markdown = max(width, 12), palette, style, markdown
         self._pending = self._source = ""
-        self._line: _Line | None = None
+        self._line: _OpenLine | None = None
         self._fence: _Fence | None = None
         self._table: Table | None = None
         self._items: tuple[tuple[int, int], ...] = ()  # open list items: a marker's column, and the indent
@@ -78,14 +78,14 @@ class Flow:
 
     def tail(self) -> list[Row]:
         """The rows after `rows`, as they would be if nothing more came."""
-        trial = copy(self)
-        trial.rows = []
-        closing = trial._fence and not trial._line and not trial._pending.strip("`~ ")
-        if (trial._pending or trial._line) and not closing:
-            trial._take(trial._pending + "\n")
-        trial._end_table()
-        trial._end_fence()
-        return trial.rows
+        preview = copy(self)
+        preview.rows = []
+        closing = preview._fence and not preview._line and not preview._pending.strip("`~ ")
+        if (preview._pending or preview._line) and not closing:
+            preview._take(preview._pending + "\n")
+        preview._end_table()
+        preview._end_fence()
+        return preview.rows
 
     def _piece_end(self, text: str, start: int) -> int | None:
         """A long line is cut at a space outside any emphasis, code or link."""
@@ -101,9 +101,8 @@ class Flow:
     def _take(self, piece: str) -> None:
         text, ends = piece.removesuffix("\n"), piece.endswith("\n")
         if self._line is None:
-            begin = (
-                self._begin_code if self._fence else self._begin_markdown if self._markdown else self._begin
-            )
+            begin_prose = self._begin_markdown if self._markdown else self._begin
+            begin = self._begin_code if self._fence else begin_prose
             if (rest := begin(text, ends)) is None:
                 return
             text = rest
@@ -141,7 +140,7 @@ class Flow:
         if ends and not text.strip():
             self._gap = True
             return None
-        self._line = _Line((), (), self._style, is_markdown=False)
+        self._line = _OpenLine((), (), self._style, is_markdown=False)
         return text
 
     def _begin_code(self, text: str, ends: bool) -> str | None:
@@ -152,7 +151,7 @@ class Flow:
             self._end_fence()
             return None
         indent = (*fence.indent, Segment(" ", self._palette.code))
-        self._line = _Line(indent, indent, self._palette.code, is_markdown=False)
+        self._line = _OpenLine(indent, indent, self._palette.code, is_markdown=False)
         return text
 
     def _begin_markdown(self, text: str, ends: bool) -> str | None:
@@ -194,7 +193,7 @@ class Flow:
         if heading := not is_literal and _HEADING.match(text):
             style += palette.heading + Style(underline=len(heading[1]) == 1)
             text, self._gap = text[heading.end() :], True
-        self._line = _Line(lead, indent, style, is_markdown=not is_literal)
+        self._line = _OpenLine(lead, indent, style, is_markdown=not is_literal)
         return " " * (column - depth) * is_literal + text
 
     def _add_edge(self, lead: Spans, left: str, right: str, kind: str) -> None:
@@ -231,12 +230,8 @@ class Flow:
 
 
 def _is_balanced(text: str) -> bool:
-    pairs = (
-        text.count("`"),
-        text.count("**"),
-        len(re.findall(r"\*(?=\S)|(?<=\S)\*", text)),
-        text.count("~~"),
-    )
+    stars = len(re.findall(r"\*(?=\S)|(?<=\S)\*", text))
+    pairs = (stars, text.count("`"), text.count("**"), text.count("~~"))
     return not any(count % 2 for count in pairs) and text.count("[") <= text.count("]")
 
 

@@ -20,18 +20,15 @@ from ..text import printable
 Spans = tuple[Segment, ...]
 
 _MARKS = {"strong": Style(bold=True), "em": Style(italic=True), "s": Style(strike=True)}
-# The first that holds a token names its colour.
-_TOKEN_COLOURS = (
-    *(
-        (kind, "keyword")
-        for kind in (Token.Keyword, Token.Operator.Word, Token.Name.Tag, Token.Comment.Preproc)
-    ),
-    *((kind, "string") for kind in (Token.String, Token.Generic.Inserted)),
-    *((kind, "number") for kind in (Token.Number, Token.Name.Decorator, Token.Name.Attribute)),
-    *((kind, "name") for kind in (Token.Name.Function, Token.Name.Class, Token.Name.Builtin)),
-    (Token.Comment, "muted"),
-    (Token.Generic.Deleted, "error"),
-)
+# The first entry that contains a Pygments token gives its colour.
+_TOKEN_COLOURS = {
+    "keyword": (Token.Keyword, Token.Operator.Word, Token.Name.Tag, Token.Comment.Preproc),
+    "string": (Token.String, Token.Generic.Inserted),
+    "number": (Token.Number, Token.Name.Decorator, Token.Name.Attribute),
+    "name": (Token.Name.Function, Token.Name.Class, Token.Name.Builtin),
+    "muted": (Token.Comment,),
+    "error": (Token.Generic.Deleted,),
+}
 _MOST_OPEN_LINES = 6
 _PLAIN = Style()
 
@@ -140,8 +137,8 @@ def _lexer(language: str) -> Any:
 
 @cache
 def _colour(kind: Any, palette: Palette) -> Style:
-    name = next((name for family, name in _TOKEN_COLOURS if kind in family), "code")
-    return palette.code + getattr(palette, name)  # type: ignore[no-any-return]
+    names = (name for name, parents in _TOKEN_COLOURS.items() for parent in parents if kind in parent)
+    return palette.code + getattr(palette, next(names, "code"))  # type: ignore[no-any-return]
 
 
 def highlight(line: str, language: str, before: str, palette: Palette) -> tuple[Spans, str]:

@@ -45,9 +45,8 @@ def table_rows(table: Table, width: int, style: Style, palette: Palette) -> tupl
         for line, look in zip(lines, styles, strict=True)
     ]
     if not widths:
-        widths = [
-            max([_NARROWEST, *(width_of(c[at]) for c in cells if at < len(c))]) for at in range(len(rules))
-        ]
+        columns = zip_longest(*cells, [()] * len(rules), fillvalue=())
+        widths = [max(_NARROWEST, *map(width_of, column)) for column in columns]
         for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - width):
             widths[widths.index(max(widths))] -= 1
     rows = []

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Static
@@ -32,10 +32,7 @@ _FRAMES_A_STATUS = 4
 
 
 class ChatScreen(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        *commands.BINDINGS,
-        Binding("ctrl+c", "interrupt", priority=True),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = commands.BINDINGS
     AUTO_FOCUS = "Editor"
 
     def __init__(self, models: ModelManager, conversation: Conversation) -> None:
@@ -53,7 +50,7 @@ class ChatScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield TitleBar()
-        keys = hints(("Ctrl+O", "conversations"), ("Ctrl+L", "model"), ("Ctrl+S", "settings"))
+        keys = hints({"Ctrl+O": "conversations", "Ctrl+L": "model", "Ctrl+S": "settings"})
         yield Static(Content.assemble(("snugllm\n\n", "bold $text-primary"), keys), id="welcome")
         yield self.transcript
         yield LoadPanel()
@@ -84,17 +81,15 @@ class ChatScreen(Screen[None]):
         self.transcript.show(record, live=self._live)
         model = short_name(service.plan.model) if service else ""
         model += f", {service.plan.quantization}" if service and service.plan.quantization else ""
-        self.query_one(TitleBar).show(
-            record.title or "New conversation", model, is_kept=self.conversation.is_kept
-        )
+        title = record.title or "New conversation"
+        self.query_one(TitleBar).show(title, model, is_kept=self.conversation.is_kept)
         self._show_status()
         self._show_state()
 
     def _show_status(self) -> None:
         if (service := self._models.service) is None:
-            self.query_one(StatusLine).say(
-                "Loading…" if self.attempt else "No model is loaded. Ctrl+L chooses one."
-            )
+            text = "Loading…" if self.attempt else "No model is loaded. Ctrl+L chooses one."
+            self.query_one(StatusLine).say(text)
             return
         figures = self.transcript.entries[-1].message.details if self.transcript.entries else {}
         plan, used_bytes = service.plan, self._models.used_bytes(service)
@@ -102,22 +97,17 @@ class ChatScreen(Screen[None]):
 
     def _show_state(self) -> None:
         state = [f"+ {one_line(attachment.name, 30)}" for attachment in self._attachments]
-        keys = [("Enter", "send"), ("Ctrl+J", "new line"), ("Ctrl+P", "commands"), ("F1", "help")]
+        writing, always = {"Enter": "send", "Ctrl+J": "new line"}, {"Ctrl+P": "commands", "F1": "help"}
+        keys = writing | always
         if self._waiting is not None:
-            state, keys = ["Will be sent when the model is ready", *state], [("Esc", "do not send")]
+            state, keys = ["Will be sent when the model is ready", *state], {"Esc": "do not send"}
         elif self._replying or self.attempt:
-            keys = [("Esc", "stop" if self._replying else "cancel loading"), *keys[2:]]
+            keys = {"Esc": "stop" if self._replying else "cancel loading"} | always
         elif self.transcript.marked:
-            keys = [
-                ("Ctrl+Y", "copy"),
-                ("Ctrl+G", "code"),
-                ("F4", "edit"),
-                ("Ctrl+R", "again"),
-                ("Esc", "back"),
-            ]
+            keys = {"Ctrl+Y": "copy", "Ctrl+G": "code", "F4": "edit", "Ctrl+R": "again", "Esc": "back"}
         elif self._editing:
-            state, keys = ["Editing; the old version is kept", *state], [*keys[:2], ("Esc", "cancel")]
-        self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(*keys)
+            state, keys = ["Editing; the old version is kept", *state], writing | {"Esc": "cancel"}
+        self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(keys)
 
     def _put_plan_away(self) -> None:
         if not self.attempt:
@@ -295,9 +285,8 @@ class ChatScreen(Screen[None]):
             self._show_state()
 
         read = partial(read_attachment, warn=partial(self.app.notify, severity="warning"))
-        self.app.push_screen(
-            Ask("Attach a text file", read, path, hint="Tab completes a path.", is_path=True), attach
-        )
+        dialog = Ask("Attach a text file", read, path, hint="Tab completes a path.", is_path=True)
+        self.app.push_screen(dialog, attach)
 
     def action_detach(self) -> None:
         self._attachments = []

@@ -14,7 +14,7 @@ from textual.message import Message
 from textual.widgets import Input, OptionList, Static
 from textual.worker import WorkerCancelled
 
-from ...engine.errors import BadRequest, Error
+from ...engine.errors import BadRequest
 from .. import background
 from ..entry import short_name
 from ..history.files import export, export_name
@@ -58,14 +58,8 @@ class Conversations(ListDialog[Record]):
         self._list.can_focus = False
 
     def compose(self) -> ComposeResult:
-        keys = (
-            ("Enter", "open"),
-            ("F2", "rename"),
-            ("Ctrl+E", "export"),
-            ("Ctrl+D", "delete"),
-            ("Esc", "close"),
-        )
-        with self.frame("Conversations", *keys, classes="tall"):
+        keys = {"Enter": "open", "F2": "rename", "Ctrl+E": "export", "Ctrl+D": "delete", "Esc": "close"}
+        with self.frame("Conversations", keys, classes="tall"):
             yield self._input
             yield Static(classes="complaint")
             yield Static(classes="hint")
@@ -81,22 +75,16 @@ class Conversations(ListDialog[Record]):
     async def _search(self, delay: float, place: int = 0) -> None:
         await asyncio.sleep(delay)
         query = self._input.value
-        try:
+        with self.showing_errors():
             found = await background.run(lambda: self._history.search(query))
-        except Error as error:
-            self.complain(error)
-            return
-        self._found = found[:_MOST_SHOWN]
-        self._list.set_options(map(self._prompt, self._found))
-        self._list.highlighted = min(place, len(self._found) - 1) if found else None
-        note = f"The newest {_MOST_SHOWN} of {len(found):,}; search for the others." * (
-            len(found) > _MOST_SHOWN
-        )
-        if not found:
-            note = "No saved conversation holds that." if query.strip() else "No conversation has been saved."
-        hint = self.query_one(".hint", Static)
-        hint.display = bool(note)
-        hint.update(note)
+            self._found = found[:_MOST_SHOWN]
+            self._list.set_options(map(self._prompt, self._found))
+            self._list.highlighted = min(place, len(self._found) - 1) if found else None
+            hint = self.query_one(".hint", Static)
+            hint.display = not found or len(found) > _MOST_SHOWN
+            too_many = f"The newest {_MOST_SHOWN} of {len(found):,}; search for the others."
+            none = "No saved conversation holds that." if query.strip() else "No conversation has been saved."
+            hint.update(too_many if found else none)
 
     def _prompt(self, summary: Summary) -> Content:
         facts = f"{ago(summary.updated)}, {counted(summary.messages, 'message')}, {short_name(summary.model)}"
@@ -111,15 +99,10 @@ class Conversations(ListDialog[Record]):
         return None if self._list.highlighted is None else self._found[self._list.highlighted]
 
     async def _load(self) -> Record | None:
-        try:
-            return (
-                await background.run(partial(self._history.load, chosen.id))
-                if (chosen := self._chosen)
-                else None
-            )
-        except Error as error:
-            self.complain(error)
-            return None
+        with self.showing_errors():
+            if chosen := self._chosen:
+                return await background.run(partial(self._history.load, chosen.id))
+        return None
 
     async def on_input_submitted(self) -> None:
         for worker in [each for each in self.workers if each.node is self and each.group == "search"]:
@@ -147,11 +130,8 @@ class Conversations(ListDialog[Record]):
         if chosen := self._chosen:
             question = Choose(f"Delete “{one_line(chosen.title, 48)}”?", ("Delete it for good", "Keep it"))
             if await self.app.push_screen_wait(question) == 0:
-                try:
+                with self.showing_errors():
                     await background.run(partial(self._history.delete, chosen.id))
-                except Error as error:
-                    self.complain(error)
-                else:
                     self._changed(chosen, None)
 
     async def action_export(self) -> None:

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from textual.app import ComposeResult
@@ -19,10 +20,10 @@ from .. import background
 from ..text import one_line, printable
 from ..widgets.bars import hints
 
-_Result = TypeVar("_Result")
+_T = TypeVar("_T")
 
 
-class Dialog(ModalScreen[_Result | None]):
+class Dialog(ModalScreen[_T | None]):
     """Esc dismisses it with None. Its widgets go before its workers would, so leaving ends those first."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave")]
@@ -31,7 +32,7 @@ class Dialog(ModalScreen[_Result | None]):
     def action_leave(self) -> None:
         self.leave(None)
 
-    def leave(self, result: _Result | None) -> None:
+    def leave(self, result: _T | None) -> None:
         if self.is_active:  # a key may have been pressed twice
             self._has_left = True
             self.workers.cancel_node(self)
@@ -43,18 +44,26 @@ class Dialog(ModalScreen[_Result | None]):
             worker.cancel()
         return worker
 
-    def frame(self, title: str, *keys: tuple[str, str], classes: str = "") -> Vertical:
+    def frame(self, title: str, keys: dict[str, str], classes: str = "") -> Vertical:
         box = Vertical(classes=f"dialog {classes}")
-        box.border_title, box.border_subtitle = Content(one_line(title)), hints(*keys)
+        box.border_title, box.border_subtitle = Content(one_line(title)), hints(keys)
         return box
 
+    @contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        """An `Error` raised inside is shown in the dialog, and goes no further."""
+        try:
+            yield
+        except Error as error:
+            self.complain(error)
+
     def complain(self, error: Error) -> None:
-        for complaint in self.query(".complaint").results(Static):  # none, once it has left
+        for complaint in self.query(".complaint").results(Static):  # none, once the dialog has closed
             complaint.display = True
             complaint.update(Content(printable(str(error))))
 
 
-class ListDialog(Dialog[_Result]):
+class ListDialog(Dialog[_T]):
     """The arrows move through the first list while typing goes elsewhere."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -68,24 +77,18 @@ class ListDialog(Dialog[_Result]):
         await self.query(OptionList).first().run_action(action)
 
 
-class Ask(Dialog[_Result]):
+class Ask(Dialog[_T]):
     """`take` is run on the answer, off this thread. If it raises, the cause is shown and the dialog stays."""
 
     def __init__(
-        self,
-        title: str,
-        take: Callable[[str], _Result],
-        value: str = "",
-        *,
-        hint: str = "",
-        is_path: bool = False,
+        self, title: str, take: Callable[[str], _T], value: str = "", *, hint: str = "", is_path: bool = False
     ) -> None:
         super().__init__()
         self._title, self._take, self._hint = title, take, hint
         self._input = Input(printable(value), suggester=_Paths() if is_path else None, compact=True)
 
     def compose(self) -> ComposeResult:
-        with self.frame(self._title, ("Enter", "accept"), ("Esc", "cancel")):
+        with self.frame(self._title, {"Enter": "accept", "Esc": "cancel"}):
             yield self._input
             if self._hint:
                 yield Static(Content(self._hint), classes="hint")
@@ -95,11 +98,9 @@ class Ask(Dialog[_Result]):
         self._input.action_cursor_right()
 
     async def on_input_submitted(self, event: Input.Submitted) -> None:
-        try:
+        with self.showing_errors():
             if event.value.strip():
                 self.leave(await background.run(lambda: self._take(event.value)))
-        except Error as error:
-            self.complain(error)
 
 
 class Choose(Dialog[int]):
@@ -108,7 +109,7 @@ class Choose(Dialog[int]):
         self._title, self._choices = title, choices
 
     def compose(self) -> ComposeResult:
-        with self.frame(self._title, ("Enter", "choose"), ("Esc", "cancel")):
+        with self.frame(self._title, {"Enter": "choose", "Esc": "cancel"}):
             yield OptionList(*(Content(one_line(choice)) for choice in self._choices), compact=True)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:

@@ -27,7 +27,7 @@ class Help(Dialog[None]):
             title: [(c.key_label, c.title, "".join(f"/{name}" for name in c.slashes[:1])) for c in commands]
             for title, commands in GROUPS.items()
         }
-        with self.frame("Help", ("↑↓", "scroll"), ("Esc", "close"), classes="tall"), VerticalScroll():
+        with self.frame("Help", {"↑↓": "scroll", "Esc": "close"}, classes="tall"), VerticalScroll():
             for title, rows in groups.items():
                 lines = [
                     Content.assemble((f"{key:<13}", "bold"), f"{what:<40}", (slash, "dim"))

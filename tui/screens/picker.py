@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
 from textual import work
@@ -21,7 +20,7 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..model_manager import Forecast, ModelChoice, ModelManager
+from ..model_manager import Forecast, ModelChoice, ModelManager, Options
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
@@ -31,7 +30,7 @@ from .dialogs import ListDialog
 SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3.5-4B")
 # Listed only where they fit.
 LARGER = ("google/gemma-4-E4B-it", "Qwen/Qwen3.5-9B", "google/gemma-4-26B-A4B-it", "Qwen/Qwen3.5-27B")
-STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "Cache", "quantization": "Quantisation"}
+STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "KV cache", "quantization": "Quantisation"}
 
 _TYPING_SECONDS = 0.5  # so that the hub is not asked about every prefix of a name
 _FACTS_CELLS = 40
@@ -46,34 +45,28 @@ class Picker(ListDialog[ModelChoice]):
     AUTO_FOCUS = "Input"
 
     def __init__(
-        self,
-        models: ModelManager,
-        options: Mapping[str, Any],
-        wishes: Sequence[ModelChoice],
-        failure: Error | None,
+        self, models: ModelManager, options: Options, choices: list[ModelChoice], failure: Error | None
     ) -> None:
-        """`wishes` head the list with options of their own, and `failure` is why the first did not load."""
+        """`choices` head the list with options of their own, and `failure` is why the first did not load."""
         super().__init__()
         self._models, self._options, self._failure = models, options, failure
-        self._first = next(iter(wishes), None)
-        self._chosen = {choice.model: choice.options for choice in reversed(wishes)}
+        self._first = next(iter(choices), None)
+        self._chosen = {choice.model: choice.options for choice in reversed(choices)}
         self._cached = cached_models()
-        own = [choice.model for choice in wishes] or [name for name in DEFAULT_MODELS if name in self._cached]
+        own = [each.model for each in choices] or [name for name in DEFAULT_MODELS if name in self._cached]
         self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
         self._names: list[str] = []
         self._longest: dict[str, Forecast | Error] = {}
         self._shown: tuple[ModelChoice, Forecast | Error] | None = None
         self._wanted: ModelChoice | None = None  # Enter was pressed before its plan was there
-        self._list, self._remedies = (
-            OptionList(id="models", compact=True),
-            OptionList(id="ways", compact=True),
-        )
+        self._list = OptionList(id="models", compact=True)
+        self._remedies = OptionList(id="remedies", compact=True)
         self._list.can_focus = False
         self._columns = Static(id="columns", classes="hint")
 
     def compose(self) -> ComposeResult:
-        keys = (("Enter", "load"), ("↑↓", "model"), ("Tab ←→", "change the plan"), ("Esc", "back"))
-        with self.frame("Choose a model", *keys, classes="tall wide"):
+        keys = {"Enter": "load", "↑↓": "model", "Tab ←→": "change the plan", "Esc": "back"}
+        with self.frame("Choose a model", keys, classes="tall wide"):
             yield Input(placeholder="Filter, or give any hub id or folder", compact=True)
             yield self._columns
             yield self._list
@@ -116,36 +109,26 @@ class Picker(ListDialog[ModelChoice]):
 
     def _label(self, name: str) -> Content:
         found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
-        where = (
-            "cached"
-            if name in self._cached
-            else "folder"
-            if os.path.isdir(os.path.expanduser(name))
-            else "download"
-        )
+        is_folder = os.path.isdir(os.path.expanduser(name))
+        where = "cached" if name in self._cached else "folder" if is_folder else "download"
         if isinstance(found, Forecast):
             size, longest = format_size(found.plan.weights_bytes), f"{found.plan.max_model_len:,} tokens"
             verdict = (longest, "") if found.fits else ("does not fit", "italic")
         elif found:
-            verdict = (
-                "unavailable" if isinstance(found, HubFailure | ModelNotFound) else "cannot run",
-                "dim",
-            )
+            is_missing = isinstance(found, HubFailure | ModelNotFound)
+            verdict = ("unavailable" if is_missing else "cannot run", "dim")
         shown = one_line(name, 4096)
         while cell_len(shown) > self._name_cells:  # a path's end says most
             shown = "…" + shown[2:]
-        return Content.assemble(
-            f"{set_cell_size(shown, self._name_cells)}{size:>10}  ",
-            (f"{verdict[0]:<18}", verdict[1]),
-            (where, "dim"),
-        )
+        name_and_size = f"{set_cell_size(shown, self._name_cells)}{size:>10}  "
+        return Content.assemble(name_and_size, (f"{verdict[0]:<18}", verdict[1]), (where, "dim"))
 
-    def _wish(self, name: str) -> ModelChoice:
+    def _choice(self, name: str) -> ModelChoice:
         return ModelChoice(name, self._chosen.get(name, self._options))
 
     @property
     def _highlighted(self) -> ModelChoice:
-        return self._wish(self._names[self._list.highlighted or 0])
+        return self._choice(self._names[self._list.highlighted or 0])
 
     async def _forecast(self, choice: ModelChoice, *, advises: bool) -> Forecast | Error:
         try:
@@ -156,11 +139,10 @@ class Picker(ListDialog[ModelChoice]):
 
     @work(group="survey")
     async def _survey(self, name: str) -> None:
-        choice = self._wish(name)
-        found = await self._forecast(
-            ModelChoice(name, {**choice.options, "max_model_len": "auto"}), advises=False
-        )
-        if choice == self._wish(name):
+        choice = self._choice(name)
+        longest = ModelChoice(name, {**choice.options, "max_model_len": "auto"})
+        found = await self._forecast(longest, advises=False)
+        if choice == self._choice(name):
             self._longest[name] = found
             if name in LARGER and name not in self._known and isinstance(found, Forecast) and found.fits:
                 self._add(name)
@@ -220,17 +202,14 @@ class Picker(ListDialog[ModelChoice]):
         if isinstance(found, Error):
             return Content.styled(printable(str(found)), "$text-error")
         if refusal := found.refusal:
-            fix = "Enter applies a way out:" if found.remedies else refusal.fix
+            fix = "Enter applies a remedy:" if found.remedies else refusal.fix
             return Content.assemble((printable(refusal.message), "$text-error"), " ", printable(fix))
         if self._failure and choice == self._first:
             return Content.styled(printable(str(self._failure)), "$text-error")
         download = f"downloads {format_size(found.download_bytes)} and " * bool(found.download_bytes)
         notices = "".join(f" {notice.message}" for notice in found.problem.notices)
-        return Content.assemble(
-            ("✓ It fits.", "$text-success"),
-            f" Enter {download}loads it.",
-            (printable(notices), "dim"),
-        )
+        action = f" Enter {download}loads it."
+        return Content.assemble(("✓ It fits.", "$text-success"), action, (printable(notices), "dim"))
 
     def _offer(self, settings: Settings, forecast: Forecast | None) -> None:
         limit = forecast.problem.spec.max_model_len if forecast else 1 << 15
@@ -249,11 +228,8 @@ class Picker(ListDialog[ModelChoice]):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         """A click on a model only shows its plan."""
-        if (
-            event.option_list is self._remedies
-            and self._shown
-            and isinstance(forecast := self._shown[1], Forecast)
-        ):
+        forecast = self._shown[1] if self._shown else None
+        if event.option_list is self._remedies and isinstance(forecast, Forecast):
             if choice := forecast.remedies[event.option_index].choice:
                 self._chosen[choice.model] = choice.options
                 self.query_one(Input).focus()

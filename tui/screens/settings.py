@@ -1,5 +1,6 @@
 """A conversation's system prompt and sampling."""
 
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from textual.app import ComposeResult
@@ -27,9 +28,7 @@ class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
     def compose(self) -> ComposeResult:
         values = sampling_values(self._sampling)
         defaults = _UNSET | sampling_values(self._defaults or Sampling())
-        with self.frame(
-            "Settings of this conversation", ("Tab", "next"), ("Ctrl+S", "save"), ("Esc", "cancel")
-        ):
+        with self.frame("Settings of this conversation", {"Tab": "next", "Ctrl+S": "save", "Esc": "cancel"}):
             yield Label("System prompt")
             system = printable(self._system or "")
             yield TextArea(system, placeholder="The model's own", compact=True, highlight_cursor_line=False)
@@ -59,8 +58,6 @@ class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
 def _number(typed: str) -> int | float | str | None:
     """What is no number is left for `Sampling` to refuse."""
     for kind in (int, float):
-        try:
-            return kind(typed.replace(",", "." if typed.startswith("0,") else ","))
-        except ValueError:
-            pass
+        with suppress(ValueError):
+            return kind(typed.replace(",", ".") if typed.startswith("0,") else typed)
     return typed.strip() or None

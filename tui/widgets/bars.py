@@ -11,22 +11,19 @@ from ..text import one_line
 _GAUGE_CELLS = 10
 
 
-def hints(*pairs: tuple[str, str]) -> Content:
-    parts = (Content.assemble((key, "bold"), (f" {what}", "dim")) for key, what in pairs)
+def hints(keys: dict[str, str]) -> Content:
+    parts = (Content.assemble((key, "bold"), (f" {what}", "dim")) for key, what in keys.items())
     return Content("   ").join(parts)
 
 
 class _Bar(Widget):
     ALLOW_SELECT = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._choices = [(Content(), Content())]
+    _choices: tuple[tuple[Content, Content], ...] = ((Content(), Content()),)
 
     def _set(self, *choices: tuple[Content, Content]) -> None:
         """Each is a left and a right part. The first that fits is shown."""
-        if repr(choices) != repr(tuple(self._choices)):
-            self._choices = [*choices]
+        if repr(choices) != repr(self._choices):
+            self._choices = choices
             self.refresh()
 
     def render(self) -> Content:

@@ -28,24 +28,18 @@ class PlanView(Vertical):
     def show(self, problem: Problem, plan: Plan) -> None:
         device = problem.device
         place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else one_line(device.name)
-        self.query_one(".headline", Static).update(
-            Content.assemble(
-                "About " * plan.estimated,
-                (format_size(plan.total_bytes), "bold"),
-                f" for {plan.max_model_len:,} tokens of context",
-                (f", in {plan.quantization or plan.dtype} on {place}", "dim"),
-            )
-        )
+        size, context = format_size(plan.total_bytes), f" for {plan.max_model_len:,} tokens of context"
+        where = f", in {plan.quantization or plan.dtype} on {place}"
+        headline = Content.assemble("About " * plan.estimated, (size, "bold"), context, (where, "dim"))
+        self.query_one(".headline", Static).update(headline)
         self.query_one(".memory", Static).update(MemoryBar(plan, device, legend=True))
         self.display = True
 
 
 class LoadPanel(Vertical):
-    """It stays until the first message or Esc, so that the plan can be read at leisure."""
+    """The plan and the progress of a load. It stays until the first message or Esc, so it can be read."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._plan: Plan | None = None
+    _plan: Plan | None = None
 
     def compose(self) -> ComposeResult:
         yield PlanView()

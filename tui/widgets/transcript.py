@@ -19,7 +19,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from ..conversation import unseen_count
-from ..entry import Entry, size_of
+from ..entry import Entry
 from ..history.records import Message, Record
 from ..markdown.flow import Row, code_blocks, selected_text
 from ..markdown.spans import Palette, between
@@ -36,7 +36,7 @@ class Place(NamedTuple):
     row: int
 
 
-class _Line(NamedTuple):
+class _ScreenLine(NamedTuple):
     """All that a line of the screen depends on."""
 
     row: Row = Row()
@@ -64,8 +64,8 @@ class Transcript(Widget):
         self._top: Place | None = None  # None follows the end
         self._offsets = [0]
         self._places: list[Place] = []
-        self._lines: list[_Line] = []
-        self._strips: dict[_Line, Strip] = {}
+        self._lines: list[_ScreenLine] = []
+        self._strips: dict[_ScreenLine, Strip] = {}
         self._palette: Palette | None = None
 
     def show(self, record: Record, *, live: Message | None = None) -> None:
@@ -80,7 +80,7 @@ class Transcript(Widget):
         if entries[: len(self.entries)] != self.entries:
             self._top = self.marked = None
             self.screen.clear_selection()
-        self.entries, self._offsets = entries, [0, *accumulate(size_of([entry]) for entry in entries)]
+        self.entries, self._offsets = entries, [0, *accumulate(entry.size for entry in entries)]
         self.redraw()
 
     def follow(self) -> None:
@@ -121,9 +121,7 @@ class Transcript(Widget):
         before, self._lines = self._lines, self._visible_lines()
         if len(before) != len(self._lines):
             self.refresh()
-        elif changed := [
-            y for y, pair in enumerate(zip(before, self._lines, strict=True)) if pair[0] != pair[1]
-        ]:
+        elif changed := [y for y, line in enumerate(self._lines) if line != before[y]]:
             self.refresh(Region(0, changed[0], self.size.width, changed[-1] + 1 - changed[0]))
 
     @property
@@ -155,7 +153,7 @@ class Transcript(Widget):
         last = len(self.entries) - 1
         return self._moved(Place(last, self._height(last) - 1), -self.size.height)
 
-    def _visible_lines(self) -> list[_Line]:
+    def _visible_lines(self) -> list[_ScreenLine]:
         height, rows = self.size.height, list[Row]()
         self._places = []
         if self.entries and height:
@@ -166,9 +164,9 @@ class Transcript(Widget):
                 self._places += [Place(at, first + offset) for offset in range(len(found))]
                 rows, at, first = rows + found, at + 1, 0
         lines = [*map(partial(self._line, self.text_selection), self._places, rows, self._scroll_bar())]
-        return lines + [_Line()] * (height - len(lines))
+        return lines + [_ScreenLine()] * (height - len(lines))
 
-    def _line(self, selection: Selection | None, place: Place, row: Row, bar: str) -> _Line:
+    def _line(self, selection: Selection | None, place: Place, row: Row, bar: str) -> _ScreenLine:
         entry, palette = self.entries[place.entry], self.palette
         if row.kind == "outside":
             gutter = Segment(" ")
@@ -177,16 +175,16 @@ class Transcript(Widget):
         else:
             gutter = Segment("▎", palette.user) if entry.message.role == "user" else Segment(" ")
         selected = selection.get_span(place.entry * _ROWS_AN_ENTRY + place.row) if selection else None
-        return _Line(row, gutter, entry.is_unseen, selected, bar)
+        return _ScreenLine(row, gutter, entry.is_unseen, selected, bar)
 
     def _scroll_bar(self) -> str:
         """Shown only while scrolled up."""
         height = self.size.height
         if not (self._top and self._places):
             return " " * height
-        total = self._offsets[-2] + size_of(self.entries[-1:])
+        total = self._offsets[-2] + self.entries[-1].size
         start, end = (
-            (self._offsets[at] + size_of([self.entries[at]]) * row / self._height(at)) / total * height
+            (self._offsets[at] + self.entries[at].size * row / self._height(at)) / total * height
             for at, row in (self._places[0], self._places[-1])
         )
         length = max(1, round(end - start))
@@ -199,16 +197,15 @@ class Transcript(Widget):
         strips = [self._strips[line] for line in self._lines[crop.y : crop.bottom]]
         return strips if crop.width == self.size.width else [s.crop(crop.x, crop.right) for s in strips]
 
-    def _strip(self, line: _Line) -> Strip:
+    def _strip(self, line: _ScreenLine) -> Strip:
         spans, base = list(line.row.spans), self.rich_style
         if line.selected:
             start, end = (max(0, x - _GUTTER) if x >= 0 else 1 << 30 for x in line.selected)
             parts = [between(spans, *part) for part in pairwise((0, start, end, 1 << 30))]
             spans = [*parts[0], *Segment.apply_style(parts[1], post_style=Style(reverse=True)), *parts[2]]
         text = Segment.adjust_line_length([line.gutter, Segment(" "), *spans], self.size.width - 1)
-        segments = Segment.apply_style(
-            [*text, Segment(line.bar, self.palette.muted)], base, _DIM if line.is_dim else None
-        )
+        text.append(Segment(line.bar, self.palette.muted))
+        segments = Segment.apply_style(text, base, _DIM if line.is_dim else None)
         strip = Strip([segment for segment in segments if segment.text], self.size.width)
         for line_filter in self.get_line_filters():
             strip = strip.apply_filter(line_filter, self.background_colors[1])

@@ -44,7 +44,7 @@ def llama(tmp_path):
     return tmp_path
 
 
-def test_llama_in_8_bits_has_more_cache_on_a_4090_than_vllm_found(llama):
+def test_llama_in_8_bits_has_more_kv_cache_on_a_4090_than_vllm_found(llama):
     edit_json(llama / "config.json", compression_config=INT8)
     found = report(
         llama, "--gpu-memory", "23.64GiB", "--gpu-memory-utilization", 0.9, "--max-model-len", 65536
@@ -61,7 +61,7 @@ def test_the_screen_reads_at_80_columns_without_colour(llama):
     assert done.exit_code == 0 and "\x1b" not in done.stdout
     assert re.fullmatch("✓ .* fits, with a context of 16,384 tokens", lines[0])
     assert cell_len(lines[4]) == 80 and max(map(cell_len, lines[4:18])) == 80
-    for part, name in (("Weights", "weights_bytes"), ("Cache", "kv_cache_bytes")):
+    for part, name in (("Weights", "weights_bytes"), ("KV cache", "kv_cache_bytes")):
         cells = 80 * found["plan"][name] / found["device"]["total_bytes"]
         assert abs(lines[4].count(PARTS[part][0]) - cells) < 1.5
     assert re.search(
@@ -76,7 +76,7 @@ def test_a_narrow_screen_drops_contexts_rather_than_digits(llama):
     assert re.search("Context (.*)", shown)[1].split() == ["2,000", "16,384", "32,768", "65,536", "131,072"]
 
 
-def test_a_context_that_only_just_fits_comes_with_the_way_to_a_useful_one(llama):
+def test_a_context_that_only_just_fits_comes_with_a_remedy_for_a_useful_one(llama):
     def fixes(*options):
         found = report(llama, "--gpu-memory", "16.3GiB", *options)
         assert found["fits"]
@@ -99,7 +99,7 @@ def test_what_a_ulimit_withholds_is_not_all_laid_to_other_programs(machine, llam
     assert re.search("Other programs .* ulimit -v puts out of reach", doctor(llama, "--device", "cpu").stdout)
 
 
-def test_every_way_out_fits_when_it_is_pasted(llama):
+def test_every_remedy_fits_when_it_is_pasted(llama):
     gpu = ("--gpu", "RTX 4080")
     asked = (llama, *gpu, "--max-model-len", "64K", "--gpu-memory-utilization", 0.8)
     done, remedies = doctor(*asked), report(*asked)["ways_out"]
@@ -213,7 +213,7 @@ def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
     )
 
 
-def test_a_way_that_gives_up_more_wins_context_by_it(llama):
+def test_a_remedy_that_gives_up_more_wins_context_by_it(llama):
     asked = (
         "--gpu",
         "4090",
