@@ -1,4 +1,4 @@
-"""What the shell offers after Tab. Where we offer nothing, it falls back on its own file names."""
+"""Tab completion. Where it offers nothing, the shell falls back on file names."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+/-]+")
 
 
 def models(incomplete: str) -> list[str]:
-    """Models in the cache, and beside them the checkpoints in this folder."""
+    """Models in the Hugging Face cache, plus any checkpoints in the working folder."""
     if incomplete.startswith(("/", ".", "~", "-")):
         return []
     from ..engine.diagnosis.cached_models import cached_models
@@ -37,10 +37,10 @@ def values_of(setting: str) -> list[str]:
 
 
 @contextmanager
-def mending_typer(words: list[str]) -> Iterator[None]:
-    """Around a run of the command, in case it is one of Typer's two for completion."""
+def typer_completion_fixes(words: list[str]) -> Iterator[None]:
+    """Works around two bugs in Typer's --install-completion and --show-completion."""
     if len(words) == 2 and words[0] in ("--install-completion", "--show-completion"):
-        # Typer either detects the shell or, by this variable, is told it. Untold, it would ignore the name.
+        # Without this variable, Typer ignores the shell that was named and tries to detect one.
         os.environ["_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION"] = "1"
     try:
         yield
@@ -50,7 +50,7 @@ def mending_typer(words: list[str]) -> Iterator[None]:
 
 
 def _complete_on_first_tab(program: str) -> None:
-    """zsh runs the file at the first Tab of a session, and as Typer writes it, that only loads it."""
+    """Typer's zsh script only defines its function on a session's first Tab, so add a call to it."""
     script, call = Path.home() / ".zfunc" / f"_{program}", f"_{program}_completion"
     with suppress(OSError, ValueError):
         if (text := script.read_text()).endswith(f"compdef {call} {program}"):

@@ -1,4 +1,4 @@
-"""What `chat` and `serve` do first: choose the model, announce the plan, load, and report the profile."""
+"""Start-up as `chat` and `serve` show it: choose a model, print its plan, load it, report its memory."""
 
 import atexit
 import gc
@@ -21,12 +21,12 @@ from .terminal import ProgressLine, note, tell
 
 
 class Launch:
-    """A start, told on the terminal. Making it announces the plan and opens the tokenizer."""
+    """Constructing it prints the plan and opens the tokenizer; `load` then reads the weights."""
 
     def __init__(self, model: str | None, options: Options, purpose: Purpose) -> None:
         self._options, self._purpose, self._progress = options, purpose, ProgressLine()
         self._origin, self._places = "", list[str]()
-        # A second model is tried on the same machine, so a notice may come twice.
+        # `cache` drops the repeated notices that trying a second default model would give.
         self._listener = Listener(self._progress, cache(tell), self._on_plan)
         with self._progress:
             self._prepared = self._prepare_default() if model is None else self._prepare(model)
@@ -35,9 +35,9 @@ class Launch:
     def load(self, *, remembers: bool = True) -> Service:
         with self._progress:
             service = self._prepared.load()
-        # What start-up made never dies, so the collector need not walk it during replies or at exit.
+        # Start-up's objects live until exit, so the garbage collector need not scan them.
         gc.freeze()
-        if "triton" in sys.modules:  # which reports whatever of its own is left at exit as a leak
+        if "triton" in sys.modules:  # Triton reports frozen objects as leaks at exit
             atexit.register(gc.unfreeze)
         plan, memory = service.plan, service.memory[service.plan.device]
         if plan is not self.frontend.plan:
@@ -71,7 +71,7 @@ class Launch:
 
     def _on_plan(self, problem: Problem, plan: Plan) -> None:
         self._places.append(_where(plan, problem.device))
-        if len(self._places) == 1:  # of the plans that replace it, only the last is worth showing
+        if len(self._places) == 1:  # if replanning follows, `load` prints the final plan
             note((plan.model, "bold"), f"{self._origin} {self._places[0]}")
             _announce(plan)
 

@@ -13,7 +13,7 @@ from .arguments.translation import translate
 from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
-from .completion import mending_typer
+from .completion import typer_completion_fixes
 from .terminal import complain, tell
 
 app = typer.Typer(
@@ -44,10 +44,10 @@ for command in (chat, serve, doctor):
 
 
 def _configure_libraries() -> None:
-    """Before they are imported. The process is ours here, as it is not in the Python API."""
-    # The hub's client would log the failures that we go on to explain.
+    """Sets libraries' variables before they are imported. The Python API leaves them to its caller."""
+    # huggingface_hub would log the same failures that we report.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # Neither pool would have any work, and each thread takes address space.
+    # Neither thread pool is used, and each thread takes address space.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("asyncio").setLevel(logging.ERROR)
@@ -87,7 +87,7 @@ def run() -> None:
     try:
         if sys.stdout is None:
             raise Error("Standard output is closed.", "Send it to /dev/null instead.")
-        with mending_typer(sys.argv[1:]):
+        with typer_completion_fixes(sys.argv[1:]):
             _dispatch(sys.argv[1:])
     except Error as error:
         complain(error)

@@ -1,4 +1,4 @@
-"""Output. Results go to stdout and all else to stderr, and foreign text is only ever text."""
+"""Terminal output. Results go to stdout and the rest to stderr. Control characters are always escaped."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def complain(error: Error) -> None:
 
 
 def tell(notice: Notice) -> None:
-    """It may come in the middle of a progress line."""
+    """Prints a notice, first erasing any progress line."""
     if console(stderr=True).is_terminal and not console(stderr=True).is_dumb_terminal:
         _erase_line()
     note(LABELS[notice.severity], notice.message)
@@ -78,7 +78,7 @@ class ReplyWriter:
             self._put(text)
             return
         *words, self._held = re.split(r"(?<=\S)(?=\s)|(?<=\n)", self._held + text)
-        if cell_len(self._held) > _LONGEST_WORD:  # or a script without spaces would never be shown
+        if cell_len(self._held) > _LONGEST_WORD:  # scripts such as Chinese have no spaces to wait for
             words, self._held = [*words, self._held], ""
         for word in words:
             self._put_word(word)
@@ -104,13 +104,13 @@ class ReplyWriter:
             try:
                 self._stream.write(f"\x1b[2m{text}\x1b[22m" if self._dim else text)
                 self._stream.flush()
-            except BrokenPipeError:  # leave nothing for the exit to flush
+            except BrokenPipeError:  # or the flush at exit would fail again
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
                 raise
 
 
 class ProgressLine:
-    """One line that is redrawn on a terminal. A log gets a line a stage, and now and then another."""
+    """Shows progress as one redrawn line on a terminal, or in a log as a line per stage and every 10 s."""
 
     def __init__(self) -> None:
         self._console = console(stderr=True)

@@ -1,1 +1,1 @@
-"""The chat screen, its saved conversations, and the pictures that it shares with the other commands."""
+"""The full-screen chat (Textual), its history, and the memory bar that the doctor shares."""

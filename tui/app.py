@@ -20,7 +20,7 @@ from ..engine.settings import Settings
 from . import background, themes
 from .clipboard import copy_with_tool
 from .commands import ChatPalette
-from .conversation import Conversation, sampling_for
+from .conversation import ChatSession, sampling_for
 from .history.last_model import last_model, lasting_name, remember_model
 from .history.records import Record
 from .history.store import History
@@ -35,7 +35,7 @@ from .text import printable, unix_lines
 from .widgets.plan import LoadPanel
 
 _PROGRESS_SECONDS = 0.1
-# Options that were meant for the model named beside them, and not for one that is picked later.
+# These apply only to the model named on the command line, not to one that is picked later.
 _PER_MODEL_OPTIONS = (
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "reasoning_parser"),
     *("tokenizer_mode", "config_format", "load_format"),
@@ -52,9 +52,9 @@ class ChatApp(App[None]):
         self.models, self._history, self._options = ModelManager(), history, options
         per_model = _PER_MODEL_OPTIONS if model else ()
         self._general = {name: value for name, value in options.items() if name not in per_model}
-        self._preferences = recall(_preferences_note())
+        self._preferences = recall(_preferences_path())
         self._first = ModelChoice(model, options) if model else self._restored(record.model or last_model())
-        self.chat = ChatScreen(self.models, Conversation(record, history, self._report_unsaved))
+        self.chat = ChatScreen(self.models, ChatSession(record, history, self._report_unsaved))
         self.animation_level = "none"
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
@@ -66,14 +66,14 @@ class ChatApp(App[None]):
         self.theme = self._first_theme
 
     @property
-    def conversation(self) -> Conversation:
+    def conversation(self) -> ChatSession:
         return self.chat.conversation
 
     def get_default_screen(self) -> ChatScreen:
         return self.chat
 
     def on_ready(self) -> None:
-        if not self.is_headless and sys.platform != "win32":  # so that the terminal is put back
+        if not self.is_headless and sys.platform != "win32":  # a clean exit restores the terminal
             leave = partial(self.exit, return_code=128 + signal.SIGTERM)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave)
         self._check_history()
@@ -104,10 +104,11 @@ class ChatApp(App[None]):
 
     def notify(self, message: str, **options: Any) -> None:
         """Never parses markup, because most messages quote a file or model name."""
-        super().notify(printable(message), **options | {"markup": False})
+        options["markup"] = False
+        super().notify(printable(message), **options)
 
     def copy_to_clipboard(self, text: str) -> None:
-        """What is copied may be pasted into a shell, so it is made as harmless as what is shown."""
+        """Escapes control characters, because the text may be pasted into a shell."""
         super().copy_to_clipboard(text := printable(text))
         if not self.is_headless:
             self.run_worker(background.run(partial(copy_with_tool, text)))
@@ -117,14 +118,14 @@ class ChatApp(App[None]):
         self.panic(Text(traceback.format_exc()))
 
     def action_command_palette(self) -> None:
-        if self.chat.is_active:  # whose commands they are
+        if self.chat.is_active:  # its commands act on the chat screen
             self.push_screen(ChatPalette())
 
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")
 
     def _restored(self, model: str | None) -> ModelChoice | None:
-        """With what was chosen for it in the picker, unless the command says otherwise."""
+        """The model with the options last picked for it. The command line overrides them."""
         if not model:
             return None
         chosen = self._preferences.get("options") if self._preferences.get("model") == model else None
@@ -137,7 +138,7 @@ class ChatApp(App[None]):
 
     def _prefer(self, **changes: object) -> None:
         if self._history.saves:
-            remember(_preferences_note(), recall(_preferences_note()) | changes)
+            remember(_preferences_path(), recall(_preferences_path()) | changes)
 
     def _report_unsaved(self, error: Error) -> None:
         self.notify(str(error), title="This conversation is not being saved", severity="error", timeout=20)
@@ -158,7 +159,7 @@ class ChatApp(App[None]):
         attempt, failure = asyncio.ensure_future(background.run(partial(self.models.load, loading))), None
         chat.show()
         try:
-            # A cancelled stage may take a while to notice, and nobody needs to watch that.
+            # A cancelled load may take a while to stop, so do not wait for it.
             while not (attempt.done() or loading.is_cancelled):
                 if chat.is_active:
                     chat.query_one(LoadPanel).show(loading)
@@ -184,7 +185,7 @@ class ChatApp(App[None]):
     def _remember(self, choice: ModelChoice) -> None:
         if self._history.saves:
             remember_model(choice.model)
-        # A flag holds for one run.
+        # Remember only what was picked on screen: a command-line flag applies to one run.
         chosen = {n: v for n, v in choice.options.items() if n in STEPPED and v != self._options.get(n)}
         self._prefer(model=lasting_name(choice.model), options=chosen)
 
@@ -210,11 +211,11 @@ class ChatApp(App[None]):
     async def action_browse(self, words: str = "") -> None:
         async def opened(record: Record | None) -> None:
             if record:
-                await self.chat.switch_to(Conversation(record, self._history, self._report_unsaved))
+                await self.chat.switch_to(ChatSession(record, self._history, self._report_unsaved))
                 if (choice := self._in_use()) and lasting_name(choice.model) != record.model:
                     self.notify(f"This conversation was with {record.model}. Ctrl+L switches model.")
 
-        await self.chat.settle()  # or a reply's next save would bring back what was deleted
+        await self.chat.settle()  # or a running reply's next save would restore a deleted conversation
         self.push_screen(Conversations(self._history, self.conversation.record.id, words), opened)
 
     async def on_conversations_changed(self, event: Conversations.Changed) -> None:
@@ -247,5 +248,5 @@ class ChatApp(App[None]):
         self.push_screen(Help())
 
 
-def _preferences_note() -> Path:
+def _preferences_path() -> Path:
     return data_folder() / "screen.json"

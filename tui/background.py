@@ -1,4 +1,4 @@
-"""Slow work, off the screen's thread. Unlike with Textual's workers, leaving never has to wait for it."""
+"""Runs blocking work in daemon threads. Unlike Textual's thread workers, they never delay the exit."""
 
 import asyncio
 import threading

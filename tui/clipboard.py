@@ -5,14 +5,14 @@ import os
 import shutil
 import subprocess
 
-# (the variable that shows it has something to talk to, or None; the command; its encoding)
+# (the environment variable that the tool needs, or None; its command; its encoding)
 _TOOLS = (
     (None, ("pbcopy",), "utf-8"),
     ("WAYLAND_DISPLAY", ("wl-copy",), "utf-8"),
     ("DISPLAY", ("xclip", "-selection", "clipboard"), "utf-8"),
     ("DISPLAY", ("xsel", "--clipboard", "--input"), "utf-8"),
     (None, ("clip.exe",), "utf-16"),
-    ("TMUX", ("tmux", "load-buffer", "-w", "-"), "utf-8"),  # which by default takes no OSC 52 from a pane
+    ("TMUX", ("tmux", "load-buffer", "-w", "-"), "utf-8"),  # tmux ignores a pane's OSC 52 by default
 )
 
 

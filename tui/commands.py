@@ -1,4 +1,4 @@
-"""All that the chat screen can do, listed once for its keys, the palette, the help and slash commands."""
+"""The chat screen's commands, listed once for key bindings, the palette, the help and slash commands."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Command:
     title: str
     keys: str = ""
     slashes: tuple[str, ...] = ()
-    takes_text: bool = False  # what follows its slash command
+    takes_text: bool = False  # whether its slash command takes an argument
 
     @property
     def key_label(self) -> str:
@@ -73,7 +73,7 @@ BINDINGS += [Binding("ctrl+c", "interrupt", priority=True)]
 
 
 def typed_action(line: str) -> str | None:
-    """If the line is a slash command. A mistyped one is refused: it was not meant for the model."""
+    """The action for a slash command, or None for a message. Raises for a mistyped command."""
     name, _, text = line.strip().partition(" ")
     if "\n" in text:
         return None
@@ -91,7 +91,7 @@ class ChatPalette(CommandPalette):
         super().__init__([_Commands], id="--command-palette")
 
     def dismiss(self, result: None = None) -> AwaitComplete:
-        """Two quick presses of Enter make Textual's own close the screen below it as well."""
+        """Ignores a second quick Enter, with which Textual would also close the screen below."""
         return super().dismiss(result) if self.is_active else AwaitComplete()
 
 

@@ -1,4 +1,4 @@
-"""A conversation under way: what the model can see of it, and keeping it saved."""
+"""The open conversation: fits its messages into the context, and saves them as they change."""
 
 import threading
 import time
@@ -23,47 +23,47 @@ if TYPE_CHECKING:
     from ..engine.service.frontend import Frontend, Request
     from ..engine.service.service import Service
 
-_REPLY_ROOM = 512
+_RESERVED_REPLY_TOKENS = 512
 _SECONDS_BETWEEN_SAVES = 0.5
-# For a model that states no temperature. At the API's default of 1, small models ramble.
-_STEADY = Sampling(temperature=0.6, top_p=0.9)
+# For a model with no default temperature. At the API's default of 1, small models ramble.
+_FALLBACK_SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 
 
 def sampling_for(frontend: "Frontend", asked: Sampling) -> Sampling:
     sampling = with_defaults(asked, frontend.generation.defaults)
-    return with_defaults(sampling, _STEADY) if sampling.temperature is None else sampling
+    return with_defaults(sampling, _FALLBACK_SAMPLING) if sampling.temperature is None else sampling
 
 
 @dataclass(frozen=True)
-class Prompt:
-    """A question that is known to fit."""
+class FittedPrompt:
+    """A question with as much of the conversation as fits in the context."""
 
     question: Message
     request: "Request"
     first_seen: Message
-    dropped_turns: int  # by this question
+    dropped_turns: int  # turns that this question pushed out of the context
 
 
-class Conversation:
-    """Without a history it is not saved. `on_trouble` is told once, on any thread, that saving fails."""
+class ChatSession:
+    """With no `history`, nothing is saved. `on_save_error` is called once, on any thread, if saving fails."""
 
     def __init__(
-        self, record: Record, history: History | None, on_trouble: Callable[[HistoryError], object]
+        self, record: Record, history: History | None, on_save_error: Callable[[HistoryError], object]
     ) -> None:
-        self.record, self._on_trouble = record, on_trouble
+        self.record, self._on_save_error = record, on_save_error
         self._history = history if history and history.saves else None
         self._unsaved: dict[Message, None] = {}
         self._saving = threading.Lock()
         self._failing = False
 
     @property
-    def is_kept(self) -> bool:
+    def is_saved(self) -> bool:
         return self._history is not None and not self._failing
 
-    def fresh(self) -> "Conversation":
-        """An empty one with the same settings."""
+    def fresh(self) -> "ChatSession":
+        """An empty session with the same system prompt and sampling."""
         record = Record(system=self.record.system, sampling=self.record.sampling)
-        return Conversation(record, self._history, self._on_trouble)
+        return ChatSession(record, self._history, self._on_save_error)
 
     def last_question(self) -> Message:
         if not (asked := [message for message in self.record.branch() if message.role == "user"]):
@@ -76,12 +76,12 @@ class Conversation:
         parent = instead_of.parent if instead_of else self.record.head
         return Message(role="user", text=text, attachments=tuple(attachments), parent=parent)
 
-    def prompt(self, frontend: "Frontend", question: Message) -> Prompt:
-        """Changes nothing. A full context is cut to half at once, so that later turns can reuse the cache."""
+    def prompt(self, frontend: "Frontend", question: Message) -> FittedPrompt:
+        """Has no side effects. A full context is halved, so that later turns hit the prefix cache."""
         record, context = self.record, frontend.plan.max_model_len
         sampling = sampling_for(frontend, record.sampling)
         messages = [*Record(messages=record.messages, head=question.parent).branch(), question]
-        # What has left the view stays out, unless the context has grown since.
+        # Messages that were dropped stay dropped, unless the context has grown since.
         if len(messages) > 1 and messages[-2].details.get("context_tokens", 0) >= context:
             messages = messages[unseen_count(messages) :]
         starts = [at for at, message in enumerate(messages) if message.role == "user"]
@@ -97,13 +97,13 @@ class Conversation:
                 return False
 
         dropped = 0
-        if not within(0, context - min(sampling.max_tokens or _REPLY_ROOM, context // 4)):
+        if not within(0, context - min(sampling.max_tokens or _RESERVED_REPLY_TOKENS, context // 4)):
             request(earlier := len(starts) - 1)  # a question that cannot fit alone is refused
             dropped = bisect_left(range(earlier), True, key=lambda count: within(count, context // 2))
-        return Prompt(question, request(dropped), messages[starts[dropped]], dropped)
+        return FittedPrompt(question, request(dropped), messages[starts[dropped]], dropped)
 
-    def begin(self, service: "Service", prompt: Prompt) -> "Turn":
-        """Once this returns, the question survives a kill."""
+    def begin(self, service: "Service", prompt: FittedPrompt) -> "ReplyRecorder":
+        """Adds the question and an empty reply, and saves both before generation starts."""
         record, question, request = self.record, prompt.question, prompt.request
         model = printable(lasting_name(service.plan.model))
         reply = Message(role="assistant", parent=question.id, model=model, first_seen=prompt.first_seen.id)
@@ -119,10 +119,10 @@ class Conversation:
         record.head, record.model = reply.id, model
         record.title = record.title or one_line(question.text, 60) or one_line(with_attachments(question), 60)
         self.save(*added)
-        return Turn(self, request, reply)
+        return ReplyRecorder(self, request, reply)
 
     def show_next_version(self, message: Message) -> Message:
-        """Moves to the newest end of that version's branch."""
+        """Switches to the message's next version, and to the newest end of that version's branch."""
         children = self.record.children()
         versions = children[message.parent]
         version = end = versions[(versions.index(message) + 1) % len(versions)]
@@ -158,12 +158,12 @@ class Conversation:
                 self._unsaved, self._failing = {}, False
 
     def save_what_failed(self) -> None:
-        """A last try, when the chat ends."""
+        """Retries a failed save when the chat ends."""
         if self._failing:
             self.save()
 
     def check_history(self) -> None:
-        """So that a damaged file is reported before anything is said."""
+        """Reports a damaged history file before the first message is sent."""
         try:
             if self._history:
                 self._history.check()
@@ -173,13 +173,13 @@ class Conversation:
     def _fail(self, error: HistoryError) -> None:
         was_failing, self._failing = self._failing, True
         if not was_failing:
-            self._on_trouble(error)
+            self._on_save_error(error)
 
 
-class Turn:
+class ReplyRecorder:
     """A reply being written. A thread saves it, so that neither a slow disk nor a slow model delays that."""
 
-    def __init__(self, conversation: Conversation, request: "Request", reply: Message) -> None:
+    def __init__(self, conversation: ChatSession, request: "Request", reply: Message) -> None:
         self.request, self.reply, self._conversation = request, reply, conversation
         self._began = self._first_token_at = time.perf_counter()
         self._ended = threading.Event()
@@ -197,7 +197,7 @@ class Turn:
             figures |= {"first_token_seconds": now - self._began, "cached_tokens": delta.cached_tokens}
         elif now > self._first_token_at:
             figures["tokens_per_second"] = (tokens - 1) / (now - self._first_token_at)
-        reply.details = reply.details | figures  # a new one, as the saver may be reading the old
+        reply.details = reply.details | figures  # a new dict, as the saving thread may be reading the old
         if delta.finish_reason == "length":
             limited = self.request.max_tokens == self.request.sampling.max_tokens
             reply.ending = "max_tokens" if limited else "context"
@@ -205,7 +205,7 @@ class Turn:
             reply.ending = "done"
 
     def end(self, otherwise: str) -> None:
-        """`otherwise` is the ending of a reply that has not reached its own."""
+        """`otherwise` is recorded as the ending if the reply has not finished."""
         self.reply.ending = self.reply.ending or otherwise
         self._ended.set()
 
@@ -221,13 +221,13 @@ class Turn:
 
 
 def unseen_count(branch: Sequence[Message]) -> int:
-    """How many of its first messages the model did not see for its last reply."""
+    """How many of the branch's first messages were outside the context for its last reply."""
     first = next((message.first_seen for message in reversed(branch) if message.first_seen), None)
     return next((at for at, message in enumerate(branch) if message.id == first), 0)
 
 
 def _chat(system: str | None, messages: Sequence[Message]) -> Chat:
-    """A reply that was stopped before its first word is left out, and templates want roles to alternate."""
+    """Leaves out empty replies and merges neighbours, because chat templates need roles to alternate."""
     turns = [] if system is None else [{"role": "system", "content": system}]
     for message in messages:
         content = with_attachments(message)

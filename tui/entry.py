@@ -1,4 +1,4 @@
-"""A message as rows of the transcript. They are made when first looked at, and then only added to."""
+"""One message laid out as rows of the transcript. Rows are made lazily, and then only appended to."""
 
 from rich.segment import Segment
 from rich.style import Style

@@ -1,7 +1,7 @@
-"""Mends how Textual reads a terminal, so that a paste is only ever text.
+"""Patches two faults in how Textual reads the terminal.
 
-After an ESC in a paste, as in a coloured log, its parser takes what follows for keys, Enter among them. And
-a byte that is not UTF-8 ends the app.
+After an ESC in a paste, as in a coloured log, its parser treats the rest as key presses, including Enter.
+And a byte that is not UTF-8 crashes the app.
 """
 
 import codecs
@@ -19,8 +19,8 @@ _ESCAPE, _START, _END = "\x1b", "\x1b[200~", "\x1b[201~"
 
 class PasteParser(XTermParser):
     _is_pasting = False
-    _recent = ""  # passed on already, since a lone ESC is a key and cannot wait
-    _held = ""  # may be the first part of the paste's end
+    _recent = ""  # already passed on, because a lone ESC is a key press and cannot wait
+    _held = ""  # possibly the start of the end-of-paste sequence
 
     def feed(self, data: str) -> Iterator[Message]:
         if not data:  # the end of the input
@@ -43,7 +43,7 @@ class PasteParser(XTermParser):
         return text.replace(_ESCAPE, printable(_ESCAPE)) + end, rest
 
 
-def mend() -> None:
+def patch_textual() -> None:
     if sys.platform != "win32":
         from textual.drivers import linux_driver
 

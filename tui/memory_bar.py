@@ -1,4 +1,4 @@
-"""A device's memory as one bar. It needs Rich alone, and each part has a glyph, so it needs no colour."""
+"""A device's memory as one bar, drawn with Rich. Each part has its own glyph, so colour is optional."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ _LIMIT_STYLE = "bold red"
 
 
 def shares(sizes: list[int], cells: int) -> list[int]:
-    """Whole cells that add up. A part that is there at all gets one."""
+    """Divides `cells` in proportion to `sizes`. Every non-empty part gets at least one."""
     counts = [int(size > 0) for size in sizes]
     for _ in range(cells - sum(counts) if any(sizes) else 0):
         counts[max(range(len(sizes)), key=lambda at: sizes[at] * cells - counts[at] * sum(sizes))] += 1
@@ -31,7 +31,7 @@ def shares(sizes: list[int], cells: int) -> list[int]:
 
 @dataclass(frozen=True)
 class MemoryBar:
-    """Two lines when the plan passes the end of the memory, and with `legend` a key below."""
+    """A second line marks what does not fit. With `legend`, a key follows."""
 
     plan: Plan
     device: Device

@@ -1,4 +1,4 @@
-"""The one model that the screen holds: foreseeing it, loading it and freeing it. All of this blocks."""
+"""Plans, loads and frees the chat screen's model. These calls block, so they run in the background."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ from ..engine.units import MIB
 if TYPE_CHECKING:
     from ..engine.service.service import Service
 
-# Textual, the highlighter and a long conversation's rows, which `-p` and the doctor do without.
+# Memory for Textual, Pygments and a long transcript, which `-p` and the doctor do not need.
 SCREEN_BYTES = 64 * MIB
 Options = Mapping[str, Any]  # fields of `Settings`
 
@@ -42,11 +42,11 @@ class ModelChoice:
 @dataclass(frozen=True)
 class OfferedRemedy:
     label: str
-    choice: ModelChoice | None  # None if it is for the user to stop another program
+    choice: ModelChoice | None  # None if the remedy is for the user to stop another program
 
 
 @dataclass(frozen=True)
-class Forecast:
+class PlanPreview:
     problem: Problem
     plan: Plan
     download_bytes: int
@@ -59,11 +59,11 @@ class Forecast:
 
 
 class Cancelled(BaseException):
-    """No Exception, so that nothing on its way up takes it for a failure."""
+    """Not an `Exception`, so that no handler on the way up treats it as a failure."""
 
 
 class Loading:
-    """One attempt, which the screen watches and may cancel."""
+    """One attempt to load a model, which the screen polls and may cancel."""
 
     def __init__(self, choice: ModelChoice) -> None:
         self.choice, self.progress = choice, Progress("Planning")
@@ -92,14 +92,14 @@ class Loading:
 class ModelManager:
     def __init__(self) -> None:
         self.service: Service | None = None
-        self.choice: ModelChoice | None = None  # that the service was made from
+        self.choice: ModelChoice | None = None  # what the service was loaded from
         self._one_at_a_time = threading.Lock()
         self._has_started = False
         self._retired: list[Service] = []
         self._opened: dict[str, Model] = {}
 
-    def forecast(self, choice: ModelChoice, folder: str | None, *, advises: bool) -> Forecast:
-        """As it would be once the present model is freed. With a `folder`, the hub is not asked."""
+    def preview(self, choice: ModelChoice, folder: str | None, *, with_remedies: bool) -> PlanPreview:
+        """Plans as if the loaded model had been freed. Given a cached `folder`, it stays offline."""
         settings = choice.settings
         if (model := self._opened.get(choice.model)) is None:
             source = replace(settings, model=folder) if folder and not settings.revision else settings
@@ -109,8 +109,8 @@ class ModelManager:
         model.check_runnable()
         problem = self._without_loaded_model(pose(model, settings, "chat").beside(SCREEN_BYTES))
         plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
-        if problem.fits(plan) or not advises:
-            return Forecast(problem, plan, download_bytes)
+        if problem.fits(plan) or not with_remedies:
+            return PlanPreview(problem, plan, download_bytes)
         remedies = find_remedies(problem)
         offers = tuple(
             OfferedRemedy(
@@ -119,9 +119,9 @@ class ModelManager:
             )
             for remedy in remedies
         )
-        return Forecast(problem, plan, download_bytes, refusal(problem, plan, remedies), offers)
+        return PlanPreview(problem, plan, download_bytes, refusal(problem, plan, remedies), offers)
 
-    def forget_forecasts(self) -> None:
+    def forget_models(self) -> None:
         self._opened = {}
 
     def load(self, loading: Loading) -> "Service":
@@ -134,12 +134,12 @@ class ModelManager:
             try:
                 service = self._started(loading)
             except (Error, Cancelled) as error:
-                # Without its traceback, whose frames hold whatever had been loaded.
+                # Drop the traceback, whose frames keep the half-loaded model alive.
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
             else:
                 self.service, self.choice = service, loading.choice
-                # What start-up made lives on, so the collector need not walk it in the middle of replies.
+                # Start-up's objects are long-lived, so the garbage collector need not scan them.
                 gc.freeze()
                 return service
             if loading.planned:
@@ -147,7 +147,7 @@ class ModelManager:
             raise failure
 
     def used_bytes(self, service: "Service") -> int:
-        """Quickly, so a GPU's driver is not asked. Its buffers were all taken at the start."""
+        """The memory in use. On a GPU it is the figure from start-up, as asking the driver is slow."""
         memory = service.memory[service.plan.device]
         used_bytes = memory.now_bytes() if memory.device.kind == "cpu" else memory.when_full_bytes
         return used_bytes or service.plan.total_bytes
@@ -159,12 +159,12 @@ class ModelManager:
         gc.unfreeze()
 
     def retire(self) -> None:
-        """At once, so that nothing more is asked of it. The next load frees it first."""
+        """Takes the model out of use without blocking. The next load frees it."""
         self._retired += [self.service] if self.service else []
         self.service = self.choice = None
 
     def _started(self, loading: Loading) -> "Service":
-        from ..engine.service.startup import Listener, Process, prepare  # not before the screen is up
+        from ..engine.service.startup import Listener, Process, prepare  # slow to import
 
         loading.report(Progress("Planning"))
         listener = Listener(loading.report, loading.notices.append, loading.take_plan)
@@ -185,7 +185,7 @@ class ModelManager:
         device, service = problem.device, self.service
         if service is None or service.plan.device != device.label:
             return problem
-        runtime_bytes = service.memory[device.label].runtime_bytes or 0  # most of which stays
+        runtime_bytes = service.memory[device.label].runtime_bytes or 0  # mostly kept after unloading
         freed = max(0, self.used_bytes(service) - runtime_bytes)
         free_bytes = min(device.total_bytes, device.free_bytes + freed)
         spare_bytes = min(free_bytes, device.spare_bytes + freed)
@@ -198,7 +198,7 @@ def _options(settings: Settings) -> dict[str, Any]:
 
 
 def _release_memory() -> None:
-    """glibc keeps what was freed, such as a tokenizer, and the next model would be charged for it."""
+    """Returns freed memory to the OS. glibc would keep it, and it would count against the next model."""
     gc.collect()
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):

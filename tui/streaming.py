@@ -1,4 +1,4 @@
-"""Reads a reply as fast as it comes, and has it drawn only now and then."""
+"""Reads a reply at full speed, and redraws it at a limited frame rate."""
 
 import asyncio
 import time
@@ -8,19 +8,21 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from . import background
-from .conversation import Turn
+from .conversation import ReplyRecorder
 
 if TYPE_CHECKING:
     from ..engine.service.service import Service
 
-# While the engine's threads use every core, this thread's time is taken from decoding. So where frames
-# would cost more than this share of a core, there are fewer.
+# While the engine's threads use every core, drawing slows decoding. So the frame rate drops when drawing
+# would take more than this fraction of a core.
 _MOST_SHARE = 0.04
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.08, 0.25
 
 
-async def stream(service: "Service", turn: Turn, stop: asyncio.Event, draw: Callable[[int], None]) -> None:
-    """Until the reply has ended, one way or another, and is saved. `draw` gets each frame's number."""
+async def stream(
+    service: "Service", turn: ReplyRecorder, stop: asyncio.Event, draw: Callable[[int], None]
+) -> None:
+    """Returns once the reply has ended and is saved. `draw` is called with each frame's number."""
 
     async def read() -> None:
         async with aclosing(service.astream(turn.request)) as deltas:

@@ -1,4 +1,4 @@
-"""Text from users, files and models, made fit for a terminal."""
+"""Decodes, escapes and formats text from users, files and models for display in a terminal."""
 
 import re
 import time
@@ -9,13 +9,13 @@ from ..engine.errors import BadRequest
 
 MAX_INPUT_BYTES = 16 << 20
 
-# Besides C0 and C1: what reorders a line, and the halves of pairs that a file's name may hold.
+# C0 and C1 controls, bidirectional overrides, and the lone surrogates that a file name may hold.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _AGES = ((86_400, "day"), (3600, "hour"), (60, "minute"))
 
 
 def printable(text: str) -> str:
-    """Control characters as their pictures (ESC is ␛), so that they cannot drive the terminal."""
+    """Replaces control characters by symbols (ESC by ␛), so that they cannot drive the terminal."""
     return _CONTROLS.sub(
         lambda match: chr(0x2400 + ord(match[0])) if match[0] < " " else "\ufffd", text.replace("\r", "")
     )
@@ -43,7 +43,7 @@ def unix_lines(text: str) -> str:
 
 
 def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
-    """Text however it was saved. `subject` opens each sentence about it."""
+    """Decodes UTF-8, UTF-16 or Windows-1252. `subject` names the input in warnings and errors."""
     if len(content) > MAX_INPUT_BYTES:
         limit = f"{MAX_INPUT_BYTES >> 20} MiB"
         raise BadRequest(f"{subject} is over {limit}, far past any context.", "Give a part of it.")

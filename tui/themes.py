@@ -1,4 +1,4 @@
-"""Our own two themes. Textual's are there too."""
+"""snugllm's dark and light themes. Textual's built-in themes are offered too."""
 
 import os
 
@@ -36,7 +36,7 @@ LIGHT = Theme(
 
 
 def terminal_colours(theme: Theme) -> TerminalTheme:
-    """For the memory bar, which names its colours as a terminal does."""
+    """Maps ANSI colour names, which the memory bar uses, to the theme's colours."""
     names = ("background", "error", "success", "warning", "primary", "accent", "secondary", "foreground")
     colours = [Color.parse(getattr(theme, name)).rgb for name in names]
     return TerminalTheme(colours[0], colours[-1], colours, [(128, 132, 142), *colours[1:]])
@@ -46,5 +46,5 @@ def first_theme() -> str:
     """Some terminals say in COLORFGBG that their background is white."""
     is_light = os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
     if os.environ.get("NO_COLOR"):
-        return "ansi-light" if is_light else "ansi-dark"  # which keep the terminal's own background
+        return "ansi-light" if is_light else "ansi-dark"  # these keep the terminal's background
     return LIGHT.name if is_light else DARK.name

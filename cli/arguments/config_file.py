@@ -18,14 +18,14 @@ _EXAMPLE = "Write an option a line, as in `max-model-len: 8192`."
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     key: str
     values: list[str]  # as they would be typed
     place: str
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives up early on what `_check_size` would refuse: nested brackets take quadratic time to scan."""
+    """Stops early on a file that `_check_size` would refuse: nested brackets take quadratic time."""
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level > _DEEPEST or self.tokens_taken > 4 * _MOST_VALUES:
@@ -33,13 +33,13 @@ class _Loader(yaml.SafeLoader):
         super().fetch_more_tokens()
 
 
-# PyYAML would take 1e6 for text.
+# PyYAML would parse 1e6 as a string.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
 )
 
 
-def read_config(path: str) -> list[Entry]:
+def read_config(path: str) -> list[ConfigEntry]:
     text = _text(path)
     try:
         loader = _Loader(text)
@@ -84,7 +84,7 @@ def _check_size(root: yaml.Node, path: str) -> None:
     while pending:
         node, depth = pending.pop()
         if isinstance(node, yaml.ScalarNode):
-            seen += len(node.value) >> 6  # a long text counts for as much as it would take to copy
+            seen += len(node.value) >> 6  # a long string counts as one value per 64 characters
         else:
             pairs = isinstance(node, yaml.MappingNode)
             children = [part for pair in node.value for part in pair] if pairs else node.value
@@ -94,8 +94,8 @@ def _check_size(root: yaml.Node, path: str) -> None:
             raise _too_large(path)
 
 
-def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: str) -> Iterator[Entry]:
-    """None for an empty value, which leaves the option unset."""
+def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: str) -> Iterator[ConfigEntry]:
+    """Yields nothing for an empty value, which leaves the option unset."""
     place = f"{path}, line {key.start_mark.line + 1}"
     if not isinstance(key, yaml.ScalarNode):
         raise BadSetting(f"{place}: this is not the name of an option.", _EXAMPLE)
@@ -112,4 +112,4 @@ def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: st
 
     items = value.value if isinstance(value, yaml.SequenceNode) else [value]
     if values := [typed(item) for item in items if not item.tag.endswith(":null")]:
-        yield Entry(key.value, values, place)
+        yield ConfigEntry(key.value, values, place)

@@ -1,4 +1,4 @@
-"""What a command makes of vLLM's spellings, flags and config file."""
+"""Rewrites a command line with vLLM's spellings, flags and config file into one that Typer parses."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 
 from ...engine.errors import BadSetting, brief
 from ...engine.events import Notice
-from .vllm_flags import ECHOES, FOREIGN, OVERRIDES, SAME_FILES, VARIABLES, Arity
-from .words import Given, Vocabulary
+from .vllm_flags import MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
+from .words import GivenOption, KnownOptions
 
 _JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
 _TAKE_VLLMS_FLAGS = ("serve", "doctor")
@@ -26,28 +26,28 @@ class Translation:
 
 
 def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
-    """`commands` are Typer's, by name. What is not meant for one of them is left as it is."""
+    """`commands` are Typer's, by name. A line that names none of them is returned unchanged."""
     if not words or words[0] not in commands:
         return Translation(list(words))
     name, *rest = words
-    if "--help" in rest or rest[-1:] == ["-h"]:  # even of a line that is wrong
+    if "--help" in rest or rest[-1:] == ["-h"]:  # even if the rest of the line is invalid
         return Translation([name, "--help"])
-    vocabulary, own = _vocabulary(name, commands), _flags(commands[name])
-    loose, options = vocabulary.split(rest[2:] if rest[:2] == ["vllm", "serve"] else rest)
-    options = [*(Given("--model", [word]) for word in loose), *options]
+    known, own = _known_options(name, commands), _flags(commands[name])
+    loose, options = known.split(rest[2:] if rest[:2] == ["vllm", "serve"] else rest)
+    options = [*(GivenOption("--model", [word]) for word in loose), *options]
     _check_models(options)
     result = Translation([name])
-    options = _with_overrides_merged(_with_config(options, vocabulary, result))
+    options = _with_overrides_merged(_with_config(options, known, result))
     _check_lists(options)
 
     last = {given.flag: given for given in options}
     for given in options:
-        arity = vocabulary.arities[given.flag]
+        arity = known.arities[given.flag]
         if given.flag != "--model" and (arity == "many" or given is last[given.flag]):
             if given.flag in own or _negative(given.flag) in own:
                 _pass_on(given, arity, own, result)
-            elif given.flag in FOREIGN or given.flag in VARIABLES:
-                _judge(given, last, result)
+            elif given.flag in VLLM_ONLY or given.flag in VARIABLES:
+                _ignore_or_refuse(given, last, result)
     serving = _flags(commands["serve"]).keys() - own.keys() - {"--config"}
     if unused := [flag for flag in last if flag in serving]:
         result.note(f"The plan does not depend on {', '.join(unused)}.")
@@ -69,21 +69,21 @@ def _negative(flag: str) -> str:
     return flag.replace("--", "--no-", 1)
 
 
-def _vocabulary(name: str, commands: Mapping[str, Any]) -> Vocabulary:
+def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     arities: dict[str, Arity] = {"--model": "one"}
     if name in _TAKE_VLLMS_FLAGS:
-        arities |= {flag: row.arity for flag, row in FOREIGN.items()} | _flags(commands["serve"])
+        arities |= {flag: row.arity for flag, row in VLLM_ONLY.items()} | _flags(commands["serve"])
         arities |= dict.fromkeys((*OVERRIDES, *VARIABLES), "one")
     arities |= _flags(commands[name])
     spellings = [option.opts for option in commands[name].params]
     short = {flag: max(flags, key=len) for flags in spellings for flag in flags if len(flag) == 2}
-    elsewhere = dict.fromkeys(FOREIGN, "serve")
+    elsewhere = dict.fromkeys(VLLM_ONLY, "serve")
     elsewhere |= {flag: other for other in reversed(list(commands)) for flag in _flags(commands[other])}
     positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
-    return Vocabulary(name, positive, short | {"-h": "--help"}, elsewhere)
+    return KnownOptions(name, positive, short | {"-h": "--help"}, elsewhere)
 
 
-def _check_models(options: list[Given]) -> None:
+def _check_models(options: list[GivenOption]) -> None:
     models = list(dict.fromkeys(given.values[0] for given in options if given.flag == "--model"))
     if len(models) > 1:
         fix = "Give one MODEL, and put quotes around a value that has spaces."
@@ -91,7 +91,7 @@ def _check_models(options: list[Given]) -> None:
         raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)
 
 
-def _check_lists(options: list[Given]) -> None:
+def _check_lists(options: list[GivenOption]) -> None:
     if any(given.flag == "--model" for given in options):
         return
     for given in options:
@@ -102,7 +102,7 @@ def _check_lists(options: list[Given]) -> None:
             )
 
 
-def _with_config(options: list[Given], vocabulary: Vocabulary, result: Translation) -> list[Given]:
+def _with_config(options: list[GivenOption], known: KnownOptions, result: Translation) -> list[GivenOption]:
     """As in vLLM, an option on the command line replaces the file's."""
     files = [given.values[0] for given in options if given.flag == "--config"]
     if not files:
@@ -111,10 +111,10 @@ def _with_config(options: list[Given], vocabulary: Vocabulary, result: Translati
         raise BadSetting("--config is given twice.", "Give one file.")
     from .config_file import read_config
 
-    saved: dict[tuple[str, ...], Given] = {}
+    saved: dict[tuple[str, ...], GivenOption] = {}
     for entry in read_config(files[0]):
         key = entry.key.strip().removeprefix("--")
-        given = vocabulary.option(f"--{key}", entry.values, entry.place)
+        given = known.option(f"--{key}", entry.values, entry.place)
         if given.flag in ("--config", "--help"):
             raise given.error(f"{given.flag} cannot be used in a file.", "Leave it out.")
         if (given.flag, *given.keys) in saved:
@@ -127,9 +127,9 @@ def _with_config(options: list[Given], vocabulary: Vocabulary, result: Translati
     return kept + [given for given in options if given.flag != "--config"]
 
 
-def _with_overrides_merged(options: list[Given]) -> list[Given]:
+def _with_overrides_merged(options: list[GivenOption]) -> list[GivenOption]:
     """`--rope-theta 5` and `--hf-overrides.rope_theta 5` are parts of one JSON object."""
-    parts, others = list[Given](), list[Given]()
+    parts, others = list[GivenOption](), list[GivenOption]()
     for given in options:
         if given.flag in OVERRIDES:
             given = replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
@@ -145,10 +145,10 @@ def _with_overrides_merged(options: list[Given]) -> list[Given]:
             if not isinstance(holder, dict):
                 raise given.error(f"--hf-overrides has no object to put {brief(leaf)} in.", "Give JSON.")
         holder[leaf] = _json_or_text(given)
-    return [*others, Given("--hf-overrides", [json.dumps(merged["all"])])]
+    return [*others, GivenOption("--hf-overrides", [json.dumps(merged["all"])])]
 
 
-def _json_or_text(given: Given) -> Any:
+def _json_or_text(given: GivenOption) -> Any:
     try:
         return json.loads(given.values[0])
     except (ValueError, RecursionError) as error:
@@ -158,11 +158,11 @@ def _json_or_text(given: Given) -> Any:
         return given.values[0]
 
 
-def _pass_on(given: Given, arity: Arity, own: Mapping[str, Arity], result: Translation) -> None:
+def _pass_on(given: GivenOption, arity: Arity, own: Mapping[str, Arity], result: Translation) -> None:
     flag, values = given.flag, given.values
     if given.keys:
         raise given.error(f"{flag} has no part called {brief(given.keys[0])}.", "Give it whole.")
-    if arity == "switch":  # the spelling that a command lacks is its default
+    if arity == "switch":  # a form that the command lacks is its default, so it is dropped
         spelled = flag if values == ["true"] else _negative(flag)
         result.words += [spelled] * (spelled in own)
     elif values[0].lower() in SAME_FILES.get(flag, ()):
@@ -181,14 +181,14 @@ def _items(value: str) -> list[str]:
     return [value]
 
 
-def _judge(given: Given, last: Mapping[str, Given], result: Translation) -> None:
+def _ignore_or_refuse(given: GivenOption, last: Mapping[str, GivenOption], result: Translation) -> None:
     flag = given.flag
     if flag in VARIABLES:
         result.variables[VARIABLES[flag]] = given.values[0]
         return
-    row, echoed = FOREIGN[flag], last.get(ECHOES.get(flag, ""))
+    row, repeated = VLLM_ONLY[flag], last.get(MAY_REPEAT.get(flag, ""))
     shown = _negative(flag) if row.arity == "switch" and given.values == ["false"] else flag
-    if row.harmless(given.values) or (echoed and echoed.values == given.values):
+    if row.harmless(given.values) or (repeated and repeated.values == given.values):
         result.note(f"{shown} has no effect here: {row.reason}.")
     elif result.words[0] == "doctor":
         message = f"The plan leaves out {flag}, and `llm serve` would refuse it: {row.reason}."

@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` that we do not have, and what becomes of each."""
+"""The flags of `vllm serve` that snugllm lacks. Each is either ignored with a note or refused."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ Arity = Literal["switch", "one", "many"]
 class VllmFlag:
     arity: Arity
     reason: str  # why it has no effect, or why it is refused
-    # If it is refused, the values that ask for what we do anyway. A switch's are "true" and "false".
+    # For a refused flag, the values that are accepted because they match what snugllm does.
     only: tuple[str, ...] | None = None
     fix: str = "Leave it out."
 
@@ -19,7 +19,7 @@ class VllmFlag:
 
 
 def _rows(reason: str, flags: str, *, refused: bool, fix: str = VllmFlag.fix) -> dict[str, VllmFlag]:
-    """`name` is a switch, `name=` takes a value and `name=...` several. `name=a|b` lists harmless ones."""
+    """Parses `name` (a switch), `name=` (one value), `name=...` (several), `name=a|b` (accepted values)."""
     rows = {}
     for entry in flags.split():
         name, valued, values = entry.partition("=")
@@ -131,7 +131,7 @@ _REFUSED = {
 
 _GROUPS = [_rows(reason, flags, refused=False) for reason, flags in _NO_EFFECT.items()]
 _GROUPS += [_rows(reason, flags, refused=True, fix=fix) for reason, (flags, fix) in _REFUSED.items()]
-FOREIGN = {name: row for rows in _GROUPS for name, row in rows.items()}
+VLLM_ONLY = {name: row for rows in _GROUPS for name, row in rows.items()}
 SHORT = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
@@ -146,11 +146,11 @@ SHORT = {
 }
 # Flags that are a key of --hf-overrides.
 OVERRIDES = {"--rope-scaling": "rope_scaling", "--rope-theta": "rope_theta"}
-# Flags that the hub's client takes as variables.
+# Flags that huggingface_hub reads as environment variables.
 VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
-# Flags that are harmless if they repeat another.
-ECHOES = {"--tokenizer": "--model", "--tokenizer-revision": "--revision", "--code-revision": "--revision"}
-# Values of our own options that only choose among vLLM's ways of reading the same files.
+# Flags that are accepted when their value equals that of another flag.
+MAY_REPEAT = {"--tokenizer": "--model", "--tokenizer-revision": "--revision", "--code-revision": "--revision"}
+# Values of our own options that only select one of vLLM's loaders for the same files.
 SAME_FILES = {
     "--load-format": ("fastsafetensors", "runai_streamer", "instanttensor"),
     "--tokenizer-mode": ("slow",),

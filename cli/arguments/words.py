@@ -1,4 +1,4 @@
-"""From the words of a command line, or the keys of a config file, to options and their values."""
+"""Parses the words of a command line, or the keys of a config file, into options and their values."""
 
 import difflib
 import re
@@ -14,27 +14,27 @@ _SHORTEST_ABBREVIATION = 10
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenOption:
     flag: str  # in full, with dashes, and never with `no-`
     values: list[str]  # a switch has "true" or "false"
     keys: tuple[str, ...] = ()  # of `--flag.key.key`
-    place: str = ""  # in a config file
+    place: str = ""  # the file and line, if it came from a config file
 
     def error(self, message: str, fix: str) -> BadSetting:
         return BadSetting(f"{self.place}: {message}" if self.place else message, fix)
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class KnownOptions:
     command: str
     arities: Mapping[str, Arity]  # without `no-`
     short: Mapping[str, str]
-    elsewhere: Mapping[str, str]  # the command that has an option which this one lacks
+    elsewhere: Mapping[str, str]  # for the options of other commands, which command has each
 
-    def split(self, words: Sequence[str]) -> tuple[list[str], list[Given]]:
-        """The words that belong to no option, and the options."""
+    def split(self, words: Sequence[str]) -> tuple[list[str], list[GivenOption]]:
+        """Returns the positional arguments and the options."""
         loose: list[str] = []
-        options: list[Given] = []
+        options: list[GivenOption] = []
         rest = deque(words)
         while rest:
             word = rest.popleft()
@@ -42,11 +42,11 @@ class Vocabulary:
                 return [*loose, *rest], options
             if word.startswith("-") and word != "-":
                 options.append(self._take(word, rest))
-            elif not re.fullmatch(r"[\s\\]+", word):  # what is left of a pasted line's continuations
+            elif not re.fullmatch(r"[\s\\]+", word):  # skips the backslashes of a pasted multi-line command
                 loose.append(word)
         return loose, options
 
-    def _take(self, word: str, rest: deque[str]) -> Given:
+    def _take(self, word: str, rest: deque[str]) -> GivenOption:
         name, equals, attached = word.partition("=")
         shorts = {*SHORT, *self.short}
         if word[:2] in shorts and name.partition(".")[0] not in shorts:
@@ -67,9 +67,9 @@ class Vocabulary:
         name = word.partition("=")[0].replace("_", "-")
         return name in self.arities or name.replace("--no-", "--", 1) in self.arities
 
-    def option(self, name: str, values: list[str], place: str = "") -> Given:
+    def option(self, name: str, values: list[str], place: str = "") -> GivenOption:
         flag, negated = self._resolve(name, place)
-        given, arity = Given(flag, values, tuple(name.split(".")[1:]), place), self.arities[flag]
+        given, arity = GivenOption(flag, values, tuple(name.split(".")[1:]), place), self.arities[flag]
         if not values:
             raise given.error(f"{flag} needs a value.", f"See `llm {self.command} --help`.")
         if len(values) > 1 and arity != "many":
@@ -78,7 +78,7 @@ class Vocabulary:
             return given
         if values[0].lower() not in _TRUTH:
             raise given.error(f"{flag} is a switch.", "Give true or false.")
-        return Given(flag, [str(_TRUTH[values[0].lower()] != negated).lower()], given.keys, place)
+        return GivenOption(flag, [str(_TRUTH[values[0].lower()] != negated).lower()], given.keys, place)
 
     def _resolve(self, name: str, place: str) -> tuple[str, bool]:
         """The flag, and whether it was negated."""
@@ -92,7 +92,7 @@ class Vocabulary:
         if len(longer) == 1 and len(flag) >= _SHORTEST_ABBREVIATION and flag not in self.elsewhere:
             return longer[0], False  # as argparse allows
         message = f"`llm {self.command}` has no option {name[:60]}."
-        raise Given(flag, [], place=place).error(message, self._suggestion(flag, longer))
+        raise GivenOption(flag, [], place=place).error(message, self._suggestion(flag, longer))
 
     def _suggestion(self, flag: str, longer: list[str]) -> str:
         if flag in self.elsewhere:

@@ -1,1 +1,1 @@
-"""`llm chat`: the screen, a conversation line by line, or one answer."""
+"""`llm chat` in its three modes: full screen, line by line (`--plain`), or one answer (`-p`)."""

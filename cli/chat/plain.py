@@ -1,4 +1,4 @@
-"""A conversation line by line, with its slash commands."""
+"""`llm chat --plain`: a conversation line by line, with its slash commands."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from contextlib import closing
 from ...engine.errors import BadRequest, Error
 from ...engine.events import Delta
 from ...engine.service.service import Service
-from ...tui.conversation import Conversation
+from ...tui.conversation import ChatSession
 from ...tui.history.database import HistoryError
 from ...tui.history.files import export, export_name, read_attachment
 from ...tui.history.records import Attachment, Message, Record
@@ -40,7 +40,7 @@ def report_unsaved(error: HistoryError) -> None:
     note(LABELS["warning"], f"This conversation is not being saved. {error}")
 
 
-def answer(service: Service, conversation: Conversation, question: Message) -> None:
+def answer(service: Service, conversation: ChatSession, question: Message) -> None:
     """Prints the reply as it comes. What was printed is kept, even if this is interrupted."""
     prompt = conversation.prompt(service, question)
     if dropped := prompt.dropped_turns:
@@ -87,7 +87,7 @@ class _Printer:
 
 
 class Dialogue:
-    def __init__(self, service: Service, conversation: Conversation, history: History) -> None:
+    def __init__(self, service: Service, conversation: ChatSession, history: History) -> None:
         self._service, self._conversation, self._history = service, conversation, history
         self._attachments: list[Attachment] = []
         self._bare: dict[str, Callable[[], None]] = {
@@ -135,7 +135,7 @@ class Dialogue:
             try:
                 self._ask(self._conversation.question(line, attachments))
             except BadRequest:
-                if attachments:  # keeping them would have every later message refused too
+                if attachments:  # if they stayed attached, every later message would be refused too
                     warn(f"Not sent, and no longer attached: {', '.join(each.name for each in attachments)}.")
                 raise
 
@@ -186,7 +186,7 @@ class Dialogue:
 
     def _resume(self, number: str) -> None:
         record = self._history.load(self._numbered(number).id)
-        self._conversation = Conversation(record, self._history, report_unsaved)
+        self._conversation = ChatSession(record, self._history, report_unsaved)
         self._recall()
 
     def _recall(self) -> None:

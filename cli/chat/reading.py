@@ -1,4 +1,4 @@
-"""What the user types, pastes or pipes."""
+"""Reads the user's input, whether typed, pasted or piped."""
 
 import os
 import select
@@ -35,19 +35,19 @@ def piped_text() -> str:
 
 def piped_lines() -> Iterator[str]:
     while sys.stdin and (line := sys.stdin.buffer.readline(MAX_INPUT_BYTES + 1)):
-        if b"\0" in line:  # as in UTF-16, where a line does not end at a byte
+        if b"\0" in line:  # probably UTF-16, which cannot be split at a newline byte
             line += sys.stdin.buffer.read(MAX_INPUT_BYTES)
         yield from _decoded(line).rstrip("\n").split("\n")
 
 
 def argument_text(argument: str | None) -> str | None:
-    """An argument's bytes that are not UTF-8 are read as a pipe's would be."""
+    """Decodes an argument that is not valid UTF-8 in the same way as piped input."""
     is_broken = argument and any("\udc80" <= character <= "\udcff" for character in argument)
     return _decoded(os.fsencode(argument)) if argument and is_broken else argument
 
 
 def typed_messages() -> Iterator[str]:
-    """Until Ctrl-D. A paste, however many lines it has, is one message."""
+    """Yields messages until Ctrl-D. A paste of several lines is one message."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
     from prompt_toolkit.output import create_output
@@ -57,7 +57,7 @@ def typed_messages() -> Iterator[str]:
     @keys.add("enter")
     @keys.add("c-j")
     def send_unless_pasting(event: KeyPressEvent) -> None:
-        # Terminals that do not bracket a paste give it away by speed: more is already waiting.
+        # Without bracketed paste, a paste is recognised by more input already waiting.
         if event.key_processor.input_queue or _input_waiting(0.02):
             event.current_buffer.insert_text("\n")
         else:

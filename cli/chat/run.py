@@ -1,4 +1,4 @@
-"""`llm chat`: the screen, a conversation line by line, or one answer."""
+"""Chooses the mode of `llm chat`, and runs it."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling, with_defaults
-from ...tui.conversation import Conversation
+from ...tui.conversation import ChatSession
 from ...tui.history.records import Record
 from ...tui.history.store import History
 from ..options import Options
@@ -47,11 +47,11 @@ def run_chat(
         if model is None and record.model:
             model = record.model
         launch = Launch(model, options, "chat")
-        conversation = Conversation(record, history if conversing or resume else None, report_unsaved)
+        conversation = ChatSession(record, history if conversing or resume else None, report_unsaved)
         # Refuses an over-long prompt or a base model before the weights are read. The request is made
         # again afterwards, because loading may shorten the context.
         conversation.prompt(launch.frontend, conversation.question(question))
-        # A reader that has had enough, as `head` does, is no failure.
+        # A pipe that closes early, as with `head`, is not a failure.
         with suppress(BrokenPipeError), closing(launch.load(remembers=saves)) as service:
             if conversing:
                 Dialogue(service, conversation, history).run()

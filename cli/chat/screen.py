@@ -1,4 +1,4 @@
-"""Gives the terminal to the chat screen, and takes it back."""
+"""Runs the full-screen chat, and keeps other output off the terminal meanwhile."""
 
 import os
 import sys
@@ -21,14 +21,14 @@ _MOST_STRAY_BYTES = 16 << 10
 
 
 def run_screen(model: str | None, options: Options, record: Record, history: History) -> None:
-    Settings("any" if model is None else model, **options)  # bad usage is for the shell to see
+    Settings("any" if model is None else model, **options)  # reports a bad option before the screen opens
     app = ChatApp(model, options, record, history)
-    keyboard.mend()
+    keyboard.patch_textual()
     with _terminal_reserved():
         app.run()
     if history.saves and app.conversation.record.messages:
         saved = (("Saved. To go on: ", "dim"), "llm chat --continue")
-        note(*saved) if app.conversation.is_kept else warn("The conversation could not be saved.")
+        note(*saved) if app.conversation.is_saved else warn("The conversation could not be saved.")
     history.close()
     if not background.all_done(within_seconds=0.5):
         # An ordinary exit would wait for the hub to answer, or unload LLVM under a running compiler.
@@ -45,7 +45,7 @@ def _scratch_file() -> IO[bytes]:
 
 @contextmanager
 def _terminal_reserved() -> Iterator[None]:
-    """What native code or a child writes meanwhile is shown afterwards. Textual catches only Python's."""
+    """Defers the output of native code and subprocesses until exit. Textual captures only Python's."""
     if sys.platform == "win32":
         yield
         return

@@ -1,1 +1,1 @@
-"""Each command's options. It imports its work only when it runs, so `--help` is quick."""
+"""Each command's options. Its implementation is imported only when it runs, so `--help` is quick."""

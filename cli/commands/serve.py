@@ -28,7 +28,7 @@ def serve(
     served_model_name: Annotated[
         _Several, typer.Option(metavar="NAME...", help="The model's name in the API.")
     ] = None,
-    config: Annotated[  # it has been read, and taken off the line, by now
+    config: Annotated[  # only for --help: `translate` has already consumed it
         str | None, typer.Option(metavar="FILE", help="Options in YAML, as vLLM takes them.")
     ] = None,
     api_key: Annotated[_Several, _client("KEY...", "Require one of these. Or set SNUGLLM_API_KEY.")] = None,

@@ -1,1 +1,1 @@
-"""`llm doctor`: a module for each thing that it looks at, with its screen and its JSON."""
+"""`llm doctor`: a module for each subject (machine, model, log, vLLM), with its output and its JSON."""

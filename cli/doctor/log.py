@@ -1,4 +1,4 @@
-"""`llm doctor --log FILE`."""
+"""`llm doctor --log FILE`: explains the start-up log of vLLM or another engine."""
 
 import os
 import sys

@@ -27,7 +27,7 @@ def look_at_machine(screen: Screen | None) -> Report:
     device = host = find_host()
     with suppress(Error):  # a check will say why
         device = choose(Settings("any")).device
-    bandwidth.measure_host(host)  # before the probes take the cores
+    bandwidth.measure_host(host)  # before the checks' subprocesses compete for the cores
     if screen:
         rate = bandwidth.bytes_a_second(device)
         speed = f", read at {rate / 1e9:,.0f} GB/s" if rate else ""

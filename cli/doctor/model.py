@@ -1,4 +1,4 @@
-"""`llm doctor MODEL`."""
+"""`llm doctor MODEL`: whether it fits, its memory table, and the remedies or the capacity table."""
 
 from dataclasses import asdict
 
@@ -140,7 +140,7 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
     if rate:
         rows.append(["Tokens/s", *(_rate(each.ceiling_tokens_per_second or 0) for each in options)])
     screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))
-    # A narrow screen loses its shortest contexts, rather than the last digits of every one.
+    # On a narrow terminal, drop the shortest contexts rather than truncate the numbers.
     columns = [*zip(*rows, strict=True)]
     asked = f"{found.plan.max_model_len:,}"
     while len(columns) > 2 and sum(2 + max(map(len, column)) for column in columns) > screen.width:

@@ -1,4 +1,4 @@
-"""What `--json` prints. Keys may be added, and never removed."""
+"""The report that `--json` prints, and the exit code. Keys may be added, but never removed."""
 
 import json
 from collections.abc import Iterable, Iterator

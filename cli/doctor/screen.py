@@ -1,4 +1,4 @@
-"""What the doctor's screens have in common."""
+"""Terminal output that all of the doctor's reports share."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,7 @@ _MARKS = {
 
 
 class Screen:
-    """Sentences stay whole in a pipe; pictures and tables have a width there too."""
+    """Prints a report. In a pipe, sentences are not wrapped, but bars and tables keep to a width."""
 
     def __init__(self) -> None:
         self._out: Console = console()
@@ -40,7 +40,7 @@ class Screen:
             self._out.print(text, soft_wrap=True)
 
     def command(self, title: str, command: str) -> None:
-        """Left for the terminal to wrap, so that it is copied as one line."""
+        """Prints a command without wrapping it, so that it can be copied as one line."""
         self.say("\n", title)
         self._out.print(styled("  ", (command, "bold cyan")), soft_wrap=True)
 
@@ -69,7 +69,7 @@ def described(device: Device) -> str:
 
 
 def grid(alignments: str, rows: Iterable[Iterable[str | tuple[str, str] | Text]]) -> Table:
-    """A column a letter: `l` and `r` keep their width, and `w` is the one that wraps."""
+    """A table with a column for each letter: `l` aligns left, `r` right, and `w` wraps."""
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for letter in alignments:
         table.add_column(justify="right" if letter == "r" else "left", no_wrap=letter != "w", overflow="fold")

@@ -1,4 +1,4 @@
-"""`llm doctor MODEL --engine vllm`."""
+"""`llm doctor MODEL --engine vllm`: estimates vLLM's memory use, and settings that it can start with."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, scree
 
 
 def _own_gpu(settings: Settings, count: int) -> Device:
-    """vLLM has a torch of its own, so what ours can use does not matter. The fullest GPU sets the limit."""
+    """The GPU with least free memory of those vLLM would use, whether or not our torch supports it."""
     found, (kind, _, index) = survey(), settings.device.partition(":")
     gpus = found.gpus[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
     if len(gpus) < count:

@@ -1,4 +1,4 @@
-"""Bounds on what a connection can hold, which uvicorn leaves open. Waiting for a reply is never timed."""
+"""The connection limits and read and write timeouts that uvicorn lacks. Generation has no timeout."""
 
 import asyncio
 import sys
@@ -16,12 +16,12 @@ _FULL = (
 
 
 def room_for_connections(wanted: int) -> int:
-    """As many as the process may have open, once its limit has been raised."""
+    """Raises the limit on open files if it can, and returns how many connections that allows."""
     if sys.platform == "win32":
         return wanted
     import resource
 
-    # Twice as many, because a whole backlog is accepted before any of it can be turned away.
+    # Twice as many, because a whole backlog is accepted before any of it can be refused.
     needed, (soft, hard) = 2 * wanted + _OTHER_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or soft >= needed:
         return wanted
@@ -33,28 +33,28 @@ def room_for_connections(wanted: int) -> int:
 
 
 def bounded_protocol(most: int, patience_seconds: float = PATIENCE_SECONDS) -> type[asyncio.Protocol]:
-    class Bounded(_Watched):
+    class Bounded(_BoundedProtocol):
         most_connections, patience = most, patience_seconds
 
     return Bounded
 
 
-class _Watched(H11Protocol):
+class _BoundedProtocol(H11Protocol):
     most_connections: int
     patience: float
     _request_begun: bool
-    _request_due: float  # by the loop's clock; each byte that arrives puts it off a little
+    _request_due: float  # by the event loop's clock; each byte received extends it a little
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()
         self._unsent_bytes, self._sent_at = 0, self.loop.time()
-        self._next_look = self.loop.call_later(self.patience / 8, self._look)
+        self._next_check = self.loop.call_later(self.patience / 8, self._check_timeouts)
         if len(self.connections) > self.most_connections:
             self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._next_look.cancel()
+        self._next_check.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -75,7 +75,7 @@ class _Watched(H11Protocol):
     def _owes_request(self) -> bool:
         return self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not self.flow.read_paused
 
-    def _look(self) -> None:
+    def _check_timeouts(self) -> None:
         now, unsent_bytes = self.loop.time(), self.transport.get_write_buffer_size()
         if not unsent_bytes or unsent_bytes != self._unsent_bytes:
             self._unsent_bytes, self._sent_at = unsent_bytes, now
@@ -84,14 +84,14 @@ class _Watched(H11Protocol):
         if now > min(self._request_due, self._sent_at + self.patience):
             self.transport.abort()
         else:
-            self._next_look = self.loop.call_later(self.patience / 8, self._look)
+            self._next_check = self.loop.call_later(self.patience / 8, self._check_timeouts)
 
     def _make_room(self) -> None:
-        """The connection that has been silent longest gives way, so idle ones cannot lock a client out."""
+        """Closes the longest-idle connection, so that idle ones cannot lock a client out."""
         idle = [
             other
             for other in self.connections
-            if isinstance(other, _Watched) and other is not self
+            if isinstance(other, _BoundedProtocol) and other is not self
             if other._owes_request() and not other.transport.get_write_buffer_size()
         ]
         leaving = min(idle, key=lambda other: other._request_due, default=self)

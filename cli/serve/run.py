@@ -1,4 +1,4 @@
-"""`llm serve`: claim the port, load behind a /health that says 503, and run until a signal."""
+"""`llm serve`: bind the port, load the model while /health returns 503, and run until a signal."""
 
 import errno
 import ipaddress
@@ -58,7 +58,7 @@ def run_server(
             slot.service = service = launch.load()
             host = host or address
             note(("Ready", "bold green"), f" at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            while not stopped.wait(0.5):  # a signal that reaches another thread is seen only between waits
+            while not stopped.wait(0.5):  # Python handles a signal sent to another thread only between waits
                 _check_engine(service)
             raise EngineFailure("The HTTP server stopped.", "Start it again, and report this.")
 
@@ -102,7 +102,7 @@ def _serving(
     try:
         yield stopped
     finally:
-        # Replies under way get a moment to finish; closing the engine then ends the rest with an error.
+        # Running requests get the grace period; closing the engine then fails the rest.
         server.should_exit = True
         try:
             stopped.wait(grace_seconds)
@@ -116,7 +116,7 @@ def _listener(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
-        # Connections inherit it. Without it a token may wait 40 ms for the last one's acknowledgement.
+        # Connections inherit TCP_NODELAY. Without it, a token may wait 40 ms for the previous one's ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
     except (OSError, TypeError, ValueError) as error:

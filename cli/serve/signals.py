@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C for a server: an orderly end, with a deadline that holds whatever is stuck."""
+"""Graceful shutdown on SIGTERM or Ctrl-C, with a deadline that holds even if a thread is stuck."""
 
 import os
 import signal
@@ -22,12 +22,12 @@ def ending_on_signals(deadline_seconds: float) -> Iterator[None]:
     def terminate(*_: object) -> None:
         raise _Terminated
 
-    # Python runs a handler only between bytecodes of the main thread, but writes here at once.
-    heard, told = socket.socketpair()
-    told.setblocking(False)
-    Thread(target=_enforce, args=(heard, deadline_seconds), name="snugllm-deadline", daemon=True).start()
-    wakeup = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
-    with told, suppress(_Terminated):
+    # Python runs a handler only between the main thread's bytecodes, but writes to the wakeup fd at once.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    Thread(target=_enforce, args=(reader, deadline_seconds), name="snugllm-deadline", daemon=True).start()
+    wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    with writer, suppress(_Terminated):
         handler = signal.signal(signal.SIGTERM, terminate)
         try:
             yield
@@ -36,9 +36,9 @@ def ending_on_signals(deadline_seconds: float) -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def _enforce(heard: socket.socket, deadline_seconds: float) -> None:
-    with heard:
-        while received := heard.recv(1):
+def _enforce(reader: socket.socket, deadline_seconds: float) -> None:
+    with reader:
+        while received := reader.recv(1):
             if received[0] in _EXIT_CODES:
                 time.sleep(deadline_seconds)
                 with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The history's file: its format, and how it is opened without harm. docs/chat.md describes the tables."""
+"""The history's SQLite schema, and how the file is opened safely. docs/chat.md describes the tables."""
 
 import contextlib
 import os
@@ -92,7 +92,7 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
 
 
 def has_tables(connection: sqlite3.Connection, path: Path) -> bool:
-    """False for a database with nothing in it yet. Raises for one that is not ours to touch."""
+    """False for an empty database. Raises if it is another program's, or from a newer snugllm."""
     application, version, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
@@ -110,11 +110,11 @@ def has_tables(connection: sqlite3.Connection, path: Path) -> bool:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
-    """One snapshot, or None if nothing has been saved. It changes no byte, and makes no file."""
+    """A read-only snapshot, or None if nothing has been saved. It changes and creates no file."""
     if not path.exists():
         yield None
         return
-    # With no log beside it nobody has it open, and even a read-only connection would make a log.
+    # With no WAL or journal, nobody has the file open, and even mode=ro would create a WAL.
     in_use = any(Path(f"{path.resolve()}-{log}").exists() for log in ("wal", "journal"))
     written = path.stat().st_mtime_ns
     try:
@@ -124,7 +124,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
     except (sqlite3.Error, Unusable):
         if in_use or path.stat().st_mtime_ns == written:
             raise
-        # Such a reader takes no lock, so pages from before and after a write only look like damage.
+        # An immutable connection takes no lock, so a concurrent write can look like corruption.
         message = "Another chat changed the history while it was being read."
         raise HistoryError(message, "Try again.") from None
 
@@ -142,8 +142,8 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         path.chmod(path.stat().st_mode & 0o700)
     connection = _connect(path, "mode=rw")
     try:
-        _use_log(connection)
-        # A commit then survives a kill at once, and waits for no disk.
+        _enable_wal(connection)
+        # With WAL and NORMAL, a commit survives a killed process without waiting for fsync.
         for pragma in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             connection.execute(f"PRAGMA {pragma}")
         with connection:
@@ -162,8 +162,8 @@ def _create(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
-def _use_log(connection: sqlite3.Connection) -> None:
-    """When two chats make the file at once, SQLite refuses one of them this change without waiting."""
+def _enable_wal(connection: sqlite3.Connection) -> None:
+    """Turns on WAL, with retries: if two chats create the file at once, SQLite refuses one at once."""
     deadline = time.monotonic() + _BUSY_SECONDS
     if not connection.execute("PRAGMA page_count").fetchone()[0]:
         # A kill must not leave a rollback journal, which a read-only connection could not get past.

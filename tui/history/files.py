@@ -1,4 +1,4 @@
-"""Files that the user names: attachments coming in, and exports going out."""
+"""Reads attachments and writes exports."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def read_attachment(typed: str, warn: Callable[[str], object]) -> Attachment:
 
 
 def with_attachments(message: Message) -> str:
-    """What the model reads, and what a Markdown export shows."""
+    """The message's text after its attachments, as the model reads it and as Markdown exports it."""
     parts = []
     for attachment in message.attachments:
         fence = "`" * (1 + max(map(len, re.findall("`+", attachment.text + " ``"))))
@@ -51,7 +51,7 @@ def with_attachments(message: Message) -> str:
 
 
 def export_name(record: Record, typed: str) -> str:
-    """What was typed; or for nothing, or only a format, a name that is free in the working folder."""
+    """The typed name; or, if it is empty or only a format, an unused name in the working folder."""
     if (kind := typed.lower().lstrip(".")) not in ("", "md", "markdown", "json"):
         return typed
     suffix = ".json" if kind == "json" else ".md"
@@ -61,7 +61,7 @@ def export_name(record: Record, typed: str) -> str:
 
 
 def export(record: Record, typed: str) -> Path:
-    """As JSON if the name ends in .json, or else as Markdown. It is private, and replaces no file."""
+    """Writes JSON if the name ends in .json, or else Markdown, to a new file with mode 600."""
     if not record.messages:
         raise BadRequest("There is nothing to export yet.")
     path = typed_path(typed)
@@ -91,7 +91,7 @@ def _as_markdown(record: Record) -> str:
 
 
 def _fence_closed(text: str) -> str:
-    """A reply that was stopped in a code block would make code of all that follows it."""
+    """Closes a code fence that a stopped reply left open, or it would swallow the rest of the export."""
     from markdown_it import MarkdownIt
 
     last = MarkdownIt().parse(f"{text}\n\nnext")[-1:]

@@ -35,16 +35,16 @@ class Message:
     id: str = field(default_factory=_new_id)
     created: float = field(default_factory=time.time)
     attachments: tuple[Attachment, ...] = ()
-    # The rest are a reply's.
+    # Only a reply has the remaining fields.
     reasoning: str = ""
     ending: str | None = None  # done, stopped, max_tokens, context or failed; None until it has ended
     model: str | None = None
     first_seen: str | None = None  # the oldest message that the model saw
-    details: dict[str, Any] = field(default_factory=dict)  # its settings and its figures
+    details: dict[str, Any] = field(default_factory=dict)  # its sampling settings, token counts and timings
 
     @property
     def remark(self) -> str:
-        """Why a reply that is no longer being written is not whole."""
+        """Why a reply that has ended is incomplete, or else an empty string."""
         return _REMARKS.get(self.ending, "") if self.role == "assistant" else ""
 
 
@@ -76,7 +76,7 @@ class Record:
         return found[::-1]
 
     def children(self) -> dict[str | None, list[Message]]:
-        """By parent. Those of one parent are versions of each other, oldest first."""
+        """Messages by parent, oldest first. Siblings are versions of one another."""
         found: dict[str | None, list[Message]] = {}
         for message in list(self.messages.values()):
             found.setdefault(message.parent, []).append(message)

@@ -1,4 +1,4 @@
-"""Saved conversations. Any thread may call, and other chats may be using the same file."""
+"""Saves, loads and searches conversations. It is thread-safe, and other chats may share the file."""
 
 import json
 import sqlite3
@@ -45,13 +45,13 @@ _ATTACHMENTS = """
 
 @dataclass(frozen=True)
 class Summary:
-    number: int  # never given to another
+    number: int  # never reused
     id: str
     title: str
     updated: float
     model: str
     messages: int
-    excerpt: str = ""  # around what a search found
+    excerpt: str = ""  # the text around a search match
 
 
 class History:
@@ -76,7 +76,7 @@ class History:
                 self._writer = None
 
     def search(self, query: str = "") -> list[Summary]:
-        """Newest first: those that hold every word, in any letter case."""
+        """The conversations that contain every word, ignoring case, newest first."""
         words, found = query.casefold().split(), []
         with self._reading() as connection:
             if connection is None:
@@ -105,7 +105,7 @@ class History:
         return self.load(found[0].id)
 
     def save(self, record: Record, changed: Collection[Message]) -> None:
-        """With every message that the file lacks, as after another chat has deleted the conversation."""
+        """Saves `changed` and any messages that the file lacks, as after another chat deleted them."""
         sampling = json.dumps(sampling_values(record.sampling))
         state = (time.time(), record.model, record.system, sampling, record.head)
         with self._writing() as connection:
@@ -130,7 +130,9 @@ class History:
         with self._lock, self._guarded():
             with self._writing() as connection:
                 connection.execute("DELETE FROM conversations WHERE id = ?", [conversation])
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or its text would linger in the log
+            connection.execute(
+                "PRAGMA wal_checkpoint(TRUNCATE)"
+            )  # or the deleted text would remain in the WAL
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

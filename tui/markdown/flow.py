@@ -37,10 +37,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class _OpenLine:
-    """One that has begun, and not yet ended."""
+    """A line of the source that has begun, and not yet ended."""
 
-    lead: Spans  # before its next row
-    indent: Spans  # before the rest
+    lead: Spans  # the prefix of its next row, such as a bullet
+    indent: Spans  # the prefix of its later rows
     style: Style
     is_markdown: bool
     unwrapped: Spans = ()
@@ -57,7 +57,7 @@ class _Fence:
 
 
 class Flow:
-    """But for `rows`, its state is immutable, so that a shallow copy can try out the unfinished end."""
+    """Apart from `rows`, its state is immutable, so `tail` can lay out the end on a shallow copy."""
 
     def __init__(self, width: int, palette: Palette, style: Style, *, markdown: bool) -> None:
         self.rows: list[Row] = []

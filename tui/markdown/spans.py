@@ -35,7 +35,7 @@ _PLAIN = Style()
 
 @dataclass(frozen=True, eq=False)
 class Palette:
-    """Each is the stylesheet's class `transcript--NAME`."""
+    """Each field is the style of the stylesheet's class `transcript--NAME`."""
 
     text: Style = _PLAIN
     muted: Style = _PLAIN
@@ -58,7 +58,7 @@ def width_of(spans: Sequence[Segment]) -> int:
 
 
 def wrap(spans: Spans, width: int) -> list[Spans]:
-    """Between words where it can. A row keeps the spaces that end it, so they may pass the width."""
+    """Wraps between words where it can. A row keeps its trailing spaces, which may exceed the width."""
     plain = "".join(span.text for span in spans)
     if cell_len(plain) <= width:
         return [spans]
@@ -79,7 +79,7 @@ def wrap(spans: Spans, width: int) -> list[Spans]:
 
 
 def between(spans: Sequence[Segment], start: int, end: int) -> Spans:
-    """By characters."""
+    """Slices spans by character index."""
     found, at = [], 0
     for text, style, _ in spans:
         if at < end and (part := text[max(0, start - at) : end - at]):
@@ -106,7 +106,7 @@ def inline(text: str, style: Style, palette: Palette) -> Spans:
 
 
 def _inline_spans(tokens: list[MarkdownToken], style: Style, palette: Palette) -> Iterator[Segment]:
-    """A link is only text, with its address in sight: there is nothing to click, and nothing is fetched."""
+    """A link becomes plain text followed by its URL. Nothing is clickable, and nothing is fetched."""
     opened: list[tuple[MarkdownToken, Style]] = []
     for token in tokens:
         if token.nesting > 0:
@@ -160,7 +160,7 @@ def highlight(line: str, language: str, before: str, palette: Palette) -> tuple[
             spans_lines = kind in Token.String or (kind in Token.Comment and at + len(text) > end + 1)
             open_kind = kind if spans_lines or kind in Token.Comment.Multiline else open_kind
             break
-    if "".join(span.text for span in spans) != line:  # a few lexers do not keep count
+    if "".join(span.text for span in spans) != line:  # a few lexers report wrong offsets
         return (Segment(line, palette.code),), ""
     if open_kind is Token.Text or before.count("\n") > _MOST_OPEN_LINES:
         before = ""

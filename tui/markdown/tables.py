@@ -25,14 +25,14 @@ def is_rule(line: str) -> bool:
 
 
 def _cells(line: str, most: int = 0) -> list[str]:
-    """What is past the last column stays in it."""
+    """Splits a line into at most `most` cells. Any surplus stays in the last."""
     inner = re.sub(r"^\||(?<!\\)\|$", "", line)
     cells = [inner] if most == 1 else re.split(r"(?<!\\)\|", inner, maxsplit=max(0, most - 1))
     return [cell.strip().replace(r"\|", "|") for cell in cells]
 
 
 def table_rows(table: Table, width: int, style: Style, palette: Palette) -> tuple[list[Spans], Table]:
-    """Its rows, and the table that further lines join. What is no table, or too wide for one, is text."""
+    """Returns rows, and the table for later lines to join. An invalid or too wide one becomes text."""
     lines, widths, rules = list(table.lines), list(table.widths), table.rules
     if not widths:
         rules = tuple(_cells(lines[1])) if len(lines) > 1 and is_rule(lines[1]) else ()

@@ -1,1 +1,1 @@
-"""A module a screen."""
+"""The chat screen and its dialogs."""

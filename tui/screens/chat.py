@@ -1,4 +1,4 @@
-"""Talking: the transcript, the editor and the reply under way."""
+"""The main screen: the transcript, the editor and the reply being generated."""
 
 import asyncio
 from functools import partial
@@ -12,7 +12,7 @@ from textual.widgets import Static
 
 from ...engine.errors import BadRequest, ContextExceeded, Error
 from .. import background, commands
-from ..conversation import Conversation, Turn
+from ..conversation import ChatSession, ReplyRecorder
 from ..entry import Entry, short_name
 from ..history.files import read_attachment
 from ..history.records import Attachment, Message
@@ -35,15 +35,15 @@ class ChatScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = commands.BINDINGS
     AUTO_FOCUS = "Editor"
 
-    def __init__(self, models: ModelManager, conversation: Conversation) -> None:
+    def __init__(self, models: ModelManager, conversation: ChatSession) -> None:
         super().__init__()
         self.conversation, self._models = conversation, models
         self.attempt: Loading | None = None
         self.transcript, self.editor = Transcript(), Editor()
         self._attachments: list[Attachment] = []
         self._editing: Message | None = None
-        self._draft: tuple[str, list[Attachment]] = ("", [])  # put aside while editing
-        self._waiting: str | None = None  # sent while the model was busy
+        self._draft: tuple[str, list[Attachment]] = ("", [])  # the unsent message, kept during an edit
+        self._waiting: str | None = None  # a message submitted while the model was busy
         self._replying: asyncio.Task[None] | None = None
         self._live: Message | None = None
         self._stopping = asyncio.Event()
@@ -69,7 +69,7 @@ class ChatScreen(Screen[None]):
 
     @property
     def _is_up(self) -> bool:
-        """A reply outlives the widgets, until it is saved."""
+        """Whether the widgets still exist. At exit, a reply's task outlives them until it is saved."""
         return self.app.is_running and bool(self.query(StatusLine))
 
     def show(self) -> None:
@@ -82,7 +82,7 @@ class ChatScreen(Screen[None]):
         model = short_name(service.plan.model) if service else ""
         model += f", {service.plan.quantization}" if service and service.plan.quantization else ""
         title = record.title or "New conversation"
-        self.query_one(TitleBar).show(title, model, is_kept=self.conversation.is_kept)
+        self.query_one(TitleBar).show(title, model, is_saved=self.conversation.is_saved)
         self._show_status()
         self._show_state()
 
@@ -109,16 +109,16 @@ class ChatScreen(Screen[None]):
             state, keys = ["Editing; the old version is kept", *state], writing | {"Esc": "cancel"}
         self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(keys)
 
-    def _put_plan_away(self) -> None:
+    def _hide_plan(self) -> None:
         if not self.attempt:
             self.query_one(LoadPanel).display = False
 
-    async def switch_to(self, conversation: Conversation) -> None:
+    async def switch_to(self, conversation: ChatSession) -> None:
         self._waiting = None
         await self.settle()
         self._end_edit()
         self.conversation = conversation
-        self._put_plan_away()
+        self._hide_plan()
         self.show()
 
     async def settle(self) -> None:
@@ -163,7 +163,7 @@ class ChatScreen(Screen[None]):
             raise BadRequest("No model is loaded.", "Ctrl+L chooses one.")
         self._stopping.clear()
         self._replying = asyncio.create_task(self._converse(service, question, is_typed))
-        self.run_worker(asyncio.shield(self._replying))  # which reports a fault of ours
+        self.run_worker(asyncio.shield(self._replying))  # so that Textual reports an unexpected exception
         self._show_state()
 
     async def _converse(self, service: "Service", question: Message, is_typed: bool) -> None:
@@ -189,10 +189,10 @@ class ChatScreen(Screen[None]):
             self._waiting = None
         await self.send_waiting()
 
-    async def _stream(self, service: "Service", turn: Turn) -> None:
+    async def _stream(self, service: "Service", turn: ReplyRecorder) -> None:
         self._live = turn.reply
         if self._is_up:
-            self._put_plan_away()
+            self._hide_plan()
             self.show()
             self.transcript.follow()
         await stream(service, turn, self._stopping, self._draw_frame)
@@ -204,7 +204,7 @@ class ChatScreen(Screen[None]):
                 self._show_status()
 
     def _entry(self) -> Entry:
-        """The one that commands act on."""
+        """The entry that commands act on: the marked one, or else the last."""
         if not self.transcript.entries:
             raise BadRequest("Nothing has been said yet.")
         return self.transcript.marked or self.transcript.entries[-1]
@@ -224,7 +224,7 @@ class ChatScreen(Screen[None]):
             self._end_edit()
         else:
             self.clear_selection()
-            self._put_plan_away()
+            self._hide_plan()
             self.transcript.follow()
         self._show_state()
 
@@ -320,7 +320,7 @@ class ChatScreen(Screen[None]):
         self.transcript.redraw()
 
     def action_page(self, step: int) -> None:
-        self._put_plan_away()
+        self._hide_plan()
         self.transcript.scroll_pages(step)
 
     def action_to_start(self) -> None:

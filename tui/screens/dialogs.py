@@ -1,4 +1,4 @@
-"""Small questions, over whatever screen is showing."""
+"""The base class of modal dialogs, and the generic ones that ask for a text or a choice."""
 
 import glob
 import os
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class Dialog(ModalScreen[_T | None]):
-    """Esc dismisses it with None. Its widgets go before its workers would, so leaving ends those first."""
+    """Esc dismisses it with None. Leaving cancels its workers first, as they would outlive its widgets."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave")]
     _has_left = False
@@ -64,7 +64,7 @@ class Dialog(ModalScreen[_T | None]):
 
 
 class ListDialog(Dialog[_T]):
-    """The arrows move through the first list while typing goes elsewhere."""
+    """The arrow keys move through the first list while an input keeps the focus."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up", "in_list('cursor_up')"),
@@ -78,7 +78,7 @@ class ListDialog(Dialog[_T]):
 
 
 class Ask(Dialog[_T]):
-    """`take` is run on the answer, off this thread. If it raises, the cause is shown and the dialog stays."""
+    """Asks for a text, and runs `take` on it in a thread. An error is shown, and the dialog stays open."""
 
     def __init__(
         self, title: str, take: Callable[[str], _T], value: str = "", *, hint: str = "", is_path: bool = False

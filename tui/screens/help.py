@@ -1,4 +1,4 @@
-"""Every key and command."""
+"""The help dialog, which lists every key and command."""
 
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll

@@ -1,4 +1,4 @@
-"""Choosing a model, with its plan in sight before anything is downloaded or loaded."""
+"""The model picker. It shows each model's plan before anything is downloaded or loaded."""
 
 import asyncio
 import os
@@ -20,15 +20,15 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..model_manager import Forecast, ModelChoice, ModelManager, Options
+from ..model_manager import ModelChoice, ModelManager, Options, PlanPreview
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
 from .dialogs import ListDialog
 
-# None is gated, and each runs natively.
+# None of these is gated or needs the Transformers backend.
 SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3.5-4B")
-# Listed only where they fit.
+# These are listed only if they fit.
 LARGER = ("google/gemma-4-E4B-it", "Qwen/Qwen3.5-9B", "google/gemma-4-26B-A4B-it", "Qwen/Qwen3.5-27B")
 STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "KV cache", "quantization": "Quantisation"}
 
@@ -47,7 +47,7 @@ class Picker(ListDialog[ModelChoice]):
     def __init__(
         self, models: ModelManager, options: Options, choices: list[ModelChoice], failure: Error | None
     ) -> None:
-        """`choices` head the list with options of their own, and `failure` is why the first did not load."""
+        """`choices` are listed first, with their own options. `failure` is why the first did not load."""
         super().__init__()
         self._models, self._options, self._failure = models, options, failure
         self._first = next(iter(choices), None)
@@ -56,9 +56,9 @@ class Picker(ListDialog[ModelChoice]):
         own = [each.model for each in choices] or [name for name in DEFAULT_MODELS if name in self._cached]
         self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
         self._names: list[str] = []
-        self._longest: dict[str, Forecast | Error] = {}
-        self._shown: tuple[ModelChoice, Forecast | Error] | None = None
-        self._wanted: ModelChoice | None = None  # Enter was pressed before its plan was there
+        self._longest: dict[str, PlanPreview | Error] = {}
+        self._shown: tuple[ModelChoice, PlanPreview | Error] | None = None
+        self._wanted: ModelChoice | None = None  # set if Enter came before the plan was ready
         self._list = OptionList(id="models", compact=True)
         self._remedies = OptionList(id="remedies", compact=True)
         self._list.can_focus = False
@@ -78,7 +78,7 @@ class Picker(ListDialog[ModelChoice]):
                 yield self._remedies
 
     def on_mount(self) -> None:
-        self._models.forget_forecasts()
+        self._models.forget_models()
         self._filter("")
         for name in dict.fromkeys((*self._known, *LARGER)):
             self._survey(name)
@@ -111,14 +111,14 @@ class Picker(ListDialog[ModelChoice]):
         found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
         is_folder = os.path.isdir(os.path.expanduser(name))
         where = "cached" if name in self._cached else "folder" if is_folder else "download"
-        if isinstance(found, Forecast):
+        if isinstance(found, PlanPreview):
             size, longest = format_size(found.plan.weights_bytes), f"{found.plan.max_model_len:,} tokens"
             verdict = (longest, "") if found.fits else ("does not fit", "italic")
         elif found:
             is_missing = isinstance(found, HubFailure | ModelNotFound)
             verdict = ("unavailable" if is_missing else "cannot run", "dim")
         shown = one_line(name, 4096)
-        while cell_len(shown) > self._name_cells:  # a path's end says most
+        while cell_len(shown) > self._name_cells:  # keep a path's end, which says most
             shown = "…" + shown[2:]
         name_and_size = f"{set_cell_size(shown, self._name_cells)}{size:>10}  "
         return Content.assemble(name_and_size, (f"{verdict[0]:<18}", verdict[1]), (where, "dim"))
@@ -130,10 +130,12 @@ class Picker(ListDialog[ModelChoice]):
     def _highlighted(self) -> ModelChoice:
         return self._choice(self._names[self._list.highlighted or 0])
 
-    async def _forecast(self, choice: ModelChoice, *, advises: bool) -> Forecast | Error:
+    async def _preview(self, choice: ModelChoice, *, with_remedies: bool) -> PlanPreview | Error:
         try:
             folder = self._cached.get(choice.model)
-            return await background.run(partial(self._models.forecast, choice, folder, advises=advises))
+            return await background.run(
+                partial(self._models.preview, choice, folder, with_remedies=with_remedies)
+            )
         except Error as error:
             return error
 
@@ -141,15 +143,15 @@ class Picker(ListDialog[ModelChoice]):
     async def _survey(self, name: str) -> None:
         choice = self._choice(name)
         longest = ModelChoice(name, {**choice.options, "max_model_len": "auto"})
-        found = await self._forecast(longest, advises=False)
+        found = await self._preview(longest, with_remedies=False)
         if choice == self._choice(name):
             self._longest[name] = found
-            if name in LARGER and name not in self._known and isinstance(found, Forecast) and found.fits:
+            if name in LARGER and name not in self._known and isinstance(found, PlanPreview) and found.fits:
                 self._add(name)
             self._relabel()
 
     def _add(self, name: str) -> None:
-        """At the end, so that the choice does not move."""
+        """Appends a model, so that the highlighted row does not move."""
         self._known.append(name)
         if name not in self._names and _matches(name, self.query_one(Input).value):
             self._names.append(name)
@@ -172,22 +174,22 @@ class Picker(ListDialog[ModelChoice]):
             self._shown = None
             self._show(choice, None)
             await asyncio.sleep(_TYPING_SECONDS * (choice.model not in self._known))
-        self._shown = choice, await self._forecast(choice, advises=True)
+        self._shown = choice, await self._preview(choice, with_remedies=True)
         self._show(*self._shown)
-        if isinstance(self._shown[1], Forecast):
+        if isinstance(self._shown[1], PlanPreview):
             self._survey(choice.model)
         if self._wanted == choice:
             self.action_load()
 
-    def _show(self, choice: ModelChoice, found: Forecast | Error | None) -> None:
+    def _show(self, choice: ModelChoice, found: PlanPreview | Error | None) -> None:
         self.query_one("#plan").border_title = Content(short_name(choice.model))
-        forecast = found if isinstance(found, Forecast) else None
-        view, remedies = self.query_one(PlanView), forecast.remedies if forecast else ()
-        view.visible = forecast is not None
+        preview = found if isinstance(found, PlanPreview) else None
+        view, remedies = self.query_one(PlanView), preview.remedies if preview else ()
+        view.visible = preview is not None
         view.display = not isinstance(found, Error)
-        if forecast:
-            view.show(forecast.problem, forecast.plan)
-        self._offer(choice.settings, forecast)
+        if preview:
+            view.show(preview.problem, preview.plan)
+        self._offer(choice.settings, preview)
         self.query_one("#verdict", Static).update(self._verdict(choice, found))
         self._remedies.display = bool(remedies)
         self._remedies.set_options(Content(f"• {one_line(remedy.label, 400)}") for remedy in remedies)
@@ -196,7 +198,7 @@ class Picker(ListDialog[ModelChoice]):
             self._failure = None
             self._remedies.focus()
 
-    def _verdict(self, choice: ModelChoice, found: Forecast | Error | None) -> Content:
+    def _verdict(self, choice: ModelChoice, found: PlanPreview | Error | None) -> Content:
         if found is None:
             return Content.styled("Planning…", "dim")
         if isinstance(found, Error):
@@ -211,8 +213,8 @@ class Picker(ListDialog[ModelChoice]):
         action = f" Enter {download}loads it."
         return Content.assemble(("✓ It fits.", "$text-success"), action, (printable(notices), "dim"))
 
-    def _offer(self, settings: Settings, forecast: Forecast | None) -> None:
-        limit = forecast.problem.spec.max_model_len if forecast else 1 << 15
+    def _offer(self, settings: Settings, preview: PlanPreview | None) -> None:
+        limit = preview.problem.spec.max_model_len if preview else 1 << 15
         lengths = {*(1 << power for power in range(9, limit.bit_length())), limit}
         lengths |= {settings.max_model_len} if isinstance(settings.max_model_len, int) else set()
         offers: dict[str, dict[object, str]] = {
@@ -228,19 +230,19 @@ class Picker(ListDialog[ModelChoice]):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         """A click on a model only shows its plan."""
-        forecast = self._shown[1] if self._shown else None
-        if event.option_list is self._remedies and isinstance(forecast, Forecast):
-            if choice := forecast.remedies[event.option_index].choice:
+        preview = self._shown[1] if self._shown else None
+        if event.option_list is self._remedies and isinstance(preview, PlanPreview):
+            if choice := preview.remedies[event.option_index].choice:
                 self._chosen[choice.model] = choice.options
                 self.query_one(Input).focus()
-            self._plan()  # or a program had to be stopped, and may have been by now
+            self._plan()  # if the remedy was to stop a program, it may have stopped by now
 
     def action_load(self) -> None:
         choice, shown = self._highlighted, self._shown
         self._wanted = None
         if not shown or shown[0] != choice:
             self._wanted = choice
-        elif isinstance(shown[1], Forecast) and shown[1].fits:
+        elif isinstance(shown[1], PlanPreview) and shown[1].fits:
             self.leave(choice)
         elif self._remedies.display:
             self._remedies.focus()

@@ -1,4 +1,4 @@
-"""A conversation's system prompt and sampling."""
+"""The dialog for a conversation's system prompt and sampling settings."""
 
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -56,7 +56,7 @@ class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
 
 
 def _number(typed: str) -> int | float | str | None:
-    """What is no number is left for `Sampling` to refuse."""
+    """Text that is not a number is returned as it is, for `Sampling` to refuse."""
     for kind in (int, float):
         with suppress(ValueError):
             return kind(typed.replace(",", ".") if typed.startswith("0,") else typed)

@@ -1,4 +1,4 @@
-"""Lines that fit themselves to the width, and change without a new layout."""
+"""The title bar and the status line. They fit themselves to the width, and update without a re-layout."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Bar(Widget):
     _choices: tuple[tuple[Content, Content], ...] = ((Content(), Content()),)
 
     def _set(self, *choices: tuple[Content, Content]) -> None:
-        """Each is a left and a right part. The first that fits is shown."""
+        """Each choice is a left and a right part. The first that fits the width is shown."""
         if repr(choices) != repr(self._choices):
             self._choices = choices
             self.refresh()
@@ -34,8 +34,8 @@ class _Bar(Widget):
 
 
 class TitleBar(_Bar):
-    def show(self, title: str, model: str, *, is_kept: bool) -> None:
-        unsaved = Content.styled("not saved  " * (not is_kept), "$text-warning")
+    def show(self, title: str, model: str, *, is_saved: bool) -> None:
+        unsaved = Content.styled("not saved  " * (not is_saved), "$text-warning")
         self._set((Content.styled(one_line(title), "bold"), unsaved + Content.styled(model, "dim")))
 
 

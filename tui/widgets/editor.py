@@ -1,11 +1,11 @@
-"""Where a message is written."""
+"""The message editor."""
 
 from textual import events
 from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import TextArea
 
-# No hand is this quick, so keys that follow each other within it were pasted.
+# Key presses closer together than this are taken to be a paste.
 _PASTE_SECONDS = 0.02
 
 
@@ -18,7 +18,7 @@ class Editor(TextArea):
 
     def __init__(self) -> None:
         super().__init__(highlight_cursor_line=False, placeholder="Write a message")
-        self.cursor_blink = False  # each blink would be a frame
+        self.cursor_blink = False  # each blink would cost a redraw
         self._last_key_at, self._is_pasting = 0.0, False
         self._held_enter: Timer | None = None
 
@@ -27,7 +27,7 @@ class Editor(TextArea):
         self.move_cursor(self.document.end)
 
     async def on_key(self, event: events.Key) -> None:
-        """A terminal that does not bracket a paste types it, so Enter waits to see whether more follows."""
+        """Without bracketed paste, a paste arrives as keys, so Enter waits to see if more follow."""
         is_quick, self._last_key_at = event.time - self._last_key_at < _PASTE_SECONDS, event.time
         self._is_pasting = is_quick and (self._is_pasting or self._held_enter is not None)
         if self._held_enter:

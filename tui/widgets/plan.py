@@ -1,4 +1,4 @@
-"""A plan as a memory bar, and the progress of carrying it out."""
+"""Widgets that show a plan as a memory bar, and the progress of loading the model."""
 
 import time
 
@@ -66,7 +66,7 @@ def _progress_line(progress: Progress) -> Content:
     if progress.total:
         start, length = 0, _BAR_CELLS * progress.done // progress.total
         detail = f"{format_size(progress.done)} of {format_size(progress.total)}"
-    else:  # nobody knows how long it is, so a pulse goes to and fro
+    else:  # the total is unknown, so show a moving pulse
         span = _BAR_CELLS - _PULSE_CELLS
         start, length = abs(int(time.monotonic() * 12) % (2 * span) - span), _PULSE_CELLS
         detail = progress.detail

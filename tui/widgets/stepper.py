@@ -1,4 +1,4 @@
-"""One of a few values, changed by Left and Right."""
+"""A widget that steps through a few values with Left and Right."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

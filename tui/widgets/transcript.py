@@ -1,7 +1,7 @@
-"""The messages, in one widget that lays out and draws only what is in sight.
+"""The transcript: one widget that lays out and draws only the visible messages.
 
-A widget a message, or Textual's own scrolling, would need every message's height after each change. Here a
-place is a message and a row of it, and the end is found by walking back from the last row.
+A widget per message, or Textual's own scrolling, would need every message's height after each change. Here a
+position is a message and a row within it, and the end is found by walking back from the last row.
 """
 
 from dataclasses import dataclass, fields
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 class _ScreenLine(NamedTuple):
-    """All that a line of the screen depends on."""
+    """Everything that determines one line of the screen, so it can be the key of a cache."""
 
     row: Row = Row()
     gutter: Segment = Segment(" ")
@@ -69,7 +69,7 @@ class Transcript(Widget):
         self._palette: Palette | None = None
 
     def show(self, record: Record, *, live: Message | None = None) -> None:
-        """After any change but a reply's growth. If the branch only got longer, the view stays put."""
+        """Call after any change except a reply's growth. The view stays put if messages were appended."""
         known, branch, children = {e.message: e for e in self.entries}, record.branch(), record.children()
         entries, unseen = [known.get(message) or Entry(message) for message in branch], unseen_count(branch)
         for at, entry in enumerate(entries):
@@ -102,7 +102,7 @@ class Transcript(Widget):
             self.scroll_rows(0)
 
     def mark(self, at: int) -> None:
-        """Chooses the message that commands act on. Past the last, none is chosen."""
+        """Marks the message that commands act on. An index past the end clears the mark."""
         if at >= len(self.entries):
             self.follow()
         elif self.entries:
@@ -132,7 +132,7 @@ class Transcript(Widget):
         return self._palette
 
     def _own_style(self, name: str) -> Style:
-        """With colours blended, and with no background unless it has one of its own."""
+        """A component's style, with its background dropped if it is the widget's own."""
         style = self.get_component_rich_style(f"transcript--{name}")
         background = None if style.bgcolor == self.rich_style.bgcolor else style.bgcolor
         return style.without_color + Style.from_color(style.color, background)
@@ -212,7 +212,7 @@ class Transcript(Widget):
         return strip
 
     def render_line(self, y: int) -> Strip:
-        """Textual asks only to learn which character is under the pointer."""
+        """Textual calls this only to find the character under the pointer."""
         if not self._places:
             return Strip.blank(self.size.width)
         entry, row = self._places[y := min(y, len(self._places) - 1)]

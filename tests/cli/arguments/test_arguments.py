@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.cli.arguments.translation import translate
-from snugllm.cli.arguments.vllm_flags import FOREIGN, SHORT
+from snugllm.cli.arguments.vllm_flags import SHORT, VLLM_ONLY
 from snugllm.cli.main import app
 from snugllm.engine.settings import as_typed
 
@@ -257,7 +257,7 @@ def test_a_wrong_config_file_names_its_line(config, content, words):
 
 def test_no_flag_of_vllms_hides_one_of_ours():
     ours = {flag for option in COMMANDS["serve"].params for flag in option.opts}
-    assert not ours & FOREIGN.keys() and set(SHORT.values()) <= ours | FOREIGN.keys()
+    assert not ours & VLLM_ONLY.keys() and set(SHORT.values()) <= ours | VLLM_ONLY.keys()
 
 
 WORDS = st.sampled_from(

@@ -15,7 +15,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from snugllm import Error, Sampling
-from snugllm.tui.conversation import Conversation, unseen_count
+from snugllm.tui.conversation import ChatSession, unseen_count
 from snugllm.tui.history import database
 from snugllm.tui.history.files import export, export_name, read_attachment
 from snugllm.tui.history.records import Attachment, Record
@@ -49,15 +49,15 @@ INSERT INTO attachments VALUES ('a', 0, 'menu.txt', 'text/plain', X'636166C3A9')
 ENDLESS = """
 import itertools, sys, time
 from snugllm.engine.events import Delta
-from snugllm.tui.conversation import Conversation, Turn
+from snugllm.tui.conversation import ChatSession, ReplyRecorder
 from snugllm.tui.history.store import History
 from snugllm.tui.history.records import Message, Record
 question = Message(role="user", text="Sent")
 reply = Message(role="assistant", parent=question.id, details={"reply_tokens": 0})
 record = Record(title="Killed", head=reply.id, messages={m.id: m for m in (question, reply)})
-conversation = Conversation(record, History(), sys.exit)
+conversation = ChatSession(record, History(), sys.exit)
 conversation.save()
-turn = Turn(conversation, None, reply)
+turn = ReplyRecorder(conversation, None, reply)
 for count in itertools.count(1):
     turn.add(Delta(text="x", token_ids=(2,)))
     print(count, flush=True)
@@ -83,8 +83,8 @@ def run_sql(path, script):
 
 
 def talk(history, *texts, record=None, troubles=None):
-    on_trouble = pytest.fail if troubles is None else troubles.append
-    conversation = Conversation(record or Record(title=texts[0]), history, on_trouble)
+    on_save_error = pytest.fail if troubles is None else troubles.append
+    conversation = ChatSession(record or Record(title=texts[0]), history, on_save_error)
     for text in texts:
         add(conversation, text)
     return conversation
@@ -228,11 +228,11 @@ def test_chats_may_make_the_file_together_and_share_a_conversation(history):
     assert not troubles and [found.messages for found in history.search()] == [10] * 4
 
     with closing(History()) as other:
-        mine, theirs = (Conversation(each.latest(), each, pytest.fail) for each in (history, other))
+        mine, theirs = (ChatSession(each.latest(), each, pytest.fail) for each in (history, other))
         add(mine, "mine")
         mine.rename("Renamed")
         add(theirs, "theirs")
-        both = Conversation(history.latest(), history, pytest.fail)
+        both = ChatSession(history.latest(), history, pytest.fail)
         assert (both.record.title, texts(both.record)[-2:]) == ("Renamed", ["mine", "theirs"])
         assert both.show_next_version(both.last_with_versions()).text == "mine"
         history.delete(mine.record.id)
@@ -304,11 +304,11 @@ def test_a_damaged_or_newer_database_is_reported_once_and_left_untouched(path, h
         for attempt in (history.search, lambda: history.delete("c"), lambda: history.rename("c", "x")):
             with pytest.raises(Error, match=words):
                 attempt()
-    assert len(troubles) == 1 and not conversation.is_kept and len(conversation.record.branch()) == 2
+    assert len(troubles) == 1 and not conversation.is_saved and len(conversation.record.branch()) == 2
     assert files(path.parent) == before
 
 
-@pytest.mark.parametrize("then", [lambda each: add(each, "Four"), Conversation.save_what_failed])
+@pytest.mark.parametrize("then", [lambda each: add(each, "Four"), ChatSession.save_what_failed])
 def test_what_a_full_disk_refused_is_saved_once_there_is_room(history, then):
     troubles = []
     conversation = talk(history, "One", troubles=troubles)
@@ -321,7 +321,7 @@ def test_what_a_full_disk_refused_is_saved_once_there_is_room(history, then):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(troubles) == 1 and "free space" in troubles[0].fix and texts(history.latest()) == ["One"]
     then(conversation)
-    assert conversation.is_kept and texts(history.latest()) == texts(conversation.record)
+    assert conversation.is_saved and texts(history.latest()) == texts(conversation.record)
 
 
 def test_a_read_only_folder_can_be_read_and_is_reported(path, monkeypatch):
@@ -331,8 +331,8 @@ def test_a_read_only_folder_can_be_read_and_is_reported(path, monkeypatch):
     # Permissions do not bind root, so root's child gives up the right to pass them.
     dropped = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"] * (os.geteuid() == 0)
     script = (
-        "from snugllm.tui.conversation import Conversation, History\n"
-        "history = History(); Conversation(history.latest(), history, print).save()"
+        "from snugllm.tui.conversation import ChatSession, History\n"
+        "history = History(); ChatSession(history.latest(), history, print).save()"
     )
     before = files(path.parent)
     assert "permissions" in subprocess.check_output([*dropped, sys.executable, "-Pc", script], text=True)
