@@ -166,9 +166,7 @@ def _pass_on(given: GivenOption, arity: Arity, own: Mapping[str, Arity], result:
         spelled = flag if values == ["true"] else _negative(flag)
         result.words += [spelled] * (spelled in own)
     elif values[0].lower() in SAME_FILES.get(flag, ()):
-        result.note(
-            f"{flag} {values[0]} has no effect here: snugllm reads the same files with its own loader."
-        )
+        result.note(f"{flag} {values[0]} has no effect here: snugllm's own loader reads the same files.")
     else:
         listed = [item for value in values for item in _items(value)] if flag in _JSON_LISTS else values
         result.words += [f"{flag}={value}" for value in listed]

@@ -130,9 +130,7 @@ class History:
         with self._lock, self._guarded():
             with self._writing() as connection:
                 connection.execute("DELETE FROM conversations WHERE id = ?", [conversation])
-            connection.execute(
-                "PRAGMA wal_checkpoint(TRUNCATE)"
-            )  # or the deleted text would remain in the WAL
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or its text would remain in the WAL
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

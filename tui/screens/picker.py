@@ -133,9 +133,8 @@ class Picker(ListDialog[ModelChoice]):
     async def _preview(self, choice: ModelChoice, *, with_remedies: bool) -> PlanPreview | Error:
         try:
             folder = self._cached.get(choice.model)
-            return await background.run(
-                partial(self._models.preview, choice, folder, with_remedies=with_remedies)
-            )
+            preview = partial(self._models.preview, choice, folder, with_remedies=with_remedies)
+            return await background.run(preview)
         except Error as error:
             return error
 
