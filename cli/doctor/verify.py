@@ -5,6 +5,7 @@ from dataclasses import asdict
 from importlib import import_module
 
 from ...engine.diagnosis.examination import Finding
+from ...engine.hardware.processes import reset_peak_resident
 from ...engine.service.startup import Listener, Process, prepare
 from ...engine.service.verify import MeasuredPart, Verification, verify
 from ...engine.settings import Settings
@@ -17,6 +18,7 @@ from .screen import Screen, grid
 def verified(settings: Settings, result: Report, screen: Screen | None) -> Report:
     """`result` is the report of a plan that fits."""
     import_module("..serve.run", __package__)  # what is measured, and remembered, is a server's process
+    reset_peak_resident()  # the doctor has just measured RAM's bandwidth, over a large block
     told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
         listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))

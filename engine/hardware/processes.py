@@ -1,4 +1,4 @@
-"""Which other programs hold a device's memory."""
+"""Which programs hold a device's memory, and how much RAM this one does."""
 
 import os
 import re
@@ -88,3 +88,8 @@ def peak_resident_bytes() -> int:
     except OSError:
         match = None
     return max(resident_bytes(), int(match[1]) * 1024 if match else 0)
+
+
+def reset_peak_resident() -> None:
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")

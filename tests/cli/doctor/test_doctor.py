@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pynvml
@@ -16,7 +18,7 @@ from snugllm import Error
 from snugllm.cli.main import app
 from snugllm.engine.diagnosis.machine.checks import Check
 from snugllm.engine.hardware import bandwidth, device, processes
-from snugllm.engine.service import verify as verification
+from snugllm.engine.service import memory
 from snugllm.tui.memory_bar import PARTS
 from support import GIB, LLAMA_8B, MIB, edit_json, llm
 
@@ -202,18 +204,28 @@ def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
     assert [*map(sum, zip(*[*lines.values()][:4], strict=True))] == lines["Total"]
 
 
+def test_verify_does_not_count_what_the_doctor_held_before_it(tiny):
+    script = "size = 1 << 30; b'x' * size; from snugllm.cli import main; main.run()"
+    words = ["doctor", tiny, "--verify", "--json", "--memory-limit", "600MiB"]
+    done = subprocess.run([sys.executable, "-Pc", script, *words], capture_output=True)
+    assert (
+        done.returncode == 0
+        and json.loads(done.stdout)["verified"]["lines"][-1]["measured_bytes"] < 600 * MIB
+    )
+
+
 def test_verify_fails_when_the_plan_is_passed(machine, tiny, monkeypatch):
     monkeypatch.setattr(
         "snugllm.engine.service.replanning.Replanner._accept", lambda *_: True
     )  # this process is large
-    monkeypatch.setattr(verification, "peak_resident_bytes", lambda: 9 * GIB)
+    monkeypatch.setattr(memory, "peak_resident_bytes", lambda: 9 * GIB)
     done = doctor(tiny, "--verify")
     assert done.exit_code == 1 and re.search(
         r"Total .* 9.00 GiB +-[\d,.]+ MiB.*more than planned", done.stdout, re.S
     )
 
 
-def test_a_way_that_gives_up_more_wins_context_by_it(llama):
+def test_a_remedy_that_gives_up_more_wins_context_by_it(llama):
     asked = (
         "--gpu",
         "4090",
