@@ -1,6 +1,6 @@
-"""Plan a language model's memory, then run it in exactly that.
+"""Plan a language model's memory, then run it within that.
 
-The public API is the names exported here and `ray_serve.build`, as docs/python.md describes them.
+The public API is the names exported here and `ray_serve.build`, as docs/reference/python.md describes them.
 Everything else is internal.
 """
 

@@ -19,7 +19,7 @@ from .plain_values import read_plain_values
 from .terminal import complain, tell
 
 app = typer.Typer(
-    help="Know what fits before you load it, then run a language model in exactly that memory.",
+    help="Know what fits before you load it, then run a language model within that memory.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -43,7 +43,7 @@ class Theirs:
     def __init__(self, options: argparse.Namespace, kind: str) -> None:
         self._tools, self.read_bytes = options.llama_cpp / "build" / "bin", 0
         if not (self._tools / "llama-bench").exists():
-            sys.exit(f"There is no {self._tools / 'llama-bench'}. docs/performance.md says how to build it.")
+            sys.exit(f"There is no {self._tools / 'llama-bench'}. See docs/reference/measurements.md.")
         source = open_model(Settings(options.model)).checkpoint.source.path
         folder = cache_folder() / "bench" / options.model.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""How the estimate for vLLM does on a table of real start-ups. docs/vllm-estimate.md has the method.
+"""How the estimate for vLLM does on a table of real start-ups. docs/reference/measurements.md has the method.
 
     python -P scripts/vllm_accuracy.py TSV MODELS_FOLDER [MODELS_FOLDER ...]
 

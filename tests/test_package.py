@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_api_is_what_the_docs_promise():
-    manual = (ROOT / "docs" / "python.md").read_text()
+    manual = (ROOT / "docs/reference/python.md").read_text()
     assert snugllm.__all__ == [
         "Delta",
         "Engine",

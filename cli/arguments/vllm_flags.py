@@ -75,7 +75,7 @@ _REFUSED = {
     ),
     "a server has one engine": (
         "data-parallel-size=1 data-parallel-size-local=1",
-        "Start one for each --device, or use the Ray Serve application in docs/serving.md.",
+        "Start one for each --device, or use the Ray Serve application in docs/guides/python.md.",
     ),
     "LoRA adapters are not supported": (
         "enable-lora lora-modules=...",

@@ -107,7 +107,7 @@ class StepCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(JsonData):
-    """The attributes that docs/python.md lists are public; the others are internal."""
+    """The attributes that docs/reference/python.md lists are public; the others are internal."""
 
     model: str
     device: str

@@ -41,8 +41,8 @@ def test_help_in_80_columns_spells_out_every_option_and_the_manual_has_each(name
     options = [option for option in main._group().commands[name].params if not option.hidden]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts) if flag[0] == "-"}
     assert flags <= set(re.findall(r"-[\w-]+", shown)) and "<bool>" not in shown
-    pages = (Path(__file__).parents[2] / "docs" / page for page in ("commands.md", "serving.md"))
-    assert flags <= set(re.findall(r"-[\w-]+", " ".join(page.read_text() for page in pages)))
+    page = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
+    assert flags <= set(re.findall(r"-[\w-]+", page))
 
 
 def test_planning_a_folder_imports_nothing_slow(tiny):

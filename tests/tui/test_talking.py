@@ -219,7 +219,7 @@ async def test_attachments_and_settings_reach_the_model(script, model):
 
 @synchronous
 async def test_every_command_is_on_the_help_screen_and_in_the_palette(script, model):
-    manual = (Path(__file__).parents[2] / "docs" / "chat.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/chat.md").read_text()
     assert all(command.key_label in manual for command in COMMANDS)
     async with chatting(model, size=(80, 40)) as user:
         await user.press("f1")

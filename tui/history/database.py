@@ -1,4 +1,4 @@
-"""The history's file: its format, and how it is opened without harm. docs/chat.md describes the tables."""
+"""The history's file: its format, and how it is opened without harm. See docs/reference/files.md."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What vLLM holds on each GPU. docs/vllm-estimate.md gives the evidence for the allowances."""
+"""What vLLM holds on each GPU. docs/reference/measurements.md has the evidence for the allowances."""
 
 from collections import Counter
 from dataclasses import dataclass, replace

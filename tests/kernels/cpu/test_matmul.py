@@ -50,7 +50,7 @@ def test_quantised_linear_matches_the_reference_with_the_same_bits_in_any_batch(
 
 
 def rounded(x, matrix):
-    """As docs/quantisation.md says that the inputs are."""
+    """As docs/reference/quantisation.md says that the inputs are."""
     span, limit = (32, 127) if matrix.quant.bits == 4 else (matrix.quant.group or 128, 32767)
     order = torch.arange(x.shape[1]) if matrix.order is None else matrix.order.long()
     parts = []

@@ -179,7 +179,7 @@ def test_wrapping_changes_no_cause_or_fix(wrap, width):
 
 def test_every_rule_is_tried_and_documented():
     codes = {rule.code for rule in (*PATTERNS, *BY_STAGE.values(), verdict.KILLED, verdict.CAUSE_NOT_SHOWN)}
-    page = (Path(__file__).parents[4] / "docs/logs.md").read_text()
+    page = (Path(__file__).parents[4] / "docs/reference/doctor.md").read_text()
     assert codes <= {case[0] for case in FAILURES} <= set(re.findall(r"`(\w+)`", page))
 
 
