@@ -15,7 +15,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm
 
-from ...errors import DiskFull, HubFailure, ModelNotFound
+from ...errors import DiskFull, Error, HubFailure, ModelNotFound
 from ...events import OnProgress, Progress
 from ...units import MIB, format_size
 from ..checkpoint import OPTIONAL_FILES, first_reads
@@ -139,6 +139,8 @@ class Repository:
             ) from None
         except errors.HfHubHTTPError as error:
             raise self._refusal(error.response.status_code) from None
+        except Error:  # already explained
+            raise
         except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
             raise self._failure(error) from error
 
