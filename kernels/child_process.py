@@ -36,10 +36,9 @@ class ChildProcess:
 
     def outcome(self) -> Outcome:
         ended = self._process.poll() is not None  # then its output counts, however late we come for it
+        seconds = max(self._deadline - time.monotonic(), 1 if ended else 0.01)
         try:
-            told, errors = self._process.communicate(
-                timeout=max(self._deadline - time.monotonic(), 1 if ended else 0.01)
-            )
+            told, errors = self._process.communicate(timeout=seconds)
             failure = f"crashed ({_last_words(self._process.returncode, errors)})"
         except subprocess.TimeoutExpired as late:
             told, failure = late.stdout or b"", f"had not ended after {self._most_seconds:g} seconds"

@@ -119,9 +119,7 @@ class Batch:
     positions: Array  # [tokens]
     sequence_ids: Array  # [tokens]: which sequence of the batch each token belongs to
     query_starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
-    page_table: (
-        Array  # [sequences, pages of the longest context]; pages that no window reaches may be anyone's
-    )
+    page_table: Array  # [sequences, most pages]: the block table. Pages outside the window may be anyone's
     rope_positions: Array  # [tokens]: each token's row of a rotary table, which is usually its position
     # [sequences, 2]: the slot that has each one's recurrent state, or -1 for zeros, and the one for its new
     # state. Several may read a slot, but only if none writes it.

@@ -143,9 +143,8 @@ class ReferenceLayout(Layout):
         rows += 2 * REFERENCE_TILE_WEIGHTS * work.quantised
         scores = max(work.tokens * least, most) * work.query_heads
         # A few float32 temporaries of each live at once; BLAS keeps packing buffers besides.
-        return 4 * (
-            4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocab_size
-        ) + (32 << 20)
+        floats = 4 * rows + 2 * work.state_size + 4 * scores + 4 * most * work.kv_width + 16 * work.vocab_size
+        return 4 * floats + (32 << 20)
 
 
 Coding = QuantFormat  # for plug-ins: see `former_names.py`

@@ -68,9 +68,8 @@ class ReferenceBackend(TorchBackend):
         kept.scatter_(1, best(runs.amax(-1), routing.kept_groups), True)
         experts = best(runs.where(kept[..., None], -torch.inf).flatten(1), out.experts.shape[1])
         weights = logits.softmax(1).gather(1, experts)
-        out.weights.copy_(
-            weights / (weights.sum(1, keepdim=True) if routing.renormalise else 1) * routing.scale
-        )
+        total = weights.sum(1, keepdim=True) if routing.renormalise else 1
+        out.weights.copy_(weights / total * routing.scale)
         if gains is not None:
             out.weights.mul_(gains[experts])
         flat = out.experts.copy_(experts.where(positions[:, None] >= 0, -1)).flatten()
@@ -110,13 +109,12 @@ class ReferenceBackend(TorchBackend):
             return
         if heads.value_epsilon is not None:
             value.copy_(_normalised(value.float(), Norm(1.0, heads.value_epsilon)))
-        where = (slice(None), batch.page_table[batch.sequence_ids, batch.positions // PAGE_TOKENS])
+        pages = batch.page_table[batch.sequence_ids, batch.positions // PAGE_TOKENS]
+        slots = batch.positions % PAGE_TOKENS
         for cache, new in ((heads.keys, key), (heads.values, value)):
             if cache is not None:
                 new = new.clamp(-448, 448) if cache.dtype.itemsize == 1 else new
-                _bits(cache)[*where, batch.positions % PAGE_TOKENS] = _bits(
-                    new.transpose(0, 1).to(cache.dtype)
-                )
+                _bits(cache)[:, pages, slots] = _bits(new.transpose(0, 1).to(cache.dtype))
 
     def attend(
         self, qkv: Tensor, heads: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
@@ -188,9 +186,8 @@ def _activated(x: Tensor, activation: Gating) -> Tensor:
 def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each that has tokens: those, a copy of what it starts from, and where it leaves off."""
     assert batch.slots is not None
-    for (start, end), (source, target) in zip(
-        pairwise(batch.query_starts.tolist()), batch.slots.tolist(), strict=True
-    ):
+    spans = pairwise(batch.query_starts.tolist())
+    for (start, end), (source, target) in zip(spans, batch.slots.tolist(), strict=True):
         if start < end:
             earlier = slots[source].clone() if source >= 0 else torch.zeros_like(slots[0])
             yield slice(start, end), earlier, slots[target]

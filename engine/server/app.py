@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -54,14 +53,13 @@ def build_app(slot: ModelSlot, policy: Policy) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
-    def route(kind: type[Endpoint]) -> Callable[[Request], Awaitable[Response]]:
+    def add_endpoint(path: str, kind: type[Endpoint]) -> None:
+        @app.post(path)
         async def handle(request: Request) -> Response:
             return Deferred(partial(handler.handle, kind, request))
 
-        return handle
-
     for path, kind in ENDPOINTS.items():
-        app.post(path)(route(kind))
+        add_endpoint(path, kind)
     _add_models(app, handler)
     _add_status(app, handler)
     return app
@@ -75,13 +73,8 @@ def _add_models(app: FastAPI, handler: RequestHandler) -> None:
         if speaks_anthropic(request.scope):
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "snugllm",
-            "max_model_len": context,
-        }
+        extras = {"owned_by": "snugllm", "max_model_len": context}
+        return {"id": name, "object": "model", "created": created, **extras}
 
     @app.get("/v1/models")
     @app.get("/v1/models/")

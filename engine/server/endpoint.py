@@ -84,9 +84,9 @@ class Endpoint(ABC):
 
 
 class Streamable(Endpoint):
-    @abstractmethod
     def opening(self) -> Iterable[Json]:
         """The events that come before any token."""
+        return ()
 
     @abstractmethod
     def events(self, index: int, reply: Reply) -> Iterable[Json]:

@@ -78,22 +78,14 @@ class Failure:
 
     def for_openai(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {
-            "error": {
-                "message": str(self.error),
-                "type": "rate_limit_error" if self.status == 429 else kind,
-                "param": getattr(self.error, "parameter", None),
-                "code": self.error.code,
-            }
-        }
+        kind = "rate_limit_error" if self.status == 429 else kind
+        param = getattr(self.error, "parameter", None)
+        return {"error": {"message": str(self.error), "type": kind, "param": param, "code": self.error.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
         # Claude Code shortens its history when it sees these words.
         opening = "prompt is too long: " if isinstance(self.error, ContextExceeded) else ""
         return {"type": "error", "error": {"type": self.anthropic_type, "message": f"{opening}{self.error}"}}
-
-    def for_client(self, scope: Scope) -> dict[str, Any]:
-        return self.for_anthropic() if speaks_anthropic(scope) else self.for_openai()
 
 
 def route_path(scope: Scope) -> str:

@@ -27,6 +27,9 @@ class Metrics(Collector):
         self._registry = registry = CollectorRegistry()
         registry.register(self)
 
+        def counter(name: str, meaning: str, label: str) -> Counter:
+            return Counter(name, meaning, ["model_name", label], registry=registry)
+
         def histogram(name: str, meaning: str) -> Histogram:
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS
             return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model)
@@ -36,15 +39,8 @@ class Metrics(Collector):
         self._whole = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token")
         self._prompt = histogram("vllm:request_prompt_tokens", "Tokens in a prompt")
         self._generated = histogram("vllm:request_generation_tokens", "Tokens in a reply")
-        self._successes = Counter(
-            "vllm:request_success", "Finished replies", ["model_name", "finished_reason"], registry=registry
-        )
-        self._failures = Counter(
-            "snugllm:request_failure",
-            "Requests refused or failed",
-            ["model_name", "status"],
-            registry=registry,
-        )
+        self._successes = counter("vllm:request_success", "Finished replies", "finished_reason")
+        self._failures = counter("snugllm:request_failure", "Requests refused or failed", "status")
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -65,36 +61,24 @@ class Metrics(Collector):
                 self._whole.observe(now - arrived_at)
                 self._prompt.observe(tally.prompt)
                 self._generated.observe(tally.generated)
-                self._successes.labels(
-                    self._model, "length" if delta.finish_reason == "length" else "stop"
-                ).inc()
+                reason = "length" if delta.finish_reason == "length" else "stop"
+                self._successes.labels(self._model, reason).inc()
 
         return observe
 
     def collect(self) -> Iterator[Metric]:
         service = self._slot.service
         stats = service.loop.stats if service else EngineStats()
+        kv_cache_usage = stats.held_pages / (stats.pages or 1)
         for name, meaning, value in (
             ("vllm:num_requests_running", "Replies in the batch", stats.running),
             ("vllm:num_requests_waiting", "Replies in the queue", stats.waiting),
-            (
-                "vllm:kv_cache_usage_perc",
-                "The KV cache in use, from 0 to 1",
-                stats.held_pages / (stats.pages or 1),
-            ),
-            (
-                "vllm:num_preemptions_total",
-                "Requests preempted because the KV cache was full",
-                stats.preemptions,
-            ),
+            ("vllm:kv_cache_usage_perc", "The KV cache in use, from 0 to 1", kv_cache_usage),
+            ("vllm:num_preemptions_total", "Requests preempted for lack of KV cache", stats.preemptions),
             ("vllm:prompt_tokens_total", "Prompt tokens", stats.prompt_tokens),
             ("vllm:generation_tokens_total", "Generated tokens", stats.generated_tokens),
-            (
-                "vllm:prefix_cache_queries_total",
-                "Prompt tokens looked for in the prefix cache",
-                stats.prompt_tokens,
-            ),
-            ("vllm:prefix_cache_hits_total", "Prompt tokens found in the prefix cache", stats.cached_tokens),
+            ("vllm:prefix_cache_queries_total", "Prefix cache queries, in tokens", stats.prompt_tokens),
+            ("vllm:prefix_cache_hits_total", "Prefix cache hits, in tokens", stats.cached_tokens),
             ("vllm:spec_decode_num_draft_tokens_total", "Draft tokens proposed", stats.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted", stats.accepted_tokens),
             ("snugllm:planned_bytes", "The plan's total, on its device", self._slot.plan.total_bytes),

@@ -48,10 +48,8 @@ def host_name(authority: str) -> str | None:
     return found[1].strip("[]").removesuffix(".") if found else None
 
 
-def _texts(values: object, flag: str) -> list[str]:
-    listed: list[Any] = (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    )
+def _texts(values: Any, flag: str) -> list[str]:
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     if not all(isinstance(value, str) for value in listed):
         raise BadSetting(f"{flag} has a value that is not a text.", "Give a text, or a list of them.")
     return [value.strip() for value in listed]

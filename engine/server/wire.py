@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from .failures import Failure
+from .failures import Failure, speaks_anthropic
 
 Json = dict[str, Any]
 
@@ -27,7 +27,8 @@ def json_response(content: Json) -> Response:
 
 def error_response(error: Exception, scope: Scope) -> Response:
     failure = Failure.of(error)
-    return Response(_dump(failure.for_client(scope)), failure.status, failure.headers, "application/json")
+    body = failure.for_anthropic() if speaks_anthropic(scope) else failure.for_openai()
+    return Response(_dump(body), failure.status, failure.headers, "application/json")
 
 
 class Deferred(Response):

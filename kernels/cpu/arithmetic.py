@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from .jit.tracer import Span, Tracer
-from .jit.values import Value, suffix
+from .jit.values import Pointer, Value, suffix
 
-LOWEST = -3.0e38
+LOWEST, NEG_INF = -3.0e38, float("-inf")
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 ROUNDER = 1.5 * 2**23
 # Of x, x**2 and so on, in the polynomial that comes closest to 2**x between -0.5 and 0.5.
@@ -33,6 +33,10 @@ def row_fold(
     running = k.variable(first, lanes)
     k.across(width, lambda span: running.set(combine(term(span), running.get())), lanes)
     return fold(running.get(), combine)
+
+
+def row_max(k: Tracer, row: Pointer, width: Value) -> Value:
+    return row_fold(k, width, lambda span: span.load(row, NEG_INF), Value.at_least, NEG_INF)
 
 
 def exp(x: Value) -> Value:

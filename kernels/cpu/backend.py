@@ -4,6 +4,7 @@ Its arrays are numpy's: importing torch would take longer than all the rest of a
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from ..layouts import TRIED_STEPS, round_up
 from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
 from .jit import isa
 from .jit.compiler import Compiler
-from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Program, Together
+from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
 from .jit.thread_pool import Team
 from .layout import PANEL, regrouped_bytes
 from .matmul import inputs, multiply, packing, panels, quantiser, shares
@@ -57,18 +58,11 @@ class CpuBackend(Backend[Program]):
         self._run(rowwise.copy, 1, source, out, out.size)
 
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
-        quant = matrix.quant
-        if quant is None:
-            self._store(packing.pack, matrix, first_row, rows, None, None)
+        if quant := matrix.quant:
+            zero, steps = 1 << quant.bits - 1, TRIED_STEPS[quant.kind]
+            self._store(quantiser.quantise, matrix, first_row, rows, zero=zero, steps=steps)
         else:
-            self._store(
-                quantiser.quantise,
-                matrix,
-                first_row,
-                rows,
-                zero=1 << quant.bits - 1,
-                steps=TRIED_STEPS[quant.kind],
-            )
+            self._store(packing.pack, matrix, first_row, rows, None, None)
 
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
@@ -78,18 +72,11 @@ class CpuBackend(Backend[Program]):
         self._store(packing.pack, matrix, first_row, codes, scales, zeros)
 
     def _store(
-        self,
-        kernel: Callable[..., None],
-        matrix: Matrix,
-        first_row: int,
-        rows: Array,
-        *groups: Array | None,
-        **constants: Hashable,
+        self, kernel: Kernel, matrix: Matrix, first: int, rows: Array, *groups: Argument, **constants: Any
     ) -> None:
-        touched = (first_row + len(rows) - 1) // PANEL - first_row // PANEL + 1
-        self._run(
-            kernel, touched, rows, *groups, first_row, len(rows), matrix.columns, _packed(matrix), **constants
-        )
+        touched = (first + len(rows) - 1) // PANEL - first // PANEL + 1
+        arguments = (rows, *groups, first, len(rows), matrix.columns, _packed(matrix))
+        self._run(kernel, touched, *arguments, **constants)
 
     def record(self, operations: Callable[[], None]) -> Program:
         self._program = program = Program(self._compiler)
@@ -104,14 +91,10 @@ class CpuBackend(Backend[Program]):
     def close(self) -> None:
         self._team.close()
 
-    def _launch(
-        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: Hashable
-    ) -> None:
+    def _launch(self, kernel: Kernel, items: int, *arguments: Argument, **constants: Hashable) -> None:
         self._program.launch(kernel, items, *arguments, **constants)
 
-    def _run(
-        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: Hashable
-    ) -> None:
+    def _run(self, kernel: Kernel, items: int, *arguments: Argument, **constants: Hashable) -> None:
         self.replay(self.record(lambda: self._launch(kernel, items, *arguments, **constants)))
 
     def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
@@ -155,9 +138,8 @@ class CpuBackend(Backend[Program]):
     def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
         depth, quant, words = round_up(stack.columns, PANEL), stack.quant, scratch.view(np.float32)
         if self._isa.bfloat_dot and _kind(stack) == "bfloat16":
-            return Together(
-                inputs.Tiles, scratch.view(stack.data.dtype), None, None, places, depth, per_word=2
-            )
+            halves = scratch.view(stack.data.dtype)
+            return Together(inputs.Tiles, halves, None, None, places, depth, per_word=2)
         if quant is None or quant.kind == "fp8":
             return Together(inputs.Tiles, words, None, None, places, depth)
         scales, offsets = words[places * depth // 2 :], words[places * depth :]
@@ -180,23 +162,17 @@ class CpuBackend(Backend[Program]):
         self._launch(moe.combine, len(out), x, routes.weights, shared, out, *sizes)
 
     def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
-        arguments: list[Argument] = [
-            _paged(qkv, heads, batch),
-            batch.rope_positions,
-            heads.rope,
-            heads.query_gains,
-        ]
+        arguments: list[Argument] = [batch.rope_positions, heads.rope, heads.query_gains]
         for norm in (heads.query_norm, heads.key_norm):
             arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
         arguments += (heads.value_epsilon, 0 if heads.shares_kv else heads.kv_heads)
-        self._launch(kv_cache.rope_and_cache, len(qkv), *arguments, turning=heads.rope.shape[1])
+        paged = _paged(qkv, heads, batch)
+        self._launch(kv_cache.rope_and_cache, len(qkv), paged, *arguments, rotary_dim=heads.rope.shape[1])
 
     def attend(self, qkv: Array, heads: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
         tokens, window = len(qkv), min(heads.sliding_window or _NO_WINDOW, _NO_WINDOW)
-        group, most = (
-            heads.query_heads // heads.kv_heads,
-            attention.item_queries(heads.head_dim, heads.value_dim),
-        )
+        group = heads.query_heads // heads.kv_heads
+        most = attention.item_queries(heads.head_dim, heads.value_dim)
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
         most_heads = -(-group // max(-(-group // most), self._threads // (tokens * heads.kv_heads)))
         items = tokens * heads.kv_heads * -(-group // most_heads)
@@ -204,9 +180,7 @@ class CpuBackend(Backend[Program]):
         self._launch(attention.attend, items, _paged(qkv, heads, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
-        width = out.shape[1]
-        both = (x.reshape(-1)[width:], 2 * width, x, 2 * width)
-        self._launch(rowwise.modulate, len(out), *both, out, width, activation=activation, lone=False)
+        self.modulate(x, x, activation, out.shape[1], out=out)
 
     def modulate(self, x: Array, gates: Array, activation: Gating, first: int = 0, *, out: Array) -> None:
         arguments = (x.reshape(-1)[first:], x.shape[1], gates, gates.shape[1], out, out.shape[1])
@@ -219,20 +193,11 @@ class CpuBackend(Backend[Program]):
         self._launch(rowwise.cap, len(logits), logits, logits.shape[1], float(limit))
 
     def convolve(self, x: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
-        taps, channels = layer.conv_weight.shape
+        kernel_size, channels = layer.conv_weight.shape
         sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * -(-channels // gated_delta.CONVOLVED_CHANNELS)
-        self._launch(
-            gated_delta.convolve,
-            items,
-            x,
-            layer.conv_weight,
-            layer.conv_state,
-            sequences,
-            out,
-            channels,
-            taps=taps,
-        )
+        arguments = (x, layer.conv_weight, layer.conv_state, sequences, out, channels)
+        self._launch(gated_delta.convolve, items, *arguments, kernel_size=kernel_size)
 
     def recur(self, x: Array, rates: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
         heads, key_size, size = layer.state.shape[1:]
@@ -245,10 +210,9 @@ class CpuBackend(Backend[Program]):
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
 
     def sample(self, logits: Array, batch: SamplingBatch, *, scratch: Array, out: SamplerOutput) -> None:
-        rows, width = logits.shape
-        rules = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform, batch.top_count)
-        edits = (batch.edit_starts, batch.edits, batch.mask_starts, batch.masks)
-        self._launch(sampling.sample, rows, logits, scratch, width, *rules, *edits, out.ids, out.logprobs)
+        rows, vocab_size = logits.shape
+        rules = Together(SamplingBatch, *vars(batch).values())
+        self._launch(sampling.sample, rows, logits, scratch, vocab_size, rules, out.ids, out.logprobs)
 
 
 def _kind(matrix: Matrix) -> str:
@@ -257,23 +221,14 @@ def _kind(matrix: Matrix) -> str:
 
 def _packed(matrix: Matrix) -> Together:
     quant, sizes = matrix.quant, (round_up(matrix.rows, PANEL), round_up(matrix.columns, PANEL))
-    members = (
-        matrix.data,
-        matrix.scales,
-        matrix.zeros,
-        *sizes,
-        quant.groups(matrix.columns) if quant else 0,
-    )
+    groups = quant.groups(matrix.columns) if quant else 0
+    members = (matrix.data, matrix.scales, matrix.zeros, *sizes, groups)
     return Together(packing.Packed, *members, kind=_kind(matrix), group=quant.group if quant else 0)
 
 
 def _paged(qkv: Array, heads: AttentionLayer, batch: Batch) -> Together:
     values = heads.keys if heads.values is None else heads.values
     arrays = (qkv, heads.keys, values, batch.positions, batch.sequence_ids, batch.page_table)
-    sizes = (
-        batch.page_table.shape[1],
-        heads.keys.shape[1],
-        heads.kv_heads,
-        heads.query_heads // heads.kv_heads,
-    )
+    group = heads.query_heads // heads.kv_heads
+    sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv_heads, group)
     return Together(kv_cache.Paged, *arrays, *sizes, size=heads.head_dim, latent=heads.kv_lora_rank)

@@ -34,22 +34,20 @@ def convolve(
     item: Value,
     x: Pointer,
     weights: Pointer,
-    recent: Pointer,
+    conv_state: Pointer,
     batch: Sequences,
     out: Pointer,
     channels: Value,
     *,
-    taps: int,
+    kernel_size: int,
 ) -> None:
     parts = (channels + (CONVOLVED_CHANNELS - 1)) // CONVOLVED_CHANNELS
-    first, rounded = item % parts * CONVOLVED_CHANNELS, k.array(_STRIP, recent.dtype)
+    first, rounded = item % parts * CONVOLVED_CHANNELS, k.array(_STRIP, conv_state.dtype)
     with batch.one(k, item // parts) as (start, end, source, target):
 
         def strip(span: Span) -> None:
-            earlier = (
-                span.load(recent + (source.at_least(0) * taps + tap) * channels + first)
-                for tap in range(taps)
-            )
+            rows = (source.at_least(0) * kernel_size + tap for tap in range(kernel_size))
+            earlier = (span.load(conv_state + row * channels + first) for row in rows)
             held = [k.variable(values.where(source >= 0, 0.0)) for values in earlier]
             with k.loop(start, end) as token:
                 rounded.store(span.load(x + token * channels + first))
@@ -59,7 +57,7 @@ def convolve(
                     total = total.plus_product(values, span.load(weights + channels * tap + first))
                 span.store(out + token * channels + first, total * sigmoid(total))
             for tap, variable in enumerate(held):
-                span.store(recent + (target * taps + tap) * channels + first, variable.get())
+                span.store(conv_state + (target * kernel_size + tap) * channels + first, variable.get())
 
         k.across((channels - first).at_most(CONVOLVED_CHANNELS), strip, _STRIP)
 
@@ -99,29 +97,21 @@ def recur(
                 query, key = channels + own_keys, channels + keys_width + own_keys
                 push = rates[token * heads * 2 + heads + head] + decay_bias[head]
                 decay = exp(exp(log_decay[head]) * push.where(push > 20.0, log(exp(push) + 1.0)) * -1.0)
-                recalled, result, key_gain = (
-                    k.variable(0.0, _STRIP),
-                    k.variable(0.0, _STRIP),
-                    inverse_length(key),
-                )
+                recalled, result = k.variable(0.0, _STRIP), k.variable(0.0, _STRIP)
+                key_gain = inverse_length(key)
                 with k.loop(0, key_size) as row:
                     recalled.set(recalled.get().plus_product((held + row * _STRIP).load(_STRIP), key[row]))
-                error = span.load(channels + keys_width * 2 + head * size) - recalled.get() * (
-                    decay * key_gain
-                )
+                value = span.load(channels + keys_width * 2 + head * size)
+                error = value - recalled.get() * (decay * key_gain)
                 change = error * (sigmoid(rates[token * heads * 2 + head]) * key_gain)
                 with k.loop(0, key_size) as row:
                     changed = ((held + row * _STRIP).load(_STRIP) * decay).plus_product(change, key[row])
                     (held + row * _STRIP).store(changed)
                     result.set(result.get().plus_product(changed, query[row]))
-                span.store(
-                    out + (token * heads + head) * size,
-                    result.get() * (inverse_length(query) * key_size**-0.5),
-                )
+                output = out + (token * heads + head) * size
+                span.store(output, result.get() * (inverse_length(query) * key_size**-0.5))
             with k.loop(0, key_size) as row:
-                span.store(
-                    state + ((target * heads + head) * key_size + row) * size,
-                    (held + row * _STRIP).load(_STRIP),
-                )
+                new_state = state + ((target * heads + head) * key_size + row) * size
+                span.store(new_state, (held + row * _STRIP).load(_STRIP))
 
         k.across(size, strip, _STRIP)

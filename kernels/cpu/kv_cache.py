@@ -57,10 +57,10 @@ def rope_and_cache(
     value_epsilon: Value | None,
     cached_heads: Value,
     *,
-    turning: int,
+    rotary_dim: int,
 ) -> None:
-    position, size, half = paged.positions[token], paged.size, turning // 2
-    cosines, queries = rope + rope_positions[token] * turning, paged.kv_heads * paged.group
+    position, size, half = paged.positions[token], paged.size, rotary_dim // 2
+    cosines, queries = rope + rope_positions[token] * rotary_dim, paged.kv_heads * paged.group
 
     def rotate(head: Pointer, norm: Pointer | None, epsilon: Value) -> None:
         channels = head + paged.latent

@@ -1,10 +1,8 @@
 """Sending tokens to experts, and summing what comes back. `Routing` in the interface states the rules."""
 
-from .arithmetic import exp, row_fold
+from .arithmetic import NEG_INF, exp, row_fold, row_max
 from .jit.tracer import Span, Tracer
 from .jit.values import Pointer, Value
-
-_NOTHING = float("-inf")
 
 
 def route(
@@ -26,33 +24,29 @@ def route(
     scores, maxima, taken = k.array(count), k.array(count), k.array(count, "int32")
     run = k.constant(count) // groups
     with k.loop(0, groups) as group:
-        maxima[group], taken[group] = _largest(k, logits + group * run, run), 0
+        maxima[group], taken[group] = row_max(k, logits + group * run, run), 0
     with k.loop(0, kept_groups):
         _take_best(k, maxima, taken, groups)
     with k.loop(0, groups) as group, k.loop(group * run, group * run + run) as expert:
-        scores[expert] = logits[expert].where(taken[group] > 0, _NOTHING)
+        scores[expert] = logits[expert].where(taken[group] > 0, NEG_INF)
     with k.loop(0, count) as expert:
         taken[expert] = 0
 
-    top, kept = _largest(k, maxima, groups), k.variable(0.0)
+    top, kept = row_max(k, maxima, groups), k.variable(0.0)
     with k.loop(0, chosen) as rank:
         experts[rank] = best = _take_best(k, scores, taken, k.constant(count))
         weights[rank] = exp(logits[best] - top)
         kept.add(weights[rank])
     total = (
-        kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, _NOTHING) - top))
+        kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, NEG_INF) - top))
     )
     with k.loop(0, chosen) as rank:
         weights[rank] = weights[rank] / total * scale * (gains[experts[rank]] if gains else 1.0)
 
 
-def _largest(k: Tracer, scores: Pointer, count: Value) -> Value:
-    return row_fold(k, count, lambda span: span.load(scores, _NOTHING), Value.at_least, _NOTHING)
-
-
 def _take_best(k: Tracer, scores: Pointer, taken: Pointer, count: Value) -> Value:
     """The first of the highest scores not yet taken. It is one of those even if all are NaN."""
-    best, top = k.variable(-1), k.variable(_NOTHING)
+    best, top = k.variable(-1), k.variable(NEG_INF)
     with k.loop(0, count) as index:
         better = (best.get() < 0) | (scores[index] > top.get())
         with k.when(better & taken[index].equals(0)):

@@ -56,12 +56,11 @@ def modulate(
 ) -> None:
     """With `lone`, a row has one gate."""
     x, gates, out = x + row * stride, gates + row * gate_stride, out + row * width
-    k.across(
-        width,
-        lambda span: span.store(
-            out, span.load(x) * _activated(gates[0] if lone else span.load(gates), activation)
-        ),
-    )
+
+    def one(span: Span) -> None:
+        span.store(out, span.load(x) * _activated(gates[0] if lone else span.load(gates), activation))
+
+    k.across(width, one)
 
 
 def add(

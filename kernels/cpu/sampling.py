@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
+from ..interface import SamplingBatch
 from ..layouts import MAX_TOP_LOGPROBS
-from .arithmetic import exp, log, row_fold
+from .arithmetic import NEG_INF, exp, log, row_fold, row_max
 from .jit.tracer import Span, Tracer
 from .jit.values import Pointer, Value
-
-_NOTHING = float("-inf")
 
 
 def sample(
@@ -16,16 +15,7 @@ def sample(
     logits: Pointer,
     scratch: Pointer,
     width: Value,
-    temperature: Pointer,
-    top_k: Pointer,
-    top_p: Pointer,
-    min_p: Pointer,
-    uniform: Pointer,
-    top_count: Pointer,
-    edit_starts: Pointer,
-    edits: Pointer,
-    mask_starts: Pointer,
-    masks: Pointer,
+    batch: SamplingBatch,
     ids: Pointer,
     logprobs: Pointer,
 ) -> None:
@@ -33,36 +23,36 @@ def sample(
     ids, logprobs = ids + row * (1 + MAX_TOP_LOGPROBS), logprobs + row * (1 + MAX_TOP_LOGPROBS)
 
     k.across(width, lambda span: span.store(work, span.load(raw)))
-    with k.loop(1, top_count[row] + 1) as rank:
+    with k.loop(1, batch.top_count[row] + 1) as rank:
         ids[rank] = best = _argmax(k, work, width)
-        work[best] = _NOTHING
-    with k.loop(1, top_count[row] + 1) as rank:
+        work[best] = NEG_INF
+    with k.loop(1, batch.top_count[row] + 1) as rank:
         work[ids[rank]] = raw[ids[rank]]
 
-    with k.loop(edit_starts[row], edit_starts[row + 1]) as index:
-        edit = edits + index * 3
+    with k.loop(batch.edit_starts[row], batch.edit_starts[row + 1]) as index:
+        edit = batch.edits + index * 3
         token, penalty = edit[0].convert("fptosi", width.element), edit[1]
         logit = work[token]
         work[token] = (logit / penalty).where(logit > 0.0, logit * penalty) + edit[2]
-    with k.when(mask_starts[row] >= 0):
-        _mask(k, work, width, masks + mask_starts[row])
+    with k.when(batch.mask_starts[row] >= 0):
+        _mask(k, work, width, batch.masks + batch.mask_starts[row])
 
     ids[0] = _argmax(k, work, width)
-    with k.when(temperature[row] > 0.0):
-        best, heat = work[ids[0]], temperature[row]
+    with k.when(batch.temperature[row] > 0.0):
+        best, heat = work[ids[0]], batch.temperature[row]
         k.across(width, lambda span: span.store(work, exp((span.load(work) - best) / heat)))
         floor = k.variable(0.0)
-        with k.when(top_k[row] > 0):
-            floor.set(_highest_floor(k, lambda cut: _count(k, work, width, cut) >= top_k[row].real()))
-        with k.when(top_p[row] < 1.0):
-            wanted = _mass(k, work, width, floor.get()) * top_p[row]
+        with k.when(batch.top_k[row] > 0):
+            floor.set(_highest_floor(k, lambda cut: _count(k, work, width, cut) >= batch.top_k[row].real()))
+        with k.when(batch.top_p[row] < 1.0):
+            wanted = _mass(k, work, width, floor.get()) * batch.top_p[row]
             nucleus = _highest_floor(k, lambda cut: _mass(k, work, width, cut) >= wanted)
             floor.set(nucleus.at_least(floor.get()))
-        _draw(k, work, width, floor.get().at_least(min_p[row]).at_most(1.0), uniform[row], ids)
+        _draw(k, work, width, floor.get().at_least(batch.min_p[row]).at_most(1.0), batch.uniform[row], ids)
 
-    top = _largest(k, raw, width)
-    normaliser = log(row_fold(k, width, lambda span: exp(span.load(raw, _NOTHING) - top)))
-    with k.loop(0, top_count[row] + 1) as rank:
+    top = row_max(k, raw, width)
+    normaliser = log(row_fold(k, width, lambda span: exp(span.load(raw, NEG_INF) - top)))
+    with k.loop(0, batch.top_count[row] + 1) as rank:
         logprobs[rank] = raw[ids[rank]] - top - normaliser
 
 
@@ -70,21 +60,17 @@ def _mask(k: Tracer, row: Pointer, width: Value, words: Pointer) -> None:
     def rule_out(span: Span) -> None:
         """Lanes divide 32, so one word covers a span."""
         bits = k.narrow(words[span.start // 32]) >> k.indices(span.start % 32, span.lanes)
-        span.store(row, span.load(row).where((bits & 1).equals(1), _NOTHING))
+        span.store(row, span.load(row).where((bits & 1).equals(1), NEG_INF))
 
     k.across(width, rule_out)
 
 
-def _largest(k: Tracer, row: Pointer, width: Value) -> Value:
-    return row_fold(k, width, lambda span: span.load(row, _NOTHING), Value.at_least, _NOTHING)
-
-
 def _argmax(k: Tracer, row: Pointer, width: Value) -> Value:
     """The first of the largest values. A valid index even if all are NaN."""
-    top, last = _largest(k, row, width), k.narrow(width - 1)
+    top, last = row_max(k, row, width), k.narrow(width - 1)
 
     def candidates(span: Span) -> Value:
-        return k.indices(span.start, span.lanes).where(span.load(row, _NOTHING).equals(top), last)
+        return k.indices(span.start, span.lanes).where(span.load(row, NEG_INF).equals(top), last)
 
     return row_fold(k, width, candidates, Value.at_most, last).convert("sext", width.element)
 

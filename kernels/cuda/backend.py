@@ -27,19 +27,10 @@ from ..interface import (
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
+from . import attention, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .layout import PARTIAL_TOKENS
 from .matmul_dispatch import Products
-from .tiles import (
-    MOST_SPLITS,
-    ROW_BLOCK,
-    attention_group,
-    attention_splits,
-    attention_tile,
-    blocks,
-    expert_lanes,
-    power_of_two,
-)
+from .tiles import ROW_BLOCK, blocks, power_of_two
 
 _NO_WINDOW = 1 << 30
 _ROTATED_HEADS = 8
@@ -94,12 +85,9 @@ class CudaBackend(TorchBackend):
         self._launch(rowwise.add_norm, (rows,), *arguments, BLOCK=block, num_warps=min(16, block // 256))
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
-        self._modulate(x, out.shape[1], x, activation, out)
+        self.modulate(x, x, activation, out.shape[1], out=out)
 
     def modulate(self, x: Tensor, gates: Tensor, activation: Gating, first: int = 0, *, out: Tensor) -> None:
-        self._modulate(x, first, gates, activation, out)
-
-    def _modulate(self, x: Tensor, first: int, gates: Tensor, activation: Gating, out: Tensor) -> None:
         arguments = (x, x.shape[1], first, gates, gates.shape[1], out, out.shape[1])
         constants: dict[str, int | str] = {"ACTIVATION": activation, "LONE": gates.shape[1] == 1}
         self._launch(rowwise.modulate, _by_rows(out), *arguments, **constants, BLOCK=ROW_BLOCK)
@@ -154,7 +142,7 @@ class CudaBackend(TorchBackend):
             moe.choose,
             (tokens,),
             *(logits, positions, count, chosen, *rules, gains, out.experts, out.weights),
-            EXPERTS=expert_lanes(count),
+            EXPERTS=tiles.expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
         arguments = (out.experts, tokens * chosen, out.pairs, out.starts)
@@ -191,25 +179,20 @@ class CudaBackend(TorchBackend):
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
-        tile = attention_tile(self.gpu.capability, size, wide=wide, decoding=decoding)
-        group = attention_group(heads.query_heads // heads.kv_heads, tile)
+        tile = tiles.attention_tile(self.gpu.capability, size, wide=wide, decoding=decoding)
+        group = tiles.attention_group(heads.query_heads // heads.kv_heads, tile)
         cuts = blocks(tokens, tile.rows // group)
         programs = (tokens if decoding else cuts) * heads.query_heads // group
-        splits = attention_splits(self.gpu.processors, programs, tokens, decoding=decoding)
+        splits = tiles.attention_splits(self.gpu.processors, programs, tokens, decoding=decoding)
 
         partials = scratch.view(torch.float32)
         log_weights = partials[PARTIAL_TOKENS * heads.query_heads * size :]
         sizes = {"SIZE": size, "CHANNELS": power_of_two(size)}
+        window = heads.sliding_window or _NO_WINDOW
         self._launch(
             attention.attend,
             (cuts + sequences - 1, heads.query_heads // group, splits),
-            *(
-                *_paged(qkv, heads, batch),
-                group,
-                batch.query_starts,
-                tokens,
-                heads.sliding_window or _NO_WINDOW,
-            ),
+            *(*_paged(qkv, heads, batch), group, batch.query_starts, tokens, window),
             *(heads.scale, out, partials, log_weights),
             **sizes,
             EXTRA=heads.head_dim - size,
@@ -221,14 +204,13 @@ class CudaBackend(TorchBackend):
         )
         if splits > 1:
             arguments = (partials, log_weights, batch.positions, out, splits)
-            sizes |= {"SPLITS": MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
+            sizes |= {"SPLITS": tiles.MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
             self._launch(attention.merge, (tokens, heads.query_heads), *arguments, **sizes)
 
     def sample(self, logits: Tensor, batch: SamplingBatch, *, scratch: Tensor, out: SamplerOutput) -> None:
-        rows, width = logits.shape
-        rules = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform, batch.top_count)
-        rest = (batch.edit_starts, batch.edits, batch.mask_starts, batch.masks, out.ids, out.logprobs)
-        self._launch(sampling.sample, (rows,), logits, scratch, width, *rules, *rest, **_SAMPLER)
+        rows, vocab_size = logits.shape
+        arguments = (logits, scratch, vocab_size, *vars(batch).values(), out.ids, out.logprobs)
+        self._launch(sampling.sample, (rows,), *arguments, **_SAMPLER)
 
 
 def _by_rows(out: Tensor) -> tuple[int, int]:

@@ -51,15 +51,11 @@ def convolve(
     for first in range(0, count, TOKENS):
         total = tl.zeros((TOKENS, BLOCK), tl.float32)
         for tap in tl.static_range(TAPS):
-            values = _inputs(
-                given, recent_end, first + row + (tap + 1 - TAPS), count, channels, real, earliest
-            )
+            at = first + row + (tap + 1 - TAPS)
+            values = _inputs(given, recent_end, at, count, channels, real, earliest)
             total += values * tl.load(weights + tap * channels + channel, real, 0.0)
-        tl.store(
-            out + first_row + (first + row) * channels,
-            total * tl.sigmoid(total),
-            real & (first + row < count),
-        )
+        result = out + first_row + (first + row) * channels
+        tl.store(result, total * tl.sigmoid(total), real & (first + row < count))
     last = _inputs(given, recent_end, count - TAPS + row, count, channels, real, earliest)
     tl.debug_barrier()  # the two slots may be one
     tl.store(recent + (target * TAPS + row) * channels + channel, last, real & (row < TAPS))
@@ -102,10 +98,8 @@ def recur(
     speed, bias = tl.exp(tl.load(log_decay + head)), tl.load(decay_bias + head)
     keys_width, own_keys = key_heads * KEY_SIZE, head // (heads // key_heads) * KEY_SIZE
     width = 2 * keys_width + heads * SIZE
-    channels, result = (
-        x + start.to(tl.int64) * width,
-        out + (start.to(tl.int64) * heads + head) * SIZE + column,
-    )
+    channels = x + start.to(tl.int64) * width
+    result = out + (start.to(tl.int64) * heads + head) * SIZE + column
     for token in range(start, end):
         query = _unit(channels + own_keys + row, row < KEY_SIZE) * KEY_SIZE**-0.5
         key = _unit(channels + keys_width + own_keys + row, row < KEY_SIZE)

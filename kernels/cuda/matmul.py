@@ -130,9 +130,8 @@ def add_splits(
     split, real = tl.arange(0, SPLITS)[:, None], row < rows
     if chosen is not None:
         real = row < tl.where(tl.load(chosen + result) >= 0, rows, 0)
-    parts = tl.load(
-        partials + (result * splits + split) * rows + row[None, :], real[None, :] & (split < splits), 0.0
-    )
+    at = partials + (result * splits + split) * rows + row[None, :]
+    parts = tl.load(at, real[None, :] & (split < splits), 0.0)
     tl.store(out + result * out_width + first_output + row, tl.sum(parts, 0), real)
 
 

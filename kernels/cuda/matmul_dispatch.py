@@ -92,12 +92,11 @@ class Products:
         half = len(scratch) // 512 * 256
         room = _rows_in(scratch[half : 2 * half], x)
         for first in range(0, len(x), len(room)):
-            turn, ordered = slice(first, first + len(room)), room[: len(x) - first]
+            chunk, ordered = slice(first, first + len(room)), room[: len(x) - first]
             grid = (len(ordered), blocks(weight.columns, ROW_BLOCK))
-            self._launch(
-                matmul.reorder, grid, x[turn], weight.order, ordered, weight.columns, BLOCK=ROW_BLOCK
-            )
-            self.fused(ordered, replace(weight, order=None), None, scratch[:half], out[turn])
+            arguments = (x[chunk], weight.order, ordered, weight.columns)
+            self._launch(matmul.reorder, grid, *arguments, BLOCK=ROW_BLOCK)
+            self.fused(ordered, replace(weight, order=None), None, scratch[:half], out[chunk])
 
 
 def _cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -50,9 +50,8 @@ def modulate(
 ) -> None:
     """With `LONE`, a row has one gate."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gates + row * gate_stride + column * (0 if LONE else 1), column < width, 0.0).to(
-        tl.float32
-    )
+    at = gates + row * gate_stride + column * (0 if LONE else 1)
+    gate = tl.load(at, column < width, 0.0).to(tl.float32)
     values = tl.load(x + row * stride + first + column, column < width, 0.0).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
     odds = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if ACTIVATION == "gelu_tanh" else gate

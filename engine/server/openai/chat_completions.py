@@ -127,9 +127,8 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
     def __init__(self, service: Service, model: str, body: ChatBody) -> None:
         super().__init__(service, model, body)
         if body.top_logprobs and not body.logprobs:
-            raise BadRequest(
-                "top_logprobs is set, but logprobs is not.", "Set logprobs to true.", "top_logprobs"
-            )
+            found = "top_logprobs is set, but logprobs is not."
+            raise BadRequest(found, "Set logprobs to true.", "top_logprobs")
         self._shows_reasoning, chat = body.include_reasoning, body.chat(body.to_match())
         body.check_endings(service, constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
@@ -149,10 +148,7 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
         calls = [self._call(part) for part in reply.parts if part.kind == "call"]
         message: Json = {"content": text if text or not calls else None}
         if self._shows_reasoning and (reasoning := reply.joined("reasoning")):
-            message |= {
-                "reasoning": reasoning,
-                "reasoning_content": reasoning,
-            }  # clients read one or the other
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients read one or the other
         if calls:
             message["tool_calls"] = calls
         logprobs = {"content": starmap(self._step, reply.scores)} if reply.scores else None
@@ -164,9 +160,8 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
         return {"prompt_token_ids": self.requests[0].prompt} if self.returns_ids else {}
 
     def _call(self, part: Part) -> Json:
-        call = (
-            call_message(part.id, part.name, part.text) if part.id else {"function": {"arguments": part.text}}
-        )
+        continued = {"function": {"arguments": part.text}}
+        call = call_message(part.id, part.name, part.text) if part.id else continued
         return {"index": part.index, **call} if self.stream else call
 
     def _step(self, token: int, logprob: float, top: dict[int, float]) -> Json:

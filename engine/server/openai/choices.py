@@ -155,9 +155,6 @@ class ChoicesEndpoint(Streamable):
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats or not choices else None
         return chunk
 
-    def opening(self) -> Iterable[Json]:
-        return ()
-
     def events(self, index: int, reply: Reply) -> Iterator[Json]:
         if reply.parts or reply.finish_reason or reply.scores or self.returns_ids:
             yield self.chunk(self._choice(index, reply))

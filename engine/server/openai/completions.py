@@ -53,9 +53,8 @@ class CompletionsEndpoint(ChoicesEndpoint):
             request = service.completion_request(source, sampling, schema=schema)
             request = request if body.max_tokens else replace(request, max_tokens=0)
             if body.echo:
-                self._echoes.append(
-                    (prompt if isinstance(prompt, str) else decoded(service, prompt)).encode()
-                )
+                text = prompt if isinstance(prompt, str) else decoded(service, prompt)
+                self._echoes.append(text.encode())
                 request = _scoring(request)
             self.ask_choices(request, body)
         self.keep(schema, self._echoes)

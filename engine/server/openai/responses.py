@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -101,10 +101,9 @@ class ResponsesEndpoint(Streamable):
         response: Json = last["response"]
         return response
 
-    def opening(self) -> Iterable[Json]:
-        return [
-            self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")
-        ]
+    def opening(self) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response("in_progress"))
 
     def events(self, index: int, reply: Reply) -> Iterator[Json]:
         for part in reply.parts:

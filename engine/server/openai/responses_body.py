@@ -158,6 +158,7 @@ Item = Annotated[
     typed_by_default("message"),
     BeforeValidator(_not_stored),
 ]
+ToolChoice = Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})]
 
 
 class ResponseBody(Sampled):
@@ -173,9 +174,7 @@ class ResponseBody(Sampled):
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[OuterTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})] | None = (
-        None
-    )
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)
     reasoning: Reasoning = Field(default_factory=Reasoning)

@@ -37,9 +37,8 @@ class TokenizeEndpoint(Endpoint):
         if body.prompt is not None:
             ids = encoded(service, body.prompt, add_special_tokens=body.add_special_tokens is not False)
         elif body.add_special_tokens:
-            raise BadRequest(
-                "The chat template adds its own special tokens.", "Leave it out.", "add_special_tokens"
-            )
+            found = "The chat template adds its own special tokens."
+            raise BadRequest(found, "Leave it out.", "add_special_tokens")
         else:
             ids = chat_encoded(service, body.chat())
         self._ids, self._spells = array("i", ids), body.return_token_strs

@@ -93,7 +93,7 @@ def optimised(variant: Variant, isa: Isa, machine: Any) -> Any:
 @cache
 def _source_digest() -> bytes:
     here = Path(__file__).parents[1]
-    sources = [*sorted(here.rglob("*.py")), here.parent / "layouts.py"]
+    sources = [*sorted(here.rglob("*.py")), here.parent / "interface.py", here.parent / "layouts.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

@@ -13,6 +13,7 @@ from .compiler import Bundle, Compiler, Kind, Variant
 from .thread_pool import HEADER_WORDS
 
 Array = NDArray[Any]
+Kernel = Callable[..., None]
 
 # numpy has no bfloat16 or fp8. It only ever slices these arrays, so any spare type of that size will do.
 TYPES = {name: np.dtype({"bfloat16": "uint16", "fp8": "int8"}.get(name, name)) for name in DTYPE_BYTES}
@@ -36,9 +37,7 @@ class Program:
         # The words hold bare addresses, so the program keeps what they point into alive.
         self._arrays: dict[int, Array] = {}
 
-    def launch(
-        self, kernel: Callable[..., None], items: int, *arguments: Argument, **constants: Hashable
-    ) -> None:
+    def launch(self, kernel: Kernel, items: int, *arguments: Argument, **constants: Hashable) -> None:
         words: list[int] = []
         kinds = tuple(self._encode(argument, words) for argument in arguments)
         address = self._compiler.address(Variant(kernel, kinds, tuple(constants.items())))

@@ -17,15 +17,7 @@ from .isa import Isa
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID, ADDRESS = ir.FloatType(), ir.VoidType(), ir.PointerType()
-_STORED = {
-    "float32": F32,
-    "bfloat16": I16,
-    "float16": I16,
-    "int32": I32,
-    "int64": I64,
-    "uint8": I8,
-    "fp8": I8,
-}
+_TYPES = {"float32": F32, "bfloat16": I16, "float16": I16, "fp8": I8, "int32": I32, "int64": I64, "uint8": I8}
 _ITEM_BYTES = DTYPE_BYTES | {"int64": 8}
 FP8_SHORTFALL = 256.0  # the exponent of an e4m3 is biased by 7, and that of a float16 by 15
 
@@ -205,7 +197,7 @@ class Pointer:
 
     def load(self, lanes: int | None = None, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are not read, and come back as zero."""
-        kind = shaped(_STORED[self.dtype], lanes)
+        kind = shaped(_TYPES[self.dtype], lanes)
         if mask is None:
             raw = self.code.builder.load(self.raw, align=1, typ=kind)
         else:
@@ -238,7 +230,7 @@ class Pointer:
     def copy_item(self, source: Pointer) -> None:
         """Write one item of the same type here, bit for bit."""
         builder = self.code.builder
-        builder.store(builder.load(source.raw, typ=_STORED[self.dtype]), self.raw)
+        builder.store(builder.load(source.raw, typ=_TYPES[self.dtype]), self.raw)
 
     def prefetch(self) -> None:
         """Ask for this cache line. An address outside any buffer is harmless."""

@@ -58,7 +58,6 @@ def add_products(total: Value, codes: Value, inputs: Value, per_word: int) -> Va
     Without VNNI, the sum of bytes' products is kept as two int16, which `settled` adds up. That is room
     for 32 columns of 4-bit codes.
     """
-
     fused = total.code.isa.fused_dot
     operation = partial(_assembled, _PRODUCTS[fused, per_word])
     return _by_register(operation, total, codes, inputs.spread(total.lanes))

@@ -96,9 +96,8 @@ class Tiles:
         return (start * self.places + place * width + (column - start) * rows) // BLOCK_COLUMNS
 
     def at(self, block: Value) -> Pointer:
-        return (self.words.viewed_as("int32") + block * (BLOCK_COLUMNS // self.per_word)).viewed_as(
-            self.words.dtype
-        )
+        start = self.words.viewed_as("int32") + block * (BLOCK_COLUMNS // self.per_word)
+        return start.viewed_as(self.words.dtype)
 
 
 def regroup(
@@ -153,12 +152,8 @@ def _round(
     largest = row_fold(k, columns, lambda span: magnitude(span.load(values)).bits(), Value.at_least, least)
     gain, total = k.constant(limit) / largest.from_bits(), k.variable(0.0, BLOCK_COLUMNS)
     # One mask leaves the even columns of a word of codes, and a shift before it the odd ones.
-    order = [
-        at + odd + even
-        for at in range(0, BLOCK_COLUMNS, step)
-        for odd in (0, 1)
-        for even in range(0, step, 2)
-    ]
+    starts = range(0, BLOCK_COLUMNS, step)
+    order = [at + odd + even for at in starts for odd in (0, 1) for even in range(0, step, 2)]
 
     def convert(span: Span) -> None:
         shifted = span.load(values) * gain + ROUNDER

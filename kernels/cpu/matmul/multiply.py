@@ -119,10 +119,8 @@ def _tile(k: Tracer, rows: int, work: _Work, weights: Panel | Slab) -> None:
         for row, (target, total) in enumerate(zip(targets, sums, strict=True)):
             value, factor = total.get(), scales
             if inputs.scales is not None:
-                value, factor = (
-                    dots.settled(value, inputs.per_word).real(),
-                    scales * inputs.scales[first + row],
-                )
+                value = dots.settled(value, inputs.per_word).real()
+                factor = scales * inputs.scales[first + row]
             target.store(target.load(lanes).plus_product(value + offset(row) if late else value, factor))
 
 

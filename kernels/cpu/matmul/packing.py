@@ -47,10 +47,8 @@ class Packed:
         return (start.viewed_as("uint8") + weights * (each * self.bits // 8)).viewed_as(start.dtype)
 
     def one(self, index: Value) -> "Packed":
-        data, groups = (
-            self._after(self.data, index * self.rows * (self.depth // 8), 8),
-            index * self.rows * self.groups,
-        )
+        data = self._after(self.data, index * self.rows * (self.depth // 8), 8)
+        groups = index * self.rows * self.groups
         scales, zeros = (array and array + groups for array in (self.scales, self.zeros))
         return replace(self, data=data, scales=scales, zeros=zeros)
 
@@ -120,9 +118,8 @@ def pack(
     for held, given in ((matrix.scales, scales), (matrix.zeros, zeros)):
         if held is not None and given is not None:
             with k.loop(0, matrix.groups) as group, k.loop(*ours) as row:
-                held[matrix.group_at(row, group * matrix.group)] = given[
-                    (row - first) * matrix.groups + group
-                ]
+                value = given[(row - first) * matrix.groups + group]
+                held[matrix.group_at(row, group * matrix.group)] = value
 
 
 def embed(

@@ -47,17 +47,16 @@ class Panel:
             for line in range(0, PLANE_COLUMNS * self.lanes * matrix.bits // 8, 64):
                 (first.viewed_as("uint8") + (_PREFETCH_BYTES + line)).prefetch()
             for index in range(PLANE_COLUMNS // step):
-                held = (first + index * self.lanes).load(self.lanes)
-                yield from (
-                    self._unpacked(held) if step > 1 else [from_fp8(held) if matrix.kind == "fp8" else held]
-                )
+                yield from self._unpacked((first + index * self.lanes).load(self.lanes))
 
     def _unpacked(self, words: Value) -> list[Value]:
-        bits = self.matrix.bits
+        kind, bits = self.matrix.kind, self.matrix.bits
+        if columns_per_step(kind) == 1:
+            return [from_fp8(words) if kind == "fp8" else words]
+        if bits == 16 and self.per_word == 2:
+            return [words]
         if bits == 16:  # a bfloat16 is the upper half of a float32, so one shift or mask widens it
-            return (
-                [words] if self.per_word == 2 else [(words << 16).from_bits(), (words & -0x10000).from_bits()]
-            )
+            return [(words << 16).from_bits(), (words & -0x10000).from_bits()]
         if self.per_word == 2:
             return [words & 0x00FF00FF, split(split(words, I16) >> 8, I32)]
         if self.per_word == 4:
@@ -94,11 +93,9 @@ class Slab:
     def filled(cls, k: Tracer, panel: Panel, inputs: Tiles, start: Value, end: Value) -> "Slab":
         matrix, per_word = panel.matrix, panel.per_word
         words = k.array(inputs.chunk // per_word * PANEL, "int32" if per_word > 1 else "float32")
-        groups = (
-            array and k.array(inputs.chunk // BLOCK_COLUMNS * PANEL)
-            for array in (matrix.scales, matrix.zeros)
-        )
-        slab = cls(words, next(groups), next(groups), start, per_word, panel.lanes)
+        room = inputs.chunk // BLOCK_COLUMNS * PANEL
+        scales, zeros = (array and k.array(room) for array in (matrix.scales, matrix.zeros))
+        slab = cls(words, scales, zeros, start, per_word, panel.lanes)
         with k.loop(0, PANEL, panel.lanes) as row:
             replace(slab, row=row)._fill(k, replace(panel, row=row), end, inputs.span)
         return slab
@@ -111,10 +108,8 @@ class Slab:
             for index, word in enumerate(panel.words(block, within)):
                 (self._at(self.all_words, block + within, self.per_word) + index * PANEL).store(word)
         with k.loop(self.start, end, span) as column:
-            for array, values in (
-                (self.all_scales, panel.scales(column)),
-                (self.all_zeros, panel.zeros(column)),
-            ):
+            scales, zeros = panel.scales(column), panel.zeros(column)
+            for array, values in ((self.all_scales, scales), (self.all_zeros, zeros)):
                 if array is not None and values is not None:
                     self._at(array, column, BLOCK_COLUMNS).store(values)
 

@@ -30,14 +30,12 @@ def check_attention(on: Comparer, shape: AttentionShape) -> None:
     pages = _SEQUENCES * _LONGEST // PAGE_TOKENS
     table = torch.randperm(pages, generator=on.generator).view(_SEQUENCES, -1).int()
     angles = on.random(_LONGEST, (shape.head_dim - shape.nope_dim) // 2, dtype=torch.float32)
-    keys = poison(
-        shape.kv_heads, pages, PAGE_TOKENS, shape.head_dim, dtype=torch_dtype(on.self_test.cache_dtype)
-    )
+    cache_dtype = torch_dtype(on.self_test.cache_dtype)
+    keys = poison(shape.kv_heads, pages, PAGE_TOKENS, shape.head_dim, dtype=cache_dtype)
     sharp = 2 * shape.head_dim**-0.5  # so that a key too many or too few shows
     rope = torch.cat((angles.cos(), angles.sin()), 1)
-    heads = AttentionLayer(
-        shape.query_heads, shape.kv_heads, shape.head_dim, sharp, None, rope, keys, keys.clone()
-    )
+    sizes = (shape.query_heads, shape.kv_heads, shape.head_dim)
+    heads = AttentionLayer(*sizes, sharp, None, rope, keys, keys.clone())
     if shape.mla:
         heads = replace(heads, values=None, kv_lora_rank=shape.nope_dim)
     if shape.normalised:
@@ -50,12 +48,8 @@ def check_attention(on: Comparer, shape: AttentionShape) -> None:
     if shape.value_norm:
         heads = replace(heads, value_epsilon=0.2)
     if shape.shares_kv:
-        heads = replace(
-            heads,
-            shares_kv=True,
-            keys=on.random(*keys.shape).to(keys.dtype),
-            values=on.random(*keys.shape).to(keys.dtype),
-        )
+        keys, values = on.random(*keys.shape).to(cache_dtype), on.random(*keys.shape).to(cache_dtype)
+        heads = replace(heads, shares_kv=True, keys=keys, values=values)
     for spans, padding, window in _STEPS:
         _step(on, replace(heads, sliding_window=window), table, spans, padding)
 
@@ -68,18 +62,13 @@ def _step(
     ends = [*accumulate(end - start for _, start, end in spans)]
     starts = torch.tensor([0, *ends] + ends[-1:] * (_SEQUENCES - len(spans)), dtype=torch.int32)
     rope_positions = positions * 7 % _LONGEST
-    batch = Batch(
-        positions.clone(), sequence_ids.clone(), starts, table[[span[0] for span in spans]], rope_positions
-    )
+    page_table = table[[span[0] for span in spans]]
+    batch = Batch(positions.clone(), sequence_ids.clone(), starts, page_table, rope_positions)
     real = slice(len(tokens))  # the reference is never given padding
-    unpadded = replace(
-        batch, positions=positions[real], sequence_ids=sequence_ids[real], rope_positions=rope_positions[real]
-    )
+    unpadded = Batch(positions[real], sequence_ids[real], starts, page_table, rope_positions[real])
 
-    qkv = on.random(
-        len(positions),
-        (heads.query_heads + (1 if heads.kv_lora_rank else 2) * heads.kv_heads) * heads.head_dim,
-    )
+    all_heads = heads.query_heads + (1 if heads.kv_lora_rank else 2) * heads.kv_heads
+    qkv = on.random(len(positions), all_heads * heads.head_dim)
     out = poison(len(qkv), heads.query_heads * heads.value_dim, dtype=on.dtype)
     work = Work(1, 1, 1, heads.query_heads, heads.head_dim, 1, 1)
     scratch = torch.full((CudaLayout().scratch_bytes(work),), 255, dtype=torch.uint8)

@@ -42,16 +42,13 @@ def _error(found: Tensor, expected: Tensor) -> float:
 class Comparer:
     def __init__(self, self_test: SelfTest) -> None:
         self.self_test, self.dtype = self_test, torch_dtype(self_test.dtype)
-        self.norm_dtype, self.tolerance = (
-            torch_dtype(self_test.norm_dtype or self_test.dtype),
-            TOLERANCES[self.dtype],
-        )
+        self.norm_dtype = torch_dtype(self_test.norm_dtype or self_test.dtype)
+        self.tolerance = TOLERANCES[self.dtype]
         self.generator = torch.Generator().manual_seed(0)
         resources = Resources(min(4, torch.get_num_threads()), Path(), lambda _: None)
         self.reference = ReferenceBackend(resources)
-        self.backend: Any = open_backend(
-            "cuda", replace(resources, device=self_test.device, uuid=self_test.uuid)
-        )
+        on_gpu = replace(resources, device=self_test.device, uuid=self_test.uuid)
+        self.backend: Any = open_backend("cuda", on_gpu)
         self.close = self.backend.close
         self.worst: dict[str, float] = {}  # by operation, as a share of its tolerance
         # The latest operation's tensors: each on the host, as it was at first, and on the GPU.

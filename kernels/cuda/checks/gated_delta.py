@@ -23,14 +23,8 @@ def check_recurrence(on: Comparer, shape: DeltaNetShape) -> None:
     channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
     conv_state = poison(_SLOTS, shape.conv_kernel_size, channels, dtype=on.dtype)
     state = poison(_SLOTS, heads, shape.key_dim, shape.value_dim)
-    layer = DeltaNetLayer(
-        shape.key_heads,
-        random(shape.conv_kernel_size, channels),
-        random(heads) - 2,
-        random(heads),
-        conv_state,
-        state,
-    )
+    conv_weight = random(shape.conv_kernel_size, channels)
+    layer = DeltaNetLayer(shape.key_heads, conv_weight, random(heads) - 2, random(heads), conv_state, state)
     for sequences, padding in _STEPS:
         ends, unused = [*accumulate(count for count, *_ in sequences)], 4 - len(sequences)
         starts = torch.tensor([0, *ends] + ends[-1:] * unused, dtype=torch.int32)
@@ -38,8 +32,6 @@ def check_recurrence(on: Comparer, shape: DeltaNetShape) -> None:
         shared = {"layer": layer, "batch": Batch(None, None, starts, None, None, slots)}
         x = on.random(ends[-1] + padding, channels)
         on.compare("convolve", on.tolerance, None, x=x, **shared, out=poison(*x.shape, dtype=on.dtype))
-        rates, out = (
-            on.random(len(x), 2 * heads) * 3,
-            poison(len(x), heads * shape.value_dim, dtype=on.dtype),
-        )
+        rates = on.random(len(x), 2 * heads) * 3
+        out = poison(len(x), heads * shape.value_dim, dtype=on.dtype)
         on.compare("recur", on.tolerance, None, x=x, rates=rates, **shared, out=out)

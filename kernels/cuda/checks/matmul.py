@@ -68,20 +68,16 @@ def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> No
         tolerance = on.tolerance
         if not shape.quant or tokens == UNPACKED_TOKENS:  # cuBLAS may round partial sums, or use TF32
             tolerance = 2 * max(tolerance, TOLERANCES[torch.float16])
-        exact = partial(
-            getattr(on.reference, operation), x.float(), theirs, scratch=_scratch(_ROOMY_BYTES), out=out
-        )
+        reference = getattr(on.reference, operation)
+        exact = partial(reference, x.float(), theirs, scratch=_scratch(_ROOMY_BYTES), out=out)
         on.compare(operation, tolerance, exact, x=x, **{name: ours}, scratch=_scratch(scratch_bytes), out=out)
 
 
 def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:
     experts, chosen = shape.stack, min(2, shape.stack)
     # Tokens, of which padding, inputs for each, and scratch. The last gives an expert several long tiles.
-    for tokens, padding, inputs, scratch_bytes in (
-        (2, 1, 1, _ROOMY_BYTES),
-        (19, 2, chosen, 16),
-        (17 * experts, 0, 1, 16),
-    ):
+    steps = [(2, 1, 1, _ROOMY_BYTES), (19, 2, chosen, 16), (17 * experts, 0, 1, 16)]
+    for tokens, padding, inputs, scratch_bytes in steps:
         logits = on.random(tokens, experts, dtype=torch.float32)
         logits[:, -1] += 9
         logits[:, experts // 2 - 1] -= 9
@@ -97,10 +93,8 @@ def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -
             on.reference.linear_by_expert(x.float(), theirs, routes, scratch=_scratch(_ROOMY_BYTES), out=wide)
             out.copy_(wide)
 
-        scratch = _scratch(scratch_bytes)
-        on.compare(
-            "linear_by_expert", on.tolerance, exact, x=x, stack=ours, routes=routes, scratch=scratch, out=out
-        )
+        arguments = {"x": x, "stack": ours, "routes": routes, "scratch": _scratch(scratch_bytes)}
+        on.compare("linear_by_expert", on.tolerance, exact, **arguments, out=out)
 
 
 def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:

@@ -32,12 +32,10 @@ def check_gates(on: Comparer, shape: GateShape) -> None:
 
 
 def check_sum(on: Comparer, shape: SumShape) -> None:
-    residual, activation, update = (
-        on.random(3, shape.width, dtype=t) for t in (torch.float32, on.dtype, on.dtype)
-    )
-    x, out = (
-        residual if is_residual else activation for is_residual in (shape.of_residual, shape.into_residual)
-    )
+    residual = on.random(3, shape.width, dtype=torch.float32)
+    activation, update = on.random(3, shape.width), on.random(3, shape.width)
+    x = residual if shape.of_residual else activation
+    out = residual if shape.into_residual else activation
     gain = torch.tensor([0.3]) if shape.gain else None
     on.compare("add", on.tolerance, x=x, update=update if shape.update else None, gain=gain, out=out)
 
@@ -60,14 +58,8 @@ def check_routes(on: Comparer, shape: RouteShape) -> None:
     logits[[2, -1]] = torch.nan
     positions = torch.tensor([5, 0, 1, 2, 9, -1, -1], dtype=torch.int32)
     routes = empty_routes(tokens, shape.num_experts, shape.experts_per_token)
-    on.compare(
-        "route",
-        TOLERANCES[torch.float32],
-        logits=logits,
-        positions=positions,
-        routing=shape.routing,
-        gains=on.random(shape.num_experts, dtype=torch.float32) if shape.gains else None,
-        out=routes,
-    )
+    gains = on.random(shape.num_experts, dtype=torch.float32) if shape.gains else None
+    inputs = {"logits": logits, "positions": positions, "routing": shape.routing, "gains": gains}
+    on.compare("route", TOLERANCES[torch.float32], None, **inputs, out=routes)
     x, out = on.random(tokens * shape.experts_per_token, width), on.random(tokens, width)
     on.compare("combine", on.tolerance, x=x, routes=routes, shared=out if shape.shared else None, out=out)
