@@ -1,4 +1,4 @@
-"""Asking another process something that could crash or hang this one."""
+"""Runs code that could crash or hang in a child process, with a deadline, and collects what it reports."""
 
 import json
 import os
@@ -12,13 +12,13 @@ from typing import Any
 
 from .interface import first_line
 
-_MARK = "found: "  # libraries print too
+_MARK = "found: "  # begins a line of facts, since libraries print to stdout too
 
 
 @dataclass(frozen=True)
 class Outcome:
-    facts: dict[str, Any]  # all that it told, even if it then failed
-    failure: str  # why it would not have told more, such as "crashed (Segmentation fault)"
+    facts: dict[str, Any]  # all that the child passed to `tell`, even if it then failed
+    failure: str  # the reason to give if a fact is missing, such as "crashed (Segmentation fault)"
 
 
 class ChildProcess:
@@ -66,5 +66,5 @@ def _last_words(status: int, errors: bytes) -> str:
 
 
 def tell(**facts: object) -> None:
-    """The other process's side."""
+    """Called in the child, to send facts to its parent."""
     print(f"\n{_MARK}{json.dumps(facts)}", flush=True)

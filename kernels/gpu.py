@@ -106,7 +106,7 @@ class Gpu:
 
 
 class _Mirror(HostMirror):
-    """An arena on the GPU, and its twin in pinned memory."""
+    """An arena on the GPU, and its copy in pinned host memory."""
 
     def __init__(self, gpu: Gpu, raw: Tensor, pinned: Tensor) -> None:
         super().__init__(pinned.numpy().data)
@@ -127,7 +127,7 @@ class _Mirror(HostMirror):
 
 @contextmanager
 def _memory_errors() -> Iterator[None]:
-    """torch's allocator, CUDA and cuBLAS each have their own way to say it."""
+    """torch's allocator, CUDA and cuBLAS each report running out in other words. All become MemoryError."""
     try:
         yield
     except RuntimeError as error:

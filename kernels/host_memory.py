@@ -15,7 +15,7 @@ def map_arena(size_bytes: int, *, sparse: bool) -> mmap.mmap:
     except OSError as error:
         raise MemoryError(error.strerror) from None
     if sys.platform == "linux":
-        # Huge pages spare the TLB while weights stream, but would make an unused cache resident.
+        # Huge pages spare the TLB while weights stream, but would make an unused KV cache resident.
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
     return memory

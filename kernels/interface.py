@@ -1,4 +1,4 @@
-"""The operations that make a backend.
+"""The backend interface: the operations that a step of a model is made of.
 
 Each writes into buffers that the caller owns, and what it launches depends on shapes alone, never on
 a buffer's contents. So a step can be recorded once and replayed with other inputs.
@@ -51,7 +51,7 @@ class Resources:
 class Matrix:
     """A `[rows, columns]` weight, in the buffers that the layout asked for and in the backend's own order.
 
-    A stack of matrices, one an expert or a head, has one more axis at the front of each, and no bias.
+    A stack of matrices, one per expert or head, has one more axis at the front of each buffer, and no bias.
     """
 
     data: Array
@@ -61,11 +61,11 @@ class Matrix:
     quant: QuantFormat | None = None
     scales: Array | None = None
     zeros: Array | None = None
-    order: Array | None = None  # [columns] int32: column j as held multiplies input `order[j]`
+    order: Array | None = None  # [columns] int32: stored column j multiplies input `order[j]` (act-order)
     first_output: int = 0  # where in a row of `out` its results begin; the rest of the row is left alone
 
     def at(self, index: int) -> "Matrix":
-        """One of a stack."""
+        """One matrix of a stack."""
         parts = {name: getattr(self, name) for name in ("data", "scales", "zeros", "order")}
         return replace(self, **{name: part[index] for name, part in parts.items() if part is not None})
 
@@ -91,15 +91,15 @@ class AttentionLayer:
     head_dim: int
     scale: float
     sliding_window: int | None
-    rope: Array  # [turns, turning channels]: the cosines, then the sines. Channel j pairs with j + half
-    keys: Array  # [kv, pages, PAGE_TOKENS, size]; the backend chooses the order inside a page
+    rope: Array  # [positions, rotary_dim]: the cosines, then the sines. Channel j pairs with j + half
+    keys: Array  # the KV cache: [kv_heads, pages, PAGE_TOKENS, head_dim], in the backend's order in a page
     values: Array | None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    query_gains: Array | None = None  # [turns] float32: what each query is multiplied by, once turned
+    query_gains: Array | None = None  # [positions] float32: multiplies each query, after RoPE
     kv_lora_rank: int = 0
     value_epsilon: float | None = None  # if values are normalised too, with no weight
-    shares_kv: bool = False  # another layer fills the cache, so a row's keys and values mean nothing
+    shares_kv: bool = False  # KV sharing: another layer fills the KV cache, so only queries are read
 
     @property
     def value_dim(self) -> int:
@@ -112,27 +112,27 @@ class Batch:
 
     With 16-token pages and the table row [7, 2], position 19 lives in slot 3 of page 2.
 
-    A captured step may end in padding: tokens at position -1, which belong to no sequence. Nothing may be
-    cached for them, and their outputs are never read.
+    A captured step may end in padding: tokens at position -1, which belong to no sequence. They must not
+    be written to the KV cache, and their outputs are never read.
     """
 
     positions: Array  # [tokens]
     sequence_ids: Array  # [tokens]: which sequence of the batch each token belongs to
-    query_starts: Array  # [sequences + 1]: where each sequence's tokens begin; unused ones are empty
+    query_starts: Array  # [sequences + 1]: FlashAttention's cu_seqlens_q. Unused sequences are empty
     page_table: Array  # [sequences, most pages]: the block table. Pages outside the window may be anyone's
-    rope_positions: Array  # [tokens]: each token's row of a rotary table, which is usually its position
-    # [sequences, 2]: the slot that has each one's recurrent state, or -1 for zeros, and the one for its new
-    # state. Several may read a slot, but only if none writes it.
+    rope_positions: Array  # [tokens]: each token's row of the RoPE table, which is usually its position
+    # [sequences, 2], for linear attention: the slot that each sequence reads its state from (-1 for zeros),
+    # and the slot for its new state. Several may read a slot, but only if none writes it.
     slots: Array | None = None
 
     def most_sequences(self, tokens: int) -> int:
-        """In a step of that size, by shapes alone."""
+        """How many sequences a step of that many tokens can have, judging by shapes alone."""
         return min(tokens, len(self.query_starts) - 1)
 
 
 @dataclass(frozen=True)
 class DeltaNetLayer:
-    """One recurrent layer: a gated delta rule. A token's channels are its queries, keys and values.
+    """One Gated DeltaNet (linear attention) layer. A token's channels are its queries, keys and values.
 
     They are rounded to the type of `conv_state`, convolved with those of the last few tokens, and put through
     SiLU. Queries and keys are then scaled to unit length, and queries divided by the root of their size.
@@ -144,45 +144,45 @@ class DeltaNetLayer:
     """
 
     key_heads: int
-    conv_weight: Array  # [taps, channels] float32, the oldest first
+    conv_weight: Array  # [conv_kernel_size, channels] float32, the oldest token's first
     log_decay: Array  # [value heads] float32
     decay_bias: Array
-    conv_state: Array  # [slots, taps, channels]: the latest tokens' channels
-    state: Array  # [slots, value heads, key size, value size] float32
+    conv_state: Array  # [slots, conv_kernel_size, channels]: the latest tokens' channels
+    state: Array  # [slots, value heads, key_dim, value_dim] float32: the recurrent state
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Each token takes the experts with the highest softmax of its logits; ties go to the lower index.
+    """MoE routing: each token takes the top-k experts by the softmax of its logits. Ties go to the first.
 
-    With `groups`, the experts are in that many equal runs, and only the `kept_groups` runs with the highest
+    With `groups`, the experts form that many equal groups, and only the `kept_groups` with the highest
     maxima may be chosen from.
     """
 
     renormalise: bool  # so that the chosen weights sum to 1
-    scale: float = 1.0  # and then by this
+    scale: float = 1.0  # then multiplies the weights
     groups: int = 1
     kept_groups: int = 1
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Which experts the tokens go to. Choice j of token t is pair `t * chosen + j`. Padding is in no pair."""
+    """Each token's k experts. Choice j of token t is (token, expert) pair `t * k + j`. Padding has none."""
 
-    experts: Array  # [tokens, chosen] int32, likeliest first: valid and distinct even for NaN; -1 for padding
-    weights: Array  # [tokens, chosen] float32
-    pairs: Array  # [tokens * chosen] int32: the pairs, by expert and then by number
+    experts: Array  # [tokens, k] int32, likeliest first: valid and distinct even for NaN; -1 for padding
+    weights: Array  # [tokens, k] float32
+    pairs: Array  # [tokens * k] int32: the pairs, sorted by expert and then by number
     starts: Array  # [experts + 1] int32: where each expert's pairs begin
 
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """How to choose a token from each row of logits.
+    """The sampling parameters of each row of logits.
 
-    Edits come first: a listed logit is divided by its penalty if positive, multiplied by it otherwise,
-    and then its offset is added. A mask then rules out each token whose bit is 0; it must leave one.
-    Temperature, top-k, top-p and min-p follow in that order, and ties at a cut are kept. The token is where
-    `uniform` falls among the survivors, in order of id.
+    Penalties and logit bias (`edits`) come first: a listed logit is divided by its penalty if positive, or
+    else multiplied, and its offset is added. A grammar's mask then rules out each token whose bit is 0.
+    It must leave one. Temperature, top-k, top-p and min-p follow in that order, and ties at a cut are kept.
+    The sampled token is where `uniform` falls among the survivors, in order of id.
     """
 
     temperature: Array  # [rows]; 0 is greedy
@@ -199,14 +199,14 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """Column 0 is the chosen token and the likeliest follow. Logprobs are the model's own, unedited."""
+    """Column 0 is the sampled token, and the top logprobs follow. All are of the raw logits."""
 
     ids: Array  # [rows, 1 + MAX_TOP_LOGPROBS] int32
     logprobs: Array
 
 
 class HostMirror:
-    """An arena as Python sees it. This one is in the host's memory, so there is nothing to move."""
+    """The host's copy of an arena. This base class is for arenas in host memory, which need no transfer."""
 
     def __init__(self, host: "memoryview[int]") -> None:
         self.host = host  # bytes, read and written without giving up the GIL
@@ -215,10 +215,10 @@ class HostMirror:
         """Start moving the first bytes of `host` to the arena. Leave them alone until the next wait."""
 
     def receive(self) -> None:
-        """Wait, with the whole arena moved to `host`."""
+        """Copy the whole arena to `host`, and wait for it."""
 
     def wait(self) -> None:
-        """Until all that the backend was asked to do is done."""
+        """Block until all of the backend's queued work is done."""
 
 
 class Backend(ABC, Generic[Recording]):
@@ -256,10 +256,10 @@ class Backend(ABC, Generic[Recording]):
     def store_codes(
         self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
     ) -> None:
-        """Some rows that are quantised already, with their columns in the order in which they are held.
+        """Store rows that are quantised already, with their columns in the stored order.
 
-        `codes` is `[rows, columns]` uint8, one a byte. `scales` (float32) and `zeros` (uint8) are
-        `[rows, groups]`.
+        `codes` has the quantised values, as `[rows, columns]` uint8. `scales` (float32) and the zero points
+        `zeros` (uint8) are `[rows, groups]`.
         """
 
     @abstractmethod
@@ -267,7 +267,7 @@ class Backend(ABC, Generic[Recording]):
         """The calls that `operations` makes to the methods below, without running them."""
 
     def capture(self, operations: Callable[[], None]) -> Recording:
-        """As `record`, where it is worth time and memory to make replays faster. They have run once."""
+        """Like `record`, but may spend memory on faster replays: a CUDA graph. `operations` has run once."""
         return self.record(operations)
 
     @abstractmethod
@@ -294,38 +294,38 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def linear_by_head(self, x: Array, stack: Matrix, *, scratch: Array, out: Array) -> None:
-        """Each equal part of a row of `x` by its own matrix, with results side by side. Never quantised.
+        """MLA's batched matmul: each head of a row of `x` by its own matrix, which is never quantised.
 
-        A row of `out` may be wider than they are.
+        The results lie side by side in a row of `out`, which may be wider than they are.
         """
 
     @abstractmethod
     def route(
         self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
     ) -> None:
-        """`gains` is float32, one an expert, and multiplies the weights last."""
+        """The MoE router's top-k. `gains` is float32, one per expert, and multiplies the weights last."""
 
     @abstractmethod
     def linear_by_expert(
         self, x: Array, stack: Matrix, routes: Routes, *, scratch: Array, out: Array
     ) -> None:
-        """`out` has a row for each pair. So has `x`, or else one for each token."""
+        """MoE's grouped matmul. `out` has a row for each pair, and `x` one for each pair or each token."""
 
     @abstractmethod
     def combine(self, x: Array, routes: Routes, shared: Array | None, *, out: Array) -> None:
-        """The weighted sum of each token's pairs, plus its row of `shared`, which may be `out`."""
+        """The weighted sum of each token's experts, plus the shared expert's `shared`, which may be `out`."""
 
     @abstractmethod
     def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
-        """Normalise and rotate queries and keys in place, then write keys and values to their pages."""
+        """Apply QK norm and RoPE in place, then write keys and values to the KV cache."""
 
     @abstractmethod
-    def attend(self, qkv: Array, heads: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
-        """A row of `out` has `value_size` channels for each query head."""
+    def attend(self, qkv: Array, layer: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
+        """Causal paged attention. A row of `out` has `value_dim` channels for each query head."""
 
     @abstractmethod
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
-        """The activation of the first half of each row, times the second half."""
+        """SwiGLU or GeGLU: the activation of the first half of each row, times the second half."""
 
     @abstractmethod
     def modulate(self, x: Array, gates: Array, activation: Gating, first: int = 0, *, out: Array) -> None:
@@ -336,19 +336,19 @@ class Backend(ABC, Generic[Recording]):
 
     @abstractmethod
     def add(self, x: Array, update: Array | None, gain: Array | None = None, *, out: Array) -> None:
-        """Their sum, times the one float32 in `gain`. `out` may be either."""
+        """`x + update`, times the one float32 in `gain`. `out` may be `x` or `update`."""
 
     @abstractmethod
     def cap(self, logits: Array, limit: float) -> None:
-        """Each becomes `limit * tanh(logit / limit)`."""
+        """Logit softcapping: each becomes `limit * tanh(logit / limit)`."""
 
     @abstractmethod
     def convolve(self, x: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
-        """The first part of `DeltaNetLayer`, which also brings `recent` up to date."""
+        """The causal conv1d and SiLU of a `DeltaNetLayer`. Also updates its `conv_state`."""
 
     @abstractmethod
     def recur(self, x: Array, rates: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
-        """The rest. A row of `rates` has `b` for each head, and then `a`."""
+        """The gated delta rule of a `DeltaNetLayer`. A row of `rates` has `b` for each head, and then `a`."""
 
     @abstractmethod
     def select(self, x: Array, rows: Array, *, out: Array) -> None: ...

@@ -7,11 +7,11 @@ MAX_TOP_LOGPROBS = 20
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}
 CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 GROUP_MULTIPLE = 32
-# How many steps from zero a group's largest weight is tried at. Clipping it can make all the others closer.
+# The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.
 TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
 
-# The reference works through this many weights at a time, and this many cached tokens: the fewer, the
-# more queries there are.
+# The reference backend's tiles: weights for a matmul, and the least and most KV cache tokens for attention,
+# which takes fewer the more queries there are.
 REFERENCE_TILE_WEIGHTS = 1 << 20
 REFERENCE_TILE_TOKENS = (256, 2048)
 
@@ -29,18 +29,18 @@ def mask_words(vocab_size: int) -> int:
 
 @dataclass(frozen=True)
 class QuantFormat:
-    """How a quantised matrix is held. Every checkpoint's format is translated to one of these.
+    """A matrix's quantisation format. Every checkpoint's scheme is translated to one of these.
 
-    A weight is `(code - zero) * scale`, with a scale for each group of columns of each row. Integer codes are
-    unsigned, and their zero is `2 ** (bits - 1)` unless the matrix has its own. An fp8 code is the bits of an
-    e4m3 number, and has no zero.
+    A weight is `(code - zero) * scale`, where the code is its quantised value, and each group of a row's
+    columns has a scale. Integer codes are unsigned, and their zero point is `2 ** (bits - 1)` unless the
+    matrix has its own. An fp8 code is the bits of an e4m3 number, and has no zero point.
     """
 
     kind: str  # among CODE_BITS
     group: int  # a multiple of GROUP_MULTIPLE, of which a row's last may be short; or 0 for the whole row
     scale_dtype: str
     has_zeros: bool = False
-    reordered: bool = False  # the columns are held in another order, which makes groups contiguous
+    reordered: bool = False  # GPTQ's act-order: the columns are permuted to make groups contiguous
 
     @property
     def bits(self) -> int:
@@ -63,14 +63,14 @@ class Work:
     vocab_size: int
     quantised: bool = False
     experts: int = 0
-    experts_per_token: int = 0  # experts for each token
+    experts_per_token: int = 0
     expert_input_width: int = 0
-    state_size: int = 0  # the numbers in one recurrent layer's state for one sequence
+    state_size: int = 0  # the numbers in one linear attention layer's state for one sequence
 
 
 @dataclass(frozen=True)
 class Memory:
-    """A device that only a plug-in knows."""
+    """The memory of a device that only a plug-in knows."""
 
     name: str
     total_bytes: int
@@ -82,14 +82,14 @@ class Layout:
 
     backend_class: str  # module:name
     devices: tuple[str, ...] = ("cpu",)
-    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the cache
-    formats: tuple[str, ...] = ("float",)  # of weights: this, which is unquantised, and those of CODE_BITS
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the KV cache
+    formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in CODE_BITS
     fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
     logit_rows = 16
-    speculates = False  # by default, which is for where it has been measured to win
+    speculates = False  # whether speculative decoding is on by default: only where it was measured to win
 
     def find_device(self, kind: str, index: int) -> Memory | None:
         """Asked only for kinds other than cpu and cuda."""
@@ -131,7 +131,7 @@ class ReferenceLayout(Layout):
     needs_torch = True
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
-        # On a GPU it is the safety net, and widening every weight would make it too slow to be one.
+        # On a GPU it is the fallback, and converting every weight to float32 would make it too slow.
         return "float32" if device_kind == "cpu" else dtype
 
     def scratch_bytes(self, work: Work) -> int:

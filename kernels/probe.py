@@ -1,4 +1,4 @@
-"""Run apart, for the doctor: tries what the backends import. Each step is told as soon as it has passed."""
+"""The doctor's child process: tries what the backends import, and reports each step as it passes."""
 
 import os
 import sys

@@ -1,6 +1,6 @@
 """Quantised matrices in plain torch, in the base layout: how weights are rounded, packed and read back.
 
-A row's codes lie in order; of 4-bit ones, the earlier of two is in the low half of their byte.
+A row's quantised values (codes) lie in order; with 4 bits, the earlier of two is in the byte's low half.
 """
 
 import torch
@@ -12,9 +12,9 @@ from .layouts import TRIED_STEPS, QuantFormat
 
 
 def quantise(rows: Tensor, quant: QuantFormat) -> tuple[Tensor, Tensor]:
-    """Codes and scales. A scale may be negative, which puts the largest weight on the longer side.
+    """Quantised values and scales. A scale may be negative, so that the largest weight can use -8 or -128.
 
-    It is fitted by least squares, with each error weighted by its weight's magnitude: large weights matter
+    Each is fitted by least squares, with each error weighted by its weight's magnitude: large weights matter
     more to a model's output.
     """
     count, columns = rows.shape
@@ -43,7 +43,7 @@ def packed(codes: Tensor, quant: QuantFormat, row_bytes: int) -> Tensor:
 
 
 def weights_of(matrix: Matrix, rows: slice | Tensor) -> Tensor:
-    """Some rows as numbers, with the columns as they are held."""
+    """Dequantise some rows, leaving the columns in their stored order."""
     codes, quant = matrix.data[rows], matrix.quant
     if quant is None or matrix.scales is None:
         return codes  # type: ignore[no-any-return]

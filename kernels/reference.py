@@ -99,9 +99,9 @@ class ReferenceBackend(TorchBackend):
             exact = part.to(torch.float32, copy=True)
             if norm:
                 exact[..., : heads.value_dim] = _normalised(exact[..., : heads.value_dim], norm)
-            turning = exact[..., heads.kv_lora_rank : heads.kv_lora_rank + heads.rope.shape[1]]
-            low, high = turning.chunk(2, dim=-1)
-            turning.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+            rotary = exact[..., heads.kv_lora_rank : heads.kv_lora_rank + heads.rope.shape[1]]
+            low, high = rotary.chunk(2, dim=-1)
+            rotary.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
             if part is query and heads.query_gains is not None:
                 exact *= heads.query_gains[batch.rope_positions, None, None]
             part.copy_(exact)
@@ -117,12 +117,12 @@ class ReferenceBackend(TorchBackend):
                 _bits(cache)[:, pages, slots] = _bits(new.transpose(0, 1).to(cache.dtype))
 
     def attend(
-        self, qkv: Tensor, heads: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
     ) -> None:
-        query = _split(qkv, heads)[0]
-        for owner in range(int(batch.sequence_ids[-1]) + 1):
-            span = slice(*batch.query_starts[owner : owner + 2].tolist())
-            out[span] = _attention(query[span], batch.positions[span], batch.page_table[owner], heads)
+        query = _split(qkv, layer)[0]
+        for sequence in range(int(batch.sequence_ids[-1]) + 1):
+            span = slice(*batch.query_starts[sequence : sequence + 2].tolist())
+            out[span] = _attention(query[span], batch.positions[span], batch.page_table[sequence], layer)
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
@@ -147,17 +147,17 @@ class ReferenceBackend(TorchBackend):
             out[tokens] = silu(total, inplace=True)
 
     def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
-        heads, key_size, size = layer.state.shape[1:]
+        heads, key_dim, value_dim = layer.state.shape[1:]
         for tokens, state, target in _sequences(batch, layer.state):
             for token in range(tokens.start, tokens.stop):
-                both = x[token, : -heads * size].float().view(2, layer.key_heads, 1, key_size)
+                both = x[token, : -heads * value_dim].float().view(2, layer.key_heads, 1, key_dim)
                 both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
                 query, key = both.repeat_interleave(heads // layer.key_heads, 1)
                 rate, push = rates[token].float().view(2, heads)
                 state *= torch.exp(-layer.log_decay.exp() * softplus(push + layer.decay_bias))[:, None, None]
-                error = x[token, -heads * size :].view(heads, 1, size) - key @ state
+                error = x[token, -heads * value_dim :].view(heads, 1, value_dim) - key @ state
                 state.addcmul_(key.mT, error * rate.sigmoid()[:, None, None])
-                out[token] = (query @ state).flatten() * key_size**-0.5
+                out[token] = (query @ state).flatten() * key_dim**-0.5
             target.copy_(state)
 
     def select(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
@@ -167,7 +167,8 @@ class ReferenceBackend(TorchBackend):
         for row, raw in enumerate(logits):
             logprobs = raw.log_softmax(0)
             count = int(batch.top_count[row])
-            out.ids[row, 0] = _draw(_edited(scratch[row].copy_(raw), batch, row), batch, row)
+            adjusted = _penalised_and_masked(scratch[row].copy_(raw), batch, row)
+            out.ids[row, 0] = _sample_token(adjusted, batch, row)
             if count:
                 out.ids[row, 1 : 1 + count] = raw.argsort(descending=True, stable=True)[:count]
             out.logprobs[row, : 1 + count] = logprobs[out.ids[row, : 1 + count]]
@@ -184,7 +185,7 @@ def _activated(x: Tensor, activation: Gating) -> Tensor:
 
 
 def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each that has tokens: those, a copy of what it starts from, and where it leaves off."""
+    """For each sequence that has tokens: their slice, a copy of its state, and the slot for its new state."""
     assert batch.slots is not None
     spans = pairwise(batch.query_starts.tolist())
     for (start, end), (source, target) in zip(spans, batch.slots.tolist(), strict=True):
@@ -193,9 +194,9 @@ def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Ten
             yield slice(start, end), earlier, slots[target]
 
 
-def _split(qkv: Tensor, heads: AttentionLayer) -> tuple[Tensor, ...]:
-    counts = [heads.query_heads, heads.kv_heads, 0 if heads.kv_lora_rank else heads.kv_heads]
-    return torch.split(qkv.view(len(qkv), -1, heads.head_dim), counts, dim=1)
+def _split(qkv: Tensor, layer: AttentionLayer) -> tuple[Tensor, ...]:
+    counts = [layer.query_heads, layer.kv_heads, 0 if layer.kv_lora_rank else layer.kv_heads]
+    return torch.split(qkv.view(len(qkv), -1, layer.head_dim), counts, dim=1)
 
 
 def _bits(cache: Tensor) -> Tensor:
@@ -203,31 +204,31 @@ def _bits(cache: Tensor) -> Tensor:
     return cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache
 
 
-def _attention(query: Tensor, positions: Tensor, pages: Tensor, heads: AttentionLayer) -> Tensor:
-    """Softmax over one sequence's context a tile at a time, rescaling as the largest score grows."""
-    query = query.view(len(query), heads.kv_heads, -1, heads.head_dim).float() * heads.scale
+def _attention(query: Tensor, positions: Tensor, pages: Tensor, layer: AttentionLayer) -> Tensor:
+    """Online softmax over one sequence's context: a tile at a time, rescaling as the largest score grows."""
+    query = query.view(len(query), layer.kv_heads, -1, layer.head_dim).float() * layer.scale
     end = int(positions[-1]) + 1
-    window = heads.sliding_window or end
+    window = layer.sliding_window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
-    total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : heads.value_dim])
+    total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : layer.value_dim])
     least, most = REFERENCE_TILE_TOKENS
     tile = max(least, most // len(query))
     for first in range(max(0, int(positions[0]) - window + 1), end, tile):
         seen = torch.arange(first, min(end, first + tile), device=query.device)
         where = (slice(None), pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS)
-        keys = _bits(heads.keys)[where].view(heads.keys.dtype).float()
-        values = keys if heads.values is None else _bits(heads.values)[where].view(heads.keys.dtype).float()
+        keys = _bits(layer.keys)[where].view(layer.keys.dtype).float()
+        values = keys if layer.values is None else _bits(layer.values)[where].view(layer.keys.dtype).float()
         scores = torch.einsum("thgd,hsd->thgs", query, keys)
         distance = (positions[:, None] - seen)[:, None, None]
         scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
-        weights, fade = scores.sub_(top).exp_(), (previous - top).exp()
-        total = total * fade + weights.sum(-1, keepdim=True)
-        mixed = mixed * fade + torch.einsum("thgs,hsd->thgd", weights, values[..., : heads.value_dim])
+        weights, rescale = scores.sub_(top).exp_(), (previous - top).exp()
+        total = total * rescale + weights.sum(-1, keepdim=True)
+        mixed = mixed * rescale + torch.einsum("thgs,hsd->thgd", weights, values[..., : layer.value_dim])
     return (mixed / total).flatten(1)
 
 
-def _edited(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
+def _penalised_and_masked(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
     ids, penalties, offsets = batch.edits[slice(*batch.edit_starts[row : row + 2].tolist())].unbind(1)
     listed = logits[ids.long()]
     logits[ids.long()] = torch.where(listed > 0, listed / penalties, listed * penalties) + offsets
@@ -238,7 +239,7 @@ def _edited(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
     return logits
 
 
-def _draw(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
+def _sample_token(logits: Tensor, batch: SamplingBatch, row: int) -> Tensor:
     if batch.temperature[row] == 0:
         return logits.argmax()
     weights = ((logits - logits.max()) / batch.temperature[row]).exp().double()

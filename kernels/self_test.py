@@ -23,9 +23,9 @@ class AttentionShape:
     query_heads: int
     kv_heads: int
     head_dim: int
-    normalised: bool
+    normalised: bool  # whether it has QK norm
     nope_dim: int = 0  # channels that RoPE leaves alone
-    mla: bool = False  # then those are the latent
+    mla: bool = False  # if so, `nope_dim` is the kv_lora_rank
     query_gains: bool = False
     value_norm: bool = False
     shares_kv: bool = False
@@ -65,7 +65,7 @@ class RouteShape:
 
 @dataclass(frozen=True)
 class GateShape:
-    """Of `modulate`."""
+    """A call to `modulate`."""
 
     activation: Gating
     width: int
@@ -75,7 +75,7 @@ class GateShape:
 
 @dataclass(frozen=True)
 class SumShape:
-    """Of `add`. The residual is float32, and the others are activations."""
+    """A call to `add`. The residual is float32, and the others are activations."""
 
     width: int
     of_residual: bool = False
@@ -125,7 +125,7 @@ def run_self_test(module: str, self_test: SelfTest) -> None:
 
 
 def answer(check: Callable[[SelfTest], object]) -> None:
-    """The other process's side."""
+    """Called in the child: runs `check` on the `SelfTest` in its arguments, and reports the verdict."""
     verdict = ["passed"]
     try:
         check(pickle.loads(bytes.fromhex(sys.argv[1])))

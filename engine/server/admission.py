@@ -1,4 +1,4 @@
-"""Keeps the requests in flight within their number, and within their part of the plan's memory."""
+"""Admission control: limits the requests in flight, and the memory that they hold."""
 
 import sys
 import threading
@@ -9,7 +9,7 @@ from ..errors import BadRequest
 from ..units import MIB, format_size
 from .failures import Busy
 
-# Of the allowance in planning/runtime_share.py. The rest is for parsing one body, and for recorded steps.
+# Part of the allowance in planning/overhead.py. The rest is for parsing one body, and for recorded steps.
 ADMITTED_BYTES = 48 * MIB
 # Replies under way may go on growing after new requests have begun to be refused.
 HELD_BYTES = 56 * MIB
@@ -50,7 +50,7 @@ class Ticket:
         self._queued, self._request_bytes, self._held_bytes = True, 0, 0
 
     def admit(self, size_bytes: int) -> None:
-        """The request's size from now on: first its body's, then that of what was made from it."""
+        """Set the request's size: first that of its body, then that of what was made from the body."""
         self._request_bytes = _BASE_BYTES + size_bytes
         if self._request_bytes > ADMITTED_BYTES:
             raise BadRequest(
@@ -62,7 +62,7 @@ class Ticket:
         self._resize(self._request_bytes, ADMITTED_BYTES)
 
     def hold(self, reply_bytes: int) -> None:
-        """The size of what has been generated and is still kept."""
+        """Set the size of the output that has been generated and is still kept."""
         self._resize(self._request_bytes + max(0, reply_bytes - _BASE_BYTES // 4), HELD_BYTES)
 
     def leave_queue(self) -> None:

@@ -37,7 +37,7 @@ def most_body_bytes(context_tokens: int) -> int:
 
 
 def most_values(context_tokens: int) -> int:
-    """Keys count too."""
+    """How many JSON values a body may have, counting keys."""
     return (1 << 16) + 2 * context_tokens
 
 
@@ -94,7 +94,7 @@ def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
 
 
 async def read_body(request: Request, content: bytearray, context_tokens: int, ticket: Ticket) -> None:
-    """Into `content`, whatever its content type says: `curl -d` calls JSON a form."""
+    """Reads the body into `content`, whatever its content type says: `curl -d` calls JSON a form."""
     most_bytes, size_bytes = most_body_bytes(context_tokens), 0
     found = (
         f"This model's maximum context length is {context_tokens} tokens,"
@@ -122,7 +122,7 @@ async def read_body(request: Request, content: bytearray, context_tokens: int, t
 
 
 def _check_shape(content: bytes, most: int, subject: str) -> None:
-    """Parsed, a small value takes forty times its text."""
+    """Limits values and nesting before parsing, since a small value then takes forty times its text."""
     skeleton, strings, start = bytearray(), 0, 0
     for string in islice(_STRING.finditer(content), most + 1):  # `sub` would take 200 bytes for each
         skeleton += content[start : string.start()]

@@ -1,4 +1,4 @@
-"""What a protocol must do: translate a body to requests, and their replies to its own JSON."""
+"""The base class of endpoints, which translate a body to engine requests, and their outputs to JSON."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -17,13 +17,13 @@ from ..text.chat.request import Chat
 from .admission import parsed_bytes
 from .bodies import Body
 from .failures import Failure
-from .outputs import Reply, Tally
+from .outputs import Reply, Usage
 from .wire import Json
 
 # Tokens and logprobs that an unstreamed response may have to hold: 32 MiB.
 MAX_HELD_ENTRIES = 1 << 22
-_CHOICE_BYTES = 8 << 10  # its tasks, its queue and its job
-_BYTES_PER_QUEUED_TOKEN = 8  # in the engine's sequence, with the keys of its pages
+_CHOICE_BYTES = 8 << 10  # its tasks, its queue and its request in the engine
+_BYTES_PER_QUEUED_TOKEN = 8  # in the engine's sequence, with its pages' prefix-cache hashes
 
 
 class Endpoint(ABC):
@@ -34,24 +34,24 @@ class Endpoint(ABC):
     """
 
     body_type: ClassVar[type[Body]]
-    filler: ClassVar[str] = ": keep-alive\n\n"  # for a stream that has been silent
-    farewell: ClassVar[str] = ""  # after a stream's last event
+    ping_event: ClassVar[str] = ": keep-alive\n\n"  # sent when a stream has been silent
+    done_event: ClassVar[str] = ""  # after a stream's last event
     keeps_output: ClassVar[bool] = False  # whether a stream repeats its output at the end
 
     def __init__(self, service: Service, model: str, body: Any) -> None:
         self.service, self.model = service, model
         self.stream: bool = getattr(body, "stream", False)
         self.requests: list[Request] = []
-        self.tallies: list[Tally] = []
+        self.usages: list[Usage] = []
         self.size_bytes = 0
 
     def ask(self, request: Request, copies: int = 1) -> None:
-        """Each copy gets a seed of its own, or they would all be the same."""
+        """Adds `copies` of an engine request. Each gets its own seed, or all would give the same output."""
         prompt, seed = array("i", request.prompt), request.sampling.seed
         for index in range(copies):
             sampling = replace(request.sampling, seed=None if seed is None else (seed + index) % 2**64)
             self.requests.append(replace(request, prompt=prompt, sampling=sampling))
-            self.tallies.append(Tally(len(prompt)))
+            self.usages.append(Usage(len(prompt)))
         self.size_bytes += 4 * len(prompt) + copies * (_BYTES_PER_QUEUED_TOKEN * len(prompt) + _CHOICE_BYTES)
         self.keep(list(sampling.stop), *[sampling.logit_bias] * copies)
         entries = sum(map(self._entries, self.requests))
@@ -75,7 +75,7 @@ class Endpoint(ABC):
         messages = (message for message in chat.messages if isinstance(message, dict))
         calls = [message.get("tool_calls") or message.get("function_call") for message in messages]
         check_size(self.service, len(to_json(calls)), "messages")
-        # Its reply is read by its tools and its schema, and by a grammar that is made from them.
+        # The tools and schema are kept to parse the output, and so is the grammar that is made from them.
         self.size_bytes += 2 * parsed_bytes([chat.schema, *(vars(tool) for tool in chat.tools)])
         return self.service.chat_request(chat, sampling)
 
@@ -90,18 +90,18 @@ class Streamable(Endpoint):
 
     @abstractmethod
     def events(self, index: int, reply: Reply) -> Iterable[Json]:
-        """For what the request of that index has generated since its last events."""
+        """The events for what the request of that index has generated since its last events."""
 
     def closing(self) -> Iterable[Json]:
         return ()
 
     @abstractmethod
     def failing(self, failure: Failure) -> Iterable[Json]:
-        """In place of `closing`."""
+        """The events that end a failed stream, in place of `closing`."""
 
 
 def check_size(service: Service, size_bytes: int, parameter: str) -> None:
-    """Of text that is to be tokenised, or has been."""
+    """Refuses text, to be tokenised or just detokenised, that is too large for the context."""
     context = service.plan.max_model_len
     if size_bytes > (most_bytes := most_prompt_bytes(context)):
         raise ContextExceeded(
@@ -112,8 +112,8 @@ def check_size(service: Service, size_bytes: int, parameter: str) -> None:
         )
 
 
-def spelling(piece: bytes) -> str:
-    """Of a token, which may be part of a character."""
+def token_str(piece: bytes) -> str:
+    """A token as a string. One that is only part of a character is written as its bytes."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -101,7 +101,7 @@ def named_tool(tools: Sequence[Tool], name: str) -> Tool:
 
 
 def thinking_values(effort: str | None, given: Object) -> Object:
-    """Templates read one name or the other. What the client gave them itself comes first."""
+    """Chat templates read one name or the other. The client's own chat_template_kwargs win."""
     if effort is None:
         return given
     return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given

@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it: its Host, its Origin and its key."""
+"""Middleware that checks each request before any route sees it: its Host, its Origin (CORS), its API key."""
 
 import hashlib
 import hmac
@@ -38,9 +38,9 @@ class Guards:
             try:
                 self._check_host(headers.get("host", ""), reached)
                 if self._check_origin(headers, strictly=preflight or _is_local(reached)):
-                    send = _sharing_with(headers["origin"], send)
+                    send = _with_cors_headers(headers["origin"], send)
                 if preflight:  # browsers send it without the key
-                    answer = _permission(headers)
+                    answer = _preflight_response(headers)
                 elif self._keys and route_path(scope) not in HEALTH_PATHS:
                     self._check_key(headers)
             except (Forbidden, Unauthorised) as error:
@@ -48,7 +48,7 @@ class Guards:
         await answer(scope, receive, send)
 
     def _check_host(self, host: str, reached: str) -> None:
-        """A page can make its own name resolve to this machine, but cannot change the name that is sent."""
+        """Stops DNS rebinding: a page can point its own name at this machine, but that name is still sent."""
         if ANY in self._hosts or not (self._policy.allowed_hosts or _is_local(reached)):
             return
         name = host_name(host)
@@ -59,7 +59,7 @@ class Guards:
             )
 
     def _check_origin(self, headers: Headers, *, strictly: bool) -> bool:
-        """Whether there is a page, and it may read the answer."""
+        """Whether a web page sent the request, and CORS should let it read the response."""
         if "origin" not in headers:
             return False
         origin, allowed = headers["origin"].lower(), self._policy.allowed_origins
@@ -102,8 +102,8 @@ def _is_local(name: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _permission(headers: Headers) -> Response:
-    """Whatever headers are asked for, since each release of an SDK brings new ones."""
+def _preflight_response(headers: Headers) -> Response:
+    """Allows whatever headers are asked for, since each release of an SDK brings new ones."""
     granted = {
         "access-control-allow-methods": "GET, HEAD, POST",
         "access-control-allow-headers": headers.get("access-control-request-headers", ""),
@@ -114,7 +114,7 @@ def _permission(headers: Headers) -> Response:
     return Response(headers=granted)
 
 
-def _sharing_with(origin: str, send: Send) -> Send:
+def _with_cors_headers(origin: str, send: Send) -> Send:
     async def share(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)

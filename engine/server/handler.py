@@ -83,7 +83,7 @@ class RequestHandler:
     async def _stream(self, endpoint: Streamable, run: Run, writer: Writer) -> None:
         await writer.start_events()
         await writer.write(event_pieces(endpoint.opening()))
-        filling = asyncio.create_task(writer.keep_alive(endpoint.filler, self._policy.keep_alive_seconds))
+        pings = asyncio.create_task(writer.keep_alive(endpoint.ping_event, self._policy.keep_alive_seconds))
         try:
             async for index, reply in run.news():
                 await writer.write(event_pieces(endpoint.events(index, reply)))
@@ -95,7 +95,7 @@ class RequestHandler:
             self.metrics.count_failure(failure.status)
             last = endpoint.failing(failure)
         finally:
-            filling.cancel()
-            await asyncio.gather(filling, return_exceptions=True)
-        await writer.write(event_pieces(last), [endpoint.farewell])
+            pings.cancel()
+            await asyncio.gather(pings, return_exceptions=True)
+        await writer.write(event_pieces(last), [endpoint.done_event])
         await writer.end()

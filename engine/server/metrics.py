@@ -1,4 +1,4 @@
-"""Prometheus's figures. Those that vLLM has too go by its names, so that its dashboards and routers work."""
+"""Prometheus metrics. Those that vLLM has too go by its names, so that its dashboards and routers work."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from ..events import Delta
 from ..hardware.processes import resident_bytes
 from ..service.loop import EngineStats
 from .admission import Admission
-from .outputs import Tally
+from .outputs import Usage
 from .slot import ModelSlot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -20,7 +20,7 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    """With a registry of its own, as a process may have several apps, and metrics of its host's."""
+    """Has its own registry, since a process may have several apps, and the host program's metrics too."""
 
     def __init__(self, slot: ModelSlot, model: str, admission: Admission) -> None:
         self._slot, self._model, self._admission = slot, model, admission
@@ -48,19 +48,19 @@ class Metrics(Collector):
     def count_failure(self, status: int) -> None:
         self._failures.labels(self._model, status).inc()
 
-    def observer(self, arrived_at: float) -> Callable[[Delta, Tally], None]:
-        """For the deltas of one reply."""
+    def observer(self, arrived_at: float) -> Callable[[Delta, Usage], None]:
+        """A callback for one request's deltas, which records its TTFT, inter-token latency and totals."""
         last, histogram = arrived_at, self._first
 
-        def observe(delta: Delta, tally: Tally) -> None:
+        def observe(delta: Delta, usage: Usage) -> None:
             nonlocal last, histogram
             now = time.monotonic()
             histogram.observe(now - last)
             last, histogram = now, self._between
             if delta.finish_reason:
                 self._whole.observe(now - arrived_at)
-                self._prompt.observe(tally.prompt)
-                self._generated.observe(tally.generated)
+                self._prompt.observe(usage.prompt)
+                self._generated.observe(usage.generated)
                 reason = "length" if delta.finish_reason == "length" else "stop"
                 self._successes.labels(self._model, reason).inc()
 

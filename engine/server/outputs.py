@@ -1,4 +1,4 @@
-"""Deltas joined up compactly, whether for a whole response or while a stream's reader is behind."""
+"""Accumulates a request's output compactly: for a whole response, or while a stream's reader is behind."""
 
 from array import array
 from collections.abc import Iterator, Mapping
@@ -13,8 +13,8 @@ _PART_BYTES = 400
 Step = tuple[int, float, dict[int, float]]  # a token, its logprob, and the likeliest tokens with theirs
 
 
-class Scores:
-    """Steps in eight bytes a logprob, rather than as Python objects."""
+class Logprobs:
+    """Each token's logprob and top logprobs, in eight bytes each rather than as Python objects."""
 
     def __init__(self) -> None:
         # Each step's own token, and then its likeliest.
@@ -64,7 +64,7 @@ class Reply:
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
-        self.token_ids, self.scores, self.prompt_scores = array("i"), Scores(), Scores()
+        self.token_ids, self.logprobs, self.prompt_logprobs = array("i"), Logprobs(), Logprobs()
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self._part_bytes = 0
@@ -73,9 +73,9 @@ class Reply:
         self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
         self.token_ids.extend(delta.token_ids)
         for step in zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=False):
-            self.scores.add(*step)
-        for pick in delta.prompt_logprobs:
-            self.prompt_scores.add(pick.token, pick.logprob, pick.likeliest)
+            self.logprobs.add(*step)
+        for each in delta.prompt_logprobs:
+            self.prompt_logprobs.add(each.token, each.logprob, each.likeliest)
         # The end of an open call comes before any text that the same token brought.
         ending = [call for call in delta.calls[:1] if not call.id]
         for call in ending:
@@ -99,21 +99,21 @@ class Reply:
 
     @property
     def generated_bytes(self) -> int:
-        return self._part_bytes + 4 * len(self.token_ids) + self.scores.size_bytes
+        return self._part_bytes + 4 * len(self.token_ids) + self.logprobs.size_bytes
 
     @property
     def size_bytes(self) -> int:
-        return self.generated_bytes + self.prompt_scores.size_bytes
+        return self.generated_bytes + self.prompt_logprobs.size_bytes
 
 
 @dataclass
-class Tally:
-    """One choice's tokens so far."""
+class Usage:
+    """One choice's token counts so far."""
 
     prompt: int
     cached: int = 0
     generated: int = 0
-    reasoning: int = 0  # up to the last that showed any
+    reasoning: int = 0  # the tokens up to the last one that gave reasoning text
 
     def add(self, delta: Delta) -> None:
         self.cached = delta.cached_tokens

@@ -13,7 +13,7 @@ _PLANNED = (
 
 
 def memory_report(service: Service) -> Json:
-    """It may ask a GPU's driver, so not on the event loop."""
+    """This may query the GPU's driver, so do not call it on the event loop."""
     stats, plan, memory = service.loop.stats, service.plan, service.memory[service.plan.device]
     return {
         "model": plan.model,

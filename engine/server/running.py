@@ -1,4 +1,4 @@
-"""An exchange's requests in the engine. They are read as fast as it generates, however slow the client is."""
+"""Runs an endpoint's requests in the engine, reading output as it comes, however slow the client is."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -56,7 +56,7 @@ class Run:
 
     async def _follow(self, index: int) -> None:
         endpoint = self._endpoint
-        tally, observe = endpoint.tallies[index], self._metrics.observer(self._arrived_at)
+        usage, observe = endpoint.usages[index], self._metrics.observer(self._arrived_at)
         try:
             async with aclosing(endpoint.service.astream(endpoint.requests[index])) as deltas:
                 async for delta in deltas:
@@ -64,8 +64,8 @@ class Run:
                     self._held_bytes -= reply.size_bytes
                     reply.add(delta)
                     self._held_bytes += reply.size_bytes
-                    tally.add(delta)
-                    observe(delta, tally)
+                    usage.add(delta)
+                    observe(delta, usage)
                     self._ticket.hold(self._held_bytes)
                     if endpoint.stream:
                         self._news.set()

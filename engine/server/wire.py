@@ -1,4 +1,4 @@
-"""Responses out, whatever the protocol: JSON in bounded blocks, event streams, and disconnects."""
+"""Writing responses for every protocol: JSON in bounded blocks, server-sent events (SSE), disconnects."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from .failures import Failure, speaks_anthropic
 
 Json = dict[str, Any]
 
-STALLED_SECONDS = 300  # for which a client may take no byte before it is dropped
+STALLED_SECONDS = 300  # a client that reads nothing for this long is dropped
 _BLOCK_CHARACTERS = 1 << 14
 _CLIENT_LEFT = 499  # as nginx logs it
 # Escaped to ASCII, so that no character can pass for the end of a line.
@@ -104,7 +104,7 @@ class Gone(Exception):
 
 
 class Writer:
-    """One response that is not a refusal."""
+    """Writes one successful response, whole or streamed."""
 
     def __init__(self, send: Send) -> None:
         self._send, self._clock = send, asyncio.get_running_loop().time
@@ -130,12 +130,12 @@ class Writer:
                 if len(block) >= _BLOCK_CHARACTERS:
                     await asyncio.sleep(0)  # other requests get a turn
 
-    async def keep_alive(self, filler: str, seconds: float) -> None:
-        """Breaks every silence of that length, until it is cancelled."""
+    async def keep_alive(self, ping_event: str, seconds: float) -> None:
+        """Sends `ping_event` after every silence of `seconds`, until it is cancelled."""
         while seconds:
             await asyncio.sleep(self._written_at + seconds - self._clock())
             if self._clock() >= self._written_at + seconds:
-                await self.write([filler])
+                await self.write([ping_event])
 
     async def until_stalled(self) -> None:
         """One timer for the response, as one for each send would add to the cost of every token."""
@@ -146,7 +146,7 @@ class Writer:
         await self._body(b"", more=False)
 
     async def unanswered(self) -> None:
-        """For a client that left first. A host's middleware takes no response at all for our failure."""
+        """For a client that left first. Middleware would treat no response at all as our failure."""
         await self._start({}, _CLIENT_LEFT)
         await self.end()
 

@@ -1,4 +1,4 @@
-"""Attention over the paged cache.
+"""Paged attention over the KV cache, with an online softmax as in FlashAttention.
 
 The softmax advances over blocks that start at multiples of BLOCK_TOKENS, and a block that a query may
 not see changes none of its bits. So its result is the same whichever queries share its tile.
@@ -15,22 +15,23 @@ from .jit.tracer import Span, Tracer, Variable
 from .jit.values import Pointer, Value
 from .kv_cache import Paged
 
+_LOG2_E = math.log2(math.e)
 BLOCK_TOKENS = 64
 _BLOCK_PAGES = BLOCK_TOKENS // PAGE_TOKENS
-_ITEM_QUERIES = 48  # share each block of the cache while it is in L1
+_ITEM_QUERIES = 48  # share each block of the KV cache while it is in L1
 _ITEM_CHANNELS = 24 << 10  # of queries and their sums: 96 KiB of a thread's stack
 
 
-def item_queries(size: int, value_size: int) -> int:
-    return max(1, min(_ITEM_QUERIES, _ITEM_CHANNELS // (size + value_size)))
+def item_queries(head_dim: int, value_dim: int) -> int:
+    return max(1, min(_ITEM_QUERIES, _ITEM_CHANNELS // (head_dim + value_dim)))
 
 
 @dataclass(frozen=True)
 class _Queries:
     """The running softmax of each query in an item."""
 
-    size: int
-    value_size: int
+    head_dim: int
+    value_dim: int
     scaled: Pointer  # [query, channel], so that scores are logarithms to base 2
     mixed: Pointer  # [query, channel]: the weighted values so far
     top: Pointer  # the largest score so far
@@ -46,14 +47,14 @@ class _Block:
     first: Value  # the tokens that some query may see, counted from the block's start
     end: Value
     weights: Pointer  # [query of the tile, token]
-    fades: Pointer  # what each query's earlier sums shrink by
+    rescales: Pointer  # what each query's earlier sums shrink by
 
 
 def attend(
     k: Tracer,
     item: Value,
     paged: Paged,
-    starts: Pointer,
+    query_starts: Pointer,
     out: Pointer,
     tokens: Value,
     scale: Value,
@@ -62,58 +63,58 @@ def attend(
 ) -> None:
     """An item is a token and up to `most_heads` queries of one KV head.
 
-    Every few tokens, one takes its followers along; their items are empty.
+    Every few tokens, one item also does the tokens after it, whose own items then do nothing.
     """
-    size, value_size, positions = paged.size, paged.value_size, paged.positions
+    head_dim, value_dim, positions = paged.head_dim, paged.value_dim, paged.positions
     token, parts = item % tokens, (paged.group + most_heads - 1) // most_heads
     kv_head, skipped = item // tokens // parts, item // tokens % parts * most_heads
     first_head, heads = kv_head * paged.group + skipped, (paged.group - skipped).at_most(most_heads)
-    most = item_queries(size, value_size)
-    owner, most_tokens = paged.sequence_ids[token], k.constant(most) // most_heads
-    with k.when(((token - starts[owner]) % most_tokens).equals(0)):
-        count = (starts[owner + 1] - token).at_most(most_tokens)
+    most = item_queries(head_dim, value_dim)
+    sequence, most_tokens = paged.sequence_ids[token], k.constant(most) // most_heads
+    with k.when(((token - query_starts[sequence]) % most_tokens).equals(0)):
+        count = (query_starts[sequence + 1] - token).at_most(most_tokens)
         rows = count * heads
         queries = _Queries(
-            size,
-            value_size,
-            k.array(most * size),
-            k.array(most * value_size),
+            head_dim,
+            value_dim,
+            k.array(most * head_dim),
+            k.array(most * value_dim),
             k.array(most),
             k.array(most * k.isa.lanes),
             k.array(most, "int32"),
         )
         with k.loop(0, count) as later, k.loop(0, heads) as head:
             row, source = later * heads + head, paged.head(token + later, first_head + head)
-            scaled, mixed = queries.scaled + row * size, queries.mixed + row * value_size
-            k.across(size, lambda span: span.store(scaled, span.load(source) * (scale * math.log2(math.e))))
-            k.across(value_size, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
+            scaled, mixed = queries.scaled + row * head_dim, queries.mixed + row * value_dim
+            k.across(head_dim, lambda span: span.store(scaled, span.load(source) * (scale * _LOG2_E)))
+            k.across(value_dim, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
             queries.top[row], queries.total[row * k.isa.lanes] = LOWEST, k.constant(0.0, k.isa.lanes)
             queries.position[row] = positions[token] + later
 
         first, end = (positions[token] - window + 1).at_least(0), positions[token] + count
-        score = _score_latent if paged.latent else _score
+        score = _score_mla if paged.kv_lora_rank else _score
         offsets, height = k.array(2 * _BLOCK_PAGES, "int64"), _tile_height(k)
-        weights, fades = k.array(height * BLOCK_TOKENS), k.array(height)
+        weights, rescales = k.array(height * BLOCK_TOKENS), k.array(height)
         with k.loop(first - first % BLOCK_TOKENS, end, BLOCK_TOKENS) as start:
             for index in range(2 * _BLOCK_PAGES):
                 # Outside the context or the window, read a page that is ours; its scores are masked.
                 inside = (start + index * PAGE_TOKENS).at_least(first).at_most(end - 1)
-                offsets[index] = paged.page_start(kv_head, owner, inside)
+                offsets[index] = paged.page_start(kv_head, sequence, inside)
             seen = ((first - start).at_least(0), (end - start).at_most(BLOCK_TOKENS))
-            block = _Block(paged.keys, paged.values, offsets, *seen, weights, fades)
+            block = _Block(paged.keys, paged.values, offsets, *seen, weights, rescales)
             with k.loop(0, rows, height) as row:
                 tile = (rows - row).at_most(height)
                 k.specialise(tile, height, lambda known: score(k, queries, row, known, block))
                 with k.loop(0, tile) as member:
-                    _soften(k, queries, row + member, member, block, start, window)
-                k.specialise(tile, height, lambda known: _mix(k, queries, row, known, block))
+                    _softmax_block(k, queries, row + member, member, block, start, window)
+                k.specialise(tile, height, lambda known: _add_values(k, queries, row, known, block))
 
         with k.loop(0, count) as later, k.loop(0, heads) as head:
-            target = out + ((token + later) * paged.kv_heads * paged.group + first_head + head) * value_size
+            target = out + ((token + later) * paged.kv_heads * paged.group + first_head + head) * value_dim
             row = later * heads + head
-            mixed = queries.mixed + row * value_size
+            mixed = queries.mixed + row * value_dim
             total = fold((queries.total + row * k.isa.lanes).load(k.isa.lanes), Value.__add__)
-            k.across(value_size, lambda span: span.store(target, span.load(mixed) / total))
+            k.across(value_dim, lambda span: span.store(target, span.load(mixed) / total))
 
 
 def _tile_height(k: Tracer) -> int:
@@ -141,38 +142,38 @@ def _accumulate(sums: list[list[Variable]], vectors: Iterable[Value], factor: Ca
 
 
 def _score(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    lanes, size, reach = k.isa.lanes, queries.size, _reach(k, rows)
+    lanes, head_dim, reach = k.isa.lanes, queries.head_dim, _reach(k, rows)
     with k.loop(0, block.end, reach) as token:
         tokens = [token + offset for offset in range(0, reach, lanes)]
         starts = [block.offsets[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in tokens]
         sums = [[k.variable(0.0, lanes) for _ in tokens] for _ in range(rows)]
-        with k.loop(0, size) as channel:
+        with k.loop(0, head_dim) as channel:
             vectors = ((block.keys + start + channel * PAGE_TOKENS).load(lanes) for start in starts)
             for start in starts[:: PAGE_TOKENS // lanes]:
                 (block.values + start + channel * PAGE_TOKENS).prefetch()
-            _accumulate(sums, vectors, lambda row: queries.scaled[(first + row) * size + channel])
+            _accumulate(sums, vectors, lambda row: queries.scaled[(first + row) * head_dim + channel])
         for row, totals in enumerate(sums):
             for at, total in zip(tokens, totals, strict=True):
                 (block.weights + row * BLOCK_TOKENS + at).store(total.get())
 
 
-def _score_latent(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    size, reach = queries.size, k.isa.vectors
+def _score_mla(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
+    head_dim, reach = queries.head_dim, k.isa.vectors
     with k.loop(block.first - block.first % reach, block.end, reach) as token:
-        keys = block.keys + block.offsets[token // PAGE_TOKENS] + token % PAGE_TOKENS * size
+        keys = block.keys + block.offsets[token // PAGE_TOKENS] + token % PAGE_TOKENS * head_dim
         sums = [[k.variable(0.0, k.isa.lanes) for _ in range(reach)] for _ in range(rows)]
 
         def channels(span: Span) -> None:
-            vectors = [span.load(keys + index * size) for index in range(reach)]
-            _accumulate(sums, vectors, lambda row: span.load(queries.scaled + (first + row) * size))
+            vectors = [span.load(keys + index * head_dim) for index in range(reach)]
+            _accumulate(sums, vectors, lambda row: span.load(queries.scaled + (first + row) * head_dim))
 
-        k.across(size, channels)
+        k.across(head_dim, channels)
         for row, totals in enumerate(sums):
             for index, total in enumerate(totals):
                 block.weights[token + (row * BLOCK_TOKENS + index)] = fold(total.get(), Value.__add__)
 
 
-def _soften(
+def _softmax_block(
     k: Tracer, queries: _Queries, row: Value, member: Value, block: _Block, start: Value, window: Value
 ) -> None:
     """Turn one query's scores into weights, relative to the largest score that it has met."""
@@ -186,30 +187,30 @@ def _soften(
     parts = [weights + at for at in range(0, BLOCK_TOKENS, lanes)]
     top = fold(reduce(Value.at_least, (part.load(lanes) for part in parts)), Value.at_least)
     top = top.at_least(queries.top[row])
-    block.fades[member] = fade = power_of_half(top - queries.top[row])
+    block.rescales[member] = rescale = power_of_half(top - queries.top[row])
     queries.top[row], totals = top, queries.total + row * lanes
-    total = totals.load(lanes) * fade
+    total = totals.load(lanes) * rescale
     for part in parts:
         part.store(weight := power_of_half(top - part.load(lanes)))
         total += weight
     totals.store(total)
 
 
-def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
-    lanes, size, reach = k.isa.lanes, queries.value_size, _reach(k, rows)
+def _add_values(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -> None:
+    lanes, value_dim, reach = k.isa.lanes, queries.value_dim, _reach(k, rows)
 
     def channels(start: Value, count: int) -> None:
         parts = [(offset, min(lanes, count - offset)) for offset in range(0, count, lanes)]
-        mixed = [queries.mixed + (first + row) * size + start for row in range(rows)]
+        mixed = [queries.mixed + (first + row) * value_dim + start for row in range(rows)]
         sums = [
-            [k.variable((mixed[row] + at).load(width) * block.fades[row]) for at, width in parts]
+            [k.variable((mixed[row] + at).load(width) * block.rescales[row]) for at, width in parts]
             for row in range(rows)
         ]
         with k.loop(block.first - block.first % PAGE_TOKENS, block.end, PAGE_TOKENS) as top:
-            page, shift = block.offsets + top // PAGE_TOKENS, start - top * queries.size
+            page, shift = block.offsets + top // PAGE_TOKENS, start - top * queries.head_dim
             values, upcoming = block.values + page[0] + shift, block.keys + page[_BLOCK_PAGES] + shift
             with k.loop(top.at_least(block.first), (top + PAGE_TOKENS).at_most(block.end)) as token:
-                within = token * queries.size
+                within = token * queries.head_dim
                 vectors = ((values + within + at).load(width) for at, width in parts)
                 for offset in range(0, count, 64 // DTYPE_BYTES[block.keys.dtype]):
                     (upcoming + within + offset).prefetch()
@@ -218,8 +219,8 @@ def _mix(k: Tracer, queries: _Queries, first: Value, rows: int, block: _Block) -
             for (at, _), total in zip(parts, totals, strict=True):
                 (target + at).store(total.get())
 
-    whole = size - size % reach
+    whole = value_dim - value_dim % reach
     with k.loop(0, whole, reach) as start:
         channels(start, reach)
-    if whole < size:
-        channels(k.constant(whole), size - whole)
+    if whole < value_dim:
+        channels(k.constant(whole), value_dim - whole)

@@ -30,7 +30,7 @@ from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
 from .jit import isa
 from .jit.compiler import Compiler
 from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
-from .jit.thread_pool import Team
+from .jit.thread_pool import ThreadPool
 from .layout import PANEL, regrouped_bytes
 from .matmul import inputs, multiply, packing, panels, quantiser, shares
 
@@ -42,7 +42,7 @@ class CpuBackend(Backend[Program]):
         self._isa = isa.chosen()
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads, self._exact = resources.threads, resources.exact
-        self._team = Team(self._compiler, resources.threads)
+        self._pool = ThreadPool(self._compiler, resources.threads)
         self._program = Program(self._compiler)
 
     def allocate(self, size_bytes: int, *, sparse: bool) -> Array:
@@ -68,7 +68,7 @@ class CpuBackend(Backend[Program]):
         self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
     ) -> None:
         if matrix.quant is None:
-            raise ValueError("Only a quantised matrix holds codes.")
+            raise ValueError("Only a quantised matrix takes quantised values.")
         self._store(packing.pack, matrix, first_row, codes, scales, zeros)
 
     def _store(
@@ -86,10 +86,10 @@ class CpuBackend(Backend[Program]):
         return program
 
     def replay(self, *recordings: Program) -> None:
-        self._team.run([program.words for program in recordings])
+        self._pool.run([program.words for program in recordings])
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
     def _launch(self, kernel: Kernel, items: int, *arguments: Argument, **constants: Hashable) -> None:
         self._program.launch(kernel, items, *arguments, **constants)
@@ -151,11 +151,11 @@ class CpuBackend(Backend[Program]):
     def route(
         self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
     ) -> None:
-        (tokens, chosen), count = out.experts.shape, logits.shape[1]
-        rules = (chosen, routing.groups, routing.kept_groups, float(routing.scale))
+        (tokens, top_k), count = out.experts.shape, logits.shape[1]
+        rules = (top_k, routing.groups, routing.kept_groups, float(routing.scale))
         arguments = (logits, out.experts, out.weights, gains, *rules)
         self._launch(moe.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
-        self._launch(moe.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * chosen, count)
+        self._launch(moe.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * top_k, count)
 
     def combine(self, x: Array, routes: Routes, shared: Array | None, *, out: Array) -> None:
         sizes = (routes.weights.shape[1], out.shape[1])
@@ -169,15 +169,15 @@ class CpuBackend(Backend[Program]):
         paged = _paged(qkv, heads, batch)
         self._launch(kv_cache.rope_and_cache, len(qkv), paged, *arguments, rotary_dim=heads.rope.shape[1])
 
-    def attend(self, qkv: Array, heads: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
-        tokens, window = len(qkv), min(heads.sliding_window or _NO_WINDOW, _NO_WINDOW)
-        group = heads.query_heads // heads.kv_heads
-        most = attention.item_queries(heads.head_dim, heads.value_dim)
+    def attend(self, qkv: Array, layer: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
+        tokens, window = len(qkv), min(layer.sliding_window or _NO_WINDOW, _NO_WINDOW)
+        group = layer.query_heads // layer.kv_heads
+        most = attention.item_queries(layer.head_dim, layer.value_dim)
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
-        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * heads.kv_heads)))
-        items = tokens * heads.kv_heads * -(-group // most_heads)
-        rest = (batch.query_starts, out, tokens, float(heads.scale), window, most_heads)
-        self._launch(attention.attend, items, _paged(qkv, heads, batch), *rest)
+        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * layer.kv_heads)))
+        items = tokens * layer.kv_heads * -(-group // most_heads)
+        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads)
+        self._launch(attention.attend, items, _paged(qkv, layer, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
         self.modulate(x, x, activation, out.shape[1], out=out)
@@ -200,11 +200,11 @@ class CpuBackend(Backend[Program]):
         self._launch(gated_delta.convolve, items, *arguments, kernel_size=kernel_size)
 
     def recur(self, x: Array, rates: Array, layer: DeltaNetLayer, batch: Batch, *, out: Array) -> None:
-        heads, key_size, size = layer.state.shape[1:]
+        heads, key_dim, value_dim = layer.state.shape[1:]
         sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * heads
         arguments = (x, rates, layer.log_decay, layer.decay_bias, layer.state, sequences, out)
-        self._launch(gated_delta.recur, items, *arguments, layer.key_heads, heads, size, key_size=key_size)
+        self._launch(gated_delta.recur, items, *arguments, layer.key_heads, heads, value_dim, key_dim=key_dim)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
@@ -226,9 +226,10 @@ def _packed(matrix: Matrix) -> Together:
     return Together(packing.Packed, *members, kind=_kind(matrix), group=quant.group if quant else 0)
 
 
-def _paged(qkv: Array, heads: AttentionLayer, batch: Batch) -> Together:
-    values = heads.keys if heads.values is None else heads.values
-    arrays = (qkv, heads.keys, values, batch.positions, batch.sequence_ids, batch.page_table)
-    group = heads.query_heads // heads.kv_heads
-    sizes = (batch.page_table.shape[1], heads.keys.shape[1], heads.kv_heads, group)
-    return Together(kv_cache.Paged, *arrays, *sizes, size=heads.head_dim, latent=heads.kv_lora_rank)
+def _paged(qkv: Array, layer: AttentionLayer, batch: Batch) -> Together:
+    values = layer.keys if layer.values is None else layer.values
+    arrays = (qkv, layer.keys, values, batch.positions, batch.sequence_ids, batch.page_table)
+    group = layer.query_heads // layer.kv_heads
+    sizes = (batch.page_table.shape[1], layer.keys.shape[1], layer.kv_heads, group)
+    constants = {"head_dim": layer.head_dim, "kv_lora_rank": layer.kv_lora_rank}
+    return Together(kv_cache.Paged, *arrays, *sizes, **constants)

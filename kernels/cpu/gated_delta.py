@@ -1,4 +1,4 @@
-"""A recurrent layer. `DeltaNetLayer` in the interface states it.
+"""Gated DeltaNet (linear attention): its causal conv1d and delta rule, as `DeltaNetLayer` defines them.
 
 Tokens are taken one at a time, in prefill too. A strip of the state stays in L1 for all of them, and how a
 sequence is cut into steps changes no bit.
@@ -18,15 +18,15 @@ _STRIP = 32
 
 @dataclass(frozen=True)
 class Sequences:
-    starts: Pointer
+    query_starts: Pointer
     slots: Pointer
 
     @contextmanager
-    def one(self, k: Tracer, owner: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """If it has tokens: the first and their end, then the slot that it reads and the one it writes."""
-        start, end = self.starts[owner], self.starts[owner + 1]
+    def one(self, k: Tracer, sequence: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Runs the body if the sequence has tokens: their start and end, the slot to read, and to write."""
+        start, end = self.query_starts[sequence], self.query_starts[sequence + 1]
         with k.when(start < end):
-            yield start, end, self.slots[owner * 2], self.slots[owner * 2 + 1]
+            yield start, end, self.slots[sequence * 2], self.slots[sequence * 2 + 1]
 
 
 def convolve(
@@ -74,44 +74,44 @@ def recur(
     out: Pointer,
     key_heads: Value,
     heads: Value,
-    size: Value,
+    value_dim: Value,
     *,
-    key_size: int,
+    key_dim: int,
 ) -> None:
     """An item is one value head of one sequence."""
-    head, held = item % heads, k.array(key_size * _STRIP)
-    keys_width, own_keys = key_heads * key_size, head // (heads // key_heads) * key_size
+    head, held = item % heads, k.array(key_dim * _STRIP)
+    keys_width, own_keys = key_heads * key_dim, head // (heads // key_heads) * key_dim
 
     def inverse_length(vector: Pointer) -> Value:
-        squares = row_fold(k, key_size, lambda span: span.load(vector) * span.load(vector))
+        squares = row_fold(k, key_dim, lambda span: span.load(vector) * span.load(vector))
         return k.constant(1.0) / sqrt(squares + 1e-6)
 
     with batch.one(k, item // heads) as (start, end, source, target):
 
         def strip(span: Span) -> None:
-            with k.loop(0, key_size) as row:
-                earlier = span.load(state + ((source.at_least(0) * heads + head) * key_size + row) * size)
+            with k.loop(0, key_dim) as row:
+                earlier = span.load(state + ((source.at_least(0) * heads + head) * key_dim + row) * value_dim)
                 (held + row * _STRIP).store(earlier.where(source >= 0, 0.0))
             with k.loop(start, end) as token:
-                channels = x + token * (keys_width * 2 + heads * size)
+                channels = x + token * (keys_width * 2 + heads * value_dim)
                 query, key = channels + own_keys, channels + keys_width + own_keys
                 push = rates[token * heads * 2 + heads + head] + decay_bias[head]
                 decay = exp(exp(log_decay[head]) * push.where(push > 20.0, log(exp(push) + 1.0)) * -1.0)
                 recalled, result = k.variable(0.0, _STRIP), k.variable(0.0, _STRIP)
                 key_gain = inverse_length(key)
-                with k.loop(0, key_size) as row:
+                with k.loop(0, key_dim) as row:
                     recalled.set(recalled.get().plus_product((held + row * _STRIP).load(_STRIP), key[row]))
-                value = span.load(channels + keys_width * 2 + head * size)
+                value = span.load(channels + keys_width * 2 + head * value_dim)
                 error = value - recalled.get() * (decay * key_gain)
                 change = error * (sigmoid(rates[token * heads * 2 + head]) * key_gain)
-                with k.loop(0, key_size) as row:
+                with k.loop(0, key_dim) as row:
                     changed = ((held + row * _STRIP).load(_STRIP) * decay).plus_product(change, key[row])
                     (held + row * _STRIP).store(changed)
                     result.set(result.get().plus_product(changed, query[row]))
-                output = out + (token * heads + head) * size
-                span.store(output, result.get() * (inverse_length(query) * key_size**-0.5))
-            with k.loop(0, key_size) as row:
-                new_state = state + ((target * heads + head) * key_size + row) * size
+                output = out + (token * heads + head) * value_dim
+                span.store(output, result.get() * (inverse_length(query) * key_dim**-0.5))
+            with k.loop(0, key_dim) as row:
+                new_state = state + ((target * heads + head) * key_dim + row) * value_dim
                 span.store(new_state, (held + row * _STRIP).load(_STRIP))
 
-        k.across(size, strip, _STRIP)
+        k.across(value_dim, strip, _STRIP)

@@ -7,7 +7,7 @@ PANEL = 32
 
 
 def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
-    """A matmul's input as `inputs.py` arranges it: for a quantised matrix, with a sum for each block."""
+    """The size of a matmul's input as `matmul/inputs.py` packs it. Quantised, each block has a sum too."""
     depth = round_up(columns, PANEL)
     return rows * (depth + quantised * depth // PANEL) * 4
 

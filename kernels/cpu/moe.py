@@ -1,4 +1,4 @@
-"""Sending tokens to experts, and summing what comes back. `Routing` in the interface states the rules."""
+"""MoE: top-k routing, sorting tokens by expert, and summing the experts' outputs. See `Routing`."""
 
 from .arithmetic import NEG_INF, exp, row_fold, row_max
 from .jit.tracer import Span, Tracer
@@ -12,7 +12,7 @@ def route(
     experts: Pointer,
     weights: Pointer,
     gains: Pointer | None,
-    chosen: Value,
+    top_k: Value,
     groups: Value,
     kept_groups: Value,
     scale: Value,
@@ -20,7 +20,7 @@ def route(
     count: int,
     renormalise: bool,
 ) -> None:
-    logits, experts, weights = logits + token * count, experts + token * chosen, weights + token * chosen
+    logits, experts, weights = logits + token * count, experts + token * top_k, weights + token * top_k
     scores, maxima, taken = k.array(count), k.array(count), k.array(count, "int32")
     run = k.constant(count) // groups
     with k.loop(0, groups) as group:
@@ -33,14 +33,14 @@ def route(
         taken[expert] = 0
 
     top, kept = row_max(k, maxima, groups), k.variable(0.0)
-    with k.loop(0, chosen) as rank:
+    with k.loop(0, top_k) as rank:
         experts[rank] = best = _take_best(k, scores, taken, k.constant(count))
         weights[rank] = exp(logits[best] - top)
         kept.add(weights[rank])
     total = (
         kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, NEG_INF) - top))
     )
-    with k.loop(0, chosen) as rank:
+    with k.loop(0, top_k) as rank:
         weights[rank] = weights[rank] / total * scale * (gains[experts[rank]] if gains else 1.0)
 
 
@@ -79,12 +79,12 @@ def combine(
     weights: Pointer,
     shared: Pointer | None,
     out: Pointer,
-    chosen: Value,
+    top_k: Value,
     width: Value,
 ) -> None:
     def add(span: Span) -> None:
         total = k.variable(0.0, span.lanes)
-        with k.loop(token * chosen, token * chosen + chosen) as pair:
+        with k.loop(token * top_k, token * top_k + top_k) as pair:
             total.set(total.get().plus_product(span.load(x + pair * width), weights[pair]))
         if shared is not None:
             total.add(span.load(shared + token * width))

@@ -1,4 +1,4 @@
-"""The small fused operations. Each item is one row."""
+"""RMSNorm, gated activations, logit softcapping and other small operations. Each item is one row."""
 
 import math
 

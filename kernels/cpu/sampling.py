@@ -1,4 +1,4 @@
-"""Choosing a token without sorting the vocabulary. `SamplingBatch` in the interface states the rules."""
+"""Sampling (penalties, masks, top-k, top-p, min-p) without sorting the vocabulary. See `SamplingBatch`."""
 
 from collections.abc import Callable
 
@@ -39,8 +39,8 @@ def sample(
 
     ids[0] = _argmax(k, work, width)
     with k.when(batch.temperature[row] > 0.0):
-        best, heat = work[ids[0]], batch.temperature[row]
-        k.across(width, lambda span: span.store(work, exp((span.load(work) - best) / heat)))
+        best, temperature = work[ids[0]], batch.temperature[row]
+        k.across(width, lambda span: span.store(work, exp((span.load(work) - best) / temperature)))
         floor = k.variable(0.0)
         with k.when(batch.top_k[row] > 0):
             floor.set(_highest_floor(k, lambda cut: _count(k, work, width, cut) >= batch.top_k[row].real()))
@@ -48,7 +48,7 @@ def sample(
             wanted = _mass(k, work, width, floor.get()) * batch.top_p[row]
             nucleus = _highest_floor(k, lambda cut: _mass(k, work, width, cut) >= wanted)
             floor.set(nucleus.at_least(floor.get()))
-        _draw(k, work, width, floor.get().at_least(batch.min_p[row]).at_most(1.0), batch.uniform[row], ids)
+        _sample(k, work, width, floor.get().at_least(batch.min_p[row]).at_most(1.0), batch.uniform[row], ids)
 
     top = row_max(k, raw, width)
     normaliser = log(row_fold(k, width, lambda span: exp(span.load(raw, NEG_INF) - top)))
@@ -97,8 +97,8 @@ def _highest_floor(k: Tracer, enough: Callable[[Value], Value]) -> Value:
     return bits.get().from_bits()
 
 
-def _draw(k: Tracer, weights: Pointer, width: Value, floor: Value, uniform: Value, out: Pointer) -> None:
-    """Find the stretch of the row where the draw falls, then walk it. Only a survivor is ever chosen."""
+def _sample(k: Tracer, weights: Pointer, width: Value, floor: Value, uniform: Value, out: Pointer) -> None:
+    """Find the stretch of the row where `uniform` falls, then walk it. Only a survivor is ever chosen."""
     stretch = 256
     left = k.variable(_mass(k, weights, width, floor) * uniform)
     start, rest = k.variable(0), k.variable(0.0)

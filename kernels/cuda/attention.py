@@ -1,4 +1,4 @@
-"""Attention over the paged cache.
+"""Paged attention over the KV cache: FlashAttention's online softmax, with split-KV as in Flash-Decoding.
 
 Sizes that vary between steps or plans are not specialised on, so all is compiled before the first request.
 """
@@ -35,14 +35,14 @@ def attend(
     query_heads: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
-    starts: tl.tensor,
+    query_starts: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_weights: tl.tensor,
-    SIZE: tl.constexpr,
+    V_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     EXTRA: tl.constexpr,
     EXTRA_CHANNELS: tl.constexpr,
@@ -51,7 +51,7 @@ def attend(
 ) -> None:
     """A program takes a tile of one sequence's tokens, `group` queries of one KV head, and one split.
 
-    Values have `SIZE` channels. A latent key is its value and `EXTRA` more.
+    Values have `V_DIM` channels. With MLA, a key is its value and `EXTRA` more, which have RoPE.
 
     The batch is cut at every multiple of a tile's tokens, and again where each sequence starts. With tiles
     of 4 and sequences starting at 0, 1 and 8 of 10 tokens, programs 0 to 2 begin at 0, 4 and 8, program 3
@@ -62,69 +62,69 @@ def attend(
     kv = first_head // (query_heads // kv_heads)
     tile_tokens = ROWS // group
     sequence = tile - tl.cdiv(tokens, tile_tokens) + 1
-    first = tl.where(sequence > 0, tl.load(starts + tl.maximum(sequence, 0)), tile * tile_tokens)
+    first = tl.where(sequence > 0, tl.load(query_starts + tl.maximum(sequence, 0)), tile * tile_tokens)
     taken = (sequence > 0) & (first % tile_tokens == 0)
     first_position = tl.load(positions + first, (first < tokens) & ~taken, -1)
     if first_position < 0:
         return
-    owner = tl.load(sequence_ids + first)
-    count = tl.minimum(tile_tokens - first % tile_tokens, tl.load(starts + owner + 1) - first)
+    sequence_id = tl.load(sequence_ids + first)
+    count = tl.minimum(tile_tokens - first % tile_tokens, tl.load(query_starts + sequence_id + 1) - first)
 
     row, channel = tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
     token, head = (first + row // group).to(tl.int64), first_head + row % group
     position, live = first_position + row // group, row < count * group
-    real = live[:, None] & (channel < SIZE)
+    real = live[:, None] & (channel < V_DIM)
     heads = query_heads + (1 if values is None else 2) * kv_heads
-    asking = qkv + (token * heads + head)[:, None] * (SIZE + EXTRA)
+    asking = qkv + (token * heads + head)[:, None] * (V_DIM + EXTRA)
     query = tl.load(asking + channel, real, 0.0)
     if values is None:
         extra = tl.arange(0, EXTRA_CHANNELS)[None, :]
-        extra_query = tl.load(asking + SIZE + extra, live[:, None] & (extra < EXTRA), 0.0)
+        extra_query = tl.load(asking + V_DIM + extra, live[:, None] & (extra < EXTRA), 0.0)
 
     # Only what some row can see is ever loaded: the rest may be anything, and 0 * NaN is NaN.
     oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
     share = tl.cdiv(tl.cdiv(end, BLOCK) - oldest // BLOCK, splits) * BLOCK
     begin = oldest // BLOCK * BLOCK + split * share
-    table = page_table + owner.to(tl.int64) * table_width
+    table = page_table + sequence_id.to(tl.int64) * table_width
 
     top = tl.full((ROWS,), -1e30, tl.float32)
     total, mixed = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     for start in range(begin, tl.minimum(begin + share, end), BLOCK):
         seen = start + tl.arange(0, BLOCK)
         held = (seen >= oldest) & (seen < end)
-        at = slot(kv, pages, tl.load(table + seen // PAGE, held, 0), seen)[:, None] * (SIZE + EXTRA)
+        at = slot(kv, pages, tl.load(table + seen // PAGE, held, 0), seen)[:, None] * (V_DIM + EXTRA)
         # Offsets are summed before they meet a pointer, which saves 40 registers.
-        key = _cached(keys + (at + channel), held[:, None] & (channel < SIZE), query.dtype)
+        key = _cached(keys + (at + channel), held[:, None] & (channel < V_DIM), query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if values is None:
-            extra_key = _cached(keys + at + SIZE + extra, held[:, None] & (extra < EXTRA), query.dtype)
+            extra_key = _cached(keys + at + V_DIM + extra, held[:, None] & (extra < EXTRA), query.dtype)
             value, scores = key, tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee")
             if keys.dtype.element_ty == tl.uint8:
-                # Triton does not prefetch codes that feed two matmuls. The modifier keeps the loads apart.
+                # Triton does not prefetch fp8 that feeds two matmuls. The modifier keeps the loads apart.
                 codes = tl.load(
-                    keys + (at + channel), held[:, None] & (channel < SIZE), 0, cache_modifier=".cg"
+                    keys + (at + channel), held[:, None] & (channel < V_DIM), 0, cache_modifier=".cg"
                 )
                 value = from_fp8(codes, query.dtype)
         else:
-            value = _cached(values + (at + channel), held[:, None] & (channel < SIZE), query.dtype)
+            value = _cached(values + (at + channel), held[:, None] & (channel < V_DIM), query.dtype)
         scores *= scale * _LOG2_E
         distance = position[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total, top = total * fade + tl.sum(weights, 1), new_top
-        mixed = tl.dot(weights.to(query.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total, top = total * rescale + tl.sum(weights, 1), new_top
+        mixed = tl.dot(weights.to(query.dtype), value, mixed * rescale[:, None], input_precision="ieee")
 
     # A row may see nothing of this split. If it sees anything, its largest weight is 1.
     saw = total != 0
     total = tl.where(saw, total, 1.0)
     mixed, result = mixed / total[:, None], token * query_heads + head
     if splits == 1:
-        tl.store(out + result[:, None] * SIZE + channel, mixed, real)
+        tl.store(out + result[:, None] * V_DIM + channel, mixed, real)
     else:
         result = result * splits + split
         tl.store(log_weights + result, tl.where(saw, top + tl.log2(total), -float("inf")), live)
-        tl.store(partials + result[:, None] * SIZE + channel, mixed, real & saw[:, None])
+        tl.store(partials + result[:, None] * V_DIM + channel, mixed, real & saw[:, None])
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -134,7 +134,7 @@ def merge(
     positions: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
-    SIZE: tl.constexpr,
+    V_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
@@ -144,8 +144,8 @@ def merge(
     result = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     split, channel = tl.arange(0, SPLITS), tl.arange(0, CHANNELS)
     logs = tl.load(log_weights + result * splits + split, split < splits, -float("inf"))
-    written = (logs != -float("inf"))[:, None] & (channel < SIZE)[None, :]
-    means = tl.load(partials + (result * splits + split)[:, None] * SIZE + channel[None, :], written, 0.0)
+    written = (logs != -float("inf"))[:, None] & (channel < V_DIM)[None, :]
+    means = tl.load(partials + (result * splits + split)[:, None] * V_DIM + channel[None, :], written, 0.0)
     weights = tl.exp2(logs - tl.max(logs))
     mean = tl.sum(means * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + result * SIZE + channel, mean, channel < SIZE)
+    tl.store(out + result * V_DIM + channel, mean, channel < V_DIM)

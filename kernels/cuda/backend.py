@@ -29,11 +29,11 @@ from ..interface import (
 from ..torch_backend import Operations, TorchBackend
 from . import attention, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .layout import PARTIAL_TOKENS
-from .matmul_dispatch import Products
+from .matmul_dispatch import Matmuls
 from .tiles import ROW_BLOCK, blocks, power_of_two
 
 _NO_WINDOW = 1 << 30
-_ROTATED_HEADS = 8
+_ROPE_HEADS = 8
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SAMPLER = {"BLOCK": 8192, "num_warps": 16}
 
@@ -45,7 +45,7 @@ class CudaBackend(TorchBackend):
         super().__init__(resources)
         self._on_compile = resources.on_compile
         self._launched: set[str] = set()
-        self._products = Products(self.gpu, self._launch)
+        self._matmuls = Matmuls(self.gpu, self._launch)
 
     def capture(self, operations: Operations) -> Operations:
         return self.gpu.capture(operations)
@@ -68,7 +68,7 @@ class CudaBackend(TorchBackend):
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
         if table.quant:
-            self._products.unpack(table, ids, 0, float(scale), out)
+            self._matmuls.unpack(table, ids, 0, float(scale), out)
         else:
             self._gather(table.data, ids, float(scale), out)
 
@@ -99,53 +99,53 @@ class CudaBackend(TorchBackend):
         self._launch(rowwise.cap, _by_rows(logits), logits, logits.shape[1], float(limit), BLOCK=ROW_BLOCK)
 
     def convolve(self, x: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
-        taps, channels = layer.conv_weight.shape
+        kernel_size, channels = layer.conv_weight.shape
         self._launch(
             gated_delta.convolve,
             (batch.most_sequences(len(x)), blocks(channels, _CONVOLVED_CHANNELS)),
             *(x, layer.conv_weight, layer.conv_state, batch.query_starts, batch.slots, out, channels),
-            TAPS=taps,
-            TOKENS=power_of_two(taps),
+            KERNEL_SIZE=kernel_size,
+            TOKENS=power_of_two(kernel_size),
             BLOCK=_CONVOLVED_CHANNELS,
         )
 
     def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
-        heads, key_size, size = layer.state.shape[1:]
+        heads, key_dim, value_dim = layer.state.shape[1:]
         self._launch(
             gated_delta.recur,
-            (batch.most_sequences(len(x)), heads, blocks(size, _STATE_COLUMNS)),
+            (batch.most_sequences(len(x)), heads, blocks(value_dim, _STATE_COLUMNS)),
             *(x, rates, layer.log_decay, layer.decay_bias, layer.state, batch.query_starts, batch.slots, out),
             *(layer.key_heads, heads),
-            KEY_SIZE=key_size,
-            SIZE=size,
-            KEYS=power_of_two(key_size),
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            KEYS=power_of_two(key_dim),
             BLOCK=_STATE_COLUMNS,
         )
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
-        self._products.linear(x, weight, scratch, out)
+        self._matmuls.linear(x, weight, scratch, out)
 
     def linear_by_head(self, x: Tensor, stack: Matrix, *, scratch: Tensor, out: Tensor) -> None:
-        self._products.by_head(x, stack, out)
+        self._matmuls.by_head(x, stack, out)
 
     def linear_by_expert(
         self, x: Tensor, stack: Matrix, routes: Routes, *, scratch: Tensor, out: Tensor
     ) -> None:
-        self._products.fused(x, stack, routes, scratch, out)
+        self._matmuls.fused(x, stack, routes, scratch, out)
 
     def route(
         self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
     ) -> None:
-        (tokens, count), chosen = logits.shape, out.experts.shape[1]
+        (tokens, count), top_k = logits.shape, out.experts.shape[1]
         rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
         self._launch(
             moe.choose,
             (tokens,),
-            *(logits, positions, count, chosen, *rules, gains, out.experts, out.weights),
+            *(logits, positions, count, top_k, *rules, gains, out.experts, out.weights),
             EXPERTS=tiles.expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
-        arguments = (out.experts, tokens * chosen, out.pairs, out.starts)
+        arguments = (out.experts, tokens * top_k, out.pairs, out.starts)
         self._launch(moe.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
 
     def combine(self, x: Tensor, routes: Routes, shared: Tensor | None, *, out: Tensor) -> None:
@@ -156,47 +156,47 @@ class CudaBackend(TorchBackend):
         norms: list[object] = []
         for norm in (heads.query_norm, heads.key_norm):
             norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-        turning = heads.rope.shape[1]
+        rotary_dim = heads.rope.shape[1]
         self._launch(
             kv_cache.rope_and_cache,
-            (qkv.shape[0], blocks(qkv.shape[1] // heads.head_dim, _ROTATED_HEADS)),
+            (qkv.shape[0], blocks(qkv.shape[1] // heads.head_dim, _ROPE_HEADS)),
             *(*_paged(qkv, heads, batch), batch.rope_positions, heads.rope, heads.query_gains, *norms),
             heads.value_epsilon,
-            BORROWS=heads.shares_kv,
-            HALF=turning // 2,
-            CHANNELS=power_of_two(turning // 2),
-            STILL=heads.head_dim - turning,
-            STILL_CHANNELS=power_of_two(heads.head_dim - turning),
-            HEADS=_ROTATED_HEADS,
+            SHARES_KV=heads.shares_kv,
+            HALF=rotary_dim // 2,
+            CHANNELS=power_of_two(rotary_dim // 2),
+            NOPE_DIM=heads.head_dim - rotary_dim,
+            NOPE_CHANNELS=power_of_two(heads.head_dim - rotary_dim),
+            HEADS=_ROPE_HEADS,
             num_warps=4 if heads.head_dim <= 256 else 8,
         )
 
     def attend(
-        self, qkv: Tensor, heads: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
     ) -> None:
-        tokens, size = qkv.shape[0], heads.value_dim
+        tokens, value_dim = qkv.shape[0], layer.value_dim
         sequences = batch.most_sequences(tokens)
         # Either tile gives the right answer for any batch. The shapes say which is likely to be faster.
         decoding = tokens == sequences
-        wide = torch.float32 in (qkv.dtype, heads.keys.dtype)
-        tile = tiles.attention_tile(self.gpu.capability, size, wide=wide, decoding=decoding)
-        group = tiles.attention_group(heads.query_heads // heads.kv_heads, tile)
+        wide = torch.float32 in (qkv.dtype, layer.keys.dtype)
+        tile = tiles.attention_tile(self.gpu.capability, value_dim, wide=wide, decoding=decoding)
+        group = tiles.attention_group(layer.query_heads // layer.kv_heads, tile)
         cuts = blocks(tokens, tile.rows // group)
-        programs = (tokens if decoding else cuts) * heads.query_heads // group
+        programs = (tokens if decoding else cuts) * layer.query_heads // group
         splits = tiles.attention_splits(self.gpu.processors, programs, tokens, decoding=decoding)
 
         partials = scratch.view(torch.float32)
-        log_weights = partials[PARTIAL_TOKENS * heads.query_heads * size :]
-        sizes = {"SIZE": size, "CHANNELS": power_of_two(size)}
-        window = heads.sliding_window or _NO_WINDOW
+        log_weights = partials[PARTIAL_TOKENS * layer.query_heads * value_dim :]
+        sizes = {"V_DIM": value_dim, "CHANNELS": power_of_two(value_dim)}
+        window = layer.sliding_window or _NO_WINDOW
         self._launch(
             attention.attend,
-            (cuts + sequences - 1, heads.query_heads // group, splits),
-            *(*_paged(qkv, heads, batch), group, batch.query_starts, tokens, window),
-            *(heads.scale, out, partials, log_weights),
+            (cuts + sequences - 1, layer.query_heads // group, splits),
+            *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
+            *(layer.scale, out, partials, log_weights),
             **sizes,
-            EXTRA=heads.head_dim - size,
-            EXTRA_CHANNELS=power_of_two(heads.head_dim - size),
+            EXTRA=layer.head_dim - value_dim,
+            EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),
             ROWS=tile.rows,
             BLOCK=tile.block,
             num_warps=tile.warps,
@@ -205,11 +205,12 @@ class CudaBackend(TorchBackend):
         if splits > 1:
             arguments = (partials, log_weights, batch.positions, out, splits)
             sizes |= {"SPLITS": tiles.MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
-            self._launch(attention.merge, (tokens, heads.query_heads), *arguments, **sizes)
+            self._launch(attention.merge, (tokens, layer.query_heads), *arguments, **sizes)
 
     def sample(self, logits: Tensor, batch: SamplingBatch, *, scratch: Tensor, out: SamplerOutput) -> None:
         rows, vocab_size = logits.shape
-        arguments = (logits, scratch, vocab_size, *vars(batch).values(), out.ids, out.logprobs)
+        rules = vars(batch).values()  # the kernel takes them in the order of the fields
+        arguments = (logits, scratch, vocab_size, *rules, out.ids, out.logprobs)
         self._launch(sampling.sample, (rows,), *arguments, **_SAMPLER)
 
 
@@ -217,12 +218,12 @@ def _by_rows(out: Tensor) -> tuple[int, int]:
     return len(out), blocks(out.shape[1], ROW_BLOCK)
 
 
-def _paged(qkv: Tensor, heads: AttentionLayer, batch: Batch) -> tuple[object, ...]:
-    caches = [heads.keys, heads.values]
-    if heads.keys.dtype.itemsize == 1:  # before sm_89, Triton refuses even a pointer to fp8
+def _paged(qkv: Tensor, layer: AttentionLayer, batch: Batch) -> tuple[object, ...]:
+    caches = [layer.keys, layer.values]
+    if layer.keys.dtype.itemsize == 1:  # before sm_89, Triton refuses even a pointer to fp8
         caches = [cache if cache is None else cache.view(torch.uint8) for cache in caches]
     arrays = (qkv, *caches, batch.positions, batch.sequence_ids, batch.page_table)
-    return (*arrays, batch.page_table.shape[1], heads.keys.shape[1], heads.query_heads, heads.kv_heads)
+    return (*arrays, batch.page_table.shape[1], layer.keys.shape[1], layer.query_heads, layer.kv_heads)
 
 
 def _cannot_launch(kernel: str, error: Exception) -> Exception:

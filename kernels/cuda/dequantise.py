@@ -1,4 +1,4 @@
-"""Between codes and numbers, inside other kernels.
+"""Dequantising int4, int8 and fp8 values (codes), and rounding to fp8, inside other kernels.
 
 All is done with bit operations. Only recent GPUs convert fp8, and every GPU converts an integer to a float
 at an eighth of the rate at which it adds, which is slower than memory delivers 4-bit weights.
@@ -56,7 +56,7 @@ def _load_runs(
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Scales or zeros: one for each run of a tile's columns that is within a group."""
+    """Scales or zero points: one for each run of a tile's columns that is within a group."""
     if GROUP == 0:
         loaded = tl.load(values + row[:, None], real[:, None], 0)
     else:
@@ -93,7 +93,7 @@ def load_weights(
     COLUMNS: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """Some rows' columns from `step * COLUMNS` on. Those past the end are finite.
+    """Dequantise a tile: some rows' columns from `step * COLUMNS` on. Those past the end are finite.
 
     Triton decodes in the registers that a tensor core reads only if the result is made of nothing but loads
     and literals. Otherwise each tile goes through shared memory a second time.

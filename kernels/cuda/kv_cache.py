@@ -1,4 +1,4 @@
-"""Preparing queries and keys, and writing to the paged cache."""
+"""QK norm and RoPE, fused with the write to the paged KV cache (vLLM's `reshape_and_cache`)."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 
 @triton.jit
 def slot(kv: tl.tensor, pages: tl.tensor, page: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """In 64 bits: one layer's keys may hold more than 2**31 numbers."""
+    """A token's slot in the KV cache, in 64 bits: one layer's keys may hold more than 2**31 numbers."""
     return (kv.to(tl.int64) * pages + page) * PAGE + position % PAGE
 
 
@@ -35,65 +35,65 @@ def rope_and_cache(
     key_norm: tl.tensor,
     key_epsilon: tl.tensor,
     value_epsilon: tl.tensor,
-    BORROWS: tl.constexpr,
+    SHARES_KV: tl.constexpr,
     HALF: tl.constexpr,
     CHANNELS: tl.constexpr,
-    STILL: tl.constexpr,
-    STILL_CHANNELS: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    NOPE_CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
     """A program takes `HEADS` heads of one token, whether they are queries, keys or values.
 
-    A head is two halves that turn, and `STILL` channels that do not: its last, or a latent head's first.
+    A head is two halves that RoPE rotates, and `NOPE_DIM` other channels: its last, or with MLA its first.
     """
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     if position < 0:
         return
-    LATENT: tl.constexpr = values is None
-    SIZE: tl.constexpr = 2 * HALF + STILL
+    MLA: tl.constexpr = values is None
+    HEAD_DIM: tl.constexpr = 2 * HALF + NOPE_DIM
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    heads = query_heads + (1 if LATENT else 2) * kv_heads
-    wanted = head < (query_heads if BORROWS else heads)
+    heads = query_heads + (1 if MLA else 2) * kv_heads
+    wanted = head < (query_heads if SHARES_KV else heads)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
     is_key = ~is_query & ~is_value
 
-    at, pair = qkv + (token * heads + head) * SIZE, tl.arange(0, CHANNELS)[None, :]
-    channel, real = pair + (STILL if LATENT else 0), (pair < HALF) & wanted
+    at, pair = qkv + (token * heads + head) * HEAD_DIM, tl.arange(0, CHANNELS)[None, :]
+    channel, real = pair + (NOPE_DIM if MLA else 0), (pair < HALF) & wanted
     low = tl.load(at + channel, real, 0.0).to(tl.float32)
     high = tl.load(at + channel + HALF, real, 0.0).to(tl.float32)
     squares = tl.sum(low * low + high * high, 1)[:, None]
-    if STILL > 0:
-        other = tl.arange(0, STILL_CHANNELS)[None, :]
-        still_channel, still_real = other + (0 if LATENT else 2 * HALF), (other < STILL) & wanted
-        still = tl.load(at + still_channel, still_real, 0.0).to(tl.float32)
-        squares = tl.sum(still * still, 1)[:, None] + (0.0 if LATENT else squares)
-    mean = squares / (STILL if LATENT else SIZE)
+    if NOPE_DIM > 0:
+        other = tl.arange(0, NOPE_CHANNELS)[None, :]
+        nope_channel, nope_real = other + (0 if MLA else 2 * HALF), (other < NOPE_DIM) & wanted
+        nope = tl.load(at + nope_channel, nope_real, 0.0).to(tl.float32)
+        squares = tl.sum(nope * nope, 1)[:, None] + (0.0 if MLA else squares)
+    mean = squares / (NOPE_DIM if MLA else HEAD_DIM)
 
-    turn, gain = tl.load(rope_positions + token).to(tl.int64), 1.0
+    rope_position, gain = tl.load(rope_positions + token).to(tl.int64), 1.0
     if query_gains is not None:
-        gain = tl.where(is_query, tl.load(query_gains + turn), 1.0)
+        gain = tl.where(is_query, tl.load(query_gains + rope_position), 1.0)
     value_gain = 1.0 if value_epsilon is None else tl.rsqrt(mean + value_epsilon)
-    if not LATENT:
+    if not MLA:
         low = _normalised(low, mean, is_query, query_norm, query_epsilon, pair, pair < HALF)
         low = _normalised(low, mean, is_key, key_norm, key_epsilon, pair, pair < HALF)
         high = _normalised(high, mean, is_query, query_norm, query_epsilon, pair + HALF, pair < HALF)
         high = _normalised(high, mean, is_key, key_norm, key_epsilon, pair + HALF, pair < HALF)
-    angles = rope + turn * (2 * HALF) + pair
+    angles = rope + rope_position * (2 * HALF) + pair
     cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
     new_low = tl.where(is_value, low * value_gain, (low * cos - high * sin) * gain)
     new_high = tl.where(is_value, high * value_gain, (high * cos + low * sin) * gain)
     page = tl.load(page_table + tl.load(sequence_ids + token).to(tl.int64) * table_width + position // PAGE)
-    cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * SIZE
+    cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * HEAD_DIM
 
     tl.debug_barrier()  # the thread that writes a number need not be the only one that read it
     _write(new_low, at, keys, values, cached, channel, real, is_key, is_value)
     _write(new_high, at, keys, values, cached, channel + HALF, real, is_key, is_value)
-    if STILL > 0:
-        still = _normalised(still, mean, is_query, query_norm, query_epsilon, still_channel, other < STILL)
-        still = _normalised(still, mean, is_key, key_norm, key_epsilon, still_channel, other < STILL)
-        still = tl.where(is_value, still * value_gain, still * gain)
-        _write(still, at, keys, values, cached, still_channel, still_real, is_key, is_value)
+    if NOPE_DIM > 0:
+        nope = _normalised(nope, mean, is_query, query_norm, query_epsilon, nope_channel, other < NOPE_DIM)
+        nope = _normalised(nope, mean, is_key, key_norm, key_epsilon, nope_channel, other < NOPE_DIM)
+        nope = tl.where(is_value, nope * value_gain, nope * gain)
+        _write(nope, at, keys, values, cached, nope_channel, nope_real, is_key, is_value)
 
 
 @triton.jit

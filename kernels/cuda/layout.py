@@ -4,7 +4,7 @@ from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
-# A long step unpacks a quantised matrix for cuBLAS in turns. This holds 1,024 rows of Llama-3.1-8B's widest.
+# A long step dequantises a matrix for cuBLAS in chunks. This holds 1,024 rows of Llama-3.1-8B's widest.
 _UNPACKED_BYTES = 32 << 20
 
 

@@ -1,4 +1,4 @@
-"""Matmuls that cuBLAS cannot do: by quantised weights, and by the experts that a step's tokens chose."""
+"""Matmuls that cuBLAS cannot do: by quantised weights, and the grouped matmul of MoE."""
 
 import triton
 import triton.language as tl
@@ -118,18 +118,18 @@ def add_splits(
     partials: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
-    chosen: tl.tensor,
+    expert_ids: tl.tensor,
     out: tl.tensor,
     out_width: tl.tensor,
     first_output: tl.tensor,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """In a fixed order, which atomic sums would not have. `chosen` is each result's expert, or None."""
+    """Sum split-K partials in a fixed order, unlike atomics. `expert_ids` is each result's, or None."""
     result, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     split, real = tl.arange(0, SPLITS)[:, None], row < rows
-    if chosen is not None:
-        real = row < tl.where(tl.load(chosen + result) >= 0, rows, 0)
+    if expert_ids is not None:
+        real = row < tl.where(tl.load(expert_ids + result) >= 0, rows, 0)
     at = partials + (result * splits + split) * rows + row[None, :]
     parts = tl.load(at, real[None, :] & (split < splits), 0.0)
     tl.store(out + result * out_width + first_output + row, tl.sum(parts, 0), real)
@@ -153,7 +153,7 @@ def unpack(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`count` rows of a quantised matrix as numbers: those in `ids`, or else those from `first_row` on."""
+    """Dequantise `count` rows of a matrix: those in `ids`, or else those from `first_row` on."""
     result, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     real = result < count
     row = first_row + result if ids is None else tl.load(ids + result, real, 0)

@@ -11,13 +11,13 @@ from ..interface import Matrix, Routes
 from . import matmul
 from .tiles import MOST_MATMUL_SPLITS, ROW_BLOCK, blocks, expert_lanes, matmul_splits, matmul_tile
 
-# From here, writing the weights out for cuBLAS costs less than its faster matmul saves.
+# From this many tokens, dequantising the weights for cuBLAS costs less than its faster matmul saves.
 UNPACKED_TOKENS = 512
 _UNPACK_ROWS, _UNPACK_COLUMNS = 8, 256
 _SUM_BLOCK = 256
 
 
-class Products:
+class Matmuls:
     def __init__(self, gpu: Gpu, launch: Callable[..., None]) -> None:
         self._gpu, self._launch = gpu, launch
 
@@ -109,7 +109,7 @@ def _cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None
 
 
 def _rows_in(scratch: Tensor, like: Tensor) -> Tensor:
-    """A power of two of them, so that each turn fills whole tiles and starts at an aligned address."""
+    """`scratch` as a power of two of rows, so that each chunk fills whole tiles and is aligned."""
     numbers, width = scratch.view(like.dtype), like.shape[1]
     rows = 1 << (len(numbers) // width).bit_length() - 1
     return numbers[: rows * width].view(rows, width)

@@ -1,4 +1,4 @@
-"""Sending tokens to experts, and adding up what comes back. `Routes` in the interface states the rules."""
+"""MoE: top-k routing, sorting tokens by expert, and summing the experts' outputs. See `Routes`."""
 
 import triton
 import triton.language as tl
@@ -10,12 +10,12 @@ def _best(scores: tl.tensor, allowed: tl.tensor, expert: tl.tensor) -> tl.tensor
     return tl.min(tl.where(allowed & (scores == top), expert, scores.shape[0]))
 
 
-@triton.jit(do_not_specialize=["experts", "chosen", "group_size", "kept_groups", "renormalise"])
+@triton.jit(do_not_specialize=["experts", "top_k", "group_size", "kept_groups", "renormalise"])
 def choose(
     logits: tl.tensor,
     positions: tl.tensor,
     experts: tl.tensor,
-    chosen: tl.tensor,
+    top_k: tl.tensor,
     group_size: tl.tensor,
     kept_groups: tl.tensor,
     renormalise: tl.tensor,
@@ -36,11 +36,11 @@ def choose(
     scores = tl.where(left, -float("inf"), scores)
 
     rank = tl.full((EXPERTS,), -1, tl.int32)
-    for place in range(chosen):
+    for place in range(top_k):
         rank = tl.where(expert == _best(scores, real & (rank < 0), expert), place, rank)
     shares = tl.exp(raw - tl.max(raw))
     total = tl.sum(tl.where((rank >= 0) | (renormalise == 0), shares, 0.0))
-    pair = token * chosen + rank
+    pair = token * top_k + rank
     if gains is not None:
         shares *= tl.load(gains + expert, real, 0.0)
     tl.store(out_weights + pair, shares / total * scale, rank >= 0)
@@ -66,11 +66,11 @@ def sort_pairs(
         start += tl.sum(own)
 
 
-@triton.jit(do_not_specialize=["chosen"])
+@triton.jit(do_not_specialize=["top_k"])
 def combine(
     x: tl.tensor,
     weights: tl.tensor,
-    chosen: tl.tensor,
+    top_k: tl.tensor,
     shared: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
@@ -78,8 +78,8 @@ def combine(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), column < width
-    for place in range(chosen):
-        pair = token * chosen + place
+    for place in range(top_k):
+        pair = token * top_k + place
         total += tl.load(x + pair * width + column, real, 0.0).to(tl.float32) * tl.load(weights + pair)
     if shared is not None:
         total += tl.load(shared + token * width + column, real, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""The operations that take each row by itself. Their arithmetic is float32, whatever they read and write."""
+"""RMSNorm, gated activations, logit softcapping and other row-wise operations. All compute in float32."""
 
 import triton
 import triton.language as tl

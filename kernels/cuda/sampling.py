@@ -1,6 +1,6 @@
-"""Choosing a token without sorting the vocabulary. `SamplingBatch` in the interface states the rules.
+"""Sampling (penalties, masks, top-k, top-p, min-p) without sorting the vocabulary. See `SamplingBatch`.
 
-One program takes a row, and passes over it a few times while it sits in the GPU's cache. Its threads read
+One program takes a row, and passes over it a few times while it sits in the GPU's L2 cache. Its threads read
 what others wrote, hence the barriers.
 """
 
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..layouts import MAX_TOP_LOGPROBS
 
-_PICKS = tl.constexpr(1 + MAX_TOP_LOGPROBS)
+_COLUMNS = tl.constexpr(1 + MAX_TOP_LOGPROBS)
 _ONE = tl.constexpr(0x3F800000)  # 1.0. Weights lie in [0, 1], where floats sort as their bits do.
 
 
@@ -40,8 +40,8 @@ def sample(
     value, listed = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
     for rank in range(1, 1 + tl.load(top_count + row)):
         value, listed = _next_best(raw, width, value, listed, BLOCK)
-        tl.store(ids + row * _PICKS + rank, listed)
-        tl.store(logprobs + row * _PICKS + rank, value - raw_top - log_total)
+        tl.store(ids + row * _COLUMNS + rank, listed)
+        tl.store(logprobs + row * _COLUMNS + rank, value - raw_top - log_total)
 
     edited, top = raw, raw_top
     first_edit, end_edit = tl.load(edit_starts + row), tl.load(edit_starts + row + 1)
@@ -53,19 +53,19 @@ def sample(
         top, token = _next_best(work, width, float("inf"), -1, BLOCK)
         edited = work
 
-    heat = tl.load(temperature + row)
-    if heat > 0:
-        _weigh(edited, work, width, top, heat, BLOCK)
+    temp = tl.load(temperature + row)
+    if temp > 0:
+        _weigh(edited, work, width, top, temp, BLOCK)
         floor, most, share = tl.full((), 0, tl.int32), tl.load(top_k + row), tl.load(top_p + row)
         if most > 0:
             floor = _highest_floor(work, width, floor, most.to(tl.float32), True, BLOCK)
         if share < 1:
             floor = _highest_floor(work, width, floor, share * _mass(work, width, floor, BLOCK), False, BLOCK)
         floor = tl.maximum(floor, tl.load(min_p + row).to(tl.int32, bitcast=True))
-        token = _draw(work, width, floor, tl.load(uniform + row), BLOCK)
+        token = _sample(work, width, floor, tl.load(uniform + row), BLOCK)
 
-    tl.store(ids + row * _PICKS, token)
-    tl.store(logprobs + row * _PICKS, tl.load(raw + token) - raw_top - log_total)
+    tl.store(ids + row * _COLUMNS, token)
+    tl.store(logprobs + row * _COLUMNS, tl.load(raw + token) - raw_top - log_total)
 
 
 @triton.jit
@@ -122,11 +122,11 @@ def _mask(work: tl.tensor, width: tl.tensor, words: tl.tensor, BLOCK: tl.constex
 
 @triton.jit
 def _weigh(
-    logits: tl.tensor, out: tl.tensor, width: tl.tensor, top: tl.tensor, heat: tl.tensor, BLOCK: tl.constexpr
+    logits: tl.tensor, out: tl.tensor, width: tl.tensor, top: tl.tensor, temp: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     for start in range(0, width, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        weight = tl.exp((tl.load(logits + at, at < width, 0.0) - top) / heat)
+        weight = tl.exp((tl.load(logits + at, at < width, 0.0) - top) / temp)
         tl.store(out + at, tl.where(weight <= 1, weight, 0.0), at < width)  # which NaN is not
     tl.debug_barrier()
 
@@ -180,10 +180,10 @@ def _highest_floor(
 
 
 @triton.jit
-def _draw(
+def _sample(
     weights: tl.tensor, width: tl.tensor, floor: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Find the block where the draw falls, then the token. Only a survivor is chosen, however sums round."""
+    """Find the block where `uniform` falls, then the token. Only a survivor is chosen, however sums round."""
     left = uniform * _mass(weights, width, floor, BLOCK)
     found, rest = tl.full((), 0, tl.int32), left
     for start in range(0, width, BLOCK):

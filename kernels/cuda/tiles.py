@@ -25,7 +25,7 @@ def expert_lanes(experts: int) -> int:
 
 class Tile(NamedTuple):
     rows: int  # tokens times the queries of one KV head
-    block: int  # cached tokens at a time
+    block: int  # KV cache tokens at a time
     warps: int
     stages: int
 
@@ -50,11 +50,11 @@ _PLAIN: _Table = {
     128: (Tile(16, 16, 4, 1), Tile(32, 16, 8, 1)),
     256: (Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
 }
-_LAST_RESORT = (Tile(8, 16, 8, 1), Tile(8, 16, 8, 1))  # a latent head in 64 KiB
+_LAST_RESORT = (Tile(8, 16, 8, 1), Tile(8, 16, 8, 1))  # an MLA head in 64 KiB
 
 
 def attention_tile(capability: tuple[int, int], size: int, *, wide: bool, decoding: bool) -> Tile:
-    """`wide` says that queries or the cache are float32."""
+    """`wide` says that queries or the KV cache are float32."""
     table = {9: _HOPPER, 10: _B200}.get(capability[0], _AMPERE)
     table = _PLAIN if wide or capability < (8, 0) else table
     return next((tiles for most, tiles in table.items() if size <= most), _LAST_RESORT)[not decoding]
@@ -66,7 +66,7 @@ def attention_group(queries: int, tile: Tile) -> int:
 
 
 def attention_splits(processors: int, programs: int, tokens: int, *, decoding: bool) -> int:
-    """Into how many parts to cut each context, so that a small batch still fills the GPU.
+    """Split-KV: into how many parts to cut each context, so that a small batch still fills the GPU.
 
     Decoding waits on memory, so it wants several programs on each multiprocessor.
     """
@@ -94,7 +94,7 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
 
 
 def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
-    """Into how many parts to cut the columns, so that a small batch still fills the GPU.
+    """Split-K: into how many parts to cut the columns, so that a small batch still fills the GPU.
 
     There is `room` for so many partial results. The tile has no say, so that more tokens never mean more
     splits, and a warm-up with one token finds every matrix that is ever split.

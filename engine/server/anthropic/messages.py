@@ -39,7 +39,7 @@ class CountTokensEndpoint(Endpoint):
 
 class MessagesEndpoint(Streamable):
     body_type = MessageBody
-    filler = 'event: ping\ndata: {"type":"ping"}\n\n'
+    ping_event = 'event: ping\ndata: {"type":"ping"}\n\n'
 
     def __init__(self, service: Service, model: str, body: MessageBody) -> None:
         super().__init__(service, model, body)
@@ -94,13 +94,13 @@ class MessagesEndpoint(Streamable):
         }
 
     def _usage(self) -> Json:
-        """The three kinds of input add up to the prompt."""
-        [tally] = self.tallies
+        """The three counts of input tokens add up to the prompt's length."""
+        [usage] = self.usages
         return {
-            "input_tokens": tally.prompt - tally.cached,
-            "cache_read_input_tokens": tally.cached,
+            "input_tokens": usage.prompt - usage.cached,
+            "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": tally.generated,
+            "output_tokens": usage.generated,
         }
 
 
@@ -110,7 +110,7 @@ def _block(part: Part, text: str) -> Json:
     if part.kind == "text":
         return {"type": "text", "text": text}
     arguments = {}
-    with suppress(ValueError):  # of a call that was cut short, as much as is whole
+    with suppress(ValueError):  # a truncated tool call keeps the arguments that are complete
         arguments = from_json(text, allow_partial=True, allow_inf_nan=False)
     return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
 

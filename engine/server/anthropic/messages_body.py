@@ -25,7 +25,7 @@ from ..fields import (
     shorthand,
 )
 
-# Claude Code puts this first, and changes it with every request, so that no prefix would ever be reused.
+# Claude Code puts this first, and changes it with every request, which would defeat prefix caching.
 _BILLING = "x-anthropic-billing-header:"
 _AS_BLOCKS = shorthand(lambda text: [{"type": "text", "text": text}])
 
@@ -119,7 +119,7 @@ class CountBody(Body):
         values: Object = {"enable_thinking": self.thinking.type != "disabled"}
         if self.output_config.effort:
             values["reasoning_effort"] = self.output_config.effort
-        # A last turn that is the assistant's is the start of the reply.
+        # Assistant prefill: a last turn that is the assistant's is the start of the reply.
         begun = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if begun and not messages[-1]["content"]:
             messages, begun = messages[:-1], False
@@ -168,7 +168,7 @@ class CountBody(Body):
 class MessageBody(CountBody, Sampled):
     unsupported: ClassVar = {**CountBody.unsupported, **CHATS_OWN}
 
-    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache
+    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the prefix cache
     stop_sequences: Items[str] = []
 
 

@@ -130,7 +130,7 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
             found = "top_logprobs is set, but logprobs is not."
             raise BadRequest(found, "Set logprobs to true.", "top_logprobs")
         self._shows_reasoning, chat = body.include_reasoning, body.chat(body.to_match())
-        body.check_endings(service, constrained=bool(chat.tools) or chat.schema is not None)
+        body.check_stop_conditions(service, constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
         sampling = body.sampling(max_tokens, body.top_logprobs if body.logprobs else None)
         self.ask_choices(self.chat_request(chat, sampling), body)
@@ -151,7 +151,7 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients read one or the other
         if calls:
             message["tool_calls"] = calls
-        logprobs = {"content": starmap(self._step, reply.scores)} if reply.scores else None
+        logprobs = {"content": starmap(self._step, reply.logprobs)} if reply.logprobs else None
         if self.stream:
             return {"delta": message, "logprobs": logprobs}
         return {"message": {"role": "assistant", **message}, "logprobs": logprobs}
@@ -169,4 +169,4 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
 
     def _entry(self, token: int, logprob: float) -> Json:
         piece = self.service.prompts.tokenizer.bytes_of(token)
-        return {"token": self.spelling(token), "logprob": logprob, "bytes": list(piece)}
+        return {"token": self.token_str(token), "logprob": logprob, "bytes": list(piece)}

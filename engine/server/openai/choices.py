@@ -16,7 +16,7 @@ from ...service.frontend import Request
 from ...service.service import Service
 from ...text.chat.request import Schema, Unquoted
 from ..bodies import Fields, Items, parse_json
-from ..endpoint import Streamable, spelling
+from ..endpoint import Streamable, token_str
 from ..failures import Failure
 from ..fields import BY_TYPE, Object, PlainFormat, Sampled, shorthand
 from ..outputs import Reply
@@ -38,7 +38,7 @@ class NamedSchema(Fields):
     @model_validator(mode="before")
     @classmethod
     def _not_a_schema_itself(cls, values: object) -> object:
-        """Its keywords would be ignored, and any JSON at all would pass."""
+        """Refuses a bare schema here, since its keywords would be ignored and any JSON would pass."""
         if isinstance(values, dict) and values.get("schema") is None and _KEYWORDS & values.keys():
             fix = 'Write it as {"name": NAME, "schema": SCHEMA}.'
             raise BadRequest("json_schema has no key called schema.", fix, "response_format.json_schema")
@@ -112,8 +112,8 @@ class ChoicesBody(Sampled):
             raise BadRequest("There is more than one format.", fix, "response_format")
         return schemas[0] if schemas else None
 
-    def check_endings(self, service: Service, *, constrained: bool) -> None:
-        """Many clients name the model's own end tokens with every request, which changes nothing."""
+    def check_stop_conditions(self, service: Service, *, constrained: bool) -> None:
+        """Many clients name the model's own EOS tokens with every request, which changes nothing."""
         others = set(self.stop_token_ids) - service.generation.end_ids
         for name, asked in (("min_tokens", self.min_tokens), ("stop_token_ids", others)):
             if constrained and asked:
@@ -121,7 +121,7 @@ class ChoicesBody(Sampled):
 
 
 class ChoicesEndpoint(Streamable):
-    farewell = "data: [DONE]\n\n"
+    done_event = "data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -156,7 +156,7 @@ class ChoicesEndpoint(Streamable):
         return chunk
 
     def events(self, index: int, reply: Reply) -> Iterator[Json]:
-        if reply.parts or reply.finish_reason or reply.scores or self.returns_ids:
+        if reply.parts or reply.finish_reason or reply.logprobs or self.returns_ids:
             yield self.chunk(self._choice(index, reply))
 
     def closing(self) -> Iterable[Json]:
@@ -175,15 +175,15 @@ class ChoicesEndpoint(Streamable):
         return choice | ({"token_ids": reply.token_ids} if self.returns_ids else {})
 
     def _usage(self) -> Json:
-        prompts = self.tallies[:: self.n]  # each counts once, however many choices it has
-        prompt, generated = sum(t.prompt for t in prompts), sum(t.generated for t in self.tallies)
+        prompts = self.usages[:: self.n]  # each counts once, however many choices it has
+        prompt, generated = sum(u.prompt for u in prompts), sum(u.generated for u in self.usages)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(tally.cached for tally in prompts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(tally.reasoning for tally in self.tallies)},
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached for usage in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning for usage in self.usages)},
         }
 
-    def spelling(self, token: int) -> str:
-        return spelling(self.service.prompts.tokenizer.bytes_of(token))
+    def token_str(self, token: int) -> str:
+        return token_str(self.service.prompts.tokenizer.bytes_of(token))

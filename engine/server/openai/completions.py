@@ -44,7 +44,7 @@ class CompletionsEndpoint(ChoicesEndpoint):
     def __init__(self, service: Service, model: str, body: CompletionBody) -> None:
         super().__init__(service, model, body)
         sampling, schema = body.sampling(body.max_tokens or 1, body.logprobs), body.to_match()
-        body.check_endings(service, constrained=schema is not None)
+        body.check_stop_conditions(service, constrained=schema is not None)
         self._has_logprobs = body.logprobs is not None
         self._echoes: list[bytes] = []
         for prompt in body.prompts():
@@ -55,7 +55,7 @@ class CompletionsEndpoint(ChoicesEndpoint):
             if body.echo:
                 text = prompt if isinstance(prompt, str) else decoded(service, prompt)
                 self._echoes.append(text.encode())
-                request = _scoring(request)
+                request = _with_prompt_logprobs(request)
             self.ask_choices(request, body)
         self.keep(schema, self._echoes)
         self._offsets = [0] * len(self.requests)
@@ -71,13 +71,14 @@ class CompletionsEndpoint(ChoicesEndpoint):
         unscored = [None] if prompt else []  # nothing comes before the first token
         if echo is not None:
             self._offsets[index] = len(echo)
+        logprobs = (logprob for _, logprob, _ in chain(reply.prompt_logprobs, reply.logprobs))
         tops = (
-            {self.spelling(other): value for other, value in (top | {token: logprob}).items()}
-            for token, logprob, top in chain(reply.prompt_scores, reply.scores)
+            {self.token_str(other): value for other, value in (top | {token: logprob}).items()}
+            for token, logprob, top in chain(reply.prompt_logprobs, reply.logprobs)
         )
         return {
-            "tokens": map(self.spelling, chain(prompt, reply.token_ids)),
-            "token_logprobs": chain(unscored, (step[1] for step in chain(reply.prompt_scores, reply.scores))),
+            "tokens": map(self.token_str, chain(prompt, reply.token_ids)),
+            "token_logprobs": chain(unscored, logprobs),
             "top_logprobs": chain(unscored, tops),
             "text_offset": chain(
                 self._prompt_offsets(prompt, (echo or "").encode()),
@@ -103,15 +104,15 @@ class CompletionsEndpoint(ChoicesEndpoint):
         return offset
 
 
-def _scoring(request: Request) -> Request:
-    likeliest = request.sampling.logprobs
-    if likeliest is not None and len(request.prompt) * (3 + likeliest) > MAX_PROMPT_LOGPROBS:
-        most = MAX_PROMPT_LOGPROBS // (3 + likeliest)
-        found = f"With logprobs of {likeliest}, echo takes a prompt of up to {most:,} tokens."
+def _with_prompt_logprobs(request: Request) -> Request:
+    top_count = request.sampling.logprobs
+    if top_count is not None and len(request.prompt) * (3 + top_count) > MAX_PROMPT_LOGPROBS:
+        most = MAX_PROMPT_LOGPROBS // (3 + top_count)
+        found = f"With logprobs of {top_count}, echo takes a prompt of up to {most:,} tokens."
         raise BadRequest(found, "Lower logprobs, or shorten the prompt.", "logprobs")
-    return replace(request, prompt_logprobs=likeliest)
+    return replace(request, prompt_logprobs=top_count)
 
 
 def _characters(piece: bytes) -> int:
-    """Each is counted at its first byte."""
+    """Counts the UTF-8 characters that begin in `piece`."""
     return sum(byte & 0xC0 != 0x80 for byte in piece)

@@ -48,7 +48,7 @@ class _Item:
 
     @property
     def broken(self) -> bool:
-        """A long call goes out before it is known to be whole."""
+        """Whether a tool call's arguments are bad JSON. A long call is streamed before that is known."""
         try:
             return self.part.kind == "call" and not isinstance(json.loads(self.part.content), dict)
         except (ValueError, RecursionError):
@@ -157,13 +157,13 @@ class ResponsesEndpoint(Streamable):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, status: str) -> Json:
-        [tally] = self.tallies
+        [tokens] = self.usages
         usage = {
-            "input_tokens": tally.prompt,
-            "input_tokens_details": {"cached_tokens": tally.cached, "cache_write_tokens": 0},
-            "output_tokens": tally.generated,
-            "output_tokens_details": {"reasoning_tokens": tally.reasoning},
-            "total_tokens": tally.prompt + tally.generated,
+            "input_tokens": tokens.prompt,
+            "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+            "output_tokens": tokens.generated,
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+            "total_tokens": tokens.prompt + tokens.generated,
         }
         return self._head | {
             "status": status,

@@ -1,4 +1,4 @@
-"""vLLM's `min_tokens` and `stop_token_ids`, laid over whatever reads the reply."""
+"""vLLM's `min_tokens` and `stop_token_ids`, as a wrapper around a request's output processor."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,16 +30,16 @@ def with_endings(service: Service, request: Request, min_tokens: int, stop_ids: 
         mask = bytearray(b"\xff" * (-(-vocab_size // 32) * 4))
         for token in barred:
             mask[token // 8] &= ~(1 << token % 8)
-        return _Ended(make_output(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
+        return _StopConditions(make_output(), min_tokens, memoryview(mask), stops, min(end_ids, default=0))
 
     return replace(request, make_output=make)
 
 
 @dataclass
-class _Ended:
+class _StopConditions:
     inner: OutputProcessor
     tokens_owed: int
-    endless: memoryview
+    no_stop_mask: memoryview
     stop_ids: frozenset[int]
     end_id: int
 
@@ -52,7 +52,7 @@ class _Ended:
 
     def _narrowed(self, allowed: memoryview | None, tokens_ahead: int) -> memoryview | None:
         """A grammar has the last word, since it may allow nothing but the end."""
-        return self.endless if allowed is None and self.tokens_owed > tokens_ahead else allowed
+        return self.no_stop_mask if allowed is None and self.tokens_owed > tokens_ahead else allowed
 
     def read(self, token: int, *, last: bool) -> Piece:
         self.tokens_owed -= 1

@@ -12,7 +12,7 @@ from ...errors import BadRequest, ContextExceeded, brief
 from ...service.service import Service
 from ...text.chat.request import Chat
 from ..bodies import Body, Items
-from ..endpoint import Endpoint, check_size, spelling
+from ..endpoint import Endpoint, check_size, token_str
 from ..outputs import Reply
 from ..wire import Json
 from .chat_completions import Conversation
@@ -41,16 +41,16 @@ class TokenizeEndpoint(Endpoint):
             raise BadRequest(found, "Leave it out.", "add_special_tokens")
         else:
             ids = chat_encoded(service, body.chat())
-        self._ids, self._spells = array("i", ids), body.return_token_strs
+        self._ids, self._returns_strs = array("i", ids), body.return_token_strs
         self.keep(self._ids)
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        spellings = map(spelling, map(self.service.prompts.tokenizer.bytes_of, self._ids))
+        token_strs = map(token_str, map(self.service.prompts.tokenizer.bytes_of, self._ids))
         return {
             "count": len(self._ids),
             "max_model_len": self.service.plan.max_model_len,
             "tokens": self._ids,
-            "token_strs": spellings if self._spells else None,
+            "token_strs": token_strs if self._returns_strs else None,
         }
 
 
@@ -76,13 +76,13 @@ class DetokenizeEndpoint(Endpoint):
 
 
 def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[int]:
-    """The tokens may exceed the context."""
+    """Tokenises a text, which may be longer than the context."""
     _check_count(service, text, "prompt")
     return service.prompts.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def chat_encoded(service: Service, chat: Chat) -> list[int]:
-    """So may these."""
+    """Renders and tokenises a chat, which may be longer than the context."""
     _check_count(service, to_json([chat.messages, chat.tools, chat.template_values]).decode(), "messages")
     try:
         return service.prompts.chat(chat, _most_counted(service)).ids

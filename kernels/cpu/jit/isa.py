@@ -39,7 +39,7 @@ class Isa:
 
     @property
     def most_direct_rows(self) -> int:
-        """So few unpack a panel for themselves sooner than a slab of it is written."""
+        """Up to this many input rows, unpacking weights in registers is faster than filling a `Slab`."""
         return 3 * self.direct_rows
 
     @property

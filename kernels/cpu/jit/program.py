@@ -1,4 +1,4 @@
-"""Launches of kernels, encoded as the words that a team of threads runs."""
+"""Launches of kernels, encoded as the words that the thread pool runs."""
 
 import struct
 from array import array

@@ -134,7 +134,7 @@ def address_of(words: "array[int]") -> int:
     return words.buffer_info()[0]
 
 
-class Team:
+class ThreadPool:
     """Used by one thread at a time. Each engine has its own."""
 
     KINDS = ("int64", "int", "int", "int", "int")

@@ -1,4 +1,4 @@
-"""The x86 instructions that multiply the narrow numbers in each 32-bit lane, and add the products to its sum.
+"""x86 dot products (VNNI, AVX-512 BF16): multiply the narrow numbers in a 32-bit lane, and add to its sum.
 
 The integer ones are exact, so every instruction set gives the same sums.
 """
@@ -13,7 +13,7 @@ from ..jit.isa import Isa
 from ..jit.values import Value, shaped
 
 # Assembly, since LLVM is free to regroup integer sums, and spills a tile's registers to do it.
-# $0 is the new sum, $1 a spare register, $2 the codes, $3 the inputs and $4 the old sum.
+# $0 is the new sum, $1 a spare register, $2 the quantised weights, $3 the inputs and $4 the old sum.
 # The keys are `fused_dot` and the columns in a word.
 _PRODUCTS = {
     (False, 2): "vpmaddwd $3, $2, $1; vpaddd $1, $4, $0",

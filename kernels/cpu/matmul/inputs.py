@@ -19,7 +19,7 @@ _CHUNK_WORDS = 128  # 16 KiB of a panel, which stays in L1 while every tile meet
 
 @dataclass(frozen=True)
 class Runs:
-    """As `Routes` says; or without them, pair `p` meets matrix `p % matrices`."""
+    """Each matrix's run of places: from MoE's `Routes`, or else pair `p` meets matrix `p % matrices`."""
 
     places: Value
     matrices: Value
@@ -70,11 +70,11 @@ class Rows:
 
 @dataclass(frozen=True)
 class Tiles:
-    """And as it is arranged, padded with zeros to `depth` columns.
+    """A matmul's input as it is packed for the kernel, padded with zeros to `depth` columns.
 
     A 32-bit word holds `per_word` columns. Integers have a scale for each `span` columns.
-    `offsets` has what a code of zero in every column of a span would add to a sum, negated. Both are in tiles
-    of `[block, row]`, and a span's entry is that of its first block.
+    `offsets` has what the zero point in every column of a span would add to a sum, negated. Both are in
+    tiles of `[block, row]`, and a span's entry is that of its first block.
     """
 
     words: Pointer
@@ -103,7 +103,7 @@ class Tiles:
 def regroup(
     k: Tracer, item: Value, given: Rows, out: Tiles, zero: Value, runs: Runs, *, gains: tuple[float, ...]
 ) -> None:
-    """A tile's worth of places. Reals are multiplied by `gains`, column after column in rotation."""
+    """Pack one tile's worth of input rows. Reals are multiplied by `gains`, which repeat along the row."""
     most, gathered = k.isa.tile_rows, k.array(out.span)
     with k.loop(item * most, (item * most + most).at_most(runs.places)) as place:
         matrix = runs.matrix_at(place)
@@ -145,13 +145,13 @@ def _convert(
 def _round(
     k: Tracer, values: Pointer, columns: Value, out: Tiles, first: Value, rows: Value, zero: Value
 ) -> None:
-    """One span, scaled so that its largest value is the largest integer. A NaN makes the scale NaN."""
+    """Quantise one span of activations, so that its largest is the largest integer. NaN gives a NaN scale."""
     element, step = (I16 if out.per_word == 2 else I8), 2 * out.per_word
     limit = float((1 << element.width - 1) - 1)
     least = k.constant(1e-30).bits()  # as bits, NaN is larger than any number
     largest = row_fold(k, columns, lambda span: magnitude(span.load(values)).bits(), Value.at_least, least)
     gain, total = k.constant(limit) / largest.from_bits(), k.variable(0.0, BLOCK_COLUMNS)
-    # One mask leaves the even columns of a word of codes, and a shift before it the odd ones.
+    # One mask leaves the even columns of a word of weights, and a shift before it the odd ones.
     starts = range(0, BLOCK_COLUMNS, step)
     order = [at + odd + even for at in starts for odd in (0, 1) for even in range(0, step, 2)]
 

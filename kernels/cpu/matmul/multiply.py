@@ -23,7 +23,7 @@ _BAND_ROWS = 300  # at most this many share a slab
 
 
 def integer_inputs(quant: QuantFormat) -> dict[str, Any]:
-    """The form of `Tiles` for integer codes. Bytes need a scale for every block, because of outliers."""
+    """The form of `Tiles` for integer weights. int8 inputs need a scale per block, because of outliers."""
     if quant.kind == "int4":
         return {"per_word": 4, "span": BLOCK_COLUMNS}
     return {"per_word": 2, "span": math.gcd(quant.group, 128)}  # a sum has at most 8 + 15 + 7 bits
@@ -99,7 +99,7 @@ def _tile(k: Tracer, rows: int, work: _Work, weights: Panel | Slab) -> None:
             target.store(total.get())
         return
 
-    # A span is summed with the bare codes as weights, from the offset that its zero makes, and then scaled.
+    # A span is summed with the raw quantised values, starting from its zero point's offset, then scaled.
     with k.loop(work.start, work.end, inputs.span) as span:
         zeros, first = weights.zeros(span), first_of(span)
 

@@ -1,4 +1,4 @@
-"""The order in which a weight is held: writing it, and reading rows back as embeddings.
+"""Weight packing: writing a matrix in the kernel's order, and reading rows back as embeddings.
 
 A weight is cut into strips of as many output rows as a tile is wide, held as `[step, row]` so that each lane
 sums one output. A step is one column, or the neighbours that share a 32-bit word: two of bfloat16, four of
@@ -102,7 +102,7 @@ def pack(
     width: Value,
     matrix: Packed,
 ) -> None:
-    """Those of `rows` that belong to one panel: reals, or codes in a byte each. They begin at row `first`."""
+    """Pack one panel's share of `rows`: reals, or quantised values a byte each, beginning at row `first`."""
     ours, converted = rows_in_panel(item, first, count), k.array(BLOCK_COLUMNS, matrix.data.dtype)
 
     def block(span: Span) -> None:

@@ -61,7 +61,7 @@ class Panel:
             return [words & 0x00FF00FF, split(split(words, I16) >> 8, I32)]
         if self.per_word == 4:
             return [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
-        # A code stays where it is in its word, which saves a shift. Only the highest would read as negative.
+        # Each quantised value is masked in place, which saves a shift. The highest would read as negative.
         masked = [words & ((1 << bits) - 1 << shift) for shift in range(0, 32 - bits, bits)]
         return [code.real() for code in (*masked, words >> 32 - bits)]
 

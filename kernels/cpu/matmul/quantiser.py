@@ -1,6 +1,6 @@
-"""Rounding a weight to codes as it loads, by the rule of `quantising.py`.
+"""Quantising a weight as it loads, by the same method as `quantising.py`.
 
-Each lane takes one row, as in a panel, so nothing is summed across lanes and codes come out in their words.
+Each lane takes one row, as in a panel, so nothing is summed across lanes and results come out packed.
 """
 
 from ..arithmetic import ROUNDER
@@ -22,7 +22,7 @@ def quantise(
     zero: int,
     steps: tuple[float, ...],
 ) -> None:
-    """Those of `rows` that belong to one panel. The matrix has groups."""
+    """Quantise one panel's share of `rows`. The format must have groups."""
     assert matrix.scales is not None
     lanes, step, bits = k.isa.lanes, columns_per_step(matrix.kind), matrix.bits
     low, high = rows_in_panel(item, first, count)

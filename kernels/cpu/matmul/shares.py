@@ -57,7 +57,7 @@ class Share:
 
 
 def shares_of(panels: int, threads: int) -> int:
-    """How many items a matrix is, when that many threads are to share it."""
+    """How many work items a matrix is cut into, when that many threads are to share it."""
     return threads * (-(-panels // threads)).bit_length()
 
 
@@ -71,8 +71,8 @@ def share_of(
     items are half of the matrix, the next a half of the rest, and so on; the last take all that is left.
     """
     matrix, part = runs.busy(k, item // shares), item % shares
-    panels, turn = (outputs.count + (PANEL - 1)) // PANEL, part // threads
-    left, later = panels >> turn, (panels >> turn + 1).where(part + threads < shares, 0)
+    panels, halvings = (outputs.count + (PANEL - 1)) // PANEL, part // threads
+    left, later = panels >> halvings, (panels >> halvings + 1).where(part + threads < shares, 0)
     first, end = (panels - left + (left - later) * (part % threads + side) // threads for side in (0, 1))
     with k.when(matrix < runs.matrices):
         start, stop = runs.start(matrix), runs.start(matrix + 1)

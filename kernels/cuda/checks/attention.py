@@ -1,4 +1,4 @@
-"""Checks writing to the cache and attending over it, through steps of every kind."""
+"""Checks RoPE, the write to the KV cache and paged attention, through steps of every kind."""
 
 from dataclasses import replace
 from functools import partial
@@ -35,29 +35,29 @@ def check_attention(on: Comparer, shape: AttentionShape) -> None:
     sharp = 2 * shape.head_dim**-0.5  # so that a key too many or too few shows
     rope = torch.cat((angles.cos(), angles.sin()), 1)
     sizes = (shape.query_heads, shape.kv_heads, shape.head_dim)
-    heads = AttentionLayer(*sizes, sharp, None, rope, keys, keys.clone())
+    layer = AttentionLayer(*sizes, sharp, None, rope, keys, keys.clone())
     if shape.mla:
-        heads = replace(heads, values=None, kv_lora_rank=shape.nope_dim)
+        layer = replace(layer, values=None, kv_lora_rank=shape.nope_dim)
     if shape.normalised:
         query_norm, key_norm = (
-            Norm(1 + on.random(heads.value_dim, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
+            Norm(1 + on.random(layer.value_dim, dtype=on.norm_dtype) / 4, epsilon) for epsilon in (1e-6, 0.1)
         )
-        heads = replace(heads, query_norm=None if shape.mla else query_norm, key_norm=key_norm)
+        layer = replace(layer, query_norm=None if shape.mla else query_norm, key_norm=key_norm)
     if shape.query_gains:
-        heads = replace(heads, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
+        layer = replace(layer, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
     if shape.value_norm:
-        heads = replace(heads, value_epsilon=0.2)
+        layer = replace(layer, value_epsilon=0.2)
     if shape.shares_kv:
         keys, values = on.random(*keys.shape).to(cache_dtype), on.random(*keys.shape).to(cache_dtype)
-        heads = replace(heads, shares_kv=True, keys=keys, values=values)
+        layer = replace(layer, shares_kv=True, keys=keys, values=values)
     for spans, padding, window in _STEPS:
-        _step(on, replace(heads, sliding_window=window), table, spans, padding)
+        _step(on, replace(layer, sliding_window=window), table, spans, padding)
 
 
 def _step(
-    on: Comparer, heads: AttentionLayer, table: Tensor, spans: list[tuple[int, int, int]], padding: int
+    on: Comparer, layer: AttentionLayer, table: Tensor, spans: list[tuple[int, int, int]], padding: int
 ) -> None:
-    tokens = [(owner, at) for owner, (_, start, end) in enumerate(spans) for at in range(start, end)]
+    tokens = [(index, at) for index, (_, start, end) in enumerate(spans) for at in range(start, end)]
     sequence_ids, positions = torch.tensor(tokens + [(0, -1)] * padding, dtype=torch.int32).T.contiguous()
     ends = [*accumulate(end - start for _, start, end in spans)]
     starts = torch.tensor([0, *ends] + ends[-1:] * (_SEQUENCES - len(spans)), dtype=torch.int32)
@@ -67,27 +67,27 @@ def _step(
     real = slice(len(tokens))  # the reference is never given padding
     unpadded = Batch(positions[real], sequence_ids[real], starts, page_table, rope_positions[real])
 
-    all_heads = heads.query_heads + (1 if heads.kv_lora_rank else 2) * heads.kv_heads
-    qkv = on.random(len(positions), all_heads * heads.head_dim)
-    out = poison(len(qkv), heads.query_heads * heads.value_dim, dtype=on.dtype)
-    work = Work(1, 1, 1, heads.query_heads, heads.head_dim, 1, 1)
+    all_heads = layer.query_heads + (1 if layer.kv_lora_rank else 2) * layer.kv_heads
+    qkv = on.random(len(positions), all_heads * layer.head_dim)
+    out = poison(len(qkv), layer.query_heads * layer.value_dim, dtype=on.dtype)
+    work = Work(1, 1, 1, layer.query_heads, layer.head_dim, 1, 1)
     scratch = torch.full((CudaLayout().scratch_bytes(work),), 255, dtype=torch.uint8)
-    tolerance = max(on.tolerance, TOLERANCES.get(heads.keys.dtype, 0))
+    tolerance = max(on.tolerance, TOLERANCES.get(layer.keys.dtype, 0))
 
     def rotate() -> None:
-        on.reference.rope_and_cache(qkv[real], heads, unpadded)
+        on.reference.rope_and_cache(qkv[real], layer, unpadded)
 
     def rotate_as_rounded() -> None:
-        """A last bit can decide between two fp8 codes, so the cache is made from the GPU's own keys."""
+        """A last bit can decide between two fp8 values, so the KV cache is made from the GPU's own keys."""
         rotate()
-        unturned = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
-        plain = replace(heads, rope=unturned, query_norm=None, key_norm=None, value_epsilon=None)
+        no_rotation = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
+        plain = replace(layer, rope=no_rotation, query_norm=None, key_norm=None, value_epsilon=None)
         on.reference.rope_and_cache(on.found(qkv)[real], plain, unpadded)
 
     if len(qkv) > _LONGEST:  # it takes each token by itself, so a long step shows nothing more
         rotate()
     else:
-        oracle = rotate_as_rounded if heads.keys.dtype.itemsize == 1 else rotate
-        on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, heads=heads, batch=batch)
-    attend = partial(on.reference.attend, qkv[real], heads, unpadded, scratch=scratch, out=out[real])
-    on.compare("attend", tolerance, attend, qkv=qkv, heads=heads, batch=batch, scratch=scratch, out=out)
+        oracle = rotate_as_rounded if layer.keys.dtype.itemsize == 1 else rotate
+        on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, heads=layer, batch=batch)
+    attend = partial(on.reference.attend, qkv[real], layer, unpadded, scratch=scratch, out=out[real])
+    on.compare("attend", tolerance, attend, qkv=qkv, layer=layer, batch=batch, scratch=scratch, out=out)

@@ -58,7 +58,7 @@ class Comparer:
         return torch.randn(shape, generator=self.generator).to(dtype or self.dtype)
 
     def found(self, tensor: Tensor) -> Tensor:
-        """What the GPU has made of an argument."""
+        """The GPU's copy of an argument, after the latest operation."""
         with self.backend.gpu.active():
             return self._twins[id(tensor)][2].cpu()
 

@@ -18,7 +18,7 @@ _STEPS = [
 _SLOTS = 5
 
 
-def check_recurrence(on: Comparer, shape: DeltaNetShape) -> None:
+def check_delta_net(on: Comparer, shape: DeltaNetShape) -> None:
     random, heads = partial(on.random, dtype=torch.float32), shape.value_heads
     channels = 2 * shape.key_heads * shape.key_dim + heads * shape.value_dim
     conv_state = poison(_SLOTS, shape.conv_kernel_size, channels, dtype=on.dtype)

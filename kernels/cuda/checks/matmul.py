@@ -56,7 +56,7 @@ def _scratch(size_bytes: int) -> Tensor:
 
 
 def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:
-    # Split; not split, for want of room; in long tiles; and unpacked or reordered in several turns.
+    # The steps: split-K; unsplit, for want of room; long tiles; dequantised or reordered in several chunks.
     row_bytes = round_up(shape.columns * on.dtype.itemsize, 16)
     steps = [(1, _ROOMY_BYTES), (19, 32 * row_bytes if ours.order is not None else 16)]
     if shape.quant and shape.use == "linear":
@@ -74,19 +74,19 @@ def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> No
 
 
 def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:
-    experts, chosen = shape.stack, min(2, shape.stack)
+    experts, top_k = shape.stack, min(2, shape.stack)
     # Tokens, of which padding, inputs for each, and scratch. The last gives an expert several long tiles.
-    steps = [(2, 1, 1, _ROOMY_BYTES), (19, 2, chosen, 16), (17 * experts, 0, 1, 16)]
+    steps = [(2, 1, 1, _ROOMY_BYTES), (19, 2, top_k, 16), (17 * experts, 0, 1, 16)]
     for tokens, padding, inputs, scratch_bytes in steps:
         logits = on.random(tokens, experts, dtype=torch.float32)
         logits[:, -1] += 9
         logits[:, experts // 2 - 1] -= 9
         positions = torch.tensor([0] * (tokens - padding) + [-1] * padding)
-        routes = empty_routes(tokens, experts, chosen)
+        routes = empty_routes(tokens, experts, top_k)
         on.reference.route(logits, positions, Routing(renormalise=True), out=routes)
         x = on.random(tokens * inputs, shape.columns)
         x[(tokens - padding) * inputs :] = torch.nan
-        out = poison(tokens * chosen, shape.output_width, dtype=on.dtype)
+        out = poison(tokens * top_k, shape.output_width, dtype=on.dtype)
 
         def exact(x: Tensor = x, out: Tensor = out, routes: Any = routes) -> None:
             wide = out.float()

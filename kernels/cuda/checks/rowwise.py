@@ -45,11 +45,11 @@ def check_cap(on: Comparer) -> None:
     on.compare("cap", TOLERANCES[torch.float32], logits=logits, limit=on.self_test.logit_softcap)
 
 
-def empty_routes(tokens: int, experts: int, chosen: int) -> Routes:
+def empty_routes(tokens: int, experts: int, top_k: int) -> Routes:
     ids, pairs, starts = (
-        poison(*shape, dtype=torch.int32) for shape in ((tokens, chosen), (tokens * chosen,), (experts + 1,))
+        poison(*shape, dtype=torch.int32) for shape in ((tokens, top_k), (tokens * top_k,), (experts + 1,))
     )
-    return Routes(ids, poison(tokens, chosen), pairs, starts)
+    return Routes(ids, poison(tokens, top_k), pairs, starts)
 
 
 def check_routes(on: Comparer, shape: RouteShape) -> None:

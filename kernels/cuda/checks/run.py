@@ -5,7 +5,7 @@ from contextlib import closing
 from ...self_test import SelfTest, answer
 from .attention import check_attention
 from .comparer import Comparer
-from .gated_delta import check_recurrence
+from .gated_delta import check_delta_net
 from .matmul import check_matrix, shrunk
 from .rowwise import check_cap, check_gates, check_routes, check_rows, check_sum
 from .sampling import check_sampling
@@ -19,10 +19,10 @@ def check(self_test: SelfTest) -> dict[str, float]:
             check_matrix(on, matrix)
         for route in self_test.routes:
             check_routes(on, route)
-        for heads in self_test.attentions:
-            check_attention(on, heads)
+        for attention in self_test.attentions:
+            check_attention(on, attention)
         for layer in self_test.delta_nets:
-            check_recurrence(on, layer)
+            check_delta_net(on, layer)
         for gates in self_test.gates:
             check_gates(on, gates)
         for shape in self_test.sums:

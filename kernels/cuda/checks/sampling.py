@@ -1,4 +1,4 @@
-"""Checks the sampler, under each of its rules."""
+"""Checks the sampler, with each kind of sampling parameter."""
 
 from itertools import accumulate
 
@@ -11,9 +11,9 @@ from .comparer import Comparer, poison
 
 
 def check_sampling(on: Comparer) -> None:
-    """A few tokens hold nearly all the mass, so that rounding cannot move a draw to a neighbour."""
+    """A few tokens hold nearly all the mass, so that rounding cannot change the sampled token."""
     width = on.self_test.vocab_size
-    rules = [  # temperature, top-k, top-p, min-p, logprobs, edits
+    rules = [  # temperature, top-k, top-p, min-p, logprobs, tokens with a penalty and bias
         (0.0, 0, 1.0, 0.0, 0, 0),
         (0.0, 0, 1.0, 0.0, MAX_TOP_LOGPROBS, 30),
         (1.0, 0, 1.0, 0.0, 1, 0),
