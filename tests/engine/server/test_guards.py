@@ -15,6 +15,7 @@ from snugllm import Error
 from snugllm.engine.server import admission, bodies
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.policy import Policy
+from snugllm.engine.server.slot import ModelSlot
 from support import MIB
 
 PREFLIGHT = {
@@ -92,8 +93,8 @@ def test_only_allowed_pages_get_their_headers_reflected(scripted):
     [("127.0.0.1", {}, 403), ("192.0.2.1", {}, 200), ("192.0.2.1", {"allowed_hosts": "llm.invalid"}, 403)],
 )
 def test_a_mounted_app_goes_by_the_address_that_was_reached(scripted, reached, policy, status):
-    host = FastAPI()
-    host.mount("/llm", build_app(scripted().service, Policy(api_keys="key", **policy)))
+    host, service = FastAPI(), scripted().service
+    host.mount("/llm", build_app(ModelSlot(service.plan, service), Policy(api_keys="key", **policy)))
     http = TestClient(host, base_url=f"http://{reached}/llm")  # in this process: it opens no socket
     assert http.get("/health", headers={"host": "other.invalid"}).status_code == status
     assert http.post(MESSAGES).json()["error"]["type"] == "authentication_error"
@@ -152,7 +153,7 @@ def test_a_body_past_a_limit_is_refused_before_it_costs_memory(scripted, body, s
 
 def test_json_inside_a_past_call_is_refused_before_it_is_parsed(scripted, monkeypatch):
     server, call = scripted(), {"function": {"name": "a", "arguments": "[" + "[[]]," * 200_000 + "1]"}}
-    monkeypatch.delattr(type(server.service), "chat_request")
+    monkeypatch.setattr(server.service, "chat_request", None)
     error = server.post(CHAT, 400, messages=[{"role": "assistant", "tool_calls": [call]}])["error"]
     assert error["code"] == "context_length_exceeded"
 
