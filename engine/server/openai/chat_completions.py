@@ -127,11 +127,10 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
     def __init__(self, service: Service, model: str, body: ChatBody) -> None:
         super().__init__(service, model, body)
         if body.top_logprobs and not body.logprobs:
-            raise BadRequest(
-                "top_logprobs is set, but logprobs is not.", "Set logprobs to true.", "top_logprobs"
-            )
+            found = "top_logprobs is set, but logprobs is not."
+            raise BadRequest(found, "Set logprobs to true.", "top_logprobs")
         self._shows_reasoning, chat = body.include_reasoning, body.chat(body.to_match())
-        body.check_endings(service, constrained=bool(chat.tools) or chat.schema is not None)
+        body.check_stop_conditions(service, constrained=bool(chat.tools) or chat.schema is not None)
         max_tokens = body.max_completion_tokens or body.max_tokens
         sampling = body.sampling(max_tokens, body.top_logprobs if body.logprobs else None)
         self.ask_choices(self.chat_request(chat, sampling), body)
@@ -149,13 +148,10 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
         calls = [self._call(part) for part in reply.parts if part.kind == "call"]
         message: Json = {"content": text if text or not calls else None}
         if self._shows_reasoning and (reasoning := reply.joined("reasoning")):
-            message |= {
-                "reasoning": reasoning,
-                "reasoning_content": reasoning,
-            }  # clients read one or the other
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients read one or the other
         if calls:
             message["tool_calls"] = calls
-        logprobs = {"content": starmap(self._step, reply.scores)} if reply.scores else None
+        logprobs = {"content": starmap(self._step, reply.logprobs)} if reply.logprobs else None
         if self.stream:
             return {"delta": message, "logprobs": logprobs}
         return {"message": {"role": "assistant", **message}, "logprobs": logprobs}
@@ -164,9 +160,8 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
         return {"prompt_token_ids": self.requests[0].prompt} if self.returns_ids else {}
 
     def _call(self, part: Part) -> Json:
-        call = (
-            call_message(part.id, part.name, part.text) if part.id else {"function": {"arguments": part.text}}
-        )
+        continued = {"function": {"arguments": part.text}}
+        call = call_message(part.id, part.name, part.text) if part.id else continued
         return {"index": part.index, **call} if self.stream else call
 
     def _step(self, token: int, logprob: float, top: dict[int, float]) -> Json:
@@ -174,4 +169,4 @@ class ChatCompletionsEndpoint(ChoicesEndpoint):
 
     def _entry(self, token: int, logprob: float) -> Json:
         piece = self.service.prompts.tokenizer.bytes_of(token)
-        return {"token": self.spelling(token), "logprob": logprob, "bytes": list(piece)}
+        return {"token": self.token_str(token), "logprob": logprob, "bytes": list(piece)}

@@ -1,4 +1,4 @@
-"""The order in which a weight is held: writing it, and reading rows back as embeddings.
+"""Weight packing: writing a matrix in the kernel's order, and reading rows back as embeddings.
 
 A weight is cut into strips of as many output rows as a tile is wide, held as `[step, row]` so that each lane
 sums one output. A step is one column, or the neighbours that share a 32-bit word: two of bfloat16, four of
@@ -47,10 +47,8 @@ class Packed:
         return (start.viewed_as("uint8") + weights * (each * self.bits // 8)).viewed_as(start.dtype)
 
     def one(self, index: Value) -> "Packed":
-        data, groups = (
-            self._after(self.data, index * self.rows * (self.depth // 8), 8),
-            index * self.rows * self.groups,
-        )
+        data = self._after(self.data, index * self.rows * (self.depth // 8), 8)
+        groups = index * self.rows * self.groups
         scales, zeros = (array and array + groups for array in (self.scales, self.zeros))
         return replace(self, data=data, scales=scales, zeros=zeros)
 
@@ -104,7 +102,7 @@ def pack(
     width: Value,
     matrix: Packed,
 ) -> None:
-    """Those of `rows` that belong to one panel: reals, or codes in a byte each. They begin at row `first`."""
+    """Pack one panel's share of `rows`: reals, or quantised values a byte each, beginning at row `first`."""
     ours, converted = rows_in_panel(item, first, count), k.array(BLOCK_COLUMNS, matrix.data.dtype)
 
     def block(span: Span) -> None:
@@ -120,9 +118,8 @@ def pack(
     for held, given in ((matrix.scales, scales), (matrix.zeros, zeros)):
         if held is not None and given is not None:
             with k.loop(0, matrix.groups) as group, k.loop(*ours) as row:
-                held[matrix.group_at(row, group * matrix.group)] = given[
-                    (row - first) * matrix.groups + group
-                ]
+                value = given[(row - first) * matrix.groups + group]
+                held[matrix.group_at(row, group * matrix.group)] = value
 
 
 def embed(
