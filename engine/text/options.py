@@ -61,10 +61,8 @@ def _read(name: str) -> str:
             content = file.read(MAX_TEMPLATE_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise BadSetting(
-            f"--chat-template is {brief(name)}, which cannot be read: {cause}.",
-            "Give a Jinja template's file, or its text.",
-        ) from None
+        found = f"--chat-template is {brief(name)}, which cannot be read: {cause}."
+        raise BadSetting(found, "Give a Jinja template's file, or its text.") from None
     try:
         return decode_text(content).text
     except UnicodeError:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ..events import CallPiece, FinishReason
 from .detokenizer import Detokenizer, StopStrings
 from .parsers.reply_parser import Found, ReplyParser, Thought
+
+if TYPE_CHECKING:
+    from .structured.compiler import Matcher
 
 
 @dataclass(frozen=True)
@@ -36,34 +39,25 @@ class OutputProcessor(Protocol):
         """With `last` there is room for no more, and the piece has a finish reason."""
 
 
-class Constraint(Protocol):
-    def allowed(self) -> memoryview: ...
-
-    def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview]: ...
-
-    def advance(self, token: int) -> bool:
-        """Whether the text is now complete, and nothing more could follow."""
-
-
 @dataclass(frozen=True)
 class TextOutputProcessor:
     characters: Detokenizer
     stops: StopStrings
     bytes_of: Callable[[int], bytes]
     end_ids: frozenset[int]
-    constraint: Constraint | None = None
+    matcher: "Matcher | None" = None
     parser: ReplyParser | None = None
     marks: Mapping[int, str] = field(default_factory=dict)  # what the parser is given for these tokens
 
     def allowed(self) -> memoryview | None:
-        return self.constraint.allowed() if self.constraint else None
+        return self.matcher.allowed() if self.matcher else None
 
     def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
-        return self.constraint.allowed_after(tokens) if self.constraint else [None] * len(tokens)
+        return self.matcher.allowed_after(tokens) if self.matcher else [None] * len(tokens)
 
     def read(self, token: int, *, last: bool) -> Piece:
         silent, mark = token in self.end_ids, self.marks.get(token, "")
-        ended = silent or bool(self.constraint and self.constraint.advance(token))
+        ended = silent or bool(self.matcher and self.matcher.advance(token))
         spelled = b"" if silent or mark else self.bytes_of(token)
         text = self.characters.feed(spelled, last=ended or last or bool(mark)) + mark
         if not self.parser:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ..errors import BadRequest
@@ -10,9 +9,10 @@ from ..installation import reinstall
 from ..sampling import Sampling
 from .chat.request import Chat, Schema, Tool, Unquoted
 from .detokenizer import Detokenizer, StopStrings
-from .output import Constraint, OutputProcessor, TextOutputProcessor
+from .output import OutputProcessor, TextOutputProcessor
+from .parsers.formats import Expected
 from .parsers.markers import MarkerTokens
-from .parsers.reply_parser import Expected, ReplyParser
+from .parsers.reply_parser import ReplyParser
 from .prompts import Prompt
 from .structured.grammar import reply_grammar
 from .tokenizer.interface import Tokenizer
@@ -20,16 +20,18 @@ from .tokenizer.interface import Tokenizer
 if TYPE_CHECKING:
     from .structured.compiler import GrammarCompiler
 
+NewProcessor = Callable[[], OutputProcessor]
+
 
 class OutputFactory:
     """Whatever can be refused is refused here, and not when the reply is made."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
-        self._guide: GrammarCompiler | None = None
+        self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
 
-    def chat(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> Callable[[], OutputProcessor]:
+    def chat(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> NewProcessor:
         conversation, stage = prompt.conversation, prompt.stage
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Tool) else None
         must_call = bool(named) or chat.tool_choice == "required"
@@ -49,36 +51,32 @@ class OutputFactory:
             begun = begun.partition(thinking.closer)[2]
         return self._maker(expected, chat.schema, sampling, begun)
 
-    def completion(self, schema: Schema | None, sampling: Sampling) -> Callable[[], OutputProcessor]:
+    def completion(self, schema: Schema | None, sampling: Sampling) -> NewProcessor:
         return self._maker(Expected(continues=True), schema, sampling, "")
 
     def _maker(
         self, expected: Expected, schema: Schema | None, sampling: Sampling, begun: str
-    ) -> Callable[[], OutputProcessor]:
+    ) -> NewProcessor:
         tokenizer, marks = self._tokenizer, MarkerTokens(expected.markers, self._tokenizer)
-        constrain: Callable[[], Constraint] | None = None
+        parameter = "tools" if schema is None or expected.must_call else "response_format"
         if grammar := reply_grammar(expected, schema, marks):
-            guide, parameter = (
-                self._open_guide(),
-                "tools" if schema is None or expected.must_call else "response_format",
-            )
-            guide.check(grammar, begun, parameter)
-            constrain = partial(guide.matcher, grammar, begun, parameter)
+            compiler = self._grammar_compiler()
+            compiler.check(grammar, begun, parameter)
 
         def make() -> OutputProcessor:
             return TextOutputProcessor(
                 Detokenizer(drop_leading_space=tokenizer.adds_leading_space and not expected.continues),
                 StopStrings(sampling.stop),
                 tokenizer.shown_bytes_of,
-                frozenset() if sampling.ignore_eos and not constrain else self._end_ids,
-                constrain() if constrain else None,
+                frozenset() if sampling.ignore_eos and not grammar else self._end_ids,
+                compiler.matcher(grammar, begun, parameter) if grammar else None,
                 ReplyParser(expected, marks) if expected.markers or expected.trimmed else None,
                 marks.of_token,
             )
 
         return make
 
-    def _open_guide(self) -> "GrammarCompiler":
+    def _grammar_compiler(self) -> "GrammarCompiler":
         """At the first need: it takes time and memory that other requests need not pay."""
         try:
             from .structured.compiler import GrammarCompiler
@@ -86,5 +84,6 @@ class OutputFactory:
             found = f"A schema or a required call needs llguidance, which cannot be imported ({error})."
             raise BadRequest(found, reinstall("llguidance")) from None
         with self._lock:
-            self._guide = self._guide or GrammarCompiler(self._tokenizer, self._vocab_size, self._end_ids)
-            return self._guide
+            if not self._compiler:
+                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size, self._end_ids)
+            return self._compiler

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
@@ -30,9 +31,8 @@ class Prompts:
         conversation = checked(chat)
         characters = sum(map(len, conversation.texts()))
         _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it
-        ids, stage = self.tokenizer.encode_chat(
-            conversation, lambda text: self._admit(text, context_tokens, "messages")
-        )
+        admit = partial(self._admit, context_tokens=context_tokens, parameter="messages")
+        ids, stage = self.tokenizer.encode_chat(conversation, admit)
         return Prompt(self._checked(ids, context_tokens, "messages"), stage, conversation)
 
     def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:

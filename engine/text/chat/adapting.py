@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from typing import Any, TypeVar
@@ -54,10 +55,8 @@ def first_accepted(
 ) -> T:
     *earlier, last = dict.fromkeys(attempts)
     for capabilities in earlier:
-        try:
+        with suppress(Refusal):
             return encode(_adapted(conversation, capabilities, call_format))
-        except Refusal:
-            continue
     return encode(_adapted(conversation, last, call_format))
 
 
@@ -109,9 +108,8 @@ def _with_all_parameters(tool: Tool, hidden: frozenset[str]) -> Tool:
     """If the template would leave one out, the description gives the whole schema."""
     unread: list[Any] = [tool.parameters]
     while unread:
-        if isinstance(schema := unread.pop(), dict) and isinstance(
-            named := schema.get("properties", {}), dict
-        ):
+        schema = unread.pop()
+        if isinstance(schema, dict) and isinstance(named := schema.get("properties", {}), dict):
             if not hidden.isdisjoint(named):
                 whole = f"All parameters, as a JSON schema: {to_json(tool.parameters)}"
                 return replace(tool, description=f"{tool.description}\n\n{whole}".lstrip())
@@ -140,8 +138,7 @@ def _results_in_order(turns: list[Message]) -> list[Message]:
     for role, run in _runs(turns):
         if role == "tool" and ordered:
             places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
-            keys = [places.get(result.call_id, len(places)) for result in run]
-            run = [run[index] for index in sorted(range(len(run)), key=keys.__getitem__)]
+            run.sort(key=lambda result: places.get(result.call_id, len(places)))
         ordered += run
     return ordered
 
@@ -172,9 +169,8 @@ def _text_as_reasoning(turn: Message) -> Message:
 def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:
     if not turn.calls:
         return turn
-    return replace(
-        turn, content="\n".join(filter(None, (turn.content, call_format.write(turn.calls)))), calls=()
-    )
+    written = call_format.write(turn.calls)
+    return replace(turn, content=f"{turn.content}\n{written}" if turn.content else written, calls=())
 
 
 def _results_as_text(turns: list[Message], call_format: CallFormat) -> list[Message]:
@@ -219,9 +215,8 @@ def _system_folded(turns: list[Message], *, keep_first: bool) -> list[Message]:
 
 def _alternating(turns: list[Message]) -> list[Message]:
     """For templates that take user and assistant in turn, starting with the user."""
-    kept = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.content or turn.calls] + turns[
-        -1:
-    ]
+    kept = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.content or turn.calls]
+    kept += turns[-1:]
     merged = [turn for role, run in _runs(kept) for turn in (run if role == "tool" else [_joined(run)])]
     first = merged[0].role == "system"
     if len(merged) > first + 1 and merged[first].role == "assistant":

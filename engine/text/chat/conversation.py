@@ -14,6 +14,7 @@ MAX_NAME_CHARACTERS = 256
 
 # Where a prompt leaves the model: free to start thinking, in the middle of it, or past it.
 Stage = Literal["undecided", "thinking", "answering"]
+EncodedChat = tuple[list[int], Stage]
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,8 @@ class Conversation:
 def checked(chat: Chat) -> Conversation:
     messages, tools = plain_messages(chat.messages), _tools(chat.tools)
     if chat.continues and (messages[-1].role != "assistant" or messages[-1].calls):
-        raise BadRequest(
-            "There is no text of the assistant's to continue.",
-            "End with a message from the assistant that has no tool calls.",
-            "messages",
-        )
+        fix = "End with a message from the assistant that has no tool calls."
+        raise BadRequest("There is no text of the assistant's to continue.", fix, "messages")
     _check_choice(chat.tool_choice, tools)
     values = plain_object(chat.template_values, "chat_template_kwargs")
     # A model that sees tools writes calls, and with "none" these would be left in its text.

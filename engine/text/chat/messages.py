@@ -37,9 +37,8 @@ class Message:
 
 def plain_messages(messages: object) -> list[Message]:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-        raise BadRequest(
-            f"messages is {brief(messages)}.", "Give a list of at least one message.", "messages"
-        )
+        fix = "Give a list of at least one message."
+        raise BadRequest(f"messages is {brief(messages)}.", fix, "messages")
     return _paired([_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
 
 
@@ -48,9 +47,8 @@ def _message(message: object, where: str) -> Message:
         raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
-        raise BadRequest(
-            f"{where}.role is {brief(role)}.", f"Choose from {', '.join(_ROLES)}.", f"{where}.role"
-        )
+        fix = f"Choose from {', '.join(_ROLES)}."
+        raise BadRequest(f"{where}.role is {brief(role)}.", fix, f"{where}.role")
     role = _ROLES[role]
 
     def text(key: str) -> str:
@@ -88,15 +86,12 @@ def _content(content: object, where: str) -> str:
 
 def _text_part(part: object, where: str) -> str:
     match part:
-        case (
-            str(text)
-            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
-            | {"type": "refusal", "refusal": str(text)}
-        ):
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
-    raise BadRequest(
-        f"{where} has the part {brief(part)}.", "This model takes only parts of type text.", where
-    )
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    fix = "This model takes only parts of type text."
+    raise BadRequest(f"{where} has the part {brief(part)}.", fix, where)
 
 
 def _calls(message: Mapping[str, Any], where: str) -> tuple[Call, ...]:

@@ -5,16 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..options import TextOptions
-from ..parsers.formats import (
-    GEMMA4,
-    HERMES,
-    LLAMA3,
-    MISTRAL_LIST,
-    MISTRAL_NAMED,
-    QWEN_XML,
-    SMOLLM2,
-    CallFormat,
-)
+from ..parsers import formats
 from .adapting import Refusal, TemplateCapabilities
 from .conversation import Conversation
 from .messages import Call, Message
@@ -23,12 +14,12 @@ from .request import Tool
 Render = Callable[[Conversation], str]
 
 _SIGNS = {
-    r"<\|tool_call>call:trial_tool\{": GEMMA4,
-    r"<tool_call>\s*<function=": QWEN_XML,
-    r'<tool_call>\s*\{\s*"(name|arguments)"': HERMES,
-    r"\[TOOL_CALLS\]\s*\[": MISTRAL_LIST,
-    r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": MISTRAL_NAMED,
-    r'\{"name": "trial_tool", "parameters": \{"trial_key"': LLAMA3,
+    r"<\|tool_call>call:trial_tool\{": formats.GEMMA4,
+    r"<tool_call>\s*<function=": formats.QWEN_XML,
+    r'<tool_call>\s*\{\s*"(name|arguments)"': formats.HERMES,
+    r"\[TOOL_CALLS\]\s*\[": formats.MISTRAL_LIST,
+    r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": formats.MISTRAL_NAMED,
+    r'\{"name": "trial_tool", "parameters": \{"trial_key"': formats.LLAMA3,
 }
 _PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
@@ -37,7 +28,7 @@ _SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQue
 _ANSWER = Message("assistant", "TrialAnswer")
 
 
-def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, CallFormat]:
+def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, formats.CallFormat]:
     def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
         try:
             return render(Conversation(messages, tools))
@@ -53,9 +44,9 @@ def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, C
     late = shown(_QUESTION, _ANSWER, _SYSTEM, Message("user", "Again"), tools=needed)
     offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
     named = {key: {"type": "string", "description": f"Trial-{key}."} for key in _KEYWORDS}
-    awkward = shown(
-        _QUESTION, tools=[replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})]
-    )
+    awkward_tool = replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})
+    awkward = shown(_QUESTION, tools=[awkward_tool])
+    hidden = frozenset(key for key in named if "A key." in awkward and f"Trial-{key}." not in awkward)
     can = TemplateCapabilities(
         system="TrialSystem" in shown(_SYSTEM, _QUESTION, tools=needed),
         system_at_any_end="TrialSystem" in shown(_SYSTEM, _QUESTION, _ANSWER, tools=needed),
@@ -66,13 +57,12 @@ def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, C
         results="TrialResult" in one,
         call_ids=one.count("TrialId00") > 1,
         text_before_results="TrialAnswer" not in round_trip(1, "TrialAnswer").partition("TrialResult")[2],
-        hidden_parameters=frozenset(
-            key for key in named if "A key." in awkward and f"Trial-{key}." not in awkward
-        ),
+        hidden_parameters=hidden,
     )
     own = next((found for sign, found in _SIGNS.items() if re.search(sign, one + offered)), None)
     # SmolLM2's template knows no tools, but the model was trained on lists of calls.
-    chosen = options.call_format(own or (SMOLLM2 if "named SmolLM," in shown(_QUESTION) else HERMES))
+    is_smollm2 = not own and "named SmolLM," in shown(_QUESTION)
+    chosen = options.call_format(formats.SMOLLM2 if is_smollm2 else own or formats.HERMES)
     # A parser that the user names is trusted to read a format that we do not recognise.
     if chosen == own or (own is None and options.tool_call_parser != "auto" and can.tools):
         return can, chosen

@@ -1,7 +1,7 @@
 """A conversation as the text of a prompt, by way of a Jinja template."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...errors import BadRequest
@@ -18,46 +18,41 @@ from .template import ChatTemplate
 _END = "\ufdd2\ufdee\ufde3\ufdd7 "
 
 
+@dataclass(frozen=True)
 class PromptRenderer:
-    def __init__(
-        self,
-        template: ChatTemplate,
-        special_tokens: Mapping[str, str],
-        escaper: SpecialTokenEscaper,
-        thinking: Thinking | None,
-        options: TextOptions,
-    ) -> None:
-        self._template, self._special_tokens, self._escaper = template, special_tokens, escaper
-        self._thinking, self._options = thinking, options
+    template: ChatTemplate
+    special_tokens: Mapping[str, str]
+    escaper: SpecialTokenEscaper
+    thinking: Thinking | None
+    options: TextOptions
 
     @cached_property
     def _probed(self) -> tuple[TemplateCapabilities, CallFormat]:
-        return probe(self._render, self._options)
+        return probe(self._render, self.options)
 
     @property
     def call_format(self) -> CallFormat:
         return self._probed[1]
 
     def text(self, conversation: Conversation) -> tuple[str, Stage]:
-        if self._thinking and conversation.begun.lstrip().startswith(self._thinking.opener):
-            return self._begun_with_thought(conversation, self._thinking)
+        if self.thinking and conversation.begun.lstrip().startswith(self.thinking.opener):
+            return self._begun_with_thought(conversation, self.thinking)
         messages = [self._thought_apart(message) for message in conversation.messages]
-        escaped = self._escaper.conversation(replace(conversation, messages=messages))
+        escaped = self.escaper.conversation(replace(conversation, messages=messages))
         attempts = list(self._probed[0].plainer())
         attempts += [replace(capabilities, tools=False) for capabilities in attempts]
         text = first_accepted(self._render, escaped, attempts, self.call_format)
-        if conversation.begun or not self._thinking or text.rstrip().endswith(self._thinking.closer):
+        if conversation.begun or not self.thinking or text.rstrip().endswith(self.thinking.closer):
             return text, "answering"
-        return text, "thinking" if text.rstrip().endswith(self._thinking.opener) else "undecided"
+        return text, "thinking" if text.rstrip().endswith(self.thinking.opener) else "undecided"
 
     def _thought_apart(self, message: Message) -> Message:
         """Some clients send the assistant's reasoning back at the start of its content."""
-        thinking, content = self._thinking, message.content.lstrip()
+        thinking, content = self.thinking, message.content.lstrip()
         if not thinking or message.role != "assistant" or not content.startswith(thinking.opener):
             return message
-        thought, closer, answer = (
-            content.removeprefix(thinking.opener).removeprefix(thinking.label).partition(thinking.closer)
-        )
+        content = content.removeprefix(thinking.opener).removeprefix(thinking.label)
+        thought, closer, answer = content.partition(thinking.closer)
         return replace(message, reasoning=thought.strip(), content=answer.lstrip()) if closer else message
 
     def _begun_with_thought(self, conversation: Conversation, thinking: Thinking) -> tuple[str, Stage]:
@@ -68,19 +63,16 @@ class PromptRenderer:
             text = text.rstrip().removesuffix(thinking.opener)
         begun = conversation.begun.lstrip().removeprefix(thinking.opener)
         thought, closer, answer = begun.partition(thinking.closer)
-        text += thinking.opener + self._escaper.text(thought) + closer + self._escaper.text(answer)
+        text += thinking.opener + self.escaper.text(thought) + closer + self.escaper.text(answer)
         return text, "answering" if closer else "thinking"
 
     def _render(self, conversation: Conversation) -> str:
-        if conversation.continues:
-            *earlier, last = conversation.messages
-            conversation = replace(
-                conversation, messages=[*earlier, replace(last, content=last.content + _END)]
-            )
-        text = unescaped(self._template.render(conversation, self._special_tokens))
         if not conversation.continues:
-            return text
-        text, end, rest = text.rpartition(_END.rstrip())
+            return unescaped(self.template.render(conversation, self.special_tokens))
+        *earlier, last = conversation.messages
+        marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _END)])
+        rendered = unescaped(self.template.render(marked, self.special_tokens))
+        text, end, rest = rendered.rpartition(_END.rstrip())
         if not end:
             found = "The model's chat template leaves out the last message, so it cannot be continued."
             raise BadRequest(found, "End with a message from the user.", "messages")

@@ -42,9 +42,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters[_METER] = _metered
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
-            loop.iter = nodes.Filter(
-                loop.iter, _METER, [], [], None, None, lineno=loop.lineno, environment=self
-            )
+            loop.iter = nodes.Filter(loop.iter, _METER, [], [], None, None, lineno=loop.lineno)
+            loop.iter.set_environment(self)
         return self.from_string(tree)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:

@@ -20,14 +20,9 @@ from .conversation import Conversation, tool_object
 from .messages import Message
 
 MAX_TEMPLATE_BYTES = 1 << 20
-_OURS = (
-    "messages",
-    "tools",
-    "custom_tools",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-)
+# The template variables that a request's chat_template_kwargs may not set.
+_INPUTS = ("messages", "tools", "custom_tools", "chat_template")
+_SWITCHES = ("add_generation_prompt", "continue_final_message")
 _TOKEN_NAMES = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
@@ -57,9 +52,8 @@ class ChatTemplate:
         if len(source.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
             raise broken(f"{name} is larger than 1 MiB.", "Check that it is a chat template.")
         self.source = source
-        environment = sandbox.Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        extensions = [loopcontrols, _GenerationTag]
+        environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
@@ -73,7 +67,7 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, special_tokens: Mapping[str, str]) -> str:
         for key in conversation.values:
-            if key in (*_OURS, *_TOKEN_NAMES) or key in special_tokens or key in self._template.globals:
+            if key in (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES, *special_tokens, *self._template.globals):
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
         values = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..chat.messages import Call
+from ..chat.request import Tool
 from ..json_values import to_json
 
 ARGS, CALL_ID, QUOTE, CALL = "[ARGS]", "[CALL_ID]", '<|"|>', "call:"
@@ -88,6 +89,26 @@ class Thinking:
     opener: str
     closer: str
     label: str = ""  # follows the opener, and is no part of the thought
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one reply may hold."""
+
+    thinking: Thinking | None = None
+    in_thought: bool = False  # the prompt has opened it
+    call_format: CallFormat | None = None
+    tools: Sequence[Tool] = ()
+    parallel: bool = True
+    must_call: bool = False
+    only_json: bool = False  # the content is JSON, so nothing inside it is a call
+    continues: bool = False
+    trimmed: bool = False  # blank space before the content is dropped
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
+        return (*thinking, *(self.call_format.markers if self.call_format else ()))
 
 
 THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")

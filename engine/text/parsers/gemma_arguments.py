@@ -7,13 +7,12 @@ JSON's own strings are read too, since that is what a schema is enforced on.
 import re
 from collections.abc import Callable
 
-from ..json_values import to_json
+from ..json_values import MAX_DEPTH, to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
 from .formats import QUOTE
 from .markers import MarkerTokens
 
-_SCALAR = re.compile(r"[\w.+-]*")
-_DEEPEST = 64
+SCALAR = re.compile(r"[\w.+-]*")
 
 
 class GemmaArguments:
@@ -30,13 +29,13 @@ class GemmaArguments:
             yield from self._members(closer, depth + 1)
         elif not (yield from self._string()):
             pieces: list[str] = []
-            yield from cursor.run(_SCALAR, pieces.append)
+            yield from cursor.run(SCALAR, pieces.append)
             self._sink("null" if "".join(pieces) == "None" else "".join(pieces))  # as its template writes it
         yield from cursor.space()
 
     def _members(self, closer: str, depth: int) -> Waits[None]:
         cursor = self._cursor
-        if depth > _DEEPEST:
+        if depth > MAX_DEPTH:
             raise Mismatch
         self._sink(cursor.take(1))
         yield from cursor.space()

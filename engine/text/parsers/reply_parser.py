@@ -1,35 +1,14 @@
 """A reply's text, split into reasoning, content and tool calls as it arrives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...events import CallPiece
-from ..chat.request import Tool
 from .cursor import Cursor, Mismatch, Waits
-from .formats import CallFormat, Thinking
+from .formats import Expected
 from .markers import MarkerTokens
 from .tool_calls import FUNCTION, Enough, ToolCallParser
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What one reply may hold."""
-
-    thinking: Thinking | None = None
-    in_thought: bool = False  # the prompt has opened it
-    call_format: CallFormat | None = None
-    tools: Sequence[Tool] = ()
-    parallel: bool = True
-    must_call: bool = False
-    only_json: bool = False  # the content is JSON, so nothing inside it is a call
-    continues: bool = False
-    trimmed: bool = False  # blank space before the content is dropped
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        return (*thinking, *(self.call_format.markers if self.call_format else ()))
 
 
 @dataclass(frozen=True)
@@ -71,12 +50,7 @@ class ReplyParser:
         self._content = _Trimmed(self._found.append)
         self._content.at_start = expected.trimmed
         self._reader = expected.call_format and ToolCallParser(
-            self._cursor,
-            marks,
-            expected.call_format,
-            expected.tools,
-            self._found.append,
-            parallel=expected.parallel,
+            self._cursor, marks, expected.call_format, expected, self._found.append
         )
         self._steps, self._cut_off = self._parse(), False
         self.done = False
@@ -98,9 +72,9 @@ class ReplyParser:
 
     def _parse(self) -> Waits[None]:
         yield from self._reasoning()
-        if self._reader and self._expected.call_format:
+        if self._reader:
             with suppress(Enough):
-                yield from self._content_and_calls(self._reader, self._expected.call_format)
+                yield from self._content_and_calls(self._reader)
         else:
             yield from self._cursor.until((), self._add_content)
         if not (self._reader and self._reader.count):
@@ -131,8 +105,8 @@ class ReplyParser:
         yield from cursor.accept(closer)
         self._content.at_start = True
 
-    def _content_and_calls(self, reader: ToolCallParser, call_format: CallFormat) -> Waits[None]:
-        cursor = self._cursor
+    def _content_and_calls(self, reader: ToolCallParser) -> Waits[None]:
+        cursor, call_format = self._cursor, reader.format
         openers = [self._marks[call_format.opener]]
         if call_format.syntax == "xml":  # Qwen3-Coder often leaves out the outer tag
             openers.append(FUNCTION)

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,8 @@ from ...events import CallPiece
 from ..chat.request import Tool
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
-from .formats import ARGS, CALL, CALL_ID, CallFormat
-from .gemma_arguments import GemmaArguments
+from .formats import ARGS, CALL, CALL_ID, CallFormat, Expected
+from .gemma_arguments import SCALAR, GemmaArguments
 from .markers import MarkerTokens
 from .typed_arguments import kinds_of, typed_json
 
@@ -23,9 +23,9 @@ HELD_CHARACTERS = 256
 
 FUNCTION = "<function="
 _IN_STRING = re.compile(r'[^"\\]*')
-_SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_STRINGS = re.compile(r"[\w\s.,:+-]*")
 _CONTROLS = {code: to_json(chr(code))[1:-1] for code in range(32)}
+_Emit = Callable[[CallPiece], None]
 
 
 class Enough(Exception):
@@ -35,7 +35,7 @@ class Enough(Exception):
 class _Draft:
     """One call under way."""
 
-    def __init__(self, index: int, emit: Callable[[CallPiece], None]) -> None:
+    def __init__(self, index: int, emit: _Emit) -> None:
         self._index, self._emit, self._size = index, emit, 0
         self.tool: Tool | None = None
         self.arguments: list[str] = []
@@ -59,25 +59,18 @@ class _Draft:
 
 class ToolCallParser:
     def __init__(
-        self,
-        cursor: Cursor,
-        marks: MarkerTokens,
-        call_format: CallFormat,
-        tools: Sequence[Tool],
-        emit: Callable[[CallPiece], None],
-        *,
-        parallel: bool,
+        self, cursor: Cursor, marks: MarkerTokens, form: CallFormat, expected: Expected, emit: _Emit
     ) -> None:
-        self._cursor, self._marks, self._format, self._emit = cursor, marks, call_format, emit
-        self._tools, self._parallel = {tool.name: tool for tool in tools}, parallel
+        self._cursor, self._marks, self.format, self._emit = cursor, marks, form, emit
+        self._tools, self._parallel = {tool.name: tool for tool in expected.tools}, expected.parallel
         self._draft = _Draft(0, emit)
         self.count = 0  # of the calls that were passed on
         self.broken = False  # whether one of them is not whole
 
     def read(self) -> Waits[None]:
         """From an opener to the end of its calls. On `Mismatch`, what the cursor has taken is no call."""
-        cursor, syntax = self._cursor, self._format.syntax
-        opened = yield from cursor.accept(self._marks[self._format.opener])
+        cursor, syntax = self._cursor, self.format.syntax
+        opened = yield from cursor.accept(self._marks[self.format.opener])
         yield from cursor.space()
         first = yield from cursor.peek()
         if first == "[":
@@ -95,7 +88,7 @@ class ToolCallParser:
         yield from self.close()
 
     def close(self) -> Waits[None]:
-        yield from self._optional(self._marks[self._format.closer])
+        yield from self._optional(self._marks[self.format.closer])
 
     def abandon(self, *, cut_off: bool) -> bool:
         """After a `Mismatch`: whether the text has been passed on as a call all the same."""
@@ -180,7 +173,7 @@ class ToolCallParser:
 
     def _named(self) -> Waits[None]:
         name: list[str] = []
-        args, call_id, opener = (self._marks[marker] for marker in (ARGS, CALL_ID, self._format.opener))
+        args, call_id, opener = (self._marks[marker] for marker in (ARGS, CALL_ID, self.format.opener))
         end = yield from self._cursor.until((args, call_id, "{", opener), name.append)
         self._name("".join(name).strip())
         if end == call_id:
@@ -192,7 +185,7 @@ class ToolCallParser:
     def _braces(self) -> Waits[None]:
         name: list[str] = []
         yield from self._cursor.expect(CALL)
-        yield from self._cursor.until(("{", self._marks[self._format.closer]), name.append)
+        yield from self._cursor.until(("{", self._marks[self.format.closer]), name.append)
         self._name("".join(name).strip())
         if not (yield from self._cursor.sees("{")):
             raise Mismatch
@@ -243,11 +236,8 @@ class ToolCallParser:
         yield from cursor.accept("\n")
         while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
             passed = cursor.take(len(end)) + (yield from cursor.space())
-            if (
-                (yield from cursor.sees("<parameter="))
-                or (yield from cursor.sees("</function>"))
-                or cursor.ended
-            ):
+            goes_on = (yield from cursor.sees("<parameter=")) or (yield from cursor.sees("</function>"))
+            if goes_on or cursor.ended:
                 return
             if passed.endswith("\n") and (yield from cursor.sees("</parameter>")):
                 passed = passed[:-1]
@@ -266,7 +256,7 @@ class ToolCallParser:
         """Finds where a value ends. Whether it is valid is checked once it is whole."""
         cursor, depth = self._cursor, 0
         while True:
-            yield from cursor.run(_BETWEEN_STRINGS if depth else _SCALAR, sink)
+            yield from cursor.run(_BETWEEN_STRINGS if depth else SCALAR, sink)
             character = yield from cursor.peek()
             if character == '"':
                 yield from self._string(sink)

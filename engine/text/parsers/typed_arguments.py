@@ -19,9 +19,9 @@ def kinds_of(parameters: Schema, key: str) -> set[str]:
     kinds: set[str] = set()
     for schema in _alternatives(parameters, found or [parameters.get("additionalProperties")]):
         kinds.update(kind for kind in _listed(schema.get("type")) if isinstance(kind, str))
-        kinds.update(
-            map(_kind, _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else []))
-        )
+        kinds.update(map(_kind, _listed(schema.get("enum"))))
+        if "const" in schema:
+            kinds.add(_kind(schema["const"]))
     return kinds
 
 

@@ -97,16 +97,15 @@ class Matcher:
             yield memoryview(mask)[: self._mask_bytes]
 
     def advance(self, token: int) -> bool:
+        """Consumes a token, and returns whether the text is now complete, so that nothing could follow."""
         self._inner.consume_token(token)
         self._check()
         return self._inner.is_stopped()
 
     def _check(self) -> None:
         if self._inner.is_error():
-            cause = _cause(self._inner.get_error())
-            raise BadRequest(
-                f"The schema cannot be enforced: {cause}.", "Correct or simplify it.", self._parameter
-            )
+            found = f"The schema cannot be enforced: {_cause(self._inner.get_error())}."
+            raise BadRequest(found, "Correct or simplify it.", self._parameter)
 
 
 def _try_apart(grammar: str, parameter: str) -> None:

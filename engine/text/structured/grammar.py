@@ -7,9 +7,8 @@ from typing import Any
 from ...errors import BadRequest
 from ..chat.request import Schema, Tool, Unquoted
 from ..json_values import plain_object
-from ..parsers.formats import ARGS, CALL_ID, CallFormat
+from ..parsers.formats import ARGS, CALL_ID, CallFormat, Expected
 from ..parsers.markers import MarkerTokens
-from ..parsers.reply_parser import Expected
 from ..parsers.tool_calls import FUNCTION
 from .schemas import enforceable, of_arguments
 

@@ -5,10 +5,7 @@ from typing import Any
 from ...errors import BadRequest, brief
 from ..chat.request import Schema
 
-_ENFORCED_FORMATS = {
-    *("date-time", "time", "date", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
-}
+_KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -60,7 +57,7 @@ def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
 
 def _constrains_nothing(key: str, value: object) -> bool:
     if key == "format":  # in JSON Schema, one that is not known only annotates
-        return str(value) not in _ENFORCED_FORMATS
+        return str(value) not in _KNOWN_FORMATS
     return key in ("description", "$schema") or (key, value) in _ALWAYS_TRUE
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..chat.conversation import Conversation
 from ..chat.messages import Call, Message
+from ..chat.request import Tool
 from ..json_values import with_texts
 
 # Unicode non-characters. Put inside a control token's text, they stop it from being recognised, and
@@ -48,18 +49,14 @@ class SpecialTokenEscaper:
         return self._first.sub(broken, text)
 
     def conversation(self, conversation: Conversation) -> Conversation:
-        tools = [
-            replace(
-                tool,
-                name=self.text(tool.name),
-                description=self.text(tool.description),
-                parameters=self._value(tool.parameters),
-            )
-            for tool in conversation.tools
-        ]
+        tools = [self._tool(tool) for tool in conversation.tools]
         values = {key: self._value(value) for key, value in conversation.values.items()}
         messages = [self._message(message) for message in conversation.messages]
         return replace(conversation, messages=messages, tools=tools, values=values)
+
+    def _tool(self, tool: Tool) -> Tool:
+        name, description = self.text(tool.name), self.text(tool.description)
+        return replace(tool, name=name, description=description, parameters=self._value(tool.parameters))
 
     def _message(self, message: Message) -> Message:
         text = self.text

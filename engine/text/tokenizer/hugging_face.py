@@ -10,10 +10,11 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
+from ....kernels.interface import first_line
 from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadRequest
-from ..chat.conversation import Conversation, Stage
+from ..chat.conversation import Conversation, EncodedChat
 from ..chat.rendering import PromptRenderer
 from ..chat.template import ChatTemplate, named_tokens, template_sources
 from ..options import TextOptions
@@ -32,14 +33,12 @@ class HuggingFaceTokenizer:
         _add_declared_tokens(inner, config)
         inner.no_truncation()
         inner.no_padding()
-        added = inner.get_added_tokens_decoder()
-        self._added = added
+        self._added = added = inner.get_added_tokens_decoder()
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
-        early, late = normalizers.Replace(EARLY_BREAK, ""), pre_tokenizers.Split(LATE_BREAK, "removed")
-        inner.normalizer = normalizers.Sequence([early, inner.normalizer]) if inner.normalizer else early
-        inner.pre_tokenizer = (
-            pre_tokenizers.Sequence([late, inner.pre_tokenizer]) if inner.pre_tokenizer else late
-        )
+        early, own = normalizers.Replace(EARLY_BREAK, ""), inner.normalizer
+        inner.normalizer = normalizers.Sequence([early, own]) if own else early
+        late, own = pre_tokenizers.Split(LATE_BREAK, "removed"), inner.pre_tokenizer
+        inner.pre_tokenizer = pre_tokenizers.Sequence([late, own]) if own else late
 
         decoders = _decoder_kinds(inner)
         self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
@@ -49,7 +48,7 @@ class HuggingFaceTokenizer:
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
 
         named = named_tokens(folder, config)
-        self.end_id = self.id_of(named.get("eos_token", ""))
+        self.end_id: int | None = inner.token_to_id(named.get("eos_token", ""))
         sources = {} if options.template else template_sources(folder, config)
         templates = {key: ChatTemplate(sources[key]) for key in ("default", "tool_use") if key in sources}
         templates |= {"default": options.template} if options.template else {}
@@ -71,10 +70,6 @@ class HuggingFaceTokenizer:
     def call_format(self) -> CallFormat:
         return self._template(with_tools=True).call_format
 
-    def id_of(self, text: str) -> int | None:
-        token: int | None = self._inner.token_to_id(text)
-        return token
-
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A raw text is the caller's own template, so control tokens in it count."""
         # Unlike `encode`, the batch call releases the GIL.
@@ -83,9 +78,7 @@ class HuggingFaceTokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(
-        self, conversation: Conversation, admit: Callable[[str], None]
-    ) -> tuple[list[int], Stage]:
+    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
         """Only the template can write a control token."""
         text, stage = self._template(with_tools=bool(conversation.tools)).text(conversation)
         admit(text)
@@ -169,21 +162,17 @@ def _load(folder: Folder, files: tuple[str, ...], config: Config) -> Any:
     try:
         if files == ("tokenizer.json",):
             return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
-        import transformers  # seconds to import, but it converts the older formats
+        # transformers takes seconds to import, but it converts the older formats.
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         if files == ("tokenizer.model",):
             # Not the class that the config names: Llama's cuts indented text unlike SentencePiece.
-            converted = transformers.PreTrainedTokenizerFast.from_pretrained(
-                folder.path, add_bos_token=adds_bos
-            )
+            converted = PreTrainedTokenizerFast.from_pretrained(folder.path, add_bos_token=adds_bos)
         else:
-            converted = transformers.AutoTokenizer.from_pretrained(
+            converted = AutoTokenizer.from_pretrained(
                 folder.path, trust_remote_code=False, mistral_format=False
             )
         return converted.backend_tokenizer
     except Exception as error:  # both libraries raise bare exceptions
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise BadCheckpoint(
-            f"Cannot read the tokenizer {name} ({cause}).",
-            "Download it again, or add the model's tokenizer.json.",
-        ) from None
+        found = f"Cannot read the tokenizer {name} ({first_line(error)})."
+        raise BadCheckpoint(found, "Download it again, or add the model's tokenizer.json.") from None

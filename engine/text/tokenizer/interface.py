@@ -8,7 +8,7 @@ from ...checkpoint.formats.selection import Selection
 from ...checkpoint.sources.source import Folder
 from ...errors import Unsupported
 from ...installation import reinstall
-from ..chat.conversation import Conversation, Stage
+from ..chat.conversation import Conversation, EncodedChat
 from ..options import TextOptions
 from ..parsers.formats import CallFormat, Thinking
 from .hugging_face import HuggingFaceTokenizer
@@ -29,9 +29,7 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A raw text. The special tokens are those that begin a document."""
 
-    def encode_chat(
-        self, conversation: Conversation, admit: Callable[[str], None]
-    ) -> tuple[list[int], Stage]:
+    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
         """Up to where the reply begins. `admit` sees the text first, and raises if there is too much."""
 
     def bytes_of(self, token: int) -> bytes:
@@ -50,8 +48,6 @@ def open_tokenizer(
     try:
         from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay
     except ImportError as error:
-        raise Unsupported(
-            f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error}).",
-            reinstall("'mistral-common[sentencepiece]'"),
-        ) from None
+        found = f"{folder.describe(files[0])} needs mistral-common, which cannot be imported ({error})."
+        raise Unsupported(found, reinstall("'mistral-common[sentencepiece]'")) from None
     return MistralTokenizer(folder, files[0], vocab_size, options)

@@ -8,24 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mistral_common.protocol.instruct import messages
 from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
-from mistral_common.protocol.instruct.messages import (
-    AssistantMessage,
-    SystemMessage,
-    ToolMessage,
-    UserMessage,
-)
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.tool_calls import FunctionCall, Tool, ToolCall
 from mistral_common.tokens.tokenizers import mistral as library
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerVersion
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
+from ....kernels.interface import first_line
 from ...checkpoint.sources.source import Folder
 from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest
 from ..chat.adapting import Refusal, TemplateCapabilities, first_accepted
-from ..chat.conversation import Conversation, Stage, tool_object
+from ..chat.conversation import Conversation, EncodedChat, tool_object
 from ..chat.messages import Message
 from ..json_values import to_json
 from ..options import TextOptions
@@ -40,10 +36,8 @@ class MistralTokenizer:
         self._chat = _load(folder, file)
         self._inner = inner = self._chat.instruct_tokenizer.tokenizer
         if inner.n_words > vocab_size:
-            raise BadCheckpoint(
-                f"{name} has {inner.n_words:,} tokens, but the model has only {vocab_size:,}.",
-                "Use the tokenizer that came with these weights.",
-            )
+            found = f"{name} has {inner.n_words:,} tokens, but the model has only {vocab_size:,}."
+            raise BadCheckpoint(found, "Use the tokenizer that came with these weights.")
         # A bare tokenizer.model is taken for the first version, which had no control tokens for turns.
         if inner.version == TokenizerVersion.v1 and inner.is_special("[INST]"):
             raise BadCheckpoint(
@@ -56,6 +50,7 @@ class MistralTokenizer:
         self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
         self.control_ids = {str(inner.id_to_piece(token)): token for token in inner.special_ids}
         self.thinking = options.thinking(self.control_ids.__contains__)
+        self._shows_reasoning = MISTRAL_THINK.closer in self.control_ids
         self._version = version = int(inner.version.value.removeprefix("v"))
         own = MISTRAL_NAMED if version >= 11 else MISTRAL_LIST if version >= 2 else None
         self.call_format = options.call_format(own or HERMES)
@@ -78,15 +73,10 @@ class MistralTokenizer:
             raise _untokenisable(error, "prompt") from None
         return ids
 
-    def encode_chat(
-        self, conversation: Conversation, admit: Callable[[str], None]
-    ) -> tuple[list[int], Stage]:
+    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
         if conversation.messages[-1].role == "assistant" and not conversation.continues:
-            raise BadRequest(
-                "The last message is the assistant's, and Mistral's models reply only to a user.",
-                "End with a message from the user.",
-                "messages",
-            )
+            found = "The last message is the assistant's, and Mistral's models reply only to a user."
+            raise BadRequest(found, "End with a message from the user.", "messages")
         if conversation.continues and not conversation.begun:  # a turn of the assistant's has no header
             earlier = conversation.messages[:-1] or [Message("user", "")]
             conversation = replace(conversation, messages=earlier, continues=False)
@@ -98,10 +88,6 @@ class MistralTokenizer:
 
         ids = first_accepted(encode, conversation, list(self._capabilities.plainer()), self.call_format)
         return ids, ("undecided" if self.thinking and not conversation.continues else "answering")
-
-    @property
-    def _shows_reasoning(self) -> bool:
-        return MISTRAL_THINK.closer in self.control_ids
 
     def _encode_turns(self, conversation: Conversation) -> list[int]:
         turns = [self._turn(message) for message in conversation.messages]
@@ -115,30 +101,28 @@ class MistralTokenizer:
         except Exception as error:  # it parses each result as JSON, which can fail in many ways
             if isinstance(error, ValueError) and "regex" in str(error).lower():
                 raise _untokenisable(error, "messages") from None
-            found = f"Mistral's tokenizer refused these messages: {_first_line(error)}"
+            found = f"Mistral's tokenizer refused these messages: {first_line(error)}."
             raise Refusal(found, "Change them to suit it.", "messages") from None
         return ids
 
     def _turn(self, message: Message) -> Any:
         if message.role == "tool":
-            return ToolMessage(
+            return messages.ToolMessage(
                 content=message.content, tool_call_id=message.call_id, name=message.name or None
             )
         if message.role != "assistant":
-            return (UserMessage if message.role == "user" else SystemMessage)(content=message.content)
+            kind = messages.UserMessage if message.role == "user" else messages.SystemMessage
+            return kind(content=message.content)
         calls = [
             ToolCall(id=call.id, function=FunctionCall(name=call.name, arguments=to_json(call.arguments)))
             for call in message.calls
         ]
-        content: Any = (
-            None if calls and self._version < 7 else message.content
-        )  # these have no place for both
+        # Before version 7, a turn holds either content or tool calls.
+        content: Any = None if calls and self._version < 7 else message.content
         if message.reasoning and self._shows_reasoning:
-            content = [
-                ThinkChunk(thinking=message.reasoning),
-                *([TextChunk(text=content)] if content else ()),
-            ]
-        return AssistantMessage(content=content, tool_calls=calls or None)
+            answer = [TextChunk(text=content)] if content else []
+            content = [ThinkChunk(thinking=message.reasoning), *answer]
+        return messages.AssistantMessage(content=content, tool_calls=calls or None)
 
     def bytes_of(self, token: int) -> bytes:
         if token >= self._inner.n_words:
@@ -155,12 +139,8 @@ class MistralTokenizer:
 
 def _untokenisable(error: ValueError, parameter: str) -> BadRequest:
     """Tekken's regular expression runs out of stack on about a million blanks in a row."""
-    found = f"Mistral's tokenizer cannot encode this text ({_first_line(error)})."
+    found = f"Mistral's tokenizer cannot encode this text ({first_line(error)})."
     return BadRequest(found, "Shorten any very long run of one character.", parameter)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def _load(folder: Folder, file: str) -> Any:
@@ -173,8 +153,6 @@ def _load(folder: Folder, file: str) -> Any:
             plain.write_text(decode_text((folder.path / file).read_bytes()).text, "utf-8")
             return library.MistralTokenizer.from_file(plain)
     except Exception as error:  # it checks a file with assertions and bare look-ups
-        cause = f"it has no {error}" if isinstance(error, KeyError) else _first_line(error)
-        raise BadCheckpoint(
-            f"Cannot read the tokenizer {folder.describe(file)} ({cause}).",
-            "Download it again. If it is of a new version, upgrade mistral-common.",
-        ) from None
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        fix = "Download it again. If it is of a new version, upgrade mistral-common."
+        raise BadCheckpoint(f"Cannot read the tokenizer {folder.describe(file)} ({cause}).", fix) from None

@@ -120,7 +120,8 @@ def test_reasoning_comes_back_under_either_name_or_in_the_content(family):
         family("hermes").ids([*QUESTION, say("assistant", "No.") | each, *QUESTION]) for each in answers
     ]
     assert (
-        prompts[0] == prompts[1] == prompts[2] and family("hermes").tokenizer.id_of("</think>") in prompts[0]
+        prompts[0] == prompts[1] == prompts[2]
+        and family("hermes").tokenizer.control_ids["</think>"] in prompts[0]
     )
 
 
