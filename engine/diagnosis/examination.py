@@ -1,5 +1,6 @@
 """All that can be said of a model on a device without loading it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -31,9 +32,8 @@ class Finding:
 
     @classmethod
     def of(cls, found: Error | Notice, severity: Severity = "error") -> "Finding":
-        return cls(
-            found.code, found.severity if isinstance(found, Notice) else severity, found.message, found.fix
-        )
+        severity = found.severity if isinstance(found, Notice) else severity
+        return cls(found.code, severity, found.message, found.fix)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
     plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
     fits = problem.fits(plan)
     remedies = [] if fits else find_remedies(problem)
+    short_context = _short_context(problem, plan) if fits else ()
     return Examination(
         problem=problem,
         plan=plan,
@@ -68,44 +69,33 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
         bytes_a_second=rate,
         measured_under_load=bandwidth.measured_under_load(problem.device),
         capacity_table=capacity_table(problem, rate),
-        findings=[
-            *map(Finding.of, problem.notices),
-            *_obstacles(problem),
-            *(_cramped(problem, plan) if fits else ()),
-        ],
+        findings=[*map(Finding.of, problem.notices), *_obstacles(problem), *short_context],
     )
 
 
-def _cramped(problem: Problem, plan: Plan) -> list[Finding]:
-    """A context that nobody chose, and that only just lets the model in."""
+def _short_context(problem: Problem, plan: Plan) -> Iterator[Finding]:
+    """Warns if the model fits only because the planner chose a very short context."""
     limit = problem.spec.max_model_len
     if problem.options.max_model_len or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
-        return []
+        return
     tokens = min(_USEFUL_CONTEXT, limit)
     remedies = find_remedies(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))
-    remedy = at_once([remedy for remedy in remedies if remedy.plan.max_model_len == tokens])
-    fix = (
-        f"Try --max-model-len {tokens} {remedy.action} ({remedy.cost})."
-        if remedy
-        else "A smaller model would have more."
-    )
-    return [
-        Finding("short_context", "warning", f"There is room for only {plan.max_model_len:,} tokens.", fix)
-    ]
+    fix = "A smaller model would have more."
+    if remedy := at_once([remedy for remedy in remedies if remedy.plan.max_model_len == tokens]):
+        fix = f"Try --max-model-len {tokens} {remedy.action} ({remedy.cost})."
+    yield Finding("short_context", "warning", f"There is room for only {plan.max_model_len:,} tokens.", fix)
 
 
-def _obstacles(problem: Problem) -> list[Finding]:
-    model, found = problem.model, []
+def _obstacles(problem: Problem) -> Iterator[Finding]:
     try:
-        model.check_runnable()
-    except Error as error:  # a lone config is there to be planned
-        found.append(Finding.of(error, "error" if model.checkpoint.tensors else "warning"))
+        problem.model.check_runnable()
+    except Error as error:  # a config without weights can still be planned, so that is only a warning
+        yield Finding.of(error, "error" if problem.model.checkpoint.tensors else "warning")
     if problem.device.absent:
-        return found
+        return
     try:
-        model.checkpoint.download_bytes()
+        problem.model.checkpoint.download_bytes()
     except Error as error:
-        found.append(Finding.of(error))
+        yield Finding.of(error)
     if problem.backend == "cuda" and (lack := compiler_notice()):
-        found.append(Finding.of(lack))
-    return found
+        yield Finding.of(lack)

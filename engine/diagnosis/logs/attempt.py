@@ -61,9 +61,8 @@ class Attempt:
             if known.keys() & hint.rule.explains or (hint.rule.warns and unexplained):
                 known.setdefault(code, hint)
         symptoms = {code for sighting in known.values() for code in sighting.rule.explains}
-        roots = sorted(
-            (x for x in known.values() if x.rule.code not in symptoms), key=lambda x: x.line.number
-        )
+        roots = [x for x in known.values() if x.rule.code not in symptoms]
+        roots.sort(key=lambda x: x.line.number)
         if not roots:
             cut_off = None if self.ready else self.raising
             return [*self.unknown.values()] or [*filter(None, [cut_off or self.wrapper])]

@@ -25,17 +25,8 @@ _ESCAPES = ("#033[", "^[[", "\\x1b[", "\\033[", "\u241b[", "\ufffd[")
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,32}+[ -/]{0,2}+[@-~]|\][^\x07\x1b\n]{0,256}+\x07?|\(B|\\)")
 _BARE_COLOUR = re.compile(r"\[\d{1,2}(?:;\d{1,3}){0,5}m")
 _RETURNS = re.compile(r"\r\r++")
-_JSON_TEXTS = (
-    "log",
-    "message",
-    "msg",
-    "MESSAGE",
-    "textPayload",
-    "error",
-    "exc_text",
-    "exc_info",
-    "exception",
-)
+_JSON_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload")
+_JSON_ERROR_KEYS = ("error", "exc_text", "exc_info", "exception")
 _FLAT_TRACEBACK = "(most recent call last):\\n"
 
 
@@ -112,9 +103,8 @@ def _rows(text: str) -> list[str]:
             text = text.replace(spelling, "\x1b[")
     text = _BARE_COLOUR.sub("", _SEQUENCE.sub("", text))
     if BREAK in text:
-        text = (
-            _RETURNS.sub(BREAK, text).removesuffix(BREAK).replace("\r\n", "\n").replace(BREAK, BREAK + "\n")
-        )
+        text = _RETURNS.sub(BREAK, text).removesuffix(BREAK)
+        text = text.replace("\r\n", "\n").replace(BREAK, BREAK + "\n")
     rows = text.split("\n")
     return rows if max(map(len, rows)) <= _ROW_CHARACTERS else [*chain.from_iterable(map(_folded, rows))]
 
@@ -132,7 +122,8 @@ def _from_json(line: str) -> str:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return line
-    texts = [text.rstrip() for key in _JSON_TEXTS if isinstance(text := record.get(key), str)]
+    values = map(record.get, _JSON_MESSAGE_KEYS + _JSON_ERROR_KEYS)
+    texts = [value.rstrip() for value in values if isinstance(value, str)]
     if not texts:
         return line
     level = record.get("levelname") or record.get("level")

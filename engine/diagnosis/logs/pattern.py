@@ -8,13 +8,6 @@ from ...units import MIB, format_size
 from .phrases import Values
 from .quoting import masked
 
-_PROGRAMS = {
-    "Ray Serve": "ray",
-    "SGLang": "sglang",
-    "Ollama": "ollama",
-    "llama.cpp": "llamacpp",
-    "transformers": "transformers",
-}
 _CONTEXT_STEP = 256
 
 
@@ -57,8 +50,9 @@ def with_derived(given: Values, program: str | None) -> Values:
     """Adds what follows from a log's figures."""
     values = dict(given)
     n = {name: value for name, value in given.items() if isinstance(value, float) and value > 0}
-    if program in _PROGRAMS:
-        values[_PROGRAMS[program]] = ""
+    if program:  # "Ray Serve" is `ray` in a template, and "llama.cpp" is `llamacpp`
+        values[program.split()[0].replace(".", "").lower()] = ""
+        values["program"] = program
     if "held" not in n and n.keys() >= {"context", "needed", "available"}:
         held = n["context"] * (n["available"] - 6 * MIB) / n["needed"]  # both sizes are printed rounded
         if held >= _CONTEXT_STEP:
@@ -74,14 +68,11 @@ def with_derived(given: Values, program: str | None) -> Values:
             values["held_by_others"] = others
     if "share" in n:
         short = n.get("needed", 0) - n.get("available", 0)
-        more = (
-            short / n["total"] + 0.005
-            if "total" in n and short > 0
-            else max(0.05, min(0.1, 0.9 - n["share"]))
-        )
+        exact = "total" in n and short > 0
+        more = short / n["total"] + 0.005 if exact else max(0.05, min(0.1, 0.9 - n["share"]))
         if n["share"] + more <= 0.9501:
             values["higher_share"] = math.ceil(100 * (n["share"] + more) - 1e-6) / 100
-            if "total" in n and short > 0:
+            if exact:
                 values["enough_share"] = values["higher_share"]
         elif n["share"] > 0.94:
             values["high_share"] = n["share"]

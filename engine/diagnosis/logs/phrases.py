@@ -37,10 +37,6 @@ def _pattern(phrase: str) -> re.Pattern[bytes]:
     return re.compile(pattern.encode(), re.IGNORECASE)
 
 
-def match(phrase: str, text: bytes, start: int) -> re.Match[bytes] | None:
-    return _pattern(phrase).match(text, start)
-
-
 def search(phrase: str, text: bytes, start: int, end: int) -> re.Match[bytes] | None:
     return _pattern(phrase).search(text, max(0, start), end)
 
@@ -94,13 +90,8 @@ class Sieve:
         for opening in sorted(likely | self._short):
             for place in _places(lower, opening, start, end + len(opening) - 1, most):
                 for phrase in self._phrases[opening]:
-                    if found := match(phrase, text, place):
+                    if found := _pattern(phrase).match(text, place):
                         yield phrase, found
-
-
-@cache
-def sieve(phrases: tuple[str, ...]) -> Sieve:
-    return Sieve(phrases)
 
 
 def _words(text: bytes) -> memoryview:

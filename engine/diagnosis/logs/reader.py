@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import BinaryIO
 
 from . import landmarks, memory_patterns, phrases, setup_patterns, verdict
 from .attempt import Attempt, Sighting
 from .decoding import batches
-from .diagnosis import Diagnosis
 from .exceptions import errors
 from .pages import Line, Page, pages
 from .pattern import FailurePattern
@@ -20,12 +19,13 @@ _NO_GPU = next(rule for rule in PATTERNS if rule.code == "no_gpu")
 _REPEATS, _REPEATS_AT_ENDS = 3, 200
 _NEARBY = 1200  # squeezed characters
 _STOPS = ("KeyboardInterrupt", "SystemExit", "asyncio.exceptions.CancelledError", "asyncio.CancelledError")
+_sieve = cache(phrases.Sieve)  # built once, for the first log
 
 Match = re.Match[bytes]
 Handler = Callable[[Page, Match], None]
 
 
-def read_log(stream: BinaryIO) -> Diagnosis:
+def read_log(stream: BinaryIO) -> verdict.Diagnosis:
     """Reads to the end, in bounded memory, and never seeks."""
     reader = _Reader()
     for page in pages(batches(stream)):
@@ -57,7 +57,7 @@ class _Reader:
         for group, handler in self._table():
             for phrase in group:
                 self._handlers.setdefault(phrase, []).append(handler)
-        self._sieve = phrases.sieve(tuple(self._handlers))
+        self._sieve = _sieve(tuple(self._handlers))
 
     def _table(self) -> Iterator[tuple[tuple[str, ...], Handler]]:
         yield landmarks.STARTS, self._start

@@ -1,13 +1,17 @@
 """From what the last attempts showed to what the user is told."""
 
 import shlex
+from dataclasses import dataclass
+from typing import Literal
 
 from ...units import GIB
 from .attempt import Attempt, Sighting
-from .diagnosis import Diagnosis, LogFinding, Severity, State
 from .pattern import FailurePattern, with_derived, worded
 from .phrases import Values
 from .quoting import masked, quoted
+
+State = Literal["failed", "healthy", "unfinished", "unrecognised"]
+Severity = Literal["error", "warning", "info"]
 
 _MOST_FINDINGS = 6
 _LAST_LINES = 20
@@ -46,19 +50,41 @@ _HANG = FailurePattern(
 )
 
 
+@dataclass(frozen=True)
+class LogFinding:
+    """Its text is printable and has its secrets masked, but comes from the log: it is not markup."""
+
+    code: str
+    severity: Severity
+    cause: str
+    fix: str = ""
+    line: str = ""  # without colours and prefixes, and joined if it was wrapped
+    line_number: int | None = None  # from 1
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    state: State
+    findings: tuple[LogFinding, ...]  # the verdict, then any others
+    program: str | None = None
+    command: str | None = None  # that plans what ran out of memory
+
+    @property
+    def code(self) -> str:
+        return self.findings[0].code
+
+
 def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: int) -> Diagnosis:
     def finding(attempt: Attempt, sighting: Sighting, severity: Severity, lead: str = "") -> LogFinding:
         rule, line = sighting.rule, sighting.line
         values = with_derived(attempt.facts | sighting.values, program)
-        values |= {"program": program} if program else {}
         cause, fix = lead + worded(rule.cause, values), worded(rule.fix, values)
         return LogFinding(rule.code, severity, cause, fix, quoted(line.text, sighting.opening), line.number)
 
     def told(state: State, *findings: LogFinding, command: str | None = None) -> Diagnosis:
         distinct = {x.line if x.code == UNKNOWN.code else x.code: x for x in reversed(findings)}.values()
-        return Diagnosis(
-            state, tuple(x for x in findings if x in distinct)[:_MOST_FINDINGS], program, command
-        )
+        kept = tuple(x for x in findings if x in distinct)
+        return Diagnosis(state, kept[:_MOST_FINDINGS], program, command)
 
     def failed(attempt: Attempt, causes: list[Sighting], *more: LogFinding) -> Diagnosis:
         root = causes[0]
@@ -66,41 +92,26 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
         first = finding(attempt, root, "error", lead)
         others = (finding(attempt, cause, "error") for cause in causes[1:])
         values = with_derived(attempt.facts | root.values, program)
-        return told(
-            "failed",
-            first,
-            *others,
-            *more,
-            command=_command(values, program) if root.rule.plannable else None,
-        )
+        command = _command(values, program) if root.rule.plannable else None
+        return told("failed", first, *others, *more, command=command)
 
-    past = (
-        [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier.causes()[:1]]
-        if earlier
-        else []
-    )
-    warned = [
-        finding(last, x, "warning") for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu"
-    ]
+    earlier_causes = earlier.causes() if earlier else []
+    past = [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier_causes[:1] if earlier]
+    warnings = (x for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu")
+    warned = [finding(last, x, "warning") for x in warnings]
     if causes := last.causes():
         return failed(last, causes, *warned, *past)
     if ready := last.ready or last.loaded:
         words = "It started." if last.ready else "The model loaded, and no error follows."
         survived = (finding(last, x, "info", "It carried on after this: ") for x in last.survived.values())
-        return told(
-            "healthy",
-            LogFinding("healthy", "info", words, "", quoted(ready.text), ready.number),
-            *warned,
-            *survived,
-            *past,
-        )
+        healthy = LogFinding("healthy", "info", words, "", quoted(ready.text), ready.number)
+        return told("healthy", healthy, *warned, *survived, *past)
     line = last.stage_line
     if line and last.stage == "connecting" and lines - line.number < _LAST_LINES:
         return failed(last, [Sighting(_HANG, line)], *past)
-    if earlier and (causes := earlier.causes()):
-        return failed(
-            earlier, causes, LogFinding("restarted", "info", "The log ends during another attempt.")
-        )
+    if earlier and earlier_causes:
+        restarted = LogFinding("restarted", "info", "The log ends during another attempt.")
+        return failed(earlier, earlier_causes, restarted)
     if program or line:
         doing = f", while {_STAGES[last.stage]}" if last.stage in _STAGES else ""
         ending = "was interrupted" if last.interrupted else "ends"

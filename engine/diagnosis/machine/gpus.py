@@ -58,22 +58,18 @@ class Gpus:
 
 def _holder_checks(topic: str, device: Device) -> Iterator[Check]:
     others, crowded = holders(device), device.free_bytes < device.total_bytes * 3 // 4
-    names = [
-        f"{each.name} (pid {each.process_id}"
-        + f", {format_size(each.size_bytes)}" * bool(each.size_bytes)
-        + ")"
-        for each in others[:_NAMED_HOLDERS]
-    ]
+    names = []
+    for each in others[:_NAMED_HOLDERS]:
+        size = f", {format_size(each.size_bytes)}" if each.size_bytes else ""
+        names.append(f"{each.name} (pid {each.process_id}{size})")
     if len(others) > _NAMED_HOLDERS:
         names.append(f"{len(others) - _NAMED_HOLDERS} more")
     if names:
+        cause = f"In use by {', '.join(names)}."
         fix = "Stop what you do not need, to fit a larger model." * crowded
-        yield Check(
-            "gpu_in_use", topic, "warning" if crowded else "info", f"In use by {', '.join(names)}.", fix
-        )
-    elif crowded:
+    else:
         used = format_size(device.total_bytes - device.free_bytes)
+        cause = f"Programs that cannot be seen from here hold {used}."
         fix = "They may be in another container, or in Windows."
-        yield Check(
-            "gpu_in_use", topic, "warning", f"Programs that cannot be seen from here hold {used}.", fix
-        )
+    if names or crowded:
+        yield Check("gpu_in_use", topic, "warning" if crowded else "info", cause, fix)

@@ -57,10 +57,8 @@ def disk_checks() -> Iterator[Check]:
     # The hub's client fails so on a malformed HF_ENDPOINT, which it may quote. The hub's check reports it.
     with suppress(ValueError):
         yield _disk(cache_root(), "models", _DEFAULT_MODEL_BYTES, "HF_HUB_CACHE")
-    ours = [
-        _disk(folder, use, _OWN_FILES_BYTES, "SNUGLLM_HOME")
-        for folder, use in ((cache_folder(), "kernels"), (data_folder(), "chats"))
-    ]
+    folders = {"kernels": cache_folder(), "chats": data_folder()}
+    ours = [_disk(folder, use, _OWN_FILES_BYTES, "SNUGLLM_HOME") for use, folder in folders.items()]
     yield from [check for check in ours if check.state != "ok"] or ours[:1]
 
 
@@ -73,10 +71,9 @@ def _disk(folder: Path, use: str, wanted_bytes: int, variable: str) -> Check:
         if free_bytes:
             tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
+        fix = f"Set {variable} to a folder that you can write."
         cause = f"Cannot write {use} to {shown}: {error.strerror}."
-        return Check(
-            "unwritable", "Disk", "warning", cause, f"Set {variable} to a folder that you can write."
-        )
+        return Check("unwritable", "Disk", "warning", cause, fix)
     room = f"{format_size(free_bytes)} free for {use} in {shown}"
     if free_bytes < wanted_bytes:
         fix = f"Free some space, or set {variable} to a folder on another disk."

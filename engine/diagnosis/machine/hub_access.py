@@ -66,10 +66,9 @@ def _token(path: str, *, offline: bool) -> str | None:
 def _status(method: str, url: str, **headers: str) -> int:
     from huggingface_hub.utils import get_session
 
-    with get_session().stream(
-        method, url, headers=headers, timeout=_REQUEST_SECONDS, follow_redirects=False
-    ) as response:
-        return response.status_code
+    hub = get_session()
+    with hub.stream(method, url, headers=headers, timeout=_REQUEST_SECONDS, follow_redirects=False) as reply:
+        return reply.status_code
 
 
 def _why(error: BaseException) -> str:
@@ -112,9 +111,8 @@ def _reach(facts: dict[str, Any]) -> Check:
     fix = "Check the network" + f", and {', '.join(sorted(settings))}" * bool(settings) + "."
     if why == _UNTRUSTED:
         fix = "If a proxy signs it, set SSL_CERT_FILE to that proxy's certificate."
-    return Check(
-        "hub_unreachable", "Hub", "warning", f"Cannot use {host} ({why}).", f"{fix} Cached models still run."
-    )
+    cause = f"Cannot use {host} ({why})."
+    return Check("hub_unreachable", "Hub", "warning", cause, f"{fix} Cached models still run.")
 
 
 def _token_check(facts: dict[str, Any]) -> Check:

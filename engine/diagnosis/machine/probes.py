@@ -88,10 +88,9 @@ def _torch_checks(gpus: Gpus, outcome: Outcome) -> Iterator[Check]:
         yield _no_torch(gpus, f"Importing torch {_failure(outcome)}.", fix)
         return
     built = f"{facts['version']}, " + ("for CUDA {}.{}".format(*build.cuda) if build.cuda else "without CUDA")
-    architectures = facts.get("architectures")
+    architectures = facts.get("architectures") or []
     lacking = [gpu for gpu in gpus.usable if architectures and not has_code(architectures, gpu)]
-    for gpu in lacking:
-        yield _no_code(gpu, architectures or [])
+    yield from (_no_code(gpu, architectures) for gpu in lacking)
     if not device:
         yield Check("torch", "torch", "ok", built)
     elif facts.get("runs"):
@@ -111,11 +110,8 @@ def has_code(architectures: list[str], gpu: Device) -> bool:
     capability = gpu.capability or (0, 0)
     for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(architectures)):
         built = int(major), int(minor)
-        if capability == built or (
-            capability > built
-            and suffix != "a"
-            and (capability[0] == built[0] or (kind == "compute" and not suffix))
-        ):
+        covers_major = capability[0] == built[0] or (kind == "compute" and not suffix)
+        if capability == built or (capability > built and suffix != "a" and covers_major):
             return True
     return False
 
@@ -130,9 +126,7 @@ def _no_code(gpu: Device, architectures: list[str]) -> Check:
 def _no_start(device: Device, outcome: Outcome) -> Check:
     facts = outcome.facts
     if facts.get("out_of_memory"):
-        cause = f"It found no room to start on {device.label}."
-        return Check(
-            "gpu_full", "torch", "warning", cause, "Stop what holds the GPU, and lift any `ulimit -v`."
-        )
+        fix = "Stop what holds the GPU, and lift any `ulimit -v`."
+        return Check("gpu_full", "torch", "warning", f"It found no room to start on {device.label}.", fix)
     cause = facts.get("cause", f"Starting it on {device.label} {_failure(outcome)}.")
     return Check("cuda_broken", "torch", "error", cause, facts.get("fix", "See what `nvidia-smi` says."))

@@ -1,7 +1,7 @@
 """Everything that the doctor asks of a machine, quickest first."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 from ....kernels.child_process import ChildProcess
@@ -21,11 +21,8 @@ def machine_checks() -> Iterator[Check]:
     yield from _guarded("Limits", host.limit_checks)
     yield from _guarded("GPU", gpus.checks)  # before a probe takes any of a GPU's memory
     with ExitStack() as running:
-        slow = [
-            (probe.topic, _started(probe, running))
-            for probe in (probes.kernels(), probes.hub(), probes.triton(gpus), probes.torch(gpus))
-            if probe
-        ]
+        wanted = (probes.kernels(), probes.hub(), probes.triton(gpus), probes.torch(gpus))
+        slow = [(probe.topic, _started(probe, running)) for probe in wanted if probe]
         yield from _guarded("Disk", host.disk_checks)
         yield from _guarded("Packages", partial(package_checks, with_triton=gpus.use_triton))
         if gpus.use_triton:
@@ -36,12 +33,11 @@ def machine_checks() -> Iterator[Check]:
 
 def _started(probe: probes.Probe, running: ExitStack) -> Callable[[], Iterable[Check]]:
     try:
-        process = running.enter_context(
-            closing(ChildProcess(*probe.command, most_seconds=probe.most_seconds))
-        )
+        process = ChildProcess(*probe.command, most_seconds=probe.most_seconds)
     except OSError as error:
         failure = _unchecked(probe.topic, error)
         return lambda: [failure]
+    running.callback(process.close)
     return lambda: probe.read(process.outcome())
 
 

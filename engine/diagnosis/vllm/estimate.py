@@ -1,6 +1,5 @@
 """Settings for vLLM itself: an estimate, since its overhead varies by release, and so a cautious one."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -84,12 +83,10 @@ def estimate_vllm(
     advice = _advice(model, settings, device, gpus)
     notices = [_LABEL, *flags.notices(model, settings, device, gpus)]
     notices += (notice for notice in model.notices if notice.severity == "warning")
+    start = _start(model, settings, device, gpus)
     if settings.max_model_len == "auto":  # vLLM then finds the longest itself
-        longest = _Start(_footprint(model, settings, device, gpus), device).longest(
-            settings, model.spec.max_model_len
-        )
+        longest = start.longest(settings, model.spec.max_model_len)
         settings = replace(settings, max_model_len=longest or min(_CONTEXT_STEP, model.spec.max_model_len))
-    start = _Start(_footprint(model, settings, device, gpus), device)
     if start.footprint.has_towers:
         notices.append(_TOWERS)
     if too_old := flags.old_gpu(device):  # no setting helps
@@ -112,9 +109,10 @@ _TOWERS = Notice(
 _footprints = lru_cache(32)(Footprint)  # each counts its weights once
 
 
-def _footprint(model: Model, settings: Settings, device: Device, gpus: int) -> Footprint:
+def _start(model: Model, settings: Settings, device: Device, gpus: int) -> "_Start":
     dtype = flags.dtype_for(model, settings, device)
-    return _footprints(model, dtype, "fp8" if settings.kv_cache_dtype == "fp8" else dtype, gpus)
+    kv_cache_dtype = "fp8" if settings.kv_cache_dtype == "fp8" else dtype
+    return _Start(_footprints(model, dtype, kv_cache_dtype, gpus), device)
 
 
 @dataclass(frozen=True)
@@ -137,11 +135,8 @@ class _Start:
         return 1024 if large else 256
 
     def run(self, settings: Settings) -> VllmRun:
-        footprint, eager, own = (
-            self.footprint,
-            settings.enforce_eager,
-            self.footprint.model.spec.max_model_len,
-        )
+        footprint, eager = self.footprint, settings.enforce_eager
+        own = footprint.model.spec.max_model_len
         share = settings.gpu_memory_utilization or _USUAL_SHARE
         context = settings.max_model_len if isinstance(settings.max_model_len, int) else own
         sequences, step = settings.max_num_seqs or self.usual_sequences(), settings.max_num_batched_tokens
@@ -173,7 +168,7 @@ class _Start:
 
     def _risks(self, run: VllmRun) -> Iterator[tuple[str, str]]:
         """Where the log reader knows the failure, under its code."""
-        device, own = self.device, self.footprint.model.spec.max_model_len
+        device, own, seqs = self.device, self.footprint.model.spec.max_model_len, run.max_num_seqs
         share_bytes = int(run.gpu_memory_utilization * device.total_bytes)
         share = f"A share of {run.gpu_memory_utilization:g} is {format_size(share_bytes)}"
         cache, beyond_bytes = format_size(run.kv_cache_bytes), self._beyond_share_bytes(run.enforce_eager)
@@ -189,13 +184,8 @@ class _Start:
         elif run.sequence_bytes > run.kv_cache_bytes:
             needs = f"{run.max_model_len:,} tokens need {format_size(run.sequence_bytes)} of cache"
             yield "kv_cache_too_small", f"{needs}, and vLLM may be left with {cache}."
-        elif (
-            not run.enforce_eager
-            and (states := self.footprint.capture_bytes(run.max_num_seqs)) > run.kv_cache_bytes
-        ):
-            needs = (
-                f"The recurrent state of {run.max_num_seqs} sequences needs {format_size(states)} of cache"
-            )
+        elif not run.enforce_eager and (states := self.footprint.capture_bytes(seqs)) > run.kv_cache_bytes:
+            needs = f"The recurrent state of {seqs} sequences needs {format_size(states)} of KV cache"
             yield "too_many_sequences", f"{needs}, and vLLM may be left with {cache}."
         if share_bytes + CONTEXT_BYTES > device.free_bytes:
             free = format_size(max(0, device.free_bytes - CONTEXT_BYTES))
@@ -218,11 +208,9 @@ class _Start:
 def _advice(model: Model, asked: Settings, device: Device, gpus: int) -> VllmAdvice | None:
     """The context asked for or else the longest that is worth its cost, by the cheapest means."""
     base, own = flags.completed(model, asked, device), model.spec.max_model_len
-    start = _Start(_footprint(model, base, device, gpus), device)
+    start = _start(model, base, device, gpus)
     wanted = min(own, asked.max_model_len) if isinstance(asked.max_model_len, int) else own
-    candidates = [
-        (settings, start.longest(settings, wanted), worth) for settings, worth in _candidates(start, base)
-    ]
+    candidates = [(each, start.longest(each, wanted), worth) for each, worth in _candidates(start, base)]
     context = max(min(longest, worth) for _, longest, worth in candidates)
     if any(longest == asked.max_model_len for _, longest, _ in candidates):
         context = wanted
@@ -241,29 +229,17 @@ def _candidates(start: _Start, base: Settings) -> Iterator[tuple[Settings, int]]
     for most_tokens, most_sequences, higher, eager, worth in tiers:
         eager |= base.enforce_eager
         step = min(set_step, most_tokens or set_step) if isinstance(set_step, int) else most_tokens
-        sequences = min(
-            base.max_num_seqs or start.usual_sequences(), most_sequences or math.inf, step or math.inf
-        )
+        sequences = min(filter(None, (base.max_num_seqs or start.usual_sequences(), most_sequences, step)))
         usual = not base.max_num_seqs and sequences == start.usual_sequences()
         wished = max(share or 0, _HIGHEST_SHARE) if higher else share or _USUAL_SHARE
-        yield (
-            replace(
-                base,
-                gpu_memory_utilization=start.share_within(wished, eager),
-                max_num_seqs=None if usual else int(sequences),
-                max_num_batched_tokens=step,
-                enforce_eager=eager,
-            ),
-            worth,
-        )
+        settings = replace(base, max_num_seqs=None if usual else sequences, max_num_batched_tokens=step)
+        share_of_gpu = start.share_within(wished, eager)
+        yield replace(settings, gpu_memory_utilization=share_of_gpu, enforce_eager=eager), worth
 
 
 def _nothing_fits(model: Model, settings: Settings, device: Device, gpus: int) -> Notice:
     more = (size for size in flags.parallel_sizes(model) if size > gpus)
     enough = next((size for size in more if _advice(model, settings, device, size)), None)
-    return Notice(
-        "nothing_fits",
-        "warning",
-        f"No settings are safe for vLLM on {'this GPU' if gpus == 1 else f'{gpus} such GPUs'}.",
-        "Use a smaller or quantised model" + (f", or --tensor-parallel-size {enough}." if enough else "."),
-    )
+    message = f"No settings are safe for vLLM on {'this GPU' if gpus == 1 else f'{gpus} such GPUs'}."
+    fix = "Use a smaller or quantised model" + (f", or --tensor-parallel-size {enough}." if enough else ".")
+    return Notice("nothing_fits", "warning", message, fix)

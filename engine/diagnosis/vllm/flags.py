@@ -22,6 +22,7 @@ _PASSED_ON = (
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "seed", "enable_prefix_caching"),
 )
 _OURS_ALONE = ("backend", "threads", "speculation", "tool_call_parser", "reasoning_parser")
+_VLLM_SPELLINGS = {("dtype", "float16"): "half", ("load_format", HF.name): "safetensors"}
 _UNSET = Settings("unset")
 _AMPERE, _VOLTA = (8, 0), (7, 0)
 _MOST_GPUS = 64
@@ -30,28 +31,18 @@ _MOST_GPUS = 64
 def check(model: Model, settings: Settings, device: Device, gpus: int) -> None:
     name = model.checkpoint.name
     if device.kind != "cuda":
-        raise BadSetting(
-            f"The estimate for vLLM is for an NVIDIA GPU, and the device is {device.label}.",
-            "Name one with --gpu or --gpu-memory.",
-        )
+        found = f"The estimate for vLLM is for an NVIDIA GPU, and the device is {device.label}."
+        raise BadSetting(found, "Name one with --gpu or --gpu-memory.")
     if gpus not in (sizes := parallel_sizes(model)):
-        raise BadSetting(
-            f"--tensor-parallel-size is {gpus}, which does not divide the heads of {name}.",
-            f"Choose from {', '.join(map(str, sizes))}.",
-        )
+        found = f"--tensor-parallel-size is {gpus}, which does not divide the heads of {name}."
+        raise BadSetting(found, f"Choose from {', '.join(map(str, sizes))}.")
     kinds = {weight.quant.kind for weight in model.stored_weights if weight.quant}
-    if settings.quantization not in (None, model.method, *kinds):
-        raise BadSetting(
-            f"--quantization is {settings.quantization}, but the estimate for vLLM takes {name} as it "
-            f"is stored.",
-            "Leave it unset, and give a checkpoint that is already quantised.",
-        )
-    if settings.kv_cache_dtype not in ("auto", "fp8", dtype_for(model, settings, device)):
-        raise BadSetting(
-            f"--kv-cache-dtype is {settings.kv_cache_dtype}, but vLLM's cache is in the model's type "
-            f"or in fp8.",
-            "Choose auto or fp8.",
-        )
+    if (method := settings.quantization) not in (None, model.method, *kinds):
+        found = f"--quantization is {method}, but the estimate for vLLM takes {name} as it is stored."
+        raise BadSetting(found, "Leave it unset, and give a checkpoint that is already quantised.")
+    if (dtype := settings.kv_cache_dtype) not in ("auto", "fp8", dtype_for(model, settings, device)):
+        found = f"--kv-cache-dtype is {dtype}, but vLLM's KV cache is in the model's type or in fp8."
+        raise BadSetting(found, "Choose auto or fp8.")
 
 
 def parallel_sizes(model: Model) -> list[int]:
@@ -111,8 +102,7 @@ def _mistral_parts(model: Model) -> tuple[bool, bool, bool]:
     tokenizer = selection.tokenizer is MISTRAL or (has_params and not selection.vocabulary_files)
     native = not selection.shards or any(file.startswith("consolidated") for file in files)
     whole = tokenizer and has_params and native
-    weights = whole or selection.weights is MISTRAL
-    return tokenizer, weights, whole or selection.config is MISTRAL
+    return tokenizer, whole or selection.weights is MISTRAL, whole or selection.config is MISTRAL
 
 
 def notices(model: Model, settings: Settings, device: Device, gpus: int) -> Iterator[Notice]:
@@ -120,24 +110,20 @@ def notices(model: Model, settings: Settings, device: Device, gpus: int) -> Iter
         message = "The command has --trust-remote-code, since only the model's own code can read its config."
         yield Notice("remote_code", "warning", message, "Read that code first.")
     elif settings.trust_remote_code and not needs_own_config(model.checkpoint):
-        yield Notice(
-            "unused_option", "info", "--trust-remote-code is not needed, so the command leaves it out."
-        )
+        message = "--trust-remote-code is not needed, so the command leaves it out."
+        yield Notice("unused_option", "info", message)
     if unused := [flag(name) for name in _OURS_ALONE if getattr(settings, name) != getattr(_UNSET, name)]:
-        yield Notice(
-            "unused_option", "info", f"The command leaves out {' and '.join(unused)}: vLLM's differ."
-        )
+        message = f"The command leaves out {' and '.join(unused)}: vLLM's differ."
+        yield Notice("unused_option", "info", message)
     has_tokenizer = model.checkpoint.selection.vocabulary_files or any(_mistral_parts(model))
     if "stral" in model.spec.architecture and not has_tokenizer:
-        message = (
-            f"{model.checkpoint.name} has no tokenizer, so whether it is in Mistral's format is unknown."
-        )
+        name = model.checkpoint.name
+        message = f"{name} has no tokenizer, so whether it is in Mistral's format is unknown."
         fix = "If it is, add --tokenizer-mode mistral --config-format mistral --load-format mistral."
         yield Notice("assumed", "info", message, fix)
     if gpus > 1:
-        yield Notice(
-            "assumed", "info", f"The sizes are for each of {gpus} GPUs, all taken to be like this one."
-        )
+        message = f"The sizes are for each of {gpus} GPUs, all taken to be like this one."
+        yield Notice("assumed", "info", message)
     elif device.one_of_several:
         message = f"The estimate is for {device.label}, and vLLM takes the first GPU that it sees."
         yield Notice("which_card", "info", message, "Choose with CUDA_VISIBLE_DEVICES.")
@@ -151,14 +137,10 @@ def command(settings: Settings, gpus: int) -> str:
             continue
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
-            continue
-        spelling = {("dtype", "float16"): "half", ("load_format", HF.name): "safetensors"}.get(
-            (name, str(value))
-        )
-        words += [
-            flag(name),
-            json.dumps(dict(value)) if isinstance(value, Mapping) else spelling or str(value),
-        ]
+        elif isinstance(value, Mapping):
+            words += [flag(name), json.dumps(dict(value))]
+        else:
+            words += [flag(name), _VLLM_SPELLINGS.get((name, str(value)), str(value))]
     return shlex.join(words)
 
 

@@ -94,15 +94,10 @@ class Footprint:
         spec = self.model.spec
 
         def inner(layer: Layer) -> int:
-            mlp, dense = (
-                layer.feed_forward,
-                3 * layer.dense.intermediate_size // self.gpus if layer.dense else 0,
-            )
-            routed = (
-                mlp.experts_per_token * (3 * mlp.intermediate_size // self.gpus + spec.hidden_size)
-                if isinstance(mlp, MoE)
-                else 0
-            )
+            mlp, routed = layer.feed_forward, 0
+            dense = 3 * layer.dense.intermediate_size // self.gpus if layer.dense else 0
+            if isinstance(mlp, MoE):
+                routed = mlp.experts_per_token * (3 * mlp.intermediate_size // self.gpus + spec.hidden_size)
             copies = 4 if isinstance(layer.mixer, GatedDeltaNet) else 1  # its chunks are kept in float32
             return max(dense + routed, copies * sum(mixer_widths(layer.mixer)) // self.gpus)
 
@@ -142,12 +137,9 @@ class Footprint:
         for mixer, count in self._groups[0].items():
             total += count * self._state_bytes  # beside recurrent layers, a block is as large as a state
             if not isinstance(mixer, GatedDeltaNet):
-                tokens = (
-                    min(context_tokens, mixer.sliding_window + step_tokens)
-                    if mixer.sliding_window
-                    else context_tokens
-                )
-                tokens = round_up(tokens, BLOCK_TOKENS) + BLOCK_TOKENS * bool(mixer.sliding_window)
+                window = mixer.sliding_window
+                tokens = min(context_tokens, window + step_tokens) if window else context_tokens
+                tokens = round_up(tokens, BLOCK_TOKENS) + BLOCK_TOKENS * bool(window)
                 width = mixer.kv_cache_width // min(self.gpus, mixer.kv_heads)
                 total += count * tokens * width * DTYPE_BYTES[self.cache_dtype]
         return total
