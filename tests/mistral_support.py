@@ -46,10 +46,10 @@ def add_tokenizer(folder, name, called=None):
     shutil.copy(shipped(name), folder / (called or name))
 
 
-def twin_model(family="mistral", **changes):
+def twin_model(model_type="mistral", **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **TWIN | changes)
+        transformers.AutoConfig.for_model(model_type, **TWIN | changes)
     )
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)

@@ -1,4 +1,4 @@
-"""Small templates in the manner of each family, and replies from a model that says what it is told to."""
+"""Small chat templates, one for each tool call format, and replies from a model that follows a script."""
 
 import json
 import random

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Between text and tokens: tokenizers, chat templates, the detokenizer, parsers and structured output."""

@@ -1,4 +1,4 @@
-"""A reply's tokens as text, never splitting a character and never leaking the start of a stop string."""
+"""The incremental detokenizer: it never splits a character or leaks the start of a stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class StopStrings:
         self.found: str | None = None
 
     def feed(self, text: str, *, last: bool = False) -> str:
-        """The text that is now safe to show."""
+        """Returns the text that is now known not to be part of a stop string."""
         text = self._held + text
         # The stop that ends first wins, so the result does not depend on where tokens were cut.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
@@ -34,7 +34,7 @@ class StopStrings:
 
 
 def possible_start(text: str, wanted: Sequence[str], start: int = 0) -> int:
-    """Where the end of a text could be the start of one of `wanted`, or else its length."""
+    """The index at which `text` ends in a prefix of one of `wanted`, or else its length."""
     earliest = len(text)
     for whole in wanted:
         at = text.find(whole[0], max(start, len(text) - len(whole)))

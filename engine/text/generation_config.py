@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: when to stop, and how to sample by default."""
+"""A checkpoint's `generation_config.json`: its EOS tokens and its default sampling parameters."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""JSON values from a client: schemas, arguments and template values."""
+"""Validates and copies the JSON that a client sends: schemas, tool arguments and chat_template_kwargs."""
 
 import json
 import math
@@ -33,22 +33,22 @@ def plain_object(value: object, where: str) -> dict[str, Any]:
 
 
 def plain_text(value: object, where: str) -> str:
-    """Null reads as empty."""
+    """Checks a string. Null counts as the empty string."""
     if not isinstance(value, str | None):
         raise BadRequest(f"{where} is {brief(value)}.", "Give a string.", where)
     return check_unicode(value or "", where)
 
 
-def with_texts(value: Any, change: Callable[[str], str], change_key: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str], change_key: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):
-        return [with_texts(item, change, change_key) for item in value]
+        return [map_strings(item, change, change_key) for item in value]
     if isinstance(value, dict):
-        return {change_key(key): with_texts(item, change, change_key) for key, item in value.items()}
+        return {change_key(key): map_strings(item, change, change_key) for key, item in value.items()}
     return value
 
 
 def to_json(value: object) -> str:
-    """As models were trained to write it."""
+    """JSON with Unicode left unescaped, as models were trained to write it."""
     return json.dumps(value, ensure_ascii=False)

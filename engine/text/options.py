@@ -1,4 +1,4 @@
-"""The settings that bear on text, checked before anything is downloaded."""
+"""--chat-template, --tool-call-parser and --reasoning-parser, checked before anything is downloaded."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -9,10 +9,10 @@ from ..decoding import decode_text
 from ..errors import BadSetting, brief
 from ..settings import Settings, flag
 from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
-from .parsers.formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, Thinking
+from .parsers.formats import CALL_FORMATS, THINKING_FORMATS, ThinkingFormat, ToolFormat
 
-_TAUGHT = "the model's format for calls is detected, or else it is taught one"
-_MARKED = "the model's markers, such as <think>, are detected"
+_AUTO_TOOL_CALLS = "the model's tool call format is detected, or else it is taught one"
+_AUTO_REASONING = "the model's markers, such as <think>, are detected"
 
 
 @dataclass(frozen=True)
@@ -21,22 +21,22 @@ class TextOptions:
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
 
-    def call_format(self, found: CallFormat) -> CallFormat:
-        """A name that covers several formats leaves the choice among them to what was found."""
+    def call_format(self, found: ToolFormat) -> ToolFormat:
+        """The format to use. If the named parser covers several, the one `found` in the template wins."""
         asked = CALL_FORMATS.get(self.tool_call_parser, found)
         return found if asked.parser == found.parser else asked
 
-    def thinking(self, knows: Callable[[str], bool]) -> Thinking | None:
+    def thinking(self, has_marker: Callable[[str], bool]) -> ThinkingFormat | None:
         if self.reasoning_parser != "auto":
             return THINKING_FORMATS.get(self.reasoning_parser)
-        return next((each for each in THINKING_FORMATS.values() if knows(each.closer)), None)
+        return next((each for each in THINKING_FORMATS.values() if has_marker(each.closer)), None)
 
 
 def text_options(settings: Settings) -> TextOptions:
     return TextOptions(
         None if settings.chat_template is None else _template(os.fspath(settings.chat_template)),
-        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS, _TAUGHT),
-        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none"), _MARKED),
+        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS, _AUTO_TOOL_CALLS),
+        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none"), _AUTO_REASONING),
     )
 
 

@@ -1,4 +1,4 @@
-"""A reply's tokens, read one by one."""
+"""The output processor: it turns each sampled token into content, reasoning and tool call deltas."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..events import CallPiece, FinishReason
 from .detokenizer import Detokenizer, StopStrings
-from .parsers.reply_parser import Found, ReplyParser, Thought
+from .parsers.reply_parser import Found, ReasoningPiece, ReplyParser
 
 if TYPE_CHECKING:
-    from .structured.compiler import Matcher
+    from .structured.compiler import GrammarMatcher
 
 
 @dataclass(frozen=True)
 class Piece:
-    """What one token lets us show. The fields are `Delta`'s."""
+    """The output that one token releases. The fields are those of `Delta`."""
 
     text: str = ""
     reasoning: str = ""
@@ -24,30 +24,30 @@ class Piece:
 
 
 class OutputProcessor(Protocol):
-    """Used on the engine's thread. An exception ends this reply alone."""
+    """One for each request, used on the engine's thread. An exception ends only that request."""
 
     def allowed(self) -> memoryview | None:
-        """Which tokens may come next, or None for any: token t is bit t % 8 of byte t // 8.
+        """The structured output bitmask, or None to allow every token.
 
-        There are as many 32-bit words as the model's vocabulary needs.
+        Token t is bit t % 8 of byte t // 8. There are as many 32-bit words as the vocabulary needs.
         """
 
     def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
-        """What `allowed` would say once each of these had been read, for as long as they could be."""
+        """The bitmask after each of these draft tokens, up to the first that the grammar rejects."""
 
     def read(self, token: int, *, last: bool) -> Piece:
-        """With `last` there is room for no more, and the piece has a finish reason."""
+        """Takes the next token. At the length limit (`last`), the piece always has a finish reason."""
 
 
 @dataclass(frozen=True)
 class TextOutputProcessor:
-    characters: Detokenizer
+    detokenizer: Detokenizer
     stops: StopStrings
     bytes_of: Callable[[int], bytes]
     end_ids: frozenset[int]
-    matcher: "Matcher | None" = None
+    matcher: "GrammarMatcher | None" = None
     parser: ReplyParser | None = None
-    marks: Mapping[int, str] = field(default_factory=dict)  # what the parser is given for these tokens
+    markers: Mapping[int, str] = field(default_factory=dict)  # marker token id -> its placeholder
 
     def allowed(self) -> memoryview | None:
         return self.matcher.allowed() if self.matcher else None
@@ -56,10 +56,10 @@ class TextOutputProcessor:
         return self.matcher.allowed_after(tokens) if self.matcher else [None] * len(tokens)
 
     def read(self, token: int, *, last: bool) -> Piece:
-        silent, mark = token in self.end_ids, self.marks.get(token, "")
-        ended = silent or bool(self.matcher and self.matcher.advance(token))
-        spelled = b"" if silent or mark else self.bytes_of(token)
-        text = self.characters.feed(spelled, last=ended or last or bool(mark)) + mark
+        is_eos, marker = token in self.end_ids, self.markers.get(token, "")
+        ended = is_eos or bool(self.matcher and self.matcher.advance(token))
+        spelled = b"" if is_eos or marker else self.bytes_of(token)
+        text = self.detokenizer.feed(spelled, last=ended or last or bool(marker)) + marker
         if not self.parser:
             return self._piece([text], ended=ended, last=last)
         found = self.parser.feed(text)
@@ -68,10 +68,10 @@ class TextOutputProcessor:
         return self._piece(found, ended=ended, last=last)
 
     def _piece(self, found: Found, *, ended: bool, last: bool) -> Piece:
-        """Stop strings end only the content: in a thought or a call they would leave nothing of use."""
+        """Stop strings apply only to content: in reasoning or a tool call they would leave nothing of use."""
         text, reasoning, calls = "", "", list[CallPiece]()
         for part in found:
-            if isinstance(part, Thought):
+            if isinstance(part, ReasoningPiece):
                 reasoning += part.text
             elif isinstance(part, CallPiece):
                 text += self.stops.feed("", last=True)

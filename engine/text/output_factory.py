@@ -1,4 +1,4 @@
-"""From what a request asks for to the `OutputProcessor` that reads its tokens."""
+"""Builds a request's `OutputProcessor`: detokenizer, stop strings, parsers and structured output."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from .output import OutputProcessor, TextOutputProcessor
 from .parsers.formats import Expected
 from .parsers.markers import MarkerTokens
 from .parsers.reply_parser import ReplyParser
-from .prompts import Prompt
+from .prompts import ChatPrompt
 from .structured.grammar import reply_grammar
 from .tokenizer.interface import Tokenizer
 
@@ -24,44 +24,45 @@ NewProcessor = Callable[[], OutputProcessor]
 
 
 class OutputFactory:
-    """Whatever can be refused is refused here, and not when the reply is made."""
+    """Checks a request at once, so that creating its processor later cannot refuse it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
 
-    def chat(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> NewProcessor:
-        conversation, stage = prompt.conversation, prompt.stage
+    def chat(self, chat: Chat, prompt: ChatPrompt, sampling: Sampling) -> NewProcessor:
+        tools, prefix = prompt.conversation.tools, prompt.conversation.reply_prefix
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Tool) else None
         must_call = bool(named) or chat.tool_choice == "required"
         expected = Expected(
-            thinking=None if stage == "answering" else self._tokenizer.thinking,
-            in_thought=stage == "thinking",
-            call_format=self._tokenizer.call_format if conversation.tools else None,
-            tools=[tool for tool in conversation.tools if named in (None, tool.name)],
+            thinking=None if prompt.stage == "answering" else self._tokenizer.thinking,
+            in_reasoning=prompt.stage == "thinking",
+            call_format=self._tokenizer.call_format if tools else None,
+            tools=[tool for tool in tools if named in (None, tool.name)],
             parallel=chat.parallel_calls and not named,
             must_call=must_call,
             only_json=chat.schema is not None,
-            continues=bool(conversation.begun),
-            trimmed=not (chat.schema is None or isinstance(chat.schema, Unquoted) or conversation.begun),
+            continues=bool(prefix),
+            trimmed=not (chat.schema is None or isinstance(chat.schema, Unquoted) or prefix),
         )
-        begun = conversation.begun if chat.schema is not None and not must_call else ""
-        if (thinking := self._tokenizer.thinking) and begun.lstrip().startswith(thinking.opener):
-            begun = begun.partition(thinking.closer)[2]
-        return self._maker(expected, chat.schema, sampling, begun)
+        if chat.schema is None or must_call:
+            prefix = ""  # the grammar does not cover it
+        elif (thinking := self._tokenizer.thinking) and prefix.lstrip().startswith(thinking.opener):
+            prefix = prefix.partition(thinking.closer)[2]
+        return self._prepare(expected, chat.schema, sampling, prefix)
 
     def completion(self, schema: Schema | None, sampling: Sampling) -> NewProcessor:
-        return self._maker(Expected(continues=True), schema, sampling, "")
+        return self._prepare(Expected(continues=True), schema, sampling, "")
 
-    def _maker(
-        self, expected: Expected, schema: Schema | None, sampling: Sampling, begun: str
+    def _prepare(
+        self, expected: Expected, schema: Schema | None, sampling: Sampling, prefix: str
     ) -> NewProcessor:
-        tokenizer, marks = self._tokenizer, MarkerTokens(expected.markers, self._tokenizer)
+        tokenizer, markers = self._tokenizer, MarkerTokens(expected.markers, self._tokenizer)
         parameter = "tools" if schema is None or expected.must_call else "response_format"
-        if grammar := reply_grammar(expected, schema, marks):
+        if grammar := reply_grammar(expected, schema, markers):
             compiler = self._grammar_compiler()
-            compiler.check(grammar, begun, parameter)
+            compiler.check(grammar, prefix, parameter)
 
         def make() -> OutputProcessor:
             return TextOutputProcessor(
@@ -69,19 +70,19 @@ class OutputFactory:
                 StopStrings(sampling.stop),
                 tokenizer.shown_bytes_of,
                 frozenset() if sampling.ignore_eos and not grammar else self._end_ids,
-                compiler.matcher(grammar, begun, parameter) if grammar else None,
-                ReplyParser(expected, marks) if expected.markers or expected.trimmed else None,
-                marks.of_token,
+                compiler.matcher(grammar, prefix, parameter) if grammar else None,
+                ReplyParser(expected, markers) if expected.markers or expected.trimmed else None,
+                markers.of_token,
             )
 
         return make
 
     def _grammar_compiler(self) -> "GrammarCompiler":
-        """At the first need: it takes time and memory that other requests need not pay."""
+        """Created on first use, since it costs time and memory that only structured output needs."""
         try:
             from .structured.compiler import GrammarCompiler
         except ImportError as error:
-            found = f"A schema or a required call needs llguidance, which cannot be imported ({error})."
+            found = f"A schema or a required tool call needs llguidance, which cannot be imported ({error})."
             raise BadRequest(found, reinstall("llguidance")) from None
         with self._lock:
             if not self._compiler:

@@ -1,4 +1,4 @@
-"""From what a caller sends to token ids that are known to fit."""
+"""Tokenizes a chat or a completion prompt, and checks that it fits in the context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
-from .chat.conversation import Conversation, Stage, checked
+from .chat.conversation import CheckedChat, ThinkingStage, checked
 from .chat.request import Chat
 from .tokenizer.interface import Tokenizer
 
@@ -14,17 +14,17 @@ _PIECE_CHARACTERS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ChatPrompt:
     ids: list[int]
-    stage: Stage
-    conversation: Conversation
+    stage: ThinkingStage
+    conversation: CheckedChat
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer, self._vocab_size = tokenizer, vocab_size
 
-    def chat(self, chat: Chat, context_tokens: int) -> Prompt:
+    def chat(self, chat: Chat, context_tokens: int) -> ChatPrompt:
         # Empty messages have no text to count, but each costs time and memory.
         if isinstance(chat.messages, list | tuple) and len(chat.messages) > context_tokens:
             raise _too_long(context_tokens, f"{len(chat.messages):,} messages, which is more", "messages")
@@ -33,7 +33,7 @@ class Prompts:
         _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it
         admit = partial(self._admit, context_tokens=context_tokens, parameter="messages")
         ids, stage = self.tokenizer.encode_chat(conversation, admit)
-        return Prompt(self._checked(ids, context_tokens, "messages"), stage, conversation)
+        return ChatPrompt(self._checked(ids, context_tokens, "messages"), stage, conversation)
 
     def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:
         if isinstance(prompt, str):
@@ -49,12 +49,12 @@ class Prompts:
             raise _too_long(context_tokens, f"{len(text):,} characters, which is more", parameter)
 
     def _surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Counts piece by piece and stops early, so a huge text costs neither time nor memory."""
+        """Counts tokens piece by piece and stops early, so a huge text costs neither time nor memory."""
         if len(text) <= _PIECE_CHARACTERS:
             return False
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
-            # A cut can split a word or a control token, which adds a few.
+            # A cut can split a word or a control token, which adds a few tokens.
             piece = text[start : start + _PIECE_CHARACTERS]
             count += len(self.tokenizer.encode(piece, add_special_tokens=False)) - 32
             if count > tokens:

@@ -1,4 +1,4 @@
-"""A conversation, rewritten so that a template loses none of it."""
+"""Rewrites a conversation so that a chat template with fewer capabilities loses none of it."""
 
 import hashlib
 import re
@@ -10,37 +10,37 @@ from typing import Any, TypeVar
 
 from ...errors import BadRequest
 from ..json_values import to_json
-from ..parsers.formats import CallFormat
-from .conversation import Conversation, tool_object
-from .messages import Call, Message
+from ..parsers.formats import ToolFormat
+from .conversation import CheckedChat, tool_object
+from .messages import ChatMessage, ToolCall
 from .request import Tool
 
 T = TypeVar("T")
 
 
-class Refusal(BadRequest):
-    """Of one form of a conversation. A plainer one may still do."""
+class TemplateRefusal(BadRequest):
+    """The chat template rejected this form of the conversation. It may accept a plainer one."""
 
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """What a template can show."""
+    """What a chat template can render."""
 
     system: bool = True
     system_at_any_end: bool = True  # some write it only into a user's message that comes last
-    several_system: bool = False  # at the start
-    later_system: bool = True  # where it stands
-    any_order: bool = True
+    several_system: bool = False  # more than one system message at the start
+    later_system: bool = True  # a system message in mid-conversation, kept in its place
+    any_order: bool = True  # roles need not alternate
     tools: bool = True
     calls: bool = True
     parallel_calls: bool = True
     results: bool = True
     call_ids: bool = True
-    text_before_results: bool = True  # some put what was said with a call after its result, and end the turn
-    hidden_parameters: frozenset[str] = frozenset()  # names that it takes for a schema's own keywords
+    text_before_results: bool = True  # some put a tool call's text after its result, and end the turn
+    hidden_parameters: frozenset[str] = frozenset()  # parameter names that it mistakes for schema keywords
 
     def plainer(self) -> Iterator["TemplateCapabilities"]:
-        """Itself, then ever fewer, for a conversation that the template refuses."""
+        """These capabilities and then ever fewer, to try in turn while the template refuses."""
         yield self
         yield (fewer := replace(self, several_system=False, later_system=False, any_order=False))
         yield (fewer := replace(fewer, calls=False, results=False))
@@ -48,19 +48,19 @@ class TemplateCapabilities:
 
 
 def first_accepted(
-    encode: Callable[[Conversation], T],
-    conversation: Conversation,
+    encode: Callable[[CheckedChat], T],
+    conversation: CheckedChat,
     attempts: Sequence[TemplateCapabilities],
-    call_format: CallFormat,
+    call_format: ToolFormat,
 ) -> T:
     *earlier, last = dict.fromkeys(attempts)
     for capabilities in earlier:
-        with suppress(Refusal):
+        with suppress(TemplateRefusal):
             return encode(_adapted(conversation, capabilities, call_format))
     return encode(_adapted(conversation, last, call_format))
 
 
-def _adapted(conversation: Conversation, can: TemplateCapabilities, call_format: CallFormat) -> Conversation:
+def _adapted(conversation: CheckedChat, can: TemplateCapabilities, call_format: ToolFormat) -> CheckedChat:
     leading = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
     turns, tools = list(conversation.messages[len(leading) :]), conversation.tools
     if tools and not can.tools:
@@ -74,7 +74,7 @@ def _adapted(conversation: Conversation, can: TemplateCapabilities, call_format:
     if can.calls and not can.parallel_calls:
         turns = _one_call_a_turn(turns)
     if can.calls and not can.text_before_results:
-        # Only since the user last spoke, because earlier reasoning is left out.
+        # Only after the last user message, because templates drop earlier reasoning.
         asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
         turns[asked:] = map(_text_as_reasoning, turns[asked:])
     if not can.calls:
@@ -83,7 +83,7 @@ def _adapted(conversation: Conversation, can: TemplateCapabilities, call_format:
         turns = _results_as_text(turns, call_format)
     if leading and not can.several_system:
         leading = ["\n\n".join(leading)]
-    turns[:0] = [Message("system", content) for content in leading]
+    turns[:0] = [ChatMessage("system", content) for content in leading]
     keep_first = can.system and (can.system_at_any_end or turns[-1].role in ("user", "system"))
     if not (keep_first and can.later_system):
         turns = _system_folded(turns, keep_first=keep_first)
@@ -92,11 +92,11 @@ def _adapted(conversation: Conversation, can: TemplateCapabilities, call_format:
     return replace(conversation, messages=turns, tools=tools)
 
 
-def _description(tools: Sequence[Tool], call_format: CallFormat) -> str:
+def _description(tools: Sequence[Tool], call_format: ToolFormat) -> str:
     # A small model copies the schema's first key into its arguments, unless that key is `type`.
     ordered = (replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools)
     listed = "\n".join(to_json(tool_object(tool)) for tool in ordered)
-    example = call_format.write([Call("", "tool_name", {"argument_name": "value"})])
+    example = call_format.write([ToolCall("", "tool_name", {"argument_name": "value"})])
     return (
         f"You have access to the following tools:\n<tools>\n{listed}\n</tools>\n\n"
         f"To call a tool, reply in exactly this format, with no other text:\n{example}\n"
@@ -105,7 +105,7 @@ def _description(tools: Sequence[Tool], call_format: CallFormat) -> str:
 
 
 def _with_all_parameters(tool: Tool, hidden: frozenset[str]) -> Tool:
-    """If the template would leave one out, the description gives the whole schema."""
+    """If the template would drop a parameter, the whole schema is added to the tool's description."""
     unread: list[Any] = [tool.parameters]
     while unread:
         schema = unread.pop()
@@ -117,8 +117,8 @@ def _with_all_parameters(tool: Tool, hidden: frozenset[str]) -> Tool:
     return tool
 
 
-def _with_short_ids(turn: Message) -> Message:
-    """Mistral's models know only ids of nine letters or digits."""
+def _with_short_ids(turn: ChatMessage) -> ChatMessage:
+    """Mistral's models know only tool call ids of nine letters or digits."""
 
     def short(call_id: str) -> str:
         fits = re.fullmatch(r"([A-Za-z0-9]{9})?", call_id)
@@ -128,13 +128,13 @@ def _with_short_ids(turn: Message) -> Message:
     return replace(turn, calls=calls, call_id=short(turn.call_id))
 
 
-def _runs(turns: list[Message]) -> Iterator[tuple[str, list[Message]]]:
+def _runs(turns: list[ChatMessage]) -> Iterator[tuple[str, list[ChatMessage]]]:
     return ((role, list(run)) for role, run in groupby(turns, lambda turn: turn.role))
 
 
-def _results_in_order(turns: list[Message]) -> list[Message]:
-    """Where no ids are shown, only its place says which call a result answers."""
-    ordered: list[Message] = []
+def _results_in_order(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Sorts tool results by their calls: without ids, only a result's position says which it answers."""
+    ordered: list[ChatMessage] = []
     for role, run in _runs(turns):
         if role == "tool" and ordered:
             places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
@@ -143,13 +143,13 @@ def _results_in_order(turns: list[Message]) -> list[Message]:
     return ordered
 
 
-def _one_call_a_turn(turns: list[Message]) -> list[Message]:
-    """Each call of several is followed by its own result."""
-    split: list[Message] = []
-    waiting: list[Call] = []  # the last comes first
+def _one_call_a_turn(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Splits parallel tool calls into one turn each, followed by its own result."""
+    split: list[ChatMessage] = []
+    waiting: list[ToolCall] = []  # in reverse order
 
-    def next_call() -> Message:
-        return Message("assistant", "", calls=(waiting.pop(),))
+    def next_call() -> ChatMessage:
+        return ChatMessage("assistant", "", calls=(waiting.pop(),))
 
     for turn in turns:
         while waiting and (turn.role != "tool" or split[-1].role == "tool"):
@@ -160,30 +160,30 @@ def _one_call_a_turn(turns: list[Message]) -> list[Message]:
     return split + [next_call() for _ in range(len(waiting))]
 
 
-def _text_as_reasoning(turn: Message) -> Message:
+def _text_as_reasoning(turn: ChatMessage) -> ChatMessage:
     if not (turn.calls and turn.content):
         return turn
     return replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}".strip())
 
 
-def _calls_as_text(turn: Message, call_format: CallFormat) -> Message:
+def _calls_as_text(turn: ChatMessage, call_format: ToolFormat) -> ChatMessage:
     if not turn.calls:
         return turn
     written = call_format.write(turn.calls)
     return replace(turn, content=f"{turn.content}\n{written}" if turn.content else written, calls=())
 
 
-def _results_as_text(turns: list[Message], call_format: CallFormat) -> list[Message]:
-    written: list[Message] = []
+def _results_as_text(turns: list[ChatMessage], call_format: ToolFormat) -> list[ChatMessage]:
+    written: list[ChatMessage] = []
     for role, run in _runs(turns):
         if role == "tool":
             results = (call_format.result.format(name=each.name, content=each.content) for each in run)
-            run = [Message("user", "\n".join(results) + call_format.after_results)]
+            run = [ChatMessage("user", "\n".join(results) + call_format.after_results)]
         written += run
     return written
 
 
-def _joined(run: list[Message]) -> Message:
+def _joined(run: list[ChatMessage]) -> ChatMessage:
     if len(run) == 1:
         return run[0]
     return replace(
@@ -194,9 +194,12 @@ def _joined(run: list[Message]) -> Message:
     )
 
 
-def _system_folded(turns: list[Message], *, keep_first: bool) -> list[Message]:
-    """Into the turn before, or else the user's next. Moving it to the top would change the whole prompt."""
-    groups: list[list[Message]] = []
+def _system_folded(turns: list[ChatMessage], *, keep_first: bool) -> list[ChatMessage]:
+    """Merges each system message into the turn before it, or else into the user's next.
+
+    Moving it to the top would change the whole prompt, and so defeat prefix caching.
+    """
+    groups: list[list[ChatMessage]] = []
     awaits_user = False
     for turn in turns:
         if turn.role == "system" and (groups or not keep_first):
@@ -213,12 +216,12 @@ def _system_folded(turns: list[Message], *, keep_first: bool) -> list[Message]:
     return [_joined(group) for group in groups]
 
 
-def _alternating(turns: list[Message]) -> list[Message]:
-    """For templates that take user and assistant in turn, starting with the user."""
+def _alternating(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Merges turns for templates that need user and assistant to alternate, starting with the user."""
     kept = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.content or turn.calls]
     kept += turns[-1:]
     merged = [turn for role, run in _runs(kept) for turn in (run if role == "tool" else [_joined(run)])]
     first = merged[0].role == "system"
     if len(merged) > first + 1 and merged[first].role == "assistant":
-        merged.insert(first, Message("user", ""))
+        merged.insert(first, ChatMessage("user", ""))
     return merged

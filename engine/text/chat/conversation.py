@@ -1,4 +1,4 @@
-"""A `Chat`, checked: all that its prompt must show."""
+"""Validates a `Chat`, and keeps what its prompt must show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,47 +6,47 @@ from typing import Any, Literal
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text, to_json
-from .messages import Message, plain_messages
+from .messages import ChatMessage, plain_messages
 from .request import Chat, Tool
 
 MAX_TOOLS = 512
 MAX_NAME_CHARACTERS = 256
 
-# Where a prompt leaves the model: free to start thinking, in the middle of it, or past it.
-Stage = Literal["undecided", "thinking", "answering"]
-EncodedChat = tuple[list[int], Stage]
+# Where a prompt leaves the model: free to start its reasoning, in the middle of it, or past it.
+ThinkingStage = Literal["undecided", "thinking", "answering"]
+EncodedChat = tuple[list[int], ThinkingStage]
 
 
 @dataclass(frozen=True)
-class Conversation:
-    messages: Sequence[Message]
+class CheckedChat:
+    messages: Sequence[ChatMessage]
     tools: Sequence[Tool] = ()
-    values: dict[str, Any] = field(default_factory=dict)  # for the template
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     continues: bool = False
     closed: bool = False
 
     @property
-    def begun(self) -> str:
-        """The start of the reply, where the client gave one."""
+    def reply_prefix(self) -> str:
+        """The start of the reply, if the client gave one (assistant prefill)."""
         return self.messages[-1].content if self.continues else ""
 
     def texts(self) -> list[str]:
-        """What any prompt must hold. Earlier reasoning is not among it: most templates leave that out."""
+        """The texts that the prompt will surely hold. Not earlier reasoning: most templates drop it."""
         calls = (call.name + to_json(call.arguments) for message in self.messages for call in message.calls)
         tools = (tool.name + tool.description + to_json(tool.parameters) for tool in self.tools)
         return [*(message.content for message in self.messages), *calls, *tools]
 
 
-def checked(chat: Chat) -> Conversation:
+def checked(chat: Chat) -> CheckedChat:
     messages, tools = plain_messages(chat.messages), _tools(chat.tools)
     if chat.continues and (messages[-1].role != "assistant" or messages[-1].calls):
         fix = "End with a message from the assistant that has no tool calls."
         raise BadRequest("There is no text of the assistant's to continue.", fix, "messages")
     _check_choice(chat.tool_choice, tools)
     values = plain_object(chat.template_values, "chat_template_kwargs")
-    # A model that sees tools writes calls, and with "none" these would be left in its text.
+    # A model that sees tools writes tool calls, and with "none" these would be left in its text.
     shown = () if chat.tool_choice == "none" else tools
-    return Conversation(messages, shown, values, chat.continues, chat.closed)
+    return CheckedChat(messages, shown, values, chat.continues, chat.closed)
 
 
 def _tools(given: Sequence[Tool]) -> list[Tool]:
@@ -78,6 +78,6 @@ def _check_choice(choice: object, tools: Sequence[Tool]) -> None:
 
 
 def tool_object(tool: Tool) -> dict[str, Any]:
-    """In OpenAI's shape, which templates expect."""
+    """The tool in OpenAI's shape, which chat templates expect."""
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}

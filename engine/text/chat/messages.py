@@ -1,4 +1,4 @@
-"""Messages as clients send them, checked and put in one shape."""
+"""Validates OpenAI-style chat messages, and normalises them to one shape."""
 
 import json
 from collections import deque
@@ -13,36 +13,36 @@ Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "function": "tool"}
-# In place of a picture that a tool returned. Refusing it would end an agent's whole session.
+# Stands in for an attachment that a tool returned. Refusing it would end an agent's whole session.
 UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
 _ATTACHMENTS = ("image_url", "image", "input_image", "input_audio", "file")
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Message:
+class ChatMessage:
     role: str
     content: str
     name: str = ""  # of the speaker, or of the tool whose result this is
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
-    call_id: str = ""  # of the call whose result this is
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of the tool call whose result this is
 
 
-def plain_messages(messages: object) -> list[Message]:
+def plain_messages(messages: object) -> list[ChatMessage]:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         fix = "Give a list of at least one message."
         raise BadRequest(f"messages is {brief(messages)}.", fix, "messages")
     return _paired([_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
 
 
-def _message(message: object, where: str) -> Message:
+def _message(message: object, where: str) -> ChatMessage:
     if not isinstance(message, Mapping):
         raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
     role, content = message.get("role"), message.get("content")
@@ -63,7 +63,7 @@ def _message(message: object, where: str) -> Message:
         thoughts = (part.get("thinking") for part in content if _type(part) == "thinking")
         thought = "\n".join(_content(each, f"{where}.content") for each in thoughts)
         content = [part for part in content if _type(part) != "thinking"]
-    plain = Message(role, _content(content, f"{where}.content"), text("name"))
+    plain = ChatMessage(role, _content(content, f"{where}.content"), text("name"))
     if role == "assistant":
         reasoning = text("reasoning") or text("reasoning_content") or thought
         return replace(plain, reasoning=reasoning, calls=_calls(message, f"{where}.tool_calls"))
@@ -94,7 +94,7 @@ def _text_part(part: object, where: str) -> str:
     raise BadRequest(f"{where} has the part {brief(part)}.", fix, where)
 
 
-def _calls(message: Mapping[str, Any], where: str) -> tuple[Call, ...]:
+def _calls(message: Mapping[str, Any], where: str) -> tuple[ToolCall, ...]:
     calls, older = message.get("tool_calls"), message.get("function_call")
     if not calls:
         calls = [{"function": older}] if older else []
@@ -103,11 +103,11 @@ def _calls(message: Mapping[str, Any], where: str) -> tuple[Call, ...]:
     return tuple(_call(call, f"{where}[{index}]") for index, call in enumerate(calls))
 
 
-def _call(call: Any, where: str) -> Call:
+def _call(call: Any, where: str) -> ToolCall:
     match call:
         case {"function": {"name": str(name)} as function} if name:
             arguments = _arguments(function.get("arguments"), f"{where}.function.arguments")
-            return Call(plain_text(call.get("id"), f"{where}.id"), plain_text(name, where), arguments)
+            return ToolCall(plain_text(call.get("id"), f"{where}.id"), plain_text(name, where), arguments)
     raise BadRequest(f"{where} is {brief(call)}.", "Give a function with a name and arguments.", where)
 
 
@@ -118,12 +118,12 @@ def _arguments(given: object, where: str) -> dict[str, Any]:
         return {}
     try:
         return plain_object(json.loads(given), where)
-    except (ValueError, RecursionError):  # a call that was cut off must not fail every later turn
+    except (ValueError, RecursionError):  # a tool call that was cut off must not fail every later turn
         return {"invalid_json": plain_text(given, where)}
 
 
-def _paired(messages: list[Message]) -> list[Message]:
-    """Every call with an id, and every result with the id and name of its call."""
+def _paired(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Gives every tool call an id, and every tool result the id and name of its call."""
     paired, names, unanswered = [], dict[str, str](), deque[str]()
     for index, message in enumerate(messages):
         if message.calls:

@@ -1,4 +1,4 @@
-"""What a chat template can show, and how its model calls tools: found by rendering trial conversations."""
+"""Finds a chat template's capabilities and tool call format by rendering trial conversations."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from ..options import TextOptions
 from ..parsers import formats
-from .adapting import Refusal, TemplateCapabilities
-from .conversation import Conversation
-from .messages import Call, Message
+from .adapting import TemplateCapabilities, TemplateRefusal
+from .conversation import CheckedChat
+from .messages import ChatMessage, ToolCall
 from .request import Tool
 
-Render = Callable[[Conversation], str]
+Render = Callable[[CheckedChat], str]
 
 _SIGNS = {
     r"<\|tool_call>call:trial_tool\{": formats.GEMMA4,
@@ -24,24 +24,25 @@ _SIGNS = {
 _PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
-_SYSTEM, _QUESTION = Message("system", "TrialSystem"), Message("user", "TrialQuestion")
-_ANSWER = Message("assistant", "TrialAnswer")
+_SYSTEM, _QUESTION = ChatMessage("system", "TrialSystem"), ChatMessage("user", "TrialQuestion")
+_ANSWER = ChatMessage("assistant", "TrialAnswer")
 
 
-def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, formats.CallFormat]:
-    def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
+def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, formats.ToolFormat]:
+    def shown(*messages: ChatMessage, tools: Sequence[Tool] = ()) -> str:
         try:
-            return render(Conversation(messages, tools))
-        except Refusal:
+            return render(CheckedChat(messages, tools))
+        except TemplateRefusal:
             return ""
 
     def round_trip(count: int, said: str = "") -> str:
-        calls = tuple(Call(f"TrialId0{n}", _TOOL.name, {"trial_key": f"TrialValue{n}"}) for n in range(count))
-        results = (Message("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
-        return shown(_QUESTION, Message("assistant", said, calls=calls), *results, tools=[_TOOL])
+        arguments = ({"trial_key": f"TrialValue{n}"} for n in range(count))
+        calls = tuple(ToolCall(f"TrialId0{n}", _TOOL.name, each) for n, each in enumerate(arguments))
+        results = (ChatMessage("tool", "TrialResult", _TOOL.name, call_id=call.id) for call in calls)
+        return shown(_QUESTION, ChatMessage("assistant", said, calls=calls), *results, tools=[_TOOL])
 
     needed = () if shown(_QUESTION) else [_TOOL]  # a `tool_use` template may fail without any
-    late = shown(_QUESTION, _ANSWER, _SYSTEM, Message("user", "Again"), tools=needed)
+    late = shown(_QUESTION, _ANSWER, _SYSTEM, ChatMessage("user", "Again"), tools=needed)
     offered, one, two = shown(_QUESTION, tools=[_TOOL]), round_trip(1), round_trip(2)
     named = {key: {"type": "string", "description": f"Trial-{key}."} for key in _KEYWORDS}
     awkward_tool = replace(_TOOL, parameters={**_TOOL.parameters, "properties": _PARAMETERS | named})
@@ -60,7 +61,7 @@ def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, f
         hidden_parameters=hidden,
     )
     own = next((found for sign, found in _SIGNS.items() if re.search(sign, one + offered)), None)
-    # SmolLM2's template knows no tools, but the model was trained on lists of calls.
+    # SmolLM2's template knows no tools, but the model was trained on lists of tool calls.
     is_smollm2 = not own and "named SmolLM," in shown(_QUESTION)
     chosen = options.call_format(formats.SMOLLM2 if is_smollm2 else own or formats.HERMES)
     # A parser that the user names is trusted to read a format that we do not recognise.

@@ -1,4 +1,4 @@
-"""A conversation as the text of a prompt, by way of a Jinja template."""
+"""Renders a conversation as prompt text, with a Jinja chat template."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from functools import cached_property
 
 from ...errors import BadRequest
 from ..options import TextOptions
-from ..parsers.formats import CallFormat, Thinking
+from ..parsers.formats import ThinkingFormat, ToolFormat
 from ..tokenizer.escaping import SpecialTokenEscaper, unescaped
 from .adapting import TemplateCapabilities, first_accepted
-from .conversation import Conversation, Stage
-from .messages import Message
+from .conversation import CheckedChat, ThinkingStage
+from .messages import ChatMessage
 from .probing import probe
 from .template import ChatTemplate
 
@@ -23,30 +23,30 @@ class PromptRenderer:
     template: ChatTemplate
     special_tokens: Mapping[str, str]
     escaper: SpecialTokenEscaper
-    thinking: Thinking | None
+    thinking: ThinkingFormat | None
     options: TextOptions
 
     @cached_property
-    def _probed(self) -> tuple[TemplateCapabilities, CallFormat]:
+    def _probed(self) -> tuple[TemplateCapabilities, ToolFormat]:
         return probe(self._render, self.options)
 
     @property
-    def call_format(self) -> CallFormat:
+    def call_format(self) -> ToolFormat:
         return self._probed[1]
 
-    def text(self, conversation: Conversation) -> tuple[str, Stage]:
-        if self.thinking and conversation.begun.lstrip().startswith(self.thinking.opener):
-            return self._begun_with_thought(conversation, self.thinking)
-        messages = [self._thought_apart(message) for message in conversation.messages]
+    def text(self, conversation: CheckedChat) -> tuple[str, ThinkingStage]:
+        if self.thinking and conversation.reply_prefix.lstrip().startswith(self.thinking.opener):
+            return self._with_thought(conversation, self.thinking)
+        messages = [self._split_reasoning(message) for message in conversation.messages]
         escaped = self.escaper.conversation(replace(conversation, messages=messages))
         attempts = list(self._probed[0].plainer())
         attempts += [replace(capabilities, tools=False) for capabilities in attempts]
         text = first_accepted(self._render, escaped, attempts, self.call_format)
-        if conversation.begun or not self.thinking or text.rstrip().endswith(self.thinking.closer):
+        if conversation.reply_prefix or not self.thinking or text.rstrip().endswith(self.thinking.closer):
             return text, "answering"
         return text, "thinking" if text.rstrip().endswith(self.thinking.opener) else "undecided"
 
-    def _thought_apart(self, message: Message) -> Message:
+    def _split_reasoning(self, message: ChatMessage) -> ChatMessage:
         """Some clients send the assistant's reasoning back at the start of its content."""
         thinking, content = self.thinking, message.content.lstrip()
         if not thinking or message.role != "assistant" or not content.startswith(thinking.opener):
@@ -55,18 +55,18 @@ class PromptRenderer:
         thought, closer, answer = content.partition(thinking.closer)
         return replace(message, reasoning=thought.strip(), content=answer.lstrip()) if closer else message
 
-    def _begun_with_thought(self, conversation: Conversation, thinking: Thinking) -> tuple[str, Stage]:
-        """Templates would close the thought, or leave it out."""
-        earlier = conversation.messages[:-1] or [Message("user", "")]
+    def _with_thought(self, conversation: CheckedChat, thinking: ThinkingFormat) -> tuple[str, ThinkingStage]:
+        """Appends a reply prefix that opens with reasoning. Templates would close that, or drop it."""
+        earlier = conversation.messages[:-1] or [ChatMessage("user", "")]
         text, stage = self.text(replace(conversation, messages=earlier, continues=False))
         if stage == "thinking":
             text = text.rstrip().removesuffix(thinking.opener)
-        begun = conversation.begun.lstrip().removeprefix(thinking.opener)
-        thought, closer, answer = begun.partition(thinking.closer)
+        prefix = conversation.reply_prefix.lstrip().removeprefix(thinking.opener)
+        thought, closer, answer = prefix.partition(thinking.closer)
         text += thinking.opener + self.escaper.text(thought) + closer + self.escaper.text(answer)
         return text, "answering" if closer else "thinking"
 
-    def _render(self, conversation: Conversation) -> str:
+    def _render(self, conversation: CheckedChat) -> str:
         if not conversation.continues:
             return unescaped(self.template.render(conversation, self.special_tokens))
         *earlier, last = conversation.messages

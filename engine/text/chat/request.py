@@ -1,4 +1,4 @@
-"""A conversation, with all that a client may ask of its next turn."""
+"""A chat request: its messages, tools, tool choice and structured output schema."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ Schema = Mapping[str, Any]
 
 
 class Unquoted(dict[str, Any]):
-    """A schema with an `enum` of strings. The reply is one of them as it stands, rather than as JSON."""
+    """vLLM's guided choice: a schema with an `enum` of strings. The reply is one of them, unquoted."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Tool:
     name: str
     description: str
     parameters: Schema
-    strict: bool = False  # its arguments must match even where the model is free not to call it
+    strict: bool = False  # the schema is enforced even where the model is free not to call the tool
 
 
 @dataclass(frozen=True)
@@ -29,5 +29,5 @@ class Chat:
     parallel_calls: bool = True
     schema: Schema | None = None  # which the reply's text must match
     template_values: Mapping[str, Any] = field(default_factory=dict)
-    continues: bool = False  # the reply goes on from the last message, which is the assistant's
-    closed: bool = False  # the prompt ends with the last message's own end, and opens no reply
+    continues: bool = False  # continue_final_message: the reply extends the assistant's last message
+    closed: bool = False  # add_generation_prompt is off: the prompt opens no reply

@@ -1,4 +1,4 @@
-"""Jinja's sandbox, with a deadline on a template's loops and calls."""
+"""Jinja's sandbox, with a deadline on a chat template's loops and function calls."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +9,13 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_SECONDS = 5.0  # of the rendering thread's own time, so a busy machine refuses nothing
-_METER = "the meter"  # no template can name it
+MAX_SECONDS = 5.0  # of the rendering thread's CPU time, so that a busy machine causes no refusal
+_METER = "the meter"  # the space keeps any template from naming it
 
 T = TypeVar("T")
 
 
-class Runaway(Exception):
+class TemplateTimeout(Exception):
     """A template has run past its deadline."""
 
 
@@ -26,7 +26,7 @@ class _Meter:
     def tick(self) -> None:
         self._ticks += 1
         if self._ticks % 32 == 0 and time.thread_time() > self._deadline:
-            raise Runaway(f"it ran for more than {MAX_SECONDS:g} seconds")
+            raise TemplateTimeout(f"it ran for more than {MAX_SECONDS:g} seconds")
 
 
 @jinja2.pass_context

@@ -15,9 +15,9 @@ from ...checkpoint.sources.source import Folder, read_config
 from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest, Error, brief
 from . import sandbox
-from .adapting import Refusal
-from .conversation import Conversation, tool_object
-from .messages import Message
+from .adapting import TemplateRefusal
+from .conversation import CheckedChat, tool_object
+from .messages import ChatMessage
 
 MAX_TEMPLATE_BYTES = 1 << 20
 # The template variables that a request's chat_template_kwargs may not set.
@@ -65,14 +65,14 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise broken(f"{name} is nested too deeply.", "Correct it, or download it again.") from None
 
-    def render(self, conversation: Conversation, special_tokens: Mapping[str, str]) -> str:
-        for key in conversation.values:
+    def render(self, conversation: CheckedChat, special_tokens: Mapping[str, str]) -> str:
+        for key in conversation.template_kwargs:
             if key in (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES, *special_tokens, *self._template.globals):
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
         values = {
             "documents": None,
-            **conversation.values,
+            **conversation.template_kwargs,
             **special_tokens,
             "messages": [_message_object(message) for message in conversation.messages],
             "tools": [tool_object(tool) for tool in conversation.tools] or None,
@@ -80,15 +80,15 @@ class ChatTemplate:
         }
         try:
             return sandbox.render(self._template, values)
-        except sandbox.Runaway as error:
+        except sandbox.TemplateTimeout as error:
             fix = "Shorten the conversation, or give another template with --chat-template."
             raise BadRequest(f"The model's chat template was stopped: {error}.", fix, "messages") from None
-        except Exception as error:  # a template is foreign code, and may fail in any way
+        except Exception as error:  # a template is someone else's code, and may fail in any way
             found = f"The model's chat template refused these messages: {str(error)[:300]}"
-            raise Refusal(found, "Change them to suit it.", "messages") from None
+            raise TemplateRefusal(found, "Change them to suit it.", "messages") from None
 
 
-def _message_object(message: Message) -> dict[str, Any]:
+def _message_object(message: ChatMessage) -> dict[str, Any]:
     """Templates test whether a key is there, so an empty one is left out."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -100,7 +100,7 @@ def _message_object(message: Message) -> dict[str, Any]:
 
 
 def template_sources(folder: Folder, tokenizer_config: Config) -> dict[str, str]:
-    """By name. `default` is for any chat, unless there are tools and a `tool_use`."""
+    """The checkpoint's chat templates by name. A chat uses `default`, or `tool_use` if it has tools."""
     if (file := "chat_template.jinja") in folder.files:
         try:
             return {"default": decode_text(folder.read(file, MAX_TEMPLATE_BYTES + 4)[0]).text}

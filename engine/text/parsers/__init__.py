@@ -1,1 +1,1 @@
-"""Streaming parsers for tool calls and reasoning."""
+"""The streaming tool call parser and reasoning parser."""

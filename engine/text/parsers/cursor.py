@@ -17,7 +17,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class Mismatch(Exception):
-    """The text is not what it began to look like."""
+    """The text began like a tool call, but is not one."""
 
 
 class Cursor:
@@ -30,7 +30,7 @@ class Cursor:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def taken(self) -> str:
-        """All that was read since the last time that this was asked."""
+        """Returns all that was read since the previous call of this method."""
         taken, self._taken = self._taken, []
         return "".join(taken)
 
@@ -63,11 +63,11 @@ class Cursor:
             raise Mismatch
 
     def rest_begins(self, literal: str) -> bool:
-        """Whether the text ended on the way through `literal`."""
+        """Whether the text has ended, and what is left of it is a prefix of `literal`."""
         return self.ended and literal.startswith(self._text[self._at :])
 
     def run(self, pattern: re.Pattern[str], sink: Sink) -> Waits[None]:
-        """`pattern` is any number of some class of characters."""
+        """Reads a run of characters into `sink`. `pattern` must have the form `[...]*`."""
         while (yield from self.peek()) and (found := pattern.match(self._text, self._at)) and found[0]:
             sink(self.take(len(found[0])))
 
@@ -77,9 +77,9 @@ class Cursor:
         return "".join(pieces)
 
     def until(self, literals: Sequence[str], sink: Sink, *, to_end: bool = True) -> Waits[str | None]:
-        """Stops just before the first of `literals` and names it, or else at the end.
+        """Reads into `sink` up to the first of `literals`, and returns that, or None at the end of the text.
 
-        Unless `to_end`, what looks like the start of one is left unread even there.
+        Without `to_end`, what may be the start of a literal is left unread even at the end.
         """
         pattern = re.compile("|".join(map(re.escape, literals)) or "(?!)")
         while not (found := pattern.search(self._text, self._at)):

@@ -1,10 +1,10 @@
-"""The ways in which models write tool calls and mark their thinking."""
+"""The tool call and reasoning formats, under the names of --tool-call-parser and --reasoning-parser."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..chat.messages import Call
+from ..chat.messages import ToolCall
 from ..chat.request import Tool
 from ..json_values import to_json
 
@@ -12,8 +12,8 @@ ARGS, CALL_ID, QUOTE, CALL = "[ARGS]", "[CALL_ID]", '<|"|>', "call:"
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """Calls are written as `before`, then each with `between` them, then `after`."""
+class ToolFormat:
+    """Tool calls are written as `before`, then each with `between` them, then `after`."""
 
     parser: str  # vLLM's name for it
     syntax: Literal["json", "xml", "named", "braces"]
@@ -23,14 +23,14 @@ class CallFormat:
     between: str = ""
     after: str = ""
     arguments_key: str = "arguments"
-    bare: bool = False  # a reply may be a call with no opener
-    # For a template that cannot show results: each of them, and what follows the last.
+    bare: bool = False  # a reply may be a tool call with no opener
+    # For a template that cannot render tool results: how to write each, and what follows the last.
     result: str = "<tool_response>\n{content}\n</tool_response>"
     after_results: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """What a vocabulary may have a token of its own for."""
+        """The strings for which a vocabulary may have a marker token."""
         inner = {"named": (ARGS, CALL_ID), "braces": (QUOTE,)}.get(self.syntax, ())
         return tuple(filter(None, (self.opener, self.closer, *inner)))
 
@@ -42,10 +42,10 @@ class CallFormat:
             return CALL + name, ""
         return f'{{"name": {to_json(name)}, "{self.arguments_key}": ', "}"
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return self.before + self.between.join(map(self._write_one, calls)) + self.after
 
-    def _write_one(self, call: Call) -> str:
+    def _write_one(self, call: ToolCall) -> str:
         if self.syntax != "xml":
             return to_json(call.arguments).join(self.around_json(call.name))
         parameters = "".join(
@@ -56,9 +56,9 @@ class CallFormat:
 
 
 _OPEN, _CLOSE, _CALLS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]"
-HERMES = CallFormat("hermes", "json", _OPEN, _CLOSE, f"{_OPEN}\n", f"\n{_CLOSE}\n{_OPEN}\n", f"\n{_CLOSE}")
+HERMES = ToolFormat("hermes", "json", _OPEN, _CLOSE, f"{_OPEN}\n", f"\n{_CLOSE}\n{_OPEN}\n", f"\n{_CLOSE}")
 QWEN_XML = replace(HERMES, parser="qwen3_xml", syntax="xml")
-# It was not trained on results, and unless it is told to answer it makes the same call again.
+# SmolLM2 was not trained on tool results. Unless it is told to answer, it makes the same call again.
 SMOLLM2 = replace(
     HERMES,
     before=f"{_OPEN}[",
@@ -67,13 +67,13 @@ SMOLLM2 = replace(
     result="The tool {name} returned:\n{content}",
     after_results="\n\nNow answer from this result.",
 )
-LLAMA3 = CallFormat(
+LLAMA3 = ToolFormat(
     "llama3_json", "json", "<|python_tag|>", between="; ", arguments_key="parameters", bare=True
 )
-MISTRAL_LIST = CallFormat("mistral", "json", _CALLS, before=f"{_CALLS}[", between=", ", after="]")
-MISTRAL_NAMED = CallFormat("mistral", "named", _CALLS, before=_CALLS, between=_CALLS)
+MISTRAL_LIST = ToolFormat("mistral", "json", _CALLS, before=f"{_CALLS}[", between=", ", after="]")
+MISTRAL_NAMED = ToolFormat("mistral", "named", _CALLS, before=_CALLS, between=_CALLS)
 _BEGIN, _END = "<|tool_call>", "<tool_call|>"
-GEMMA4 = CallFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
+GEMMA4 = ToolFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
 
 CALL_FORMATS = {
     "hermes": HERMES,
@@ -85,23 +85,37 @@ CALL_FORMATS = {
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ThinkingFormat:
     opener: str
     closer: str
-    label: str = ""  # follows the opener, and is no part of the thought
+    label: str = ""  # follows the opener, and is no part of the reasoning
+
+
+THINK, MISTRAL_THINK = ThinkingFormat("<think>", "</think>"), ThinkingFormat("[THINK]", "[/THINK]")
+THINKING_FORMATS = {
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
+    "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought\n"),
+    "mistral": MISTRAL_THINK,
+    "seed_oss": ThinkingFormat("<seed:think>", "</seed:think>"),
+}
+
+MARKERS = frozenset(("<tool_response>", "</tool_response>")).union(
+    *(each.markers for each in (*CALL_FORMATS.values(), MISTRAL_NAMED)),
+    *((each.opener, each.closer) for each in THINKING_FORMATS.values()),
+)
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What one reply may hold."""
+    """What one reply may hold, which configures both the parsers and the grammar."""
 
-    thinking: Thinking | None = None
-    in_thought: bool = False  # the prompt has opened it
-    call_format: CallFormat | None = None
+    thinking: ThinkingFormat | None = None
+    in_reasoning: bool = False  # the prompt has already opened the reasoning
+    call_format: ToolFormat | None = None
     tools: Sequence[Tool] = ()
     parallel: bool = True
     must_call: bool = False
-    only_json: bool = False  # the content is JSON, so nothing inside it is a call
+    only_json: bool = False  # the content is JSON, so nothing inside it is a tool call
     continues: bool = False
     trimmed: bool = False  # blank space before the content is dropped
 
@@ -109,21 +123,3 @@ class Expected:
     def markers(self) -> tuple[str, ...]:
         thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
         return (*thinking, *(self.call_format.markers if self.call_format else ()))
-
-
-THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
-THINKING_FORMATS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
-    "gemma4": Thinking("<|channel>", "<channel|>", "thought\n"),
-    "mistral": MISTRAL_THINK,
-    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
-}
-
-MARKERS = frozenset(
-    (
-        *(marker for each in (*CALL_FORMATS.values(), MISTRAL_NAMED) for marker in each.markers),
-        *(marker for each in THINKING_FORMATS.values() for marker in (each.opener, each.closer)),
-        "<tool_response>",
-        "</tool_response>",
-    )
-)

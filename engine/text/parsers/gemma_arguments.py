@@ -1,6 +1,6 @@
-"""Arguments as Gemma 4 writes them, turned into JSON as they arrive.
+"""Converts Gemma 4's tool call arguments to JSON as they arrive.
 
-Keys are bare, and a string lies between two of one mark with nothing escaped: `{city:<|"|>Oslo<|"|>,days:3}`.
+Keys are bare, and a string lies between quote markers with nothing escaped: `{city:<|"|>Oslo<|"|>,days:3}`.
 JSON's own strings are read too, since that is what a schema is enforced on.
 """
 
@@ -17,12 +17,12 @@ SCALAR = re.compile(r"[\w.+-]*")
 
 class GemmaArguments:
     def __init__(
-        self, cursor: Cursor, marks: MarkerTokens, json_string: Callable[[Sink], Waits[None]], sink: Sink
+        self, cursor: Cursor, markers: MarkerTokens, json_string: Callable[[Sink], Waits[None]], sink: Sink
     ) -> None:
-        self._cursor, self._marks, self._json_string, self._sink = cursor, marks, json_string, sink
+        self._cursor, self._markers, self._json_string, self._sink = cursor, markers, json_string, sink
 
     def value(self, depth: int = 0) -> Waits[None]:
-        """Whether it is valid is checked once it is whole."""
+        """Converts one value. The tool call parser validates the JSON once it is complete."""
         cursor = self._cursor
         yield from cursor.space()
         if closer := {"{": "}", "[": "]"}.get((yield from cursor.peek())):
@@ -53,21 +53,21 @@ class GemmaArguments:
         yield from self._cursor.space()
         if not (yield from self._string()):
             pieces: list[str] = []
-            if (yield from self._cursor.until((":", "}", self._marks[QUOTE]), pieces.append)) != ":":
+            if (yield from self._cursor.until((":", "}", self._markers[QUOTE]), pieces.append)) != ":":
                 raise Mismatch
-            self._sink(to_json(self._marks.shown("".join(pieces)).strip()))
+            self._sink(to_json(self._markers.shown("".join(pieces)).strip()))
         yield from self._cursor.space()
         yield from self._cursor.expect(":")
         self._sink(": ")
 
     def _string(self) -> Waits[bool]:
-        cursor, quote = self._cursor, self._marks[QUOTE]
+        cursor, quote = self._cursor, self._markers[QUOTE]
         if (yield from cursor.sees('"')):
             yield from self._json_string(self._sink)
         elif (yield from cursor.accept(quote)):
             self._sink('"')
             yield from cursor.until(
-                (quote,), lambda text: self._sink(to_json(self._marks.shown(text))[1:-1]), to_end=False
+                (quote,), lambda text: self._sink(to_json(self._markers.shown(text))[1:-1]), to_end=False
             )
             yield from cursor.expect(quote)
             self._sink('"')

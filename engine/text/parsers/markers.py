@@ -1,10 +1,10 @@
-"""Markers such as `<think>` in a reply. Where one has a token of its own, only that token is the marker."""
+"""Marker tokens such as `<think>`. If a marker has a token, only that token counts, not its spelling."""
 
 from collections.abc import Iterable
 
 from ..tokenizer.interface import Tokenizer
 
-_SURROGATES = 0xD800  # no decoded text holds one, so they can stand for tokens
+_SURROGATES = 0xD800  # decoded text holds no surrogates, so they serve as placeholders for marker tokens
 
 
 class MarkerTokens:
@@ -12,12 +12,12 @@ class MarkerTokens:
         known = tokenizer.control_ids
         self.ids = {marker: known[marker] for marker in markers if marker in known}
         self.of_token = {token: chr(_SURROGATES + n) for n, token in enumerate(self.ids.values())}
-        self._shown = {ord(mark): tokenizer.shown_bytes_of(t).decode() for t, mark in self.of_token.items()}
+        self._shown = {ord(char): tokenizer.shown_bytes_of(t).decode() for t, char in self.of_token.items()}
 
     def __getitem__(self, marker: str) -> str:
-        """As a parser meets it."""
+        """The marker as a parser sees it: its token's placeholder, or else its own text."""
         return self.of_token[self.ids[marker]] if marker in self.ids else marker
 
     def shown(self, text: str) -> str:
-        """For text in which a marker turned out to mark nothing."""
+        """Turns placeholders back into text, where a marker turned out to be plain content."""
         return text.translate(self._shown)

@@ -1,4 +1,4 @@
-"""A reply's text, split into reasoning, content and tool calls as it arrives."""
+"""Splits a streaming reply into reasoning, content and tool calls. This is the reasoning parser."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,15 +8,15 @@ from ...events import CallPiece
 from .cursor import Cursor, Mismatch, Waits
 from .formats import Expected
 from .markers import MarkerTokens
-from .tool_calls import FUNCTION, Enough, ToolCallParser
+from .tool_calls import FUNCTION, CallLimitReached, ToolCallParser
 
 
 @dataclass(frozen=True)
-class Thought:
+class ReasoningPiece:
     text: str
 
 
-Found = list[str | Thought | CallPiece]
+Found = list[str | ReasoningPiece | CallPiece]
 
 
 class _Trimmed:
@@ -44,21 +44,21 @@ class _Trimmed:
 class ReplyParser:
     """`feed` and `end` return what has become certain: content as `str`, and the rest as its own types."""
 
-    def __init__(self, expected: Expected, marks: MarkerTokens) -> None:
-        self._expected, self._marks, self._cursor = expected, marks, Cursor()
+    def __init__(self, expected: Expected, markers: MarkerTokens) -> None:
+        self._expected, self._markers, self._cursor = expected, markers, Cursor()
         self._found: Found = []
         self._content = _Trimmed(self._found.append)
         self._content.at_start = expected.trimmed
-        self._reader = expected.call_format and ToolCallParser(
-            self._cursor, marks, expected.call_format, expected, self._found.append
+        self._tool_calls = expected.call_format and ToolCallParser(
+            self._cursor, markers, expected.call_format, expected, self._found.append
         )
         self._steps, self._cut_off = self._parse(), False
         self.done = False
 
     @property
     def called(self) -> bool:
-        """Whether there are calls, and all of them can be run."""
-        return bool(self._reader and self._reader.count and not self._reader.broken)
+        """Whether there are tool calls, and all of them are complete."""
+        return bool(self._tool_calls and self._tool_calls.count and not self._tool_calls.broken)
 
     def feed(self, text: str) -> Found:
         self._cursor.extend(text)
@@ -72,62 +72,62 @@ class ReplyParser:
 
     def _parse(self) -> Waits[None]:
         yield from self._reasoning()
-        if self._reader:
-            with suppress(Enough):
-                yield from self._content_and_calls(self._reader)
+        if self._tool_calls:
+            with suppress(CallLimitReached):
+                yield from self._content_and_calls(self._tool_calls)
         else:
             yield from self._cursor.until((), self._add_content)
-        if not (self._reader and self._reader.count):
+        if not (self._tool_calls and self._tool_calls.count):
             self._content.flush()
         self.done = True
 
     def _add_content(self, text: str) -> None:
-        if not self._expected.must_call:  # then any text is a call that was cut off before its name
-            self._content.add(self._marks.shown(text))
+        if not self._expected.must_call:  # then any text is a tool call that was cut off before its name
+            self._content.add(self._markers.shown(text))
 
     def _reasoning(self) -> Waits[None]:
         cursor, expected = self._cursor, self._expected
         if not expected.thinking:
             return
-        thought = _Trimmed(lambda text: self._found.append(Thought(text)))
+        thought = _Trimmed(lambda text: self._found.append(ReasoningPiece(text)))
         space = yield from cursor.space()
         # Some models write the opener even where the prompt already has it.
-        opened = yield from cursor.accept(self._marks[expected.thinking.opener])
-        if not opened and not expected.in_thought:
+        opened = yield from cursor.accept(self._markers[expected.thinking.opener])
+        if not opened and not expected.in_reasoning:
             self._add_content(space)
             return
         if opened:
             yield from cursor.accept(expected.thinking.label)
         thought.at_start = opened or not expected.continues
         thought.add(space)
-        closer = self._marks[expected.thinking.closer]
-        yield from cursor.until((closer,), lambda text: thought.add(self._marks.shown(text)))
+        closer = self._markers[expected.thinking.closer]
+        yield from cursor.until((closer,), lambda text: thought.add(self._markers.shown(text)))
         yield from cursor.accept(closer)
         self._content.at_start = True
 
-    def _content_and_calls(self, reader: ToolCallParser) -> Waits[None]:
-        cursor, call_format = self._cursor, reader.format
-        openers = [self._marks[call_format.opener]]
+    def _content_and_calls(self, parser: ToolCallParser) -> Waits[None]:
+        cursor, call_format = self._cursor, parser.format
+        openers = [self._markers[call_format.opener]]
         if call_format.syntax == "xml":  # Qwen3-Coder often leaves out the outer tag
             openers.append(FUNCTION)
         self._add_content((yield from cursor.space()))
         first = yield from cursor.peek()
         if call_format.bare and first == "{" and (self._expected.must_call or not self._expected.continues):
-            yield from self._calls(reader, opened=False)
-        if self._expected.only_json and not reader.count and not (yield from cursor.sees(openers[0])):
+            yield from self._calls(parser, opened=False)
+        if self._expected.only_json and not parser.count and not (yield from cursor.sees(openers[0])):
             openers = []
         while (yield from cursor.until(openers, self._add_content)):
-            yield from self._calls(reader, opened=True)
+            yield from self._calls(parser, opened=True)
 
-    def _calls(self, reader: ToolCallParser, *, opened: bool) -> Waits[None]:
+    def _calls(self, parser: ToolCallParser, *, opened: bool) -> Waits[None]:
         self._cursor.taken()
         try:
-            yield from reader.read()
+            yield from parser.read()
         except Mismatch:
             cut_off = self._cut_off and self._cursor.ended
-            if not reader.abandon(cut_off=cut_off) and not (cut_off and (opened or reader.count)):
+            if not parser.abandon(cut_off=cut_off) and not (cut_off and (opened or parser.count)):
                 self._add_content(self._cursor.taken())
             elif self._cursor.ended:
                 yield from self._cursor.until((), len)
             else:
-                yield from reader.close()
+                yield from parser.close()

@@ -1,4 +1,4 @@
-"""Tool calls, read from a reply as it arrives."""
+"""The streaming tool call parser, for every format in `formats.py`."""
 
 import json
 import re
@@ -12,13 +12,13 @@ from ...events import CallPiece
 from ..chat.request import Tool
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
-from .formats import ARGS, CALL, CALL_ID, CallFormat, Expected
+from .formats import ARGS, CALL, CALL_ID, Expected, ToolFormat
 from .gemma_arguments import SCALAR, GemmaArguments
 from .markers import MarkerTokens
 from .typed_arguments import kinds_of, typed_json
 
-# A call is held back until it is whole, so that one which goes wrong can still be text. But past this many
-# characters of arguments the wait would be long, and it streams.
+# A tool call is held back until it is complete, so that a malformed one can still be returned as content.
+# Past this many characters of arguments the wait would be long, so it streams.
 HELD_CHARACTERS = 256
 
 FUNCTION = "<function="
@@ -28,12 +28,12 @@ _CONTROLS = {code: to_json(chr(code))[1:-1] for code in range(32)}
 _Emit = Callable[[CallPiece], None]
 
 
-class Enough(Exception):
-    """The one call that was allowed is complete."""
+class CallLimitReached(Exception):
+    """Parallel tool calls are off, and the one that was allowed is complete."""
 
 
-class _Draft:
-    """One call under way."""
+class _PendingCall:
+    """The tool call that is being parsed."""
 
     def __init__(self, index: int, emit: _Emit) -> None:
         self._index, self._emit, self._size = index, emit, 0
@@ -52,25 +52,25 @@ class _Draft:
     def release(self) -> None:
         if self.tool and not self.released:
             self.released = True
-            # Nine letters or digits, because Mistral's templates take no other id back.
+            # Nine letters or digits, because Mistral's templates accept no other id.
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
             self._emit(CallPiece(self._index, "".join(self.arguments), call_id, self.tool.name))
 
 
 class ToolCallParser:
     def __init__(
-        self, cursor: Cursor, marks: MarkerTokens, form: CallFormat, expected: Expected, emit: _Emit
+        self, cursor: Cursor, markers: MarkerTokens, form: ToolFormat, expected: Expected, emit: _Emit
     ) -> None:
-        self._cursor, self._marks, self.format, self._emit = cursor, marks, form, emit
+        self._cursor, self._markers, self.format, self._emit = cursor, markers, form, emit
         self._tools, self._parallel = {tool.name: tool for tool in expected.tools}, expected.parallel
-        self._draft = _Draft(0, emit)
-        self.count = 0  # of the calls that were passed on
-        self.broken = False  # whether one of them is not whole
+        self._pending = _PendingCall(0, emit)
+        self.count = 0  # of the tool calls that were emitted
+        self.broken = False  # whether one of them is incomplete
 
     def read(self) -> Waits[None]:
-        """From an opener to the end of its calls. On `Mismatch`, what the cursor has taken is no call."""
+        """Parses from an opener to the end of its tool calls. On `Mismatch`, the text taken is not a call."""
         cursor, syntax = self._cursor, self.format.syntax
-        opened = yield from cursor.accept(self._marks[self.format.opener])
+        opened = yield from cursor.accept(self._markers[self.format.opener])
         yield from cursor.space()
         first = yield from cursor.peek()
         if first == "[":
@@ -88,40 +88,40 @@ class ToolCallParser:
         yield from self.close()
 
     def close(self) -> Waits[None]:
-        yield from self._optional(self._marks[self.format.closer])
+        yield from self._optional(self._markers[self.format.closer])
 
     def abandon(self, *, cut_off: bool) -> bool:
-        """After a `Mismatch`: whether the text has been passed on as a call all the same."""
+        """Gives up after a `Mismatch`. Returns whether the text was emitted as a tool call all the same."""
         if cut_off:
-            self._draft.release()
-        if released := self._draft.released:
+            self._pending.release()
+        if released := self._pending.released:
             self.broken = True
             self._next()
-        self._draft = _Draft(self.count, self._emit)
+        self._pending = _PendingCall(self.count, self._emit)
         return released
 
     def _finish(self) -> None:
-        if not self._draft.arguments:
-            self._draft.add("{}")
-        if not self._draft.tool or not isinstance(_parsed("".join(self._draft.arguments)), dict):
+        if not self._pending.arguments:
+            self._pending.add("{}")
+        if not self._pending.tool or not isinstance(_parsed("".join(self._pending.arguments)), dict):
             raise Mismatch
-        self._draft.release()
+        self._pending.release()
         self._next()
 
     def _next(self) -> None:
         self._cursor.taken()
         self.count += 1
-        self._draft = _Draft(self.count, self._emit)
+        self._pending = _PendingCall(self.count, self._emit)
         if not self._parallel:
-            raise Enough
+            raise CallLimitReached
 
     def _name(self, name: object) -> None:
-        if self._draft.tool or not isinstance(name, str) or name not in self._tools:
+        if self._pending.tool or not isinstance(name, str) or name not in self._tools:
             raise Mismatch
-        self._draft.tool = self._tools[name]
+        self._pending.tool = self._tools[name]
 
     def _optional(self, literal: str) -> Waits[bool]:
-        """Models often end their turn without closing what they opened."""
+        """Accepts `literal` if it comes. Models often end their turn without closing what they opened."""
         yield from self._cursor.space()
         found = yield from self._cursor.accept(literal)
         if not found and self._cursor.rest_begins(literal):
@@ -150,30 +150,30 @@ class ToolCallParser:
             yield from cursor.expect(":")
             if key == "name":
                 self._name((yield from self._value()))
-            elif key in ("arguments", "parameters") and not self._draft.arguments:
+            elif key in ("arguments", "parameters") and not self._pending.arguments:
                 yield from self._arguments()
             elif key not in ("id", "type") or not isinstance((yield from self._value()), str):
                 raise Mismatch
             yield from cursor.space()
             more = yield from cursor.accept(",")
         yield from cursor.expect("}")
-        if not opened and not self._draft.arguments:  # an answer in JSON may well have a name
+        if not opened and not self._pending.arguments:  # an answer in JSON may well have a name
             raise Mismatch
         self._finish()
 
     def _arguments(self) -> Waits[None]:
         yield from self._cursor.space()
         if (yield from self._cursor.sees("{")):
-            yield from self._json(self._draft.add)
+            yield from self._json(self._pending.add)
             return
         value = yield from self._value()  # some models write the object as a string
         if not isinstance(value, str | None) or (value and not isinstance(_parsed(value), dict)):
             raise Mismatch
-        self._draft.add((value or "{}").encode(errors="backslashreplace").decode())
+        self._pending.add((value or "{}").encode(errors="backslashreplace").decode())
 
     def _named(self) -> Waits[None]:
         name: list[str] = []
-        args, call_id, opener = (self._marks[marker] for marker in (ARGS, CALL_ID, self.format.opener))
+        args, call_id, opener = (self._markers[marker] for marker in (ARGS, CALL_ID, self.format.opener))
         end = yield from self._cursor.until((args, call_id, "{", opener), name.append)
         self._name("".join(name).strip())
         if end == call_id:
@@ -185,11 +185,11 @@ class ToolCallParser:
     def _braces(self) -> Waits[None]:
         name: list[str] = []
         yield from self._cursor.expect(CALL)
-        yield from self._cursor.until(("{", self._marks[self.format.closer]), name.append)
+        yield from self._cursor.until(("{", self._markers[self.format.closer]), name.append)
         self._name("".join(name).strip())
         if not (yield from self._cursor.sees("{")):
             raise Mismatch
-        yield from GemmaArguments(self._cursor, self._marks, self._string, self._draft.add).value()
+        yield from GemmaArguments(self._cursor, self._markers, self._string, self._pending.add).value()
         self._finish()
 
     def _functions(self) -> Waits[None]:
@@ -197,16 +197,16 @@ class ToolCallParser:
         yield from cursor.expect(FUNCTION)
         while True:
             self._name((yield from self._tag_name()))
-            self._draft.add("{")
+            self._pending.add("{")
             separator = ""
             yield from cursor.space()
             while (yield from cursor.accept("<parameter=")):
                 key = yield from self._tag_name()
-                self._draft.add(f"{separator}{to_json(key)}: ")
+                self._pending.add(f"{separator}{to_json(key)}: ")
                 separator = ", "
                 yield from self._parameter(key)
             yield from cursor.expect("</function>")
-            self._draft.add("}")
+            self._pending.add("}")
             self._finish()
             yield from cursor.space()
             if not (yield from cursor.accept(FUNCTION)):
@@ -216,22 +216,22 @@ class ToolCallParser:
         name: list[str] = []
         yield from self._cursor.until((">", "\n"), name.append)
         yield from self._cursor.expect(">")
-        return self._marks.shown("".join(name)).strip()
+        return self._markers.shown("".join(name)).strip()
 
     def _parameter(self, key: str) -> Waits[None]:
-        draft = self._draft
-        kinds = kinds_of(draft.tool.parameters, key) if draft.tool else set()
+        pending = self._pending
+        kinds = kinds_of(pending.tool.parameters, key) if pending.tool else set()
         if kinds == {"string"}:
-            draft.add('"')
-            yield from self._bare_text(lambda text: draft.add(to_json(self._marks.shown(text))[1:-1]))
-            draft.add('"')
+            pending.add('"')
+            yield from self._bare_text(lambda text: pending.add(to_json(self._markers.shown(text))[1:-1]))
+            pending.add('"')
         else:
             pieces: list[str] = []
             yield from self._bare_text(pieces.append)
-            draft.add(typed_json(self._marks.shown("".join(pieces)), kinds))
+            pending.add(typed_json(self._markers.shown("".join(pieces)), kinds))
 
     def _bare_text(self, sink: Sink) -> Waits[None]:
-        """Nothing in it is escaped, so a closing tag counts only if the call goes on after it."""
+        """An XML parameter has no escapes, so its closing tag counts only if the call goes on after it."""
         cursor = self._cursor
         yield from cursor.accept("\n")
         while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
@@ -253,7 +253,7 @@ class ToolCallParser:
         return value
 
     def _json(self, sink: Sink) -> Waits[None]:
-        """Finds where a value ends. Whether it is valid is checked once it is whole."""
+        """Reads one JSON value into `sink`. It is validated later, once it is complete."""
         cursor, depth = self._cursor, 0
         while True:
             yield from cursor.run(_BETWEEN_STRINGS if depth else SCALAR, sink)
@@ -272,7 +272,7 @@ class ToolCallParser:
         cursor = self._cursor
 
         def mended(text: str) -> None:
-            sink(self._marks.shown(text).translate(_CONTROLS))  # models often leave a new line unescaped
+            sink(self._markers.shown(text).translate(_CONTROLS))  # models often leave a new line unescaped
 
         sink(cursor.take(1))
         while True:

@@ -1,4 +1,4 @@
-"""Arguments that a model wrote as bare text, given the types that the tool's schema asks for."""
+"""Gives tool call arguments that a model wrote as bare text the types that the tool's schema asks for."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def kinds_of(parameters: Schema, key: str) -> set[str]:
-    """JSON Schema's types for one argument. None at all means that any will do."""
+    """JSON Schema's types for one argument. An empty set means that any will do."""
     objects = [each.get("properties") for each in _alternatives(parameters, [parameters])]
     found = [each[key] for each in objects if isinstance(each, dict) and key in each]
     kinds: set[str] = set()
@@ -26,7 +26,7 @@ def kinds_of(parameters: Schema, key: str) -> set[str]:
 
 
 def typed_json(text: str, kinds: set[str]) -> str:
-    """Text that is of none of the kinds stays a string."""
+    """The text as JSON of one of these types. If it is of none of them, it stays a string."""
     bare = text.strip()
     try:
         if bare.lower() in _WORDS:

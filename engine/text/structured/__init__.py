@@ -1,1 +1,1 @@
-"""Structured output: JSON schemas and grammars, enforced with token masks."""
+"""Structured output (guided decoding): JSON schemas and grammars, enforced with token bitmasks."""

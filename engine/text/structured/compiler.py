@@ -1,4 +1,4 @@
-"""Grammars enforced token by token, with llguidance."""
+"""Compiles structured output grammars with llguidance, and computes each step's token bitmask."""
 
 import hashlib
 import re
@@ -51,32 +51,32 @@ class GrammarCompiler:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
         self._mask_bytes = -(-vocab_size // 32) * 4
         words.tokens.clear()  # llguidance has its own copy
-        self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
+        self._lock = threading.Lock()  # one compilation at a time, since the plan budgets memory for one
         self._tried = deque[bytes](maxlen=256)
         # A request in the queue holds only its grammar's text.
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def check(self, grammar: str, begun: str, parameter: str) -> None:
+    def check(self, grammar: str, prefix: str, parameter: str) -> None:
         key = hashlib.sha256(grammar.encode()).digest()
         with self._lock:
             if key not in self._tried and (len(grammar) > _SHORT_CHARACTERS or _COSTLY.search(grammar)):
-                _try_apart(grammar, parameter)
+                _check_cost_in_subprocess(grammar, parameter)
                 self._tried.append(key)
-            self.matcher(grammar, begun, parameter).allowed()
+            self.matcher(grammar, prefix, parameter).allowed()
 
-    def matcher(self, grammar: str, begun: str, parameter: str) -> "Matcher":
-        """`begun` is the start of the text, which the prompt already holds."""
+    def matcher(self, grammar: str, prefix: str, parameter: str) -> "GrammarMatcher":
+        """`prefix` is the start of the reply, which the prompt already holds."""
         inner = self._compiled(grammar).deep_copy()
-        if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
+        if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(prefix)):
             found = "The message to continue is not the start of JSON that matches the schema."
             raise BadRequest(found, "Begin it on one line, with the keys in the schema's order.", "messages")
-        return Matcher(inner, parameter, self._mask_bytes)
+        return GrammarMatcher(inner, parameter, self._mask_bytes)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-class Matcher:
+class GrammarMatcher:
     def __init__(self, inner: llguidance.LLMatcher, parameter: str, mask_bytes: int) -> None:
         self._inner, self._parameter, self._mask_bytes = inner, parameter, mask_bytes
 
@@ -86,7 +86,7 @@ class Matcher:
         return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a bit past the last token
 
     def allowed_after(self, tokens: Sequence[int]) -> Iterator[memoryview]:
-        """On a copy, since an error is for good, and one that only a guess meets must not end the reply."""
+        """Works on a copy: errors are permanent, and one that a draft token meets must not end the reply."""
         inner = self._inner.deep_copy()
         for token in tokens:
             if not inner.consume_token(token) or inner.is_stopped():
@@ -108,7 +108,7 @@ class Matcher:
             raise BadRequest(found, "Correct or simplify it.", self._parameter)
 
 
-def _try_apart(grammar: str, parameter: str) -> None:
+def _check_cost_in_subprocess(grammar: str, parameter: str) -> None:
     command = [sys.executable, "-I", "-S", cost_check.__file__, str(Path(llguidance.__file__).parents[1])]
     try:
         done = subprocess.run(command, input=grammar.encode(), capture_output=True)
@@ -123,6 +123,6 @@ def _try_apart(grammar: str, parameter: str) -> None:
 
 
 def _cause(error: str) -> str:
-    """Without the lines that quote our grammar."""
+    """llguidance's error, without the lines that quote our grammar."""
     error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
     return " ".join(re.split(r"\n +\d+ \| |\n<|Enable 'coerce", error)[0].split())[:200].rstrip(". ")

@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 
-MAX_SECONDS = 1.0  # of this process's own time, so a busy machine refuses nothing
-MAX_BYTES = 64 << 20  # Python's own ten or so included
-_STACK_BYTES = 1 << 20  # well under any thread's that will compile it again
+MAX_SECONDS = 1.0  # of this process's CPU time, so that a busy machine causes no refusal
+MAX_BYTES = 64 << 20  # including Python's own 10 MiB or so
+_STACK_BYTES = 1 << 20  # well under the stack of any thread that will compile the grammar again
 STARTED = b"started"
 
 

@@ -1,4 +1,4 @@
-"""What a reply must match, as a grammar in llguidance's dialect of Lark."""
+"""Writes the structured output grammar for a schema or for tool calls, in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import BadRequest
 from ..chat.request import Schema, Tool, Unquoted
 from ..json_values import plain_object
-from ..parsers.formats import ARGS, CALL_ID, CallFormat, Expected
+from ..parsers.formats import ARGS, CALL_ID, Expected, ToolFormat
 from ..parsers.markers import MarkerTokens
 from ..parsers.tool_calls import FUNCTION
 from .schemas import enforceable, of_arguments
@@ -19,11 +19,11 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _ANY_TEXT = r"/(?s:.*)/"
 
 
-def reply_grammar(expected: Expected, schema: Schema | None, marks: MarkerTokens) -> str | None:
-    """None if the model is free."""
+def reply_grammar(expected: Expected, schema: Schema | None, markers: MarkerTokens) -> str | None:
+    """The grammar that the reply must match, or None if it is unconstrained."""
     if schema is None and not expected.must_call and not any(tool.strict for tool in expected.tools):
         return None
-    return _Writer(expected, marks).grammar(schema)
+    return _Writer(expected, markers).grammar(schema)
 
 
 def _string(text: str) -> str:
@@ -32,8 +32,8 @@ def _string(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, expected: Expected, marks: MarkerTokens) -> None:
-        self._expected, self._marks, self._schema_bytes = expected, marks, 0
+    def __init__(self, expected: Expected, markers: MarkerTokens) -> None:
+        self._expected, self._markers, self._schema_bytes = expected, markers, 0
         # Without forcing, the model cuts fixed text into tokens as it likes, and no tokenizer is needed.
         self._lines = ['%llguidance {"no_forcing": true}', r"SPACE: /[ \n]{1,2}/"]
 
@@ -50,7 +50,7 @@ class _Writer:
         if thinking := expected.thinking:
             thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
             opener = self._literal(thinking.opener)
-            start = thought if expected.in_thought else f"{space} ({opener} {thought} | {answer})"
+            start = thought if expected.in_reasoning else f"{space} ({opener} {thought} | {answer})"
         return "\n".join((*self._lines, f"start: {start}"))
 
     def _answer(self, schema: Schema) -> str:
@@ -67,18 +67,19 @@ class _Writer:
         return name
 
     def _literal(self, text: str) -> str:
-        """Cut as JSON is, because the lexer never backs up: a call and an answer may both begin `{"`."""
-        markers = (*map(re.escape, self._marks.ids), r'"(?:[^"\\]|\\.)*"', "[,:] ", r"</?\w+>", r"\[/?\w+\]")
-        parts, ids = filter(None, re.split(f"({'|'.join(markers)})", text)), self._marks.ids
+        """Split as JSON is, since the lexer never backs up: a tool call and an answer may both begin `{"`."""
+        ids = self._markers.ids
+        lexemes = (*map(re.escape, ids), r'"(?:[^"\\]|\\.)*"', "[,:] ", r"</?\w+>", r"\[/?\w+\]")
+        parts = filter(None, re.split(f"({'|'.join(lexemes)})", text))
         return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
 
     def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
-        if marker in self._marks.ids:
+        if marker in self._markers.ids:
             return f"{text} {self._literal(marker)}"
         return self._rule(f"{text} {json.dumps(marker)}", "[lazy]")
 
-    def _calls(self, call_format: CallFormat, *, free: bool) -> str:
-        """With `free`, the model may write text before its calls, or make none.
+    def _calls(self, call_format: ToolFormat, *, free: bool) -> str:
+        """With `free`, the model may write text before its tool calls, or make none.
 
         Models of the XML format write JSON here, since a schema cannot be enforced on bare text.
         """
@@ -88,7 +89,7 @@ class _Writer:
             calls = f"{call} ({self._literal(call_format.between)} {call})*"
         opener = self._literal(call_format.opener)
         if call_format.bare:
-            calls = f"({opener})? {calls}" if call_format.opener in self._marks.ids else calls
+            calls = f"({opener})? {calls}" if call_format.opener in self._markers.ids else calls
             return calls + (r" | /[^{\s](?s:.*)/" if free else "")
         before = self._literal(call_format.before.removeprefix(call_format.opener))
         # SentencePiece puts a space after a control token.
@@ -99,10 +100,10 @@ class _Writer:
         self._lines.append(f"TEXT: {_ANY_TEXT}{no_xml}")
         return f"{self._text_through(call_format.opener, 'TEXT')} {calls} | TEXT"
 
-    def _call(self, call_format: CallFormat, tool: Tool, *, free: bool) -> str:
+    def _call(self, call_format: ToolFormat, tool: Tool, *, free: bool) -> str:
         arguments = self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")
         head, tail = map(self._literal, call_format.around_json(tool.name))
-        if call_format.syntax == "named" and CALL_ID in self._marks.ids:
+        if call_format.syntax == "named" and CALL_ID in self._markers.ids:
             name, call_id, args = map(self._literal, (tool.name, CALL_ID, ARGS))
             head = f"{name} ({call_id} /[A-Za-z0-9]{{9}}/)? {args}"
         return f"{head} {arguments} {tail}"

@@ -1,4 +1,4 @@
-"""JSON schemas, made ready to be enforced."""
+"""Prepares a JSON schema for llguidance to enforce."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ _OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf
 
 
 def of_arguments(parameters: Schema) -> dict[str, Any]:
-    """A function takes an object, and no arguments but its own."""
+    """The schema for a tool's arguments: an object, with no properties but those declared."""
     closed = "properties" in parameters and not _OPENS_AN_OBJECT & parameters.keys()
     return {**parameters, "type": "object"} | ({"additionalProperties": False} if closed else {})
 
 
 def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
-    """The same schema, without what llguidance would refuse for no need."""
+    """The same schema, without keywords that constrain nothing but that llguidance would refuse."""
     sound: set[str] = set()
 
     def check_reference(reference: object) -> None:
@@ -56,7 +56,7 @@ def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
 
 
 def _constrains_nothing(key: str, value: object) -> bool:
-    if key == "format":  # in JSON Schema, one that is not known only annotates
+    if key == "format":  # in JSON Schema, an unknown format is only an annotation
         return str(value) not in _KNOWN_FORMATS
     return key in ("description", "$schema") or (key, value) in _ALWAYS_TRUE
 

@@ -14,11 +14,11 @@ from ....kernels.interface import first_line
 from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadRequest
-from ..chat.conversation import Conversation, EncodedChat
+from ..chat.conversation import CheckedChat, EncodedChat
 from ..chat.rendering import PromptRenderer
 from ..chat.template import ChatTemplate, named_tokens, template_sources
 from ..options import TextOptions
-from ..parsers.formats import MARKERS, CallFormat
+from ..parsers.formats import MARKERS, ToolFormat
 from .escaping import EARLY_BREAK, LATE_BREAK, SpecialTokenEscaper
 
 _MOST_FILE_BYTES = 256 << 20
@@ -45,7 +45,7 @@ class HuggingFaceTokenizer:
         keeps_space = self._byte_level or (inner.decoder and inner.decoder.decode(["▁a"]) == " a")
         self.adds_leading_space = not keeps_space
         self._bytes: dict[int, bytes] = {}
-        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+        self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
 
         named = named_tokens(folder, config)
         self.end_id: int | None = inner.token_to_id(named.get("eos_token", ""))
@@ -67,19 +67,19 @@ class HuggingFaceTokenizer:
         }
 
     @property
-    def call_format(self) -> CallFormat:
+    def call_format(self) -> ToolFormat:
         return self._template(with_tools=True).call_format
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A raw text is the caller's own template, so control tokens in it count."""
+        """Control tokens in a raw prompt are recognised, since the caller has applied its own template."""
         # Unlike `encode`, the batch call releases the GIL.
         with self._lock:
             [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
-        """Only the template can write a control token."""
+    def encode_chat(self, conversation: CheckedChat, admit: Callable[[str], None]) -> EncodedChat:
+        """Messages are escaped, so only the chat template can write a control token."""
         text, stage = self._template(with_tools=bool(conversation.tools)).text(conversation)
         admit(text)
         return self.encode(text, add_special_tokens=False), stage
@@ -106,7 +106,7 @@ class HuggingFaceTokenizer:
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._inner.id_to_token(token) or ""
-        # Gemma's runs of spaces are added tokens, and spelled with the space mark all the same.
+        # Gemma's runs of spaces are added tokens, and spelled with "▁" all the same.
         if not piece or token in (self._added if self._byte_level else self._special_ids):
             return piece.encode()
         if self._byte_level:
@@ -120,7 +120,7 @@ class HuggingFaceTokenizer:
 
 
 def _is_control(token: Any, templates: str) -> bool:
-    """Many are not flagged as special. But other added tokens, such as Gemma's `<table>`, are mere text."""
+    """Many control tokens are not flagged special, and some added tokens (Gemma's `<table>`) are text."""
     text: str = token.content
     if token.special or text in MARKERS or text.startswith(("<|", "<\uff5c")):
         return True

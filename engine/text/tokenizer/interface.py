@@ -1,4 +1,4 @@
-"""What the engine asks of a tokenizer, whichever format its files are in."""
+"""The tokenizer interface, and the choice between its implementations."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -8,35 +8,35 @@ from ...checkpoint.formats.selection import Selection
 from ...checkpoint.sources.source import Folder
 from ...errors import Unsupported
 from ...installation import reinstall
-from ..chat.conversation import Conversation, EncodedChat
+from ..chat.conversation import CheckedChat, EncodedChat
 from ..options import TextOptions
-from ..parsers.formats import CallFormat, Thinking
+from ..parsers.formats import ThinkingFormat, ToolFormat
 from .hugging_face import HuggingFaceTokenizer
 
 
 class Tokenizer(Protocol):
     end_id: int | None
     adds_leading_space: bool  # SentencePiece marks the start of a text with a space that is not part of it
-    thinking: Thinking | None
+    thinking: ThinkingFormat | None
 
     @property
     def control_ids(self) -> Mapping[str, int]:
         """The tokens that no client's text can become, special or not, by their text."""
 
     @property
-    def call_format(self) -> CallFormat: ...
+    def call_format(self) -> ToolFormat: ...
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A raw text. The special tokens are those that begin a document."""
+        """Encodes a raw prompt. `add_special_tokens` adds those that begin a document, such as BOS."""
 
-    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
-        """Up to where the reply begins. `admit` sees the text first, and raises if there is too much."""
+    def encode_chat(self, conversation: CheckedChat, admit: Callable[[str], None]) -> EncodedChat:
+        """Applies the chat template and encodes. `admit` sees the text first, and raises if too long."""
 
     def bytes_of(self, token: int) -> bytes:
         """A token's part of the text. It may be part of a character; an id with no token gives nothing."""
 
     def shown_bytes_of(self, token: int) -> bytes:
-        """The same, but nothing for a special token, which is no part of a reply's text."""
+        """As `bytes_of`, but empty for a special token (skip_special_tokens)."""
 
 
 def open_tokenizer(

@@ -1,4 +1,4 @@
-"""Mistral's format: tekken or SentencePiece through mistral-common, which builds a chat from ids."""
+"""Mistral's tokenizers, Tekken and SentencePiece. mistral-common encodes a chat, with no Jinja template."""
 
 import re
 import tempfile
@@ -20,9 +20,9 @@ from ....kernels.interface import first_line
 from ...checkpoint.sources.source import Folder
 from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest
-from ..chat.adapting import Refusal, TemplateCapabilities, first_accepted
-from ..chat.conversation import Conversation, EncodedChat, tool_object
-from ..chat.messages import Message
+from ..chat.adapting import TemplateCapabilities, TemplateRefusal, first_accepted
+from ..chat.conversation import CheckedChat, EncodedChat, tool_object
+from ..chat.messages import ChatMessage
 from ..json_values import to_json
 from ..options import TextOptions
 from ..parsers.formats import HERMES, MISTRAL_LIST, MISTRAL_NAMED, MISTRAL_THINK
@@ -47,7 +47,7 @@ class MistralTokenizer:
         self.end_id: int | None = inner.eos_id
         self.adds_leading_space = not isinstance(inner, Tekkenizer)
         self._hidden_ids = frozenset((*inner.special_ids, inner.unk_id))
-        self._lock = threading.Lock()  # one text at a time, so that the plan's allowance for it holds
+        self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
         self.control_ids = {str(inner.id_to_piece(token)): token for token in inner.special_ids}
         self.thinking = options.thinking(self.control_ids.__contains__)
         self._shows_reasoning = MISTRAL_THINK.closer in self.control_ids
@@ -73,15 +73,15 @@ class MistralTokenizer:
             raise _untokenisable(error, "prompt") from None
         return ids
 
-    def encode_chat(self, conversation: Conversation, admit: Callable[[str], None]) -> EncodedChat:
+    def encode_chat(self, conversation: CheckedChat, admit: Callable[[str], None]) -> EncodedChat:
         if conversation.messages[-1].role == "assistant" and not conversation.continues:
             found = "The last message is the assistant's, and Mistral's models reply only to a user."
             raise BadRequest(found, "End with a message from the user.", "messages")
-        if conversation.continues and not conversation.begun:  # a turn of the assistant's has no header
-            earlier = conversation.messages[:-1] or [Message("user", "")]
+        if conversation.continues and not conversation.reply_prefix:  # the assistant's turn has no header
+            earlier = conversation.messages[:-1] or [ChatMessage("user", "")]
             conversation = replace(conversation, messages=earlier, continues=False)
 
-        def encode(adapted: Conversation) -> list[int]:
+        def encode(adapted: CheckedChat) -> list[int]:
             thoughts = [message.reasoning for message in adapted.messages if self._shows_reasoning]
             admit("\n\n".join(filter(None, adapted.texts() + thoughts)))
             return self._encode_turns(adapted)
@@ -89,7 +89,7 @@ class MistralTokenizer:
         ids = first_accepted(encode, conversation, list(self._capabilities.plainer()), self.call_format)
         return ids, ("undecided" if self.thinking and not conversation.continues else "answering")
 
-    def _encode_turns(self, conversation: Conversation) -> list[int]:
+    def _encode_turns(self, conversation: CheckedChat) -> list[int]:
         turns = [self._turn(message) for message in conversation.messages]
         if conversation.continues:
             turns[-1].prefix = True
@@ -102,10 +102,10 @@ class MistralTokenizer:
             if isinstance(error, ValueError) and "regex" in str(error).lower():
                 raise _untokenisable(error, "messages") from None
             found = f"Mistral's tokenizer refused these messages: {first_line(error)}."
-            raise Refusal(found, "Change them to suit it.", "messages") from None
+            raise TemplateRefusal(found, "Change them to suit it.", "messages") from None
         return ids
 
-    def _turn(self, message: Message) -> Any:
+    def _turn(self, message: ChatMessage) -> Any:
         if message.role == "tool":
             return messages.ToolMessage(
                 content=message.content, tool_call_id=message.call_id, name=message.name or None

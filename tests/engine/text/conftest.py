@@ -12,7 +12,7 @@ def marked(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def family(marked, tmp_path_factory):
+def layer_of(marked, tmp_path_factory):
     """A text layer by its template. Unless it is `marked`, it spells most markers with ordinary tokens."""
     write_tokenizer(unmarked := tmp_path_factory.mktemp("unmarked"))
     folders = {True: marked, False: unmarked}

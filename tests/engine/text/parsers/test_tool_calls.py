@@ -44,21 +44,21 @@ def in_pieces(layer, pieces, *, cut_off=False, **asked):
 
 @each_family
 @marked_or_not
-def test_parallel_calls_are_read_with_no_flags_and_each_has_an_index_and_an_id(family, name, has_tokens):
-    answer = family(name, has_tokens).says(PAIRS[name], tools=TOOLS)
+def test_parallel_calls_are_read_with_no_flags_and_each_has_an_index_and_an_id(layer_of, name, has_tokens):
+    answer = layer_of(name, has_tokens).says(PAIRS[name], tools=TOOLS)
     assert answer == Answer(calls=BOTH, finish_reason="tool_calls")
     assert len(set(answer.ids)) == 2 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in answer.ids)
 
 
 @each_family
-def test_a_reply_ends_at_its_first_call_if_they_may_not_be_parallel(family, name):
-    answer = family(name).says(PAIRS[name], tools=TOOLS, parallel_calls=False)
+def test_a_reply_ends_at_its_first_call_if_they_may_not_be_parallel(layer_of, name):
+    answer = layer_of(name).says(PAIRS[name], tools=TOOLS, parallel_calls=False)
     assert answer == Answer(calls=BOTH[:1], finish_reason="tool_calls")
 
 
 @pytest.mark.parametrize("asked", [{}, {"tools": []}, {"tools": TOOLS, "tool_choice": "none"}])
-def test_nothing_is_parsed_unless_a_call_is_allowed(family, asked):
-    assert family("hermes").says(PAIRS["hermes"], **asked) == Answer(PAIRS["hermes"], finish_reason="stop")
+def test_nothing_is_parsed_unless_a_call_is_allowed(layer_of, asked):
+    assert layer_of("hermes").says(PAIRS["hermes"], **asked) == Answer(PAIRS["hermes"], finish_reason="stop")
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_nothing_is_parsed_unless_a_call_is_allowed(family, asked):
         ("mistral-named", f"Sure.[TOOL_CALLS]stock{A7}", "Sure.", BOTH[:1]),
     ],
 )
-def test_the_ways_in_which_models_stray_are_understood(family, name, said, text, calls):
-    assert family(name).says(said, tools=TOOLS) == Answer(text, "", calls, "tool_calls")
+def test_the_ways_in_which_models_stray_are_understood(layer_of, name, said, text, calls):
+    assert layer_of(name).says(said, tools=TOOLS) == Answer(text, "", calls, "tool_calls")
 
 
 @marked_or_not
@@ -119,12 +119,12 @@ def test_the_ways_in_which_models_stray_are_understood(family, name, said, text,
         ("llama", f"It looks like this: {ONE}"),
     ],
 )
-def test_text_that_only_looks_like_a_call_stays_text(family, name, said, has_tokens):
-    assert family(name, has_tokens).says(said, tools=TOOLS) == Answer(said, finish_reason="stop")
+def test_text_that_only_looks_like_a_call_stays_text(layer_of, name, said, has_tokens):
+    assert layer_of(name, has_tokens).says(said, tools=TOOLS) == Answer(said, finish_reason="stop")
 
 
-def test_a_marker_that_has_a_token_means_nothing_when_it_is_spelled_out(family):
-    layer = family("thinker")
+def test_a_marker_that_has_a_token_means_nothing_when_it_is_spelled_out(layer_of):
+    layer = layer_of("thinker")
     quoted = f"</think><tool_call>{ONE}</tool_call>"
     letters = [token for letter in quoted for token in layer.tokens(letter)]
     answer = layer.says(letters + layer.tokens("</think>") + letters, tools=TOOLS)
@@ -132,8 +132,8 @@ def test_a_marker_that_has_a_token_means_nothing_when_it_is_spelled_out(family):
 
 
 @each_family
-def test_a_call_that_is_cut_off_ends_with_length_and_leaves_no_markup(family, name):
-    layer = family(name)
+def test_a_call_that_is_cut_off_ends_with_length_and_leaves_no_markup(layer_of, name):
+    layer = layer_of(name)
     tokens = layer.tokens(("<|python_tag|>" if name == "llama" else "") + PAIRS[name])
     for count in range(1, len(tokens) + 1):
         answer = layer.says(tokens[:count], cut_off=True, tools=TOOLS)
@@ -143,18 +143,18 @@ def test_a_call_that_is_cut_off_ends_with_length_and_leaves_no_markup(family, na
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml"])
-def test_long_arguments_stream_as_they_come(family, name):
+def test_long_arguments_stream_as_they_come(layer_of, name):
     said = PAIRS[name].replace("A7", "x" * 400)
-    answer = family(name).says(said, tools=TOOLS)
+    answer = layer_of(name).says(said, tools=TOOLS)
     assert answer.parsed[0] == ("stock", {"sku": "x" * 400}) and answer.finish_reason == "tool_calls"
     assert sum(bool(piece.calls) for piece in answer.pieces) > 100
-    unfinished = family(name).says(said[:390], tools=TOOLS)
+    unfinished = layer_of(name).says(said[:390], tools=TOOLS)
     assert (unfinished.text, len(unfinished.calls), unfinished.finish_reason) == ("", 1, "stop")
 
 
-def test_a_call_that_breaks_after_it_began_to_stream_is_not_offered_to_be_run(family):
+def test_a_call_that_breaks_after_it_began_to_stream_is_not_offered_to_be_run(layer_of):
     arguments = f'{{"sku": "{"x" * 400}",}}'
-    answer = family("hermes").says(f"<tool_call>{ONE.replace(A7, arguments)}\n</tool_call>", tools=TOOLS)
+    answer = layer_of("hermes").says(f"<tool_call>{ONE.replace(A7, arguments)}\n</tool_call>", tools=TOOLS)
     assert answer == Answer(calls=[("stock", arguments)], finish_reason="stop")
 
 
@@ -176,9 +176,9 @@ def test_a_call_that_breaks_after_it_began_to_stream_is_not_offered_to_be_run(fa
         ({"type": "object"}, "{broken", "{broken"),
     ],
 )
-def test_xml_arguments_take_their_types_from_the_schema(family, schema, text, value):
+def test_xml_arguments_take_their_types_from_the_schema(layer_of, schema, text, value):
     tool = Tool("f", "", {"properties": {"x": schema}, "$defs": {"list": {"type": "array"}}})
-    answer = family("xml").says(
+    answer = layer_of("xml").says(
         f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", tools=[tool]
     )
     assert answer.calls == [("f", json.dumps({"x": value}))]
@@ -194,8 +194,8 @@ FRAGMENTS = [
 @each_family
 @settings(max_examples=60)
 @given(parts=st.lists(st.sampled_from(FRAGMENTS), max_size=9), size=st.integers(1, 7), cut_off=st.booleans())
-def test_the_result_does_not_depend_on_how_the_text_is_cut(family, name, parts, size, cut_off):
-    layer, text = family(name, False), "." * (not parts) + "".join(parts)
+def test_the_result_does_not_depend_on_how_the_text_is_cut(layer_of, name, parts, size, cut_off):
+    layer, text = layer_of(name, False), "." * (not parts) + "".join(parts)
     whole = in_pieces(layer, [text], cut_off=cut_off, tools=TOOLS)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
     assert in_pieces(layer, pieces, cut_off=cut_off, tools=TOOLS) == whole
@@ -205,12 +205,12 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(family, name, parts, 
 
 @pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", f"<tool_call>{ONE[:-4]}", XML_ONE[:34]])
 @pytest.mark.parametrize("filler", ["a", "\n", "<"])
-def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
+def test_no_text_is_kept_to_be_read_again(layer_of, monkeypatch, start, filler):
     sizes, extend = [], Cursor.extend
     monkeypatch.setattr(
         Cursor, "extend", lambda self, text: (extend(self, text), sizes.append(len(self._text)))
     )
-    family("xml").says(start + filler * 300, tools=TOOLS)
+    layer_of("xml").says(start + filler * 300, tools=TOOLS)
     assert len(sizes) > 300 and max(sizes) < 30
 
 
@@ -226,47 +226,49 @@ def test_no_text_is_kept_to_be_read_again(family, monkeypatch, start, filler):
     ],
 )
 def test_reasoning_is_split_off_starting_from_the_prompts_state(
-    family, name, said, reasoning, text, has_tokens
+    layer_of, name, said, reasoning, text, has_tokens
 ):
-    assert family(name, has_tokens).says(said) == Answer(text, reasoning, finish_reason="stop")
+    assert layer_of(name, has_tokens).says(said) == Answer(text, reasoning, finish_reason="stop")
 
 
-def test_nothing_is_reasoning_where_thinking_is_off_or_unknown(family):
+def test_nothing_is_reasoning_where_thinking_is_off_or_unknown(layer_of):
     said = "<think>a</think>b"
-    assert family("hermes").says(said, template_values={"enable_thinking": False}).text == said
+    assert layer_of("hermes").says(said, template_values={"enable_thinking": False}).text == said
     assert (
-        family("plain", False).says(said).text
-        == family("hermes", reasoning_parser="none").says(said).text
+        layer_of("plain", False).says(said).text
+        == layer_of("hermes", reasoning_parser="none").says(said).text
         == said
     )
-    assert family("plain", False, reasoning_parser="deepseek_r1").says(said).text == "b"
+    assert layer_of("plain", False, reasoning_parser="deepseek_r1").says(said).text == "b"
 
 
-def test_a_continued_message_may_be_in_the_middle_of_a_thought(family):
+def test_a_continued_message_may_be_in_the_middle_of_a_thought(layer_of):
     begun = [*QUESTION, {"role": "assistant", "content": "<think>\nSo"}]
     for name in ("hermes", "thinker"):
-        assert family(name).spelled(begun, continues=True).endswith("assistant\n<think>\nSo")
-        assert family(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer(
+        assert layer_of(name).spelled(begun, continues=True).endswith("assistant\n<think>\nSo")
+        assert layer_of(name).says(" it is.</think>Yes", messages=begun, continues=True) == Answer(
             "Yes", " it is.", [], "stop"
         )
     begun[-1]["content"] = "It"
-    assert family("thinker").says(" is.", messages=begun, continues=True).text == " is."
+    assert layer_of("thinker").says(" is.", messages=begun, continues=True).text == " is."
 
 
-def test_calls_follow_reasoning_and_stop_strings_end_only_the_content(family):
+def test_calls_follow_reasoning_and_stop_strings_end_only_the_content(layer_of):
     said = f"<tool_call>{TWO}</tool_call></think>See<tool_call>{ONE}</tool_call> this sku."
-    answer = family("thinker").says(said, tools=TOOLS, stop=["sku", "See!"])
+    answer = layer_of("thinker").says(said, tools=TOOLS, stop=["sku", "See!"])
     assert answer == Answer("Seethis ", f"<tool_call>{TWO}</tool_call>", BOTH[:1], "tool_calls")
 
 
 @pytest.mark.parametrize("asked", [{}, {"tools": TOOLS}])
-def test_a_stop_string_and_a_character_may_be_split_across_tokens(family, asked):
-    answer = family("plain", False).says("🦩 鱻 red green blue", stop=["en blu"], **asked)
+def test_a_stop_string_and_a_character_may_be_split_across_tokens(layer_of, asked):
+    answer = layer_of("plain", False).says("🦩 鱻 red green blue", stop=["en blu"], **asked)
     assert (answer.text, answer.pieces[-1].stop_string) == ("🦩 鱻 red gre", "en blu")
-    layer = family("plain", False)
+    layer = layer_of("plain", False)
     assert layer.says(layer.tokens("a🦩")[:-1], cut_off=True, **asked) == Answer("a\ufffd", "", [], "length")
 
 
-def test_gemmas_channel_is_reasoning_without_its_name(family):
-    answer = family("plain", reasoning_parser="gemma4").says("<|channel>thought\nthought so\n<channel|>Yes.")
+def test_gemmas_channel_is_reasoning_without_its_name(layer_of):
+    answer = layer_of("plain", reasoning_parser="gemma4").says(
+        "<|channel>thought\nthought so\n<channel|>Yes."
+    )
     assert answer == Answer("Yes.", "thought so", finish_reason="stop")

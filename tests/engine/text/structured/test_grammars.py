@@ -10,7 +10,7 @@ from text_support import CLOCK, QUESTION, STOCK, TEMPLATES, Answer, prompts_of
 from snugllm import Sampling, Settings
 from snugllm.engine.errors import BadRequest
 from snugllm.engine.service.startup import prepare
-from snugllm.engine.text.chat.messages import Call
+from snugllm.engine.text.chat.messages import ToolCall
 from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.output_factory import OutputFactory
 from support import VOCABULARY
@@ -52,8 +52,8 @@ def check_calls(answer):
 
 @pytest.mark.parametrize("has_tokens", [True, False])
 @pytest.mark.parametrize("name", sorted(set(TEMPLATES) - {"thinker"}))
-def test_a_required_or_named_call_is_made(family, name, has_tokens):
-    layer = family(name, has_tokens, reasoning_parser="none")
+def test_a_required_or_named_call_is_made(layer_of, name, has_tokens):
+    layer = layer_of(name, has_tokens, reasoning_parser="none")
     for seed in range(3):
         assert check_calls(layer.babbles(seed, limit=3000, tools=TOOLS, tool_choice="required"))
         assert check_calls(layer.babbles(seed, tools=TOOLS, tool_choice=PLANT)) == [PLANT.name]
@@ -65,9 +65,9 @@ def test_a_required_or_named_call_is_made(family, name, has_tokens):
 
 @pytest.mark.parametrize("has_tokens", [True, False])
 @pytest.mark.parametrize("name", ["hermes", "smollm2", "llama", "mistral", "mistral-named"])
-def test_a_schema_with_tools_allows_the_json_or_the_models_own_calls(family, name, has_tokens):
-    layer, asked = family(name, has_tokens), {"tools": TOOLS, "schema": {"type": "object"}}
-    calls = [Call("", "stock", {"sku": "A7"}), Call("", "clock", {})]
+def test_a_schema_with_tools_allows_the_json_or_the_models_own_calls(layer_of, name, has_tokens):
+    layer, asked = layer_of(name, has_tokens), {"tools": TOOLS, "schema": {"type": "object"}}
+    calls = [ToolCall("", "stock", {"sku": "A7"}), ToolCall("", "clock", {})]
     assert check_calls(layer.says(layer.tokenizer.call_format.write(calls), **asked)) == ["stock", "clock"]
     for text in ('{"n": 1}', '{"name": "stock", "n": 1}', '{"name": "stocks"}'):
         assert layer.says(text, **asked) == Answer(text, finish_reason="stop")
@@ -76,17 +76,17 @@ def test_a_schema_with_tools_allows_the_json_or_the_models_own_calls(family, nam
 
 
 @pytest.mark.parametrize("name", ["plain", "hermes", "thinker"])
-def test_the_content_matches_the_schema(family, name):
+def test_the_content_matches_the_schema(layer_of, name):
     for seed in range(8):
-        answer = family(name).babbles(seed, schema=TREE)
+        answer = layer_of(name).babbles(seed, schema=TREE)
         jsonschema.validate(json.loads(answer.text), TREE)
         assert answer.finish_reason == "stop"
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
 @pytest.mark.parametrize(("name", "start"), [("hermes", "<think>\n"), ("thinker", "")])
-def test_a_constraint_begins_when_the_thinking_ends(family, name, start, has_tokens):
-    layer, thought = family(name, has_tokens), start + "3 < 4 {legs}.\n</think>\n\n"
+def test_a_constraint_begins_when_the_thinking_ends(layer_of, name, start, has_tokens):
+    layer, thought = layer_of(name, has_tokens), start + "3 < 4 {legs}.\n</think>\n\n"
     assert layer.says(thought + '{"n": 12}', schema=LEGS) == Answer('{"n": 12}', "3 < 4 {legs}.", [], "stop")
     called = layer.says(
         thought + '<tool_call>\n{"name": "clock", "arguments": {}}', tools=TOOLS, tool_choice=CLOCK
@@ -100,10 +100,10 @@ def test_a_constraint_begins_when_the_thinking_ends(family, name, start, has_tok
 
 @pytest.mark.parametrize("start", ["", "{", '{"n"', '{"n":', '{"n": 1'])
 @pytest.mark.parametrize("blank", " \n\t")
-def test_blank_space_cannot_run_on(family, start, blank):
+def test_blank_space_cannot_run_on(layer_of, start, blank):
     loosened = LEGS | {"x-guidance": {"whitespace_flexible": True}}
     with pytest.raises(AssertionError, match="not allowed"):
-        family("hermes").says(start + blank * 3, cut_off=True, schema=loosened)
+        layer_of("hermes").says(start + blank * 3, cut_off=True, schema=loosened)
 
 
 @pytest.mark.parametrize("vocabulary", [993, 1024])
@@ -120,8 +120,8 @@ def test_only_text_is_allowed_in_a_string_where_the_model_has_more_ids_than_the_
 
 @pytest.mark.parametrize("has_tokens", [True, False])
 @pytest.mark.parametrize("name", ["hermes", "xml"])
-def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, name, has_tokens):
-    layer, tools = family(name, has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
+def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(layer_of, name, has_tokens):
+    layer, tools = layer_of(name, has_tokens), [Tool("stock", "", STOCK.parameters, strict=True), CLOCK]
     said = 'Well.\n<tool_call>\n{"name": "stock", "arguments": {"sku": "A7"}}\n</tool_call>'
     assert layer.says(said, tools=tools) == Answer("Well.", "", [("stock", '{"sku": "A7"}')], "tool_calls")
     assert layer.says("A <tool> is\nnot needed.", tools=tools).text == "A <tool> is\nnot needed."
@@ -131,9 +131,9 @@ def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(family, name, ha
         layer.says(said.replace('"A7"', "7"), tools=tools)
 
 
-def test_a_strict_tool_cannot_be_called_in_a_form_that_is_not_enforced(family):
+def test_a_strict_tool_cannot_be_called_in_a_form_that_is_not_enforced(layer_of):
     with pytest.raises(AssertionError, match="not allowed"):
-        family("xml").says("<function=f></function>", tools=[Tool("f", "", STOCK.parameters, strict=True)])
+        layer_of("xml").says("<function=f></function>", tools=[Tool("f", "", STOCK.parameters, strict=True)])
 
 
 def test_every_end_token_may_end_what_matches(marked):
@@ -147,11 +147,11 @@ def test_every_end_token_may_end_what_matches(marked):
         )
 
 
-def test_a_continued_message_counts_toward_the_schema(family):
+def test_a_continued_message_counts_toward_the_schema(layer_of):
     begun = [*QUESTION, {"role": "assistant", "content": '{"n":'}]
-    assert family("hermes").says(" 4}", messages=begun, continues=True, schema=LEGS).text == " 4}"
+    assert layer_of("hermes").says(" 4}", messages=begun, continues=True, schema=LEGS).text == " 4}"
     with pytest.raises(BadRequest, match="not the start of JSON"):
-        family("hermes").reply(begun, continues=True, schema={"type": "array"})
+        layer_of("hermes").reply(begun, continues=True, schema={"type": "array"})
 
 
 def nested(depth):
@@ -177,8 +177,8 @@ def nested(depth):
         ({"allOf": [{"anyOf": [{"required": [f"{k}{n}"]} for k in "ab"]} for n in range(30)]}, "too large"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_before_the_reply(family, schema, words):
-    chat, layer = Chat(QUESTION, schema=schema), family("plain", False)
+def test_a_schema_that_cannot_be_enforced_is_refused_before_the_reply(layer_of, schema, words):
+    chat, layer = Chat(QUESTION, schema=schema), layer_of("plain", False)
     with pytest.raises(BadRequest, match=words) as refusal:
         layer.replies.chat(chat, layer.chat(chat, 999), Sampling())
     assert refusal.value.parameter == "response_format" and len(str(refusal.value)) < 400
