@@ -1,1 +1,1 @@
-"""What the doctor knows beyond the plan: the machine, other engines, and their logs."""
+"""What `llm doctor` reports: a model's fit, checks of the machine, vLLM's needs and other engines' logs."""

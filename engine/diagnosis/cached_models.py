@@ -1,4 +1,4 @@
-"""How a model would fare here, in a line: for lists of models."""
+"""The models in the Hugging Face cache, and a one-line summary of how a model would fit here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def fit_summary(
 
 
 def cached_models() -> dict[str, str]:
-    """The folder of each repository in the cache whose weights have been downloaded."""
+    """The folder of each repository in the Hugging Face cache whose weights have been downloaded."""
     snapshots = {name: cached_snapshot(name, "main") for name in cached_ids()}
     suffixes = tuple(each.weights_suffix for each in FORMATS)
     return {

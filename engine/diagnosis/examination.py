@@ -1,4 +1,4 @@
-"""All that can be said of a model on a device without loading it."""
+"""`llm doctor MODEL`: all that can be said of a model on a device without loading it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Examination:
     problem: Problem
     plan: Plan  # for the settings asked for, even if they do not fit
     shortfall: Finding | None
-    remedies: list[Remedy]  # out of the shortfall
+    remedies: list[Remedy]  # for the shortfall
     recommended: Remedy | None
     bytes_a_second: int | None
     measured_under_load: bool
@@ -50,7 +50,7 @@ class Examination:
 
     @property
     def runnable(self) -> bool:
-        """Given its files."""
+        """Whether the model could run, once its files are downloaded."""
         return not (self.problem.model.fallback and self.problem.model.fallback.obstacle)
 
 

@@ -1,4 +1,4 @@
-"""Why another engine did not start, read from its log."""
+"""`llm doctor --log`: finds in another engine's log why it did not start."""
 
 from .reader import read_log
 from .verdict import Diagnosis, LogFinding

@@ -1,4 +1,4 @@
-"""One try at starting, as the log tells it, and which of its faults is the cause."""
+"""What a log shows of one attempt to start, and which of its failures is the root cause."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ _SAME_MESSAGE_LINES = 12
 
 @dataclass
 class Sighting:
-    rule: FailurePattern
+    pattern: FailurePattern
     line: Line
     opening: str = ""  # the squeezed words that matched
     values: Values = field(default_factory=dict)
@@ -21,7 +21,7 @@ class Sighting:
 
 @dataclass
 class Attempt:
-    """However long the log, it keeps one sighting a rule and a few unknown errors."""
+    """However long the log, this keeps one sighting for each failure pattern and a few unknown errors."""
 
     facts: Values = field(default_factory=dict)
     stage: str = ""
@@ -29,7 +29,7 @@ class Attempt:
     ready: Line | None = None
     loaded: Line | None = None
     faults: dict[str, Sighting] = field(default_factory=dict)
-    hints: dict[str, Sighting] = field(default_factory=dict)  # in warnings
+    hints: dict[str, Sighting] = field(default_factory=dict)  # patterns that were seen only in warnings
     unknown: dict[str, Sighting] = field(default_factory=dict)
     wrapper: Sighting | None = None
     raising: Sighting | None = None  # what a traceback has shown, until its exception comes
@@ -46,9 +46,9 @@ class Attempt:
             self.unknown.setdefault(sighting.line.text[:80], sighting)
 
     def survive(self, *, everything: bool) -> None:
-        """It went on after its unknown errors, or after all of them."""
+        """Notes that the program carried on after its unknown errors, or with `everything` after any."""
         if self.failures and (everything or not (self.faults or self.wrapper)) and (causes := self.causes()):
-            self.survived[causes[0].rule.code] = causes[0]
+            self.survived[causes[0].pattern.code] = causes[0]
             self.faults, self.unknown, self.wrapper = {}, {}, None
 
     def causes(self) -> list[Sighting]:
@@ -58,10 +58,10 @@ class Attempt:
             known.pop("unknown_architecture", None)
         for code, hint in self.hints.items():
             unexplained = not (known or self.unknown or self.ready or self.loaded)
-            if known.keys() & hint.rule.explains or (hint.rule.warns and unexplained):
+            if known.keys() & hint.pattern.explains or (hint.pattern.warns and unexplained):
                 known.setdefault(code, hint)
-        symptoms = {code for sighting in known.values() for code in sighting.rule.explains}
-        roots = [x for x in known.values() if x.rule.code not in symptoms]
+        symptoms = {code for sighting in known.values() for code in sighting.pattern.explains}
+        roots = [x for x in known.values() if x.pattern.code not in symptoms]
         roots.sort(key=lambda x: x.line.number)
         if not roots:
             cut_off = None if self.ready else self.raising

@@ -1,4 +1,4 @@
-"""From bytes, however they were saved, to rows of plain text, a bounded batch at a time.
+"""Decodes a log (gzip, UTF-16, ANSI colours, JSON records) to rows of plain text, in bounded batches.
 
 A row is a line, or part of one. A row that is not its line's last ends in `BREAK` or `FOLD`.
 """
@@ -48,7 +48,7 @@ def batches(stream: BinaryIO) -> Iterator[list[str]]:
 
 
 def _chunks(stream: BinaryIO) -> Iterator[bytes]:
-    """Of one size, however little a pipe gives at a time."""
+    """Yields chunks of one size, however little a pipe gives at a time."""
     held = bytearray()
     while piece := stream.read(CHUNK_BYTES - len(held)):
         held += piece
@@ -87,7 +87,7 @@ def _texts(stream: BinaryIO) -> Iterator[str]:
 
 
 def _ascii_words(start: bytes) -> bytes:
-    """The library takes no damage, such as a cut character or the zeros that rotating a log leaves."""
+    """A clean sample: charset_normalizer rejects a cut character, or the zeros that log rotation leaves."""
     start = re.sub(rb"\0{4,}", lambda zeros: b"?" * len(zeros[0]), start)
     units = re.findall(rb"(?s).{4}", start.lower())  # whole characters in each encoding
     return b"".join(unit for unit in units if unit.translate(None, b"\0 ").isalpha())

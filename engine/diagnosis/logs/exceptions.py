@@ -1,4 +1,4 @@
-"""Errors by their shape alone, for when no rule knows them."""
+"""Recognises exceptions and crashes by their shape alone, for when no failure pattern matches."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _CRASHES = (
     r"(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
     r'msg="[^"\n]{1,80}+" error="',
 )
-# A class's, such as `KeyError` or `zmq.error.Again`.
+# The name of an exception class, such as `KeyError` or `zmq.error.Again`.
 _NAME = r"(?:[a-z_]\w{0,60}+\.){1,8}+[A-Z]\w{2,80}+|_?[A-Z][a-z\d]{0,20}+[A-Z]\w{1,80}+|Error|Exception"
 _ERROR = re.compile(rf"\n(?=.{{5}}) {{0,8}}+(?:{'|'.join(_CRASHES)}|(?P<name>{_NAME})(?=[:(\r\n]|$))")
 _PLAINLY = ("Error", "Exception", "Interrupt")
@@ -26,7 +26,7 @@ _UNFINISHED = re.compile(r"(?::|validation errors? for \S+)$")
 
 
 def errors(page: Page, most: int) -> Iterator[Line]:
-    """The first and the last `most` on the page."""
+    """The first `most` and the last `most` errors on the page."""
     likely = [found for found in _ERROR.finditer(page.text) if _may_be_error(found)]
     for found in likely if len(likely) <= 2 * most else likely[:most] + likely[-most:]:
         row, name = page.row_at_text(found.start()), found["name"]
@@ -48,7 +48,7 @@ def _may_be_error(found: re.Match[str]) -> bool:
 
 
 def _completed(page: Page, line: Line) -> Line:
-    """pydantic, among others, puts its message on the next rows."""
+    """Adds the next rows to an unfinished line: pydantic, among others, puts its message there."""
     if not _UNFINISHED.search(line.text):
         return line
     following = page.bodies[line.rows.stop : line.rows.stop + 2]

@@ -1,6 +1,6 @@
-"""The lines that are not faults: who is writing, how far it has come, and with what settings."""
+"""Phrases that are not failures: which program wrote the log, how far it came, and with what settings."""
 
-# A wrapper comes before what it wraps, and the first that the log shows is its program.
+# The first of these that appears anywhere is the log's program, so Ray Serve comes before the vLLM it wraps.
 PROGRAMS = {
     "Ray Serve": ("ray::ServeReplica", "/ray/serve/_private/", "Started a local Ray instance"),
     "SGLang": (
@@ -56,7 +56,7 @@ STARTS = (
     "msg='starting llama server'",
     "llama_model_loader: loaded meta data",
 )
-# These settle the matter: what went wrong before them was overcome.
+# These prove a good start: any failure before them was overcome.
 READY = (
     "Application startup complete",
     "Uvicorn running on",
@@ -69,7 +69,7 @@ READY = (
     "llama_perf_context_print",
     "llama_print_timings",
 )
-# These show it at work, but may come from one worker while another fails.
+# These show the engine at work, but may come from one worker while another fails.
 WORKING = (
     "init engine (profile, create kv cache, warmup model) took",
     "Starting vLLM API server",
@@ -163,7 +163,7 @@ CRASHES = ("error loading model: ", "GGML_ASSERT")
 TRACEBACKS = ("Traceback (most recent call last)",)
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 IGNORED = ("Exception ignored in",)
-# They say that something failed, but not what.
+# These say that something failed, but not what.
 WRAPPERS = (
     "Engine core initialization failed",
     "EngineCore failed to start",

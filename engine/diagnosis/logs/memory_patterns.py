@@ -1,4 +1,4 @@
-"""Failures for want of memory."""
+"""The failure patterns for running out of VRAM or RAM."""
 
 from dataclasses import replace
 
@@ -45,8 +45,8 @@ _WEIGHTS = FailurePattern(
 _PROFILE = FailurePattern(
     "profile_out_of_memory",
     (),
-    f"The weights[ ({{weights:size}})] loaded, but the GPU ran out of memory in the trial run or the "
-    f"cache[ for a context of {{context}} tokens].{_ASKED}",
+    f"The weights[ ({{weights:size}})] loaded, but the GPU ran out of memory in the profiling run or the "
+    f"KV cache[ for a context of {{context}} tokens].{_ASKED}",
     "Lower [{sglang:if}--context-length|--max-model-len][ to {half_context} or less], and "
     f"[{{sglang:if}}--chunked-prefill-size|--max-num-batched-tokens]. If that is not enough, {_LOWER}.",
     _TORCH,
@@ -57,7 +57,7 @@ _GRAPHS = FailurePattern(
     "graph_out_of_memory",
     ("Capture cuda graph failed: CUDA out of memory", "Capture cuda graph failed: CUDA error: out of memory"),
     f"The GPU ran out of memory while capturing CUDA graphs, which come on top of the weights and the "
-    f"cache.{_ASKED}",
+    f"KV cache.{_ASKED}",
     "Add [{sglang:if}--disable-cuda-graph|--enforce-eager]. To keep the graphs, "
     f"{_LOWER}, or lower [{{sglang:if}}--cuda-graph-max-bs|--max-num-seqs].",
     _TORCH,
@@ -67,7 +67,7 @@ _GRAPHS = FailurePattern(
 _SAMPLER = FailurePattern(
     "sampler_out_of_memory",
     ("CUDA out of memory occurred when warming up",),
-    "The cache left no room for the sampler's warm-up[ with {sequences} sequences].",
+    "The KV cache left no room for the sampler's warm-up[ with {sequences} sequences].",
     f"Lower --max-num-seqs[ to {{fewer_sequences}}], or {_LOWER}.",
     ("with {sequences} dummy requests", *_TORCH),
     explains=("out_of_memory", _PROFILE.code, _GRAPHS.code, _WEIGHTS.code),
@@ -102,7 +102,7 @@ PATTERNS = (
             "is larger than the maximum number of tokens that can be stored in KV cache",
             "KV cache is needed, which is larger than the available KV cache memory",
         ),
-        "One sequence[ of {context} tokens] does not fit in the cache that the weights leave room for"
+        "One sequence[ of {context} tokens] does not fit in the KV cache that the weights leave room for"
         "[: it needs {needed:size}, and there is {available:size}|, which holds {held}].",
         "[Set --max-model-len {held} or less|Lower --max-model-len]."
         "[ To keep the context, try --gpu-memory-utilization {enough_share}, which leaves less for graphs.|"
@@ -123,7 +123,7 @@ PATTERNS = (
             "Not enough memory. Please try to increase --mem-fraction-static",
         ),
         "The weights[ ({weights:size})] and the engine's overhead use up its whole share of the GPU"
-        "[ ({share})], and leave nothing for the cache.",
+        "[ ({share})], and leave nothing for the KV cache.",
         f"[The share is already {{high_share}}, so use {_SMALLER}.|"
         "{sglang:if}Raise --mem-fraction-static to {higher_share}.|{sglang:if}Raise --mem-fraction-static.|"
         "Raise --gpu-memory-utilization to {higher_share}, and add --enforce-eager.|"
@@ -145,7 +145,7 @@ PATTERNS = (
     FailurePattern(
         "too_many_sequences",
         ("exceeds available Mamba cache blocks",),
-        "Each sequence needs a block of the cache for its recurrent state[, and there are {blocks} for "
+        "Each sequence needs a block of the KV cache for its recurrent state[, and there are {blocks} for "
         "{sequences}|, and there are too few].",
         "[Set --max-num-seqs {blocks} or less|Lower --max-num-seqs].",
         ("max_num_seqs ({sequences})", "Mamba cache blocks ({blocks})"),

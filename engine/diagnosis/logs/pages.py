@@ -1,4 +1,4 @@
-"""A stretch of the log with its prefixes set aside, and the way back from a match to its line."""
+"""Splits a log into overlapping pages, strips line prefixes, and maps a match back to its line."""
 
 import re
 import sys
@@ -43,7 +43,7 @@ _OPENING = re.compile(
 
 @dataclass(frozen=True)
 class Line:
-    """As it was before any wrapping."""
+    """A line of the log, as it was before any terminal wrapped it."""
 
     number: int
     prefix: str
@@ -82,7 +82,7 @@ class Page:
 
     @cached_property
     def starts(self) -> list[int]:
-        """Of each row in the squeezed text, and then its end."""
+        """The offset of each row in the squeezed text, and then that text's length."""
         return [0, *accumulate(map(len, self._squeezed_rows))]
 
     @cached_property
@@ -160,7 +160,7 @@ class Page:
 
 
 def pages(batches: Iterable[list[str]]) -> Iterator[Page]:
-    """Each row is one page's own."""
+    """Pages overlap, but each row is in the `own` range of exactly one."""
     rows: list[str] = []
     done, first_line = 0, 1
     for batch in batches:

@@ -1,4 +1,4 @@
-"""A kind of failure: how to know it, and what to say."""
+"""A failure pattern: the phrases that reveal a known failure, and templates for its cause and fix."""
 
 import math
 import re
@@ -19,11 +19,11 @@ class FailurePattern:
     """
 
     code: str
-    signs: tuple[str, ...]  # phrases, any of which shows it
+    signs: tuple[str, ...]  # phrases, any of which reveals the failure
     cause: str
     fix: str
-    details: tuple[str, ...] = ()  # phrases that may stand near a sign
-    explains: tuple[str, ...] = ()  # codes that are only its symptoms
+    details: tuple[str, ...] = ()  # phrases near a sign that give values for the templates
+    explains: tuple[str, ...] = ()  # codes of the patterns that are only symptoms of this one
     warns: bool = False  # it counts even in a warning
     plannable: bool = False  # `llm doctor MODEL` has more to say
 
@@ -47,7 +47,7 @@ def worded(template: str, values: Values) -> str:
 
 
 def with_derived(given: Values, program: str | None) -> Values:
-    """Adds what follows from a log's figures."""
+    """Adds the values that follow from a log's figures, for the templates of causes and fixes."""
     values = dict(given)
     n = {name: value for name, value in given.items() if isinstance(value, float) and value > 0}
     if program:  # "Ray Serve" is `ray` in a template, and "llama.cpp" is `llamacpp`

@@ -1,4 +1,4 @@
-"""Finding a program's own words, wherever a terminal has wrapped them.
+"""Finds known phrases in a log, even where a terminal has wrapped them.
 
 Text and phrases are both squeezed: white space goes, so a line break cannot part a phrase.
 """
@@ -18,7 +18,7 @@ _GRAM = 8
 
 
 def squeezed(text: str) -> bytes:
-    """Printable ASCII with one kind of quote, and the new lines."""
+    """Keeps only new lines and printable ASCII, without blanks or backslashes, and with one kind of quote."""
     return text.encode("ascii", "ignore").translate(_QUOTES, _BLANKS)
 
 
@@ -57,7 +57,7 @@ def values(found: re.Match[bytes]) -> Values:
 
 
 def respaced(value: str, line: str) -> str:
-    """A squeezed value as the line has it."""
+    """Restores a squeezed value to its spelling in the line."""
     start = squeezed(line).decode().find(value)
     if start < 0 or (value in line and line.isascii() and "\\" not in line):
         return value
@@ -84,7 +84,7 @@ class Sieve:
         self._words = frozenset(self._by_word)
 
     def find(self, text: bytes, start: int, end: int, most: int) -> Iterator[tuple[str, re.Match[bytes]]]:
-        """Those that begin in `start:end`: of each opening, the first and the last `most`."""
+        """The matches that begin in `start:end`: for each opening, the first `most` and the last `most`."""
         lower = text.lower()
         likely = {x for word in self._words.intersection(_words(lower)) for x in self._by_word[word]}
         for opening in sorted(likely | self._short):

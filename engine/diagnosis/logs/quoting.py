@@ -1,4 +1,4 @@
-"""A log's text, made safe to show and to paste into a report."""
+"""Masks secrets in a log's text and shortens it, so that it is safe to show and to paste into a report."""
 
 import re
 
@@ -21,7 +21,7 @@ def masked(text: str) -> str:
 
 
 def quoted(line: str, opening: str = "") -> str:
-    """Of a long line, the part around `opening`."""
+    """The masked line or, if it is long, the part around `opening`."""
     text = " ".join(masked(line).split())
     found = re.search(" ?".join(map(re.escape, opening[:24])), text)
     start = found.start() - 40 if found and found.start() > _MOST_CHARACTERS // 2 < len(text) // 2 else 0

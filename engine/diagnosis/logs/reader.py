@@ -1,4 +1,4 @@
-"""One pass over a log, keeping only what its last attempts showed."""
+"""Reads a log in one pass, keeping only what its last attempts to start showed."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from .pages import Line, Page, pages
 from .pattern import FailurePattern
 
 PATTERNS = (*memory_patterns.PATTERNS, *setup_patterns.PATTERNS)
-_NO_GPU = next(rule for rule in PATTERNS if rule.code == "no_gpu")
-# Of one phrase on a page, how many are read from either end. A page at either end of the log gets more.
+_NO_GPU = next(pattern for pattern in PATTERNS if pattern.code == "no_gpu")
+# How many matches of one phrase are read from each end of a page. The first and last pages get more.
 _REPEATS, _REPEATS_AT_ENDS = 3, 200
 _NEARBY = 1200  # squeezed characters
 _STOPS = ("KeyboardInterrupt", "SystemExit", "asyncio.exceptions.CancelledError", "asyncio.CancelledError")
@@ -51,7 +51,7 @@ class _Reader:
         self.earlier: Attempt | None = None  # the latest that failed
         self.programs: set[str] = set()
         self.lines = 0
-        self._ignoring = False  # the next exception, as Python did
+        self._ignoring = False  # Python said that it ignored the next exception
         self._wrapper_rows = range(0)
         self._handlers: dict[str, list[Handler]] = {}
         for group, handler in self._table():
@@ -75,7 +75,7 @@ class _Reader:
         yield landmarks.IGNORED, self._ignored
         yield from ((group, partial(self._program, name)) for name, group in landmarks.PROGRAMS.items())
         yield from ((group, partial(self._stage, name)) for name, group in landmarks.STAGES.items())
-        yield from ((rule.signs, partial(self._fault, rule)) for rule in PATTERNS)
+        yield from ((pattern.signs, partial(self._fault, pattern)) for pattern in PATTERNS)
 
     def read(self, page: Page) -> None:
         repeats = _REPEATS_AT_ENDS if page.at_an_end else _REPEATS
@@ -167,21 +167,21 @@ class _Reader:
             killed = re.search(r"(?:^|\d )Killed\b", line.text)
             self.attempt.add_unknown(Sighting(verdict.KILLED if killed else verdict.UNKNOWN, line))
 
-    def _fault(self, rule: FailurePattern, page: Page, found: Match) -> None:
+    def _fault(self, pattern: FailurePattern, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
         level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
         if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():
-            attempt.raising = Sighting(rule, line)
+            attempt.raising = Sighting(pattern, line)
         if level == "info" or page.is_source(line):
             return
-        if rule is memory_patterns.OUT_OF_MEMORY:
-            rule = memory_patterns.BY_STAGE.get(attempt.stage, rule)
+        if pattern is memory_patterns.OUT_OF_MEMORY:
+            pattern = memory_patterns.BY_STAGE.get(attempt.stage, pattern)
         values = _values(page, found)
-        for detail in rule.details:
+        for detail in pattern.details:
             places = (page.starts[line.rows.start], found.start() - 200, found.start() - _NEARBY)
             nearby = (phrases.search(detail, page.squeezed, x, found.end() + _NEARBY) for x in places)
             if near := next(filter(None, nearby), None):
                 values = _values(page, near) | values
         sightings = attempt.faults if level == "error" else attempt.hints
-        first = sightings.setdefault(rule.code, Sighting(rule, line, found[0].decode()))
+        first = sightings.setdefault(pattern.code, Sighting(pattern, line, found[0].decode()))
         first.values = values | first.values

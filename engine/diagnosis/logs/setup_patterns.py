@@ -1,4 +1,4 @@
-"""Failures of the GPU, the installation, the model's files and the processes."""
+"""The failure patterns for the GPU and driver, the installation, the model's files and the processes."""
 
 from .pattern import FailurePattern
 
@@ -209,7 +209,7 @@ _MODEL = (
         "The context asked for[, {context} tokens,] is longer than the model's config allows[, which "
         "is {limit}].",
         "Set [{sglang:if}--context-length|--max-model-len] [{limit}|to the config's length] or less, "
-        "or configure the RoPE scaling that the model's card describes. Overriding the check risks wrong "
+        "or configure the RoPE scaling that the model card describes. Overriding the check risks wrong "
         "output and CUDA errors.",
         (
             "User-specified max_model_len ({context})",

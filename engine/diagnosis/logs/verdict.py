@@ -1,4 +1,4 @@
-"""From what the last attempts showed to what the user is told."""
+"""Turns what a log's last attempts showed into the diagnosis that the user is given."""
 
 import shlex
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _STAGES = {
 UNKNOWN = FailurePattern(
     "unknown_error",
     (),
-    "An error that no rule knows.",
+    "An error that matches no known failure pattern.",
     "Search [{program}'s|the program's] issues for this line. The lines above it show where it arose.",
 )
 KILLED = FailurePattern(
@@ -67,7 +67,7 @@ class Diagnosis:
     state: State
     findings: tuple[LogFinding, ...]  # the verdict, then any others
     program: str | None = None
-    command: str | None = None  # that plans what ran out of memory
+    command: str | None = None  # the `llm doctor` command that plans the model which ran out of memory
 
     @property
     def code(self) -> str:
@@ -76,10 +76,11 @@ class Diagnosis:
 
 def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: int) -> Diagnosis:
     def finding(attempt: Attempt, sighting: Sighting, severity: Severity, lead: str = "") -> LogFinding:
-        rule, line = sighting.rule, sighting.line
+        pattern, line = sighting.pattern, sighting.line
         values = with_derived(attempt.facts | sighting.values, program)
-        cause, fix = lead + worded(rule.cause, values), worded(rule.fix, values)
-        return LogFinding(rule.code, severity, cause, fix, quoted(line.text, sighting.opening), line.number)
+        cause, fix = lead + worded(pattern.cause, values), worded(pattern.fix, values)
+        shown = quoted(line.text, sighting.opening)
+        return LogFinding(pattern.code, severity, cause, fix, shown, line.number)
 
     def told(state: State, *findings: LogFinding, command: str | None = None) -> Diagnosis:
         distinct = {x.line if x.code == UNKNOWN.code else x.code: x for x in reversed(findings)}.values()
@@ -88,16 +89,16 @@ def judge(last: Attempt, earlier: Attempt | None, program: str | None, lines: in
 
     def failed(attempt: Attempt, causes: list[Sighting], *more: LogFinding) -> Diagnosis:
         root = causes[0]
-        lead = "It started, and failed later. " if attempt.ready and not root.rule.signs else ""
+        lead = "It started, and failed later. " if attempt.ready and not root.pattern.signs else ""
         first = finding(attempt, root, "error", lead)
         others = (finding(attempt, cause, "error") for cause in causes[1:])
         values = with_derived(attempt.facts | root.values, program)
-        command = _command(values, program) if root.rule.plannable else None
+        command = _command(values, program) if root.pattern.plannable else None
         return told("failed", first, *others, *more, command=command)
 
     earlier_causes = earlier.causes() if earlier else []
     past = [finding(earlier, x, "info", "In an earlier attempt: ") for x in earlier_causes[:1] if earlier]
-    warnings = (x for x in last.hints.values() if x.rule.warns and x.rule.code != "no_gpu")
+    warnings = (x for x in last.hints.values() if x.pattern.warns and x.pattern.code != "no_gpu")
     warned = [finding(last, x, "warning") for x in warnings]
     if causes := last.causes():
         return failed(last, causes, *warned, *past)

@@ -1,4 +1,4 @@
-"""Before its first launch, Triton builds a small C module against Python's headers."""
+"""Checks for the C compiler and Python headers with which Triton builds a module at its first launch."""
 
 import os
 import shutil
@@ -49,7 +49,7 @@ def _notice(message: str, fix: str) -> Notice:
 
 
 def _compiler() -> str | None:
-    """In Triton's order."""
+    """Looks for a compiler in the order that Triton does."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     return next(filter(None, map(shutil.which, names)), None)
 

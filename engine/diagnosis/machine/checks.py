@@ -1,4 +1,4 @@
-"""What a look at the machine comes to."""
+"""The result of one check of the machine."""
 
 from dataclasses import dataclass
 from typing import Literal, Self

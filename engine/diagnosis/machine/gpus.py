@@ -1,4 +1,4 @@
-"""The driver and the GPUs, judged by the planner's own rules."""
+"""Checks the NVIDIA driver and each GPU, by the rules that the planner uses."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ class Gpus:
 
     @property
     def chosen(self) -> Device | None:
-        """The one that a model would run on."""
+        """The GPU that a model would run on."""
         return max(self.usable, key=lambda gpu: (not why_no_triton(gpu), gpu.spare_bytes), default=None)
 
     @property
@@ -39,7 +39,7 @@ class Gpus:
             yield Check("no_gpu", "GPU", "info", "No NVIDIA GPU, so models run on the CPU.")
         try:
             torch_build()
-        except Error:  # its own check says so
+        except Error:  # the torch probe reports this
             return
         for gpu in found.gpus:
             device = gpu_device(gpu, found)

@@ -1,4 +1,4 @@
-"""The processor, memory, limits and disks."""
+"""Checks the CPU, RAM, cgroup and ulimit limits, and disks."""
 
 import shutil
 import tempfile
@@ -32,7 +32,7 @@ def processor_checks() -> Iterator[Check]:
 
 
 def limit_checks() -> Iterator[Check]:
-    # Version 1 writes "no limit" as a number near 2 ** 63.
+    # cgroup v1 writes "no limit" as a number near 2 ** 63.
     totals = [total for total, _ in cgroups.memory_limits() if total < 1 << 62]
     limits = [f"{format_size(min(totals))} (cgroup)"] if totals else []
     if quotas := [*cgroups.core_quotas()]:
@@ -54,7 +54,7 @@ def _cores(count: float) -> str:
 
 
 def disk_checks() -> Iterator[Check]:
-    # The hub's client fails so on a malformed HF_ENDPOINT, which it may quote. The hub's check reports it.
+    # huggingface_hub raises this for a malformed HF_ENDPOINT, and may quote it. `hub_checks` reports that.
     with suppress(ValueError):
         yield _disk(cache_root(), "models", _DEFAULT_MODEL_BYTES, "HF_HUB_CACHE")
     folders = {"kernels": cache_folder(), "chats": data_folder()}

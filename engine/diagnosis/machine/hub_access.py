@@ -1,6 +1,7 @@
-"""The hub's token and reach. Run apart, this asks; a name look-up has no time limit of its own.
+"""Checks that the Hugging Face Hub can be reached, and that it accepts the token.
 
-No error's text is passed on, since it may quote a header or a proxy's address.
+`ask` runs in a subprocess, because a DNS look-up has no time limit of its own. No error's text is passed
+on, since it may quote a header or a proxy's address.
 """
 
 import os
@@ -23,7 +24,7 @@ _TOKEN_VARIABLES = ("HF_OIDC_RESOURCE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 def _host(url: str) -> str:
-    """A password may hold any character, and a path or query may hold a key."""
+    """Only the URL's host: a password may hold any character, and a path or query may hold a key."""
     return re.split(r"[/?#]", url.rpartition("@")[2].split("://", 1)[-1])[0]
 
 

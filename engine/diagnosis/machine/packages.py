@@ -1,4 +1,4 @@
-"""The installed packages against what is asked of them, from their metadata alone."""
+"""Checks the installed packages against the required versions, from their metadata alone."""
 
 import platform
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def _version(package: str) -> str | None:
 def _fault(asker: str, need: Requirement) -> Check | None:
     version, need.marker = _version(need.name), None
     fix = package_fix(f"Run `pip install '{need}'`.", reinstall(need.name))
-    if not version and need.name != "torch":  # which has a check of its own
+    if not version and need.name != "torch":  # torch has a check of its own
         return Check("missing_package", "Packages", "error", f"{need.name} is not installed.", fix)
     if version and not need.specifier.contains(version, prereleases=True):
         cause = f"{need.name} is {version}, but {asker} needs {need.specifier}."

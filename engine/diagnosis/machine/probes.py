@@ -1,4 +1,4 @@
-"""What to make of `kernels/probe.py`, which imports the heavy libraries where they can do no harm."""
+"""Checks that run in subprocesses, where importing torch or Triton can do no harm (`kernels/probe.py`)."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator

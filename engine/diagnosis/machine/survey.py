@@ -1,4 +1,4 @@
-"""Everything that the doctor asks of a machine, quickest first."""
+"""Runs every check of the machine, quickest first."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -42,7 +42,7 @@ def _started(probe: probes.Probe, running: ExitStack) -> Callable[[], Iterable[C
 
 
 def _guarded(topic: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
-    """The doctor is called when a machine is odd, so no surprise may cost the other checks."""
+    """Turns any exception into a warning, so that one check failing on an odd machine spares the rest."""
     try:
         yield from checks()
     except Exception as error:

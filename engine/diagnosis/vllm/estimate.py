@@ -1,4 +1,4 @@
-"""Settings for vLLM itself: an estimate, since its overhead varies by release, and so a cautious one."""
+"""Estimates safe settings for vLLM itself, cautiously, since its overhead varies by release."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from .footprint import CONTEXT_BYTES, Footprint
 
 _USUAL_SHARE, _HIGHEST_SHARE = 0.9, 0.95
 _LARGE_GPU_BYTES = 70 * GIB
-_UNCHUNKED_TOKENS = 32_768  # up to which older releases take a prompt in one step
+_UNCHUNKED_TOKENS = 32_768  # up to this context, older releases do not use chunked prefill
 _CONTEXT_STEP = 256
-# Ways to make room, cheapest first: the most tokens a step, the most sequences, whether the share may rise,
-# whether graphs go, and the longest context that is worth the cost unless the user asked for more.
+# Ways to make room, cheapest first: max_num_batched_tokens, max_num_seqs, whether gpu_memory_utilization may
+# rise, enforce_eager, and the longest context that is worth the cost unless the user asked for more.
 _TIERS = (
     (None, None, False, False, 0),
     (2048, None, False, False, 0),
@@ -43,8 +43,8 @@ class VllmRun:
     activation_bytes: int
     non_torch_bytes: int
     graph_bytes: int
-    kv_cache_bytes: int  # what those four leave of the share, or 0
-    sequence_bytes: int  # the cache for one whole context
+    kv_cache_bytes: int  # what those four leave of gpu_memory_utilization's share, or 0
+    sequence_bytes: int  # the KV cache for one whole context
     kv_cache_tokens: int
     risks: tuple[Notice, ...]  # why it is not safe
 
@@ -83,18 +83,18 @@ def estimate_vllm(
     advice = _advice(model, settings, device, gpus)
     notices = [_LABEL, *flags.notices(model, settings, device, gpus)]
     notices += (notice for notice in model.notices if notice.severity == "warning")
-    start = _start(model, settings, device, gpus)
+    estimator = _estimator(model, settings, device, gpus)
     if settings.max_model_len == "auto":  # vLLM then finds the longest itself
-        longest = start.longest(settings, model.spec.max_model_len)
+        longest = estimator.longest(settings, model.spec.max_model_len)
         settings = replace(settings, max_model_len=longest or min(_CONTEXT_STEP, model.spec.max_model_len))
-    if start.footprint.has_towers:
+    if estimator.footprint.has_towers:
         notices.append(_TOWERS)
     if too_old := flags.old_gpu(device):  # no setting helps
-        run = start.run(settings)
+        run = estimator.run(settings)
         return VllmEstimate(replace(run, risks=(too_old, *run.risks)), None, gpus, tuple(notices))
     if not advice:
         notices.append(_nothing_fits(model, settings, device, gpus))
-    return VllmEstimate(start.run(settings), advice, gpus, tuple(notices))
+    return VllmEstimate(estimator.run(settings), advice, gpus, tuple(notices))
 
 
 _LABEL = Notice("estimate", "info", "This is a cautious estimate: vLLM's overhead varies by release.")
@@ -109,19 +109,19 @@ _TOWERS = Notice(
 _footprints = lru_cache(32)(Footprint)  # each counts its weights once
 
 
-def _start(model: Model, settings: Settings, device: Device, gpus: int) -> "_Start":
+def _estimator(model: Model, settings: Settings, device: Device, gpus: int) -> "_Estimator":
     dtype = flags.dtype_for(model, settings, device)
     kv_cache_dtype = "fp8" if settings.kv_cache_dtype == "fp8" else dtype
-    return _Start(_footprints(model, dtype, kv_cache_dtype, gpus), device)
+    return _Estimator(_footprints(model, dtype, kv_cache_dtype, gpus), device)
 
 
 @dataclass(frozen=True)
-class _Start:
+class _Estimator:
     footprint: Footprint
     device: Device
 
     def _beyond_share_bytes(self, eager: bool) -> int:
-        """Older releases capture graphs after the cache has taken the rest of the share."""
+        """Older releases capture CUDA graphs after the KV cache has taken the rest of the share."""
         return CONTEXT_BYTES + self.footprint.graph_bytes * (not eager)
 
     def share_within(self, wished: float, eager: bool) -> float:
@@ -167,7 +167,7 @@ class _Start:
         return replace(run, risks=tuple(Notice(code, "warning", text) for code, text in self._risks(run)))
 
     def _risks(self, run: VllmRun) -> Iterator[tuple[str, str]]:
-        """Where the log reader knows the failure, under its code."""
+        """Each risk's code and message. A failure that the log reader knows has the same code there."""
         device, own, seqs = self.device, self.footprint.model.spec.max_model_len, run.max_num_seqs
         share_bytes = int(run.gpu_memory_utilization * device.total_bytes)
         share = f"A share of {run.gpu_memory_utilization:g} is {format_size(share_bytes)}"
@@ -179,10 +179,10 @@ class _Start:
         if run.dtype == "float16" and self.footprint.model.spec.overflows_float16:
             yield "float16_overflows", "The model overflows in float16, so vLLM refuses that type."
         if not run.kv_cache_bytes:
-            weights = format_size(run.weights_bytes)
-            yield "no_kv_cache_memory", f"{share}. The weights ({weights}) and the overhead leave no cache."
+            weights = f"The weights ({format_size(run.weights_bytes)})"
+            yield "no_kv_cache_memory", f"{share}. {weights} and the overhead leave no KV cache."
         elif run.sequence_bytes > run.kv_cache_bytes:
-            needs = f"{run.max_model_len:,} tokens need {format_size(run.sequence_bytes)} of cache"
+            needs = f"{run.max_model_len:,} tokens need {format_size(run.sequence_bytes)} of KV cache"
             yield "kv_cache_too_small", f"{needs}, and vLLM may be left with {cache}."
         elif not run.enforce_eager and (states := self.footprint.capture_bytes(seqs)) > run.kv_cache_bytes:
             needs = f"The recurrent state of {seqs} sequences needs {format_size(states)} of KV cache"
@@ -195,7 +195,7 @@ class _Start:
             yield "graph_out_of_memory", f"{share}, and leaves {left}. CUDA and its graphs may need {needed}."
 
     def longest(self, settings: Settings, most: int) -> int:
-        """`most`, or a round number below it, or 0."""
+        """The longest safe context: `most`, or a round number below it, or 0."""
 
         def unsafe(context: int) -> bool:
             return not self.run(replace(settings, max_model_len=context)).safe
@@ -206,34 +206,34 @@ class _Start:
 
 
 def _advice(model: Model, asked: Settings, device: Device, gpus: int) -> VllmAdvice | None:
-    """The context asked for or else the longest that is worth its cost, by the cheapest means."""
+    """The cheapest settings for the context asked for, or else for the longest that is worth its cost."""
     base, own = flags.completed(model, asked, device), model.spec.max_model_len
-    start = _start(model, base, device, gpus)
+    estimator = _estimator(model, base, device, gpus)
     wanted = min(own, asked.max_model_len) if isinstance(asked.max_model_len, int) else own
-    candidates = [(each, start.longest(each, wanted), worth) for each, worth in _candidates(start, base)]
+    candidates = [(x, estimator.longest(x, wanted), worth) for x, worth in _candidates(estimator, base)]
     context = max(min(longest, worth) for _, longest, worth in candidates)
     if any(longest == asked.max_model_len for _, longest, _ in candidates):
         context = wanted
     if not context:
         return None
     settings = replace(next(x for x, longest, _ in candidates if longest >= context), max_model_len=context)
-    return VllmAdvice(settings, start.run(settings), flags.command(settings, gpus))
+    return VllmAdvice(settings, estimator.run(settings), flags.command(settings, gpus))
 
 
-def _candidates(start: _Start, base: Settings) -> Iterator[tuple[Settings, int]]:
-    """A share that the user set is raised only after all that keeps the graphs, and only for need."""
+def _candidates(estimator: _Estimator, base: Settings) -> Iterator[tuple[Settings, int]]:
+    """A gpu_memory_utilization that the user set is raised only after smaller batches have been tried."""
     share, set_step = base.gpu_memory_utilization, base.max_num_batched_tokens
-    tiers = list(_TIERS)
+    tiers, usual_sequences = list(_TIERS), estimator.usual_sequences()
     if share:
         tiers[3:] = [(512, 16, False, False, 4096), *((*tier[:4], 2048) for tier in _TIERS[3:])]
     for most_tokens, most_sequences, higher, eager, worth in tiers:
         eager |= base.enforce_eager
         step = min(set_step, most_tokens or set_step) if isinstance(set_step, int) else most_tokens
-        sequences = min(filter(None, (base.max_num_seqs or start.usual_sequences(), most_sequences, step)))
-        usual = not base.max_num_seqs and sequences == start.usual_sequences()
+        sequences = min(filter(None, (base.max_num_seqs or usual_sequences, most_sequences, step)))
+        usual = not base.max_num_seqs and sequences == usual_sequences
         wished = max(share or 0, _HIGHEST_SHARE) if higher else share or _USUAL_SHARE
         settings = replace(base, max_num_seqs=None if usual else sequences, max_num_batched_tokens=step)
-        share_of_gpu = start.share_within(wished, eager)
+        share_of_gpu = estimator.share_within(wished, eager)
         yield replace(settings, gpu_memory_utilization=share_of_gpu, enforce_eager=eager), worth
 
 

@@ -1,4 +1,4 @@
-"""Our settings in vLLM's terms: what it would refuse, what it needs, and the command."""
+"""Translates our settings for vLLM: what it would refuse, what it must be told, and the command line."""
 
 import json
 import math
@@ -73,7 +73,7 @@ def dtype_for(model: Model, settings: Settings, device: Device) -> str:
 
 
 def completed(model: Model, settings: Settings, device: Device) -> Settings:
-    """With what vLLM must be told of this checkpoint and this GPU."""
+    """The settings, with what vLLM must be told about this checkpoint and this GPU."""
     unusable = {"bfloat16": lacks_bfloat16(device), "float16": model.spec.overflows_float16}
     if unusable.get(settings.dtype):
         settings = replace(settings, dtype="auto")
