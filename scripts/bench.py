@@ -272,11 +272,11 @@ def memory(options: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         "speed": speed,
-        "llama.cpp": lambda options: import_module("beside_llama_cpp").compare(options),
+        "llama.cpp": lambda options: import_module("benchmarks.speed_vs_llama_cpp").compare(options),
         "launch": launch,
         "prefill": prefill,
         "accuracy": accuracy,
-        "quality": lambda options: import_module("quality").quality(options.model),
+        "quality": lambda options: import_module("benchmarks.quantisation_quality").quality(options.model),
         "memory": memory,
         "rates": rates,
         "their-first-token": their_first_token,

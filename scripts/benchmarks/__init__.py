@@ -1,0 +1,1 @@
+"""The benchmarks, one to a file. `scripts/bench.py` runs them, and `sides` is how they all compare."""
