@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -19,8 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-if TYPE_CHECKING:
-    from .stand_in import StandIn
+from .machine import Machine
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.out, aten.addmm.out, aten.mm.dtype_out, aten.bmm.out)
@@ -28,7 +27,7 @@ Work = Callable[[], object]
 
 
 class FakeCuda:
-    def __init__(self, machine: "StandIn") -> None:
+    def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.log: list[str] = []  # all that was put on a stream
         self.index: int | None = None  # the GPU that has a context

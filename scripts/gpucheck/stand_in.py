@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from unittest.mock import patch
@@ -18,7 +18,8 @@ import pynvml
 
 from snugllm.engine.hardware import torch_build
 
-from .fake_nvml import MIB, FakeGpu, FakeNvml
+from .fake_nvml import FakeGpu, FakeNvml
+from .machine import Machine
 
 if TYPE_CHECKING:
     from .fake_cuda import FakeCuda
@@ -28,18 +29,7 @@ _HERE = Path(__file__).parent
 
 
 @dataclass
-class StandIn:
-    gpus: list[FakeGpu] = field(default_factory=lambda: [FakeGpu()])
-    torch_cuda: tuple[int, int] | None = (13, 0)
-    driver_cuda: int = 13_000
-    nvml_error: int = 0
-    has_memory_v2: bool = True
-    context_bytes: int = 450 * MIB
-    processors: int = 4  # few, because the interpreter runs programs one by one
-    triton: str = "interpret"  # or compile, or real
-    # "init", "capture", "pin N" for the Nth pinned allocation, or a kernel's name after "skip " or "abort ".
-    fault: str = ""
-
+class StandIn(Machine):
     def __post_init__(self) -> None:
         self.cuda: FakeCuda | None = None
         self._patches = ExitStack()
@@ -70,8 +60,6 @@ class StandIn:
 
     def install_for_good(self) -> None:
         """torch is left unimported until the product imports it."""
-        global current
-        current = self
         self._install_nvml()
         sys.meta_path.insert(0, self)
 
@@ -96,12 +84,10 @@ class StandIn:
         self._patches.callback(torch_build.torch_build.cache_clear)
 
     def _install_cuda(self) -> None:
+        """These import torch, which the doctor must be seen to do without."""
         from .fake_cuda import FakeCuda
         from .fake_triton import launches
 
         self.cuda = FakeCuda(self)
         self._patches.enter_context(self.cuda.patches())
         self._patches.enter_context(launches(self.cuda))
-
-
-current: StandIn | None = None  # in a process that was started with `environment`
