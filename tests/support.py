@@ -9,11 +9,12 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from snugllm import Sampling, Settings, plan
+from snugllm import Error, Sampling, Settings, plan
 from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.sampler import Sampler
@@ -43,7 +44,7 @@ TINY = {
 }
 QWEN_3_5 = {
     # A tiny head's result can be nearly 0. With the usual epsilon its norm then magnifies rounding, until
-    # transformers' float32 is 0.002 from its own float64.
+    # transformers' float32 is 0.002 from its own float64. test_hybrids.py also runs a real model's epsilon.
     "rms_norm_eps": 0.01,
     "num_hidden_layers": 4,
     "head_dim": 16,
@@ -134,6 +135,14 @@ def edit_json(path, *, remove=(), **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in remove} | changes))
 
 
+@contextmanager
+def refused(code, fact):
+    """Expects an `Error` with this public code, whose text has a match for the pattern `fact`."""
+    with pytest.raises(Error, match=fact) as refusal:
+        yield refusal
+    assert refusal.value.code == code, refusal.value
+
+
 def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(2, VOCABULARY), k=count)
 
@@ -169,7 +178,7 @@ def their_logits(model, tokens, dtype=torch.float32):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, experts_implementation="eager"
         )
-        return loaded(torch.tensor([tokens])).logits[0].float()
+        return loaded(torch.tensor([tokens])).logits[0].to(torch.promote_types(dtype, torch.float32))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm
 
-from ...errors import DiskFull, HubFailure, ModelNotFound
+from ...errors import DiskFull, Error, HubFailure, ModelNotFound
 from ...events import OnProgress, Progress
 from ...units import MIB, format_size
 from ..checkpoint import OPTIONAL_FILES, first_reads
@@ -123,6 +123,8 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except Error:  # explained already, by an inner call
+            raise
         except errors.GatedRepoError:
             raise HubFailure(
                 f"{self.id} is gated, and this machine has no token with access to it.",

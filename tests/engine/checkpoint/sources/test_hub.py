@@ -12,40 +12,50 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 from mistral_support import write_both
+from safetensors.torch import load_file, save_file
 
-from snugllm import Error, Settings
+from snugllm import Engine, Sampling, Settings
 from snugllm.engine.checkpoint.sources.hub import Repository
 from snugllm.engine.models.model import open_model
-from support import llm, write_model
+from support import llm, refused, write_model
 
-COMMIT = "a" * 40
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+ROUTE = re.compile(
+    r"/api/models/(?P<listed>.+)/revision/(?P<at>[^/?]+)(\?.*)?"
+    r"|/(?P<id>.+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)"
+)
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, byte_range = self.server, self.headers.get("Range")
         hub.requests.append((self.command, self.path, byte_range))
-        if not re.match(r"(/api/models)?/acme/(tiny-chat|gated)/", self.path):
+        if not (asked := ROUTE.fullmatch(self.path)):
+            return self.answer(404, b"")
+        repository, revision = asked["id"] or asked["listed"], asked["revision"] or asked["at"]
+        if repository not in ("acme/tiny-chat", "acme/gated"):
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-        if "/lost" in self.path:
+        commit = COMMITS.get(revision, revision)
+        if not (folder := {COMMITS["main"]: hub.folder, COMMITS["v2"]: hub.v2}.get(commit)):
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        if self.path.startswith("/api/"):
-            siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+        if asked["listed"]:
+            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
             return self.answer(
-                200, json.dumps({"id": "acme/tiny-chat", "sha": COMMIT, "siblings": siblings}).encode()
+                200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode()
             )
-        if "/gated/" in self.path:
+        if repository == "acme/gated":
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        if not (path := hub.folder / self.path.rpartition("/")[2]).exists():
+        if not (path := folder / asked["file"]).exists():
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
-        if byte_range and hub.honours_ranges:
-            part = content[: int(byte_range.rpartition("-")[2]) + 1]
-            return self.answer(
-                206, part, headers | {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}
-            )
-        return self.answer(200, content, headers)
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
+        if not (byte_range and hub.honours_ranges):
+            return self.answer(200, content, headers)
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", byte_range).groups()
+        if not (part := content[int(first) : int(last or len(content)) + 1]):
+            return self.answer(416, b"", {"Content-Range": f"bytes */{len(content)}"})
+        span = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
+        return self.answer(206, part, headers | {"Content-Range": span})
 
     do_HEAD = do_GET
 
@@ -69,6 +79,7 @@ def hub(tmp_path, monkeypatch):
         for decoy in ("consolidated.safetensors", "pytorch_model.bin", "README.md"):
             (server.folder / decoy).write_text("not needed")
         server.requests, server.honours_ranges, server.cache = [], True, tmp_path / "cache"
+        server.v2 = None
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -83,7 +94,8 @@ def test_the_doctor_plans_from_remote_headers_and_stores_nothing(hub, honours_ra
         json.loads(llm("doctor", name, "--json").stdout) for name in ("acme/tiny-chat", hub.folder)
     )
     assert remote["fits"] and remote["plan"] == local["plan"]
-    assert all(byte_range for _, path, byte_range in hub.requests if "/resolve/" in path)
+    reads = {path.rpartition("/")[2]: span for _, path, span in hub.requests if "/resolve/" in path}
+    assert all(reads.values()) and {path.name for path in hub.folder.glob("model-*")} < reads.keys()
     assert not hub.cache.exists()
 
 
@@ -140,57 +152,86 @@ def in_process(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
 
 
-def test_a_revision_is_read_with_one_request_a_file(hub, in_process):
-    for name in ("acme/tiny-chat", "https://huggingface.co/acme/tiny-chat/tree/v2"):
-        hub.requests.clear()
-        assert open_model(Settings(name, revision="v2")).checkpoint.name == "acme/tiny-chat"
-        paths = [path for _, path, _ in hub.requests if "tiny-chat" in path]
-        assert len(set(paths)) == len(paths) and all("/v2" in path for path in paths)
-    for name, revision, words in (
-        ("acme/tiny-chat", "lost", "has no revision lost"),
-        ("https://huggingface.co/acme/tiny-chat/tree/main", "v2", "the URL names the revision main"),
-        (hub.folder, "v2", "only the hub has revisions"),
+def test_a_revision_is_read_with_one_request_a_file(hub, in_process, tmp_path):
+    hub.v2 = write_model(tmp_path / "v2", num_hidden_layers=1)
+    for name, revision, layers in (
+        ("acme/tiny-chat", None, 2),
+        ("acme/tiny-chat", "v2", 1),
+        ("acme/tiny-chat", COMMITS["v2"], 1),
+        ("https://huggingface.co/acme/tiny-chat/tree/v2", "v2", 1),
     ):
-        with pytest.raises(Error, match=words):
+        hub.requests.clear()
+        model = open_model(Settings(name, revision=revision))
+        assert (model.checkpoint.name, len(model.spec.layers)) == ("acme/tiny-chat", layers)
+        paths = [path for _, path, _ in hub.requests if "tiny-chat" in path]
+        assert len(set(paths)) == len(paths) > 0
+
+
+def test_each_revision_runs_its_own_weights_when_downloaded_and_when_cached(hub, in_process, tmp_path):
+    def logprobs(model, revision=None):
+        with Engine(Settings(model, revision=revision, max_model_len=16, max_num_seqs=1)) as engine:
+            return next(engine.complete([5, 6], Sampling(max_tokens=1, logprobs=3))).top_logprobs
+
+    hub.v2 = shutil.copytree(hub.folder, tmp_path / "v2")  # the same in all but the weights' values
+    for shard in hub.v2.glob("model-*"):
+        save_file({name: -tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    main, v2 = logprobs(hub.folder), logprobs(hub.v2)
+    assert [logprobs("acme/tiny-chat"), logprobs("acme/tiny-chat", "v2")] == [main, v2] and main != v2
+    hub.requests.clear()
+    assert [logprobs("acme/tiny-chat"), logprobs("https://hf.co/acme/tiny-chat/tree/v2")] == [main, v2]
+    assert hub.requests == []
+
+
+def test_a_revision_that_cannot_be_had_is_refused(hub, in_process):
+    for name, revision, code, fact in (
+        ("acme/tiny-chat", "lost", "model_not_found", "revision lost"),
+        ("https://huggingface.co/acme/tiny-chat/tree/main", "v2", "bad_setting", "revision main"),
+        (hub.folder, "v2", "bad_setting", "only the hub"),
+    ):
+        with refused(code, fact):
             open_model(Settings(name, revision=revision))
 
 
 def test_a_full_disk_is_found_before_the_download(hub, in_process):
     repository, free = Repository("acme/tiny-chat", "main"), shutil.disk_usage(hub.folder).free
     assert repository.check_room({"model.safetensors": 1000}) == 1000
-    with pytest.raises(Error, match="disk that holds .* needs .* HF_HOME"):
+    with refused("disk_full", "HF_HOME"):
         repository.check_room({"model.safetensors": 2 * free})
 
 
+def refusal_of(model, environment):
+    """The code and the fix that the command gives."""
+    done = llm("doctor", model, "--json", environment=environment)
+    assert done.returncode == 2
+    [error] = json.loads(done.stdout)["findings"]
+    return error["code"], error["fix"]
+
+
 @pytest.mark.parametrize(
-    ("model", "words"),
+    ("model", "code", "fact"),
     [
-        ("acme/gated", "is gated.*\n.*hf auth login"),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instrct",
-            "no such model.*\nDid you mean HuggingFaceTB/SmolLM2-135M-Instruct",
-        ),
-        ("qwen3-8b", "Did you mean Qwen/Qwen3-8B"),
+        ("acme/gated", "hub_failure", "hf auth login"),
+        ("HuggingFaceTB/SmolLM2-135M-Instrct", "model_not_found", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("qwen3-8b", "model_not_found", "Qwen/Qwen3-8B"),
     ],
 )
-def test_the_hubs_refusals_are_explained(hub, model, words):
+def test_the_hubs_refusals_are_explained(hub, in_process, model, code, fact):
+    with refused(code, fact) as refusal:
+        open_model(Settings(model))
     done = llm("chat", model, "-p", "Hi")
     assert (done.returncode, done.stdout) == (2, "")
-    assert re.search(words, done.stderr)
+    assert f"{refusal.value.message}\n{refusal.value.fix}" in done.stderr
 
 
 def test_an_unreachable_or_forbidden_hub_is_explained(hub):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        done = llm(
-            "doctor",
-            "acme/tiny-chat",
-            environment={"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"},
+        code, fix = refusal_of(
+            "acme/tiny-chat", {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         )
-    assert done.returncode == 2 and "Cannot reach" in done.stderr
-    assert (
-        "HF_HUB_OFFLINE is set" in llm("doctor", "acme/tiny-chat", environment={"HF_HUB_OFFLINE": "1"}).stderr
-    )
+    assert code == "hub_failure" and "HF_ENDPOINT" in fix
+    code, fix = refusal_of("acme/tiny-chat", {"HF_HUB_OFFLINE": "1"})
+    assert code == "model_not_found" and "HF_HUB_OFFLINE" in fix and hub.requests == []
 
 
 @pytest.mark.parametrize(
