@@ -1,19 +1,15 @@
 """Decoding with the chat screen up beside `llm chat -p`, and how soon a key is answered meanwhile.
 
-    .venv/bin/python scripts/bench_screen.py [--model ID] [--rounds N] [--cases NAME ...]
-
-Both sides are the real command on a pseudo-terminal, alternated; the figures are medians. The model really
-decodes. But no small model can be told to write a 3,000-token paragraph, so on both sides it may not stop,
-and each token's text is replaced by the next few characters of the case's.
+Both sides are the real command on a pseudo-terminal, and the model really decodes. But no small model can be
+told to write a 3,000-token paragraph, so on both sides it may not stop, and each token's text is replaced by
+the next few characters of the case's. `--depth` is where in a long output the `--tokens` are timed.
 """
 
-import argparse
 import fcntl
 import itertools
 import json
 import os
 import select
-import statistics
 import struct
 import subprocess
 import sys
@@ -21,11 +17,16 @@ import tempfile
 import termios
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from .sides import Runs, alternate, heading, row
+from .workload import child
+
 CHARACTERS_A_TOKEN = 4
-KEYS = "αβγδεζηθικλμνξπρστυφ"  # in no reply, so that seeing one means that it was answered
+KEYS = "αβγδεζηθικλμνξπρστυφ"  # in no output, so that seeing one means that it was answered
 PROSE = "The keeper climbed the **long stair** each evening, trimmed the `wick`, and wrote *one line*. "
 CODE = 'def trim(wick, most=3):\n    """Cut it."""\n    if wick.burnt > most:  # long\n        return 1\n\n'
 MIXED = f"## Evening\n\n{PROSE * 3}\n\n- {PROSE}\n- {PROSE}\n\n```python\n{CODE}```\n\n"
@@ -47,17 +48,18 @@ CASES = {
 }
 
 
-def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) -> None:
+def chat(name: str, first: int, last: int, result_file: str, arguments: list[str]) -> None:
     """`llm chat`, which leaves in `result` what it measured between two tokens."""
     from snugllm.__main__ import main
     from snugllm.engine.service.loop import Job
     from snugllm.tui import conversation
 
+    case, result = CASES[name], Path(result_file)
     text, marks, count = itertools.chain(case.opening, itertools.cycle(case.repeated)), [], itertools.count(1)
     advance, sampling_for = Job.advance, conversation.sampling_for
     main_clock = time.pthread_getcpuclockid(threading.get_ident())
 
-    def scripted(*given):
+    def scripted(*given: object) -> object:
         if (delta := advance(*given)) is None:  # still in the prompt
             return None
         if (token := next(count)) in (first, last):
@@ -70,7 +72,7 @@ def chat(case: Case, first: int, last: int, result: Path, arguments: list[str]) 
 
     Job.advance = scripted
     conversation.sampling_for = lambda *given: replace(sampling_for(*given), ignore_eos=True)
-    sys.argv = ["llm", "chat", "--no-speculation", *arguments]
+    sys.argv = ["llm", "chat", "--device", "cpu", "--no-speculation", *arguments]
     main()
 
 
@@ -87,7 +89,8 @@ def save_turns(path: Path, turns: int) -> None:
 
 
 class Terminal:
-    def __init__(self, command: list[str], environment: dict[str, str], size: str) -> None:
+    def __init__(self, command: list[str], home: str, size: str) -> None:
+        environment = os.environ | {"SNUGLLM_HOME": home, "TERM": "xterm-256color", "COLORTERM": "truecolor"}
         self._master, slave = os.openpty()
         columns, rows = map(int, size.split("x"))
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
@@ -97,7 +100,7 @@ class Terminal:
     def type(self, text: str) -> None:
         os.write(self._master, text.encode())
 
-    def read_until(self, holds) -> None:
+    def read_until(self, holds: Callable[[bytes], bool]) -> None:
         seen = b""
         while not holds(seen):
             if select.select([self._master], [], [], 0.05)[0]:
@@ -120,78 +123,38 @@ class Terminal:
         os.close(self._master)
 
 
-def measure(options: argparse.Namespace, name: str, home: Path, *, screen: bool) -> dict:
-    case, result = CASES[name], home / "result.json"
-    for path in (result, *home.glob("data/history.db*")):
-        path.unlink(missing_ok=True)
-    if case.turns:
-        save_turns(home / "data" / "history.db", case.turns)
-    first = options.depth if case.is_deep else 16
-    child = json.dumps([name, first, first + options.tokens, str(result)])
-    arguments = [
-        options.model,
-        "--device",
-        "cpu",
-        *["--continue"] * bool(case.turns),
-        *["-p", "Go"] * (not screen),
-    ]
-    environment = os.environ | {"SNUGLLM_HOME": str(home), "TERM": "xterm-256color", "COLORTERM": "truecolor"}
-    terminal = Terminal(
-        [sys.executable, "-P", __file__, "--child", child, *arguments], environment, options.size
-    )
-    try:
-        if screen:
-            terminal.read_until(lambda seen: b"Ready" in seen)
-            terminal.type("Go\r")
-        terminal.read_until(lambda _: result.exists())
-        rate, busy = json.loads(result.read_text())
-        return {"rate": rate, "busy": busy, "keys": [terminal.key_seconds(key) for key in KEYS * screen]}
-    finally:
-        terminal.close()
+def screen(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rounds: int = 5,
+    cases: tuple[str, ...] = (*CASES,),
+    depth: int = 3000,
+    tokens: int = 300,
+    size: str = "120x40",
+) -> None:
+    def measure(name: str, key_ms: list[float], with_screen: bool) -> list[float]:
+        """Tokens a second, and the main thread's share of the time."""
+        case, result = CASES[name], Path(home, "result.json")
+        for path in (result, *Path(home).glob("data/history.db*")):
+            path.unlink(missing_ok=True)
+        if case.turns:
+            save_turns(Path(home, "data", "history.db"), case.turns)
+        first = depth if case.is_deep else 16
+        arguments = [model, *["--continue"] * bool(case.turns), *["-p", "Go"] * (not with_screen)]
+        terminal = Terminal(child(chat, name, first, first + tokens, str(result), arguments), home, size)
+        try:
+            if with_screen:
+                terminal.read_until(lambda seen: b"Ready" in seen)
+                terminal.type("Go\r")
+            terminal.read_until(lambda _: result.exists())
+            key_ms += [1000 * terminal.key_seconds(key) for key in KEYS * with_screen]
+            return json.loads(result.read_text())
+        finally:
+            terminal.close()
 
-
-def report(name: str, plain: list[dict], screen: list[dict]) -> None:
-    def median(runs: list[dict], key: str) -> float:
-        return statistics.median(run[key] for run in runs)
-
-    ratios = sorted(ours["rate"] / theirs["rate"] for ours, theirs in zip(screen, plain, strict=True))
-    keys = sorted(1000 * seconds for run in screen for seconds in run["keys"])
-    cells = (
-        *(name, f"{median(plain, 'rate'):.1f}", f"{median(screen, 'rate'):.1f}"),
-        f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})",
-        f"{1000 * median(screen, 'busy'):.0f}",
-        f"{statistics.median(keys):.0f} ({keys[-1]:.0f})",
-    )
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def main() -> None:
-    if sys.argv[1:2] == ["--child"]:
-        name, first, last, result = json.loads(sys.argv[2])
-        return chat(CASES[name], first, last, Path(result), sys.argv[3:])
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
-    parser.add_argument("--depth", type=int, default=3000, help="where a long reply is measured from")
-    parser.add_argument("--tokens", type=int, default=300, help="how many are measured")
-    parser.add_argument("--size", default="120x40", help="of the terminal")
-    options = parser.parse_args()
-    print(
-        "| Case | `-p`, tokens/s | Screen, tokens/s | Ratio (range) | Screen's CPU, ms/s | Key, ms (worst) |"
-    )
-    print("|---" * 6 + "|")
+    heading("Case", "`-p`, tokens/s", "Screen, tokens/s", "Ratio", "Screen's CPU, ms/s", "Key, ms")
     with tempfile.TemporaryDirectory() as home:
-        for name in options.cases:
-            runs: dict[bool, list[dict]] = {False: [], True: []}
-            for number in range(options.rounds):
-                for screen in (number % 2 == 1, number % 2 == 0):
-                    runs[screen].append(measure(options, name, Path(home), screen=screen))
-            report(name, runs[False], runs[True])
-    return None
-
-
-if __name__ == "__main__":
-    main()
+        for name in cases:
+            key_ms: list[float] = []
+            found = alternate((False, True), rounds, partial(measure, name, key_ms))
+            (plain, _), (drawn, busy) = found.values()
+            row(name, plain, drawn, drawn.over(plain), round(1000 * busy.median), f"{Runs(key_ms):.0f}")

@@ -1,16 +1,16 @@
-"""Decoding with speculation and without: one stream, sides alternated, medians and ranges.
+"""One stream with n-gram speculation and without. It fails if their tokens differ: on a GPU, use float32."""
 
-    .venv/bin/python scripts/bench_speculation.py [--model ID] [--quantization TYPE] [--rounds N] [--tokens N]
-
-It fails if the two sides give different tokens. On a GPU that takes --dtype float32.
-"""
-
-import argparse
-import statistics
+import re
 import sys
 import time
+from typing import Any
 
-from snugllm import Engine, Sampling, Settings
+from fastapi.testclient import TestClient
+
+from snugllm import Engine, Sampling, Settings, create_app
+
+from .sides import alternate, heading, row
+from .workload import MODEL
 
 PASSAGE = (
     "The lighthouse at Kerrin Point was built in 1871, after three ships were lost on the reef in a single "
@@ -29,61 +29,44 @@ TASKS = {
 
 
 def decode(engine: Engine, prompt: str, most_tokens: int) -> tuple[list[int], float]:
-    """The reply, and its tokens a second after the first."""
+    """The output, and its tokens a second after the first."""
     sampling, tokens, times = Sampling(temperature=0, max_tokens=most_tokens), [], []
     for delta in engine.chat([{"role": "user", "content": prompt}], sampling):
         tokens += delta.token_ids
         times.append(time.perf_counter())
     if len(tokens) < 2:
-        sys.exit("The reply is too short to time. Give more --tokens, or another --model.")
+        sys.exit("The output is too short to time. Give more --tokens, or another --model.")
     return tokens, (len(tokens) - 1) / (times[-1] - times[0])
 
 
-def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def draft_counts(engine: Engine) -> list[float]:
+    """Accepted and drafted so far, from the metrics. The client calls the app in this process."""
+    text = TestClient(create_app(engine), "http://localhost").get("/metrics").text
+    patterns = (rf"^vllm:spec_decode_num_{kind}_tokens_total.* (\S+)$" for kind in ("accepted", "draft"))
+    return [float(re.search(pattern, text, re.MULTILINE)[1]) for pattern in patterns]
 
 
-def compare(plain: Engine, speculating: Engine, options: argparse.Namespace) -> None:
-    print("| Task | Tokens | Plain, tokens/s | Speculating | Ratio | Goal | Accepted of proposed |")
-    print("|---" * 7 + "|")
-    loop = speculating._service.check_ready()
-    for task, (prompt, goal) in TASKS.items():
-        decode(plain, prompt, options.tokens)
-        before = loop.load
-        expected, _ = decode(speculating, prompt, options.tokens)
-        accepted = loop.load.accepted_tokens - before.accepted_tokens
-        drafts = loop.load.draft_tokens - before.draft_tokens
-        rates: dict[Engine, list[float]] = {plain: [], speculating: []}
-        for turn in range(options.rounds):
-            for engine in (plain, speculating)[:: -1 if turn % 2 else 1]:
-                tokens, rate = decode(engine, prompt, options.tokens)
-                if tokens != expected:
-                    sys.exit(f"{task}: the two sides gave different tokens.")
-                rates[engine].append(rate)
-        ratios = [on / off for off, on in zip(*rates.values(), strict=True)]
-        figures = " | ".join((spread(rates[plain], 1), spread(rates[speculating], 1), spread(ratios, 2)))
-        print(f"| {task} | {len(expected)} | {figures} | {goal} | {accepted} of {drafts} |", flush=True)
+def compare(task: str, plain: Engine, speculating: Engine, rounds: int, most_tokens: int) -> None:
+    def measure(engine: Engine) -> list[float]:
+        tokens, rate = decode(engine, prompt, most_tokens)
+        if tokens != expected:
+            sys.exit(f"{task}: the two sides gave different tokens.")
+        return [rate]
+
+    (prompt, goal), before = TASKS[task], draft_counts(speculating)
+    expected, _ = decode(plain, prompt, most_tokens)
+    measure(speculating)  # both are now warm
+    counts = [f"{now - then:.0f}" for now, then in zip(draft_counts(speculating), before, strict=True)]
+    [off], [on] = alternate((plain, speculating), rounds, measure).values()
+    row(task, len(expected), f"{off:.1f}", f"{on:.1f}", f"{on.over(off):.2f}", goal, " of ".join(counts))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--quantization")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=256)
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    shared = {name: getattr(options, name) for name in ("model", "quantization", "dtype", "threads")}
-    shared |= {"max_model_len": 512 + options.tokens, "max_num_seqs": 1}
+def speculation(model: str = MODEL, rounds: int = 5, tokens: int = 256, **options: Any) -> None:
+    options |= {"max_model_len": 512 + tokens, "max_num_seqs": 1}
     with (
-        Engine(Settings(speculation=False, **shared)) as plain,
-        Engine(Settings(speculation=True, **shared)) as speculating,
+        Engine(Settings(model, speculation=False, **options)) as plain,
+        Engine(Settings(model, speculation=True, **options)) as speculating,
     ):
-        compare(plain, speculating, options)
-
-
-if __name__ == "__main__":
-    main()
+        heading("Task", "Tokens", "Plain, tokens/s", "Speculating", "Ratio", "Goal", "Draft tokens accepted")
+        for task in TASKS:
+            compare(task, plain, speculating, rounds, tokens)

@@ -1,77 +1,64 @@
-"""`bench.py llama.cpp`: our rates beside those that llama.cpp's own tools report, on the same weights."""
+"""Our rates beside those that llama.cpp's own tools report, on the same weights.
 
-import argparse
+`--llama-cpp` is a checkout that was built in build/. `--shallow` leaves out the long context.
+"""
+
 import json
-import statistics
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
-from bench import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, random_prompt, spread, token_times
-
-from snugllm import Engine, Settings, plan
+from snugllm import Engine, Settings
 from snugllm.engine.hardware.bandwidth import measure_host
 from snugllm.engine.hardware.device import find_host
 from snugllm.engine.home import cache_folder
 from snugllm.engine.models.model import open_model
 
+from . import workload
+from .sides import Runs, alternate, heading, row
+from .workload import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, output_of, random_prompt
+
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 STREAMS, DEPTH, FEW_TOKENS = 8, 4096, 32
-DECODE, PREFILL, BATCH, DEEP = (
-    "Decode, one stream",
-    f"Prefill, {PREFILL_TOKENS} tokens",
-    f"Decode, {STREAMS} streams in total",
-    f"Decode at {DEPTH:,} tokens",
-)
-
-Rates = dict[str, list[float]]
-
-
-def run(*command: object) -> str:
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        sys.exit(f"{done.stderr[-2000:]}\nThis failed: {' '.join(done.args)}")
-    return done.stdout + "\n" + done.stderr
-
-
-def records(*command: object) -> list[dict]:
-    return [json.loads(line) for line in run(*command).splitlines() if line.startswith('{"')]
+ROWS = (*workload.RATES, f"Decode, {STREAMS} streams in total", f"Decode at {DEPTH:,} tokens")
 
 
 class Theirs:
-    def __init__(self, options: argparse.Namespace, kind: str) -> None:
-        self._tools, self.read_bytes = options.llama_cpp / "build" / "bin", 0
+    def __init__(self, checkout: Path, model: str, kind: str, threads: int) -> None:
+        self._tools, self.read_bytes = checkout / "build" / "bin", 0
         if not (self._tools / "llama-bench").exists():
-            sys.exit(f"There is no {self._tools / 'llama-bench'}. docs/performance.md says how to build it.")
-        source = open_model(Settings(options.model)).checkpoint.source.path
-        folder = cache_folder() / "bench" / options.model.replace("/", "--")
+            sys.exit(f"There is no {self._tools / 'llama-bench'}. The manual says how to build it.")
+        source = open_model(Settings(model)).checkpoint.source.path
+        folder = cache_folder() / "bench" / model.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
         plain, file, partial = folder / "BF16.gguf", folder / f"{FORMATS[kind]}.gguf", folder / "partial"
         if not plain.exists():
-            converter = options.llama_cpp / "convert_hf_to_gguf.py"
-            run(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
+            converter = checkout / "convert_hf_to_gguf.py"
+            output_of(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
             partial.rename(plain)
         if not file.exists():
-            run(self._tools / "llama-quantize", plain, partial, FORMATS[kind])
+            output_of(self._tools / "llama-quantize", plain, partial, FORMATS[kind])
             partial.rename(file)
-        self._shared = ("-m", file, "-t", options.threads)
+        self._shared = ("-m", file, "-t", threads)
+
+    def _record(self, tool: str, *flags: object) -> dict[str, Any]:
+        lines = output_of(self._tools / tool, *self._shared, *flags).splitlines()
+        [record] = [json.loads(line) for line in lines if line.startswith('{"')]
+        return record
 
     def _bench(self, *flags: object) -> list[float]:
-        [record] = records(self._tools / "llama-bench", *self._shared, "-o", "jsonl", *flags)
+        record = self._record("llama-bench", "-o", "jsonl", *flags)
         self.read_bytes = record["model_size"]
         return record["samples_ts"]
 
-    def short(self) -> Rates:
+    def short(self) -> list[float]:
         flags = ("-npp", SHORT_PROMPT_TOKENS, "-ntg", FEW_TOKENS, "-npl", STREAMS, "-c", 2048)
-        [batch] = records(
-            self._tools / "llama-batched-bench", *self._shared, *flags, "--output-format", "jsonl"
-        )
-        return {
-            DECODE: self._bench("-p", 0, "-n", DECODE_TOKENS, "-d", SHORT_PROMPT_TOKENS, "-r", 1),
-            PREFILL: self._bench("-p", PREFILL_TOKENS, "-n", 0, "-r", 1),
-            BATCH: [batch["speed_tg"]],
-        }
+        return [
+            *self._bench("-p", 0, "-n", DECODE_TOKENS, "-d", SHORT_PROMPT_TOKENS, "-r", 1),
+            *self._bench("-p", PREFILL_TOKENS, "-n", 0, "-r", 1),
+            self._record("llama-batched-bench", *flags, "--output-format", "jsonl")["speed_tg"],
+        ]
 
     def deep(self, rounds: int) -> list[float]:
         """Its flash attention, which is the default, is faster in the other rows and slower in this."""
@@ -80,69 +67,50 @@ class Theirs:
 
 class Ours:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._long = engine, random_prompt(DEPTH)
-        token_times(engine, random_prompt(SHORT_PROMPT_TOKENS), 4)
+        self._generate, self._long = workload.generator(engine), random_prompt(DEPTH)
+        self.read_bytes = engine.plan.read_bytes_per_token
 
-    def _decode(self, prompts: list[list[int]], tokens: int) -> float:
+    def _decode(self, prompts: list[list[int]]) -> float:
         """While all of the streams are running."""
         with ThreadPoolExecutor(len(prompts)) as pool:
-            streams = list(pool.map(lambda prompt: token_times(self._engine, prompt, tokens + 1), prompts))
+            streams = list(pool.map(lambda prompt: self._generate(prompt, FEW_TOKENS + 1), prompts))
         start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
-        spans = [[at for at in times if start <= at <= end] for times in streams]
-        return sum((len(times) - 1) / (times[-1] - times[0]) for times in spans)
+        return sum(workload.decode_rate([at for at in times if start <= at <= end]) for times in streams)
 
-    def short(self) -> Rates:
-        prompts = [random_prompt(SHORT_PROMPT_TOKENS) for _ in range(1 + STREAMS)]
-        batch, decode = self._decode(prompts[1:], FEW_TOKENS), self._decode(prompts[:1], DECODE_TOKENS)
-        start = time.perf_counter()
-        [end] = token_times(self._engine, random_prompt(PREFILL_TOKENS), 1)
-        return {DECODE: [decode], PREFILL: [PREFILL_TOKENS / (end - start)], BATCH: [batch]}
+    def short(self) -> list[float]:
+        prompts = [random_prompt(SHORT_PROMPT_TOKENS) for _ in range(STREAMS)]
+        return [*workload.rates(self._generate), self._decode(prompts)]
 
     def deep(self, rounds: int) -> list[float]:
-        return [self._decode([self._long], FEW_TOKENS) for _ in range(rounds)]
+        return [self._decode([self._long]) for _ in range(rounds)]
 
 
-def measure(options: argparse.Namespace, kind: str) -> list[tuple[Rates, int]]:
-    """For each side, its rates and the bytes of weights that it reads for a token."""
-    settings = Settings(
-        options.model,
-        dtype="bfloat16",
-        quantization=None if kind == "bf16" else kind,
-        threads=options.threads,
-        max_model_len=DEPTH + 2 * FEW_TOKENS,
-        max_num_seqs=STREAMS,
-        speculation=False,
-    )
-    with Engine(settings) as engine:
-        ours, theirs = sides = (Ours(engine), Theirs(options, kind))
-        found: dict[object, Rates] = {side: {DECODE: [], PREFILL: [], BATCH: []} for side in sides}
-        for index in range(options.rounds):
-            for side in sides[:: -1 if index % 2 else 1]:
-                for row, rates in side.short().items():
-                    found[side][row] += rates
-        if not options.shallow:  # filling the context takes minutes, so its runs are not split, but bracketed
-            before, found[theirs][DEEP] = ours.deep(options.rounds), theirs.deep(options.rounds)
-            found[ours][DEEP] = before + ours.deep(options.rounds)
-    return [(found[ours], plan(settings).read_bytes_per_token), (found[theirs], theirs.read_bytes)]
-
-
-def compare(options: argparse.Namespace) -> None:
-    print(f"{options.model}, {options.threads} threads: tokens/s, median (range) of {options.rounds}\n")
-    print("| | Weights | snugllm | llama.cpp | Ratio |\n|---|---|---|---|---|")
-    probes, read = [], {}
-    for kind in options.formats:
+def llama_cpp(
+    llama_cpp: str = "llama.cpp",
+    model: str = workload.MODEL,
+    formats: tuple[str, ...] = (*FORMATS,),
+    threads: int | None = None,
+    rounds: int = 5,
+    shallow: bool = False,
+) -> None:
+    threads, probes, read = threads or find_host().cores, [], {}
+    shared = {"dtype": "bfloat16", "threads": threads, "speculation": False}
+    shared |= {"max_model_len": DEPTH + 2 * FEW_TOKENS, "max_num_seqs": STREAMS}
+    print(f"{model}, {threads} threads: tokens/s, median (range) of {rounds}\n")
+    heading("", "Weights", "snugllm", "llama.cpp", "Ratio")
+    for kind in formats:
         probes.append(measure_host(find_host()) or 0)
-        sides = measure(options, kind)
-        (ours, _), (theirs, _) = sides
-        for row in ours:
-            ratio = statistics.median(ours[row]) / statistics.median(theirs[row])
-            cells = (row, f"{kind}, {FORMATS[kind]}", spread(ours[row]), spread(theirs[row]), f"{ratio:.2f}")
-            print(f"| {' | '.join(cells)} |", flush=True)
-        read[kind] = [[rate * size_bytes for rate in rates[DECODE]] for rates, size_bytes in sides]
-    limit = max(*probes, *(rate for both in read.values() for rates in both for rate in rates))
-    print(
-        f"\nThe limit is {limit / 1e9:.1f} GB/s. The probe read {max(probes) / 1e9:.1f}. One stream's share:"
-    )
-    for kind, both in read.items():
-        ours, theirs = (statistics.median(rates) / limit for rates in both)
-        print(f"{kind}: snugllm {ours:.0%}, llama.cpp {theirs:.0%}")
+        with Engine(Settings(model, quantization=None if kind == "bf16" else kind, **shared)) as engine:
+            ours, theirs = sides = Ours(engine), Theirs(Path(llama_cpp), model, kind, threads)
+            found = alternate(sides, rounds, lambda side: side.short())
+            if not shallow:  # filling the context takes minutes, so our runs bracket theirs
+                before, between = ours.deep(rounds), theirs.deep(rounds)
+                found[ours].append(Runs(before + ours.deep(rounds)))
+                found[theirs].append(Runs(between))
+        for label, we, they in zip(ROWS, *found.values(), strict=False):
+            row(label, f"{kind}, {FORMATS[kind]}", we, they, f"{we.median / they.median:.2f}")
+        read[kind] = [Runs(rate * side.read_bytes for rate in found[side][0]) for side in sides]
+    limit = max(*probes, *(max(rates) for both in read.values() for rates in both))
+    print(f"\nThe limit is {limit / 1e9:.1f} GB/s (the probe read {max(probes) / 1e9:.1f}). One stream uses:")
+    for kind, (we, they) in read.items():
+        print(f"{kind}: snugllm {we.median / limit:.0%}, llama.cpp {they.median / limit:.0%}")

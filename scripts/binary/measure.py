@@ -9,7 +9,6 @@ import argparse
 import json
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,10 @@ import urllib.request
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.sides import alternate
 
 PROMPT = "What is the capital of France?"
 
@@ -82,12 +85,11 @@ def main() -> None:
         print(f"chat: {timed([binary, *chat], home)[1]}")
         print(f"serve: {served(binary, home, options.model)}")
         for arguments in (["--version"], ["doctor", options.model], chat):
-            pairs = [
-                [timed([program, *arguments], home)[0] for program in (binary, installed)]
-                for _ in range(options.runs)
-            ]
-            ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-            print(f"{arguments[0]}: {ours:.2f} s, against {theirs:.2f} s installed")
+            commands = ((binary, *arguments), (installed, *arguments))
+            [ours], [theirs] = alternate(
+                commands, options.runs, lambda each: timed([*each], home)[:1]
+            ).values()
+            print(f"{arguments[0]}: {ours.median:.2f} s, against {theirs.median:.2f} s installed")
 
 
 if __name__ == "__main__":

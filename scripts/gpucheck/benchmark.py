@@ -1,13 +1,13 @@
 """Which measurements a GPU gets, in what order, and how they read."""
 
 import shutil
-import statistics
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from benchmarks.sides import Runs, turns
 from snugllm.engine.hardware.device import Device
 from snugllm.engine.planning.backend_selection import usable_dtypes
 from snugllm.kernels.registry import BUILT_IN
@@ -55,7 +55,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     copy_rate = children.call("measuring.bandwidth", MIB if rehearsal else GIB // 2)
     yield Row("Copy bandwidth", f"{copy_rate / 1e9:,.0f} GB/s, reads and writes")
     runs: dict[str, list[dict[str, float]]] = {"snugllm": [], "transformers": [], "vllm": []}
-    order = [side for turn in range(1 if rehearsal else _ROUNDS) for side in [*runs][:2][:: (-1) ** turn]]
+    order = turns(("snugllm", "transformers"), 1 if rehearsal else _ROUNDS)
     order[2:2] = ["vllm"] * bool(find_spec("vllm"))  # once: it takes a minute or more to start
     for side in order:
         if runs[side] and children.seconds_left < 60:
@@ -70,7 +70,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
 
     # A step reads every weight but the embedding's.
     read_bytes = checkpoints.size_bytes(values) - 2 * values["vocab_size"] * values["hidden_size"]
-    share = statistics.median(run["one"] for run in runs["snugllm"]) * read_bytes / copy_rate
+    share = Runs(run["one"] for run in runs["snugllm"]).median * read_bytes / copy_rate
     yield goal("Decode at 80% of the bandwidth limit", f"{share:.0%}", share >= 0.8)
 
 
@@ -87,7 +87,7 @@ def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:
 def _speed_rows(runs: dict[str, list[dict[str, float]]]) -> Iterator[Row]:
     yield Row("Medians of", ", ".join(f"{len(found)} for {side}" for side, found in runs.items()))
     for key, label in _FIGURES.items():
-        medians = {side: statistics.median(run[key] for run in found) for side, found in runs.items()}
+        medians = {side: Runs(run[key] for run in found).median for side, found in runs.items()}
         ours = medians.pop("snugllm")
         peers = (f"; {side} {theirs:,.1f} (ratio {ours / theirs:.2f})" for side, theirs in medians.items())
         yield Row(label, f"{ours:,.1f}{''.join(peers)}")
