@@ -53,10 +53,10 @@ def judge(row, folders):
     }
     if gpu and row["gpu_memory_utilization"]:
         verdict = "safe" if run.safe else "unsafe"
-        sizes["cache"] = (run.kv_cache_bytes, row["kv_available_gib"])
+        sizes["KV cache"] = (run.kv_cache_bytes, row["kv_available_gib"])
     elif row["outcome"] == "failed" and row["kv_available_gib"]:
         fits = run.sequence_bytes <= float(row["kv_available_gib"]) * GIB
-        verdict = f"{'safe' if fits else 'unsafe'} by its cache"
+        verdict = f"{'safe' if fits else 'unsafe'} by KV cache"
     else:
         verdict = "no share" if gpu else "no GPU"
     return verdict, ", ".join(

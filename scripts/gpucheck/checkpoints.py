@@ -12,17 +12,17 @@ from snugllm.engine.models.weights import weights
 
 
 def config(
-    family: str, width: int, mlp: int, queries: int, kv: int, size: int, vocabulary: int, **rest: Any
+    model_type: str, hidden: int, mlp: int, heads: int, kv_heads: int, head_dim: int, vocab: int, **rest: Any
 ) -> dict[str, Any]:
     return {
-        "model_type": family,
-        "architectures": [f"{family.title()}ForCausalLM"],
-        "hidden_size": width,
+        "model_type": model_type,
+        "architectures": [f"{model_type.title()}ForCausalLM"],
+        "hidden_size": hidden,
         "intermediate_size": mlp,
-        "num_attention_heads": queries,
-        "num_key_value_heads": kv,
-        "head_dim": size,
-        "vocab_size": vocabulary,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": vocab,
         "num_hidden_layers": 1,
         "max_position_embeddings": 32_768,
         "rms_norm_eps": 1e-5,
@@ -36,8 +36,8 @@ def config(
 LLAMA_8B = config("llama", 4096, 14_336, 32, 8, 128, 128_256, num_hidden_layers=32, rope_theta=500_000.0)
 TINY = config("llama", 96, 160, 6, 2, 32, 1003, num_hidden_layers=2)
 _SMALL = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-TINY_MIXTURE = config("qwen3_moe", 64, 64, 2, 1, 32, 1003, **_SMALL, num_experts=3, mlp_only_layers=[0])
-TINY_LATENT = config("deepseek_v2", 48, 40, 3, 3, 6, 1003, **_SMALL, first_k_dense_replace=1) | {
+TINY_MOE = config("qwen3_moe", 64, 64, 2, 1, 32, 1003, **_SMALL, num_experts=3, mlp_only_layers=[0])
+TINY_MLA = config("deepseek_v2", 48, 40, 3, 3, 6, 1003, **_SMALL, first_k_dense_replace=1) | {
     "n_routed_experts": 6,
     "n_group": 3,
     "topk_group": 2,
@@ -151,8 +151,8 @@ def write_gptq(folder: Path, twin: Path) -> Path:
     import torch
     from safetensors.torch import load_file, save_file
 
-    def words(codes: torch.Tensor) -> torch.Tensor:
-        return (codes.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
+    def words(quantised: torch.Tensor) -> torch.Tensor:
+        return (quantised.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
 
     shutil.copytree(twin, folder)
     floats, stored, group = load_file(folder / "model.safetensors"), {}, 32
@@ -162,13 +162,13 @@ def write_gptq(folder: Path, twin: Path) -> Path:
             stored[name] = tensor
             continue
         rows, columns = tensor.shape
-        codes = torch.randint(16, (rows, columns), generator=generator)
+        quantised = torch.randint(16, (rows, columns), generator=generator)
         zeros = torch.randint(6, 10, (columns // group, rows), generator=generator)
         scales = (torch.rand(zeros.shape, generator=generator) / 32 + 1 / 64).half()
         groups = torch.randperm(columns, generator=generator) // group
-        floats[name] = (codes - zeros[groups].T) * scales[groups].T.float()
+        floats[name] = (quantised - zeros[groups].T) * scales[groups].T.float()
         parts = {
-            "qweight": words(codes).T,
+            "qweight": words(quantised).T,
             "qzeros": words(zeros - 1),
             "scales": scales,
             "g_idx": groups.int(),

@@ -19,10 +19,11 @@ from .checkpoints import (
     TINY,
     TINY_GEMMA,
     TINY_GEMMA_4,
-    TINY_LATENT,
-    TINY_MIXTURE,
+    TINY_MLA,
+    TINY_MOE,
     TINY_QWEN_3_5,
     fuse_experts,
+    write_config,
     write_gptq,
     write_random,
 )
@@ -49,12 +50,12 @@ def _generate(
             scheduler.add(sequence)
         while chunks := scheduler.next_batch():
             sampled = [chunk.sequence for chunk in chunks if chunk.samples]
-            picks = runner.run(chunks, [Sampler(Sampling(temperature=0), [], 1) for _ in sampled])
+            outputs = runner.run(chunks, [Sampler(Sampling(temperature=0), [], 1) for _ in sampled])
             scheduler.commit(chunks)
             with runner.backend.gpu.active():
                 rows = runner.buffers["logits"].cpu()
-            for sequence, pick, row in zip(sampled, picks, rows, strict=False):
-                sequence.tokens.append(pick.token)
+            for sequence, output, row in zip(sampled, outputs, rows, strict=False):
+                sequence.tokens.append(output.token)
                 logits[sequence].append(row)
                 if sequence.generated == lengths[sequence]:
                     scheduler.remove(sequence)
@@ -71,7 +72,7 @@ def _theirs(folder: Path, prompts: list[list[int]], texts: list[list[int]], dtyp
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     with torch.no_grad():
         rows = (model(torch.tensor([text[:-1]])).logits[0] for text in texts)
-        return torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]).float()
+        return torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(rows, prompts, strict=True)]).double()
 
 
 def _exactly(name: str, folder: Path, twin: Path, prompts: list[list[int]], **options: object) -> Row:
@@ -85,27 +86,39 @@ def _compared(
     return checked(f"Tiny {name}, float32", f"Logits within {error:.1e} of transformers'", error < 1e-4)
 
 
+def _near_float64(name: str, folder: Path, prompts: list[list[int]], **options: object) -> Row:
+    """Where norms magnify rounding, transformers' own float32 error sets the bound."""
+    texts, ours = _generate(folder, prompts, dtype="float32", **options)
+    exact, theirs = (_theirs(folder, prompts, texts, dtype) for dtype in ("float64", "float32"))
+    errors = [float((found - exact).abs().max()) for found in (ours, theirs)]
+    result = "Logits within {:.1e} of float64; transformers' {:.1e}".format(*errors)
+    return checked(f"Tiny {name}", result, errors[0] < max(3 * errors[1], 1e-4))
+
+
 def kinds(quick: bool, scratch: Path) -> Iterator[Row]:
     """Other layers and formats. Their prompts run eagerly, and all later steps as padded graphs."""
     prompts, small = _prompts(29, 1, 5), {"max_num_batched_tokens": 16, "quick": quick}
-    latent = write_random(scratch / "latent", TINY_LATENT, 0.15)
+    mla = write_random(scratch / "mla", TINY_MLA, 0.15)
     gemma = write_random(scratch / "gemma", TINY_GEMMA, 0.15)
-    twin = write_random(scratch / "twin", TINY_MIXTURE, 0.15)
-    yield _exactly("deepseek_v2", latent, latent, prompts, **small)
+    twin = write_random(scratch / "twin", TINY_MOE, 0.15)
+    yield _exactly("deepseek_v2", mla, mla, prompts, **small)
     yield _exactly("gemma3", gemma, gemma, prompts, **small)
     for name, values in (("qwen3_5_moe", TINY_QWEN_3_5), ("gemma4", TINY_GEMMA_4)):
         folder = fuse_experts(write_random(scratch / name, values, 0.15), values["num_experts"])
         yield _exactly(name, folder, folder, prompts, **small)
+        if not quick:
+            write_config(folder, values | {"rms_norm_eps": 1e-6})
+            yield _near_float64(f"{name}, real epsilon", folder, prompts, **small)
     yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
 
-    # transformers has neither. A last bit may decide between two codes, so only the mean is bounded.
+    # transformers has neither. A last bit may tip a value's rounding, so only the mean is bounded.
     options = {"dtype": "float32", "quantization": "int4", "kv_cache_dtype": "fp8", **small}
     ours, reference = (
         _generate(gemma, prompts, backend=name, **options)[1] for name in ("cuda", "reference")
     )
     error = float((ours - reference).abs().mean())
     yield checked(
-        "Tiny gemma3, int4, fp8 cache", f"Mean distance from the reference: {error:.1e}", error < 5e-3
+        "Tiny gemma3, int4, fp8 KV cache", f"Mean distance from the reference: {error:.1e}", error < 5e-3
     )
 
 
@@ -143,20 +156,20 @@ def models(quick: bool, scratch: Path) -> Iterator[Row]:
         options = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 32, "dtype": "float32"}
         with Engine(Settings(llama, device="cuda", backend=backend, **options)) as engine:
             sampling = Sampling(temperature=0, max_tokens=len(texts[2]) - len(prompts[2]), ignore_eos=True)
-            reply = [token for delta in engine.complete(prompts[2], sampling) for token in delta.token_ids]
-        result = f"Starts on {engine.plan.device}, and gives the same {len(reply)} tokens"
-        yield checked(f"Engine, {backend} backend", result, prompts[2] + reply == texts[2])
+            output = [token for delta in engine.complete(prompts[2], sampling) for token in delta.token_ids]
+        result = f"Starts on {engine.plan.device}, and gives the same {len(output)} tokens"
+        yield checked(f"Engine, {backend} backend", result, prompts[2] + output == texts[2])
     yield _speculation(llama)
 
 
 def _speculation(folder: Path) -> Row:
-    """The bias makes a reply that mostly repeats one token, so that guesses hit."""
+    """The bias makes an output that mostly repeats one token, so that draft tokens are accepted."""
     sampling = Sampling(seed=1, max_tokens=24, logit_bias={40: 30, 41: 28})
     options = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 8, "dtype": "float32"}
-    replies = []
+    outputs = []
     for speculation in (False, True):
         with Engine(Settings(folder, speculation=speculation, **options, **ON_GPU)) as engine:
-            replies.append([delta.token_ids for delta in engine.complete([40] * 6, sampling)])
+            outputs.append([delta.token_ids for delta in engine.complete([40] * 6, sampling)])
             load = engine._service.check_ready().load
-    result = f"{load.accepted_tokens} of {load.draft_tokens} proposals accepted"
-    return checked("Speculation against plain", result, replies[0] == replies[1] and load.accepted_tokens > 0)
+    result = f"{load.accepted_tokens} of {load.draft_tokens} draft tokens accepted"
+    return checked("Speculation against plain", result, outputs[0] == outputs[1] and load.accepted_tokens > 0)

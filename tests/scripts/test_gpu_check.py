@@ -38,7 +38,7 @@ EXPECTED = {
             f"Tiny {kind}, float32"
             for kind in ("llama", "deepseek_v2", "gemma3", "gemma4", "qwen3_5_moe", "GPTQ qwen3_moe")
         ),
-        *("Tiny llama, bfloat16", "Tiny gemma3, int4, fp8 cache"),
+        *("Tiny llama, bfloat16", "Tiny gemma3, int4, fp8 KV cache"),
     ],
 }
 
@@ -56,7 +56,7 @@ def test_all_that_can_be_checked_without_a_gpu_passes():
     code, rows = check("--no-gpu")
     expected = [name for names in EXPECTED.values() for name in names]
     expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda backend"]
-    expected += ["Speculation against plain"]
+    expected += ["Speculation against plain", "Tiny qwen3_5_moe, real epsilon", "Tiny gemma4, real epsilon"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
 
 

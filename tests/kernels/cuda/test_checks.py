@@ -30,8 +30,8 @@ MODELS = {
     "plain": (checkpoints.TINY, {"kv_cache_dtype": "float16"}),
     "made to fit": (WIDE | {"tie_word_embeddings": True}, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
     "reordered": (WIDE | GPTQ | {"attention_bias": True}, {}),
-    "experts": (checkpoints.TINY_MIXTURE | GPTQ | {"hidden_size": 1024, "num_experts": 130}, {}),
-    "latent": (checkpoints.TINY_LATENT, {"quantization": "int8"}),
+    "experts": (checkpoints.TINY_MOE | GPTQ | {"hidden_size": 1024, "num_experts": 130}, {}),
+    "latent": (checkpoints.TINY_MLA, {"quantization": "int8"}),
     "gemma": (checkpoints.TINY_GEMMA, {}),
 }
 
