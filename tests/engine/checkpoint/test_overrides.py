@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from snugllm import Error, Settings
+from snugllm import Settings
 from snugllm.engine.models.model import open_model
-from support import TINY, edit_json
+from support import TINY, edit_json, refused
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -41,7 +41,7 @@ def test_a_nested_config_is_merged_key_by_key(tmp_path):
 
 
 def test_a_bad_or_misspelt_override_is_named(tmp_path):
-    with pytest.raises(Error, match="config.json with --hf-overrides, hidden_size is 'wide'"):
+    with refused("bad_checkpoint", "config.json with --hf-overrides, hidden_size is 'wide'"):
         opened(tmp_path, {}, {"hidden_size": "wide"})
     [notice] = opened(tmp_path, {}, {"max_position_embedings": 9}).checkpoint.notices
     assert "'max_position_embedings'" in notice.message

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from snugllm import Error
 from snugllm.engine.hardware.gpu_catalog import LISTINGS, named_gpu, sized_gpu
-from support import GIB
+from support import GIB, refused
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_every_gpu_is_found_by_the_name_that_an_error_offers():
     ],
 )
 def test_a_gpu_is_never_guessed(typed, words):
-    with pytest.raises(Error, match=words):
+    with refused("bad_setting", words):
         named_gpu(typed)
 
 
@@ -54,4 +54,4 @@ def test_any_text_is_a_gpu_or_an_error(typed):
         try:
             assert GIB // 4 <= find(typed).total_bytes <= 4096 * GIB
         except Error as error:
-            assert "--gpu" in error.message
+            assert error.code == "bad_setting" and "--gpu" in error.message

@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucheck.stand_in import FakeGpu, StandIn
-from snugllm import Error, Settings, plan
+from snugllm import Settings, plan
 from snugllm.engine.hardware import cgroups, nvml, torch_build
 from snugllm.engine.planning import backend_selection
-from support import GIB, LLAMA_8B, MIB, edit_json, llm
+from support import GIB, LLAMA_8B, MIB, edit_json, llm, refused
 
 UUIDS = [f"GPU-{start}000000-0000-0000-0000-000000000000" for start in ("aa", "ab", "cc")]
 USABLE_BYTES = (24_564 - 480) * MIB
@@ -108,7 +108,7 @@ def test_a_plan_counts_the_context_and_leaves_room_on_a_busy_gpu(machine, llama,
     assert (planned.device, planned.backend, planned.dtype) == ("cuda:0", "cuda", "bfloat16")
     assert 8000 < planned.max_model_len < 32_768 and planned.runtime_bytes > 600 * MIB
     assert 0 <= USABLE_BYTES - 5 * GIB - left_bytes - planned.total_bytes < 3 * MIB
-    with pytest.raises(Error, match="the 18.52 GiB free on cuda:0.*\n  --gpu-memory-utilization 0.7"):
+    with refused("does_not_fit", "the 18.52 GiB free on cuda:0.*\n  --gpu-memory-utilization 0.7"):
         plan(Settings(llama, gpu_memory_utilization=0.9))
 
 
@@ -128,12 +128,12 @@ def test_a_model_too_large_for_the_gpu_is_offered_fewer_bits_or_else_the_cpu(mac
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
     machine(FakeGpu(total_bytes=8 * GIB))
-    with pytest.raises(
-        Error, match=r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"
+    with refused(
+        "does_not_fit", r"free on cuda:0\. .*\n  --quantization int4 .*\n  --device cpu .much slower"
     ):
         plan(Settings(llama))
     machine(FakeGpu(total_bytes=4 * GIB))
-    with pytest.raises(Error, match=r"free on cuda:0\. This makes it fit:\n  --device cpu "):
+    with refused("does_not_fit", r"free on cuda:0\. This makes it fit:\n  --device cpu "):
         plan(Settings(llama))
 
 
@@ -199,7 +199,7 @@ def test_an_unusable_gpu_is_never_passed_over_in_silence(
     assert plan(Settings(tiny)).device == "cpu"
     [record] = caplog.records
     for options in ({"device": "cuda"}, {"backend": "cuda"}):
-        with pytest.raises(Error, match=words) as refusal:
+        with refused("unsupported", words) as refusal:
             plan(Settings(tiny, **options))
         assert (record.levelname, record.message) == ("WARNING", str(refusal.value))
     assert not chosen(device="cpu").notices and not chosen(backend="cpu").notices
@@ -218,9 +218,9 @@ def test_without_an_nvidia_gpu_only_an_amd_one_is_mentioned(machine, tmp_path, m
 
 def test_a_hidden_or_missing_gpu_is_named(machine):
     machine(*three())
-    with pytest.raises(Error, match=r"no cuda:3. Choose from cuda:0 \(Stand-in GPU\), cuda:1"):
+    with refused("bad_setting", r"no cuda:3. Choose from cuda:0 \(Stand-in GPU\), cuda:1"):
         chosen(device="cuda:3")
-    with pytest.raises(Error, match="cpu backend runs on cpu, not on cuda"):
+    with refused("bad_setting", "cpu backend runs on cpu, not on cuda"):
         chosen(device="cuda", backend="cpu")
     assert "--threads has no effect on cuda:0" in told(chosen(threads=2))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -233,7 +233,7 @@ def test_a_gpu_without_bfloat16_gets_float16_and_says_so(machine, llama):
     assert report["plan"]["dtype"] == report["plan"]["kv_cache_dtype"] == "float16"
     assert report["findings"][0]["message"] == "The Tesla T4 has no bfloat16, so the model runs in float16."
     for name in ("dtype", "kv_cache_dtype"):
-        with pytest.raises(Error, match=f"T4 has no bfloat16. Use --{name.replace('_', '-')} float16."):
+        with refused("bad_setting", f"T4 has no bfloat16. Use --{name.replace('_', '-')} float16."):
             plan(Settings(llama, **{name: "bfloat16"}))
 
 
@@ -242,7 +242,7 @@ def test_a_gpu_that_triton_cannot_use_is_planned_for_the_reference(machine):
     found = chosen()
     assert (found.device.kind, found.backend) == ("cuda", "reference")
     assert "too old for Triton" in told(found) and "fraction of the speed" in told(found)
-    with pytest.raises(Error, match="too old for Triton. Or use --backend reference."):
+    with refused("unsupported", "too old for Triton. Or use --backend reference."):
         chosen(backend="cuda")
 
 

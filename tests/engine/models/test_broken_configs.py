@@ -12,7 +12,7 @@ from snugllm import Error, Settings
 from snugllm.engine.hardware.device import Device
 from snugllm.engine.models.model import ARCHITECTURES, PLANNED_ARCHITECTURES, open_model
 from snugllm.engine.planning.solver import pose, solve
-from support import GIB, MIB, TINY, edit_json
+from support import GIB, MIB, TINY, edit_json, refused
 
 GPU = Device("cuda", "test", 24 * GIB, 24 * GIB, 23 * GIB, "cuda:0", 4)
 KINDS = [*ARCHITECTURES, *PLANNED_ARCHITECTURES, "abacus"]
@@ -64,7 +64,10 @@ def test_a_mutated_config_gets_a_plan_or_names_its_file_and_key(folder, family, 
         plan = planned(folder, {key: value for key, value in values.items() if value is not GONE})
     except Error as error:
         named = re.match(r"In .*config\.json, ([\w.]+) is ", error.message)
-        assert (named and len(error.message) < 500) or "quantization_config" in changes, error.message
+        if error.code == "unsupported":
+            assert "quantization_config" in changes, error.message
+        else:
+            assert error.code == "bad_checkpoint" and named and len(error.message) < 500, error.message
     else:
         assert 0 < plan.read_bytes_per_token <= plan.weights_bytes < plan.total_bytes
 
@@ -83,7 +86,7 @@ def test_an_absurd_size_is_named(folder, family):
         spec_keys.append("num_experts num_local_experts n_routed_experts")
     for keys in map(str.split, spec_keys):
         for value in ABSURD:
-            with pytest.raises(Error, match=rf"config.json, ({'|'.join(keys)}) is "):
+            with refused("bad_checkpoint", rf"config.json, ({'|'.join(keys)}) is "):
                 planned(folder, WHOLE | {"model_type": family} | dict.fromkeys(keys, value))
 
 
@@ -115,7 +118,7 @@ def test_what_is_oversized_is_refused_in_little_memory(copy, damage, words):
     damage(copy)
     tracemalloc.start()
     try:
-        with pytest.raises(Error, match=words):
+        with refused("bad_checkpoint", words):
             open_model(Settings(copy))
         assert tracemalloc.get_traced_memory()[1] < 8 * MIB
     finally:

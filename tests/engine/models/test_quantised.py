@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import quantised
 from quantised import AWQ_ORDER, WIDE, awq, compress, fp8, gptq, rewrite, words
-from snugllm import Engine, Error, Settings, plan
+from snugllm import Engine, Settings, plan
 from support import (
     BACKENDS,
     GEMMA_4_SHARING,
@@ -18,6 +18,7 @@ from support import (
     edit_json,
     our_logits,
     random_tokens,
+    refused,
     their_logits,
     write_model,
 )
@@ -154,7 +155,7 @@ def test_a_scheme_in_a_file_of_its_own(original, tmp_path, file, values):
 )
 def test_weights_that_contradict_their_config_are_never_misread(original, tmp_path, written, changes, words):
     rewrite(original, tmp_path / "model", written[0] | changes, written[1])
-    with pytest.raises(Error, match=words):
+    with refused("bad_checkpoint", words):
         Engine(Settings(tmp_path / "model"))
 
 
@@ -172,7 +173,7 @@ def test_a_bias_that_the_config_denies_must_be_zero(tmp_path):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.bias"][3] = 1
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(Error, match="layers.1.mlp.up_proj has a bias"):
+    with refused("bad_checkpoint", "layers.1.mlp.up_proj has a bias"):
         Engine(Settings(folder))
 
 
@@ -211,7 +212,7 @@ def _compressed(layout="pack-quantized", **weights):
 )
 def test_other_schemes_are_refused_by_name_from_the_config_alone(tmp_path, config, words):
     edit_json(tmp_path / "config.json", **LLAMA_8B, quantization_config=config)
-    with pytest.raises(Error, match=f"{words}.*cannot read.*GPTQ .4 and 8 bits., AWQ"):
+    with refused("unsupported", f"{words}.*cannot read.*GPTQ .4 and 8 bits., AWQ"):
         plan(Settings(tmp_path))
 
 
@@ -241,10 +242,11 @@ def test_converting_on_load_is_as_close_as_compressed_tensors_rounding_in_groups
         )
         options = {"quantization": f"int{bits}", "backend": backend}
         ours, theirs = (
-            (found - exact).abs().mean()
+            (found - exact).abs()
             for found in (our_logits(original, TOKENS, 1, **options), their_logits(twin, TOKENS))
         )
-        assert 0.5 < ours / theirs < 1.2  # each draws its own rounding errors
+        assert 0.5 < ours.mean() / theirs.mean() < 1.2  # each draws its own rounding errors
+        assert ours.max() < 1.5 * theirs.max()
         sizes.append(plan(Settings(original, **options)).weights_bytes)
     assert sizes[1] < sizes[0] < plan(Settings(original, backend=backend)).weights_bytes / 3
 
@@ -256,17 +258,26 @@ def test_an_fp8_cache_is_half_the_size_and_is_what_transformers_gives_with_round
     sizes = [plan(Settings(original, kv_cache_dtype=kind)).kv_bytes_per_token for kind in ("fp8", "half")]
     assert 2 * sizes[0] == sizes[1]
     exact, attend = their_logits(original, TOKENS), torch.nn.functional.scaled_dot_product_attention
+    ties = torch.zeros(len(TOKENS), dtype=torch.bool)
+
+    def as_fp8(x):
+        return x.to(torch.float8_e4m3fn).float()
 
     def rounded(query, key, value, *rest, **named):
-        return attend(query, *(x.to(torch.float8_e4m3fn).float() for x in (key, value)), *rest, **named)
+        for x in (key, value):  # (1, heads, tokens, head_dim)
+            ties.logical_or_((as_fp8(x - 2e-6) != as_fp8(x + 2e-6)).any(3).any(1)[0])
+        return attend(query, as_fp8(key), as_fp8(value), *rest, **named)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", rounded)
     ours, theirs = (
         our_logits(original, TOKENS, 1, kv_cache_dtype="fp8", backend=backend),
         their_logits(original, TOKENS),
     )
-    # A number that lies on a tie may round either way.
-    assert (ours - theirs).abs().median() < 1e-4 < 0.01 < (ours - exact).abs().median()
+    errors, effects = ((found - theirs).abs().amax(1) for found in (ours, exact))
+    # A number within float32's error of a tie may round either way, and every later token reads it. Those
+    # rows may differ by a tenth of what rounding all of the numbers does.
+    assert (errors < torch.where(ties.cumsum(0) > 0, effects / 10, 1e-4)).all()
+    assert (ours - theirs).abs().median() < 1e-4 < 0.1 < effects.min()
 
 
 def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path):
@@ -274,9 +285,9 @@ def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path)
     assert {
         plan(Settings(folder, quantization=name)).quantization for name in (None, "AWQ_marlin", "int4")
     } == {"int4"}
-    with pytest.raises(Error, match="already quantised, to int4 with awq. Leave it unset"):
+    with refused("bad_setting", "already quantised, to int4 with awq. Leave it unset"):
         plan(Settings(folder, quantization="int8"))
-    with pytest.raises(Error, match="is not quantised. Choose int8 or int4"):
+    with refused("bad_setting", "is not quantised. Choose int8 or int4"):
         plan(Settings(original, quantization="gptq"))
 
 

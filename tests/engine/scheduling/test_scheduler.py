@@ -118,6 +118,7 @@ def test_a_prompt_that_waits_for_pages_starts_as_soon_as_if_it_were_tried_at_eve
                 sequences.append(Sequence([chance.randrange(2)] * chance.randint(1, 110)))
                 scheduler.add(sequences[-1])
             if forgetful:
+                del scheduler._stuck  # if it is renamed, this fails, where setting it would do nothing
                 scheduler._stuck = None
             chunks = step(scheduler)
             steps.append([(sequences.index(chunk.sequence), chunk.start, chunk.end) for chunk in chunks])

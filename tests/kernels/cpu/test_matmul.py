@@ -143,6 +143,7 @@ def test_weights_are_rounded_as_the_reference_rounds_them(cpu, reference, quant,
     assert (found != expected).any(1).sum() <= 1
     half_step = weight.abs().amax(1) / 2**quant.bits
     assert ((found - weight).square().mean(1).sqrt() <= half_step).all()
+    assert ((found - weight).abs().amax(1) <= 4 * half_step).all()  # a better scale may clip the largest
 
 
 def test_embed_reads_an_int8_table_and_scales(cpu, reference):

@@ -98,8 +98,8 @@ def test_small_operations_match_the_reference(cpu, reference, width):
     assert_close(*results)
 
 
-def attention(side, qkv, heads, table, spans):
-    """Runs the given (sequence, start, end) spans as one batch."""
+def attention(side, qkv, heads, table, spans, *, read=None):
+    """Runs the given (sequence, start, end) spans as one batch. `read` is another KV cache to attend to."""
     positions = torch.cat([torch.arange(start, end) for _, start, end in spans]).int()
     lengths = torch.tensor([end - start for _, start, end in spans])
     sequence_ids = torch.arange(len(spans)).repeat_interleave(lengths).int()
@@ -112,7 +112,7 @@ def attention(side, qkv, heads, table, spans):
     rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
     out = torch.empty(len(rows), heads.query_heads * heads.value_dim)
     side.run("rope_and_cache", rows, heads, batch)
-    side.run("attend", rows, heads, batch, scratch=None, out=out)
+    side.run("attend", rows, read or heads, batch, scratch=None, out=out)
     return out
 
 
@@ -150,13 +150,21 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
         [(2, 17, 18), (0, 70, end - 1), (1, 1, 6)],
         [(0, end - 1, end)],
     ]
-    results = []
-    for side in (cpu, reference):
-        heads = fresh()
-        results.append(torch.cat([attention(side, qkv, heads, table, spans) for spans in steps]))
+
+    def run(side, heads, **named):
+        return torch.cat([attention(side, qkv, heads, table, spans, **named) for spans in steps])
+
+    ours, theirs = fresh(), fresh()
+    results = run(cpu, ours), run(reference, theirs)
     # A 16-bit cache may round a key either way when the two differ in float32's last bit.
     assert_close(*results, atol=tolerance, rtol=0)
     assert (results[0] - results[1]).abs().median() < 1e-6
+    # Nothing else may differ: keys are within a unit in the last place, and the same keys give the same.
+    if not latent:  # the CPU's pages hold their keys transposed
+        ours = replace(ours, keys=ours.keys.view(kv, 57, size, 16).mT.contiguous())
+    unit = torch.finfo(ours.keys.dtype).eps
+    assert_close(ours.keys.float(), theirs.keys.float(), atol=1e-5, rtol=unit, equal_nan=True)
+    assert_close(results[0], run(reference, fresh(), read=ours), atol=2e-5, rtol=0)
 
     heads = fresh()
     alone = torch.cat([attention(cpu, qkv, heads, table, [(0, at, at + 1)]) for at in range(end)])
@@ -233,18 +241,14 @@ def test_every_kernel_compiles_to_vectors_for_other_processors(
     for dtype in DTYPES:
         our_logits(tiny, [5, 6], 1, dtype=dtype)
     run_what_a_dense_float_model_does_not(open_side("cpu"))
+    vectorised = {"multiply", "quantise", "attend", "modulate", "sample"}
+    assert vectorised <= {variant.function.__name__ for variant in variants}
     machine = compiler.target_machine(target)
     for variant in variants:
         assembly = machine.emit_assembly(compiler.optimised(variant, target, machine))
         assert "zmm" not in assembly
         assert not re.search(r"__(extend|trunc|gnu)|\bfmaf\b", assembly), "calls a compiler's helper library"
-        if variant.function.__name__ in (
-            "multiply",
-            "quantise",
-            "attend",
-            "modulate",
-            "sample",
-        ):
+        if variant.function.__name__ in vectorised:
             assert re.search(instruction, assembly), variant
 
 

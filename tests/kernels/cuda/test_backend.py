@@ -1,4 +1,4 @@
-"""The cuda backend on the stand-in GPU. tests/test_gpu_check.py compares its kernels and compiles them."""
+"""The cuda backend on the stand-in GPU. test_gpu_check.py compares its kernels and compiles them."""
 
 from contextlib import closing
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from snugllm import Sampling, Settings
-from snugllm.engine.errors import DoesNotFit
 from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
@@ -18,7 +17,7 @@ from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits, matmul_spl
 from snugllm.kernels.gpu import Gpu
 from snugllm.kernels.interface import Unavailable
 from snugllm.kernels.self_test import SelfTest
-from support import VOCABULARY, loaded_runner, random_draws, random_tokens
+from support import VOCABULARY, loaded_runner, random_draws, random_tokens, refused
 
 SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8}
 SELF_TEST = SelfTest("cuda:0", "", "float32", "float32", False, 8, 64, (8,), ())
@@ -111,7 +110,7 @@ def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monk
 @pytest.mark.parametrize("allocation", [1, 2, 3])
 def test_refused_pinned_memory_is_not_blamed_on_the_gpu(machine, tiny, allocation):
     machine(fault=f"pin {allocation}")
-    with pytest.raises(DoesNotFit, match="refused .* of RAM .*pinned"), loaded_runner(tiny, **SIZES):
+    with refused("does_not_fit", "refused .* of RAM .*pinned"), loaded_runner(tiny, **SIZES):
         pass
 
 

@@ -97,5 +97,6 @@ def test_either_config_goes_with_either_weights(tmp_path, kind, config_format, l
         add_vision(folder)
     settings = Settings(folder, dtype="float32", config_format=config_format, load_format=load_format)
     with Engine(settings) as engine:
-        deltas = engine.chat(messages, Sampling(temperature=0, max_tokens=12))
+        deltas = [*engine.chat(messages, Sampling(temperature=0, max_tokens=12))]
+        assert [token for delta in deltas for token in delta.token_ids] == reply.tolist()
         assert "".join(delta.text for delta in deltas) == tokenizer.decode(reply.tolist())

@@ -14,7 +14,7 @@ from snugllm import Error, Settings
 from snugllm.engine.checkpoint.config import Config
 from snugllm.engine.checkpoint.formats.mistral_params import translate_params
 from snugllm.engine.models.model import describe, open_model
-from support import edit_json, llm
+from support import edit_json, llm, refused
 
 MOE = {"num_experts": 4, "num_experts_per_tok": 2}
 YARN = {"factor": 8, "original_max_position_embeddings": 32}
@@ -83,32 +83,37 @@ def test_a_lone_params_file_is_enough_for_the_doctor_which_needs_no_mistral_comm
     assert "mistral_params" in done.stderr and "mistral_common" not in done.stderr
 
 
+DAMAGED = [
+    ({"hidden_dim": None}, "hidden_dim is None"),
+    ({"n_kv_heads": 4}, "n_kv_heads is 4; it should be a divisor"),
+    ({"dim": 1 << 22}, "dim is 4194304"),
+    ({"norm_eps": "small"}, "norm_eps is 'small'"),
+    ({"yarn": {"factor": 2}}, "yarn.original_max_position_embeddings is missing"),
+    ({"sliding_window": [None, 8, 8]}, "sliding_window .* divides the 2 layers"),
+    ({"sliding_window": 4, "_sliding_window": 8}, "_sliding_window is 8"),
+    ({"moe": MOE | {"num_experts_per_tok": 5}}, "moe.num_experts_per_tok is 5"),
+    ({"quantization": {"config_groups": {}, "ignore": ["re:("]}}, "quantization.ignore"),
+]
+UNSUPPORTED = [
+    ({"sliding_window": [4, 8]}, "sliding_window .* several sizes"),
+    ({"model_type": "mamba", "n_heads": None}, "model_type is 'mamba'"),
+    ({"qk_nope_head_dim": 128}, "qk_nope_head_dim .*MLA"),
+    ({"moe": MOE | {"num_shared_experts": 1}}, "moe.num_shared_experts is 1"),
+    ({"moe": MOE, "llama_4_scaling": SCALING}, "llama_4_scaling .* experts"),
+    ({"yarn": YARN | {"original_max_position_embeddings": 9}, "llama_4_scaling": SCALING}, "llama_4.*9"),
+    ({"quantization": {"qformat_weight": "nvfp4"}}, "quantization.qformat_weight is 'nvfp4'.*fp8_e4m3"),
+    ({"quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "BLOCK"}}, "quant.* is 'BLOCK'"),
+    ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'"),
+]
+
+
 @pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"hidden_dim": None}, "hidden_dim is None"),
-        ({"n_kv_heads": 4}, "n_kv_heads is 4; it should be a divisor"),
-        ({"dim": 1 << 22}, "dim is 4194304"),
-        ({"norm_eps": "small"}, "norm_eps is 'small'"),
-        ({"yarn": {"factor": 2}}, "yarn.original_max_position_embeddings is missing"),
-        ({"sliding_window": [None, 8, 8]}, "sliding_window .* divides the 2 layers"),
-        ({"sliding_window": [4, 8]}, "sliding_window .* several sizes"),
-        ({"sliding_window": 4, "_sliding_window": 8}, "_sliding_window is 8"),
-        ({"model_type": "mamba", "n_heads": None}, "model_type is 'mamba'"),
-        ({"qk_nope_head_dim": 128}, "qk_nope_head_dim .*MLA"),
-        ({"moe": MOE | {"num_shared_experts": 1}}, "moe.num_shared_experts is 1"),
-        ({"moe": MOE | {"num_experts_per_tok": 5}}, "moe.num_experts_per_tok is 5"),
-        ({"moe": MOE, "llama_4_scaling": SCALING}, "llama_4_scaling .* experts"),
-        ({"yarn": YARN | {"original_max_position_embeddings": 9}, "llama_4_scaling": SCALING}, "llama_4.*9"),
-        ({"quantization": {"qformat_weight": "nvfp4"}}, "quantization.qformat_weight is 'nvfp4'.*fp8_e4m3"),
-        ({"quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "BLOCK"}}, "quant.* is 'BLOCK'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'"),
-        ({"quantization": {"config_groups": {}, "ignore": ["re:("]}}, "quantization.ignore"),
-    ],
+    ("code", "changes", "words"),
+    [*(("bad_checkpoint", *case) for case in DAMAGED), *(("unsupported", *case) for case in UNSUPPORTED)],
 )
-def test_complaints_name_params_and_its_own_keys(tmp_path, changes, words):
+def test_complaints_name_params_and_its_own_keys(tmp_path, code, changes, words):
     edit_json(tmp_path / "params.json", **PARAMS | changes)
-    with pytest.raises(Error, match=f"params.json, {words}"):
+    with refused(code, f"params.json, {words}"):
         open_model(Settings(tmp_path))
 
 
@@ -163,6 +168,6 @@ def test_any_params_give_a_config_or_one_of_our_errors(changes):
     try:
         config = translated(**changes)
     except Error as error:
-        assert "params.json" in error.message
+        assert error.code in ("bad_checkpoint", "unsupported") and "params.json" in error.message
     else:
         assert config.values["hidden_size"] == (PARAMS | changes)["dim"]

@@ -5,12 +5,13 @@ import torch
 from mistral_support import native_tensors, twin_model, write_native
 from safetensors.torch import load_file
 
-from snugllm import Error, Settings
+from snugllm import Settings
 from snugllm.engine.checkpoint.formats.selection import Formats, select
 from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.sources.source import Folder
 from snugllm.engine.models.model import open_model
 from snugllm.engine.models.tensors import text_tensors
+from support import refused
 
 HF = "config.json model.safetensors"
 NATIVE = "params.json consolidated.safetensors"
@@ -66,7 +67,7 @@ def test_a_clone_with_one_set_pulled_uses_that_set(tmp_path):
 )
 def test_an_override_that_the_files_cannot_meet_is_refused(tmp_path, setting, kind, names):
     chosen(tmp_path, names)
-    with pytest.raises(Error, match=f"--{setting.replace('_', '-')} is {kind}, but .* has no .* Leave"):
+    with refused("bad_setting", f"--{setting.replace('_', '-')} is {kind}, but .* has no .* Leave"):
         open_checkpoint(Settings(tmp_path, **{setting: kind}))
 
 
@@ -95,7 +96,7 @@ def test_a_missing_native_shard_is_named_with_or_without_an_index(tmp_path):
     write_native(tmp_path, native_tensors(twin_model()), shards=3)
     (tmp_path / "consolidated-00001-of-00003.safetensors").unlink()
     for _ in range(2):
-        with pytest.raises(Error, match="consolidated-00001-of-00003.safetensors is missing"):
+        with refused("bad_checkpoint", "consolidated-00001-of-00003.safetensors is missing"):
             open_checkpoint(Settings(tmp_path))
         (tmp_path / "consolidated.safetensors.index.json").unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from snugllm.engine.checkpoint.locate import open_checkpoint
 from snugllm.engine.checkpoint.quantisation import read_quantisation
 from snugllm.engine.errors import NotNative
 from snugllm.engine.models.model import ARCHITECTURES, describe
-from support import TINY, edit_json, write_model
+from support import TINY, edit_json, refused, write_model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
 
@@ -39,7 +39,7 @@ def test_headers_locate_what_the_safetensors_library_reads(tiny):
 def test_a_damaged_shard_is_named(copy, damage, words):
     shard = copy / "model.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
-    with pytest.raises(Error, match=f"model.safetensors.*{words}"):
+    with refused("bad_checkpoint", f"model.safetensors.*{words}"):
         open_checkpoint(Settings(copy))
 
 
@@ -49,10 +49,10 @@ def test_shards_come_from_the_index(tmp_path):
     shards = sorted(open_checkpoint(Settings(tmp_path)).shard_bytes)
     assert shards == sorted(path.name for path in tmp_path.glob("model-*"))
     (tmp_path / shards[1]).unlink()
-    with pytest.raises(Error, match=f"{shards[1]} is missing"):
+    with refused("bad_checkpoint", f"{shards[1]} is missing"):
         open_checkpoint(Settings(tmp_path))
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={"x": "../elsewhere.safetensors"})
-    with pytest.raises(Error, match="files in the same folder"):
+    with refused("bad_checkpoint", "files in the same folder"):
         open_checkpoint(Settings(tmp_path))
 
 
@@ -60,12 +60,12 @@ def test_shards_come_from_the_index(tmp_path):
 def test_other_formats_are_refused_as_a_file_or_in_a_folder(copy, name, words):
     (copy / "model.safetensors").rename(copy / name)
     for path in (copy, copy / name):
-        with pytest.raises(Error, match=words):
+        with refused("unsupported", words):
             open_checkpoint(Settings(path))
 
 
 def test_a_mistyped_path_gets_the_near_match(copy):
-    with pytest.raises(Error, match=f"no folder .* Did you mean {copy}\\?"):
+    with refused("model_not_found", f"no folder .* Did you mean {copy}\\?"):
         open_checkpoint(Settings(copy.with_name("My modle")))
 
 
@@ -118,7 +118,7 @@ def test_any_config_gives_a_spec_or_one_of_our_errors(family, changes, rope):
     except NotNative:
         return
     except Error as error:
-        assert "config.json" in error.message
+        assert error.code == "bad_checkpoint" and "config.json" in error.message
     else:
         for turning in spec.ropes:  # of Gemma 4's full heads, only the first pairs turn
             moving = turning.frequencies[: 1 if family == "gemma4_text" else None]
@@ -146,6 +146,6 @@ def test_any_quantization_config_gives_schemes_or_one_of_our_errors(tiny, method
     try:
         schemes = read_quantisation(replace(open_checkpoint(Settings(tiny)), config=config)).schemes
     except Error as error:
-        assert "config.json" in error.message or "cannot read" in error.message
+        assert {"bad_checkpoint": "config.json", "unsupported": "cannot read"}[error.code] in error.message
     else:
         assert all(scheme.group % 32 == 0 and scheme.bits in (4, 8) for scheme in schemes)

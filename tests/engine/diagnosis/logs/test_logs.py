@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from snugllm.engine.diagnosis.logs import decoding, read_log, verdict
 from snugllm.engine.diagnosis.logs.memory_patterns import BY_STAGE
 from snugllm.engine.diagnosis.logs.reader import PATTERNS
-from snugllm.engine.errors import BadSetting
+from support import refused
 
 INFO = "INFO 03-05 10:11:12 [core.py:58] "
 VLLM = f"""\
@@ -363,7 +363,7 @@ def test_logs_that_show_nothing():
     assert read("Shopping\nmilk\nMemory: 3 GiB\n").code == "unrecognised"
     assert read(bytes(range(256)) * 40).code == "unrecognised"
     assert "capturing CUDA graphs" in read(CAPTURING).findings[0].cause
-    with pytest.raises(BadSetting, match="damaged gzip"):
+    with refused("bad_setting", "damaged gzip"):
         read(b"\x1f\x8b\x08" + b"\xff" * 99)
 
 
@@ -422,7 +422,9 @@ def test_where_a_fault_falls_among_the_pages_changes_nothing(before, after, one_
 def test_any_mixture_gets_a_printable_answer(lines, data):
     log = data.draw(st.sampled_from(["\n", "\r", " ", ""])).join(lines)
     log = re.sub(r"\d+", data.draw(st.sampled_from([r"\g<0>", "0", "-1", "9" * 30])), log)
-    for finding in read(log).findings:
+    findings = read(log).findings
+    assert findings
+    for finding in findings:
         assert (finding.cause + finding.fix + finding.line).isprintable()
 
 

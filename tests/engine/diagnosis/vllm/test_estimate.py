@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 from snugllm import Settings
 from snugllm.engine.diagnosis.vllm.estimate import estimate_vllm
-from snugllm.engine.errors import BadSetting
 from snugllm.engine.hardware.device import Device
 from snugllm.engine.models.model import open_model
-from support import GIB, LLAMA_8B, edit_json
+from support import GIB, LLAMA_8B, edit_json, refused
 
 
 def shape(model_type, width, inner, layers, heads, kv_heads, vocabulary, **more):
@@ -145,7 +144,7 @@ def test_gpus_share_the_weights_and_copy_kv_heads():
     ],
 )
 def test_refusals(arguments, words):
-    with pytest.raises(BadSetting) as refusal:
+    with refused("bad_setting", None) as refusal:
         estimate("qwen-7b", **{"device": gpu(24)} | arguments)
     assert words in refusal.value.fix
 

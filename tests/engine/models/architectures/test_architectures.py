@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from gpucheck.stand_in import FakeGpu
-from snugllm import Engine, Error, Settings, plan
+from snugllm import Engine, Settings, plan
 from snugllm.engine.models.model import open_model
 from support import (
     BACKENDS,
@@ -17,6 +17,7 @@ from support import (
     our_logits,
     random_tokens,
     randomised,
+    refused,
     their_logits,
     write_model,
 )
@@ -135,6 +136,7 @@ def test_a_16_bit_checkpoint_widens_exactly_and_runs_as_stored_by_default(tmp_pa
     exact = their_logits(tmp_path, TOKENS)
     ours, theirs = our_logits(tmp_path, TOKENS, 1, backend=backend), their_logits(tmp_path, TOKENS, stored)
     assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+    assert (ours - exact).abs().max() <= 1.5 * (theirs - exact).abs().max()  # the worst varies by chance
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -223,7 +225,7 @@ def test_a_vision_model_that_says_it_is_not_tied_must_have_its_head(tmp_path):
     folder = write_model(tmp_path, "mistral", tie_word_embeddings=True)
     (folder / "config.json").unlink()
     edit_json(folder / "config.json", model_type="mistral3", tie_word_embeddings=False, text_config=TINY)
-    with pytest.raises(Error, match="lacks the tensor lm_head.weight"):
+    with refused("bad_checkpoint", "lacks the tensor lm_head.weight"):
         plan(Settings(folder))
 
 
@@ -233,7 +235,7 @@ def test_a_tied_matrix_may_be_stored_again_in_another_type(tmp_path):
         save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].to(dtype)}, path)
         Engine(Settings(tmp_path)).close()
     save_file(tensors | {"lm_head.weight": (tensors["model.embed_tokens.weight"] * 1.02).half()}, path)
-    with pytest.raises(Error, match="stores a different lm_head"):
+    with refused("bad_checkpoint", "stores a different lm_head"):
         Engine(Settings(tmp_path))
 
 
@@ -274,5 +276,5 @@ def test_a_missing_mistral_window_is_4096_and_yarn_lengthens_the_context(tmp_pat
 )
 def test_a_config_that_cannot_run_is_refused_by_name(copy, changes, words):
     edit_json(copy / "config.json", **changes)
-    with pytest.raises(Error, match=words):
+    with refused("bad_checkpoint", words):
         open_model(Settings(copy))

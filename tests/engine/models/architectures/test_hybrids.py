@@ -1,6 +1,7 @@
 """Qwen3.5 and Gemma 4 against transformers, however their tokens are cut, batched and reused."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from quantised import WIDE, awq, fp8, gptq, rewrite
-from snugllm import Engine, Error, Sampling, Settings, plan
+from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.scheduler import Scheduler
 from snugllm.engine.scheduling.sequence import Sequence
@@ -26,6 +27,7 @@ from support import (
     loaded_runner,
     our_logits,
     random_tokens,
+    refused,
     their_logits,
     write_model,
 )
@@ -63,8 +65,20 @@ def test_logits_match_transformers_in_chunks_of_any_size(written, name, backend)
 
 
 @each_model
+def test_at_a_real_epsilon_logits_are_as_near_float64_as_transformers_float32_is(written, tmp_path, name):
+    folder, tokens = shutil.copytree(written(name), tmp_path / "model"), TOKENS[:80]
+    edit_json(folder / "config.json", rms_norm_eps=1e-6)
+    exact = their_logits(folder, tokens, torch.float64)
+    theirs = (their_logits(folder, tokens) - exact).abs().max()
+    assert theirs < 1e-3  # or the bound would mean little
+    for backend in BACKENDS:
+        # Ours is 0.2 to 1.2 times theirs, by chance. An epsilon of 1e-5 makes it 30 times or more.
+        assert (our_logits(folder, tokens, 1, backend=backend) - exact).abs().max() < 3 * theirs
+
+
+@each_model
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_logits_match_transformers_in_a_batch_that_is_set_aside_and_reuses_prefixes(written, name, backend):
+def test_logits_match_transformers_in_a_batch_that_is_preempted_and_reuses_prefixes(written, name, backend):
     # The first is alone, and the others then part from it or from each other.
     texts = [TOKENS[:60], TOKENS[:55] + TOKENS[100:], TOKENS[:50] + TOKENS[90:140], TOKENS[70:130]]
     lengths, options = (
@@ -154,5 +168,5 @@ def test_as_published_with_towers_and_parts_that_are_never_used(written, tmp_pat
 def test_speculation_is_off_for_recurrent_layers_alone(written):
     assert plan(Settings(written("gemma4 with experts"))).capacity.draft_tokens
     assert not plan(Settings(written("qwen3_5"))).capacity.draft_tokens
-    with pytest.raises(Error, match="cannot be wound back"):
+    with refused("bad_setting", "cannot be wound back"):
         plan(Settings(written("qwen3_5"), speculation=True))

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from snugllm import Engine, Error, Settings
+from snugllm import Engine, Settings
 from snugllm.engine.models.model import open_model
 from snugllm.engine.models.tensors import check_tensors, text_tensors
 from snugllm.engine.planning.solver import pose, solve
@@ -23,6 +23,7 @@ from support import (
     QWEN_3_5_EXPERTS,
     TINY,
     edit_json,
+    refused,
 )
 
 TOKENS, WINDOW = 48, 17
@@ -116,7 +117,7 @@ def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
         if name.startswith(("qwen3_5", "gemma4")):  # whose matrices our kernels pad
-            assert planned.backend == "cpu"
+            assert planned.backend == "cpu" and held_bytes(planned) >= 2 * model.num_parameters()
         else:
             assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
             assert held_bytes(planned) == 2 * (model.num_parameters() + constants)
@@ -141,10 +142,10 @@ def test_headers_alone_give_the_sizes_of_a_family_that_nothing_knows(tmp_path):
     opened, planned = open_model(Settings(tmp_path)), plan(Settings(tmp_path))
     assert opened.parameters == model.num_parameters() and opened.spec.tied_embeddings
     assert planned.kv_bytes_per_token == 3 * 2 * (2 * 12) * 2
-    with pytest.raises(Error, match="neither snugllm nor the installed transformers"):
+    with refused("unsupported", "neither snugllm nor the installed transformers"):
         Engine(Settings(tmp_path))
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(Error, match="config.json, hidden_size is missing.*no weights that show it"):
+    with refused("bad_checkpoint", "config.json, hidden_size is missing.*no weights that show it"):
         plan(Settings(tmp_path))
 
 
@@ -169,7 +170,7 @@ def test_gpt_oss_is_planned_in_mxfp4_but_not_run(tmp_path):
     experts = 24 * 32 * 3 * 2880 * 2880
     assert held_bytes(planned) == experts // 2 + experts // 32 + 2 * (opened.parameters - experts)
     assert 3.4 < planned.read_bytes_per_token / GIB < 3.5
-    with pytest.raises(Error, match="quantised with mxfp4, which snugllm cannot read"):
+    with refused("unsupported", "quantised with mxfp4, which snugllm cannot read"):
         opened.check_runnable()
 
 
@@ -191,7 +192,7 @@ def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens
         opened = open_model(Settings(tmp_path))
         assert held_bytes(plan(Settings(tmp_path))) == sum(part.nbytes for part in tensors.values())
         assert opened.parameters == model.num_parameters()
-        with pytest.raises(Error, match="only through transformers, and so not quantised with fp8"):
+        with refused("unsupported", "only through transformers, and so not quantised with fp8"):
             opened.check_runnable()
         path.unlink(missing_ok=True)
 
@@ -204,7 +205,7 @@ def test_a_scheme_that_cannot_be_read_is_planned_from_the_headers(copy):
     save_file(tensors, path)
     edit_json(copy / "config.json", quantization_config={"load_in_4bit": True})
     assert held_bytes(plan(Settings(copy))) == sum(part.nbytes for part in tensors.values())
-    with pytest.raises(Error, match="quantised with bitsandbytes"):
+    with refused("unsupported", "quantised with bitsandbytes"):
         Engine(Settings(copy))
 
 
