@@ -123,6 +123,8 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except Error:  # explained already, by an inner call
+            raise
         except errors.GatedRepoError:
             raise HubFailure(
                 f"{self.id} is gated, and this machine has no token with access to it.",
