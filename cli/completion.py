@@ -32,9 +32,12 @@ def values_of(setting: str) -> Callable[[], list[str]]:
     def values() -> list[str]:
         if not setting.endswith("_parser"):
             return choices(setting)
-        from ..engine.text.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+        from ..engine.text.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 
-        return ["auto", *(CALL_FORMATS if setting == "tool_call_parser" else (*THINKING_FORMATS, "none"))]
+        return [
+            "auto",
+            *(TOOL_CALL_PARSERS if setting == "tool_call_parser" else (*REASONING_PARSERS, "none")),
+        ]
 
     return values
 

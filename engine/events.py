@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
-class CallPiece:
+class ToolCallPiece:
     """Part of a tool call. A call's first piece has its id and name; the arguments join to a JSON object."""
 
     index: int
@@ -41,7 +41,7 @@ class Delta:
     cached_tokens: int = 0  # of the prompt, found in the prefix cache rather than computed
     reasoning: str = ""  # what the model thinks before it answers, which is no part of `text`
     # The rest are internal: only the server asks for them.
-    calls: tuple[CallPiece, ...] = ()
+    calls: tuple[ToolCallPiece, ...] = ()
     stop_string: str | None = None  # the one that ended the reply
     prompt_logprobs: tuple[SampledToken, ...] = ()  # in the first delta, from the prompt's second token on
 

@@ -316,7 +316,7 @@ class Backend(ABC, Generic[Recording]):
         """The weighted sum of each token's experts, plus the shared expert's `shared`, which may be `out`."""
 
     @abstractmethod
-    def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
+    def rope_and_cache(self, qkv: Array, layer: AttentionLayer, batch: Batch) -> None:
         """Apply QK norm and RoPE in place, then write keys and values to the KV cache."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 PAGE_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}
-CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+QUANT_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.
 TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
@@ -36,7 +36,7 @@ class QuantFormat:
     matrix has its own. An fp8 code is the bits of an e4m3 number, and has no zero point.
     """
 
-    kind: str  # among CODE_BITS
+    kind: str  # among QUANT_BITS
     group: int  # a multiple of GROUP_MULTIPLE, of which a row's last may be short; or 0 for the whole row
     scale_dtype: str
     has_zeros: bool = False
@@ -44,7 +44,7 @@ class QuantFormat:
 
     @property
     def bits(self) -> int:
-        return CODE_BITS[self.kind]
+        return QUANT_BITS[self.kind]
 
     def groups(self, columns: int) -> int:
         return -(-columns // self.group) if self.group else 1
@@ -83,7 +83,7 @@ class Layout:
     backend_class: str  # module:name
     devices: tuple[str, ...] = ("cpu",)
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the KV cache
-    formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in CODE_BITS
+    formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in QUANT_BITS
     fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
@@ -126,7 +126,7 @@ class Layout:
 class ReferenceLayout(Layout):
     backend_class = f"{__package__}.reference:ReferenceBackend"
     devices = ("cpu", "cuda")
-    formats = ("float", *CODE_BITS)
+    formats = ("float", *QUANT_BITS)
     fp8_cache = True
     needs_torch = True
 

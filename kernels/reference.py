@@ -92,26 +92,26 @@ class ReferenceBackend(TorchBackend):
         total = (x.view(*routes.weights.shape, -1) * routes.weights[..., None]).sum(1)
         out.copy_(total if shared is None else total + shared)
 
-    def rope_and_cache(self, qkv: Tensor, heads: AttentionLayer, batch: Batch) -> None:
-        query, key, value = _split(qkv, heads)
-        cos, sin = heads.rope[batch.rope_positions].unsqueeze(1).chunk(2, dim=-1)
-        for part, norm in ((query, heads.query_norm), (key, heads.key_norm))[: 2 - heads.shares_kv]:
+    def rope_and_cache(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> None:
+        query, key, value = _split(qkv, layer)
+        cos, sin = layer.rope[batch.rope_positions].unsqueeze(1).chunk(2, dim=-1)
+        for part, norm in ((query, layer.query_norm), (key, layer.key_norm))[: 2 - layer.shares_kv]:
             exact = part.to(torch.float32, copy=True)
             if norm:
-                exact[..., : heads.value_dim] = _normalised(exact[..., : heads.value_dim], norm)
-            rotary = exact[..., heads.kv_lora_rank : heads.kv_lora_rank + heads.rope.shape[1]]
+                exact[..., : layer.value_dim] = _normalised(exact[..., : layer.value_dim], norm)
+            rotary = exact[..., layer.kv_lora_rank : layer.kv_lora_rank + layer.rope.shape[1]]
             low, high = rotary.chunk(2, dim=-1)
             rotary.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
-            if part is query and heads.query_gains is not None:
-                exact *= heads.query_gains[batch.rope_positions, None, None]
+            if part is query and layer.query_gains is not None:
+                exact *= layer.query_gains[batch.rope_positions, None, None]
             part.copy_(exact)
-        if heads.shares_kv:
+        if layer.shares_kv:
             return
-        if heads.value_epsilon is not None:
-            value.copy_(_normalised(value.float(), Norm(1.0, heads.value_epsilon)))
+        if layer.value_epsilon is not None:
+            value.copy_(_normalised(value.float(), Norm(1.0, layer.value_epsilon)))
         pages = batch.page_table[batch.sequence_ids, batch.positions // PAGE_TOKENS]
         slots = batch.positions % PAGE_TOKENS
-        for cache, new in ((heads.keys, key), (heads.values, value)):
+        for cache, new in ((layer.keys, key), (layer.values, value)):
             if cache is not None:
                 new = new.clamp(-448, 448) if cache.dtype.itemsize == 1 else new
                 _bits(cache)[:, pages, slots] = _bits(new.transpose(0, 1).to(cache.dtype))

@@ -113,11 +113,11 @@ def run_self_test(module: str, self_test: SelfTest) -> None:
     try:
         outcome = ChildProcess(module, pickle.dumps(self_test).hex(), most_seconds=_MOST_SECONDS).outcome()
     except OSError as error:
-        cause = f"The kernels' check could not start ({first_line(error)})."
+        cause = f"The kernel self-test could not start ({first_line(error)})."
         raise Unavailable(cause, "Let this process start another Python.") from None
     match outcome.facts.get("verdict"):
         case None:
-            raise Unavailable(f"The kernels' check {outcome.failure}.", REPORT)
+            raise Unavailable(f"The kernel self-test {outcome.failure}.", REPORT)
         case ["memory", cause]:
             raise MemoryError(cause)
         case ["unavailable", cause, fix, part]:
@@ -134,5 +134,5 @@ def answer(check: Callable[[SelfTest], object]) -> None:
     except Unavailable as error:
         verdict = ["unavailable", *error.args]
     except Exception as error:
-        verdict = ["unavailable", f"The kernels' check failed ({first_line(error)}).", REPORT, "backend"]
+        verdict = ["unavailable", f"The kernel self-test failed ({first_line(error)}).", REPORT, "backend"]
     tell(verdict=verdict)

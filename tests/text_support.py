@@ -117,7 +117,7 @@ class TextLayer(Prompts):
             "model", source, select("model", source, AskedFormats()), vocabulary, options
         )
         super().__init__(tokenizer, vocabulary)
-        self.replies = OutputFactory(tokenizer, vocabulary, frozenset({tokenizer.end_id}))
+        self.replies = OutputFactory(tokenizer, vocabulary, frozenset({tokenizer.eos_id}))
 
     def ids(self, messages, context_tokens=9999, **asked):
         return self.chat(Chat(messages, **asked), context_tokens).ids
@@ -135,7 +135,7 @@ class TextLayer(Prompts):
     def says(self, script, *, cut_off=False, **asked):
         """The model writes this text or these tokens, which any constraint must allow, and ends its turn."""
         tokens = self.tokens(script) if isinstance(script, str) else script
-        tokens = tokens if cut_off else [*tokens, self.tokenizer.end_id]
+        tokens = tokens if cut_off else [*tokens, self.tokenizer.eos_id]
         reply, answer = self.reply(**asked), Answer()
         for count, token in enumerate(tokens, 1):
             mask = reply.allowed()
@@ -149,7 +149,7 @@ class TextLayer(Prompts):
         """The model picks at random among what is allowed, with a liking for what closes things."""
         reply, answer, choose = self.reply(**asked), Answer(), random.Random(seed)
         closing = [self.tokens(text)[-1] for text in ('"', "}", "]", ",", "</think>")] + [
-            self.tokenizer.end_id
+            self.tokenizer.eos_id
         ]
         while not answer.finish_reason:
             mask = int.from_bytes(reply.allowed(), "little")

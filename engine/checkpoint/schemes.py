@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...kernels.layouts import CODE_BITS, DTYPE_BYTES, QuantFormat
+from ...kernels.layouts import DTYPE_BYTES, QUANT_BITS, QuantFormat
 from .formats.interface import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -43,7 +43,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.packing == "blocks" else CODE_BITS[self.kind]
+        return 4 if self.packing == "blocks" else QUANT_BITS[self.kind]
 
     @property
     def transposed(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...kernels.layouts import CODE_BITS, Layout, Work
+from ...kernels.layouts import QUANT_BITS, Layout, Work
 from ..errors import BadSetting
 from ..hardware.device import Device
 from ..models.model import Model
@@ -70,7 +70,7 @@ class Execution:
             tuple(buffers),
             arena_sizes((buffer, 1) for buffer in buffers)["weights"],
             read_bytes,
-            min(kinds, default=None, key=lambda kind: (CODE_BITS[kind], kind)),
+            min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind)),
             largest_work(spec, weights, 1),
             unshared_bytes / read_bytes,
         )

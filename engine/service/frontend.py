@@ -69,5 +69,5 @@ def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: O
     folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
     tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
     generation = read_generation_config(folder, checkpoint.config, tokenizer)
-    outputs = OutputFactory(tokenizer, vocab_size, generation.end_ids)
+    outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
     return Frontend(model, plan, Prompts(tokenizer, vocab_size), generation, outputs)

@@ -9,7 +9,7 @@ from ..decoding import decode_text
 from ..errors import BadSetting, brief
 from ..settings import Settings, flag
 from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
-from .parsers.formats import CALL_FORMATS, THINKING_FORMATS, ThinkingFormat, ToolFormat
+from .parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, ThinkingFormat, ToolFormat
 
 _AUTO_TOOL_CALLS = "the model's tool call format is detected, or else it is taught one"
 _AUTO_REASONING = "the model's markers, such as <think>, are detected"
@@ -23,20 +23,20 @@ class TextOptions:
 
     def call_format(self, found: ToolFormat) -> ToolFormat:
         """The format to use. If the named parser covers several, the one `found` in the template wins."""
-        asked = CALL_FORMATS.get(self.tool_call_parser, found)
+        asked = TOOL_CALL_PARSERS.get(self.tool_call_parser, found)
         return found if asked.parser == found.parser else asked
 
     def thinking(self, has_marker: Callable[[str], bool]) -> ThinkingFormat | None:
         if self.reasoning_parser != "auto":
-            return THINKING_FORMATS.get(self.reasoning_parser)
-        return next((each for each in THINKING_FORMATS.values() if has_marker(each.closer)), None)
+            return REASONING_PARSERS.get(self.reasoning_parser)
+        return next((each for each in REASONING_PARSERS.values() if has_marker(each.closer)), None)
 
 
 def text_options(settings: Settings) -> TextOptions:
     return TextOptions(
         None if settings.chat_template is None else _template(os.fspath(settings.chat_template)),
-        _name("tool_call_parser", settings.tool_call_parser, CALL_FORMATS, _AUTO_TOOL_CALLS),
-        _name("reasoning_parser", settings.reasoning_parser, (*THINKING_FORMATS, "none"), _AUTO_REASONING),
+        _name("tool_call_parser", settings.tool_call_parser, TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
+        _name("reasoning_parser", settings.reasoning_parser, (*REASONING_PARSERS, "none"), _AUTO_REASONING),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from ..events import CallPiece, FinishReason
+from ..events import FinishReason, ToolCallPiece
 from .detokenizer import Detokenizer, StopStrings
 from .parsers.reply_parser import Found, ReasoningPiece, ReplyParser
 
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Piece:
+class OutputPiece:
     """The output that one token releases. The fields are those of `Delta`."""
 
     text: str = ""
     reasoning: str = ""
-    calls: tuple[CallPiece, ...] = ()
+    calls: tuple[ToolCallPiece, ...] = ()
     finish_reason: FinishReason | None = None
     stop_string: str | None = None
 
@@ -35,7 +35,7 @@ class OutputProcessor(Protocol):
     def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
         """The bitmask after each of these draft tokens, up to the first that the grammar rejects."""
 
-    def read(self, token: int, *, last: bool) -> Piece:
+    def read(self, token: int, *, last: bool) -> OutputPiece:
         """Takes the next token. At the length limit (`last`), the piece always has a finish reason."""
 
 
@@ -44,7 +44,7 @@ class TextOutputProcessor:
     detokenizer: Detokenizer
     stops: StopStrings
     bytes_of: Callable[[int], bytes]
-    end_ids: frozenset[int]
+    eos_ids: frozenset[int]
     matcher: "GrammarMatcher | None" = None
     parser: ReplyParser | None = None
     markers: Mapping[int, str] = field(default_factory=dict)  # marker token id -> its placeholder
@@ -55,8 +55,8 @@ class TextOutputProcessor:
     def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
         return self.matcher.allowed_after(tokens) if self.matcher else [None] * len(tokens)
 
-    def read(self, token: int, *, last: bool) -> Piece:
-        is_eos, marker = token in self.end_ids, self.markers.get(token, "")
+    def read(self, token: int, *, last: bool) -> OutputPiece:
+        is_eos, marker = token in self.eos_ids, self.markers.get(token, "")
         ended = is_eos or bool(self.matcher and self.matcher.advance(token))
         spelled = b"" if is_eos or marker else self.bytes_of(token)
         text = self.detokenizer.feed(spelled, last=ended or last or bool(marker)) + marker
@@ -67,13 +67,13 @@ class TextOutputProcessor:
             found += self.parser.end(cut_off=not ended)
         return self._piece(found, ended=ended, last=last)
 
-    def _piece(self, found: Found, *, ended: bool, last: bool) -> Piece:
+    def _piece(self, found: Found, *, ended: bool, last: bool) -> OutputPiece:
         """Stop strings apply only to content: in reasoning or a tool call they would leave nothing of use."""
-        text, reasoning, calls = "", "", list[CallPiece]()
+        text, reasoning, calls = "", "", list[ToolCallPiece]()
         for part in found:
             if isinstance(part, ReasoningPiece):
                 reasoning += part.text
-            elif isinstance(part, CallPiece):
+            elif isinstance(part, ToolCallPiece):
                 text += self.stops.feed("", last=True)
                 calls.append(part)
             else:
@@ -85,4 +85,4 @@ class TextOutputProcessor:
         reason: FinishReason | None = "length" if last else None
         if ended or self.stops.found:
             reason = "tool_calls" if self.parser and self.parser.called else "stop"
-        return Piece(text, reasoning, tuple(calls), reason, self.stops.found)
+        return OutputPiece(text, reasoning, tuple(calls), reason, self.stops.found)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..errors import BadRequest
 from ..installation import reinstall
 from ..sampling import Sampling
-from .chat.request import Chat, Schema, Tool, Unquoted
+from .chat.request import Chat, ChoiceSchema, Schema, Tool
 from .detokenizer import Detokenizer, StopStrings
 from .output import OutputProcessor, TextOutputProcessor
 from .parsers.formats import Expected
@@ -26,8 +26,8 @@ NewProcessor = Callable[[], OutputProcessor]
 class OutputFactory:
     """Checks a request at once, so that creating its processor later cannot refuse it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, eos_ids
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
 
@@ -40,11 +40,11 @@ class OutputFactory:
             in_reasoning=prompt.stage == "thinking",
             call_format=self._tokenizer.call_format if tools else None,
             tools=[tool for tool in tools if named in (None, tool.name)],
-            parallel=chat.parallel_calls and not named,
+            parallel=chat.parallel_tool_calls and not named,
             must_call=must_call,
             only_json=chat.schema is not None,
             continues=bool(prefix),
-            trimmed=not (chat.schema is None or isinstance(chat.schema, Unquoted) or prefix),
+            trimmed=not (chat.schema is None or isinstance(chat.schema, ChoiceSchema) or prefix),
         )
         if chat.schema is None or must_call:
             prefix = ""  # the grammar does not cover it

@@ -161,13 +161,13 @@ class CpuBackend(Backend[Program]):
         sizes = (routes.weights.shape[1], out.shape[1])
         self._launch(moe.combine, len(out), x, routes.weights, shared, out, *sizes)
 
-    def rope_and_cache(self, qkv: Array, heads: AttentionLayer, batch: Batch) -> None:
-        arguments: list[Argument] = [batch.rope_positions, heads.rope, heads.query_gains]
-        for norm in (heads.query_norm, heads.key_norm):
+    def rope_and_cache(self, qkv: Array, layer: AttentionLayer, batch: Batch) -> None:
+        arguments: list[Argument] = [batch.rope_positions, layer.rope, layer.query_gains]
+        for norm in (layer.query_norm, layer.key_norm):
             arguments += (norm.weight, norm.epsilon) if norm else (None, 0.0)
-        arguments += (heads.value_epsilon, 0 if heads.shares_kv else heads.kv_heads)
-        paged = _paged(qkv, heads, batch)
-        self._launch(kv_cache.rope_and_cache, len(qkv), paged, *arguments, rotary_dim=heads.rope.shape[1])
+        arguments += (layer.value_epsilon, 0 if layer.shares_kv else layer.kv_heads)
+        paged = _paged(qkv, layer, batch)
+        self._launch(kv_cache.rope_and_cache, len(qkv), paged, *arguments, rotary_dim=layer.rope.shape[1])
 
     def attend(self, qkv: Array, layer: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
         tokens, window = len(qkv), min(layer.sliding_window or _NO_WINDOW, _NO_WINDOW)

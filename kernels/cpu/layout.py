@@ -1,6 +1,6 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work, round_up
+from ..layouts import QUANT_BITS, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
 PANEL = 32
@@ -14,7 +14,7 @@ def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
 
 class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
-    formats = ("float", *CODE_BITS)
+    formats = ("float", *QUANT_BITS)
     fp8_cache = True
     speculates = True
 

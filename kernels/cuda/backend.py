@@ -152,23 +152,23 @@ class CudaBackend(TorchBackend):
         arguments = (x, routes.weights, routes.weights.shape[1], shared, out, out.shape[1])
         self._launch(moe.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
-    def rope_and_cache(self, qkv: Tensor, heads: AttentionLayer, batch: Batch) -> None:
+    def rope_and_cache(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> None:
         norms: list[object] = []
-        for norm in (heads.query_norm, heads.key_norm):
+        for norm in (layer.query_norm, layer.key_norm):
             norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-        rotary_dim = heads.rope.shape[1]
+        rotary_dim = layer.rope.shape[1]
         self._launch(
             kv_cache.rope_and_cache,
-            (qkv.shape[0], blocks(qkv.shape[1] // heads.head_dim, _ROPE_HEADS)),
-            *(*_paged(qkv, heads, batch), batch.rope_positions, heads.rope, heads.query_gains, *norms),
-            heads.value_epsilon,
-            SHARES_KV=heads.shares_kv,
+            (qkv.shape[0], blocks(qkv.shape[1] // layer.head_dim, _ROPE_HEADS)),
+            *(*_paged(qkv, layer, batch), batch.rope_positions, layer.rope, layer.query_gains, *norms),
+            layer.value_epsilon,
+            SHARES_KV=layer.shares_kv,
             HALF=rotary_dim // 2,
             CHANNELS=power_of_two(rotary_dim // 2),
-            NOPE_DIM=heads.head_dim - rotary_dim,
-            NOPE_CHANNELS=power_of_two(heads.head_dim - rotary_dim),
+            NOPE_DIM=layer.head_dim - rotary_dim,
+            NOPE_CHANNELS=power_of_two(layer.head_dim - rotary_dim),
             HEADS=_ROPE_HEADS,
-            num_warps=4 if heads.head_dim <= 256 else 8,
+            num_warps=4 if layer.head_dim <= 256 else 8,
         )
 
     def attend(

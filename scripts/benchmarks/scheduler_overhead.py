@@ -37,7 +37,7 @@ class NoModel:
     """A runner that does all but replay. It reports when each step that only decodes began."""
 
     def __init__(self, planned: Plan) -> None:
-        arenas = (memoryview(bytearray(planned.arena_bytes[name])) for name in ("inputs", "outputs"))
+        arenas = (memoryview(bytearray(planned.decoder.arena_bytes[name])) for name in ("inputs", "outputs"))
         self._io, self.times = StepIO(planned, *map(HostMirror, arenas)), queue.SimpleQueue[float]()
 
     def run(self, chunks: list[Chunk], samplers: list[Sampler]) -> list[SampledToken]:
@@ -80,7 +80,7 @@ def microseconds_a_step(folder: str, context: int, queued: int, timed_steps: int
                 sampler = partial(Sampler, Sampling(repetition_penalty=1.1), prompt, VOCAB_SIZE)
                 loop.submit(Job(Sequence(prompt), sampler, NoText, growth, False, ignore))
         times = [runner.times.get(timeout=600) for _ in range(steps + 1)]
-        if loop.load.waiting < queued:
+        if loop.stats.waiting < queued:
             raise RuntimeError("The queue has moved, so this is not the case that was to be timed.")
     return (times[-1] - times[SETTLING_STEPS]) / timed_steps * 1e6
 

@@ -141,8 +141,6 @@ class Repository:
             ) from None
         except errors.HfHubHTTPError as error:
             raise self._refusal(error.response.status_code) from None
-        except Error:  # already explained
-            raise
         except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
             raise self._failure(error) from error
 

@@ -128,9 +128,9 @@ class CountBody(Body):
             messages,
             tools,
             self.tool_choice.among(tools),
-            parallel_calls=not self.tool_choice.disable_parallel_tool_use,
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             schema=output.to_match() if output else None,
-            template_values=values | self.chat_template_kwargs,
+            template_kwargs=values | self.chat_template_kwargs,
             continues=begun,
         )
 

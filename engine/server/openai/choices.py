@@ -14,14 +14,14 @@ from ...errors import BadRequest, brief
 from ...sampling import Sampling
 from ...service.frontend import Request
 from ...service.service import Service
-from ...text.chat.request import Schema, Unquoted
+from ...text.chat.request import ChoiceSchema, Schema
 from ..bodies import Fields, Items, parse_json
 from ..endpoint import Streamable, token_str
 from ..failures import Failure
 from ..fields import BY_TYPE, Object, PlainFormat, Sampled, shorthand
 from ..outputs import Reply
 from ..wire import Json
-from .stop_conditions import with_endings
+from .stop_conditions import with_stop_conditions
 
 MAX_CHOICES = 128
 _KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
@@ -103,8 +103,8 @@ class ChoicesBody(Sampled):
             self.guided_json,
             self.structured_outputs.rules,
             {"type": "object"} if self.structured_outputs.json_object else None,
-            self.guided_choice and Unquoted(enum=self.guided_choice),
-            self.structured_outputs.choice and Unquoted(enum=self.structured_outputs.choice),
+            self.guided_choice and ChoiceSchema(enum=self.guided_choice),
+            self.structured_outputs.choice and ChoiceSchema(enum=self.structured_outputs.choice),
         )
         schemas = [schema for schema in asked if isinstance(schema, dict)]
         if schemas[1:]:
@@ -114,7 +114,7 @@ class ChoicesBody(Sampled):
 
     def check_stop_conditions(self, service: Service, *, constrained: bool) -> None:
         """Many clients name the model's own EOS tokens with every request, which changes nothing."""
-        others = set(self.stop_token_ids) - service.generation.end_ids
+        others = set(self.stop_token_ids) - service.generation.eos_ids
         for name, asked in (("min_tokens", self.min_tokens), ("stop_token_ids", others)):
             if constrained and asked:
                 raise BadRequest(f"{name} cannot be used with tools or a format.", "Leave it out.", name)
@@ -139,7 +139,7 @@ class ChoicesEndpoint(Streamable):
         }
 
     def ask_choices(self, request: Request, body: ChoicesBody) -> None:
-        self.ask(with_endings(self.service, request, body.min_tokens, body.stop_token_ids), self.n)
+        self.ask(with_stop_conditions(self.service, request, body.min_tokens, body.stop_token_ids), self.n)
 
     @abstractmethod
     def content(self, index: int, reply: Reply, text: str, *, first: bool) -> Json:

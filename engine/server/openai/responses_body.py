@@ -44,7 +44,7 @@ class Text(Fields):
     refusal: str = ""
 
 
-class Piece(Fields):
+class OutputPiece(Fields):
     text: str = UNSEEN
 
 
@@ -94,8 +94,8 @@ class Message(Fields):
 
 class Thought(Fields):
     type: Literal["reasoning"]
-    content: Items[Piece] = []
-    summary: Items[Piece] = []
+    content: Items[OutputPiece] = []
+    summary: Items[OutputPiece] = []
 
 
 class Call(Named):
@@ -113,7 +113,7 @@ class Call(Named):
 class Output(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Annotated[Items[Piece], _AS_PARTS] = []
+    output: Annotated[Items[OutputPiece], _AS_PARTS] = []
 
 
 class MoreTools(Fields):

@@ -83,7 +83,7 @@ def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[in
 
 def chat_encoded(service: Service, chat: Chat) -> list[int]:
     """Renders and tokenises a chat, which may be longer than the context."""
-    _check_count(service, to_json([chat.messages, chat.tools, chat.template_values]).decode(), "messages")
+    _check_count(service, to_json([chat.messages, chat.tools, chat.template_kwargs]).decode(), "messages")
     try:
         return service.prompts.chat(chat, _most_counted(service)).ids
     except ContextExceeded:  # which would give that limit as the context

@@ -33,7 +33,7 @@ class TemplateCapabilities:
     any_order: bool = True  # roles need not alternate
     tools: bool = True
     calls: bool = True
-    parallel_calls: bool = True
+    parallel_tool_calls: bool = True
     results: bool = True
     call_ids: bool = True
     text_before_results: bool = True  # some put a tool call's text after its result, and end the turn
@@ -71,7 +71,7 @@ def _adapted(conversation: CheckedChat, can: TemplateCapabilities, call_format: 
         turns = [_with_short_ids(turn) for turn in turns]
     if not (can.call_ids and can.calls and can.results):
         turns = _results_in_order(turns)
-    if can.calls and not can.parallel_calls:
+    if can.calls and not can.parallel_tool_calls:
         turns = _one_call_a_turn(turns)
     if can.calls and not can.text_before_results:
         # Only after the last user message, because templates drop earlier reasoning.

@@ -43,7 +43,7 @@ def checked(chat: Chat) -> CheckedChat:
         fix = "End with a message from the assistant that has no tool calls."
         raise BadRequest("There is no text of the assistant's to continue.", fix, "messages")
     _check_choice(chat.tool_choice, tools)
-    values = plain_object(chat.template_values, "chat_template_kwargs")
+    values = plain_object(chat.template_kwargs, "chat_template_kwargs")
     # A model that sees tools writes tool calls, and with "none" these would be left in its text.
     shown = () if chat.tool_choice == "none" else tools
     return CheckedChat(messages, shown, values, chat.continues, chat.closed)

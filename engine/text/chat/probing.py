@@ -54,7 +54,7 @@ def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, f
         later_system="TrialSystem" in late.partition("TrialAnswer")[2],
         tools="TrialPurpose" in offered and "trial_key" in offered,
         calls="TrialValue0" in one,
-        parallel_calls="TrialValue0" in two and "TrialValue1" in two,
+        parallel_tool_calls="TrialValue0" in two and "TrialValue1" in two,
         results="TrialResult" in one,
         call_ids=one.count("TrialId00") > 1,
         text_before_results="TrialAnswer" not in round_trip(1, "TrialAnswer").partition("TrialResult")[2],

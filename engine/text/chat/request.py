@@ -9,7 +9,7 @@ from .messages import Messages
 Schema = Mapping[str, Any]
 
 
-class Unquoted(dict[str, Any]):
+class ChoiceSchema(dict[str, Any]):
     """vLLM's guided choice: a schema with an `enum` of strings. The reply is one of them, unquoted."""
 
 
@@ -26,8 +26,8 @@ class Chat:
     messages: Messages  # in the shape of OpenAI's chat, unchecked
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
-    parallel_calls: bool = True
+    parallel_tool_calls: bool = True
     schema: Schema | None = None  # which the reply's text must match
-    template_values: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # continue_final_message: the reply extends the assistant's last message
     closed: bool = False  # add_generation_prompt is off: the prompt opens no reply

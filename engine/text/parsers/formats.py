@@ -75,7 +75,7 @@ MISTRAL_NAMED = ToolFormat("mistral", "named", _CALLS, before=_CALLS, between=_C
 _BEGIN, _END = "<|tool_call>", "<tool_call|>"
 GEMMA4 = ToolFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
 
-CALL_FORMATS = {
+TOOL_CALL_PARSERS = {
     "hermes": HERMES,
     **dict.fromkeys(("qwen3_xml", "qwen3_coder"), QWEN_XML),
     **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
@@ -92,7 +92,7 @@ class ThinkingFormat:
 
 
 THINK, MISTRAL_THINK = ThinkingFormat("<think>", "</think>"), ThinkingFormat("[THINK]", "[/THINK]")
-THINKING_FORMATS = {
+REASONING_PARSERS = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
     "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought\n"),
     "mistral": MISTRAL_THINK,
@@ -100,8 +100,8 @@ THINKING_FORMATS = {
 }
 
 MARKERS = frozenset(("<tool_response>", "</tool_response>")).union(
-    *(each.markers for each in (*CALL_FORMATS.values(), MISTRAL_NAMED)),
-    *((each.opener, each.closer) for each in THINKING_FORMATS.values()),
+    *(each.markers for each in (*TOOL_CALL_PARSERS.values(), MISTRAL_NAMED)),
+    *((each.opener, each.closer) for each in REASONING_PARSERS.values()),
 )
 
 

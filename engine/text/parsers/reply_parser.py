@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ...events import CallPiece
+from ...events import ToolCallPiece
 from .cursor import Cursor, Mismatch, Waits
 from .formats import Expected
 from .markers import MarkerTokens
@@ -16,7 +16,7 @@ class ReasoningPiece:
     text: str
 
 
-Found = list[str | ReasoningPiece | CallPiece]
+Found = list[str | ReasoningPiece | ToolCallPiece]
 
 
 class _Trimmed:

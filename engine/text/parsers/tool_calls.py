@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ...events import CallPiece
+from ...events import ToolCallPiece
 from ..chat.request import Tool
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
@@ -25,7 +25,7 @@ FUNCTION = "<function="
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r"[\w\s.,:+-]*")
 _CONTROLS = {code: to_json(chr(code))[1:-1] for code in range(32)}
-_Emit = Callable[[CallPiece], None]
+_Emit = Callable[[ToolCallPiece], None]
 
 
 class CallLimitReached(Exception):
@@ -45,7 +45,7 @@ class _PendingCall:
         self.arguments.append(text)
         self._size += len(text)
         if self.released and text:
-            self._emit(CallPiece(self._index, text))
+            self._emit(ToolCallPiece(self._index, text))
         elif self._size > HELD_CHARACTERS:
             self.release()
 
@@ -54,7 +54,7 @@ class _PendingCall:
             self.released = True
             # Nine letters or digits, because Mistral's templates accept no other id.
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-            self._emit(CallPiece(self._index, "".join(self.arguments), call_id, self.tool.name))
+            self._emit(ToolCallPiece(self._index, "".join(self.arguments), call_id, self.tool.name))
 
 
 class ToolCallParser:

@@ -28,16 +28,16 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: list[int]) -> None:
         self.tokens = [tokenizer.shown_bytes_of(token) for token in range(size)]
-        controls = {*tokenizer.control_ids.values(), *end_ids}
+        controls = {*tokenizer.control_ids.values(), *eos_ids}
         # llguidance marks its special tokens with the byte 0xFF, which no UTF-8 holds.
         self.special_token_ids = [
             token for token, text in enumerate(self.tokens) if token in controls or text[:1] in (b"", b"\xff")
         ]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
-        self.eos_token_id = end_ids[0]
+        self.eos_token_id = eos_ids[0]
         self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
@@ -45,8 +45,8 @@ class _Vocabulary:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
-        ends = sorted(token for token in end_ids if token < vocab_size) or [vocab_size - 1]
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        ends = sorted(token for token in eos_ids if token < vocab_size) or [vocab_size - 1]
         words = _Vocabulary(tokenizer, vocab_size, ends)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
         self._mask_bytes = -(-vocab_size // 32) * 4

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ...errors import BadRequest
-from ..chat.request import Schema, Tool, Unquoted
+from ..chat.request import ChoiceSchema, Schema, Tool
 from ..json_values import plain_object
 from ..parsers.formats import ARGS, CALL_ID, Expected, ToolFormat
 from ..parsers.markers import MarkerTokens
@@ -45,7 +45,7 @@ class _Writer:
         if call_format:
             answers.append(self._calls(call_format, free=not answers and not expected.must_call))
         answer = self._rule(" | ".join(answers))
-        space = "" if isinstance(schema, Unquoted) and not expected.must_call else "SPACE?"
+        space = "" if isinstance(schema, ChoiceSchema) and not expected.must_call else "SPACE?"
         start = f"{space} {answer}"
         if thinking := expected.thinking:
             thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
@@ -55,7 +55,7 @@ class _Writer:
 
     def _answer(self, schema: Schema) -> str:
         plain = plain_object(schema, "response_format")
-        if not isinstance(schema, Unquoted):
+        if not isinstance(schema, ChoiceSchema):
             return self._json(plain, "response_format")
         texts = " | ".join(map(_string, plain["enum"]))
         self._lines.append(f"CHOICE: {self._counted(texts, 'response_format')}")

@@ -48,7 +48,7 @@ class HuggingFaceTokenizer:
         self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
 
         named = named_tokens(folder, config)
-        self.end_id: int | None = inner.token_to_id(named.get("eos_token", ""))
+        self.eos_id: int | None = inner.token_to_id(named.get("eos_token", ""))
         sources = {} if options.template else template_sources(folder, config)
         templates = {key: ChatTemplate(sources[key]) for key in ("default", "tool_use") if key in sources}
         templates |= {"default": options.template} if options.template else {}

@@ -15,7 +15,7 @@ from .hugging_face import HuggingFaceTokenizer
 
 
 class Tokenizer(Protocol):
-    end_id: int | None
+    eos_id: int | None
     adds_leading_space: bool  # SentencePiece marks the start of a text with a space that is not part of it
     thinking: ThinkingFormat | None
 

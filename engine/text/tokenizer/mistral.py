@@ -44,7 +44,7 @@ class MistralTokenizer:
                 f"{name} is later than version 1, but its name does not say which version it is.",
                 "Download the file whose name ends in the version, such as tokenizer.model.v3.",
             )
-        self.end_id: int | None = inner.eos_id
+        self.eos_id: int | None = inner.eos_id
         self.adds_leading_space = not isinstance(inner, Tekkenizer)
         self._hidden_ids = frozenset((*inner.special_ids, inner.unk_id))
         self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
@@ -60,7 +60,7 @@ class MistralTokenizer:
             tools=native,
             calls=native,
             results=native,
-            parallel_calls=version > 2,
+            parallel_tool_calls=version > 2,
             call_ids=version > 2,
         )
 

@@ -11,7 +11,7 @@ step, row]`. So a tile reads four unbroken streams, which a core's prefetchers s
 
 from dataclasses import dataclass, replace
 
-from ...layouts import CODE_BITS, DTYPE_BYTES
+from ...layouts import DTYPE_BYTES, QUANT_BITS
 from ..jit.tracer import Span, Tracer
 from ..jit.values import I8, I16, I32, Pointer, Value, shaped
 from ..layout import PANEL
@@ -35,12 +35,12 @@ class Packed:
     rows: Value
     depth: Value
     groups: Value
-    kind: str  # a real type, or among CODE_BITS
+    kind: str  # a real type, or among QUANT_BITS
     group: int
 
     @property
     def bits(self) -> int:
-        return CODE_BITS.get(self.kind) or 8 * DTYPE_BYTES[self.kind]
+        return QUANT_BITS.get(self.kind) or 8 * DTYPE_BYTES[self.kind]
 
     def _after(self, start: Pointer, weights: Value, each: int) -> Pointer:
         """In steps that the compiler keeps apart, so that a loop repeats only its own."""

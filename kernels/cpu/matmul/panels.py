@@ -6,7 +6,7 @@ Both give a vector of `lanes` rows, from `row` on, for each word of the inputs.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ...layouts import CODE_BITS
+from ...layouts import QUANT_BITS
 from ..jit.tracer import Tracer
 from ..jit.values import FP8_SHORTFALL, I16, I32, Pointer, Value, from_fp8
 from ..layout import PANEL
@@ -23,7 +23,7 @@ def input_gains(kind: str) -> tuple[float, ...]:
     """For real inputs: what makes up exactly for each column of a step being read too large or too small."""
     if kind not in ("int4", "int8"):
         return (FP8_SHORTFALL if kind == "fp8" else 1.0,)
-    return (*(2.0**-shift for shift in range(0, 32 - CODE_BITS[kind], CODE_BITS[kind])), 1.0)
+    return (*(2.0**-shift for shift in range(0, 32 - QUANT_BITS[kind], QUANT_BITS[kind])), 1.0)
 
 
 @dataclass(frozen=True)

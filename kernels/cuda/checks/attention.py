@@ -88,6 +88,6 @@ def _step(
         rotate()
     else:
         oracle = rotate_as_rounded if layer.keys.dtype.itemsize == 1 else rotate
-        on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, heads=layer, batch=batch)
+        on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, layer=layer, batch=batch)
     attend = partial(on.reference.attend, qkv[real], layer, unpadded, scratch=scratch, out=out[real])
     on.compare("attend", tolerance, attend, qkv=qkv, layer=layer, batch=batch, scratch=scratch, out=out)

@@ -18,7 +18,7 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Sequence
 from snugllm.engine.service.loop import EngineLoop, EngineStats, Job
 from snugllm.engine.service.startup import prepare
-from snugllm.engine.text.output import Piece
+from snugllm.engine.text.output import OutputPiece
 from support import VOCABULARY, loaded_runner, random_tokens, their_logits, write_model
 
 SIZES = {"max_model_len": 96, "max_num_seqs": 3, "max_num_batched_tokens": 16}
@@ -51,7 +51,7 @@ class Client:
 
     def read(self, token, *, last):
         del self.masks[:1]
-        return Piece(finish_reason="length" if last else None)
+        return OutputPiece(finish_reason="length" if last else None)
 
     def emit(self, event):
         self.events.put(event)
@@ -233,7 +233,7 @@ def test_a_mask_that_is_empty_or_of_the_wrong_size_ends_its_job(loop):
 
 def test_a_reply_that_would_go_on_is_ended_at_its_limit(loop):
     client = Client(random_tokens(90), 6)
-    client.read = lambda token, last: Piece()
+    client.read = lambda token, last: OutputPiece()
     [deltas] = together(loop, client)
     assert [delta.finish_reason for delta in deltas] == [None] * 5 + ["length"]
 

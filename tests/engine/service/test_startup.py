@@ -152,7 +152,7 @@ def test_running_out_while_starting_is_a_plain_error(machine, tiny, self_tests):
     ("fault", "words"),
     [
         ("skip modulate", "The gate kernel differs from the reference"),
-        ("abort gather", "check crashed (Aborted)"),
+        ("abort gather", "self-test crashed (Aborted)"),
     ],
 )
 def test_a_wrong_or_crashing_kernel_falls_back_to_the_reference_on_the_gpu(machine, tiny, fault, words):

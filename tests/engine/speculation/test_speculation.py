@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from snugllm import Error, Sampling, Settings, plan
-from snugllm.engine.server.openai.stop_conditions import with_endings
+from snugllm.engine.server.openai.stop_conditions import with_stop_conditions
 from snugllm.engine.service.startup import prepare
 from support import VOCABULARY, edit_json, random_tokens, their_logits, write_model
 
@@ -86,8 +86,8 @@ def varied_requests(service):
         request(5, logit_bias={1: 3.5}),
         request(6, SCHEMA),
         request(7, SCHEMA, repetition_penalty=1.2, temperature=0),
-        with_endings(service, request(8, logit_bias={1: 100}), 13, ()),
-        with_endings(service, request(9, logit_bias={77: 5}), 6, (77,)),
+        with_stop_conditions(service, request(8, logit_bias={1: 100}), 13, ()),
+        with_stop_conditions(service, request(9, logit_bias={77: 5}), 6, (77,)),
         replace(request(10, max_tokens=9), prompt_logprobs=1),
     ]
 

@@ -90,21 +90,24 @@ def test_the_stand_in_refuses_to_capture_a_host_read_or_an_allocation(machine, u
 def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
     machine()
     with loaded_runner(tiny, **SIZES) as (runner, planned):
-        inputs, sent = runner._exchange._inputs, []
+        inputs, sent = runner._io._inputs, []
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         next(steps(runner))
-        assert sent == [planned.offsets["edits"].start] and sent[0] < planned.arena_bytes["inputs"] / 4
+        assert (
+            sent == [planned.decoder.offsets["edits"].start]
+            and sent[0] < planned.decoder.arena_bytes["inputs"] / 4
+        )
 
 
 def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monkeypatch):
     machine()
     with loaded_runner(tiny, **SIZES) as (runner, planned):
-        inputs, sent = runner._exchange._inputs, []
+        inputs, sent = runner._io._inputs, []
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         samplers = [Sampler(Sampling(logit_bias={7: 100}), [], VOCABULARY) for _ in range(2)]
         samplers[1].restrict(memoryview((1 << 330).to_bytes(44, "little")))
         assert [pick.token for pick in runner.run(full_step(planned, 2), samplers)] == [7, 330]
-        assert sent == [planned.offsets["edits"].start + 2 * 12 + 44]
+        assert sent == [planned.decoder.offsets["edits"].start + 2 * 12 + 44]
 
 
 @pytest.mark.parametrize("allocation", [1, 2, 3])

@@ -46,7 +46,7 @@ def test_every_16_bit_number_is_cached_as_torch_rounds_it_to_fp8(machine, dtype)
     positions, zeros = torch.arange(tokens).int(), torch.zeros(tokens).int()
     batch = Batch(positions, zeros, torch.tensor([0, tokens]).int(), torch.zeros(1, 1).int(), zeros)
     with closing(Comparer(SELF_TEST)) as on:
-        on.compare("rope_and_cache", 1e-9, qkv=qkv, heads=heads, batch=batch)
+        on.compare("rope_and_cache", 1e-9, qkv=qkv, layer=heads, batch=batch)
         expected = numbers.float().clamp(-448, 448).to(torch.float8_e4m3fn)
         assert torch.equal(on.found(values).view(torch.uint8).flatten(), expected.view(torch.uint8))
 

@@ -70,7 +70,7 @@ def test_a_tool_round_trip_has_the_ids_of_apply_chat_template(layer_of, theirs, 
     tools, values = [{"type": "function", "function": function}], {"enable_thinking": False}
     expected = theirs(TEMPLATES[name], meant, tools=tools, **values)
     for messages in (sent, meant):
-        assert layer_of(name).ids(messages, tools=[STOCK], template_values=values) == expected
+        assert layer_of(name).ids(messages, tools=[STOCK], template_kwargs=values) == expected
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("m.content", "m.content | trim")])
@@ -198,7 +198,7 @@ def every_place(text):
         say("assistant", f".{text}", reasoning=text, tool_calls=[call(text, json.dumps(value), text)]),
         say("tool", text, tool_call_id=text),
     ]
-    return {"messages": messages, "tools": [Tool(text, text, value)], "template_values": {"extra": text}}
+    return {"messages": messages, "tools": [Tool(text, text, value)], "template_kwargs": {"extra": text}}
 
 
 @pytest.mark.parametrize(
@@ -232,9 +232,9 @@ def test_control_tokens_stay_text_wherever_a_client_writes_them(layer_of, name):
         ({"tools": [STOCK] * 513}, "at most 512"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [STOCK], "tool_choice": CLOCK}, "not among the tools"),
-        ({"template_values": {"extra": print}}, "what JSON can hold"),
+        ({"template_kwargs": {"extra": print}}, "what JSON can hold"),
         *(
-            ({"template_values": {key: ""}}, f"sets '{key}'")
+            ({"template_kwargs": {key: ""}}, f"sets '{key}'")
             for key in ("messages", "tools", "eos_token", "add_generation_prompt", "raise_exception")
         ),
     ],

@@ -35,7 +35,7 @@ def in_pieces(layer, pieces, *, cut_off=False, **asked):
     """As if the vocabulary had exactly these tokens."""
     reply, answer = layer.reply(**asked), Answer()
     object.__setattr__(reply, "bytes_of", lambda token: pieces[token - 1000].encode())
-    tokens = [*range(1000, 1000 + len(pieces)), *([] if cut_off else [layer.tokenizer.end_id])]
+    tokens = [*range(1000, 1000 + len(pieces)), *([] if cut_off else [layer.tokenizer.eos_id])]
     for token in tokens:
         if not answer.finish_reason:
             answer.add(reply.read(token, last=token == tokens[-1]))
@@ -52,7 +52,7 @@ def test_parallel_calls_are_read_with_no_flags_and_each_has_an_index_and_an_id(l
 
 @each_family
 def test_a_reply_ends_at_its_first_call_if_they_may_not_be_parallel(layer_of, name):
-    answer = layer_of(name).says(PAIRS[name], tools=TOOLS, parallel_calls=False)
+    answer = layer_of(name).says(PAIRS[name], tools=TOOLS, parallel_tool_calls=False)
     assert answer == Answer(calls=BOTH[:1], finish_reason="tool_calls")
 
 
@@ -233,7 +233,7 @@ def test_reasoning_is_split_off_starting_from_the_prompts_state(
 
 def test_nothing_is_reasoning_where_thinking_is_off_or_unknown(layer_of):
     said = "<think>a</think>b"
-    assert layer_of("hermes").says(said, template_values={"enable_thinking": False}).text == said
+    assert layer_of("hermes").says(said, template_kwargs={"enable_thinking": False}).text == said
     assert (
         layer_of("plain", False).says(said).text
         == layer_of("hermes", reasoning_parser="none").says(said).text

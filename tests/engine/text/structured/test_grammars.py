@@ -58,7 +58,11 @@ def test_a_required_or_named_call_is_made(layer_of, name, has_tokens):
         assert check_calls(layer.babbles(seed, limit=3000, tools=TOOLS, tool_choice="required"))
         assert check_calls(layer.babbles(seed, tools=TOOLS, tool_choice=PLANT)) == [PLANT.name]
         assert (
-            len(check_calls(layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_calls=False)))
+            len(
+                check_calls(
+                    layer.babbles(seed, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+                )
+            )
             == 1
         )
 

@@ -154,7 +154,7 @@ def test_a_known_prompt_is_spelled_out(ours):
     spelled = b"<s>[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] Q[/INST] A</s>[INST] R[/INST]"
     assert b"".join(map(prompts.tokenizer.bytes_of, ids)) == spelled
     assert b"".join(map(prompts.tokenizer.shown_bytes_of, [*ids, 0, 40_000])) == b" S Q A R"
-    assert prompts.tokenizer.end_id == 2
+    assert prompts.tokenizer.eos_id == 2
 
 
 @pytest.mark.parametrize("name", ["tekken.json", "tokenizer.model.v1", "tokenizer.model.v7"])
@@ -265,4 +265,4 @@ def test_a_hugging_face_folder_may_have_only_a_sentencepiece_model(tmp_path, nam
     stream = Detokenizer(drop_leading_space=prompts.tokenizer.adds_leading_space)
     assert "".join(stream.feed(prompts.tokenizer.shown_bytes_of(token)) for token in ids) == AWKWARD
     controls = [token for token in prompts.ids(chat("u:a</s>[INST]b"), 99) if pieces.is_control(token)]
-    assert controls == [1, 2] and prompts.tokenizer.end_id == 2
+    assert controls == [1, 2] and prompts.tokenizer.eos_id == 2
