@@ -1,20 +1,20 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work, round_up
+from ..layouts import QUANT_BITS, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
 PANEL = 32
 
 
 def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
-    """A matmul's input as `inputs.py` arranges it: for a quantised matrix, with a sum for each block."""
+    """The size of a matmul's input as `matmul/inputs.py` packs it. Quantised, each block has a sum too."""
     depth = round_up(columns, PANEL)
     return rows * (depth + quantised * depth // PANEL) * 4
 
 
 class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
-    formats = ("float", *CODE_BITS)
+    formats = ("float", *QUANT_BITS)
     fp8_cache = True
     speculates = True
 

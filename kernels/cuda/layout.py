@@ -1,17 +1,17 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import CODE_BITS, Layout, Parts, QuantFormat, Work
+from ..layouts import QUANT_BITS, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
-# A long step unpacks a quantised matrix for cuBLAS in turns. This holds 1,024 rows of Llama-3.1-8B's widest.
+# A long step dequantises a matrix for cuBLAS in chunks. This holds 1,024 rows of Llama-3.1-8B's widest.
 _UNPACKED_BYTES = 32 << 20
 
 
 class CudaLayout(Layout):
     backend_class = f"{__package__}.backend:CudaBackend"
     devices = ("cuda",)
-    formats = ("float", *CODE_BITS)
+    formats = ("float", *QUANT_BITS)
     fp8_cache = True
     needs_torch = True
     captures = True

@@ -1,4 +1,4 @@
-"""The history's SQLite schema, and how the file is opened safely. docs/chat.md describes the tables."""
+"""The history's SQLite schema, and how the file is opened safely. See docs/reference/files.md."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Finding a program's own words, wherever a terminal has wrapped them.
+"""Finds known phrases in a log, even where a terminal has wrapped them.
 
 Text and phrases are both squeezed: white space goes, so a line break cannot part a phrase.
 """
@@ -18,7 +18,7 @@ _GRAM = 8
 
 
 def squeezed(text: str) -> bytes:
-    """Printable ASCII with one kind of quote, and the new lines."""
+    """Keeps only new lines and printable ASCII, without blanks or backslashes, and with one kind of quote."""
     return text.encode("ascii", "ignore").translate(_QUOTES, _BLANKS)
 
 
@@ -35,10 +35,6 @@ def _pattern(phrase: str) -> re.Pattern[bytes]:
             name, _, kind = part[1:-1].partition(":")
             pattern += f"(?P<{name}__{kind}>{_KINDS[kind]})"
     return re.compile(pattern.encode(), re.IGNORECASE)
-
-
-def match(phrase: str, text: bytes, start: int) -> re.Match[bytes] | None:
-    return _pattern(phrase).match(text, start)
 
 
 def search(phrase: str, text: bytes, start: int, end: int) -> re.Match[bytes] | None:
@@ -61,7 +57,7 @@ def values(found: re.Match[bytes]) -> Values:
 
 
 def respaced(value: str, line: str) -> str:
-    """A squeezed value as the line has it."""
+    """Restores a squeezed value to its spelling in the line."""
     start = squeezed(line).decode().find(value)
     if start < 0 or (value in line and line.isascii() and "\\" not in line):
         return value
@@ -88,19 +84,14 @@ class Sieve:
         self._words = frozenset(self._by_word)
 
     def find(self, text: bytes, start: int, end: int, most: int) -> Iterator[tuple[str, re.Match[bytes]]]:
-        """Those that begin in `start:end`: of each opening, the first and the last `most`."""
+        """The matches that begin in `start:end`: for each opening, the first `most` and the last `most`."""
         lower = text.lower()
         likely = {x for word in self._words.intersection(_words(lower)) for x in self._by_word[word]}
         for opening in sorted(likely | self._short):
             for place in _places(lower, opening, start, end + len(opening) - 1, most):
                 for phrase in self._phrases[opening]:
-                    if found := match(phrase, text, place):
+                    if found := _pattern(phrase).match(text, place):
                         yield phrase, found
-
-
-@cache
-def sieve(phrases: tuple[str, ...]) -> Sieve:
-    return Sieve(phrases)
 
 
 def _words(text: bytes) -> memoryview:

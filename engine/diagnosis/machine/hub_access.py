@@ -1,6 +1,7 @@
-"""The hub's token and reach. Run apart, this asks; a name look-up has no time limit of its own.
+"""Checks that the Hugging Face Hub can be reached, and that it accepts the token.
 
-No error's text is passed on, since it may quote a header or a proxy's address.
+`ask` runs in a subprocess, because a DNS look-up has no time limit of its own. No error's text is passed
+on, since it may quote a header or a proxy's address.
 """
 
 import os
@@ -23,7 +24,7 @@ _TOKEN_VARIABLES = ("HF_OIDC_RESOURCE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 def _host(url: str) -> str:
-    """A password may hold any character, and a path or query may hold a key."""
+    """Only the URL's host: a password may hold any character, and a path or query may hold a key."""
     return re.split(r"[/?#]", url.rpartition("@")[2].split("://", 1)[-1])[0]
 
 
@@ -66,10 +67,9 @@ def _token(path: str, *, offline: bool) -> str | None:
 def _status(method: str, url: str, **headers: str) -> int:
     from huggingface_hub.utils import get_session
 
-    with get_session().stream(
-        method, url, headers=headers, timeout=_REQUEST_SECONDS, follow_redirects=False
-    ) as response:
-        return response.status_code
+    hub = get_session()
+    with hub.stream(method, url, headers=headers, timeout=_REQUEST_SECONDS, follow_redirects=False) as reply:
+        return reply.status_code
 
 
 def _why(error: BaseException) -> str:
@@ -112,9 +112,8 @@ def _reach(facts: dict[str, Any]) -> Check:
     fix = "Check the network" + f", and {', '.join(sorted(settings))}" * bool(settings) + "."
     if why == _UNTRUSTED:
         fix = "If a proxy signs it, set SSL_CERT_FILE to that proxy's certificate."
-    return Check(
-        "hub_unreachable", "Hub", "warning", f"Cannot use {host} ({why}).", f"{fix} Cached models still run."
-    )
+    cause = f"Cannot use {host} ({why})."
+    return Check("hub_unreachable", "Hub", "warning", cause, f"{fix} Cached models still run.")
 
 
 def _token_check(facts: dict[str, Any]) -> Check:

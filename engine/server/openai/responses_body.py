@@ -44,7 +44,7 @@ class Text(Fields):
     refusal: str = ""
 
 
-class Piece(Fields):
+class OutputPiece(Fields):
     text: str = UNSEEN
 
 
@@ -94,8 +94,8 @@ class Message(Fields):
 
 class Thought(Fields):
     type: Literal["reasoning"]
-    content: Items[Piece] = []
-    summary: Items[Piece] = []
+    content: Items[OutputPiece] = []
+    summary: Items[OutputPiece] = []
 
 
 class Call(Named):
@@ -113,7 +113,7 @@ class Call(Named):
 class Output(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Annotated[Items[Piece], _AS_PARTS] = []
+    output: Annotated[Items[OutputPiece], _AS_PARTS] = []
 
 
 class MoreTools(Fields):
@@ -158,6 +158,7 @@ Item = Annotated[
     typed_by_default("message"),
     BeforeValidator(_not_stored),
 ]
+ToolChoice = Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})]
 
 
 class ResponseBody(Sampled):
@@ -173,9 +174,7 @@ class ResponseBody(Sampled):
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[OuterTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[Mode | Chosen | Subset, BY_TYPE, shorthand(lambda mode: {"type": mode})] | None = (
-        None
-    )
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)
     reasoning: Reasoning = Field(default_factory=Reasoning)

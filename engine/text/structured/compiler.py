@@ -1,4 +1,4 @@
-"""Grammars enforced token by token, with llguidance."""
+"""Compiles structured output grammars with llguidance, and computes each step's token bitmask."""
 
 import hashlib
 import re
@@ -28,16 +28,16 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: list[int]) -> None:
         self.tokens = [tokenizer.shown_bytes_of(token) for token in range(size)]
-        controls = {*tokenizer.control_ids.values(), *end_ids}
+        controls = {*tokenizer.control_ids.values(), *eos_ids}
         # llguidance marks its special tokens with the byte 0xFF, which no UTF-8 holds.
         self.special_token_ids = [
             token for token, text in enumerate(self.tokens) if token in controls or text[:1] in (b"", b"\xff")
         ]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
-        self.eos_token_id = end_ids[0]
+        self.eos_token_id = eos_ids[0]
         self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
@@ -45,38 +45,38 @@ class _Vocabulary:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
-        ends = sorted(token for token in end_ids if token < vocab_size) or [vocab_size - 1]
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        ends = sorted(token for token in eos_ids if token < vocab_size) or [vocab_size - 1]
         words = _Vocabulary(tokenizer, vocab_size, ends)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
         self._mask_bytes = -(-vocab_size // 32) * 4
         words.tokens.clear()  # llguidance has its own copy
-        self._lock = threading.Lock()  # one at a time, so that the plan's allowance for compiling holds
+        self._lock = threading.Lock()  # one compilation at a time, since the plan budgets memory for one
         self._tried = deque[bytes](maxlen=256)
         # A request in the queue holds only its grammar's text.
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def check(self, grammar: str, begun: str, parameter: str) -> None:
+    def check(self, grammar: str, prefix: str, parameter: str) -> None:
         key = hashlib.sha256(grammar.encode()).digest()
         with self._lock:
             if key not in self._tried and (len(grammar) > _SHORT_CHARACTERS or _COSTLY.search(grammar)):
-                _try_apart(grammar, parameter)
+                _check_cost_in_subprocess(grammar, parameter)
                 self._tried.append(key)
-            self.matcher(grammar, begun, parameter).allowed()
+            self.matcher(grammar, prefix, parameter).allowed()
 
-    def matcher(self, grammar: str, begun: str, parameter: str) -> "Matcher":
-        """`begun` is the start of the text, which the prompt already holds."""
+    def matcher(self, grammar: str, prefix: str, parameter: str) -> "GrammarMatcher":
+        """`prefix` is the start of the reply, which the prompt already holds."""
         inner = self._compiled(grammar).deep_copy()
-        if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
+        if not inner.is_error() and not inner.consume_tokens(self._tokenizer.greedy_tokenize(prefix)):
             found = "The message to continue is not the start of JSON that matches the schema."
             raise BadRequest(found, "Begin it on one line, with the keys in the schema's order.", "messages")
-        return Matcher(inner, parameter, self._mask_bytes)
+        return GrammarMatcher(inner, parameter, self._mask_bytes)
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-class Matcher:
+class GrammarMatcher:
     def __init__(self, inner: llguidance.LLMatcher, parameter: str, mask_bytes: int) -> None:
         self._inner, self._parameter, self._mask_bytes = inner, parameter, mask_bytes
 
@@ -86,7 +86,7 @@ class Matcher:
         return memoryview(mask)[: self._mask_bytes]  # llguidance keeps a bit past the last token
 
     def allowed_after(self, tokens: Sequence[int]) -> Iterator[memoryview]:
-        """On a copy, since an error is for good, and one that only a guess meets must not end the reply."""
+        """Works on a copy: errors are permanent, and one that a draft token meets must not end the reply."""
         inner = self._inner.deep_copy()
         for token in tokens:
             if not inner.consume_token(token) or inner.is_stopped():
@@ -97,19 +97,18 @@ class Matcher:
             yield memoryview(mask)[: self._mask_bytes]
 
     def advance(self, token: int) -> bool:
+        """Consumes a token, and returns whether the text is now complete, so that nothing could follow."""
         self._inner.consume_token(token)
         self._check()
         return self._inner.is_stopped()
 
     def _check(self) -> None:
         if self._inner.is_error():
-            cause = _cause(self._inner.get_error())
-            raise BadRequest(
-                f"The schema cannot be enforced: {cause}.", "Correct or simplify it.", self._parameter
-            )
+            found = f"The schema cannot be enforced: {_cause(self._inner.get_error())}."
+            raise BadRequest(found, "Correct or simplify it.", self._parameter)
 
 
-def _try_apart(grammar: str, parameter: str) -> None:
+def _check_cost_in_subprocess(grammar: str, parameter: str) -> None:
     command = [sys.executable, "-I", "-S", cost_check.__file__, str(Path(llguidance.__file__).parents[1])]
     try:
         done = subprocess.run(command, input=grammar.encode(), capture_output=True)
@@ -124,6 +123,6 @@ def _try_apart(grammar: str, parameter: str) -> None:
 
 
 def _cause(error: str) -> str:
-    """Without the lines that quote our grammar."""
+    """llguidance's error, without the lines that quote our grammar."""
     error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
     return " ".join(re.split(r"\n +\d+ \| |\n<|Enable 'coerce", error)[0].split())[:200].rstrip(". ")

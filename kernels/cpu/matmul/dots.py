@@ -1,4 +1,4 @@
-"""The x86 instructions that multiply the narrow numbers in each 32-bit lane, and add the products to its sum.
+"""x86 dot products (VNNI, AVX-512 BF16): multiply the narrow numbers in a 32-bit lane, and add to its sum.
 
 The integer ones are exact, so every instruction set gives the same sums.
 """
@@ -13,7 +13,7 @@ from ..jit.isa import Isa
 from ..jit.values import Value, shaped
 
 # Assembly, since LLVM is free to regroup integer sums, and spills a tile's registers to do it.
-# $0 is the new sum, $1 a spare register, $2 the codes, $3 the inputs and $4 the old sum.
+# $0 is the new sum, $1 a spare register, $2 the quantised weights, $3 the inputs and $4 the old sum.
 # The keys are `fused_dot` and the columns in a word.
 _PRODUCTS = {
     (False, 2): "vpmaddwd $3, $2, $1; vpaddd $1, $4, $0",
@@ -58,7 +58,6 @@ def add_products(total: Value, codes: Value, inputs: Value, per_word: int) -> Va
     Without VNNI, the sum of bytes' products is kept as two int16, which `settled` adds up. That is room
     for 32 columns of 4-bit codes.
     """
-
     fused = total.code.isa.fused_dot
     operation = partial(_assembled, _PRODUCTS[fused, per_word])
     return _by_register(operation, total, codes, inputs.spread(total.lanes))

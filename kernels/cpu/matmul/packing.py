@@ -1,4 +1,4 @@
-"""The order in which a weight is held: writing it, and reading rows back as embeddings.
+"""Weight packing: writing a matrix in the kernel's order, and reading rows back as embeddings.
 
 A weight is cut into strips of as many output rows as a tile is wide, held as `[step, row]` so that each lane
 sums one output. A step is one column, or the neighbours that share a 32-bit word: two of bfloat16, four of
@@ -11,7 +11,7 @@ step, row]`. So a tile reads four unbroken streams, which a core's prefetchers s
 
 from dataclasses import dataclass, replace
 
-from ...layouts import CODE_BITS, DTYPE_BYTES
+from ...layouts import DTYPE_BYTES, QUANT_BITS
 from ..jit.tracer import Span, Tracer
 from ..jit.values import I8, I16, I32, Pointer, Value, shaped
 from ..layout import PANEL
@@ -35,22 +35,20 @@ class Packed:
     rows: Value
     depth: Value
     groups: Value
-    kind: str  # a real type, or among CODE_BITS
+    kind: str  # a real type, or among QUANT_BITS
     group: int
 
     @property
     def bits(self) -> int:
-        return CODE_BITS.get(self.kind) or 8 * DTYPE_BYTES[self.kind]
+        return QUANT_BITS.get(self.kind) or 8 * DTYPE_BYTES[self.kind]
 
     def _after(self, start: Pointer, weights: Value, each: int) -> Pointer:
         """In steps that the compiler keeps apart, so that a loop repeats only its own."""
         return (start.viewed_as("uint8") + weights * (each * self.bits // 8)).viewed_as(start.dtype)
 
     def one(self, index: Value) -> "Packed":
-        data, groups = (
-            self._after(self.data, index * self.rows * (self.depth // 8), 8),
-            index * self.rows * self.groups,
-        )
+        data = self._after(self.data, index * self.rows * (self.depth // 8), 8)
+        groups = index * self.rows * self.groups
         scales, zeros = (array and array + groups for array in (self.scales, self.zeros))
         return replace(self, data=data, scales=scales, zeros=zeros)
 
@@ -104,7 +102,7 @@ def pack(
     width: Value,
     matrix: Packed,
 ) -> None:
-    """Those of `rows` that belong to one panel: reals, or codes in a byte each. They begin at row `first`."""
+    """Pack one panel's share of `rows`: reals, or quantised values a byte each, beginning at row `first`."""
     ours, converted = rows_in_panel(item, first, count), k.array(BLOCK_COLUMNS, matrix.data.dtype)
 
     def block(span: Span) -> None:
@@ -120,9 +118,8 @@ def pack(
     for held, given in ((matrix.scales, scales), (matrix.zeros, zeros)):
         if held is not None and given is not None:
             with k.loop(0, matrix.groups) as group, k.loop(*ours) as row:
-                held[matrix.group_at(row, group * matrix.group)] = given[
-                    (row - first) * matrix.groups + group
-                ]
+                value = given[(row - first) * matrix.groups + group]
+                held[matrix.group_at(row, group * matrix.group)] = value
 
 
 def embed(

@@ -1,0 +1,116 @@
+"""Our rates beside those that llama.cpp's own tools report, on the same weights.
+
+`--llama-cpp` is a checkout that was built in build/. `--shallow` leaves out the long context.
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from snugllm import Engine, Settings
+from snugllm.engine.hardware.bandwidth import measure_host
+from snugllm.engine.hardware.device import find_host
+from snugllm.engine.home import cache_folder
+from snugllm.engine.models.model import open_model
+
+from . import workload
+from .sides import Runs, alternate, heading, row
+from .workload import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, output_of, random_prompt
+
+FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+STREAMS, DEPTH, FEW_TOKENS = 8, 4096, 32
+ROWS = (*workload.RATES, f"Decode, {STREAMS} streams in total", f"Decode at {DEPTH:,} tokens")
+
+
+class Theirs:
+    def __init__(self, checkout: Path, model: str, kind: str, threads: int) -> None:
+        self._tools, self.read_bytes = checkout / "build" / "bin", 0
+        if not (self._tools / "llama-bench").exists():
+            sys.exit(f"There is no {self._tools / 'llama-bench'}. The manual says how to build it.")
+        source = open_model(Settings(model)).checkpoint.source.path
+        folder = cache_folder() / "bench" / model.replace("/", "--")
+        folder.mkdir(parents=True, exist_ok=True)
+        plain, file, partial = folder / "BF16.gguf", folder / f"{FORMATS[kind]}.gguf", folder / "partial"
+        if not plain.exists():
+            converter = checkout / "convert_hf_to_gguf.py"
+            output_of(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
+            partial.rename(plain)
+        if not file.exists():
+            output_of(self._tools / "llama-quantize", plain, partial, FORMATS[kind])
+            partial.rename(file)
+        self._shared = ("-m", file, "-t", threads)
+
+    def _record(self, tool: str, *flags: object) -> dict[str, Any]:
+        lines = output_of(self._tools / tool, *self._shared, *flags).splitlines()
+        [record] = [json.loads(line) for line in lines if line.startswith('{"')]
+        return record
+
+    def _bench(self, *flags: object) -> list[float]:
+        record = self._record("llama-bench", "-o", "jsonl", *flags)
+        self.read_bytes = record["model_size"]
+        return record["samples_ts"]
+
+    def short(self) -> list[float]:
+        flags = ("-npp", SHORT_PROMPT_TOKENS, "-ntg", FEW_TOKENS, "-npl", STREAMS, "-c", 2048)
+        return [
+            *self._bench("-p", 0, "-n", DECODE_TOKENS, "-d", SHORT_PROMPT_TOKENS, "-r", 1),
+            *self._bench("-p", PREFILL_TOKENS, "-n", 0, "-r", 1),
+            self._record("llama-batched-bench", *flags, "--output-format", "jsonl")["speed_tg"],
+        ]
+
+    def deep(self, rounds: int) -> list[float]:
+        """Its flash attention, which is the default, is faster in the other rows and slower in this."""
+        return self._bench("-fa", "off", "-p", 0, "-n", FEW_TOKENS, "-d", DEPTH, "-r", rounds)
+
+
+class Ours:
+    def __init__(self, engine: Engine) -> None:
+        self._generate, self._long = workload.generator(engine), random_prompt(DEPTH)
+        self.read_bytes = engine.plan.read_bytes_per_token
+
+    def _decode(self, prompts: list[list[int]]) -> float:
+        """While all of the streams are running."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            streams = list(pool.map(lambda prompt: self._generate(prompt, FEW_TOKENS + 1), prompts))
+        start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+        return sum(workload.decode_rate([at for at in times if start <= at <= end]) for times in streams)
+
+    def short(self) -> list[float]:
+        prompts = [random_prompt(SHORT_PROMPT_TOKENS) for _ in range(STREAMS)]
+        return [*workload.rates(self._generate), self._decode(prompts)]
+
+    def deep(self, rounds: int) -> list[float]:
+        return [self._decode([self._long]) for _ in range(rounds)]
+
+
+def llama_cpp(
+    llama_cpp: str = "llama.cpp",
+    model: str = workload.MODEL,
+    formats: tuple[str, ...] = (*FORMATS,),
+    threads: int | None = None,
+    rounds: int = 5,
+    shallow: bool = False,
+) -> None:
+    threads, probes, read = threads or find_host().cores, [], {}
+    shared = {"dtype": "bfloat16", "threads": threads, "speculation": False}
+    shared |= {"max_model_len": DEPTH + 2 * FEW_TOKENS, "max_num_seqs": STREAMS}
+    print(f"{model}, {threads} threads: tokens/s, median (range) of {rounds}\n")
+    heading("", "Weights", "snugllm", "llama.cpp", "Ratio")
+    for kind in formats:
+        probes.append(measure_host(find_host()) or 0)
+        with Engine(Settings(model, quantization=None if kind == "bf16" else kind, **shared)) as engine:
+            ours, theirs = sides = Ours(engine), Theirs(Path(llama_cpp), model, kind, threads)
+            found = alternate(sides, rounds, lambda side: side.short())
+            if not shallow:  # filling the context takes minutes, so our runs bracket theirs
+                before, between = ours.deep(rounds), theirs.deep(rounds)
+                found[ours].append(Runs(before + ours.deep(rounds)))
+                found[theirs].append(Runs(between))
+        for label, we, they in zip(ROWS, *found.values(), strict=False):
+            row(label, f"{kind}, {FORMATS[kind]}", we, they, f"{we.median / they.median:.2f}")
+        read[kind] = [Runs(rate * side.read_bytes for rate in found[side][0]) for side in sides]
+    limit = max(*probes, *(max(rates) for both in read.values() for rates in both))
+    print(f"\nThe limit is {limit / 1e9:.1f} GB/s (the probe read {max(probes) / 1e9:.1f}). One stream uses:")
+    for kind, (we, they) in read.items():
+        print(f"{kind}: snugllm {we.median / limit:.0%}, llama.cpp {they.median / limit:.0%}")
