@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+from .former_names import FormerMembers, add_former_fields
 from .layouts import QuantFormat
 
 # The backend's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
@@ -221,7 +222,7 @@ class HostMirror:
         """Block until all of the backend's queued work is done."""
 
 
-class Backend(ABC, Generic[Recording]):
+class Backend(FormerMembers, ABC, Generic[Recording]):
     """Made with one argument, its `Resources`. Calls take effect in order, but perhaps after they return."""
 
     @abstractmethod
@@ -360,3 +361,4 @@ class Backend(ABC, Generic[Recording]):
 
 # For plug-ins: see `former_names.py`.
 Heads, Rule, Draws, Picks, Exchange = AttentionLayer, DeltaNetLayer, SamplingBatch, SamplerOutput, HostMirror
+add_former_fields(Matrix, Batch, AttentionLayer, DeltaNetLayer)

@@ -77,7 +77,7 @@ class Memory:
     free_bytes: int
 
 
-class Layout:
+class Layout(FormerMembers):
     """All that is known of a backend without importing it. A plug-in's entry point names a subclass."""
 
     backend_class: str  # module:name
@@ -148,3 +148,4 @@ class ReferenceLayout(Layout):
 
 
 Coding = QuantFormat  # for plug-ins: see `former_names.py`
+add_former_fields(Work)

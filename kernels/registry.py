@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from .cpu.layout import CpuLayout
 from .cuda.layout import CudaLayout
-from .former_names import accept_former_names
 from .interface import Backend, Resources, Unavailable, first_line
 from .layouts import Layout, ReferenceLayout
 
@@ -36,7 +35,6 @@ def find_layout(name: str) -> Layout:
             raise TypeError("its entry point is not a Layout with a backend_class")
     except Exception as error:
         raise _broken(name, error) from error
-    accept_former_names(type(layout))
     return layout
 
 
@@ -47,8 +45,6 @@ def open_backend(name: str, resources: Resources) -> Backend[Any]:
         backend_class = getattr(import_module(module), attribute)
     except Exception as error:
         raise _broken(name, error) from error
-    if name not in BUILT_IN:
-        accept_former_names(backend_class)
     backend: Backend[Any] = backend_class(resources)
     return backend
 

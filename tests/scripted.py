@@ -19,6 +19,7 @@ from snugllm.engine.service.startup import Prepared
 from snugllm.tui.app import ChatApp
 from snugllm.tui.history.records import Record
 from snugllm.tui.history.store import History
+from snugllm.tui.model_manager import Cancelled
 
 
 class Thought(str):
@@ -41,8 +42,12 @@ class Script:
         def load(prepared):
             frontend = prepared.frontend
             script.log.append(f"start {Path(frontend.plan.model).name}")
-            while script.loaded and not script.loaded.wait(0.005):
-                prepared._listener.on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
+            try:
+                while script.loaded and not script.loaded.wait(0.005):
+                    prepared._listener.on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
+            except Cancelled:
+                script.log.append(f"cancel {Path(frontend.plan.model).name}")
+                raise
             memory = {"cpu": MemoryUse(find_host(), frontend.plan.buffer_bytes)}
             return Scripted(frontend, SimpleNamespace(ended=None, close=lambda: None), memory, None)
 

@@ -13,7 +13,6 @@ from snugllm.engine.checkpoint.sources.hub import _progress_bar
 from snugllm.engine.events import ignore
 from snugllm.engine.home import cache_folder
 from snugllm.engine.models.model import Model
-from snugllm.engine.service.startup import Prepared
 from snugllm.engine.units import format_size
 from snugllm.tui import model_manager
 from snugllm.tui.history.last_model import last_model
@@ -97,23 +96,13 @@ async def test_any_folder_or_id_can_be_typed_and_switching_frees_the_old_model_f
 
 
 @synchronous
-async def test_loading_shows_progress_takes_a_message_and_can_be_cancelled(script, cached, monkeypatch):
-    script.loaded, load = threading.Event(), Prepared.load
-
-    def load_or_close(prepared):
-        """As the real one does, it frees what it had loaded if it is cancelled."""
-        try:
-            return load(prepared)
-        except model_manager.Cancelled:
-            script.log.append("close one")
-            raise
-
-    monkeypatch.setattr(Prepared, "load", load_or_close)
+async def test_loading_shows_progress_takes_a_message_and_can_be_cancelled(script, cached):
+    script.loaded = threading.Event()
     async with chatting("acme/one", until="━━━━━━────────────────── Loading weights 1 MiB of 4 MiB") as user:
         assert "512 tokens of context" in user.screen and "weights" in user.screen
         await user.press("escape")
         await user.sees("Choose a model", "It fits")
-        await user.until(lambda: script.log == ["start one", "close one"])
+        await user.until(lambda: script.log == ["start one", "cancel one"])
         await user.press("enter")
         await user.sees("Loading weights")
         await user.send("Early")

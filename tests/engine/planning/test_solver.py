@@ -184,12 +184,13 @@ FREE = st.integers(3 * 1024, 8 * 1024).map(lambda mib: mib * MIB)
 def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options):
     posed = problem(free_bytes, layers=2, **options)
     plan = solve(posed)
-    # From the config: two layers, each with 8 KV heads of 128 channels, and an untied vocabulary of 128,256.
-    number_bytes, windowed = 4 if options.get("dtype") else 2, options.get("windowed") == 2
-    pages = [plan.capacity.window_pages if options.get("windowed") else plan.capacity.pages] * 2
-    pages[1] = plan.capacity.pages if windowed else pages[1]
-    assert plan.kv_cache_bytes == sum(pages) * 16 * 2 * 8 * 128 * number_bytes
-    matrices = 2 * 4096 * (4096 + 2 * 1024 + 4096 + 3 * 14_336) + 2 * 128_256 * 4096
+    # From the config: two layers with 32 heads and 8 KV heads. Gemma's heads are wider, and its tables tied.
+    head_dim, tables = (256, 1) if options.get("windowed") else (128, 2)
+    number_bytes = 4 if options.get("dtype") else 2
+    slides = [options.get("windowed", 0) > layer + 1 for layer in range(2)]
+    pages = [plan.capacity.window_pages if each else plan.capacity.pages for each in slides]
+    assert plan.kv_cache_bytes == sum(pages) * 16 * 2 * 8 * head_dim * number_bytes
+    matrices = 2 * 4096 * (2 * (32 + 8) * head_dim + 3 * 14_336) + tables * 128_256 * 4096
     assert 0 < plan.weights_bytes - matrices * number_bytes < MIB  # the rest is norms
     residual_and_mlp = plan.max_num_batched_tokens * (4 * 4096 + 2 * 3 * 14_336)
     assert plan.activation_bytes > residual_and_mlp + 4 * 128_256

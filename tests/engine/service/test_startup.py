@@ -1,5 +1,6 @@
 """Starting on a stand-in GPU: the measurement of the overhead, and the fallbacks."""
 
+import gc
 import os
 import shutil
 from contextlib import closing
@@ -139,6 +140,19 @@ def test_memory_that_went_during_the_download_is_noticed(machine, tiny, self_tes
     gpu.gpus[0].used_bytes = 22 * GIB
     with pytest.raises(Error, match="budget of 2.00 GiB is more than the 1.52 GiB free on cuda:0"):
         prepared.load()
+
+
+def test_a_start_that_is_cancelled_while_reading_weights_gives_its_buffers_back(machine, tiny, self_tests):
+    def cancel(progress):
+        if progress.stage == "Loading weights":
+            held.append(gpu.cuda.used_bytes())
+            raise KeyboardInterrupt
+
+    gpu, held = machine(context_bytes=400 * MIB), []
+    with pytest.raises(KeyboardInterrupt):
+        prepare(Settings(tiny, **SMALL), "serve", Listener(cancel)).load()
+    gc.collect()
+    assert held[0] > gpu.cuda.used_bytes() == 400 * MIB
 
 
 def test_running_out_while_starting_is_a_plain_error(machine, tiny, self_tests):

@@ -201,7 +201,9 @@ def test_it_is_refused_for_a_state_that_cannot_be_wound_back(tmp_path, family, c
 
 def test_the_plan_holds_its_rows_and_knows_that_other_experts_make_a_row_dearer(copy):
     on, off = (plan(Settings(copy, max_num_seqs=1, speculation=value)) for value in (None, False))
-    assert [buffer.shape for each in (on, off) for buffer in each.buffers if buffer.name == "logits"] == [
+    assert [
+        buffer.shape for each in (on, off) for buffer in each.decoder.buffers if buffer.name == "logits"
+    ] == [
         (8, VOCABULARY),
         (1, VOCABULARY),
     ]
