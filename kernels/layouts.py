@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .former_names import FormerMembers, add_former_fields
+
 PAGE_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}

@@ -21,7 +21,7 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.runtime.step_io import StepIO
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
 from snugllm.engine.service.loop import EngineLoop, Job
-from snugllm.engine.text.output import Piece
+from snugllm.engine.text.output import OutputPiece
 from snugllm.kernels.interface import HostMirror
 
 from .sides import alternate, heading, row
@@ -57,8 +57,8 @@ class NoText:
     def allowed_after(self, tokens: list[int]) -> list[None]:
         return [None] * len(tokens)
 
-    def read(self, token: int, *, last: bool) -> Piece:
-        return Piece()
+    def read(self, token: int, *, last: bool) -> OutputPiece:
+        return OutputPiece()
 
 
 def microseconds_a_step(folder: str, context: int, queued: int, timed_steps: int, streams: int) -> float:

@@ -66,7 +66,7 @@ def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
     theirs, ours = installed(*question, "--device", "beads"), installed(*question)
     assert theirs.stdout == ours.stdout != "" and "click" not in ours.stderr
     assert (
-        "clack True" in done.stderr
+        "clack True" in theirs.stderr
         and "click" in theirs.stderr
         and "on Bead Frame (beads:0), with the abacus backend" in theirs.stderr
     )

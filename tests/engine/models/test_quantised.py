@@ -293,6 +293,6 @@ def test_quantization_must_agree_with_a_quantised_checkpoint(original, tmp_path)
 
 def test_int4_leaves_every_table_of_embeddings_at_8_bits(tmp_path):
     model = write_model(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
-    weights = plan(Settings(model, quantization="int4")).weights
+    weights = plan(Settings(model, quantization="int4")).decoder.weights
     kinds = {weight.name: weight.quant.kind for weight in weights if weight.quant}
     assert {name for name, kind in kinds.items() if kind != "int4"} == {"embedding", "inputs"}

@@ -157,7 +157,7 @@ def test_embed_reads_an_int8_table_and_scales(cpu, reference):
 
 def test_linear_by_head_matches_einsum_in_a_wider_row(cpu):
     weight, x = torch.randn(5, 35, 7), torch.randn(14, 5 * 7)
-    work = Work(14, 5 * 7, 5 * 35, query_heads=5, head_dim=3, kv_width=3, vocabulary=1)
+    work = Work(14, 5 * 7, 5 * 35, query_heads=5, head_dim=3, kv_width=3, vocab_size=1)
     out = cpu.multiply("linear_by_head", (14, 6 * 35), work, x, cpu.matrix(weight, "float32"))
     assert out[:, -35:].isnan().all()
     assert_close(out[:, :-35], torch.einsum("thc,hrc->thr", x.view(14, 5, 7), weight).flatten(1))

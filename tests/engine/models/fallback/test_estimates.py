@@ -105,7 +105,7 @@ def planned_bytes(planned):
 
 
 def held_bytes(planned):
-    return sum(buffer.size_bytes for buffer in planned.buffers if buffer.arena == "weights")
+    return sum(buffer.size_bytes for buffer in planned.decoder.buffers if buffer.arena == "weights")
 
 
 @pytest.mark.parametrize("name", KNOWN)
