@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -22,8 +23,20 @@ _ITEM_BYTES = DTYPE_BYTES | {"int64": 8}
 FP8_SHORTFALL = 256.0  # the exponent of an e4m3 is biased by 7, and that of a float16 by 15
 
 
+@cache
 def shaped(element: Any, lanes: int | None) -> Any:
     return ir.VectorType(element, lanes) if lanes else element
+
+
+@cache
+def _shuffle_mask(order: tuple[int, ...]) -> Any:
+    """A kernel uses a few of these thousands of times, and llvmlite is slow to build and print one."""
+    return ir.Constant(shaped(I32, len(order)), list(order))
+
+
+@cache
+def _splat(constant: Any, lanes: int) -> Any:
+    return ir.Constant(shaped(constant.type, lanes), [constant] * lanes)
 
 
 def suffix(kind: Any) -> str:
@@ -70,12 +83,14 @@ class Value:
     def shuffle(self, order: Sequence[int], second: Value | None = None) -> Value:
         """The lanes of `second` are numbered after this vector's."""
         other = self if second is None else second
-        return self.emit("shuffle_vector", other.raw, ir.Constant(shaped(I32, len(order)), list(order)))
+        return self.emit("shuffle_vector", other.raw, _shuffle_mask(tuple(order)))
 
     def spread(self, lanes: int | None) -> Value:
         """A scalar in every lane. A vector stays as it is."""
         if self.lanes or not lanes:
             return self
+        if isinstance(self.raw, ir.Constant):
+            return Value(self.code, _splat(self.raw, lanes))
         empty = Value(self.code, ir.Constant(shaped(self.element, lanes), ir.Undefined))
         return empty.emit("insert_element", self.raw, I32(0)).shuffle([0] * lanes)
 
