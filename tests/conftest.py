@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -16,11 +17,29 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("first"))
+    # The collector would walk torch and transformers again and again, most of all while kernels are traced.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session")
+def new_home(tmp_path_factory):
+    """Makes a SNUGLLM_HOME that is empty but for the compiled CPU kernels, which all workers share."""
+    base = tmp_path_factory.getbasetemp()
+    kernels = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+    kernels.mkdir(exist_ok=True)
+
+    def make(home):
+        (home / "cache").mkdir(parents=True)
+        (home / "cache" / "kernels").symlink_to(kernels)
+        return str(home)
+
+    return make
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_home(tmp_path_factory):
-    os.environ["SNUGLLM_HOME"] = str(tmp_path_factory.mktemp("home"))
+def private_home(tmp_path_factory, new_home):
+    os.environ["SNUGLLM_HOME"] = new_home(tmp_path_factory.mktemp("home"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU is for scripts/gpu_check.py
 
 
@@ -36,9 +55,9 @@ def copy(tiny, tmp_path):
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(tmp_path, monkeypatch, new_home):
     """Gives this process and its children a stand-in GPU, or several, and an empty home."""
-    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SNUGLLM_HOME", new_home(tmp_path / "home"))
     with ExitStack() as stack:
 
         def install(*gpus, **facts):

@@ -36,15 +36,22 @@ def test_real_float32_logprobs_match_transformers(passage, backend):
     assert (ours - exact[119:]).abs().max() < 1e-3
 
 
+@pytest.fixture(scope="module")
+def their_bfloat16_error(passage):
+    tokens, exact = passage
+    return (their_logits(REAL_MODEL, tokens, torch.bfloat16).log_softmax(-1) - exact).abs()
+
+
 @pytest.mark.parametrize(
     "name", [option.name for option in isa.available() if option.name != "sse2" and "vnni" not in option.name]
 )
-def test_real_bfloat16_is_no_further_from_float32_than_transformers(passage, name, monkeypatch):
+def test_real_bfloat16_is_no_further_from_float32_than_transformers(
+    passage, their_bfloat16_error, name, monkeypatch
+):
     monkeypatch.setenv(isa.VARIABLE, name)
     tokens, exact = passage
     ours = (our_logits(REAL_MODEL, tokens, 1, max_model_len=512).log_softmax(-1) - exact).abs()
-    theirs = (their_logits(REAL_MODEL, tokens, torch.bfloat16).log_softmax(-1) - exact).abs()
-    assert ours.mean() <= theirs.mean() and ours.max() <= theirs.max()
+    assert ours.mean() <= their_bfloat16_error.mean() and ours.max() <= their_bfloat16_error.max()
 
 
 def reply(engine, prompt, seed):
@@ -187,7 +194,7 @@ def test_a_step_gives_up_the_gil_once(tiny):
 
     with Engine(Settings(tiny)) as engine:
         runner, calls = engine._service.loop.runner, []
-        team, usual = runner.backend._team, sys.getswitchinterval()
+        team, usual = runner.backend._pool, sys.getswitchinterval()
         run, lead = runner.run, team._lead
 
         def counted_lead(*arguments):

@@ -41,9 +41,10 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
+def shared_cache(tmp_path_factory, new_home):
     """So that kernels are compiled, and bandwidth is measured, once."""
-    return tmp_path_factory.mktemp("cache")
+    new_home(home := tmp_path_factory.mktemp("shared"))
+    return home / "cache"
 
 
 @pytest.fixture(autouse=True)

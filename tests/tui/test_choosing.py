@@ -1,6 +1,5 @@
 """Picking, planning, loading and switching models."""
 
-import os
 import shutil
 import threading
 from dataclasses import replace
@@ -147,13 +146,7 @@ def test_a_cancelled_download_does_not_block_the_next():
 
 
 @synchronous
-async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(
-    real_engine, tmp_path, monkeypatch
-):
-    kernels = cache_folder() / "kernels"
-    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))
-    cache_folder().mkdir()
-    os.symlink(kernels, cache_folder() / "kernels")
+async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_engine, home):
     record = Record(sampling=Sampling(temperature=0, max_tokens=12))
     async with chatting(REAL_MODEL, record, max_model_len=1024) as user:
         await user.say("What is the capital of France?")

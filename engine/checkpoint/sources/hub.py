@@ -135,7 +135,7 @@ class Repository:
                 f"{self.id} has no revision {self.revision}.", "Give one of its branches, tags or commits."
             ) from None
         except errors.OfflineModeIsEnabled:
-            raise ModelNotFound(
+            raise HubFailure(
                 f"{self.id} is not whole in the cache, and HF_HUB_OFFLINE is set.",
                 f"{suggest_id(self.id)} Unset HF_HUB_OFFLINE to download it.".strip(),
             ) from None

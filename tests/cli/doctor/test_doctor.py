@@ -188,7 +188,7 @@ def test_the_machines_report_has_its_faults_and_its_models(copy, monkeypatch):
     assert [each["code"] for each in found["findings"]] == ["torch_broken"]
 
 
-def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
+def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path, new_home):
     done = llm(
         "doctor",
         tiny,
@@ -196,7 +196,7 @@ def test_verify_measures_each_part_inside_its_plan(tiny, tmp_path):
         "--json",
         "--memory-limit",
         "600MiB",
-        environment={"SNUGLLM_HOME": str(tmp_path)},
+        environment={"SNUGLLM_HOME": new_home(tmp_path)},
     )
     lines = {line.pop("part"): [*line.values()] for line in json.loads(done.stdout)["verified"]["lines"]}
     assert done.returncode == 0 and all(0 < measured <= planned for planned, measured in lines.values())

@@ -231,7 +231,7 @@ def test_an_unreachable_or_forbidden_hub_is_explained(hub):
         )
     assert code == "hub_failure" and "HF_ENDPOINT" in fix
     code, fix = refusal_of("acme/tiny-chat", {"HF_HUB_OFFLINE": "1"})
-    assert code == "model_not_found" and "HF_HUB_OFFLINE" in fix and hub.requests == []
+    assert code == "hub_failure" and "HF_HUB_OFFLINE" in fix and hub.requests == []
 
 
 @pytest.mark.parametrize(
