@@ -21,6 +21,7 @@ Array: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Gating: TypeAlias = Activation | Literal["sigmoid"]
 Recording = TypeVar("Recording")
+MATRIX_PARTS = ("data", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
 
 
 class Unavailable(Exception):
@@ -64,10 +65,13 @@ class Matrix:
     zeros: Array | None = None
     order: Array | None = None  # [columns] int32: stored column j multiplies input `order[j]` (act-order)
     first_output: int = 0  # where in a row of `out` its results begin; the rest of the row is left alone
+    mins: Array | None = None
+    scale_codes: Array | None = None
+    min_codes: Array | None = None
 
     def at(self, index: int) -> "Matrix":
         """One matrix of a stack."""
-        parts = {name: getattr(self, name) for name in ("data", "scales", "zeros", "order")}
+        parts = {name: getattr(self, name) for name in MATRIX_PARTS}
         return replace(self, **{name: part[index] for name, part in parts.items() if part is not None})
 
 
@@ -255,12 +259,12 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
 
     @abstractmethod
     def store_codes(
-        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
+        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None, **parts: Array
     ) -> None:
         """Store rows that are quantised already, with their columns in the stored order.
 
         `codes` has the quantised values, as `[rows, columns]` uint8. `scales` (float32) and the zero points
-        `zeros` (uint8) are `[rows, groups]`.
+        `zeros` (uint8) are `[rows, groups]`. `parts` has a block format's other `row_parts`, likewise.
         """
 
     @abstractmethod
@@ -280,7 +284,7 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
 
     @abstractmethod
     def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
-        """A quantised table is int8, with no zeros or order."""
+        """A quantised table is not fp8, and has no zeros or order."""
 
     @abstractmethod
     def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:

@@ -1,13 +1,16 @@
 """What each backend can run, and the memory that it needs. The planner reads this, so it has no torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .former_names import FormerMembers, add_former_fields
 
 PAGE_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, "uint8": 1}
-QUANT_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+QUANT_BITS = {"int2": 2, "int3": 3, "int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8}
+# What a backend may support: each `QuantFormat.family`.
+QUANT_FAMILIES = ("int4", "int8", "fp8", "blocks")
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.
 TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
@@ -36,6 +39,14 @@ class QuantFormat:
     A weight is `(code - zero) * scale`, where the code is its quantised value, and each group of a row's
     columns has a scale. Integer codes are unsigned, and their zero point is `2 ** (bits - 1)` unless the
     matrix has its own. An fp8 code is the bits of an e4m3 number, and has no zero point.
+
+    The block formats (GGUF's, MXFP4 and NVFP4) have groups of 16 or 32 and no `has_zeros` or `reordered`:
+
+    - With a `table`, a weight is `table[code] * scale`. With `has_mins`, it is `code * scale - min`.
+    - With `scale_codes`, `scales` and `mins` are those of a whole `block` of columns. Each is multiplied by a
+      number that the group keeps in one byte. `int8` is signed; with mins, a second such byte is theirs.
+      `nibbles` has the scale's number in its low half and the min's in its high half. `e8m0` means
+      `2 ** (byte - 127)`, and `e4m3` is fp8 without a sign.
     """
 
     kind: str  # among QUANT_BITS
@@ -43,13 +54,45 @@ class QuantFormat:
     scale_dtype: str
     has_zeros: bool = False
     reordered: bool = False  # GPTQ's act-order: the columns are permuted to make groups contiguous
+    table: tuple[int, ...] = ()  # of an int4 kind: 16 values, each from -127 to 127
+    has_mins: bool = False
+    scale_codes: Literal["", "int8", "nibbles", "e8m0", "e4m3"] = ""
+    block: int = 0  # 256, or 0 for the whole row
 
     @property
     def bits(self) -> int:
         return QUANT_BITS[self.kind]
 
+    @property
+    def family(self) -> str:
+        extras = self.table or self.has_mins or self.scale_codes
+        return "blocks" if extras or self.kind not in QUANT_FAMILIES else self.kind
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """A code is held in pieces of this many bits, the lowest first: 5 bits are 4 and 1."""
+        return tuple(size for size in (8, 4, 2, 1) if self.bits & size)
+
+    @property
+    def scale_columns(self) -> int:
+        """How many columns share an entry of `scales`, or 0 for the whole row."""
+        return self.block if self.scale_codes else self.group
+
     def groups(self, columns: int) -> int:
         return -(-columns // self.group) if self.group else 1
+
+    def row_parts(self, columns: int) -> dict[str, tuple[int, str]]:
+        """What a row has beside its codes, by the names in `Matrix`: how many numbers, and their type."""
+        reals = (-(-columns // (self.scale_columns or columns)), self.scale_dtype)
+        one_byte = (self.groups(columns), "uint8")
+        present = {
+            "scales": reals,
+            "zeros": self.has_zeros and one_byte,
+            "mins": self.has_mins and reals,
+            "scale_codes": self.scale_codes and one_byte,
+            "min_codes": self.has_mins and self.scale_codes == "int8" and one_byte,
+        }
+        return {name: part for name, part in present.items() if isinstance(part, tuple)}
 
 
 @dataclass(frozen=True)
@@ -68,6 +111,7 @@ class Work:
     experts_per_token: int = 0
     expert_input_width: int = 0
     state_size: int = 0  # the numbers in one linear attention layer's state for one sequence
+    blocks: bool = False  # whether any matrix is in a block format
 
 
 @dataclass(frozen=True)
@@ -85,7 +129,7 @@ class Layout(FormerMembers):
     backend_class: str  # module:name
     devices: tuple[str, ...] = ("cpu",)
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the KV cache
-    formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in QUANT_BITS
+    formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in QUANT_FAMILIES
     fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
@@ -108,11 +152,9 @@ class Layout(FormerMembers):
         """The buffers that hold a `[rows, columns]` weight."""
         if quant is None:
             return {"data": ((rows, columns), dtype)}
-        groups = (rows, quant.groups(columns))
         return {
             "data": ((rows, round_up(columns, GROUP_MULTIPLE) * quant.bits // 8), "uint8"),
-            "scales": (groups, quant.scale_dtype),
-            **({"zeros": (groups, "uint8")} if quant.has_zeros else {}),
+            **{name: ((rows, count), kind) for name, (count, kind) in quant.row_parts(columns).items()},
             **({"order": ((columns,), "int32")} if quant.reordered else {}),
         }
 
@@ -128,7 +170,7 @@ class Layout(FormerMembers):
 class ReferenceLayout(Layout):
     backend_class = f"{__package__}.reference:ReferenceBackend"
     devices = ("cpu", "cuda")
-    formats = ("float", *QUANT_BITS)
+    formats: tuple[str, ...] = ("float", *QUANT_FAMILIES)
     fp8_cache = True
     needs_torch = True
 

@@ -62,14 +62,20 @@ class TorchBackend(Backend[Operations]):
             self.store_codes(matrix, first_row, *quantise(rows, matrix.quant), None)
 
     def store_codes(
-        self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
+        self,
+        matrix: Matrix,
+        first_row: int,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        **parts: Tensor,
     ) -> None:
         rows = slice(first_row, first_row + len(codes))
         with self.active():
             if matrix.quant:
                 codes = packed(codes, matrix.quant, matrix.data.shape[1])
-            for target, source in ((matrix.data, codes), (matrix.scales, scales), (matrix.zeros, zeros)):
-                if target is not None:
+            for name, source in {"data": codes, "scales": scales, "zeros": zeros, **parts}.items():
+                if (target := getattr(matrix, name)) is not None:
                     target[rows].copy_(source)
 
     def record(self, operations: Operations) -> Operations:

@@ -68,6 +68,7 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
         kv_width=max((mixer.kv_width for mixer in attentions), default=1),
         vocab_size=spec.vocab_size,
         quantised=any(weight.quant for weight in matrices),
+        blocks=any(weight.quant and weight.quant.family == "blocks" for weight in matrices),
         experts=max((kind.num_experts for kind in experts), default=0),
         experts_per_token=max((kind.experts_per_token for kind in experts), default=0),
         expert_input_width=max(

@@ -36,7 +36,7 @@ class Execution:
 
     def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
-        formats = {weight.quant.kind if weight.quant else "float" for weight in weights}
+        formats = {weight.quant.family if weight.quant else "float" for weight in weights}
         return checked_types(settings, choose(settings, elsewhere), self.model, formats)
 
     @property

@@ -6,15 +6,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
-from ...kernels.interface import Array, Backend, Batch, Matrix, Norm
+from ...kernels.interface import MATRIX_PARTS, Array, Backend, Batch, Matrix, Norm
 from ..models.spec import View, Views
 from ..models.weights import Weight
 
 
 def matrix_of(weight: Weight, buffers: dict[str, Array]) -> Matrix:
-    parts = {
-        part: buffers.get(f"{weight.name}.{part}") for part in ("data", "bias", "scales", "zeros", "order")
-    }
+    parts = {part: buffers.get(f"{weight.name}.{part}") for part in (*MATRIX_PARTS, "bias")}
     columns = weight.columns or 0
     return Matrix(
         rows=weight.rows, columns=columns, quant=weight.quant, first_output=weight.first_output, **parts

@@ -4,6 +4,7 @@ Its arrays are numpy's: importing torch would take longer than all the rest of a
 """
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from .jit.compiler import Compiler
 from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
 from .jit.thread_pool import ThreadPool
 from .layout import PANEL, regrouped_bytes
-from .matmul import inputs, multiply, packing, panels, quantiser, shares
+from .matmul import blocks, inputs, multiply, packing, panels, quantiser, shares
 
 _NO_WINDOW = 1 << 30
 
@@ -60,22 +61,26 @@ class CpuBackend(Backend[Program]):
     def store(self, matrix: Matrix, first_row: int, rows: Array) -> None:
         if quant := matrix.quant:
             zero, steps = 1 << quant.bits - 1, TRIED_STEPS[quant.kind]
-            self._store(quantiser.quantise, matrix, first_row, rows, zero=zero, steps=steps)
+            self._store(quantiser.quantise, matrix, first_row, len(rows), rows, zero=zero, steps=steps)
         else:
-            self._store(packing.pack, matrix, first_row, rows, None, None)
+            self._store(packing.pack, matrix, first_row, len(rows), rows, None, None)
 
     def store_codes(
-        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None
+        self, matrix: Matrix, first_row: int, codes: Array, scales: Array, zeros: Array | None, **parts: Any
     ) -> None:
         if matrix.quant is None:
             raise ValueError("Only a quantised matrix takes quantised values.")
-        self._store(packing.pack, matrix, first_row, codes, scales, zeros)
+        if _in_blocks(matrix):
+            given = _packed(replace(matrix, data=codes, scales=scales, **parts))
+            self._store(blocks.pack, matrix, first_row, len(codes), given)
+        else:
+            self._store(packing.pack, matrix, first_row, len(codes), codes, scales, zeros)
 
     def _store(
-        self, kernel: Kernel, matrix: Matrix, first: int, rows: Array, *groups: Argument, **constants: Any
+        self, kernel: Kernel, matrix: Matrix, first: int, count: int, *given: Argument, **constants: Any
     ) -> None:
-        touched = (first + len(rows) - 1) // PANEL - first // PANEL + 1
-        arguments = (rows, *groups, first, len(rows), matrix.columns, _packed(matrix))
+        touched = (first + count - 1) // PANEL - first // PANEL + 1
+        arguments = (*given, first, count, matrix.columns, _packed(matrix))
         self._run(kernel, touched, *arguments, **constants)
 
     def record(self, operations: Callable[[], None]) -> Program:
@@ -98,7 +103,8 @@ class CpuBackend(Backend[Program]):
         self.replay(self.record(lambda: self._launch(kernel, items, *arguments, **constants)))
 
     def embed(self, ids: Array, table: Matrix, scale: float = 1.0, *, out: Array) -> None:
-        self._launch(packing.embed, len(out), ids, out, table.columns, float(scale), _packed(table))
+        kernel = blocks.embed if _in_blocks(table) else packing.embed
+        self._launch(kernel, len(out), ids, out, table.columns, float(scale), _packed(table))
 
     def add_norm(self, residual: Array, update: Array | None, norm: Norm, *, out: Array) -> None:
         rows, width = out.shape
@@ -119,14 +125,17 @@ class CpuBackend(Backend[Program]):
         self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
     ) -> None:
         places, quant = len(out if routes else x), stack.quant
-        if len(scratch) < regrouped_bytes(places, stack.columns, quant is not None):
+        if len(scratch) < regrouped_bytes(places, stack.columns, bool(quant) + _in_blocks(stack)):
             raise ValueError("The scratch buffer is too small for this matmul.")
         tiles = self._tiles(stack, places, scratch)
-        zero = float(1 << quant.bits - 1) if quant and not quant.has_zeros else 1.0
+        zero = float(1 << quant.bits - 1) if quant and not (quant.has_zeros or _in_blocks(stack)) else 1.0
         routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
         runs = Together(inputs.Runs, places, matrices, *routed)
         given = Together(inputs.Rows, x, stack.order, stack.columns, places // len(x))
-        items, gains = -(-places // self._isa.tile_rows), panels.input_gains(_kind(stack))
+        items, gains = (
+            -(-places // self._isa.tile_rows),
+            panels.input_gains("int8" if _in_blocks(stack) else _kind(stack)),
+        )
         self._launch(inputs.regroup, items, given, tiles, zero, runs, gains=gains)
 
         busy = min(matrices, places)
@@ -143,10 +152,17 @@ class CpuBackend(Backend[Program]):
         if quant is None or quant.kind == "fp8":
             return Together(inputs.Tiles, words, None, None, places, depth)
         scales, offsets = words[places * depth // 2 :], words[places * depth :]
+        form = {"of_blocks": True, "sums": PANEL // quant.group} if _in_blocks(stack) else {}
         if self._exact or not self._isa.integer_dot:
-            return Together(inputs.Tiles, words, offsets, None, places, depth)
-        arrays = (words.view(np.int32), offsets if quant.has_zeros else offsets.view(np.int32), scales)
-        return Together(inputs.Tiles, *arrays, places, depth, **multiply.integer_inputs(quant))
+            return Together(inputs.Tiles, words, offsets, None, places, depth, **form)
+        arrays = (
+            words.view(np.int32),
+            offsets if quant.has_zeros or form else offsets.view(np.int32),
+            scales,
+        )
+        return Together(
+            inputs.Tiles, *arrays, places, depth, **form | multiply.integer_inputs(quant, self._isa)
+        )
 
     def route(
         self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
@@ -219,9 +235,17 @@ def _kind(matrix: Matrix) -> str:
     return matrix.quant.kind if matrix.quant else TYPE_NAMES[matrix.data.dtype]
 
 
+def _in_blocks(matrix: Matrix) -> bool:
+    return matrix.quant is not None and matrix.quant.family == "blocks"
+
+
 def _packed(matrix: Matrix) -> Together:
     quant, sizes = matrix.quant, (round_up(matrix.rows, PANEL), round_up(matrix.columns, PANEL))
     groups = quant.groups(matrix.columns) if quant else 0
+    if quant and _in_blocks(matrix):
+        arrays = (matrix.data, matrix.scales, matrix.mins, matrix.scale_codes, matrix.min_codes)
+        scale_count, _ = quant.row_parts(matrix.columns)["scales"]
+        return Together(blocks.Blocks, *arrays, *sizes, scale_count, groups, quant=quant)
     members = (matrix.data, matrix.scales, matrix.zeros, *sizes, groups)
     return Together(packing.Packed, *members, kind=_kind(matrix), group=quant.group if quant else 0)
 

@@ -1,20 +1,20 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import QUANT_BITS, Layout, Parts, QuantFormat, Work, round_up
+from ..layouts import QUANT_FAMILIES, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
 PANEL = 32
 
 
-def regrouped_bytes(rows: int, columns: int, quantised: bool) -> int:
-    """The size of a matmul's input as `matmul/inputs.py` packs it. Quantised, each block has a sum too."""
+def regrouped_bytes(rows: int, columns: int, sums: int) -> int:
+    """The size of a matmul's input as `matmul/inputs.py` packs it, with so many `sums` for each block."""
     depth = round_up(columns, PANEL)
-    return rows * (depth + quantised * depth // PANEL) * 4
+    return rows * (depth + sums * depth // PANEL) * 4
 
 
 class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
-    formats = ("float", *QUANT_BITS)
+    formats = ("float", *QUANT_FAMILIES)
     fp8_cache = True
     speculates = True
 
@@ -25,8 +25,9 @@ class CpuLayout(Layout):
 
     def scratch_bytes(self, work: Work) -> int:
         head_columns = max(work.head_dim, -(-work.input_width // work.query_heads))
+        sums = work.quantised + work.blocks
         return max(
-            regrouped_bytes(work.tokens, work.input_width, work.quantised),
-            regrouped_bytes(work.tokens * work.experts_per_token, work.expert_input_width, work.quantised),
-            regrouped_bytes(work.tokens * work.query_heads, head_columns, False),  # each head is padded
+            regrouped_bytes(work.tokens, work.input_width, sums),
+            regrouped_bytes(work.tokens * work.experts_per_token, work.expert_input_width, sums),
+            regrouped_bytes(work.tokens * work.query_heads, head_columns, 0),  # each head is padded
         )

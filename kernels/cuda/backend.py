@@ -61,10 +61,16 @@ class CudaBackend(TorchBackend):
             raise _cannot_launch(name, error) from error
 
     def store_codes(
-        self, matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None
+        self,
+        matrix: Matrix,
+        first_row: int,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        **parts: Tensor,
     ) -> None:
         by_row = {name: part.T for name in ("scales", "zeros") if (part := getattr(matrix, name)) is not None}
-        super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros)
+        super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros, **parts)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
         if table.quant:

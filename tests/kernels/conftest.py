@@ -62,14 +62,15 @@ class Side:
         }
         return Matrix(rows=shape[-2], columns=shape[-1], quant=quant, **arrays)
 
-    def fill(self, operation, matrix, *sources):
+    def fill(self, operation, matrix, *sources, **parts):
         for index in range(len(matrix.data)) if matrix.data.dim() == 3 else [...]:
             for first in range(0, matrix.rows, 37):  # pieces that start and end inside panels
                 pieces = [
                     None if source is None else self.own(source[index][first : first + 37])
                     for source in sources
                 ]
-                getattr(self.backend, operation)(self.own(matrix.at(index)), first, *pieces)
+                named = {name: self.own(part[index][first : first + 37]) for name, part in parts.items()}
+                getattr(self.backend, operation)(self.own(matrix.at(index)), first, *pieces, **named)
         return matrix
 
     def matrix(self, weight, dtype, bias=None, quant=None):
@@ -84,7 +85,16 @@ class Side:
         return guarded[:-1]
 
     def linear(self, x, matrix, width=None):
-        work = Work(*x.shape, matrix.rows, 1, 1, 1, 1, matrix.quant is not None)
+        work = Work(
+            *x.shape,
+            matrix.rows,
+            1,
+            1,
+            1,
+            1,
+            matrix.quant is not None,
+            blocks=bool(matrix.quant and matrix.quant.family == "blocks"),
+        )
         return self.multiply("linear", (len(x), width or matrix.rows), work, x, matrix)
 
 

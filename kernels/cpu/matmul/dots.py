@@ -3,14 +3,14 @@
 The integer ones are exact, so every instruction set gives the same sums.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
 from ..jit.isa import Isa
-from ..jit.values import Value, shaped
+from ..jit.values import I8, I32, Value, shaped
 
 # Assembly, since LLVM is free to regroup integer sums, and spills a tile's registers to do it.
 # $0 is the new sum, $1 a spare register, $2 the quantised weights, $3 the inputs and $4 the old sum.
@@ -22,6 +22,12 @@ _PRODUCTS = {
     (True, 4): "vpdpbusd $3, $2, $0",
 }
 _HALVES = "vpmaddwd $3, $4, $0"
+# By the feature that it needs: a byte shuffle, and the bytes that it takes.
+_SHUFFLES = {
+    "avx512bw": ("llvm.x86.avx512.pshuf.b.512", 64),
+    "avx2": ("llvm.x86.avx2.pshuf.b", 32),
+    "neon": ("llvm.aarch64.neon.tbl1.v16i8", 16),
+}
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -63,6 +69,28 @@ def add_products(total: Value, codes: Value, inputs: Value, per_word: int) -> Va
     return _by_register(operation, total, codes, inputs.spread(total.lanes))
 
 
+def products_that_fit(isa: Isa, per_word: int, largest_code: int) -> int:
+    """How many words `add_products` can take before the sum must be `settled`."""
+    return 0x7FFF // (2 * 127 * largest_code) if sums_in_halves(isa, per_word) else 1 << 8
+
+
+def looked_up(codes: Value, table: Sequence[int]) -> Value:
+    """Each byte, which is below 16, becomes its entry of the table."""
+    code, indices = codes.code, split(codes, I8)
+    name, lanes = next((_SHUFFLES[each] for each in _SHUFFLES if each in code.isa.features), ("", 0))
+    if not name:
+        result = indices
+        for index, value in enumerate(table):
+            result = indices.beside(value)[1].where(indices.equals(index), result)
+        return split(result, I32)
+    kind = shaped(I8, lanes)
+    entries = ir.Constant(kind, [*table] * (lanes // len(table)))
+    found = _by_register(
+        lambda part: Value(code, code.call(name, kind, entries, part.raw)), indices, lanes=lanes
+    )
+    return split(found, I32)
+
+
 def sums_in_halves(isa: Isa, per_word: int) -> bool:
     return per_word == 4 and not isa.fused_dot
 
@@ -84,8 +112,8 @@ def _assembled(lines: str, total: Value, codes: Value, inputs: Value) -> Value:
     return Value(code, both).emit("extract_value", 0)
 
 
-def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
-    lanes = operands[0].code.isa.lanes
+def _by_register(operation: Callable[..., Value], *operands: Value, lanes: int = 0) -> Value:
+    lanes = lanes or operands[0].code.isa.lanes
     parts = [
         operation(*(operand.shuffle(range(at, at + lanes)) for operand in operands))
         for at in range(0, operands[0].lanes or 0, lanes)

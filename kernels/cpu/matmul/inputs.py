@@ -75,6 +75,9 @@ class Tiles:
     A 32-bit word holds `per_word` columns. Integers have a scale for each `span` columns.
     `offsets` has what the zero point in every column of a span would add to a sum, negated. Both are in
     tiles of `[block, row]`, and a span's entry is that of its first block.
+
+    For a block format (`of_blocks`), a span is one block. Its offsets are the negated sums of the inputs, as
+    reals, with one for each of its `sums` groups side by side. Bytes then lie in the order of their columns.
     """
 
     words: Pointer
@@ -84,6 +87,8 @@ class Tiles:
     depth: Value
     per_word: int = 1
     span: int = BLOCK_COLUMNS
+    of_blocks: bool = False
+    sums: int = 1
 
     @property
     def chunk(self) -> int:
@@ -125,6 +130,14 @@ def regroup(
                 _convert(k, values, columns, out, first, zero, gains)
 
 
+def _store_sums(out: Tiles, block: Value, values: Value, gain: Value) -> None:
+    assert out.offsets is not None
+    size = BLOCK_COLUMNS // out.sums
+    for part in range(out.sums):
+        group = values.shuffle(range(part * size, (part + 1) * size))
+        out.offsets[block * out.sums + part] = fold(group, Value.__add__) * gain
+
+
 def _convert(
     k: Tracer,
     values: Pointer,
@@ -136,7 +149,7 @@ def _convert(
 ) -> None:
     def convert(span: Span) -> None:
         if out.offsets is not None:
-            out.offsets[block] = fold(span.load(values), Value.__add__) * zero * -1.0
+            _store_sums(out, block, span.load(values), zero * -1.0)
         out.at(block).store(span.load(values) * k.reals(gains * (BLOCK_COLUMNS // len(gains))))
 
     k.across(columns, convert, BLOCK_COLUMNS)
@@ -155,6 +168,8 @@ def _round(
     starts = range(0, BLOCK_COLUMNS, step)
     order = [at + odd + even for at in starts for odd in (0, 1) for even in range(0, step, 2)]
 
+    order = list(range(BLOCK_COLUMNS)) if out.of_blocks and out.per_word == 4 else order
+
     def convert(span: Span) -> None:
         shifted = span.load(values) * gain + ROUNDER
         total.add(shifted - ROUNDER)
@@ -164,6 +179,9 @@ def _round(
     k.across(columns, convert, BLOCK_COLUMNS)
     assert out.offsets is not None and out.scales is not None
     out.scales[first] = largest.from_bits() / limit
+    if out.of_blocks:
+        _store_sums(out, first, total.get(), largest.from_bits() / -limit)
+        return
     offset = fold(total.get(), Value.__add__) * zero * -1.0  # exact: the sum has 22 bits, and zero one
     if out.offsets.dtype == "int32":  # a sum starts from it
         offset = offset.convert("fptosi", I64)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from ...layouts import DTYPE_BYTES, QUANT_BITS
 from ..jit.tracer import Span, Tracer
-from ..jit.values import I8, I16, I32, Pointer, Value, shaped
+from ..jit.values import I8, I16, Pointer, Value, shaped
 from ..layout import PANEL
 from .inputs import BLOCK_COLUMNS
 
@@ -129,7 +129,9 @@ def embed(
     with k.loop(0, width) as column:
         within = column % BLOCK_COLUMNS
         unit = table.unit(token, column - within, within - within % step)
-        value = unit.viewed_as(table.data.dtype)[column % step]
-        if table.scales is not None:
-            value = (value.convert("zext", I32) - 128).real() * table.scales[table.group_at(token, column)]
+        if table.scales is None:
+            value = unit.viewed_as(table.data.dtype)[column % step]
+        else:
+            code = unit.load() >> column % step * table.bits & (1 << table.bits) - 1
+            value = (code - (1 << table.bits - 1)).real() * table.scales[table.group_at(token, column)]
         out[row * width + column] = value * scale
