@@ -21,7 +21,7 @@ Array: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Gating: TypeAlias = Activation | Literal["sigmoid"]
 Recording = TypeVar("Recording")
-MATRIX_PARTS = ("data", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
+MATRIX_PARTS = ("data", "bias", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
 
 
 class Unavailable(Exception):
@@ -53,7 +53,7 @@ class Resources:
 class Matrix:
     """A `[rows, columns]` weight, in the buffers that the layout asked for and in the backend's own order.
 
-    A stack of matrices, one per expert or head, has one more axis at the front of each buffer, and no bias.
+    A stack of matrices, one per expert or head, has one more axis at the front of each buffer.
     """
 
     data: Array

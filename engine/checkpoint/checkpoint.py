@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from ..events import Notice
 from .config import MAX_JSON_BYTES, Config, refuse_lfs_pointer
+from .formats.gguf.format import GgufFormat
 from .formats.hugging_face import HF
 from .formats.interface import CheckpointFormat, StoredTensor
 from .formats.safetensors import USUAL_HEADER_BYTES
@@ -43,7 +44,8 @@ class Checkpoint:
     @property
     def small_files(self) -> list[str]:
         """Everything needed but the weights."""
-        chosen = self.selection
+        if isinstance((chosen := self.selection).weights, GgufFormat):
+            return []
         companions = (
             *_COMPANIONS,
             *chosen.weights.weights_companions,
@@ -115,28 +117,34 @@ def read_config_and_headers(
     files = selection.shards
     if not files and (refusal := unreadable_format(name, source.files)):
         raise refusal
+    if missing := [file for file in files if file not in source.files]:
+        raise BadCheckpoint(
+            f"{source.describe(missing[0])} is missing: it is one of {len(files)} shards.", "Download it."
+        )
     if selection.config.config_file not in source.files:
         raise BadCheckpoint(
             f"{name} has no config.json or params.json.",
             "Give the model in Hugging Face's format or Mistral's: one of those, and safetensors.",
         )
-    if missing := [file for file in files if file not in source.files]:
-        raise BadCheckpoint(
-            f"{source.describe(missing[0])} is missing: it is one of {len(files)} shards.", "Download it."
-        )
     with ThreadPoolExecutor(_READERS) as pool:
         for file in source.files.intersection(QUANTISATION_FILES):  # so that the source has it at hand
             pool.submit(read_config, source, file)
-        reading = pool.submit(selection.config.read_config, source)
+        # A GGUF file's config comes from the same headers as its tensors, so it waits for them.
+        reading = (
+            None
+            if selection.config.config_file in files
+            else pool.submit(selection.config.read_config, source)
+        )
         read_tensors = partial(selection.weights.read_tensors, source)
         headers = dict(zip(files, pool.map(read_tensors, files), strict=True))
-    config, tensors = reading.result(), {key: t for header in headers.values() for key, t in header.items()}
-    for each in FORMATS:  # a file may have been renamed, so its tensors' names decide
+    config = reading.result() if reading else selection.config.read_config(source)
+    tensors = {key: t for header in headers.values() for key, t in header.items()}
+    # A safetensors file may have been renamed, so its tensors' names decide.
+    for each in FORMATS if selection.weights in FORMATS else [selection.weights]:
         config, tensors = each.translate(config, tensors)
     sizes = {
-        file: max(tensor.offset + tensor.size_bytes for tensor in header.values())
+        file: max((tensor.offset + tensor.size_bytes for tensor in header.values()), default=0)
         for file, header in headers.items()
-        if header
     }
     return Checkpoint(name, source, config, tensors, selection, sizes)
 

@@ -15,6 +15,7 @@ from .checkpoint import (
     runnable_selection,
     unreadable_format,
 )
+from .formats.gguf.format import GgufFormat
 from .formats.selection import AskedFormats, weights_at_hand
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
 from .sources.source import Folder
@@ -65,6 +66,10 @@ def _find(model: str, revision: str | None, asked: AskedFormats) -> Checkpoint:
 def _local(typed: str, path: Path, asked: AskedFormats) -> Checkpoint:
     if path.is_dir():
         return read_config_and_headers(typed, Folder(path.absolute()), asked)
+    if path.suffix.lower() == ".gguf":
+        return read_config_and_headers(
+            typed, Folder(path.parent.absolute()), AskedFormats(weights=GgufFormat(path.name))
+        )
     if path.suffix.lower() in (".json", ".safetensors"):
         return _local(str(path.parent), path.parent, asked)
     raise unreadable_format(typed, frozenset([path.name])) or BadCheckpoint(

@@ -76,17 +76,19 @@ def _yarn(frequencies: list[float], parameters: Config) -> Rope:
     return Rope(_blend(frequencies, factor, shares), parameters.number("attention_factor", usual))
 
 
-def _longrope(frequencies: list[float], parameters: Config) -> Rope:
-    def slowed(key: str) -> tuple[float, ...]:
-        factors = parameters.numbers(key)
-        if len(factors) != len(frequencies) or not all(factors):
-            raise parameters.complaint(key, f"{len(frequencies)} numbers above 0")
-        return tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
+def _divided(frequencies: list[float], parameters: Config, key: str) -> tuple[float, ...]:
+    factors = parameters.numbers(key)
+    if len(factors) != len(frequencies) or not all(factors):
+        raise parameters.complaint(key, f"{len(frequencies)} numbers above 0")
+    return tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
 
+
+def _longrope(frequencies: list[float], parameters: Config) -> Rope:
+    long, short = (_divided(frequencies, parameters, key) for key in ("long_factor", "short_factor"))
     original, factor = _original_length(parameters), max(1, parameters.number("factor"))
     attention_factor = math.sqrt(1 + math.log(factor) / math.log(max(2, original)))
     attention_factor = parameters.number("attention_factor", attention_factor)
-    return Rope(slowed("long_factor"), attention_factor, original, slowed("short_factor"))
+    return Rope(long, attention_factor, original, short)
 
 
 _OTHER_KINDS = ("dynamic", "proportional")  # which transformers has
@@ -96,6 +98,7 @@ _KINDS: dict[str, Callable[[list[float], Config], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "divided": lambda frequencies, parameters: Rope(_divided(frequencies, parameters, "factors")),  # GGUF's
 }
 
 

@@ -12,7 +12,7 @@ from ..models.weights import Weight
 
 
 def matrix_of(weight: Weight, buffers: dict[str, Array]) -> Matrix:
-    parts = {part: buffers.get(f"{weight.name}.{part}") for part in (*MATRIX_PARTS, "bias")}
+    parts = {part: buffers.get(f"{weight.name}.{part}") for part in MATRIX_PARTS}
     columns = weight.columns or 0
     return Matrix(
         rows=weight.rows, columns=columns, quant=weight.quant, first_output=weight.first_output, **parts

@@ -69,7 +69,8 @@ class CudaBackend(TorchBackend):
         zeros: Tensor | None,
         **parts: Tensor,
     ) -> None:
-        by_row = {name: part.T for name in ("scales", "zeros") if (part := getattr(matrix, name)) is not None}
+        sides = matrix.quant.row_parts(matrix.columns) if matrix.quant else ()
+        by_row = {name: getattr(matrix, name).T for name in sides}
         super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros, **parts)
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:

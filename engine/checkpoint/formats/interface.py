@@ -6,7 +6,7 @@ was. A model's config, weights and tokenizer may each come from a different one.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..config import Config
 from ..sources.source import Source
@@ -38,6 +38,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     size_bytes: int
+    # What the format's converter did to a small tensor's numbers, which the loader undoes.
+    transform: Literal["", "plus_one", "minus_exp"] = ""
 
 
 class CheckpointFormat(ABC):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ...errors import BadSetting
 from ...settings import Settings, flag
 from ..sources.source import Folder, Source
+from .gguf.format import GgufFormat
 from .hugging_face import HF, SENTENCEPIECE
 from .interface import CheckpointFormat
 from .mistral import MISTRAL
@@ -15,7 +16,7 @@ FORMATS: tuple[CheckpointFormat, ...] = (HF, MISTRAL)
 
 @dataclass(frozen=True)
 class AskedFormats:
-    """None is to be detected."""
+    """None is to be detected. A GGUF model is asked for as `weights=GgufFormat(file)`."""
 
     config: CheckpointFormat | None = None
     weights: CheckpointFormat | None = None
@@ -40,6 +41,8 @@ def select(
     name: str, source: Source, asked: AskedFormats, at_hand: CheckpointFormat | None = None
 ) -> Selection:
     """`at_hand` is the format whose weights are already downloaded."""
+    if isinstance(whole := asked.weights, GgufFormat):  # which holds its own config and tokenizer
+        return Selection(whole, whole, whole, whole.weight_files(source), whole.vocabulary_files(source))
     weights = asked.weights or _detect_weights(source, at_hand)
     shards = weights.weight_files(source)
     if asked.weights and not shards:

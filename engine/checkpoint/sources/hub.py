@@ -33,7 +33,7 @@ _Found = TypeVar("_Found")
 class Repository:
     id: str
     revision: str
-    _starts: dict[tuple[str, int], tuple[bytes, int | None]] = field(
+    _reads: dict[tuple[str, int, int], tuple[bytes, int | None]] = field(
         default_factory=dict, compare=False, repr=False
     )
     _found: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
@@ -73,23 +73,25 @@ class Repository:
     def describe(self, file: str) -> str:
         return f"{self.id}/{file}"
 
-    def read(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
-        if (file, most_bytes) not in self._starts:
-            self._starts[file, most_bytes] = self._request(file, most_bytes)
-        return self._starts[file, most_bytes]
+    def read(self, file: str, most_bytes: int, start: int = 0) -> tuple[bytes, int | None]:
+        if (key := (file, most_bytes, start)) not in self._reads:
+            self._reads[key] = self._request(*key)
+        return self._reads[key]
 
-    def _request(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
+    def _request(self, file: str, most_bytes: int, start: int) -> tuple[bytes, int | None]:
         url = hub.hf_hub_url(self.id, file, revision=self.revision)
-        headers = self._headers | {"Range": f"bytes=0-{most_bytes - 1}", "Accept-Encoding": "identity"}
+        span = f"bytes={start}-{start + most_bytes - 1}"
+        headers = self._headers | {"Range": span, "Accept-Encoding": "identity"}
         options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
         with self._explained(), get_session().stream("GET", url, **options) as response:
             if response.is_error:
                 response.read()
             hf_raise_for_status(response)
-            content = bytearray()
             # A server may ignore the range and send the whole file.
+            content, unwanted = bytearray(), 0 if response.status_code == 206 else start
             for chunk in response.iter_bytes():
-                content += chunk
+                content += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
                 if len(content) >= most_bytes:
                     break
             size = response.headers.get(

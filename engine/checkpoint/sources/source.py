@@ -19,8 +19,8 @@ class Source(Protocol):
     def describe(self, file: str) -> str:
         """The file's name, for a message."""
 
-    def read(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
-        """The start of a file, and its whole size if that is known."""
+    def read(self, file: str, most_bytes: int, start: int = 0) -> tuple[bytes, int | None]:
+        """A file's bytes from `start` on, and its whole size if that is known."""
 
     def fetch(self, files: Sequence[str], on_progress: OnProgress) -> "Folder":
         """A folder on this machine that has these files."""
@@ -53,10 +53,11 @@ class Folder:
     def describe(self, file: str) -> str:
         return str(self.path / file)
 
-    def read(self, file: str, most_bytes: int) -> tuple[bytes, int | None]:
+    def read(self, file: str, most_bytes: int, start: int = 0) -> tuple[bytes, int | None]:
         try:
             with open(self.path / file, "rb") as stream:
                 size = os.fstat(stream.fileno()).st_size
+                stream.seek(min(start, size))
                 return stream.read(min(size, most_bytes)), size
         except OSError as error:
             raise unreadable(self.path / file, error) from None

@@ -1,5 +1,6 @@
 """One stored tensor, read a few rows or columns at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from ...errors import BadCheckpoint
 
 Numbers = NDArray[Any]
 
+_UNDO: dict[str, Callable[[Numbers], Numbers]] = {
+    "plus_one": lambda numbers: numbers.astype(np.float32) - 1,
+    "minus_exp": lambda numbers: np.log(-numbers.astype(np.float32)),
+}
 _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
 
 
@@ -36,7 +41,8 @@ class TensorReader:
     def rows(self, first: int, end: int) -> Numbers:
         block = np.empty((min(end, self.height) - first, self._width), self._type)
         self.read_into(block.reshape(-1).view(np.uint8).data, first)
-        return (block.astype(np.uint32) << 16).view(np.float32) if self.tensor.dtype == "BF16" else block
+        numbers = (block.astype(np.uint32) << 16).view(np.float32) if self.tensor.dtype == "BF16" else block
+        return _UNDO[self.tensor.transform](numbers) if self.tensor.transform else numbers
 
     def columns(self, first: int, end: int) -> Numbers:
         """Transposed. Ask from left to right: each pass through the tensor keeps a slab of them."""

@@ -18,7 +18,10 @@ class Coded(NamedTuple):
 
     codes: Numbers
     scales: Numbers
-    zeros: Numbers | None
+    zeros: Numbers | None = None
+    mins: Numbers | None = None
+    scale_codes: Numbers | None = None
+    min_codes: Numbers | None = None
 
 
 class Unpacker:
@@ -79,7 +82,7 @@ class Unpacker:
 
     def numbers(self, first: int, end: int) -> Numbers:
         """For the few small matrices that are not held quantised."""
-        (codes, scales, zeros), scheme = self.coded(first, end), self._scheme
+        (codes, scales, zeros, *_), scheme = self.coded(first, end), self._scheme
         groups = np.arange(self._columns) // (scheme.group or self._columns)
         if scheme.kind == "fp8":
             values = _fp8_values()[codes]
@@ -102,6 +105,12 @@ class Unpacker:
         for row, field in enumerate(_AWQ_FIELDS if self._scheme.packing == "awq" else range(each)):
             fields[:, row] = words >> field * bits & (1 << bits) - 1
         return fields.reshape(-1, words.shape[1])[: end - first]
+
+
+def open_unpacker(
+    folder: Folder, tensors: Tensors, module: str, scheme: Scheme, rows: int, columns: int
+) -> Unpacker:
+    return Unpacker(folder, tensors, module, scheme, rows, columns)
 
 
 def _bytes_apart(packed: Numbers, bits: int) -> Numbers:

@@ -20,7 +20,7 @@ from ...planning.plan import Plan
 from ..arenas import open_mirror
 from ..views import matrix_of
 from .tensor_reader import Numbers, TensorReader
-from .unpacking import Unpacker
+from .unpacking import Unpacker, open_unpacker
 
 _BLOCK_NUMBERS = 1 << 20  # that are translated at a time
 _ROPE_ROWS = 512  # at a time: 1 MiB for the largest head
@@ -124,7 +124,9 @@ class Loader:
         matrix = matrix_of(weight, self._buffers)
         matrix = matrix.at(piece.expert) if weight.stack and weight.role == "linear" else matrix
         if source.scheme:
-            unpacker = Unpacker(folder, tensors, piece.module, source.scheme, source.rows, source.columns)
+            unpacker = open_unpacker(
+                folder, tensors, piece.module, source.scheme, source.rows, source.columns
+            )
             read = unpacker.numbers
         else:
             stored = TensorReader(folder, piece.tensor, source.columns)
@@ -155,10 +157,16 @@ class Loader:
         if matrix.order is not None and unpacker.order is not None:
             self._copy(unpacker.order, matrix.order)
         for first, end, order in _blocks(piece.source):
-            parts = (part[order] for part in unpacker.coded(first, end) if part is not None)
-            for at, (codes, scales, *zeros) in self._staged(*parts):
-                row = piece.first_row + piece.source.held(first) + at
-                self._backend.store_codes(matrix, row, codes, scales, zeros[0] if zeros else None)
+            parts = {
+                name: part for name, part in unpacker.coded(first, end)._asdict().items() if part is not None
+            }
+            for at, staged in self._staged(*(part[order] for part in parts.values())):
+                row, named = (
+                    piece.first_row + piece.source.held(first) + at,
+                    dict(zip(parts, staged, strict=True)),
+                )
+                codes, scales, zeros = named.pop("codes"), named.pop("scales"), named.pop("zeros", None)
+                self._backend.store_codes(matrix, row, codes, scales, zeros, **named)
             yield end
 
     def _load_mla(self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]) -> Iterator[int]:
@@ -179,7 +187,7 @@ class Loader:
     def _load_bias(self, piece: _Piece, stored: TensorReader) -> None:
         numbers = stored.rows(0, stored.height).ravel()
         if piece.weight.bias:
-            bias = self._buffers[f"{piece.weight.name}.bias"]
+            bias = self._buffers[f"{piece.weight.name}.bias"].reshape(-1)[piece.expert * piece.weight.rows :]
             for first, end, order in _blocks(piece.source):
                 self._copy(numbers[first:end][order], bias[piece.first_row + piece.source.held(first) :])
         elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks

@@ -47,7 +47,7 @@ class Share:
             with k.loop(0, count) as row:
                 total = (sums + row * PANEL).load(PANEL)
                 if outputs.bias is not None:
-                    total += (outputs.bias + self.output).load(PANEL, mask)
+                    total += (outputs.bias + self.matrix * outputs.count + self.output).load(PANEL, mask)
                 (outputs.out + self._first_result(first + row) + self.output).store(total, mask)
 
         with k.when(self.output + PANEL <= outputs.count):

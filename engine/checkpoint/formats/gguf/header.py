@@ -51,7 +51,8 @@ class _Cursor:
         if end > _MOST_HEADER_BYTES:
             raise self.damaged(f"it claims more than {_MOST_HEADER_BYTES >> 20} MiB")
         if len(self.content) < end <= (self.file_bytes or end):
-            self.content, _ = self._source.read(self._file, max(end, 4 * len(self.content)))
+            held = len(self.content)
+            self.content += self._source.read(self._file, max(end - held, 2 * held), held)[0]
         if end > len(self.content):
             raise BadCheckpoint(f"{self.name} is incomplete: it ends inside its header.", _AGAIN)
 
