@@ -25,7 +25,7 @@ def interleaved(rows, heads):
 
 
 def write_gguf(path, folder, quant=None, *, architecture="llama", most_tensors=0, edit=lambda writer: None):
-    """`folder` is from `tiny_llama`. `quant` is a type's name, such as Q8_0, or a function of a tensor's name.
+    """`folder` is from `tiny_llama`. `quant` names a type, such as Q8_0, or is a function of a tensor's name.
 
     With `most_tensors` it is split, and the first part is returned. `edit` may add keys and tensors.
     """
