@@ -4,9 +4,9 @@ from scripted import Script
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch, new_home):
+def home(tmp_path, monkeypatch):
     """An empty one, which is also the working folder."""
-    monkeypatch.setenv("SNUGLLM_HOME", new_home(tmp_path / "home"))
+    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     for name in ("NO_COLOR", "COLORFGBG"):
         monkeypatch.delenv(name, raising=False)

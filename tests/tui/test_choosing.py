@@ -146,7 +146,8 @@ def test_a_cancelled_download_does_not_block_the_next():
 
 
 @synchronous
-async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_engine, home):
+async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_engine, home, new_home):
+    new_home(home)
     record = Record(sampling=Sampling(temperature=0, max_tokens=12))
     async with chatting(REAL_MODEL, record, max_model_len=1024) as user:
         await user.say("What is the capital of France?")
