@@ -24,7 +24,11 @@ class JsonData:
         try:
             if isinstance(values := json.loads(text), dict):
                 values = {name: values[name] for name in values if name not in _properties(cls)}
-            return TypeAdapter(cls).validate_python(values)
+            made = TypeAdapter(cls).validate_python(values)
+            for name, value in values.items():  # pydantic takes "yes" for true, and true for 1
+                if isinstance(value, bool) != isinstance(getattr(made, name), bool):
+                    raise ValueError(f"{name} is {brief(value)}, which is of the wrong type")
+            return made
         except ValidationError as error:
             first = error.errors()[0]
             if isinstance(ours := first.get("ctx", {}).get("error"), Error):
@@ -32,6 +36,7 @@ class JsonData:
             field = ".".join(map(str, first["loc"])) or "it"
             causes = {
                 "missing": f"{field} is missing",
+                "dataclass_type": f"{field} is not an object",
                 "unexpected_keyword_argument": f"it has no field {brief(field)}",
             }
             cause = causes.get(first["type"], f"{field}: {brief(first['input'])} ({first['msg']})")

@@ -26,11 +26,12 @@ class FormerMembers:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for former, name in _MEMBERS.items():
-            if former in vars(cls):
-                setattr(cls, name, vars(cls)[former])
-            elif name in vars(cls):
-                setattr(cls, former, vars(cls)[name])
+        for names in _MEMBERS.items():
+            owner = next((each for each in cls.__mro__ if vars(each).keys() & names), FormerMembers)
+            if owner is cls or not issubclass(owner, FormerMembers):  # a mixin has only one of the names
+                member = next(vars(owner)[name] for name in names if name in vars(owner))
+                for name in names:
+                    setattr(cls, name, member)
 
 
 def add_former_fields(*classes: type) -> None:

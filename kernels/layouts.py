@@ -149,5 +149,5 @@ class ReferenceLayout(Layout):
         return 4 * floats + (32 << 20)
 
 
-Coding = QuantFormat  # for plug-ins: see `former_names.py`
+Coding, CODE_BITS = QuantFormat, QUANT_BITS  # for plug-ins: see `former_names.py`
 add_former_fields(Work)

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 
-from ..engine.decoding import UNICODE, WINDOWS_1252, decode_text
+from ..engine.decoding import UNICODE, UTF_8, WINDOWS_1252, decode_text
 from ..engine.errors import BadRequest
 
 MAX_INPUT_BYTES = 16 << 20
@@ -52,6 +52,6 @@ def decoded(content: bytes, subject: str, warn: Callable[[str], object]) -> str:
         raise BadRequest(f"{subject} is binary, not text.", "Convert it to UTF-8 text first.")
     if encoding == WINDOWS_1252:
         warn(f"{subject} is not UTF-8, so it was read as Windows-1252. If that is wrong, use iconv.")
-    elif "\ufffd" in text:
+    elif encoding == UTF_8 and text.count("\ufffd") > content.count("\ufffd".encode()):
         warn(f"{subject} has damaged characters, which are shown as \ufffd.")
     return unix_lines(text)

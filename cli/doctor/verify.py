@@ -52,7 +52,7 @@ def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
     screen.say("\n", screen.mark(faults[0].severity if faults else "ok"), (f" {verdict}", "bold"))
     rows = [[(title, "dim") for title in ("", "Planned", "Measured", "Unused")]]
     for line in (*found.parts, found.total):
-        cells = [line.part, format_size(line.planned_bytes), "", ""]
+        cells = [line.part.replace("Cache", "KV cache"), format_size(line.planned_bytes), "", ""]
         if line.measured_bytes is not None:
             unused = line.planned_bytes - line.measured_bytes
             cells[2:] = (

@@ -16,6 +16,7 @@ from ..home import note_path, recall, remember
 from ..units import MIB
 from .device import Device
 from .gpu_catalog import matches
+from .nvml import gpu_handle
 
 _PIECE_BYTES = 4 * MIB
 _QUICK_SECONDS, _THOROUGH_SECONDS = 0.06, 2.0  # for getting the pages, which a virtual machine makes slow
@@ -46,14 +47,9 @@ def _is_busy() -> bool:
 
 
 def _from_driver(device: Device) -> int | None:
-    with suppress(nvml.NVMLError):
-        nvml.nvmlInit()
-        try:
-            handle = nvml.nvmlDeviceGetHandleByUUID(device.uuid)
-            megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
-            return int(2 * megahertz * 10**6 * nvml.nvmlDeviceGetMemoryBusWidth(handle) // 8)
-        finally:
-            nvml.nvmlShutdown()
+    with suppress(nvml.NVMLError), gpu_handle(device.uuid) as handle:
+        megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
+        return int(2 * megahertz * 10**6 * nvml.nvmlDeviceGetMemoryBusWidth(handle) // 8)
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+_FILE_PAGES = ("active_file", "inactive_file")
 _MEMORY_FILES = (
     ("memory.max", "memory.current"),
     ("memory.high", "memory.current"),
@@ -40,10 +41,7 @@ def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
             for limit in _numbers(folder / limit_file):
                 words = _words(folder / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
-                files = sum(
-                    int(stat.get(f"total_{key}", stat.get(key, 0)))
-                    for key in ("active_file", "inactive_file")
-                )
+                files = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in _FILE_PAGES)
                 yield limit, max(0, limit - max(0, sum(_numbers(folder / usage_file)) - files))
 
 

@@ -114,17 +114,12 @@ def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
 
 def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_bytes: int) -> Device:
     spare_bytes = max(0, free_bytes - reserve_bytes)
-    return replace(
-        device,
-        total_bytes=total_bytes,
-        free_bytes=free_bytes,
-        spare_bytes=spare_bytes,
-        limited_by="the GPU" if device.absent else device.label,
-    )
+    device = replace(device, limited_by="the GPU" if device.absent else device.label)
+    return replace(device, total_bytes=total_bytes, free_bytes=free_bytes, spare_bytes=spare_bytes)
 
 
 def free_now(device: Device) -> Device:
-    """A GPU as it is now. Any other device's figures would by now count this process's own memory."""
+    """A GPU as it is now, if NVML answers. Otherwise, and for any other device, the same object."""
     if device.kind != "cuda" or device.unified:
         return device
     found = survey()

@@ -5,8 +5,8 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +42,15 @@ class Survey:
 
 def unusable(message: str, fix: str) -> Notice:
     return Notice("gpu_unusable", "warning", message, fix)
+
+
+@contextmanager
+def gpu_handle(uuid: str) -> Iterator[Any]:
+    nvml.nvmlInit()
+    try:
+        yield nvml.nvmlDeviceGetHandleByUUID(uuid)
+    finally:
+        nvml.nvmlShutdown()
 
 
 def survey() -> Survey:

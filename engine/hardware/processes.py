@@ -11,6 +11,7 @@ import pynvml as nvml
 
 from ..units import MIB
 from .device import Device
+from .nvml import gpu_handle
 
 _LARGE_BYTES = 256 * MIB
 _DESKTOP = re.compile(
@@ -28,9 +29,8 @@ class MemoryHolder:
 def holders(device: Device) -> list[MemoryHolder]:
     """Largest first, without this process."""
     found = _in_ram() if device.in_ram else _on_gpu(device.uuid)
-    return sorted(
-        (each for each in found if each.process_id != os.getpid()), key=lambda each: -each.size_bytes
-    )
+    others = (each for each in found if each.process_id != os.getpid())
+    return sorted(others, key=lambda each: -each.size_bytes)
 
 
 def stoppable(device: Device) -> list[MemoryHolder]:
@@ -56,17 +56,9 @@ def _in_ram() -> list[MemoryHolder]:
 
 def _on_gpu(uuid: str) -> list[MemoryHolder]:
     sizes: dict[int, int] = {}
-    with suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError):
-        nvml.nvmlInit()
-        try:
-            handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-            for ask in (
-                nvml.nvmlDeviceGetComputeRunningProcesses,
-                nvml.nvmlDeviceGetGraphicsRunningProcesses,
-            ):
-                sizes |= {process.pid: process.usedGpuMemory or 0 for process in ask(handle)}
-        finally:
-            nvml.nvmlShutdown()
+    with suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError), gpu_handle(uuid) as handle:
+        for ask in (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses):
+            sizes |= {process.pid: process.usedGpuMemory or 0 for process in ask(handle)}
     return [MemoryHolder(process_id, _name(process_id), size) for process_id, size in sizes.items()]
 
 

@@ -67,9 +67,8 @@ def choose(settings: Settings, elsewhere: Device | None = None) -> BackendChoice
 
 def budget_moves(settings: Settings) -> str:
     """What to add when a GPU is given up for the CPU."""
-    return " The budget that you set now applies to RAM." * bool(
-        settings.gpu_memory_utilization or settings.memory_limit
-    )
+    is_set = settings.gpu_memory_utilization or settings.memory_limit
+    return " The budget that you set now applies to RAM." if is_set else ""
 
 
 class _NoDevice(Exception):
@@ -135,9 +134,8 @@ def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...
     if lack and settings.backend == "cuda":
         raise Unsupported(lack.message, f"{lack.fix} Or use --backend reference.".strip())
     if lack:
-        return BackendChoice(
-            device, "reference", (*notices, replace(lack, message=f"{lack.message} {REFERENCE_COST}"))
-        )
+        slower = replace(lack, message=f"{lack.message} {REFERENCE_COST}")
+        return BackendChoice(device, "reference", (*notices, slower))
     return BackendChoice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
 
 
@@ -218,9 +216,8 @@ def checked_types(
     stored, dtype = model.stored_dtype, automatic_dtype(model, choice.device, layout)
     overflow = f"The activations of {model.spec.architecture} overflow float16"
     if settings.dtype != "auto" and overflows(settings.dtype, model, choice.device, layout):
-        notice = Notice(
-            "dtype_unsafe", "warning", f"{overflow}, so replies may fail.", f"Use --dtype {dtype}."
-        )
+        fix = f"Use --dtype {dtype}."
+        notice = Notice("dtype_unsafe", "warning", f"{overflow}, so replies may fail.", fix)
     elif settings.dtype == "auto" and dtype != stored:
         fix = "If a reply fails with values that are not numbers, use --dtype float32." * (dtype == "float16")
         cause = overflow if stored in usable else lacks(stored)

@@ -35,9 +35,8 @@ def state_buffers(mixer: Mixer, sequences: int, dtype: str, prefix: str = "") ->
     if isinstance(mixer, GatedDeltaNet):  # the state is a running sum, which 16 bits would blur
         shape = (sequences, mixer.value_heads, mixer.key_dim, mixer.value_dim)
         yield Buffer(f"{prefix}state", "cache", shape, "float32")
-        yield Buffer(
-            f"{prefix}conv_state", "cache", (sequences, mixer.conv_kernel_size, mixer.conv_dim), dtype
-        )
+        conv_shape = (sequences, mixer.conv_kernel_size, mixer.conv_dim)
+        yield Buffer(f"{prefix}conv_state", "cache", conv_shape, dtype)
 
 
 def kv_cache_buffers(

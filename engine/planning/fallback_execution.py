@@ -22,9 +22,8 @@ from .plan import Buffer, Capacity, arena_sizes
 def execution_of(model: Model) -> Execution:
     if model.fallback is None:
         return Execution(model)
-    return (ThroughTransformers if model.fallback.through_transformers else EstimateOnly)(
-        model, model.fallback
-    )
+    kind = ThroughTransformers if model.fallback.through_transformers else EstimateOnly
+    return kind(model, model.fallback)
 
 
 class EstimateOnly(Execution):
@@ -107,14 +106,8 @@ class ThroughTransformers(EstimateOnly):
         # Linear attention and shared KV caches are given a prompt in one piece.
         whole = not all(mixer.kv_cache_width for mixer in spec.mixers)
         tokens = context if whole else min(context, capacity.step_tokens)
-        routed = max(
-            (
-                kind.experts_per_token * (4 * kind.intermediate_size + 4 * spec.hidden_size)
-                for kind in spec.moes
-            ),
-            default=0,
-        )
-        blocks = [tokens * size * max(2 * work.output_width, routed)]
+        routed = (4 * moe.experts_per_token * (moe.intermediate_size + spec.hidden_size) for moe in spec.moes)
+        blocks = [tokens * size * max([2 * work.output_width, *routed])]
         for mixer in spec.mixers:
             if isinstance(mixer, GatedDeltaNet):  # a dozen float32 copies, and a chunk of 64 against itself
                 head = 12 * max(mixer.key_dim, mixer.value_dim) + 4 * 64
@@ -127,11 +120,7 @@ class ThroughTransformers(EstimateOnly):
             spread = (mixer.kv_cache_width + 2 * mixer.query_heads * each) * size
             scores = (1 + size) * bool(spec.sliding_window) if whole else (4 + 3 * size) * mixer.query_heads
             blocks.append(seen * (spread + tokens * scores) + 16 * tokens * mixer_widths(mixer)[1])
-        kept = 6 * spec.hidden_size + (
-            3 * len(spec.layers) * spec.layer_inputs.hidden_size if spec.layer_inputs else 0
-        )
+        kept = 6 * spec.hidden_size + (3 * spec.layer_inputs.width if spec.layer_inputs else 0)
         if whole:  # a window is a view of all that came at once
-            kept += sum(
-                mixer.kv_cache_width * count for mixer, count in spec.mixers.items() if mixer.sliding_window
-            )
+            kept += sum(layer.mixer.kv_cache_width for layer in spec.layers if layer.mixer.sliding_window)
         yield Buffer("transformers", "workspace", (max(blocks) + tokens * kept * size,), "uint8")

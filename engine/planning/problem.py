@@ -139,8 +139,7 @@ def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device |
     choice = execution_of(model).choose(settings, elsewhere)
     notices = (*choice.notices, *model.checkpoint.notices, *model.notices)
     if settings.trust_remote_code and not model.runs_own_code:
-        notices += (
-            Notice("unused_option", "info", "--trust-remote-code is not needed: none of it will run."),
-        )
+        unused = "--trust-remote-code is not needed: none of it will run."
+        notices += (Notice("unused_option", "info", unused),)
     unknown = Overhead(0, measured=False)
     return Problem(model, settings, choice.device, choice.backend, purpose, unknown, notices).changed()

@@ -111,9 +111,9 @@ def _with_more_snapshots(problem: Problem, least: Capacity) -> Capacity:
     """Linear-attention states for prefix caching may take half of what is to spare."""
     if not least.snapshots:
         return least
-    kept_bytes = problem.spare_bytes(least) // 2
+    kept_bytes = max(0, problem.spare_bytes(least) // 2)
     count = _largest(
-        1, _MOST_SNAPSHOTS, lambda n: problem.spare_bytes(replace(least, snapshots=n)) - max(0, kept_bytes)
+        1, _MOST_SNAPSHOTS, lambda n: problem.spare_bytes(replace(least, snapshots=n)) - kept_bytes
     )
     return replace(least, snapshots=count)
 

@@ -53,7 +53,8 @@ class NativeRunner:
         self.buffers: dict[str, Array] = {}
         self.backend = open_backend(plan.backend, resources)
         try:
-            arenas, self.buffers = allocate(plan.decoder, self.backend)
+            [part] = plan.parts  # it runs a decoder that is all on one device
+            arenas, self.buffers = allocate(part, self.backend)
             mirrors = [open_mirror(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
             self._io = StepIO(plan, *mirrors)
         except BaseException:

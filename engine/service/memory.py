@@ -23,9 +23,10 @@ class MemoryUse:
     def now_bytes(self) -> int | None:
         if self.device.kind == "cpu":
             return resident_bytes()
-        if self.device.unified:
-            return None
-        free = free_now(self.device).free_bytes if self.device.kind == "cuda" else self.plug_in_free_bytes()
+        if self.device.kind == "cuda":
+            free = None if (now := free_now(self.device)) is self.device else now.free_bytes
+        else:
+            free = self.plug_in_free_bytes()
         return None if free is None else max(0, self.device.free_bytes - free)
 
     def peak_bytes(self) -> int | None:

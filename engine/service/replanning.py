@@ -152,10 +152,7 @@ def _without(failure: Unavailable, problem: Problem, plan: Plan, on_notice: OnNo
         on_notice(Notice(code, "warning", f"{failure.cause} {consequence}", failure.fix))
 
     if failure.part == "graphs" and plan.graph_sizes:
-        tell(
-            "no_graphs",
-            "Each kernel is launched by itself instead, which slows decoding, small models' most.",
-        )
+        tell("no_graphs", "Each kernel is launched by itself instead, which slows decoding.")
         return problem.changed(settings=replace(settings, enforce_eager=True))
     if problem.device.kind != "cuda":
         raise BadSetting(failure.cause, failure.fix)

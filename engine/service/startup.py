@@ -94,11 +94,10 @@ class Prepared:
     def _typical(self) -> bool:
         """Whether the overhead of this start predicts that of the next."""
         process, device = self._process, self._planner.problem.device
+        shares_ram = process.beside_bytes and device.in_ram
         # A download and transformers' libraries leave RAM taken.
         littered = device.kind == "cpu" and (self._download_bytes or "transformers" in sys.modules)
-        return (
-            process.owned and process.fresh and not (process.beside_bytes and device.in_ram) and not littered
-        )
+        return process.owned and process.fresh and not (shares_ram or littered)
 
 
 def _checked_text_options(model: Model, settings: Settings) -> TextOptions:

@@ -44,12 +44,8 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     if isinstance(runner, NativeRunner):
         _largest_steps(runner, plan, service.model.spec.vocab_size)
         fill_kv_cache(plan.decoder, runner.buffers)
-        arenas = held_bytes(plan.decoder, runner.buffers)
-        held = {
-            "Weights": arenas.pop("weights"),
-            "Cache": arenas.pop("cache"),
-            "Activations": sum(arenas.values()),
-        }
+        weights, kv_cache, *others = held_bytes(plan.decoder, runner.buffers).values()
+        held = {"Weights": weights, "Cache": kv_cache, "Activations": sum(others)}
     else:  # transformers allocates as it goes, so only a real prompt fills its KV cache
         list(service.stream(service.completion_request([0] * (plan.max_model_len - 1), _COSTLIEST)))
     with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole

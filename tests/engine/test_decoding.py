@@ -55,7 +55,7 @@ def test_windows_1252_is_read_only_where_it_is_allowed(text):
             decode_text(sample.encode("cp1252"))
 
 
-def test_utf_8_that_is_cut_inside_a_character_stays_utf_8():
+def test_damaged_utf_8_that_cannot_be_windows_1252_stays_utf_8():
     cut = decode_text("“显存不足”".encode()[:-1] * 2 + "不".encode(), (*UNICODE, "cp1252"), "replace")
     assert cut == ("“显存不足\ufffd" * 2 + "不", "utf_8")
 

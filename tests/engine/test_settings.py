@@ -84,3 +84,12 @@ def test_a_bad_setting_says_how_to_put_it_right(options):
 def test_a_bad_sampling_value_is_named(options):
     with pytest.raises(Error, match=next(iter(options))):
         Sampling(**options)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"model": "m", "trust_remote_code": "yes"}', '{"model": "m", "threads": true}', "[]"]
+)
+def test_json_of_the_wrong_type_is_refused_and_not_converted(text):
+    with pytest.raises(Error, match="wrong type|not an object") as refusal:
+        Settings.from_json(text)
+    assert refusal.value.code == "bad_setting"

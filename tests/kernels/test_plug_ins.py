@@ -37,14 +37,15 @@ BACKEND = """
 import sys
 from snugllm.kernels.reference import ReferenceBackend
 
-class AbacusBackend(ReferenceBackend):
-    def gate(self, x, activation, *, out):
-        print("click", file=sys.stderr)
-        super().gate(x, activation, out=out)
-
+class Clacking:
     def rotate_and_cache(self, qkv, heads, batch):  # the names of snugllm 0.1
         print("clack", qkv.shape[1] == (heads.queries + 2 * heads.kv) * heads.size, file=sys.stderr)
         super().rotate_and_cache(qkv, heads, batch)
+
+class AbacusBackend(Clacking, ReferenceBackend):
+    def gate(self, x, activation, *, out):
+        print("click", file=sys.stderr)
+        super().gate(x, activation, out=out)
 """
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
 
-from ...decoding import decode_text
+from ...decoding import UNICODE, decode_text
 from ...errors import BadSetting
 
 BREAK = "\r"  # a progress bar's next state, or a new line inside a JSON string
@@ -19,7 +19,7 @@ FOLD = "\v"  # the text runs straight on
 CHUNK_BYTES = 1 << 18
 _ROW_CHARACTERS = 2048
 _GZIP = b"\x1f\x8b\x08"
-_ENCODINGS = ("utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be")
+_ENCODINGS = (*UNICODE, "utf_16_le", "utf_16_be")
 # What the escape character becomes in syslog, a pager and a browser.
 _ESCAPES = ("#033[", "^[[", "\\x1b[", "\\033[", "\u241b[", "\ufffd[")
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,32}+[ -/]{0,2}+[@-~]|\][^\x07\x1b\n]{0,256}+\x07?|\(B|\\)")
@@ -81,16 +81,9 @@ def _texts(stream: BinaryIO) -> Iterator[str]:
     if first.startswith(_GZIP):
         chunks = _inflated(chain([first], chunks))
         first = next(chunks)
-    sample = _ascii_words(first[: 1 << 16])[:4096]
-    encoding = decode_text(sample, _ENCODINGS, "replace", scored_bytes=len(sample)).encoding
+    head = first[: min(4096, len(first) // 4 * 4)]  # whole code units
+    encoding = decode_text(head, _ENCODINGS, "replace", scored_bytes=len(head)).encoding
     return codecs.iterdecode(chain([first], chunks), encoding, "replace")
-
-
-def _ascii_words(start: bytes) -> bytes:
-    """A clean sample: charset_normalizer rejects a cut character, or the zeros that log rotation leaves."""
-    start = re.sub(rb"\0{4,}", lambda zeros: b"?" * len(zeros[0]), start)
-    units = re.findall(rb"(?s).{4}", start.lower())  # whole characters in each encoding
-    return b"".join(unit for unit in units if unit.translate(None, b"\0 ").isalpha())
 
 
 def _rows(text: str) -> list[str]:

@@ -19,9 +19,8 @@ def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
     if problem.options.budget_bytes is None and asked.memory_limit is None:
         settings = replace(settings, gpu_memory_utilization=utilization(problem, plan))
     elif problem.options.budget_bytes is None:
-        settings = replace(
-            settings, memory_limit=min(round_up(plan.total_bytes, MIB), problem.device.free_bytes)
-        )
+        limit_bytes = min(round_up(plan.total_bytes, MIB), problem.device.free_bytes)
+        settings = replace(settings, memory_limit=limit_bytes)
     if problem.device.one_of_several:  # the share is of this GPU
         settings = replace(settings, device=problem.device.label)
     return settings

@@ -79,11 +79,8 @@ def find_remedies(problem: Problem) -> list[Remedy]:
     if problem.device.kind != "cpu" and not problem.device.absent:
         # A budget that was meant for a GPU says nothing of RAM.
         move = (Adjustment("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
-        found += [
-            each
-            for each in _search(problem, adjusted(problem, move).on_host(), move)
-            if "stop_programs" not in each.codes
-        ][:1]
+        on_host = _search(problem, adjusted(problem, move).on_host(), move)
+        found += [each for each in on_host if "stop_programs" not in each.codes][:1]
     kept: list[_Found] = []
     for each in found:
         if any(_adds_little(each, cheaper) for cheaper in kept):
@@ -149,9 +146,8 @@ def _remedy(asked: Problem, found: _Found) -> Remedy:
         problem = replace(problem, settings=replace(settings, max_model_len=tokens))
         plan = solve(problem)
     if found.codes & {"higher_budget", "all_memory"}:  # raised no further than one sequence needs
-        one = replace(
-            plan.capacity, pages=pages_for(plan.max_model_len), windows=min(1, plan.capacity.windows)
-        )
+        windows = min(1, plan.capacity.windows)
+        one = replace(plan.capacity, pages=pages_for(plan.max_model_len), windows=windows)
         problem = replace(problem, settings=replace(problem.settings, **NO_BUDGET))
         plan = problem.plan(one)
     spelled = replace(problem, settings=pinned(asked.settings, problem, plan))

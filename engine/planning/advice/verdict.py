@@ -33,9 +33,8 @@ def refusal(problem: Problem, plan: Plan, remedies: list[Remedy]) -> DoesNotFit:
     elif device.absent:
         fix = "Choose a smaller model, or a larger GPU."
     elif device.limited_by in ("RAM", device.label):
-        fix = (
-            "Choose a smaller model" + ", or free some memory" * (plan.total_bytes < device.total_bytes) + "."
-        )
+        could_fit = plan.total_bytes < device.total_bytes
+        fix = "Choose a smaller model, or free some memory." if could_fit else "Choose a smaller model."
     else:
         fix = f"Choose a smaller model, or raise {device.limited_by}."
     return DoesNotFit(_cause(problem, plan), fix)
@@ -56,7 +55,6 @@ def _cause(problem: Problem, plan: Plan) -> str:
         f"{problem.name} needs {format_size(plan.total_bytes)} for a context of {plan.max_model_len:,} "
         f"tokens ({weights} of weights, {kv_cache} of KV cache)"
     )
-    room = (
-        f"the budget of {budget}" if problem.options.budget_bytes else f"the {budget} to spare of the {free}"
-    )
+    is_set = problem.options.budget_bytes
+    room = f"the budget of {budget}" if is_set else f"the {budget} to spare ({free})"
     return f"{needs}, which is {format_size(plan.total_bytes - problem.budget_bytes)} more than {room}."

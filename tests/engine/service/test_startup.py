@@ -155,6 +155,13 @@ def test_a_start_that_is_cancelled_while_reading_weights_gives_its_buffers_back(
     assert held[0] > gpu.cuda.used_bytes() == 400 * MIB
 
 
+def test_a_gpu_that_nvml_has_lost_is_not_measured_as_empty(machine, tiny, self_tests):
+    gpu = machine()
+    with closing(prepared_for(tiny, []).load()) as service:
+        gpu.gpus[0].uuid = "GPU-other"
+        assert service.memory["cuda:0"].peak_bytes() is None
+
+
 def test_running_out_while_starting_is_a_plain_error(machine, tiny, self_tests):
     machine(context_bytes=23 * GIB)
     with pytest.raises(Error, match="out of memory") as refusal:

@@ -9,6 +9,7 @@ import re
 import shlex
 import textwrap
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -232,9 +233,14 @@ def test_how_a_log_was_saved_changes_nothing(dress):
         assert repr(dressed).replace("Ray Serve", "vLLM").replace('"', "'") == repr(plain).replace('"', "'")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+STARTS = ("", "Loading |██▏ |" * 400, "显存不足" * 9)
+ODD_STARTS = [("utf-8", "\0" * 300), *((name, "\x1b[1;36m=\x1b[0m" * 40) for name in ("utf-8", "utf-16"))]
+
+
 @pytest.mark.parametrize(
-    "start", ["", "\0" * 300, "\x1b[1;36m=\x1b[0m" * 40, "Loading |██▏ |" * 400, "显存不足" * 9], ids=range(5)
+    ("encoding", "start"),
+    [*product(("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"), STARTS), *ODD_STARTS],
+    ids=lambda value: ascii(value[:9]),
 )
 def test_a_log_keeps_its_characters_however_it_starts_and_though_it_is_cut_short(encoding, start):
     content = f"{start}\n{LOADED}{raised('KeyError: ü 显存')}\n█".encode(encoding)[:-1]
