@@ -24,6 +24,7 @@ TASKS = {
     "memory": "peak_memory",
     "accuracy": "logprob_accuracy",
     "quality": "quantisation_quality",
+    "gguf_quality": "gguf_quality",
 }
 ALSO_ON_A_GPU = ("against", "speculation", "http")  # for the rest, gpu_check.py measures a GPU
 

@@ -108,23 +108,23 @@ def write_tokenizer(folder, template=TEMPLATE):
     wrapped.save_pretrained(folder)
 
 
-def randomised(model):
+def randomised(model, std=0.15):
     """Fresh norms are all 1 and biases all 0, which would hide a mistake in either."""
     for name, parameter in model.named_parameters():
         mean = float("norm" in name or "scale" in name)
         if mean and model.config.model_type.startswith("qwen3_5"):  # most add 1, and gains of 2 are chaotic
             mean = parameter.mean().item()
-        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
+        torch.nn.init.normal_(parameter, mean=mean, std=std)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             torch.nn.init.uniform_(buffer, 0.5, 1.5)
     return model
 
 
-def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **changes):
+def write_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", std=0.15, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TINY | changes)
-    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config), std)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

@@ -1,10 +1,10 @@
 """Our rates beside those that llama.cpp's own tools report, on the same weights.
 
 `--llama-cpp` is a checkout that was built in build/. `--shallow` leaves out the long context.
+Of `--formats`, ours are in lower case and face llama.cpp's nearest. With a GGUF type, both run the same file.
 """
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,9 @@ from typing import Any
 from snugllm import Engine, Settings
 from snugllm.engine.hardware.bandwidth import measure_host
 from snugllm.engine.hardware.device import find_host
-from snugllm.engine.home import cache_folder
-from snugllm.engine.models.model import open_model
 
 from . import workload
+from .llama_cpp_files import TYPES, gguf_file, tool
 from .sides import Runs, alternate, heading, row
 from .workload import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, output_of, random_prompt
 
@@ -25,25 +24,11 @@ ROWS = (*workload.RATES, f"Decode, {STREAMS} streams in total", f"Decode at {DEP
 
 
 class Theirs:
-    def __init__(self, checkout: Path, model: str, kind: str, threads: int) -> None:
-        self._tools, self.read_bytes = checkout / "build" / "bin", 0
-        if not (self._tools / "llama-bench").exists():
-            sys.exit(f"There is no {self._tools / 'llama-bench'}. The manual says how to build it.")
-        source = open_model(Settings(model)).checkpoint.source.path
-        folder = cache_folder() / "bench" / model.replace("/", "--")
-        folder.mkdir(parents=True, exist_ok=True)
-        plain, file, partial = folder / "BF16.gguf", folder / f"{FORMATS[kind]}.gguf", folder / "partial"
-        if not plain.exists():
-            converter = checkout / "convert_hf_to_gguf.py"
-            output_of(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
-            partial.rename(plain)
-        if not file.exists():
-            output_of(self._tools / "llama-quantize", plain, partial, FORMATS[kind])
-            partial.rename(file)
-        self._shared = ("-m", file, "-t", threads)
+    def __init__(self, checkout: Path, file: Path, threads: int) -> None:
+        self._checkout, self._shared, self.read_bytes = checkout, ("-m", file, "-t", threads), 0
 
-    def _record(self, tool: str, *flags: object) -> dict[str, Any]:
-        lines = output_of(self._tools / tool, *self._shared, *flags).splitlines()
+    def _record(self, name: str, *flags: object) -> dict[str, Any]:
+        lines = output_of(tool(self._checkout, name), *self._shared, *flags).splitlines()
         [record] = [json.loads(line) for line in lines if line.startswith('{"')]
         return record
 
@@ -88,7 +73,7 @@ class Ours:
 def llama_cpp(
     llama_cpp: str = "llama.cpp",
     model: str = workload.MODEL,
-    formats: tuple[str, ...] = (*FORMATS,),
+    formats: tuple[str, ...] = (*FORMATS, *TYPES),
     threads: int | None = None,
     rounds: int = 5,
     shallow: bool = False,
@@ -100,15 +85,23 @@ def llama_cpp(
     heading("", "Weights", "snugllm", "llama.cpp", "Ratio")
     for kind in formats:
         probes.append(measure_host(find_host()) or 0)
-        with Engine(Settings(model, quantization=None if kind == "bf16" else kind, **shared)) as engine:
-            ours, theirs = sides = Ours(engine), Theirs(Path(llama_cpp), model, kind, threads)
+        file = gguf_file(Path(llama_cpp), model, FORMATS.get(kind, kind))
+        converted = kind if kind.startswith("int") else None
+        with Engine(Settings(model if kind in FORMATS else file, quantization=converted, **shared)) as engine:
+            ours, theirs = sides = Ours(engine), Theirs(Path(llama_cpp), file, threads)
             found = alternate(sides, rounds, lambda side: side.short())
             if not shallow:  # filling the context takes minutes, so our runs bracket theirs
                 before, between = ours.deep(rounds), theirs.deep(rounds)
                 found[ours].append(Runs(before + ours.deep(rounds)))
                 found[theirs].append(Runs(between))
         for label, we, they in zip(ROWS, *found.values(), strict=False):
-            row(label, f"{kind}, {FORMATS[kind]}", we, they, f"{we.median / they.median:.2f}")
+            row(
+                label,
+                f"{kind}, {FORMATS[kind]}" if kind in FORMATS else kind,
+                we,
+                they,
+                f"{we.median / they.median:.2f}",
+            )
         read[kind] = [Runs(rate * side.read_bytes for rate in found[side][0]) for side in sides]
     limit = max(*probes, *(max(rates) for both in read.values() for rates in both))
     print(f"\nThe limit is {limit / 1e9:.1f} GB/s (the probe read {max(probes) / 1e9:.1f}). One stream uses:")
