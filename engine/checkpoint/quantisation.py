@@ -8,7 +8,7 @@ from ...kernels.layouts import GROUP_MULTIPLE
 from ..errors import Unsupported, brief
 from .checkpoint import QUANTISATION_FILES, Checkpoint
 from .config import Config
-from .schemes import Scheme
+from .schemes import GGUF_SCHEMES, Scheme
 from .sources.source import read_config
 
 _READABLE = (
@@ -177,6 +177,13 @@ def _mxfp4(config: Config) -> Quantisation:
     return Quantisation("mxfp4", (rule,), _fragments(config, "modules_to_not_convert"), unreadable="mxfp4")
 
 
+def _gguf(config: Config) -> Quantisation:
+    """Each tensor's own type gives its scheme. The rule only says which is the most common."""
+    if not (scheme := GGUF_SCHEMES.get(config.text("mostly", ""))):
+        raise _Unreadable("gguf")
+    return Quantisation("gguf", ((re.compile(""), scheme),))
+
+
 def _modelopt(config: Config) -> Quantisation:
     config = config.section("quantization") if config.has("quantization") else config
     if (algorithm := config.text("quant_algo")).upper() != "FP8":
@@ -262,4 +269,5 @@ _METHODS: dict[str, Callable[[Config], Quantisation]] = {
     "fp8": _fp8,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "gguf": _gguf,
 }

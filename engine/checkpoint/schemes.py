@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...kernels.layouts import DTYPE_BYTES, QUANT_BITS, QuantFormat
+from .block_types import BY_NAME
 from .formats.interface import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -18,6 +19,7 @@ _NAMES = {  # of the codes, the scales, the zeros, and each column's group
     "packed": ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
     "gptq": ("qweight", "scales", "qzeros", "g_idx"),
     "awq": ("qweight", "scales", "qzeros", "g_idx"),
+    "gguf": ("weight", "scale", "", ""),
 }
 
 
@@ -31,7 +33,7 @@ class Scheme:
     - `blocks`: MXFP4, which is sized but never read. Two codes a byte, and a byte of exponent for each group.
     """
 
-    packing: Literal["plain", "packed", "gptq", "awq", "blocks"]
+    packing: Literal["plain", "packed", "gptq", "awq", "blocks", "gguf"]
     kind: str
     group: int = 0  # columns that share a scale, or 0 for all
     block_rows: int = 1  # likewise
@@ -53,6 +55,11 @@ class Scheme:
     def names(self) -> tuple[str, str, str, str]:
         codes, scales, zeros, groups = _NAMES[self.packing]
         return codes, self.scale_name or scales, zeros, groups
+
+    @property
+    def label(self) -> str:
+        """What a user calls it."""
+        return self.kind
 
     def quant(self, columns: int, model_dtype: str) -> QuantFormat:
         group = self.group if self.group < columns else 0
@@ -101,3 +108,34 @@ class Scheme:
         if self.reordered or order in tensors:
             found[order] = (_WORDS, (columns,))
         return found
+
+
+@dataclass(frozen=True)
+class GgufScheme(Scheme):
+    """One tensor holds whole blocks. Beside NVFP4's there may be a factor for the whole matrix."""
+
+    block_type: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.block_type
+
+    def quant(self, columns: int, model_dtype: str) -> QuantFormat:
+        quant = BY_NAME[self.block_type].quant
+        assert quant
+        return quant
+
+    def stored_bytes(self, rows: int, columns: int, model_dtype: str) -> int:
+        block = BY_NAME[self.block_type]
+        return rows * columns // block.weights * block.size_bytes
+
+    def expected(self, module: str, rows: int, columns: int, tensors: Tensors) -> Expected:
+        found: Expected = {f"{module}.weight": ((self.block_type,), (rows, columns))}
+        if self.block_type == "NVFP4" and f"{module}.scale" in tensors:
+            found[f"{module}.scale"] = (FLOATS, (1,))
+        return found
+
+
+GGUF_SCHEMES = {
+    name: GgufScheme("gguf", each.quant.kind, block_type=name) for name, each in BY_NAME.items() if each.quant
+}

@@ -8,7 +8,7 @@ from ..checkpoint.config import Config
 from ..checkpoint.formats.interface import FLOAT_TYPES
 from ..checkpoint.locate import open_checkpoint
 from ..checkpoint.quantisation import Quantisation, read_quantisation
-from ..checkpoint.schemes import Tensors
+from ..checkpoint.schemes import Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadSetting, NotNative
 from ..events import Notice
@@ -17,7 +17,7 @@ from .architectures.registry import describe, known_shape
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
-from .quantised import CONVERSIONS, as_stored, converted
+from .quantised import CONVERSIONS, as_stored, converted, widening_notices
 from .spec import ModelSpec
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
@@ -33,6 +33,7 @@ class Model:
     method: str | None = None  # by which the checkpoint is quantised
     fallback: Fallback | None = None  # then its plan is an estimate
     notices: tuple[Notice, ...] = ()
+    mostly: Scheme | None = None  # in a GGUF file, the block type of most weights
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
@@ -63,11 +64,8 @@ class Model:
         if quantization in (None, self.method, *kinds):
             return self.stored_weights
         if kinds or quantization not in CONVERSIONS:
-            state = (
-                f"already quantised, to {' and '.join(sorted(kinds))} with {self.method}"
-                if kinds
-                else "not quantised"
-            )
+            stored = self.mostly.label if self.mostly else " and ".join(sorted(kinds))
+            state = f"already quantised, to {stored} with {self.method}" if kinds else "not quantised"
             fix = "Leave it unset." if kinds else "Choose int8 or int4, which convert it as it loads."
             raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
         return tuple(converted(self.stored_weights, quantization))
@@ -83,12 +81,15 @@ def open_model(settings: Settings) -> Model:
     if quantisation and quantisation.unreadable:
         return _fallback_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
     tensors = text_tensors(checkpoint.tensors)
-    dtype = _stored_dtype(checkpoint.config, tensors)
+    mostly = quantisation.schemes[0] if quantisation and quantisation.method == "gguf" else None
+    # The converter widens norms and routers to float32, so they do not show the model's type.
+    dtype = "bfloat16" if mostly else _stored_dtype(checkpoint.config, tensors)
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:
         check_tensors(checkpoint.name, stored, tensors)
     method = quantisation.method if quantisation else None
-    return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method)
+    notices = tuple(widening_notices(checkpoint.name, tensors)) if mostly else ()
+    return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly)
 
 
 def _fallback_model(

@@ -25,6 +25,7 @@ class WeightFootprint:
     quantization: str | None
     work: Work  # for one token
     unshared: float = 0.0  # what a second token adds to the bytes read, as a share: its other experts
+    kind: str | None = None  # among QUANT_BITS, where `quantization` is a name such as Q4_K
 
 
 class Execution:
@@ -64,15 +65,18 @@ class Execution:
             size_bytes = sum(part.size_bytes for part in parts) * share.numerator // share.denominator
             read_bytes += size_bytes
             unshared_bytes += size_bytes * (1 - share.numerator / share.denominator)
+        scheme = self.model.mostly
         kinds = {weight.quant.kind for weight in weights if weight.quant}
+        narrowest = min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind))
         return WeightFootprint(
             weights,
             tuple(buffers),
             arena_sizes((buffer, 1) for buffer in buffers)["weights"],
             read_bytes,
-            min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind)),
+            scheme.label if scheme else narrowest,
             largest_work(spec, weights, 1),
             unshared_bytes / read_bytes,
+            scheme.kind if scheme else None,
         )
 
     def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:

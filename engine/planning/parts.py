@@ -95,7 +95,10 @@ class DecoderPlanner:
 
     def step_cost(self) -> StepCost:
         footprint = self.footprint
-        row, read_bytes = self.layout.row_cost(footprint.quantization), max(1, footprint.read_bytes_per_token)
+        row, read_bytes = (
+            self.layout.row_cost(footprint.kind or footprint.quantization),
+            max(1, footprint.read_bytes_per_token),
+        )
         return StepCost(
             row=row + (1 - row) * footprint.unshared,
             cached=self.kv_bytes_per_token(windowed=False) / read_bytes,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...checkpoint.block_types import BY_NAME
 from ...checkpoint.formats.interface import STORED_TYPES, StoredTensor
 from ...checkpoint.sources.source import Folder, unreadable
 from ...errors import BadCheckpoint
@@ -20,11 +21,15 @@ _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
 
 
 class TensorReader:
-    """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 as its bits."""
+    """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 and blocks as their bytes."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
         self._path, self.tensor = folder.path / tensor.file, tensor
-        self._type = np.dtype(STORED_TYPES[tensor.dtype].read_as)
+        if stored := STORED_TYPES.get(tensor.dtype):
+            self._type = np.dtype(stored.read_as)
+        else:
+            block = BY_NAME[tensor.dtype]
+            self._type, width = np.dtype(np.uint8), width // block.weights * block.size_bytes
         self._width, self.row_bytes = width, width * self._type.itemsize
         self.height = tensor.size_bytes // self.row_bytes
         self._slab, self._slab_start = np.empty((0, 0)), 0

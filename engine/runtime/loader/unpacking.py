@@ -1,44 +1,81 @@
 """A quantised checkpoint's matrices, translated to the one form that backends are given."""
 
-from functools import cache
-from typing import NamedTuple
+from abc import ABC, abstractmethod
 
 import numpy as np
 
+from ...checkpoint.block_types import BY_NAME
 from ...checkpoint.schemes import Scheme, Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
+from .block_decoders import DECODERS
+from .coded import Coded, dequantised
 from .tensor_reader import Numbers, TensorReader
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight rows is
 
 
-class Coded(NamedTuple):
-    """Some rows, as `Backend.store_codes` takes them."""
+class Unpacker(ABC):
+    """One stored matrix. Rows are asked for from the top down, starting at multiples of 8."""
 
-    codes: Numbers
-    scales: Numbers
-    zeros: Numbers | None = None
-    mins: Numbers | None = None
-    scale_codes: Numbers | None = None
-    min_codes: Numbers | None = None
-
-
-class Unpacker:
-    """Rows are asked for from the top down, starting at multiples of 8."""
+    order: Numbers | None = None  # of its columns, if they are held in another
 
     def __init__(
         self, folder: Folder, tensors: Tensors, module: str, scheme: Scheme, rows: int, columns: int
     ) -> None:
         self._scheme, self._rows, self._columns = scheme, rows, columns
         self._name = f"{module} of {folder.path}"
-        shapes = scheme.expected(module, rows, columns, tensors)
-        codes, scales, self._zeros, groups = (
+        self._quant, shapes = (
+            scheme.quant(columns, "float32"),
+            scheme.expected(module, rows, columns, tensors),
+        )
+        codes, *others = (
             TensorReader(folder, tensors[name], shapes[name][1][-1]) if name in shapes else None
             for name in (f"{module}.{part}" for part in scheme.names)
         )
-        assert codes and scales
-        self._codes, self._scales = codes, scales
+        assert codes
+        self._codes = codes
+        self._open(*others)
+
+    @abstractmethod
+    def _open(self, *others: TensorReader | None) -> None:
+        """Takes the rest of the tensors in `Scheme.names`."""
+
+    @abstractmethod
+    def coded(self, first: int, end: int) -> Coded: ...
+
+    def numbers(self, first: int, end: int) -> Numbers:
+        """For a matrix that is not held as it is stored."""
+        values = dequantised(self.coded(first, end), self._quant)
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+class _GgufUnpacker(Unpacker):
+    def _open(self, *others: TensorReader | None) -> None:
+        self._factor = float(others[0].rows(0, 1).item()) if others[0] else 1.0
+
+    def coded(self, first: int, end: int) -> Coded:
+        rows, block = self._codes.rows(first, end), BY_NAME[self._codes.tensor.dtype]
+        parts = DECODERS[block.name](rows.reshape(-1, block.size_bytes))
+        coded = Coded(*(None if part is None else part.reshape(len(rows), -1) for part in parts))  # type: ignore[arg-type]
+        return (
+            coded
+            if self._quant.scale_columns
+            else coded._replace(scales=_fp4_scales(len(rows), self._factor))
+        )
+
+
+def _fp4_scales(rows: int, factor: float) -> Numbers:
+    return np.full((rows, 1), factor / 2, np.float32)  # the table has twice the values
+
+
+class _GroupUnpacker(Unpacker):
+    """Integers or FP8, with their scales and zeros in tensors of their own."""
+
+    def _open(self, *others: TensorReader | None) -> None:
+        scales, self._zeros, groups = others
+        assert scales
+        self._scales = scales
         self.order = self._order(groups.rows(0, 1)[0]) if groups else None
 
     def _order(self, groups: Numbers) -> Numbers | None:
@@ -80,17 +117,6 @@ class Unpacker:
             zeros if scheme.has_zeros else None,
         )
 
-    def numbers(self, first: int, end: int) -> Numbers:
-        """For the few small matrices that are not held quantised."""
-        (codes, scales, zeros, *_), scheme = self.coded(first, end), self._scheme
-        groups = np.arange(self._columns) // (scheme.group or self._columns)
-        if scheme.kind == "fp8":
-            values = _fp8_values()[codes]
-        else:
-            values = codes.astype(np.float32) - (1 << scheme.bits - 1 if zeros is None else zeros[:, groups])
-        values *= scales[:, groups]
-        return values if self.order is None else values[:, np.argsort(self.order)]
-
     def _by_row(self, stored: TensorReader, first: int, end: int) -> Numbers:
         if self._scheme.transposed:
             return stored.columns(first, end)
@@ -110,7 +136,8 @@ class Unpacker:
 def open_unpacker(
     folder: Folder, tensors: Tensors, module: str, scheme: Scheme, rows: int, columns: int
 ) -> Unpacker:
-    return Unpacker(folder, tensors, module, scheme, rows, columns)
+    kind = _GgufUnpacker if scheme.packing == "gguf" else _GroupUnpacker
+    return kind(folder, tensors, module, scheme, rows, columns)
 
 
 def _bytes_apart(packed: Numbers, bits: int) -> Numbers:
@@ -120,13 +147,3 @@ def _bytes_apart(packed: Numbers, bits: int) -> Numbers:
     pairs |= pairs << 4
     pairs &= 0x0F0F
     return pairs.view(np.uint8)
-
-
-@cache
-def _fp8_values() -> Numbers:
-    """e4m3: a bias of 7, no infinities, and NaN only where all seven bits are set."""
-    bits = np.arange(128)
-    exponent, mantissa = bits >> 3, bits & 7
-    sizes = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
-    sizes[127] = np.nan
-    return np.asarray((sizes, -sizes), np.float32).ravel()

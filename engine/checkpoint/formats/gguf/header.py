@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....errors import BadCheckpoint, Unsupported, brief
-from ...block_types import BLOCK_TYPES
+from ...block_types import BLOCK_TYPES, unknown_type
 from ...config import refuse_lfs_pointer
 from ...sources.source import Source
 from ..interface import StoredTensor
@@ -142,8 +142,7 @@ def _tensor(
     cursor: _Cursor, file: str, name: str, start: int, shape: tuple[int, ...], kind: int, offset: int
 ) -> StoredTensor:
     if not (block := BLOCK_TYPES.get(kind)):
-        found = f"In {cursor.name}, {brief(name)} has the tensor type {kind}, which snugllm does not know."
-        raise Unsupported(found, "Use another quantisation of the model, such as Q4_K_M.")
+        raise unknown_type(f"In {cursor.name}, {brief(name)}", kind)
     if shape[-1] % block.weights:
         raise cursor.damaged(f"the rows of {brief(name)} are not whole blocks of {block.name}")
     size_bytes = math.prod(shape) // block.weights * block.size_bytes
