@@ -66,6 +66,8 @@ def multiply(
         result = tl.load(pairs + first + tl.arange(0, TOKENS), live, 0)
         source, skipped = result // sharing, expert.to(tl.int64) * rows
         data += skipped * stride
+        if bias is not None:
+            bias += skipped
         if GROUP != 0:
             skipped *= tl.cdiv(columns, GROUP)
         if scales is not None:

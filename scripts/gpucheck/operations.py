@@ -55,7 +55,7 @@ MATRICES = (
     MatrixShape("logits", 80, 576, QuantFormat("int8", 0, "bfloat16", has_zeros=True)),
     MatrixShape("logits", 80, 576, QuantFormat("fp8", 128, "float32")),
     MatrixShape("linear_by_head", 24, 40, first_output=3, output_width=91, stack=3),
-    MatrixShape("linear_by_expert", 37, 290, stack=5),
+    MatrixShape("linear_by_expert", 37, 290, bias=True, stack=5),
 )
 MORE_MATRICES = (
     MatrixShape("embed", 9, 160, QuantFormat("int8", 64, "bfloat16")),
@@ -64,7 +64,7 @@ MORE_MATRICES = (
     MatrixShape("linear", 80, 40, QuantFormat("int4", 0, "float32")),
     MatrixShape("linear", 17, 576, QuantFormat("fp8", 0, "bfloat16")),
     MatrixShape("linear_by_expert", 75, 583, QuantFormat("int4", 256, "float16", True, True), stack=5),
-    MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), False, 5, 64, stack=3),
+    MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), True, 5, 64, stack=3),
 )
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
 SUMS = (

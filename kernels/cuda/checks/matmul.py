@@ -100,7 +100,8 @@ def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -
 def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:
     """The same random weights on the GPU and in the reference."""
     rows, columns, quant = shape.rows, shape.columns, shape.quant
-    stack, bias = (shape.stack,) * bool(shape.stack), on.random(rows) if shape.bias else None
+    stack = (shape.stack,) * bool(shape.stack)
+    bias = on.random(*stack, rows) if shape.bias else None
 
     def empty(layout: Layout, device: Any) -> Matrix:
         parts = {
