@@ -30,9 +30,38 @@ class TensorReader:
         self._slab, self._slab_start = np.empty((0, 0)), 0
 
     def read_into(self, target: "memoryview[int]", first_row: int) -> None:
+        parity = self.tensor.alternate
+        if parity is None and not self.tensor.transposed:
+            self._read(target, first_row * self.row_bytes)
+            return
+        rows = np.frombuffer(target, self._type).reshape(-1, self._width)
+        if self.tensor.transposed:
+            rows[:] = self._transposed_rows(first_row, first_row + len(rows))
+        else:
+            rows[:] = self._stored(2 * first_row, 2 * len(rows), self._width)[parity::2]
+
+    def _transposed_rows(self, first: int, end: int) -> Numbers:
+        """Each pass through the tensor keeps a slab of them, so ask from the top down."""
+        if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
+            last = min(self.height, max(end, first + _SLAB_BYTES // self.row_bytes))
+            parity, every = self.tensor.alternate or 0, 1 if self.tensor.alternate is None else 2
+            step = max(1, _PIECE_BYTES // (every * self.height * self._type.itemsize))
+            self._slab, self._slab_start = np.empty((last - first, self._width), self._type), first
+            for at in range(0, self._width, step):
+                piece = self._stored(at, min(step, self._width - at), every * self.height)
+                self._slab[:, at : at + step] = piece[:, parity::every][:, first:last].T
+        return self._slab[first - self._slab_start : end - self._slab_start]
+
+    def _stored(self, first: int, count: int, width: int) -> Numbers:
+        """Rows of that width, as they lie in the file."""
+        block = np.empty((count, width), self._type)
+        self._read(block.reshape(-1).view(np.uint8).data, first * width * self._type.itemsize)
+        return block
+
+    def _read(self, target: "memoryview[int]", start: int) -> None:
         try:
             with open(self._path, "rb") as file:
-                file.seek(self.tensor.offset + first_row * self.row_bytes)
+                file.seek(self.tensor.offset + start)
                 if file.readinto(target) != len(target):
                     raise BadCheckpoint(f"{self._path} changed while it was being read.", "Start again.")
         except OSError as error:
