@@ -18,8 +18,11 @@ from .layouts import QuantFormat
 # The backend's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
 # axis and `reshape` it.
 Array: TypeAlias = Any
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 Gating: TypeAlias = Activation | Literal["sigmoid"]
+# gpt-oss's clamped_swiglu is `(clamp(up, -LIMIT, LIMIT) + 1) * g * sigmoid(ALPHA * g)`, where g is
+# `min(gate, LIMIT)`.
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
 Recording = TypeVar("Recording")
 MATRIX_PARTS = ("data", "bias", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
 
@@ -105,6 +108,8 @@ class AttentionLayer:
     kv_lora_rank: int = 0
     value_epsilon: float | None = None  # if values are normalised too, with no weight
     shares_kv: bool = False  # KV sharing: another layer fills the KV cache, so only queries are read
+    # Attention sinks, [query_heads] float32: one more logit in each head's softmax, with no scale or value.
+    sinks: Array | None = None
 
     @property
     def value_dim(self) -> int:

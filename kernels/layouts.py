@@ -11,6 +11,9 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int32": 4, 
 QUANT_BITS = {"int2": 2, "int3": 3, "int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp8": 8}
 # What a backend may support: each `QuantFormat.family`.
 QUANT_FAMILIES = ("int4", "int8", "fp8", "blocks")
+# What a backend may support beyond the operations of the first release. A model that needs one is refused
+# by a backend that does not list it, which might otherwise ignore it.
+FEATURES = ("attention sinks", "clamped SwiGLU", "expert biases")
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.
 TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}
@@ -130,12 +133,19 @@ class Layout(FormerMembers):
     devices: tuple[str, ...] = ("cpu",)
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # of weights and of the KV cache
     formats: tuple[str, ...] = ("float",)  # of weights: "float" is unquantised; others are in QUANT_FAMILIES
+    features: tuple[str, ...] = ()  # among FEATURES
     fp8_cache = False
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
     logit_rows = 16
     speculates = False  # whether speculative decoding is on by default: only where it was measured to win
+
+    def __init_subclass__(cls) -> None:
+        """Another backend inherits no features: it may have replaced the operations that had them."""
+        super().__init_subclass__()
+        if "backend_class" in vars(cls) and "features" not in vars(cls):
+            cls.features = ()
 
     def find_device(self, kind: str, index: int) -> Memory | None:
         """Asked only for kinds other than cpu and cuda."""
@@ -171,6 +181,7 @@ class ReferenceLayout(Layout):
     backend_class = f"{__package__}.reference:ReferenceBackend"
     devices = ("cpu", "cuda")
     formats: tuple[str, ...] = ("float", *QUANT_FAMILIES)
+    features: tuple[str, ...] = FEATURES
     fp8_cache = True
     needs_torch = True
 

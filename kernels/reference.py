@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
 from .interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionLayer,
     Batch,
@@ -126,10 +128,10 @@ class ReferenceBackend(TorchBackend):
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
-        out.copy_(_activated(gate, activation).mul_(up))
+        out.copy_(_activated(gate, activation).mul_(_gated_half(up, activation)))
 
     def modulate(self, x: Tensor, gates: Tensor, activation: Gating, first: int = 0, *, out: Tensor) -> None:
-        out.copy_(x[:, first : first + out.shape[1]] * _activated(gates, activation))
+        out.copy_(_gated_half(x[:, first : first + out.shape[1]], activation) * _activated(gates, activation))
 
     def add(self, x: Tensor, update: Tensor | None, gain: Tensor | None = None, *, out: Tensor) -> None:
         out.copy_((x.float() + (0 if update is None else update)) * (1 if gain is None else gain))
@@ -178,7 +180,14 @@ def _normalised(x: Tensor, norm: Norm) -> Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
 
 
+def _gated_half(x: Tensor, activation: Gating) -> Tensor:
+    return x.float().clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT).add_(1) if activation == "clamped_swiglu" else x
+
+
 def _activated(x: Tensor, activation: Gating) -> Tensor:
+    if activation == "clamped_swiglu":
+        x = x.float().clamp(max=SWIGLU_LIMIT)
+        return (SWIGLU_ALPHA * x).sigmoid_().mul_(x)
     if activation == "gelu_tanh":
         return gelu(x.float(), approximate="tanh")
     return silu(x.float()) if activation == "silu" else x.float().sigmoid()
@@ -211,6 +220,9 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, layer: Attention
     window = layer.sliding_window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
     total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : layer.value_dim])
+    if layer.sinks is not None:
+        top.copy_(layer.sinks.view(layer.kv_heads, -1, 1))
+        total += 1
     least, most = REFERENCE_TILE_TOKENS
     tile = max(least, most // len(query))
     for first in range(max(0, int(positions[0]) - window + 1), end, tile):

@@ -29,6 +29,7 @@ class AttentionShape:
     query_gains: bool = False
     value_norm: bool = False
     shares_kv: bool = False
+    sinks: bool = False
 
 
 @dataclass(frozen=True)

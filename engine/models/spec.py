@@ -296,6 +296,16 @@ class ModelSpec:
         return numbers
 
     @property
+    def features(self) -> set[str]:
+        """Those of `FEATURES` that a backend must have."""
+        needs = {
+            "attention sinks": any(isinstance(mixer, Attention) and mixer.sinks for mixer in self.mixers),
+            "clamped SwiGLU": self.activation == "clamped_swiglu",
+            "expert biases": any(kind.bias for kind in self.moes),
+        }
+        return {feature for feature, needed in needs.items() if needed}
+
+    @property
     def float32_norms(self) -> bool:
         """16 bits would lose most of a small weight once 1 is added to it, and some of one that is scaled."""
         return bool(self.norm_offset or self.layer_inputs or any(kind.own_norms for kind in self.moes))

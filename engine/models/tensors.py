@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import product
 
 from ..checkpoint.formats.interface import StoredTensor
 from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
@@ -28,6 +29,9 @@ _REDUNDANT = re.compile(
     r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
     r"|mtp\..*"
 )
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
+# The end of a stack's name, with the name of each expert's part and the stack's number of axes.
+_STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
 _FIX = "Make sure that the config and the weights come from the same model."
 
 
@@ -43,26 +47,34 @@ def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
         if name := text_name(whole_name):
             for old, new in _MIXTRAL_NAMES:
                 name = name.replace(old, new)
-            tensors.update(_experts_apart(name, tensor))
+            alternating = f"{whole_name.rpartition('.')[0]}.gate_up_proj_bias" in stored
+            tensors.update(_experts_apart(name, tensor, alternating=alternating))
     return tensors
 
 
-def _experts_apart(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    owner, _, last = name.rpartition(".")
-    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last, ())
-    if not (parts and owner.endswith(".experts") and len(tensor.shape) == 3 and 0 < tensor.shape[0] <= 1024):
-        yield name, tensor
+def _experts_apart(
+    name: str, stack: StoredTensor, *, alternating: bool
+) -> Iterator[tuple[str, StoredTensor]]:
+    """Gate rows come before up rows, except in gpt-oss, which alone has biases for its experts.
+
+    There they alternate, and unquantised weights are stored transposed.
+    """
+    match = _STACK.fullmatch(name)
+    suffix, axes = _STACKED.get(match[3], ("", 0)) if match else ("", 0)
+    if not (match and suffix and len(stack.shape) == axes and 0 < stack.shape[0] <= 1024):
+        yield name, stack
         return
-    count, rows, columns = tensor.shape
-    part = replace(
-        tensor, shape=(rows // len(parts), columns), size_bytes=tensor.size_bytes // count // len(parts)
-    )
-    for index in range(count * len(parts)):
-        expert, which = divmod(index, len(parts))
-        yield (
-            f"{owner}.{expert}.{parts[which]}.weight",
-            replace(part, offset=part.offset + index * part.size_bytes),
-        )
+    parts, transposed = match[2].split("_"), alternating and suffix == "weight"
+    count, (rows, *columns) = stack.shape[0], stack.shape[:0:-1] if transposed else stack.shape[1:]
+    if rows % len(parts):
+        yield name, stack
+        return
+    size_bytes, alternating = stack.size_bytes // count // len(parts), alternating and len(parts) > 1
+    part = replace(stack, shape=(rows // len(parts), *columns), size_bytes=size_bytes, transposed=transposed)
+    for expert, (which, module) in product(range(count), enumerate(parts)):
+        offset = stack.offset + (expert * len(parts) + which * (not alternating)) * size_bytes
+        own = replace(part, offset=offset, alternate=which if alternating else None)
+        yield f"{match[1]}.{expert}.{module}_proj.{suffix}", own
 
 
 def expected(module: str, source: StoredModule, scheme: Scheme | None, tensors: Tensors) -> Expected:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...kernels.layouts import QUANT_BITS, Layout, Work
-from ..errors import BadSetting
+from ..errors import BadSetting, Unsupported
 from ..hardware.device import Device
 from ..models.model import Model
 from ..models.weights import Weight
@@ -37,7 +37,14 @@ class Execution:
     def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
         formats = {weight.quant.family if weight.quant else "float" for weight in weights}
-        return checked_types(settings, choose(settings, elsewhere), self.model, formats)
+        choice = checked_types(settings, choose(settings, elsewhere), self.model, formats)
+        if missing := sorted(self.model.spec.features.difference(layout_of(choice.backend).features)):
+            raise Unsupported(
+                f"The {choice.backend} backend has no {' or '.join(missing)}, "
+                f"which {self.model.checkpoint.name} needs.",
+                "Choose another --backend or model.",
+            )
+        return choice
 
     @property
     def rewinds(self) -> bool:

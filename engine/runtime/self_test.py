@@ -90,6 +90,7 @@ class _ShapeRecorder:
             query_gains=bool(layer.query_gains),
             value_norm=layer.value_epsilon is not None,
             shares_kv=layer.shares_kv,
+            sinks=bool(layer.sinks),
         )
         self._note("attentions", shape)
 

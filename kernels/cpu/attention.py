@@ -60,6 +60,7 @@ def attend(
     scale: Value,
     window: Value,
     most_heads: Value,
+    sinks: Pointer | None,
 ) -> None:
     """An item is a token and up to `most_heads` queries of one KV head.
 
@@ -88,7 +89,9 @@ def attend(
             scaled, mixed = queries.scaled + row * head_dim, queries.mixed + row * value_dim
             k.across(head_dim, lambda span: span.store(scaled, span.load(source) * (scale * _LOG2_E)))
             k.across(value_dim, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
-            queries.top[row], queries.total[row * k.isa.lanes] = LOWEST, k.constant(0.0, k.isa.lanes)
+            # A sink is the largest score so far, so its weight is 1, which the lanes share.
+            queries.top[row] = sinks[first_head + head] * _LOG2_E if sinks else LOWEST
+            queries.total[row * k.isa.lanes] = k.constant(1 / k.isa.lanes if sinks else 0.0, k.isa.lanes)
             queries.position[row] = positions[token] + later
 
         first, end = (positions[token] - window + 1).at_least(0), positions[token] + count

@@ -192,7 +192,7 @@ class CpuBackend(Backend[Program]):
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
         most_heads = -(-group // max(-(-group // most), self._threads // (tokens * layer.kv_heads)))
         items = tokens * layer.kv_heads * -(-group // most_heads)
-        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads)
+        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads, layer.sinks)
         self._launch(attention.attend, items, _paged(qkv, layer, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:

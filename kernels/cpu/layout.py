@@ -1,6 +1,6 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
-from ..layouts import QUANT_FAMILIES, Layout, Parts, QuantFormat, Work, round_up
+from ..layouts import FEATURES, QUANT_FAMILIES, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
 PANEL = 32
@@ -15,6 +15,7 @@ def regrouped_bytes(rows: int, columns: int, sums: int) -> int:
 class CpuLayout(Layout):
     backend_class = f"{__package__}.backend:CpuBackend"
     formats = ("float", *QUANT_FAMILIES)
+    features = FEATURES
     fp8_cache = True
     speculates = True
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ..interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 from .arithmetic import exp, row_fold, sigmoid, sqrt
 from .jit.tracer import Span, Tracer
 from .jit.values import Pointer, Value, magnitude
@@ -34,8 +35,16 @@ def add_norm(
     normalise(k, total, weight, out + row * width, width, epsilon)
 
 
+def _at_most_limit(x: Value) -> Value:
+    """NaN stays NaN."""
+    return x.code.value(SWIGLU_LIMIT).where(x > SWIGLU_LIMIT, x)
+
+
 def _activated(x: Value, activation: str) -> Value:
     argument = x
+    if activation == "clamped_swiglu":
+        x = _at_most_limit(x)
+        argument = x * SWIGLU_ALPHA
     if activation == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
         argument = x.plus_product(x * x * x, 0.044715) * math.sqrt(8 / math.pi)
     return sigmoid(x) if activation == "sigmoid" else x / (exp(argument * -1.0) + 1.0)
@@ -58,7 +67,10 @@ def modulate(
     x, gates, out = x + row * stride, gates + row * gate_stride, out + row * width
 
     def one(span: Span) -> None:
-        span.store(out, span.load(x) * _activated(gates[0] if lone else span.load(gates), activation))
+        values = span.load(x)
+        if activation == "clamped_swiglu":
+            values = _at_most_limit(_at_most_limit(values * -1.0) * -1.0) + 1.0
+        span.store(out, values * _activated(gates[0] if lone else span.load(gates), activation))
 
     k.across(width, one)
 

@@ -39,6 +39,7 @@ def attend(
     tokens: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_weights: tl.tensor,
@@ -114,6 +115,12 @@ def attend(
         weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total, top = total * rescale + tl.sum(weights, 1), new_top
         mixed = tl.dot(weights.to(query.dtype), value, mixed * rescale[:, None], input_precision="ieee")
+
+    if sinks is not None:  # the first split alone counts them
+        sink = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, -float("inf"))
+        with_sink = tl.maximum(top, sink)
+        shrink = tl.exp2(top - with_sink)
+        total, mixed, top = total * shrink + tl.exp2(sink - with_sink), mixed * shrink[:, None], with_sink
 
     # A row may see nothing of this split. If it sees anything, its largest weight is 1.
     saw = total != 0

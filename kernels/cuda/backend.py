@@ -200,7 +200,7 @@ class CudaBackend(TorchBackend):
             attention.attend,
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
-            *(layer.scale, out, partials, log_weights),
+            *(layer.scale, layer.sinks, out, partials, log_weights),
             **sizes,
             EXTRA=layer.head_dim - value_dim,
             EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),

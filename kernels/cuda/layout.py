@@ -1,6 +1,6 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import Layout, Parts, QuantFormat, Work
+from ..layouts import FEATURES, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
@@ -12,6 +12,7 @@ class CudaLayout(Layout):
     backend_class = f"{__package__}.backend:CudaBackend"
     devices = ("cuda",)
     formats = ("float", "int4", "int8", "fp8")
+    features = FEATURES
     fp8_cache = True
     needs_torch = True
     captures = True

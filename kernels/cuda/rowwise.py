@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..interface import SWIGLU_ALPHA, SWIGLU_LIMIT
+
+_LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
+
 
 @triton.jit
 def gather(
@@ -55,6 +59,10 @@ def modulate(
     values = tl.load(x + row * stride + first + column, column < width, 0.0).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
     odds = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if ACTIVATION == "gelu_tanh" else gate
+    if ACTIVATION == "clamped_swiglu":  # by comparisons, which keep NaN
+        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
+        values = tl.where(values > _LIMIT, _LIMIT, tl.where(values < -_LIMIT, -_LIMIT, values)) + 1
+        odds = gate * _ALPHA
     values *= tl.sigmoid(odds) if ACTIVATION == "sigmoid" else gate * tl.sigmoid(odds)
     tl.debug_barrier()  # either may be `out`
     tl.store(out + row * width + column, values, column < width)

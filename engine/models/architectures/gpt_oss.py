@@ -1,7 +1,11 @@
+"""gpt-oss: attention sinks, and biased experts with a clamped activation."""
+
+import math
 from dataclasses import replace
 
-from ....kernels.interface import Routing
+from ....kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Routing
 from ...checkpoint.config import Config
+from ...errors import NotNative
 from ..spec import ModelSpec
 from .common import biased_attention, decoder, read_moe
 
@@ -16,12 +20,18 @@ _DEFAULTS = {
     "num_local_experts": 128,
     "num_experts_per_tok": 4,
 }
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 
 
 def gpt_oss(config: Config) -> ModelSpec:
-    """The spec does not say that its experts' activation is clamped, which changes no size."""
     config = config.with_defaults(**_DEFAULTS)
+    if not config.has("rope_parameters") and not config.has("rope_scaling"):
+        config = config.overridden(rope_parameters=_YARN)
+    for key, usual in (("swiglu_limit", SWIGLU_LIMIT), ("swiglu_alpha", SWIGLU_ALPHA)):
+        if not math.isclose(config.number(key, usual), usual, rel_tol=1e-6):
+            raise NotNative(f"a {key} other than {usual}")
     moe = read_moe(config, "num_local_experts", "intermediate_size", Routing(renormalise=True))
     moe = replace(moe, bias=True, stored_as=("mlp.router", "mlp.experts", ""))
     attention = replace(biased_attention(config), sinks=True)
-    return decoder(config, attention, lambda _: moe, slides=lambda layer: layer % 2 == 0)
+    spec = decoder(config, attention, lambda _: moe, slides=lambda layer: layer % 2 == 0)
+    return replace(spec, activation="clamped_swiglu")

@@ -37,10 +37,11 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "deepseek_v2": deepseek_v2,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gpt_oss": gpt_oss,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
 PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
+    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, deepseek_v3)
 }
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
@@ -52,7 +53,7 @@ _SIZELESS = dict.fromkeys(
     (
         *("hidden_act", "hidden_activation", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
         *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
-        *("topk_method", "scoring_func"),
+        *("topk_method", "scoring_func", "swiglu_limit", "swiglu_alpha"),
     )
 )
 

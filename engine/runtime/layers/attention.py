@@ -45,6 +45,7 @@ def attention(kind: Attention, spec: ModelSpec, index: int, weights: WeightViews
         key_norm=weights.norm("key_norm", spec.norm_epsilon),
         value_epsilon=spec.norm_epsilon if kind.value_norm else None,
         shares_kv=shares_kv,
+        sinks=weights.get("sinks"),
     )
     qkv_parts, output = [weights.projection("in")], weights.projection("out")
     gate = weights.projection("gate") if kind.gated else None

@@ -47,6 +47,8 @@ def check_attention(on: Comparer, shape: AttentionShape) -> None:
         layer = replace(layer, query_gains=1 + on.random(_LONGEST, dtype=torch.float32) / 4)
     if shape.value_norm:
         layer = replace(layer, value_epsilon=0.2)
+    if shape.sinks:  # as large as the largest scores, or they would not show
+        layer = replace(layer, sinks=4 + 2 * on.random(shape.query_heads, dtype=torch.float32))
     if shape.shares_kv:
         keys, values = on.random(*keys.shape).to(cache_dtype), on.random(*keys.shape).to(cache_dtype)
         layer = replace(layer, shares_kv=True, keys=keys, values=values)

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from gpucheck.stand_in import FakeGpu
 from snugllm import Engine, Settings, plan
 from snugllm.engine.models.model import open_model
+from snugllm.engine.planning import buffers
+from snugllm.engine.runtime.loader import tensor_reader
 from support import (
     BACKENDS,
     LLAMA_8B,
@@ -75,6 +77,7 @@ MODELS = {
         | {"q_lora_rank": 22, "routed_scaling_factor": 2.5, "attention_bias": True, "rms_norm_eps": 0.01}
         | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
     ),
+    "gpt_oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 23, "num_local_experts": 7}),
 }
 LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROTARY = {
@@ -145,6 +148,22 @@ def test_a_sequence_that_outgrows_short_rotary_factors_is_computed_again(tmp_pat
     ours = our_logits(folder, TOKENS[:70], 60, backend=backend)
     theirs = torch.cat((their_logits(folder, TOKENS[:64])[59:], their_logits(folder, TOKENS[:70])[64:]))
     assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gpt_oss_where_its_clamps_and_sinks_matter_read_in_small_pieces(tmp_path, backend, monkeypatch):
+    monkeypatch.setattr(tensor_reader, "_SLAB_BYTES", 9000)
+    monkeypatch.setattr(tensor_reader, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(buffers, "_STAGING_BYTES", 4096)
+    tensors = load_file(
+        path := write_model(tmp_path, "gpt_oss", **MODELS["gpt_oss"][1]) / "model.safetensors"
+    )
+    gains = {"gate_up_proj_bias": 40, "down_proj": 0.1, "sinks": 30}
+    save_file({name: part * gains.get(name.rpartition(".")[2], 1) for name, part in tensors.items()}, path)
+    edit_json(tmp_path / "config.json", remove=["rope_parameters"])
+    check(tmp_path, backend=backend)
+    edit_json(tmp_path / "config.json", swiglu_limit=3.0)
+    assert open_model(Settings(tmp_path)).fallback.reason == "a swiglu_limit other than 7.0"
 
 
 def test_gemma_3_in_its_older_spelling(tmp_path):

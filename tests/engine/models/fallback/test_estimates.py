@@ -112,12 +112,11 @@ def held_bytes(planned):
 def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     model, settings = saved(tmp_path, *KNOWN[name]), Settings(tmp_path, max_model_len=TOKENS)
     opened, from_headers = open_model(settings), plan(settings)
-    if name != "gpt_oss":  # whose experts are stored transposed
-        check_tensors(name, opened.stored_weights, text_tensors(opened.checkpoint.tensors))
+    check_tensors(name, opened.stored_weights, text_tensors(opened.checkpoint.tensors))
     (tmp_path / "model.safetensors").unlink()
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
-        if name.startswith(("qwen3_5", "gemma4")):  # whose matrices our kernels pad
+        if name.startswith(("qwen3_5", "gemma4", "gpt_oss")):  # whose matrices our kernels pad
             assert planned.backend == "cpu" and held_bytes(planned) >= 2 * model.num_parameters()
         else:
             assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
