@@ -146,7 +146,8 @@ class DeltaNetLayer:
 
     They are rounded to the type of `conv_state`, convolved with those of the last few tokens, and put through
     SiLU. Queries and keys are then scaled to unit length, and queries divided by the root of their size.
-    Each serves an equal run of value heads. With a token's rates `b` and `a`, a head does this:
+    Each serves an equal run of value heads, or if they are `tiled`, value head h takes key head
+    `h % key_heads`. With a token's rates `b` and `a`, a head does this:
 
         state *= exp(-exp(log_decay) * softplus(a + decay_bias))
         state += outer(key, sigmoid(b) * (value - key @ state))
@@ -159,6 +160,7 @@ class DeltaNetLayer:
     decay_bias: Array
     conv_state: Array  # [slots, conv_kernel_size, channels]: the latest tokens' channels
     state: Array  # [slots, value heads, key_dim, value_dim] float32: the recurrent state
+    tiled: bool = False
 
 
 @dataclass(frozen=True)

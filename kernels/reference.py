@@ -150,11 +150,12 @@ class ReferenceBackend(TorchBackend):
 
     def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
         heads, key_dim, value_dim = layer.state.shape[1:]
+        ratio = heads // layer.key_heads
         for tokens, state, target in _sequences(batch, layer.state):
             for token in range(tokens.start, tokens.stop):
                 both = x[token, : -heads * value_dim].float().view(2, layer.key_heads, 1, key_dim)
                 both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
-                query, key = both.repeat_interleave(heads // layer.key_heads, 1)
+                query, key = both.repeat(1, ratio, 1, 1) if layer.tiled else both.repeat_interleave(ratio, 1)
                 rate, push = rates[token].float().view(2, heads)
                 state *= torch.exp(-layer.log_decay.exp() * softplus(push + layer.decay_bias))[:, None, None]
                 error = x[token, -heads * value_dim :].view(heads, 1, value_dim) - key @ state

@@ -39,6 +39,7 @@ class DeltaNetShape:
     key_dim: int
     value_dim: int
     conv_kernel_size: int
+    tiled: bool = False
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ class MLA:
     rope: Rope
     q_lora_rank: int | None
     bias: bool
+    stored_split: bool = False  # kv_b_proj is k_b_proj, which is transposed in each head, and v_b_proj
 
     kv_heads = 1
     sliding_window = None
@@ -141,6 +142,7 @@ class GatedDeltaNet:
     value_dim: int
     conv_kernel_size: int
     stored_fused: bool = False  # in two matrices whose rows go by key head, rather than in four
+    tiled: bool = False  # value head h takes key head h % key_heads, as llama.cpp's converter orders them
 
     sliding_window = None
     kv_cache_width = 0
@@ -302,6 +304,7 @@ class ModelSpec:
             "attention sinks": any(isinstance(mixer, Attention) and mixer.sinks for mixer in self.mixers),
             "clamped SwiGLU": self.activation == "clamped_swiglu",
             "expert biases": any(kind.bias for kind in self.moes),
+            "tiled value heads": any(kind.tiled for kind in self.delta_nets),
         }
         return {feature for feature, needed in needs.items() if needed}
 

@@ -47,6 +47,9 @@ def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
         if name := text_name(whole_name):
             for old, new in _MIXTRAL_NAMES:
                 name = name.replace(old, new)
+            if name.endswith((".k_b_proj.weight", ".v_b_proj.weight")) and len(tensor.shape) == 3:
+                heads, rows, columns = tensor.shape
+                tensor = replace(tensor, shape=(heads * rows, columns))
             alternating = f"{whole_name.rpartition('.')[0]}.gate_up_proj_bias" in stored
             tensors.update(_experts_apart(name, tensor, alternating=alternating))
     return tensors

@@ -30,6 +30,7 @@ class StoredModule:
     suffix: str = ".weight"  # from the module's name to its tensor's, unless that is quantised
     # Its rows are in runs of so many, and only every second run is held: the even ones (0) or the odd (1).
     alternate: tuple[int, int] | None = None
+    transposed: bool = False  # head by head: MLA's k_b_proj
     gain: float = 1.0  # by which a vector is multiplied
 
     def held(self, rows: int) -> int:
@@ -123,12 +124,16 @@ def _mla(kind: MLA, hidden_size: int) -> Iterator[Weight]:
     interleaved = (kind.qk_head_dim, kind.qk_nope_head_dim)
     query = StoredModule(module, heads * kind.qk_head_dim, q_rank or hidden_size, interleaved)
     key = StoredModule("self_attn.kv_a_proj_with_mqa", kind.head_dim, hidden_size, (kind.head_dim, kv_rank))
-    both = (StoredModule("self_attn.kv_b_proj", heads * (kind.qk_nope_head_dim + kind.v_head_dim), kv_rank),)
+    nope_dim, value_dim = kind.qk_nope_head_dim, kind.v_head_dim
+    keys = values = StoredModule("self_attn.kv_b_proj", heads * (nope_dim + value_dim), kv_rank)
+    if kind.stored_split:
+        keys = StoredModule("self_attn.k_b_proj", heads * kv_rank, nope_dim, transposed=True)
+        values = StoredModule("self_attn.v_b_proj", heads * value_dim, kv_rank)
     yield _fused("mixer.query", query)
     yield replace(_fused("mixer.key", key, bias=kind.bias), first_output=heads * kind.head_dim)
     yield _norm("mixer.key_norm", "self_attn.kv_a_layernorm", kv_rank)
-    yield Weight("mixer.absorb", "latent_keys", both, kind.head_dim, kind.qk_head_dim, stack=heads)
-    yield Weight("mixer.expand", "latent_values", both, kind.v_head_dim, kv_rank, stack=heads)
+    yield Weight("mixer.absorb", "latent_keys", (keys,), kind.head_dim, kind.qk_head_dim, stack=heads)
+    yield Weight("mixer.expand", "latent_values", (values,), value_dim, kv_rank, stack=heads)
     yield _matrix("mixer.out", "self_attn.o_proj", (hidden_size, heads * kind.v_head_dim), kind.bias)
 
 

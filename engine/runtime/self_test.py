@@ -96,8 +96,8 @@ class _ShapeRecorder:
 
     def recur(self, x: _Array, rates: _Array, layer: DeltaNetLayer, *_: object, **__: object) -> None:
         heads, key_dim, value_dim = layer.state.shape[1:]
-        shape = shapes.DeltaNetShape(layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
-        self._note("delta_nets", shape)
+        sizes = (layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
+        self._note("delta_nets", shapes.DeltaNetShape(*sizes, layer.tiled))
 
     def gate(self, *_: object, out: _Array) -> None:
         self._note("gate_widths", out.shape[1])

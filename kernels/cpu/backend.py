@@ -220,7 +220,8 @@ class CpuBackend(Backend[Program]):
         sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * heads
         arguments = (x, rates, layer.log_decay, layer.decay_bias, layer.state, sequences, out)
-        self._launch(gated_delta.recur, items, *arguments, layer.key_heads, heads, value_dim, key_dim=key_dim)
+        sizes = (layer.key_heads, heads, value_dim)
+        self._launch(gated_delta.recur, items, *arguments, *sizes, key_dim=key_dim, tiled=layer.tiled)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])

@@ -77,10 +77,12 @@ def recur(
     value_dim: Value,
     *,
     key_dim: int,
+    tiled: bool,
 ) -> None:
     """An item is one value head of one sequence."""
     head, held = item % heads, k.array(key_dim * _STRIP)
-    keys_width, own_keys = key_heads * key_dim, head // (heads // key_heads) * key_dim
+    key_head = head % key_heads if tiled else head // (heads // key_heads)
+    keys_width, own_keys = key_heads * key_dim, key_head * key_dim
 
     def inverse_length(vector: Pointer) -> Value:
         squares = row_fold(k, key_dim, lambda span: span.load(vector) * span.load(vector))

@@ -126,6 +126,7 @@ class CudaBackend(TorchBackend):
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
             KEYS=power_of_two(key_dim),
+            TILED=layer.tiled,
             BLOCK=_STATE_COLUMNS,
         )
 

@@ -83,6 +83,7 @@ def recur(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    TILED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK` of the values of one head."""
@@ -98,7 +99,8 @@ def recur(
     held = tl.load(cell + source * slot_size, real & (row[:, None] < tl.where(source >= 0, KEY_DIM, 0)), 0.0)
 
     speed, bias = tl.exp(tl.load(log_decay + head)), tl.load(decay_bias + head)
-    keys_width, own_keys = key_heads * KEY_DIM, head // (heads // key_heads) * KEY_DIM
+    key_head = head % key_heads if TILED else head // (heads // key_heads)
+    keys_width, own_keys = key_heads * KEY_DIM, key_head * KEY_DIM
     width = 2 * keys_width + heads * VALUE_DIM
     channels = x + start.to(tl.int64) * width
     result = out + (start.to(tl.int64) * heads + head) * VALUE_DIM + column

@@ -22,6 +22,7 @@ def _attention(config: Config) -> MLA:
         rope=read_rope(config, rope_dim, FULL),
         q_lora_rank=config.integer("q_lora_rank", 0, least=0, most=1 << 16) or None,
         bias=config.boolean("attention_bias"),
+        stored_split=config.boolean("kv_b_proj_split"),
     )
 
 

@@ -30,6 +30,7 @@ def gated_delta_net(config: Config) -> GatedDeltaNet:
         key_dim=config.integer("linear_key_head_dim", 128, most=1024),
         value_dim=config.integer("linear_value_head_dim", 128, most=1024),
         conv_kernel_size=config.integer("linear_conv_kernel_dim", 4, most=64),
+        tiled=config.boolean("linear_value_heads_tiled"),
     )
 
 

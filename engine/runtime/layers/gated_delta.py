@@ -12,6 +12,7 @@ def gated_delta(kind: GatedDeltaNet, spec: ModelSpec, index: int, weights: Weigh
         kind.key_heads,
         *map(weights.get, ("conv_weight", "log_decay", "decay_bias")),
         *(weights.buffers[f"{index}.{name}"] for name in ("conv_state", "state")),
+        tiled=kind.tiled,
     )
     norm = Norm(weights.get("value_norm"), spec.norm_epsilon)
 

@@ -171,7 +171,9 @@ class Loader:
 
     def _load_mla(self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]) -> Iterator[int]:
         """A head's stored rows make its key without RoPE, then its value. RoPE channels pass through."""
-        each, rank = weight.sources[0].rows // weight.stack, weight.sources[0].columns or 0
+        [source] = weight.sources
+        each = source.rows // weight.stack
+        rank = each if source.transposed else source.columns or 0
         for head in range(weight.stack):
             start, end = head * each, (head + 1) * each
             rows = read(start - start % 8, end)[start % 8 :]
@@ -180,7 +182,7 @@ class Loader:
             else:
                 nope_dim = stack.columns - (stack.rows - rank)
                 block = np.eye(stack.rows, stack.columns, nope_dim - rank, np.float32)
-                block[:rank, :nope_dim] = rows[:nope_dim].T
+                block[:rank, :nope_dim] = rows if source.transposed else rows[:nope_dim].T
             self._store(block, stack.at(head), 0)
             yield end
 

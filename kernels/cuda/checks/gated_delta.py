@@ -24,7 +24,8 @@ def check_delta_net(on: Comparer, shape: DeltaNetShape) -> None:
     conv_state = poison(_SLOTS, shape.conv_kernel_size, channels, dtype=on.dtype)
     state = poison(_SLOTS, heads, shape.key_dim, shape.value_dim)
     conv_weight = random(shape.conv_kernel_size, channels)
-    layer = DeltaNetLayer(shape.key_heads, conv_weight, random(heads) - 2, random(heads), conv_state, state)
+    decay = (random(heads) - 2, random(heads))
+    layer = DeltaNetLayer(shape.key_heads, conv_weight, *decay, conv_state, state, shape.tiled)
     for sequences, padding in _STEPS:
         ends, unused = [*accumulate(count for count, *_ in sequences)], 4 - len(sequences)
         starts = torch.tensor([0, *ends] + ends[-1:] * unused, dtype=torch.int32)

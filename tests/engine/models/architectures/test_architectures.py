@@ -166,6 +166,17 @@ def test_gpt_oss_where_its_clamps_and_sinks_matter_read_in_small_pieces(tmp_path
     assert open_model(Settings(tmp_path)).fallback.reason == "a swiglu_limit other than 7.0"
 
 
+def test_mla_with_its_keys_and_values_stored_apart_as_in_gguf(tmp_path):
+    tensors = load_file(path := write_model(tmp_path, "deepseek_v2", **DEEPSEEK) / "model.safetensors")
+    theirs = their_logits(tmp_path, TOKENS[:20])[17:]
+    for name in [name for name in tensors if "kv_b_proj" in name]:
+        keys, values = tensors.pop(name).view(6, -1, 26).split([14, 11], dim=1)
+        tensors |= {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
+    save_file({name: part.contiguous() for name, part in tensors.items()}, path)
+    edit_json(tmp_path / "config.json", kv_b_proj_split=True)
+    assert_close(our_logits(tmp_path, TOKENS[:20], 18), theirs, atol=1e-4, rtol=0)
+
+
 def test_gemma_3_in_its_older_spelling(tmp_path):
     folder = write_model(tmp_path, "gemma3_text", **GEMMA, layer_types=MIXED)
     edit_json(

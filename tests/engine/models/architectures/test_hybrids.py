@@ -165,6 +165,21 @@ def test_as_published_with_towers_and_parts_that_are_never_used(written, tmp_pat
     close(our_logits(tmp_path, TOKENS[:20], 18), their_logits(written(name), TOKENS[:20])[17:])
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_value_heads_that_are_tiled_as_in_gguf(written, tmp_path, backend):
+    folder = shutil.copytree(written("qwen3_5"), tmp_path / "model")
+    tensors, keys_width = load_file(folder / "model.safetensors"), 2 * 2 * 8
+    for name, tensor in tensors.items():
+        if "linear_attn" in name and "norm" not in name:
+            rows = tensor.T if "out_proj" in name else tensor
+            rows = rows[keys_width:] if "qkv" in name or "conv1d" in name else rows
+            rows[:] = rows.unflatten(0, (2, 2, -1)).transpose(0, 1).flatten(0, 2).clone()
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", linear_value_heads_tiled=True)
+    ours = our_logits(folder, TOKENS[:20], 18, backend=backend)
+    close(ours, their_logits(written("qwen3_5"), TOKENS[:20])[17:])
+
+
 def test_speculation_is_off_for_recurrent_layers_alone(written):
     assert plan(Settings(written("gemma4 with experts"))).capacity.draft_tokens
     assert not plan(Settings(written("qwen3_5"))).capacity.draft_tokens
