@@ -23,6 +23,7 @@ Gating: TypeAlias = Activation | Literal["sigmoid"]
 # gpt-oss's clamped_swiglu is `(clamp(up, -LIMIT, LIMIT) + 1) * g * sigmoid(ALPHA * g)`, where g is
 # `min(gate, LIMIT)`.
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+LEAST_TOTAL = 1e-20  # is added to a sum of sigmoids that renormalises them, since all may be 0
 Recording = TypeVar("Recording")
 MATRIX_PARTS = ("data", "bias", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
 
@@ -169,12 +170,16 @@ class Routing:
 
     With `groups`, the experts form that many equal groups, and only the `kept_groups` with the highest
     maxima may be chosen from.
+
+    With `sigmoid`, as in DeepSeek-V3, a weight is the sigmoid of its logit instead. Experts are then ranked by
+    that plus their offset, and groups by the sum of their best two.
     """
 
     renormalise: bool  # so that the chosen weights sum to 1
     scale: float = 1.0  # then multiplies the weights
     groups: int = 1
     kept_groups: int = 1
+    sigmoid: bool = False
 
 
 @dataclass(frozen=True)
@@ -313,9 +318,19 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
 
     @abstractmethod
     def route(
-        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+        self,
+        logits: Array,
+        positions: Array,
+        routing: Routing,
+        gains: Array | None = None,
+        *,
+        out: Routes,
+        offsets: Array | None = None,
     ) -> None:
-        """The MoE router's top-k. `gains` is float32, one per expert, and multiplies the weights last."""
+        """The MoE router's top-k. `gains` is float32, one per expert, and multiplies the weights last.
+
+        `offsets`, DeepSeek's selection bias, is likewise. It is passed with `routing.sigmoid`, and only then.
+        """
 
     @abstractmethod
     def linear_by_expert(

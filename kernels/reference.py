@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
 from .interface import (
+    LEAST_TOTAL,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -60,17 +61,26 @@ class ReferenceBackend(TorchBackend):
             self.linear(part, stack.at(head), scratch=scratch, out=out[:, head * stack.rows :])
 
     def route(
-        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        routing: Routing,
+        gains: Tensor | None = None,
+        *,
+        out: Routes,
+        offsets: Tensor | None = None,
     ) -> None:
         def best(scores: Tensor, count: int) -> Tensor:
             return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
-        runs = logits.view(len(logits), routing.groups, -1)
+        shares = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        runs = (logits if offsets is None else shares + offsets).view(len(logits), routing.groups, -1)
+        ratings = runs.topk(min(1 + routing.sigmoid, runs.shape[2])).values.sum(-1)
         kept = torch.zeros_like(runs[..., 0], dtype=torch.bool)
-        kept.scatter_(1, best(runs.amax(-1), routing.kept_groups), True)
+        kept.scatter_(1, best(ratings, routing.kept_groups), True)
         experts = best(runs.where(kept[..., None], -torch.inf).flatten(1), out.experts.shape[1])
-        weights = logits.softmax(1).gather(1, experts)
-        total = weights.sum(1, keepdim=True) if routing.renormalise else 1
+        weights = shares.gather(1, experts)
+        total = weights.sum(1, keepdim=True) + LEAST_TOTAL * routing.sigmoid if routing.renormalise else 1
         out.weights.copy_(weights / total * routing.scale)
         if gains is not None:
             out.weights.mul_(gains[experts])

@@ -118,6 +118,8 @@ def randomised(model):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             torch.nn.init.uniform_(buffer, 0.5, 1.5)
+        elif name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.15)
     return model
 
 

@@ -103,6 +103,7 @@ class MLA:
     rope: Rope
     q_lora_rank: int | None
     bias: bool
+    rope_interleaved: bool = True  # as in `Attention`
     stored_split: bool = False  # kv_b_proj is k_b_proj, which is transposed in each head, and v_b_proj
 
     kv_heads = 1
@@ -191,7 +192,6 @@ class MoE:
     shared: MLP | None = None  # the shared expert, which every token goes through
     shared_gate: bool = False  # whose output is scaled by the sigmoid of one more logit
     own_norms: bool = False  # the router, the experts and the shared expert are each normalised apart
-    sigmoid_scores: bool = False  # instead of a softmax, and with an offset that only affects the choice
     bias: bool = False  # in the router and in each expert
     stored_as: tuple[str, str, str] = ("mlp.gate", "mlp.experts", "mlp.shared_experts")  # the router first
 
@@ -305,6 +305,7 @@ class ModelSpec:
             "clamped SwiGLU": self.activation == "clamped_swiglu",
             "expert biases": any(kind.bias for kind in self.moes),
             "tiled value heads": any(kind.tiled for kind in self.delta_nets),
+            "sigmoid routing": any(kind.routing.sigmoid for kind in self.moes),
         }
         return {feature for feature, needed in needs.items() if needed}
 

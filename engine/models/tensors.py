@@ -29,6 +29,7 @@ _REDUNDANT = re.compile(
     r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
     r"|mtp\..*"
 )
+_MTP_LAYER = re.compile(r"model\.layers\.\d+\.eh_proj\.")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 # The end of a stack's name, with the name of each expert's part and the stack's number of axes.
 _STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
@@ -122,6 +123,8 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
     modules = {name.rpartition(".")[0] for name in used}
     layers = {module.removesuffix("q_proj") for module in modules if module.endswith("self_attn.q_proj")}
     idle = tuple(f"{layer}{part}_" for layer in layers if f"{layer}k_proj" not in modules for part in "kv")
+    # An MTP head is stored as further layers, and only those have an eh_proj.
+    idle += tuple({name.partition("eh_proj.")[0] for name in tensors if _MTP_LAYER.match(name)})
     for name in tensors:
         if name not in used and not _REDUNDANT.fullmatch(name) and not name.startswith(idle):
             raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)

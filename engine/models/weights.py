@@ -121,9 +121,10 @@ def _mla(kind: MLA, hidden_size: int) -> Iterator[Weight]:
         yield _matrix("mixer.query_latent", "self_attn.q_a_proj", (q_rank, hidden_size), kind.bias)
         yield _norm("mixer.query_norm", "self_attn.q_a_layernorm", q_rank)
     module = "self_attn.q_b_proj" if q_rank else "self_attn.q_proj"
-    interleaved = (kind.qk_head_dim, kind.qk_nope_head_dim)
+    interleaved = (kind.qk_head_dim, kind.qk_nope_head_dim) if kind.rope_interleaved else None
     query = StoredModule(module, heads * kind.qk_head_dim, q_rank or hidden_size, interleaved)
-    key = StoredModule("self_attn.kv_a_proj_with_mqa", kind.head_dim, hidden_size, (kind.head_dim, kv_rank))
+    interleaved = (kind.head_dim, kv_rank) if kind.rope_interleaved else None
+    key = StoredModule("self_attn.kv_a_proj_with_mqa", kind.head_dim, hidden_size, interleaved)
     nope_dim, value_dim = kind.qk_nope_head_dim, kind.v_head_dim
     keys = values = StoredModule("self_attn.kv_b_proj", heads * (nope_dim + value_dim), kv_rank)
     if kind.stored_split:
@@ -163,7 +164,7 @@ def _mlp(name: str, module: str, mlp: MLP, hidden_size: int) -> Iterator[Weight]
 def _moe(moe: MoE, hidden_size: int) -> Iterator[Weight]:
     (router, experts, shared), count = moe.stored_as, moe.num_experts
     yield _matrix("router", router, (count, hidden_size), moe.bias, "router")
-    if moe.sigmoid_scores:
+    if moe.routing.sigmoid:
         yield _vector("router.offsets", f"{router}.e_score_correction_bias", count, "constant")
     if moe.own_norms:
         yield _vector("router.norm", "router.scale", hidden_size, gain=hidden_size**-0.5)

@@ -72,7 +72,7 @@ class _ShapeRecorder:
             self._note("inner_norm_widths", out.shape[1])
 
     def route(
-        self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes
+        self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes, **__: object
     ) -> None:
         self._route = shapes.RouteShape(logits.shape[1], out.experts.shape[1], routing, False, bool(gains))
 

@@ -165,11 +165,18 @@ class CpuBackend(Backend[Program]):
         )
 
     def route(
-        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+        self,
+        logits: Array,
+        positions: Array,
+        routing: Routing,
+        gains: Array | None = None,
+        *,
+        out: Routes,
+        offsets: Array | None = None,
     ) -> None:
         (tokens, top_k), count = out.experts.shape, logits.shape[1]
         rules = (top_k, routing.groups, routing.kept_groups, float(routing.scale))
-        arguments = (logits, out.experts, out.weights, gains, *rules)
+        arguments = (logits, out.experts, out.weights, gains, offsets, *rules)
         self._launch(moe.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
         self._launch(moe.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * top_k, count)
 

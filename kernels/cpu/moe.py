@@ -1,6 +1,7 @@
 """MoE: top-k routing, sorting tokens by expert, and summing the experts' outputs. See `Routing`."""
 
-from .arithmetic import NEG_INF, exp, row_fold, row_max
+from ..interface import LEAST_TOTAL
+from .arithmetic import NEG_INF, exp, row_fold, row_max, sigmoid
 from .jit.tracer import Span, Tracer
 from .jit.values import Pointer, Value
 
@@ -12,6 +13,7 @@ def route(
     experts: Pointer,
     weights: Pointer,
     gains: Pointer | None,
+    offsets: Pointer | None,
     top_k: Value,
     groups: Value,
     kept_groups: Value,
@@ -20,28 +22,43 @@ def route(
     count: int,
     renormalise: bool,
 ) -> None:
+    """With `offsets`, the scores are sigmoids."""
     logits, experts, weights = logits + token * count, experts + token * top_k, weights + token * top_k
     scores, maxima, taken = k.array(count), k.array(count), k.array(count, "int32")
-    run = k.constant(count) // groups
+    run, ranked = k.constant(count) // groups, scores if offsets else logits
+    if offsets:
+        k.across(count, lambda span: span.store(scores, sigmoid(span.load(logits)) + span.load(offsets)))
     with k.loop(0, groups) as group:
-        maxima[group], taken[group] = row_max(k, logits + group * run, run), 0
+        maxima[group], taken[group] = (_best_two if offsets else row_max)(k, ranked + group * run, run), 0
     with k.loop(0, kept_groups):
         _take_best(k, maxima, taken, groups)
     with k.loop(0, groups) as group, k.loop(group * run, group * run + run) as expert:
-        scores[expert] = logits[expert].where(taken[group] > 0, NEG_INF)
+        scores[expert] = ranked[expert].where(taken[group] > 0, NEG_INF)
     with k.loop(0, count) as expert:
         taken[expert] = 0
 
     top, kept = row_max(k, maxima, groups), k.variable(0.0)
     with k.loop(0, top_k) as rank:
         experts[rank] = best = _take_best(k, scores, taken, k.constant(count))
-        weights[rank] = exp(logits[best] - top)
+        weights[rank] = sigmoid(logits[best]) if offsets else exp(logits[best] - top)
         kept.add(weights[rank])
-    total = (
-        kept.get() if renormalise else row_fold(k, count, lambda span: exp(span.load(logits, NEG_INF) - top))
-    )
+    if offsets:
+        total = kept.get() + LEAST_TOTAL if renormalise else k.constant(1.0)
+    elif renormalise:
+        total = kept.get()
+    else:
+        total = row_fold(k, count, lambda span: exp(span.load(logits, NEG_INF) - top))
     with k.loop(0, top_k) as rank:
         weights[rank] = weights[rank] / total * scale * (gains[experts[rank]] if gains else 1.0)
+
+
+def _best_two(k: Tracer, row: Pointer, width: Value) -> Value:
+    """Their sum."""
+    best, second = k.variable(NEG_INF), k.variable(NEG_INF)
+    with k.loop(0, width) as index:
+        second.set(best.get().where(row[index] > best.get(), row[index]).at_least(second.get()))
+        best.set(row[index].at_least(best.get()))
+    return best.get() + second.get()
 
 
 def _take_best(k: Tracer, scores: Pointer, taken: Pointer, count: Value) -> Value:

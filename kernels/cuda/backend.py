@@ -142,14 +142,21 @@ class CudaBackend(TorchBackend):
         self._matmuls.fused(x, stack, routes, scratch, out)
 
     def route(
-        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        routing: Routing,
+        gains: Tensor | None = None,
+        *,
+        out: Routes,
+        offsets: Tensor | None = None,
     ) -> None:
         (tokens, count), top_k = logits.shape, out.experts.shape[1]
         rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
         self._launch(
             moe.choose,
             (tokens,),
-            *(logits, positions, count, top_k, *rules, gains, out.experts, out.weights),
+            *(logits, positions, count, top_k, *rules, gains, offsets, out.experts, out.weights),
             EXPERTS=tiles.expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )

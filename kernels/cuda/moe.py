@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..interface import LEAST_TOTAL
+
+_LEAST_TOTAL = tl.constexpr(LEAST_TOTAL)
+
 
 @triton.jit
 def _best(scores: tl.tensor, allowed: tl.tensor, expert: tl.tensor) -> tl.tensor:
@@ -21,25 +25,41 @@ def choose(
     renormalise: tl.tensor,
     scale: tl.tensor,
     gains: tl.tensor,
+    offsets: tl.tensor,
     out_experts: tl.tensor,
     out_weights: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
+    """With `offsets`, the scores are sigmoids."""
     token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
     real = expert < experts
     raw = tl.load(logits + token * experts + expert, real, -float("inf")).to(tl.float32)
-    scores = tl.where(raw == raw, raw, float("inf"))  # NaN equals nothing, so it could never be found again
+    scores = raw
+    if offsets is not None:
+        scores = tl.sigmoid(raw) + tl.load(offsets + expert, real, 0.0)
+    scores = tl.where(scores == scores, scores, float("inf"))  # NaN equals nothing, so it could not be found
 
+    ratings = scores  # the highest in a group is the group's
+    if offsets is not None:
+        for group in range(experts // group_size):
+            own = expert // group_size == group
+            others = own & (expert != _best(scores, own, expert))
+            second = tl.max(tl.where(others, scores, -float("inf")))
+            ratings = tl.where(own & (group_size > 1), scores + second, ratings)
     left = real
     for _ in range(kept_groups):
-        left &= expert // group_size != _best(scores, left, expert) // group_size
+        left &= expert // group_size != _best(ratings, left, expert) // group_size
     scores = tl.where(left, -float("inf"), scores)
 
     rank = tl.full((EXPERTS,), -1, tl.int32)
     for place in range(top_k):
         rank = tl.where(expert == _best(scores, real & (rank < 0), expert), place, rank)
-    shares = tl.exp(raw - tl.max(raw))
-    total = tl.sum(tl.where((rank >= 0) | (renormalise == 0), shares, 0.0))
+    if offsets is None:
+        shares = tl.exp(raw - tl.max(raw))
+        total = tl.sum(tl.where((rank >= 0) | (renormalise == 0), shares, 0.0))
+    else:
+        shares = tl.sigmoid(raw)
+        total = tl.where(renormalise == 0, 1.0, tl.sum(tl.where(rank >= 0, shares, 0.0)) + _LEAST_TOTAL)
     pair = token * top_k + rank
     if gains is not None:
         shares *= tl.load(gains + expert, real, 0.0)

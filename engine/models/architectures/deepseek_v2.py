@@ -9,7 +9,7 @@ from ..spec import MLA, MLP, ModelSpec, MoE
 from .common import FULL, decoder, dense, read_moe
 
 
-def _attention(config: Config) -> MLA:
+def latent_attention(config: Config) -> MLA:
     nope_dim, rope_dim = (config.integer(key, most=256) for key in ("qk_nope_head_dim", "qk_rope_head_dim"))
     if rope_dim % 2:
         raise config.complaint("qk_rope_head_dim", "even")
@@ -50,16 +50,16 @@ def _moe(config: Config) -> MoE:
     return routed(config, routing, grouped=method != "greedy")
 
 
-def deepseek(config: Config, moe: Callable[[Config], MoE]) -> ModelSpec:
+def dense_then_sparse(config: Config, moe: Callable[[Config], MoE]) -> Callable[[int], MLP | MoE]:
     first, step = config.integer("first_k_dense_replace", 0, least=0), config.integer("moe_layer_freq", 1)
 
     def feed_forward(layer: int) -> MLP | MoE:
         plain = layer < first or layer % step
         return dense(config, bias=config.boolean("mlp_bias")) if plain else moe(config)
 
-    return decoder(config, _attention(config), feed_forward)
+    return feed_forward
 
 
 def deepseek_v2(config: Config) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=2048, q_lora_rank=1536, n_shared_experts=2)
-    return deepseek(config, _moe)
+    return decoder(config, latent_attention(config), dense_then_sparse(config, _moe))

@@ -12,6 +12,7 @@ from .deepseek_v3 import deepseek_v3
 from .gemma2 import gemma2
 from .gemma3 import gemma3
 from .gemma4 import gemma4
+from .glm4_moe import glm4_moe, glm4_moe_lite
 from .gpt_oss import gpt_oss
 from .llama import llama
 from .mistral import ministral3, mistral, mixtral
@@ -35,13 +36,16 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_5_moe_text": qwen3_5_moe,
     "phi3": phi3,
     "deepseek_v2": deepseek_v2,
+    "deepseek_v3": deepseek_v3,
+    "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
     "gpt_oss": gpt_oss,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
 PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, deepseek_v3)
+    architecture.__name__: architecture for architecture in (qwen3_next, gemma2)
 }
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.

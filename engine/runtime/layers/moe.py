@@ -14,6 +14,8 @@ def moe(kind: MoE, spec: ModelSpec, weights: WeightViews) -> Block:
     )
     shared_gate = weights.projection("shared.gate") if kind.shared_gate else None
     starts = weights.buffers["route_starts"][: kind.num_experts + 1]
+    gains = weights.get("router.gains")
+    offsets = {"offsets": weights.get("router.offsets")} if kind.routing.sigmoid else {}
 
     def normalise(x: Array, name: str, out: Array) -> None:
         """If these experts have norms of their own."""
@@ -32,7 +34,7 @@ def moe(kind: MoE, spec: ModelSpec, weights: WeightViews) -> Block:
         routes = Routes(x.route_experts, x.route_weights, x.route_pairs.reshape(-1), starts)
         normalise(step.residual, "router.norm", step.hidden)
         router(step.hidden, out=x.router_logits)
-        backend.route(x.router_logits, step.positions, kind.routing, weights.get("router.gains"), out=routes)
+        backend.route(x.router_logits, step.positions, kind.routing, gains, out=routes, **offsets)
 
         normalise(step.residual, "experts.norm", step.hidden)
         gate_up(step.hidden, routes, out=x.gate_up)

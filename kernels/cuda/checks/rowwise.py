@@ -60,6 +60,8 @@ def check_routes(on: Comparer, shape: RouteShape) -> None:
     routes = empty_routes(tokens, shape.num_experts, shape.experts_per_token)
     gains = on.random(shape.num_experts, dtype=torch.float32) if shape.gains else None
     inputs = {"logits": logits, "positions": positions, "routing": shape.routing, "gains": gains}
+    if shape.routing.sigmoid:
+        inputs["offsets"] = on.random(shape.num_experts, dtype=torch.float32) / 4
     on.compare("route", TOLERANCES[torch.float32], None, **inputs, out=routes)
     x, out = on.random(tokens * shape.experts_per_token, width), on.random(tokens, width)
     on.compare("combine", on.tolerance, x=x, routes=routes, shared=out if shape.shared else None, out=out)

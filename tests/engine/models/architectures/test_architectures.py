@@ -46,6 +46,7 @@ DEEPSEEK = EXPERTS | {
     "v_head_dim": 11,
 }
 DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 0.707, "mscale_all_dim": 0.707, **YARN}
+GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 MODELS = {
     "llama": ("llama", {}),
     "llama tied, biased, sharded": (
@@ -77,6 +78,17 @@ MODELS = {
         | {"q_lora_rank": 22, "routed_scaling_factor": 2.5, "attention_bias": True, "rms_norm_eps": 0.01}
         | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        DEEPSEEK | GROUPED | {"q_lora_rank": 22, "rope_parameters": DEEPSEEK_YARN},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        EXPERTS
+        | GROUPED
+        | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 22, "rope_interleave": False}),
     "gpt_oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 23, "num_local_experts": 7}),
 }
 LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -175,6 +187,18 @@ def test_mla_with_its_keys_and_values_stored_apart_as_in_gguf(tmp_path):
     save_file({name: part.contiguous() for name, part in tensors.items()}, path)
     edit_json(tmp_path / "config.json", kv_b_proj_split=True)
     assert_close(our_logits(tmp_path, TOKENS[:20], 18), theirs, atol=1e-4, rtol=0)
+
+
+def test_an_mtp_layer_past_the_last_is_skipped_but_no_other_layer_is(tmp_path):
+    tensors = load_file(
+        path := write_model(tmp_path, "glm4_moe", **MODELS["glm4_moe"][1]) / "model.safetensors"
+    )
+    tensors["model.layers.2.self_attn.q_proj.weight"] = torch.ones(3)
+    save_file(tensors, path)
+    with refused("bad_checkpoint", "has the tensor model.layers.2"):
+        open_model(Settings(tmp_path))
+    save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(3)}, path)
+    check(tmp_path)
 
 
 def test_gemma_3_in_its_older_spelling(tmp_path):

@@ -116,7 +116,7 @@ def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     (tmp_path / "model.safetensors").unlink()
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
-        if name.startswith(("qwen3_5", "gemma4", "gpt_oss")):  # whose matrices our kernels pad
+        if name.startswith(("qwen3_5", "gemma4", "gpt_oss", "deepseek")):  # whose matrices our kernels pad
             assert planned.backend == "cpu" and held_bytes(planned) >= 2 * model.num_parameters()
         else:
             assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
@@ -185,9 +185,10 @@ def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens
         name: part.bfloat16() if part.dtype == torch.float32 else part for name, part in tensors.items()
     }
     save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(99, 99)}, path)
+    scheme = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     edit_json(
-        tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
-    )
+        tmp_path / "config.json", quantization_config=scheme, hidden_act="relu"
+    )  # which our engine lacks
     for _ in ("headers", "config"):
         opened = open_model(Settings(tmp_path))
         assert held_bytes(plan(Settings(tmp_path))) == sum(part.nbytes for part in tensors.values())
