@@ -103,6 +103,8 @@ class MLA:
     rope: Rope
     q_lora_rank: int | None
     bias: bool
+    rope_interleaved: bool = True  # as in `Attention`
+    stored_split: bool = False  # kv_b_proj is k_b_proj, which is transposed in each head, and v_b_proj
 
     kv_heads = 1
     sliding_window = None
@@ -141,6 +143,7 @@ class GatedDeltaNet:
     value_dim: int
     conv_kernel_size: int
     stored_fused: bool = False  # in two matrices whose rows go by key head, rather than in four
+    tiled: bool = False  # value head h takes key head h % key_heads, as llama.cpp's converter orders them
 
     sliding_window = None
     kv_cache_width = 0
@@ -189,7 +192,6 @@ class MoE:
     shared: MLP | None = None  # the shared expert, which every token goes through
     shared_gate: bool = False  # whose output is scaled by the sigmoid of one more logit
     own_norms: bool = False  # the router, the experts and the shared expert are each normalised apart
-    sigmoid_scores: bool = False  # instead of a softmax, and with an offset that only affects the choice
     bias: bool = False  # in the router and in each expert
     stored_as: tuple[str, str, str] = ("mlp.gate", "mlp.experts", "mlp.shared_experts")  # the router first
 
@@ -294,6 +296,18 @@ class ModelSpec:
         for buffer, width, rows, dtype in self.views:
             numbers[buffer, dtype] = max(numbers.get((buffer, dtype), 0), rows * width)
         return numbers
+
+    @property
+    def features(self) -> set[str]:
+        """Those of `FEATURES` that a backend must have."""
+        needs = {
+            "attention sinks": any(isinstance(mixer, Attention) and mixer.sinks for mixer in self.mixers),
+            "clamped SwiGLU": self.activation == "clamped_swiglu",
+            "expert biases": any(kind.bias for kind in self.moes),
+            "tiled value heads": any(kind.tiled for kind in self.delta_nets),
+            "sigmoid routing": any(kind.routing.sigmoid for kind in self.moes),
+        }
+        return {feature for feature, needed in needs.items() if needed}
 
     @property
     def float32_norms(self) -> bool:
