@@ -32,6 +32,7 @@ _SPELLINGS = {
 # Besides our own two, vLLM's names for what a checkpoint may already be.
 _QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors", "gguf")}
 _QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt": "fp8"}
+_QUANTIZATIONS |= {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "modelopt_fp4": "nvfp4"}
 _MOST_OVERRIDE_VALUES = 10_000
 _DEEPEST_OVERRIDE = 16
 

@@ -33,6 +33,7 @@ _MTP_LAYER = re.compile(r"model\.layers\.\d+\.eh_proj\.")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 # The end of a stack's name, with the name of each expert's part and the stack's number of axes.
 _STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
+_STACKED |= {"_blocks": ("weight_packed", 4), "_scales": ("weight_scale", 3)}  # gpt-oss in MXFP4
 _FIX = "Make sure that the config and the weights come from the same model."
 
 
@@ -70,6 +71,7 @@ def _experts_apart(
         return
     parts, transposed = match[2].split("_"), alternating and suffix == "weight"
     count, (rows, *columns) = stack.shape[0], stack.shape[:0:-1] if transposed else stack.shape[1:]
+    columns = [math.prod(columns)] if columns else []
     if rows % len(parts):
         yield name, stack
         return

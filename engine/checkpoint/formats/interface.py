@@ -22,6 +22,7 @@ STORED_TYPES = {
     "F16": StoredType(2, "<f2"),
     "F32": StoredType(4, "<f4"),
     "F8_E4M3": StoredType(1, "u1"),
+    "U8": StoredType(1, "u1"),
     "I8": StoredType(1, "i1"),
     "I32": StoredType(4, "<i4"),
     "U32": StoredType(4, "<i4"),

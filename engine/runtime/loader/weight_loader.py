@@ -133,7 +133,7 @@ class Loader:
             read = stored.rows
         if weight.role in ("latent_keys", "latent_values"):
             yield from self._load_mla(weight, matrix, read)
-        elif source.scheme and weight.quant:
+        elif source.scheme and weight.quant and weight.quant.kind == source.scheme.kind:
             yield from self._load_codes(piece, matrix, unpacker)
         elif source.scheme or source.interleaved or source.alternate:
             for first, end, order in _blocks(source):
