@@ -6,7 +6,7 @@ import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
@@ -27,6 +27,7 @@ def compress(original, folder, groups, *, layout=None, ignore=("lm_head",)):
                 "tensor": (rows, columns),
                 "channel": (1, columns),
                 "group": (1, arguments.group_size),
+                "tensor_group": (1, arguments.group_size),
                 "block": arguments.block_structure,
             }[getattr(arguments.strategy, "value", arguments.strategy)]
             blocks = (
@@ -34,12 +35,19 @@ def compress(original, folder, groups, *, layout=None, ignore=("lm_head",)):
                 .unfold(0, height, height)
                 .unfold(1, width, width)
             )
-            scale, zero = calculate_qparams(blocks.amin((2, 3)), blocks.amax((2, 3)), arguments)
+            whole = None
+            if hasattr(module, "weight_global_scale"):
+                whole = module.weight_global_scale.data = generate_gparam(*weight.aminmax())
+            scale, zero = calculate_qparams(blocks.amin((2, 3)), blocks.amax((2, 3)), arguments, whole)
             module.weight_scale.data = scale.reshape(module.weight_scale.shape)
             if hasattr(module, "weight_zero_point"):
                 module.weight_zero_point.data = zero.reshape(module.weight_zero_point.shape)
             twin.get_submodule(name).weight.data = fake_quantize(
-                weight, module.weight_scale.data, zero.reshape(module.weight_scale.shape), arguments
+                weight,
+                module.weight_scale.data,
+                zero.reshape(module.weight_scale.shape),
+                arguments,
+                global_scale=whole,
             )
     compressor = ModelCompressor.from_pretrained_model(model, layout)
     compressor.compress_model(model)

@@ -8,12 +8,13 @@ from ...kernels.layouts import GROUP_MULTIPLE
 from ..errors import Unsupported, brief
 from .checkpoint import QUANTISATION_FILES, Checkpoint
 from .config import Config
-from .schemes import GGUF_SCHEMES, Scheme
+from .schemes import COMPRESSED_NVFP4, GGUF_SCHEMES, MODELOPT_NVFP4, MXFP4_SCHEME, Scheme
 from .sources.source import read_config
 
 _READABLE = (
-    "snugllm reads compressed-tensors (4- and 8-bit integers, FP8), GPTQ (4 and 8 bits), AWQ (4 bits, GEMM) "
-    "and FP8 (e4m3). Use one of those, or the 16-bit original with --quantization int8 or int4."
+    "snugllm reads GGUF, compressed-tensors (4- and 8-bit integers, FP8, FP4), GPTQ (4 and 8 bits), "
+    "AWQ (4 bits, GEMM), FP8 (e4m3) and ModelOpt's NVFP4. "
+    "Use one of those, or the 16-bit original with --quantization int8 or int4."
 )
 # Configs name the text model's modules from wherever it sits in a vision model.
 _NESTING = re.compile(r"^(?:(model\.)language_model\.|(?:model\.)?language_model\.)")
@@ -47,6 +48,11 @@ class Quantisation:
     def schemes(self) -> list[Scheme]:
         return list(dict.fromkeys(scheme for _, scheme in self.rules))
 
+    @property
+    def block_scheme(self) -> Scheme | None:
+        """A GGUF file's most common type, or the FP4 scheme."""
+        return next((scheme for scheme in self.schemes if scheme.packing in ("gguf", "fp4")), None)
+
 
 def read_quantisation(checkpoint: Checkpoint) -> Quantisation | None:
     config = _section(checkpoint)
@@ -60,6 +66,8 @@ def read_quantisation(checkpoint: Checkpoint) -> Quantisation | None:
     except _Unreadable as scheme:
         bits = 8 if config.values.get("load_in_8bit") else config.integer("bits", 4, most=32)
         return Quantisation(method, (), unreadable=str(scheme), bits=bits)
+    if method == "mxfp4" and checkpoint.config.text("model_type", "") != "gpt_oss":  # which defines the names
+        found = replace(found, unreadable="mxfp4")
     return replace(found, bits=min((scheme.bits for scheme in found.schemes), default=8))
 
 
@@ -173,8 +181,8 @@ def _fp8(config: Config) -> Quantisation:
 
 
 def _mxfp4(config: Config) -> Quantisation:
-    rule = (re.compile(r".*\.experts\."), Scheme("blocks", "mxfp4", 32, scale_dtype="uint8"))
-    return Quantisation("mxfp4", (rule,), _fragments(config, "modules_to_not_convert"), unreadable="mxfp4")
+    rule = (re.compile(r".*\.experts\."), MXFP4_SCHEME)
+    return Quantisation("mxfp4", (rule,), _fragments(config, "modules_to_not_convert"))
 
 
 def _gguf(config: Config) -> Quantisation:
@@ -186,10 +194,24 @@ def _gguf(config: Config) -> Quantisation:
 
 def _modelopt(config: Config) -> Quantisation:
     config = config.section("quantization") if config.has("quantization") else config
-    if (algorithm := config.text("quant_algo")).upper() != "FP8":
-        raise _Unreadable(f"ModelOpt's {algorithm}")
     ignored = _fragments(config, "exclude_modules") + _fragments(config, "ignore")
-    return _everywhere("fp8", _FP8_BY_TENSOR, ignored=ignored)
+    if config.text("quant_algo").upper() != "MIXED_PRECISION":
+        scheme = _modelopt_scheme(config)
+        return _everywhere("fp8" if scheme.kind == "fp8" else "modelopt", scheme, ignored=ignored)
+    layers, modules = config.section("quantized_layers"), dict[Scheme, list[str]]()
+    for name in layers.values:
+        modules.setdefault(_modelopt_scheme(layers.section(name)), []).append(re.escape(_plain_name(name)))
+    if not modules:
+        raise config.complaint("quantized_layers", "the modules that are quantised")
+    rules = tuple((re.compile(rf"({'|'.join(names)})(\.|$)"), scheme) for scheme, names in modules.items())
+    return Quantisation("modelopt", rules, ignored)
+
+
+def _modelopt_scheme(config: Config) -> Scheme:
+    schemes = {"FP8": _FP8_BY_TENSOR, "NVFP4": MODELOPT_NVFP4, "W4A16_NVFP4": MODELOPT_NVFP4}
+    if (algorithm := config.text("quant_algo").upper()) not in schemes:
+        raise _Unreadable(f"ModelOpt's {algorithm}")
+    return schemes[algorithm]
 
 
 def _compressed_tensors(config: Config) -> Quantisation:
@@ -219,6 +241,11 @@ def _preset(name: str) -> dict[str, object]:
     presets: dict[str, dict[str, object]] = {
         **{name: {"strategy": "channel"} for name in ("W8A8", "INT8", "W8A16")},
         "W4A16": {"num_bits": 4, "group_size": 128},
+        **{
+            f"{name}FP4{end}": {"type": "float", "num_bits": 4}
+            for name in ("MX", "NV")
+            for end in ("", "A16")
+        },
         "FP8": {"type": "float"},
         "FP8_DYNAMIC": {"type": "float", "strategy": "channel"},
     }
@@ -243,6 +270,10 @@ def _compressed_scheme(weights: Config, layout: str) -> Scheme:
     strategy, symmetric = weights.text("strategy", implied).lower(), weights.boolean("symmetric", True)
     kind = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}.get((number, bits))
     packed = layout == "pack-quantized"
+    if fp4 := {"mxfp4-pack-quantized": MXFP4_SCHEME, "nvfp4-pack-quantized": COMPRESSED_NVFP4}.get(layout):
+        if (number, bits, symmetric, size or fp4.group) != ("float", 4, True, fp4.group):
+            raise _Unreadable(f"{layout} that is not symmetric 4-bit floats in groups of {fp4.group}")
+        return fp4
     if not packed and layout not in ("int-quantized", "float-quantized", "naive-quantized"):
         raise _Unreadable(f"compressed-tensors' {brief(layout)} format")
     if kind is None or (kind == "fp8" and (packed or not symmetric)):

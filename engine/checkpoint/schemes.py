@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...kernels.layouts import DTYPE_BYTES, QUANT_BITS, QuantFormat
-from .block_types import BY_NAME
+from .block_types import BY_NAME, MXFP4, NVFP4
 from .formats.interface import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -30,10 +30,10 @@ class Scheme:
     - `packed`: `[rows, words]`. Its zeros are packed down the rows.
     - `gptq`: all transposed. Codes are packed along a row, and zeros down the rows.
     - `awq`: all transposed, and both are packed down the rows, in the order 0, 2, 4, 6, 1, 3, 5, 7.
-    - `blocks`: MXFP4, which is sized but never read. Two codes a byte, and a byte of exponent for each group.
+    - `fp4` and `gguf`: see the subclasses.
     """
 
-    packing: Literal["plain", "packed", "gptq", "awq", "blocks", "gguf"]
+    packing: Literal["plain", "packed", "gptq", "awq", "fp4", "gguf"]
     kind: str
     group: int = 0  # columns that share a scale, or 0 for all
     block_rows: int = 1  # likewise
@@ -45,7 +45,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.packing == "blocks" else QUANT_BITS[self.kind]
+        return QUANT_BITS[self.kind]
 
     @property
     def transposed(self) -> bool:
@@ -108,6 +108,52 @@ class Scheme:
         if self.reordered or order in tensors:
             found[order] = (_WORDS, (columns,))
         return found
+
+
+@dataclass(frozen=True)
+class Fp4Scheme(Scheme):
+    """Two codes a byte, the earlier one low, and a byte of scale for each group.
+
+    MXFP4 has groups of 32. NVFP4 has groups of 16, and a number that multiplies or divides the whole matrix.
+    """
+
+    codes_name: str = "weight_packed"
+    factor_name: str = ""
+    divides: bool = False
+
+    @property
+    def label(self) -> str:
+        return "nvfp4" if self.factor_name else "mxfp4"
+
+    @property
+    def names(self) -> tuple[str, str, str, str]:
+        return self.codes_name, "weight_scale", self.factor_name, ""
+
+    def quant(self, columns: int, model_dtype: str) -> QuantFormat:
+        return NVFP4 if self.factor_name else MXFP4
+
+    def stored_bytes(self, rows: int, columns: int, model_dtype: str) -> int:
+        return rows * (columns // 2 + columns // self.group)
+
+    def as_stored(self, module: str, tensors: Tensors) -> Scheme:
+        return self
+
+    def expected(self, module: str, rows: int, columns: int, tensors: Tensors) -> Expected:
+        codes, scales, factor, _ = (f"{module}.{name}" for name in self.names)
+        found: Expected = {
+            codes: (("U8",), (rows, -(-columns // 2))),
+            scales: (("F8_E4M3" if self.factor_name else "U8",), (rows, -(-columns // self.group))),
+        }
+        if self.factor_name:
+            found[factor] = (FLOATS, (1,))
+        if unused := tensors.get(name := f"{module}.input_global_scale"):  # of the activations
+            found[name] = (FLOATS, unused.shape)
+        return found
+
+
+MXFP4_SCHEME = Fp4Scheme("fp4", "int4", MXFP4.group)
+COMPRESSED_NVFP4 = Fp4Scheme("fp4", "int4", NVFP4.group, factor_name="weight_global_scale", divides=True)
+MODELOPT_NVFP4 = Fp4Scheme("fp4", "int4", NVFP4.group, codes_name="weight", factor_name="weight_scale_2")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Model:
     method: str | None = None  # by which the checkpoint is quantised
     fallback: Fallback | None = None  # then its plan is an estimate
     notices: tuple[Notice, ...] = ()
-    mostly: Scheme | None = None  # in a GGUF file, the block type of most weights
+    mostly: Scheme | None = None  # the block format that it is named after
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
@@ -58,17 +58,27 @@ class Model:
         if not self.fallback and self.spec.tied_embeddings:
             check_tied_weights(checkpoint.name, folder, tensors)
 
+    @property
+    def conversions(self) -> tuple[str, ...]:
+        """What `--quantization` can convert it to as it loads."""
+        kinds = {weight.quant.kind for weight in self.stored_weights if weight.quant}
+        if kinds == {"fp8"}:
+            return ("int4",)
+        return () if kinds or (self.fallback and self.method) else tuple(CONVERSIONS)
+
     def weights(self, quantization: str | None) -> tuple[Weight, ...]:
         """As they are to be held."""
         kinds = {weight.quant.kind for weight in self.stored_weights if weight.quant}
-        if quantization in (None, self.method, *kinds):
+        names = [self.mostly.label] if self.mostly else sorted(kinds)
+        if quantization in (None, self.method, *kinds, *names):
             return self.stored_weights
-        if kinds or quantization not in CONVERSIONS:
-            stored = self.mostly.label if self.mostly else " and ".join(sorted(kinds))
-            state = f"already quantised, to {stored} with {self.method}" if kinds else "not quantised"
-            fix = "Leave it unset." if kinds else "Choose int8 or int4, which convert it as it loads."
-            raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
-        return tuple(converted(self.stored_weights, quantization))
+        if quantization in self.conversions:
+            return tuple(converted(self.stored_weights, quantization))
+        state, fix = "not quantised", "Choose int8 or int4, which convert it as it loads."
+        if kinds:
+            state = f"already quantised, to {' and '.join(names)} with {self.method}"
+            fix = "Leave it unset, or choose int4." if self.conversions else "Leave it unset."
+        raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
 
 
 def open_model(settings: Settings) -> Model:
@@ -81,14 +91,14 @@ def open_model(settings: Settings) -> Model:
     if quantisation and quantisation.unreadable:
         return _fallback_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
     tensors = text_tensors(checkpoint.tensors)
-    mostly = quantisation.schemes[0] if quantisation and quantisation.method == "gguf" else None
-    # The converter widens norms and routers to float32, so they do not show the model's type.
-    dtype = "bfloat16" if mostly else _stored_dtype(checkpoint.config, tensors)
+    method = quantisation.method if quantisation else None
+    # GGUF's converter widens norms and routers to float32, so they do not show the model's type.
+    dtype = "bfloat16" if method == "gguf" else _stored_dtype(checkpoint.config, tensors)
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:
         check_tensors(checkpoint.name, stored, tensors)
-    method = quantisation.method if quantisation else None
-    notices = tuple(widening_notices(checkpoint.name, tensors)) if mostly else ()
+    notices = tuple(widening_notices(checkpoint.name, tensors))
+    mostly = quantisation.block_scheme if quantisation else None
     return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly)
 
 

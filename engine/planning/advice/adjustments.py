@@ -7,7 +7,6 @@ from typing import Any
 
 from ...hardware.device import Device
 from ...hardware.processes import MemoryHolder, stoppable
-from ...models.quantised import CONVERSIONS
 from ...units import MIB, format_size
 from ..backend_selection import nearest_dtype, overflows, usable_dtypes
 from ..plan import Plan
@@ -61,8 +60,8 @@ def smaller_needs(problem: Problem) -> list[list[Adjustment]]:
     )
     narrower: dict[str, Any] = {"dtype": half} if narrows else {}
     weights = [Adjustment("narrower", narrower)] * narrows
-    if not problem.model.method and settings.quantization != "int4":
-        kinds = (kind for kind in CONVERSIONS if kind in layout.formats and kind != settings.quantization)
+    if settings.quantization != "int4":
+        kinds = (k for k in problem.model.conversions if k in layout.formats and k != settings.quantization)
         weights += [Adjustment(kind, narrower | {"quantization": kind}) for kind in kinds]
     cache = [Adjustment("narrower", {"kv_cache_dtype": half})] * (
         settings.kv_cache_dtype == "float32" != half

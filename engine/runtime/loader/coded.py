@@ -28,7 +28,7 @@ def dequantised(coded: Coded, quant: QuantFormat) -> Numbers:
     if short := -columns % size:
         codes = np.pad(codes, ((0, 0), (0, short)))
     if quant.table or quant.kind == "fp8":
-        values = (np.float32(quant.table) if quant.table else _byte_values("e4m3")).take(codes)
+        values = (np.array(quant.table, np.float32) if quant.table else _byte_values("e4m3")).take(codes)
     else:
         values = codes.astype(np.float32)
     groups = values.reshape(rows, -1, size)

@@ -1,11 +1,12 @@
 """A quantised checkpoint's matrices, translated to the one form that backends are given."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
 
 from ...checkpoint.block_types import BY_NAME
-from ...checkpoint.schemes import Scheme, Tensors
+from ...checkpoint.schemes import Fp4Scheme, Scheme, Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
 from .block_decoders import DECODERS
@@ -49,10 +50,18 @@ class Unpacker(ABC):
         values = dequantised(self.coded(first, end), self._quant)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
+    def _whole_scale(self, stored: TensorReader | None) -> float:
+        """The one number that NVFP4 has for a matrix."""
+        scale = float(stored.rows(0, 1).item()) if stored else 1.0
+        divides = isinstance(self._scheme, Fp4Scheme) and self._scheme.divides
+        if not math.isfinite(scale) or (divides and not scale):
+            raise BadCheckpoint(f"{self._name} has the global scale {scale}.", "Download it again.")
+        return 1 / scale if divides else scale
+
 
 class _GgufUnpacker(Unpacker):
     def _open(self, *others: TensorReader | None) -> None:
-        self._factor = float(others[0].rows(0, 1).item()) if others[0] else 1.0
+        self._factor = self._whole_scale(others[0])
 
     def coded(self, first: int, end: int) -> Coded:
         rows, block = self._codes.rows(first, end), BY_NAME[self._codes.tensor.dtype]
@@ -63,6 +72,17 @@ class _GgufUnpacker(Unpacker):
             if self._quant.scale_columns
             else coded._replace(scales=_fp4_scales(len(rows), self._factor))
         )
+
+
+class _Fp4Unpacker(Unpacker):
+    def _open(self, *others: TensorReader | None) -> None:
+        scales, stored, _ = others
+        assert scales
+        self._scales, self._factor = scales, self._whole_scale(stored)
+
+    def coded(self, first: int, end: int) -> Coded:
+        codes = _bytes_apart(self._codes.rows(first, end), 4)[:, : self._columns]
+        return Coded(codes, _fp4_scales(len(codes), self._factor), scale_codes=self._scales.rows(first, end))
 
 
 def _fp4_scales(rows: int, factor: float) -> Numbers:
@@ -136,7 +156,7 @@ class _GroupUnpacker(Unpacker):
 def open_unpacker(
     folder: Folder, tensors: Tensors, module: str, scheme: Scheme, rows: int, columns: int
 ) -> Unpacker:
-    kind = _GgufUnpacker if scheme.packing == "gguf" else _GroupUnpacker
+    kind = {"gguf": _GgufUnpacker, "fp4": _Fp4Unpacker}.get(scheme.packing, _GroupUnpacker)
     return kind(folder, tensors, module, scheme, rows, columns)
 
 

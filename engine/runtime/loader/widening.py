@@ -32,7 +32,7 @@ def _vectors(name: str, indices: Numbers) -> Numbers:
 
 
 def _wide(low: Numbers, high: Numbers) -> Numbers:
-    return high.astype(np.uint16) << 8 | low
+    return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
 def _pieces(words: Numbers, bits: int) -> Numbers:

@@ -21,6 +21,7 @@ from support import (
     refused,
     their_logits,
     write_model,
+    write_tokenizer,
 )
 
 TOKENS = random_tokens(40)
@@ -203,8 +204,8 @@ def _compressed(layout="pack-quantized", **weights):
         ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "groups of 16"),
         ({"quant_method": "awq", "version": "gemv"}, "'gemv' format"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        (_compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4-pack-quantized"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (_compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=32), "groups of 16"),
         (_compressed(num_bits=3), "3-bit int"),
         (_compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (_compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
@@ -296,3 +297,23 @@ def test_int4_leaves_every_table_of_embeddings_at_8_bits(tmp_path):
     weights = plan(Settings(model, quantization="int4")).decoder.weights
     kinds = {weight.name: weight.quant.kind for weight in weights if weight.quant}
     assert {name for name, kind in kinds.items() if kind != "int4"} == {"embedding", "inputs"}
+
+
+def test_fp8_converts_to_int4_as_the_numbers_that_it_stands_for_do(original, tmp_path):
+    twin = rewrite(original, folder := tmp_path / "model", *fp8([64, 64]))
+    write_tokenizer(twin)
+    for backend in BACKENDS:
+        ours, theirs = (
+            our_logits(m, TOKENS, 36, quantization="int4", backend=backend) for m in (folder, twin)
+        )
+        assert torch.equal(ours, theirs)
+    with refused("bad_setting", "already quantised, to fp8 with fp8. Leave it unset, or choose int4"):
+        plan(Settings(folder, quantization="int8"))
+
+
+def test_int4_is_offered_for_an_fp8_model_that_does_not_fit(machine, tmp_path):
+    machine()
+    edit_json(tmp_path / "config.json", **LLAMA_8B, quantization_config={"quant_method": "fp8"})
+    with refused("does_not_fit", "--quantization int4"):
+        plan(Settings(tmp_path, memory_limit=7 * GIB))
+    assert plan(Settings(tmp_path, memory_limit=7 * GIB, quantization="int4")).quantization == "int4"

@@ -18,7 +18,6 @@ from snugllm.engine.planning.solver import solve
 from support import (
     GEMMA_4_EXPERTS,
     GEMMA_4_SHARING,
-    GIB,
     LLAMA_8B,
     QWEN_3_5,
     QWEN_3_5_EXPERTS,
@@ -60,16 +59,6 @@ UNKNOWN = {
     "gpt2": {},  # which ignores the num_key_value_heads in its config
     "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},
     "youtu": LATENT,
-}
-GPT_OSS_20B = {
-    "model_type": "gpt_oss",
-    "vocab_size": 201_088,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 64,
-    "num_local_experts": 32,
-    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
 }
 
 
@@ -161,17 +150,6 @@ def test_qwen3_5_27b_caches_64_kib_a_token_and_a_state_a_sequence(tmp_path):
         four.kv_cache_bytes == four.kv_cache_tokens * (64 << 10) + (4 + four.capacity.snapshots) * state_bytes
     )
     assert pickle.loads(pickle.dumps(four)) == deepcopy(four) == four
-
-
-def test_gpt_oss_is_planned_in_mxfp4_but_not_run(tmp_path):
-    edit_json(tmp_path / "config.json", **GPT_OSS_20B)
-    opened, planned = open_model(Settings(tmp_path)), plan(Settings(tmp_path))
-    assert (opened.parameters, planned.quantization, planned.backend) == (20_914_757_184, "mxfp4", "none")
-    experts = 24 * 32 * 3 * 2880 * 2880
-    assert held_bytes(planned) == experts // 2 + experts // 32 + 2 * (opened.parameters - experts)
-    assert 3.4 < planned.read_bytes_per_token / GIB < 3.5
-    with refused("unsupported", "quantised with mxfp4, which snugllm cannot read"):
-        opened.check_runnable()
 
 
 def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens(tmp_path):
