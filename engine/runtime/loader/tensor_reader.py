@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...checkpoint.block_types import BY_NAME
 from ...checkpoint.formats.interface import STORED_TYPES, StoredTensor
 from ...checkpoint.sources.source import Folder, unreadable
 from ...errors import BadCheckpoint
@@ -20,19 +21,52 @@ _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20
 
 
 class TensorReader:
-    """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 as its bits."""
+    """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 and blocks as their bytes."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
         self._path, self.tensor = folder.path / tensor.file, tensor
-        self._type = np.dtype(STORED_TYPES[tensor.dtype].read_as)
+        if stored := STORED_TYPES.get(tensor.dtype):
+            self._type = np.dtype(stored.read_as)
+        else:
+            block = BY_NAME[tensor.dtype]
+            self._type, width = np.dtype(np.uint8), width // block.weights * block.size_bytes
         self._width, self.row_bytes = width, width * self._type.itemsize
         self.height = tensor.size_bytes // self.row_bytes
         self._slab, self._slab_start = np.empty((0, 0)), 0
 
     def read_into(self, target: "memoryview[int]", first_row: int) -> None:
+        parity = self.tensor.alternate
+        if parity is None and not self.tensor.transposed:
+            self._read(target, first_row * self.row_bytes)
+            return
+        rows = np.frombuffer(target, self._type).reshape(-1, self._width)
+        if self.tensor.transposed:
+            rows[:] = self._transposed_rows(first_row, first_row + len(rows))
+        else:
+            rows[:] = self._stored(2 * first_row, 2 * len(rows), self._width)[parity::2]
+
+    def _transposed_rows(self, first: int, end: int) -> Numbers:
+        """Each pass through the tensor keeps a slab of them, so ask from the top down."""
+        if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
+            last = min(self.height, max(end, first + _SLAB_BYTES // self.row_bytes))
+            parity, every = self.tensor.alternate or 0, 1 if self.tensor.alternate is None else 2
+            step = max(1, _PIECE_BYTES // (every * self.height * self._type.itemsize))
+            self._slab, self._slab_start = np.empty((last - first, self._width), self._type), first
+            for at in range(0, self._width, step):
+                piece = self._stored(at, min(step, self._width - at), every * self.height)
+                self._slab[:, at : at + step] = piece[:, parity::every][:, first:last].T
+        return self._slab[first - self._slab_start : end - self._slab_start]
+
+    def _stored(self, first: int, count: int, width: int) -> Numbers:
+        """Rows of that width, as they lie in the file."""
+        block = np.empty((count, width), self._type)
+        self._read(block.reshape(-1).view(np.uint8).data, first * width * self._type.itemsize)
+        return block
+
+    def _read(self, target: "memoryview[int]", start: int) -> None:
         try:
             with open(self._path, "rb") as file:
-                file.seek(self.tensor.offset + first_row * self.row_bytes)
+                file.seek(self.tensor.offset + start)
                 if file.readinto(target) != len(target):
                     raise BadCheckpoint(f"{self._path} changed while it was being read.", "Start again.")
         except OSError as error:

@@ -18,7 +18,6 @@ from snugllm.engine.planning.solver import solve
 from support import (
     GEMMA_4_EXPERTS,
     GEMMA_4_SHARING,
-    GIB,
     LLAMA_8B,
     QWEN_3_5,
     QWEN_3_5_EXPERTS,
@@ -61,16 +60,6 @@ UNKNOWN = {
     "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},
     "youtu": LATENT,
 }
-GPT_OSS_20B = {
-    "model_type": "gpt_oss",
-    "vocab_size": 201_088,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 64,
-    "num_local_experts": 32,
-    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
-}
 
 
 def plan(settings):
@@ -112,12 +101,11 @@ def held_bytes(planned):
 def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     model, settings = saved(tmp_path, *KNOWN[name]), Settings(tmp_path, max_model_len=TOKENS)
     opened, from_headers = open_model(settings), plan(settings)
-    if name != "gpt_oss":  # whose experts are stored transposed
-        check_tensors(name, opened.stored_weights, text_tensors(opened.checkpoint.tensors))
+    check_tensors(name, opened.stored_weights, text_tensors(opened.checkpoint.tensors))
     (tmp_path / "model.safetensors").unlink()
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
-        if name.startswith(("qwen3_5", "gemma4")):  # whose matrices our kernels pad
+        if name.startswith(("qwen3_5", "gemma4", "gpt_oss", "deepseek")):  # whose matrices our kernels pad
             assert planned.backend == "cpu" and held_bytes(planned) >= 2 * model.num_parameters()
         else:
             assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
@@ -164,17 +152,6 @@ def test_qwen3_5_27b_caches_64_kib_a_token_and_a_state_a_sequence(tmp_path):
     assert pickle.loads(pickle.dumps(four)) == deepcopy(four) == four
 
 
-def test_gpt_oss_is_planned_in_mxfp4_but_not_run(tmp_path):
-    edit_json(tmp_path / "config.json", **GPT_OSS_20B)
-    opened, planned = open_model(Settings(tmp_path)), plan(Settings(tmp_path))
-    assert (opened.parameters, planned.quantization, planned.backend) == (20_914_757_184, "mxfp4", "none")
-    experts = 24 * 32 * 3 * 2880 * 2880
-    assert held_bytes(planned) == experts // 2 + experts // 32 + 2 * (opened.parameters - experts)
-    assert 3.4 < planned.read_bytes_per_token / GIB < 3.5
-    with refused("unsupported", "quantised with mxfp4, which snugllm cannot read"):
-        opened.check_runnable()
-
-
 def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens(tmp_path):
     model, path = saved(tmp_path, *KNOWN["deepseek_v3"]), tmp_path / "model.safetensors"
     tensors = load_file(path)
@@ -186,9 +163,10 @@ def test_block_fp8_is_sized_as_it_is_stored_without_the_layer_that_drafts_tokens
         name: part.bfloat16() if part.dtype == torch.float32 else part for name, part in tensors.items()
     }
     save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(99, 99)}, path)
+    scheme = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     edit_json(
-        tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
-    )
+        tmp_path / "config.json", quantization_config=scheme, hidden_act="relu"
+    )  # which our engine lacks
     for _ in ("headers", "config"):
         opened = open_model(Settings(tmp_path))
         assert held_bytes(plan(Settings(tmp_path))) == sum(part.nbytes for part in tensors.values())
