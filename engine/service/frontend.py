@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..checkpoint.formats.gguf.format import GgufFormat
 from ..errors import BadRequest, brief
 from ..events import OnProgress
 from ..models.model import Model
 from ..planning.plan import Plan
 from ..sampling import Sampling, with_defaults
 from ..text.chat.request import Chat, Schema
-from ..text.generation_config import GenerationConfig, read_generation_config
+from ..text.generation_config import GenerationConfig, gguf_generation_config, read_generation_config
 from ..text.options import TextOptions
 from ..text.output import OutputProcessor
 from ..text.output_factory import OutputFactory
 from ..text.prompts import Prompts
-from ..text.tokenizer.interface import open_tokenizer
+from ..text.tokenizer.gguf import GgufTokenizer
+from ..text.tokenizer.interface import Tokenizer, open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,13 @@ class Frontend:
 
 def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: OnProgress) -> Frontend:
     checkpoint, vocab_size = model.checkpoint, model.spec.vocab_size
-    folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
-    tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
-    generation = read_generation_config(folder, checkpoint.config, tokenizer)
+    tokenizer: Tokenizer
+    if isinstance(stored := checkpoint.selection.tokenizer, GgufFormat):
+        tokenizer = GgufTokenizer(checkpoint.name, checkpoint.source, stored, vocab_size, options)
+        generation = gguf_generation_config(tokenizer)
+    else:
+        folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
+        tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
+        generation = read_generation_config(folder, checkpoint.config, tokenizer)
     outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
     return Frontend(model, plan, Prompts(tokenizer, vocab_size), generation, outputs)

@@ -1,4 +1,4 @@
-"""A checkpoint's `generation_config.json`: its EOS tokens and its default sampling parameters."""
+"""A checkpoint's EOS tokens and default sampling parameters, from `generation_config.json` or GGUF's keys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,11 @@ from ..checkpoint.config import Config
 from ..checkpoint.sources.source import Folder, read_config
 from ..errors import BadCheckpoint, BadRequest
 from ..sampling import Sampling
+from .tokenizer.gguf import GgufTokenizer
 from .tokenizer.interface import Tokenizer
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,19 @@ def read_generation_config(folder: Folder, model_config: Config, tokenizer: Toke
     defaults: dict[str, Any] = {key: config.values.get(key) for key in _DEFAULTS}
     if not config.boolean("do_sample", True):
         defaults["temperature"] = 0
+    return GenerationConfig(eos_ids, _sampling(config, defaults))
+
+
+def gguf_generation_config(tokenizer: GgufTokenizer) -> GenerationConfig:
+    defaults: dict[str, Any] = {}
+    for key in _DEFAULTS:
+        value = tokenizer.keys.values.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}")
+        defaults[key] = float(f"{value:.7g}") if isinstance(value, float) else value  # 0.6, not 0.6000000238
+    return GenerationConfig(tokenizer.stop_ids, _sampling(tokenizer.keys, defaults))
+
+
+def _sampling(config: Config, defaults: dict[str, Any]) -> Sampling:
     try:
-        return GenerationConfig(eos_ids, Sampling(**defaults))
+        return Sampling(**defaults)
     except BadRequest as error:
         raise BadCheckpoint(f"In {config.file}, {error.message}", error.fix) from None

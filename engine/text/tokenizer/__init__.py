@@ -1,1 +1,1 @@
-"""Tokenizers: Hugging Face's and Mistral's, behind one interface."""
+"""Tokenizers: Hugging Face's, GGUF's and Mistral's, behind one interface."""

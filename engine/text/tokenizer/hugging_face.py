@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -26,11 +26,22 @@ _KEPT_SPELLINGS = 1 << 13
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str, folder: Folder, files: tuple[str, ...], options: TextOptions) -> None:
-        config = read_config(folder, "tokenizer_config.json")
-        self._name = name
-        self._inner = inner = _load(folder, files, config)
-        _add_declared_tokens(inner, config)
+    """`inner` is a `tokenizers.Tokenizer`, `named` has `bos_token` and the like, and `sources` are Jinja."""
+
+    _NO_TEMPLATE = (
+        "has no chat template, so it is probably a base model.",
+        "Use its instruct version, give a --chat-template, or ask `llm serve` for /v1/completions.",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        inner: Any,
+        named: Mapping[str, str],
+        sources: Mapping[str, str],
+        options: TextOptions,
+    ) -> None:
+        self._name, self._inner = name, inner
         inner.no_truncation()
         inner.no_padding()
         self._added = added = inner.get_added_tokens_decoder()
@@ -47,9 +58,7 @@ class HuggingFaceTokenizer:
         self._bytes: dict[int, bytes] = {}
         self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
 
-        named = named_tokens(folder, config)
         self.eos_id: int | None = inner.token_to_id(named.get("eos_token", ""))
-        sources = {} if options.template else template_sources(folder, config)
         templates = {key: ChatTemplate(sources[key]) for key in ("default", "tool_use") if key in sources}
         templates |= {"default": options.template} if options.template else {}
         written = "".join(template.source for template in templates.values())
@@ -87,11 +96,8 @@ class HuggingFaceTokenizer:
     def _template(self, *, with_tools: bool) -> PromptRenderer:
         key = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if key not in self._templates:
-            raise BadRequest(
-                f"{self._name} has no chat template, so it is probably a base model.",
-                "Use its instruct version, give a --chat-template, or ask `llm serve` for /v1/completions.",
-                "messages",
-            )
+            found, fix = self._NO_TEMPLATE
+            raise BadRequest(f"{self._name} {found}", fix, "messages")
         return self._templates[key]
 
     def bytes_of(self, token: int) -> bytes:
@@ -117,6 +123,17 @@ class HuggingFaceTokenizer:
         # What the token adds in the middle of a text, where no leading space is dropped.
         once, twice = (str(self._inner.decode([token] * count)) for count in (1, 2))
         return twice[len(once) :].encode()
+
+
+def read_tokenizer(
+    name: str, folder: Folder, files: tuple[str, ...], options: TextOptions
+) -> HuggingFaceTokenizer:
+    config = read_config(folder, "tokenizer_config.json")
+    inner = _load(folder, files, config)
+    _add_declared_tokens(inner, config)
+    named = named_tokens(folder, config)
+    sources = {} if options.template else template_sources(folder, config)
+    return HuggingFaceTokenizer(name, inner, named, sources, options)
 
 
 def _is_control(token: Any, templates: str) -> bool:

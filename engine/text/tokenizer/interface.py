@@ -11,7 +11,7 @@ from ...installation import reinstall
 from ..chat.conversation import CheckedChat, EncodedChat
 from ..options import TextOptions
 from ..parsers.formats import ThinkingFormat, ToolFormat
-from .hugging_face import HuggingFaceTokenizer
+from .hugging_face import read_tokenizer
 
 
 class Tokenizer(Protocol):
@@ -44,7 +44,7 @@ def open_tokenizer(
 ) -> Tokenizer:
     files = selection.vocabulary_files
     if selection.tokenizer is HF:
-        return HuggingFaceTokenizer(name, folder, files, options)
+        return read_tokenizer(name, folder, files, options)
     try:
         from .mistral import MistralTokenizer  # its libraries take time and memory that others need not pay
     except ImportError as error:
