@@ -11,6 +11,7 @@ from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
 from ..events import Notice
 from .config import MAX_JSON_BYTES, Config, refuse_lfs_pointer
 from .formats.gguf.format import GgufFormat
+from .formats.gguf.vocabulary import checked_scheme
 from .formats.hugging_face import HF
 from .formats.interface import CheckpointFormat, StoredTensor
 from .formats.safetensors import USUAL_HEADER_BYTES
@@ -72,6 +73,10 @@ class Checkpoint:
         if not self.selection.vocabulary_files:
             raise BadCheckpoint(
                 f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json or tekken.json."
+            )
+        if isinstance(stored := self.selection.tokenizer, GgufFormat):
+            checked_scheme(
+                Config(self.source.describe(stored.config_file), stored.header(self.source).values)
             )
         if isinstance(self.source, Folder):
             for file in self.small_files:
