@@ -40,9 +40,9 @@ class Header:
 class _Cursor:
     """Reads more of the file as it goes, since no field gives the header's length."""
 
-    def __init__(self, source: Source, file: str, first_bytes: int = _FIRST_READ_BYTES) -> None:
+    def __init__(self, source: Source, file: str) -> None:
         self._source, self._file, self.name, self.at = source, file, source.describe(file), 0
-        self.content, self.file_bytes = source.read(file, first_bytes)
+        self.content, self.file_bytes = source.read(file, _FIRST_READ_BYTES)
 
     def damaged(self, fault: str) -> BadCheckpoint:
         return BadCheckpoint(f"The header of {self.name} is damaged: {fault}.", _AGAIN)
@@ -153,6 +153,17 @@ def _tensor(
 def read_array(source: Source, file: str, value: LongArray | list[Any]) -> list[Any]:
     if isinstance(value, list):
         return value
-    cursor = _Cursor(source, file, value.end)
-    cursor.at = value.start
-    return cursor.items(value.kind, value.count)
+    content, _ = source.read(file, value.end - value.start, value.start)
+    try:
+        if value.kind != _STRING:
+            return list(struct.unpack(f"<{value.count}{_NUMBERS[value.kind]}", content))
+        texts, end, length_at = [], 0, _LENGTH.unpack_from
+        for _ in range(value.count):
+            start = end + 8
+            end = start + length_at(content, end)[0]
+            texts.append(content[start:end].decode("utf-8", "replace"))
+        return texts
+    except (struct.error, OverflowError):
+        raise BadCheckpoint(
+            f"{source.describe(file)} changed while it was being read.", "Try again."
+        ) from None
