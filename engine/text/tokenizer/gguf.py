@@ -1,8 +1,9 @@
 """The tokenizer in a GGUF file: its vocabulary is rebuilt with `tokenizers`, and its templates are Jinja."""
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import Any
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from typing import Any, cast
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -52,6 +53,19 @@ def _template_sources(keys: Config) -> dict[str, str]:
     found = {name: keys.text(f"tokenizer.chat_template{suffix}", "") for name, suffix in suffixes.items()}
     # Old converters may have stored a name, such as chatml.
     return {name: text for name, text in found.items() if "{{" in text or "{%" in text}
+
+
+class _Merges:
+    """A sequence of pairs of pieces that takes 8 bytes a pair. A list would exceed the memory plan."""
+
+    def __init__(self, tokens: list[str], pairs: Iterable[tuple[int, int]]) -> None:
+        self._tokens, self._ids = tokens, array("I", chain.from_iterable(pairs))
+
+    def __len__(self) -> int:
+        return len(self._ids) // 2
+
+    def __getitem__(self, rank: int) -> tuple[str, str]:
+        return self._tokens[self._ids[2 * rank]], self._tokens[self._ids[2 * rank + 1]]
 
 
 class _Vocabulary:
@@ -107,37 +121,29 @@ class _Vocabulary:
 
     def build(self) -> Any:
         scheme, byte_level = self._scheme, self._scheme.kind == "byte_level"
-        merges = list(self._scored_merges() if scheme.kind == "scores" else self._listed_merges())
-        unknown = (
-            None if byte_level or self.named.get("unk_token") not in self._ids else self.named["unk_token"]
+        merges = _Merges(
+            self._tokens, self._scored_merges() if scheme.kind == "scores" else self._listed_merges()
         )
-        fallback = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
-        inner = Tokenizer(
-            models.BPE(
-                self._ids,
-                merges,
-                ignore_merges=scheme.ignore_merges,
-                byte_fallback=not byte_level,
-                **fallback,
-            )
-        )
+        options: dict[str, Any] = {"ignore_merges": scheme.ignore_merges, "byte_fallback": not byte_level}
+        if not byte_level and (unknown := self.named.get("unk_token")) in self._ids:
+            options |= {"unk_token": unknown, "fuse_unk": True}
+        inner = Tokenizer(models.BPE(self._ids, cast(Any, merges), **options))
         (self._split_into_words if byte_level else self._mark_spaces)(inner)
         inner.add_tokens(list(self._added_tokens()))
         inner.post_processor = self._post_processor()
         return inner
 
-    def _listed_merges(self) -> Iterator[tuple[str, str]]:
-        """Each pair is made of the vocabulary's own strings, which saves a million copies."""
-        tokens, ids, merges = self._tokens, self._ids, self._array("merges")[::-1]
-        while merges:
-            merge = merges.pop()
+    def _listed_merges(self) -> Iterator[tuple[int, int]]:
+        id_of = self._ids.get
+        for merge in self._array("merges"):
             cut = merge.find(" ", 1)
             left, right = merge[:cut], merge[cut + 1 :]
-            if cut < 0 or left not in ids or right not in ids or left + right not in ids:
+            first, second = id_of(left), id_of(right)
+            if cut < 0 or first is None or second is None or left + right not in self._ids:
                 raise damaged(self.keys, f"the merge {brief(merge)} does not join two tokens into a third")
-            yield tokens[ids[left]], tokens[ids[right]]
+            yield first, second
 
-    def _scored_merges(self) -> Iterator[tuple[str, str]]:
+    def _scored_merges(self) -> Iterator[tuple[int, int]]:
         """SentencePiece joins the two neighbours that make the token with the best score."""
         tokens, ids, scores = self._tokens, self._ids, self._array("scores")
         made = [index for index, kind in enumerate(self._types) if kind == _NORMAL]
@@ -148,16 +154,18 @@ class _Vocabulary:
         made.sort(key=scores.__getitem__, reverse=True)
         for _, tied in groupby(made, scores.__getitem__):
             pairs = [
-                (tokens[ids[text[:cut]]], tokens[ids[text[cut:]]])
+                (ids[text[:cut]], ids[text[cut:]])
                 for text in map(tokens.__getitem__, tied)
                 for cut in range(1, len(text))
                 if text[:cut] in ids and text[cut:] in ids
             ]
             # Runs of spaces tie, and the leftmost pair wins, so a run grows before another is begun.
-            yield from sorted(pairs, key=lambda pair: (len(pair[0]), len(pair[1])), reverse=True)
+            yield from sorted(
+                pairs, key=lambda pair: (len(tokens[pair[0]]), len(tokens[pair[1]])), reverse=True
+            )
 
     def _split_into_words(self, inner: Any) -> None:
-        if self.keys.boolean(PREFIX + "normalizer.nfc", self._scheme.nfc):
+        if self.keys.boolean(PREFIX + "normalizer.nfc"):
             inner.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._scheme.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -26,7 +26,6 @@ class Scheme:
     patterns: tuple[str, ...] = ()  # each splits the words that the one before it left
     ignore_merges: bool = False  # a word that is a token is taken whole
     adds_bos: bool = False
-    nfc: bool = False
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -72,8 +71,8 @@ _BYTE_LEVEL = {
     ),
     ("dbrx", "smaug-bpe", "chatglm-bpe"): Scheme("", patterns=_by_word(_THREE_DIGITS)),
     ("glm4",): Scheme("", patterns=_by_word(_THREE_DIGITS), ignore_merges=True),
-    ("qwen2", "deepseek-r1-qwen"): Scheme("", patterns=_by_word(_DIGIT), nfc=True),
-    ("qwen35",): Scheme("", patterns=_by_word(_DIGIT, r"\p{L}\p{M}"), nfc=True),
+    ("qwen2", "deepseek-r1-qwen"): Scheme("", patterns=_by_word(_DIGIT)),
+    ("qwen35",): Scheme("", patterns=_by_word(_DIGIT, r"\p{L}\p{M}")),
     ("tekken", "pixtral"): Scheme("", patterns=_by_case(_DIGIT), ignore_merges=True, adds_bos=True),
     ("gpt-4o",): Scheme("", patterns=_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
     ("gpt-2",): Scheme("", patterns=(_GPT2,)),
