@@ -171,8 +171,8 @@ class Routing:
     With `groups`, the experts form that many equal groups, and only the `kept_groups` with the highest
     maxima may be chosen from.
 
-    With `sigmoid`, as in DeepSeek-V3, a weight is the sigmoid of its logit instead. Experts are then ranked by
-    that plus their offset, and groups by the sum of their best two.
+    With `sigmoid`, as in DeepSeek-V3, a weight is the sigmoid of its logit instead. Experts are then ranked
+    by that plus their offset, and groups by the sum of their best two.
     """
 
     renormalise: bool  # so that the chosen weights sum to 1

@@ -112,7 +112,8 @@ def randomised(model):
     """Fresh norms are all 1 and biases all 0, which would hide a mistake in either."""
     for name, parameter in model.named_parameters():
         mean = float("norm" in name or "scale" in name)
-        if mean and model.config.model_type.startswith("qwen3_5"):  # most add 1, and gains of 2 are chaotic
+        if mean and model.config.model_type.startswith(("qwen3_5", "qwen3_next")):
+            # Most add 1, and gains of 2 are chaotic.
             mean = parameter.mean().item()
         torch.nn.init.normal_(parameter, mean=mean, std=0.15)
     for name, buffer in model.named_buffers():

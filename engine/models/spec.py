@@ -142,7 +142,8 @@ class GatedDeltaNet:
     key_dim: int
     value_dim: int
     conv_kernel_size: int
-    stored_fused: bool = False  # in two matrices whose rows go by key head, rather than in four
+    qkvz_fused: bool = False  # stored as one matrix, whose rows go by key head
+    ba_fused: bool = False  # likewise, the two rates
     tiled: bool = False  # value head h takes key head h % key_heads, as llama.cpp's converter orders them
 
     sliding_window = None

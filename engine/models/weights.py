@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Literal
 
 from ...kernels.layouts import QuantFormat
@@ -28,14 +29,14 @@ class StoredModule:
     interleaved: tuple[int, int] | None = None
     scheme: Scheme | None = None
     suffix: str = ".weight"  # from the module's name to its tensor's, unless that is quantised
-    # Its rows are in runs of so many, and only every second run is held: the even ones (0) or the odd (1).
-    alternate: tuple[int, int] | None = None
+    # In each run of so many rows, only those in this range are held.
+    kept: tuple[int, range] | None = None
     transposed: bool = False  # head by head: MLA's k_b_proj
     gain: float = 1.0  # by which a vector is multiplied
 
     def held(self, rows: int) -> int:
         """Of so many stored rows."""
-        return rows // 2 if self.alternate else rows
+        return rows // self.kept[0] * len(self.kept[1]) if self.kept else rows
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ def _matrix(name: str, module: str, shape: _Shape, bias: bool = False, role: Rol
     return _fused(name, StoredModule(module, *shape), bias=bias, role=role)
 
 
+def _by_head(source: StoredModule, *sizes: int) -> list[StoredModule]:
+    """The matrices that a module interleaves, with so many rows of each for every head."""
+    ranges = (range(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+    return [replace(source, kept=(sum(sizes), rows)) for rows in ranges]
+
+
 def _attention(kind: Attention, hidden_size: int) -> Iterator[Weight]:
     interleaved = (kind.head_dim, 0) if kind.rope_interleaved else None
     parts = [
@@ -97,7 +104,7 @@ def _attention(kind: Attention, hidden_size: int) -> Iterator[Weight]:
         StoredModule("self_attn.v_proj", kind.kv_width, hidden_size),
     ]
     if kind.gated:
-        parts[0], gates = [replace(parts[0], alternate=(kind.head_dim, half)) for half in (0, 1)]
+        parts[0], gates = _by_head(parts[0], kind.head_dim, kind.head_dim)
         yield _fused("mixer.gate", gates, bias=kind.qkv_bias)
     if kind.keys_as_values and kind.kv_cache_width:
         yield replace(_fused("mixer.key", parts[1], bias=kind.qkv_bias), first_output=kind.query_width)
@@ -139,13 +146,20 @@ def _mla(kind: MLA, hidden_size: int) -> Iterator[Weight]:
 
 
 def _gated_delta(kind: GatedDeltaNet, hidden_size: int) -> Iterator[Weight]:
-    heads, channels = kind.value_heads, kind.conv_dim
-    parts = {"in": {"qkv": channels}, "gate": {"z": kind.value_width}, "rates": {"b": heads, "a": heads}}
-    if kind.stored_fused:
-        parts = {"in": {"qkvz": channels + kind.value_width}, "rates": {"ba": 2 * heads}}
-    for name, stored in parts.items():
-        sources = (StoredModule(f"linear_attn.in_proj_{key}", stored[key], hidden_size) for key in stored)
-        yield _fused(f"mixer.{name}", *sources)
+    def stored(name: str, rows: int) -> StoredModule:
+        return StoredModule(f"linear_attn.in_proj_{name}", rows, hidden_size)
+
+    heads, channels, ratio = kind.value_heads, kind.conv_dim, kind.value_heads // kind.key_heads
+    qkv, gate = [stored("qkv", channels)], stored("z", kind.value_width)
+    rates = [stored("b", heads), stored("a", heads)]
+    if kind.qkvz_fused:
+        sizes = (kind.key_dim, kind.key_dim, ratio * kind.value_dim, ratio * kind.value_dim)
+        *qkv, gate = _by_head(stored("qkvz", channels + kind.value_width), *sizes)
+    if kind.ba_fused:
+        rates = _by_head(stored("ba", 2 * heads), ratio, ratio)
+    yield _fused("mixer.in", *qkv)
+    yield _fused("mixer.gate", gate)
+    yield _fused("mixer.rates", *rates)
     yield _matrix("mixer.conv_weight", "linear_attn.conv1d", (channels, kind.conv_kernel_size), role="plain")
     yield _vector("mixer.log_decay", "linear_attn.A_log", heads)
     yield _vector("mixer.decay_bias", "linear_attn.dt_bias", heads)

@@ -8,7 +8,8 @@ from .qwen3_5 import DEFAULTS, gated_delta_net, gated_moe, hybrid
 
 def qwen3_next(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, num_experts=512, num_experts_per_tok=10)
-    delta_net = replace(gated_delta_net(config), stored_fused=True)
+    fused = not config.boolean("linear_qkvz_split")  # llama.cpp's converter splits it
+    delta_net = replace(gated_delta_net(config), qkvz_fused=fused, ba_fused=True)
     if config.integer("num_experts", least=0, most=1024) == 0:
         return hybrid(config, delta_net)
     moe = gated_moe(config, renormalise=config.boolean("norm_topk_prob", True))

@@ -34,6 +34,7 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_moe": qwen3_moe,
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_next": qwen3_next,
     "phi3": phi3,
     "deepseek_v2": deepseek_v2,
     "deepseek_v3": deepseek_v3,
@@ -44,9 +45,7 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "gpt_oss": gpt_oss,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
-PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture for architecture in (qwen3_next, gemma2)
-}
+PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {"gemma2": gemma2}
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {

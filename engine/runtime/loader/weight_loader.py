@@ -55,9 +55,8 @@ def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
     if source.interleaved:
         period, nope_dim = source.interleaved
         kept = np.r_[:nope_dim, nope_dim:period:2, nope_dim + 1 : period : 2]
-    elif source.alternate:
-        run, half = source.alternate
-        period, kept = 2 * run, np.arange(run) + half * run
+    elif source.kept:
+        period, kept = source.kept[0], np.array(source.kept[1])
     step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
     for first in range(0, source.rows, step):
         end = min(source.rows, first + step)
@@ -135,7 +134,7 @@ class Loader:
             yield from self._load_mla(weight, matrix, read)
         elif source.scheme and weight.quant:
             yield from self._load_codes(piece, matrix, unpacker)
-        elif source.scheme or source.interleaved or source.alternate:
+        elif source.scheme or source.interleaved or source.kept:
             for first, end, order in _blocks(source):
                 self._store(read(first, end)[order], matrix, piece.first_row + source.held(first))
                 yield end

@@ -19,6 +19,7 @@ ARCHITECTURES = {
     "rwkv": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_next": {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},  # which we lack
         "num_experts": 0,
         "num_hidden_layers": 4,
         "head_dim": 16,

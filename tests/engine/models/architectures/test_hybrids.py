@@ -39,7 +39,12 @@ MODELS = {
     "gemma4 with experts": ("gemma4_text", GEMMA_4_EXPERTS | {"final_logit_softcapping": 3.0}),
     "gemma4 with shared caches": ("gemma4_text", GEMMA_4_SHARING),
 }
-each_model = pytest.mark.parametrize("name", MODELS)
+each_model = pytest.mark.parametrize("name", list(MODELS))
+# These have the same kinds of layers as the models above, so they take fewer tests.
+RELATIVES = {
+    "qwen3_next": ("qwen3_next", QWEN_3_5_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+}
+MODELS |= RELATIVES
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +67,13 @@ def test_logits_match_transformers_in_chunks_of_any_size(written, name, backend)
         runs.append(our_logits(written(name), TOKENS[:80], 75, **options))
         close(runs[-1], theirs)
     assert backend != "cpu" or all(torch.equal(run, runs[0]) for run in runs)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_relative_matches_transformers(written, name, backend):
+    ours = our_logits(written(name), TOKENS[:40], 36, backend=backend, max_num_batched_tokens=24)
+    close(ours, their_logits(written(name), TOKENS[:40])[35:])
 
 
 @each_model
@@ -125,11 +137,15 @@ def test_a_second_turn_computes_only_what_follows_the_first_question_though_reas
 @pytest.mark.parametrize(
     "scheme", [gptq(sym=False, desc_act=True), awq(), fp8([32, 32])], ids=["gptq", "awq", "fp8"]
 )
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "gemma4_text"])
 def test_quantised_checkpoints(tmp_path, family, scheme):
     sizes = {"linear_num_value_heads": 8, "linear_value_head_dim": 12, "attention_k_eq_v": True}
     sizes |= {"num_hidden_layers": 2, "head_dim": 16, "global_head_dim": 32, "full_attention_interval": 2}
-    shape = QWEN_3_5 if family == "qwen3_5_text" else GEMMA_4 | {"layer_types": GEMMA_4["layer_types"][:2]}
+    shape = {
+        "qwen3_5_text": QWEN_3_5,
+        "qwen3_next": QWEN_3_5 | {"num_experts": 0},
+        "gemma4_text": GEMMA_4 | {"layer_types": GEMMA_4["layer_types"][:2]},
+    }[family]
     original = write_model(tmp_path / "original", family, **WIDE | shape | sizes)
     twin = rewrite(original, tmp_path / "model", *scheme)
     close(our_logits(tmp_path / "model", TOKENS[:40], 36), their_logits(twin, TOKENS[:40])[35:])
@@ -178,6 +194,17 @@ def test_value_heads_that_are_tiled_as_in_gguf(written, tmp_path, backend):
     edit_json(folder / "config.json", linear_value_heads_tiled=True)
     ours = our_logits(folder, TOKENS[:20], 18, backend=backend)
     close(ours, their_logits(written("qwen3_5"), TOKENS[:20])[17:])
+
+
+def test_qwen3_next_with_qkvz_split_as_in_gguf(written, tmp_path):
+    folder = shutil.copytree(written("qwen3_next"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "qkvz" in name]:
+        *qkv, z = (part.flatten(0, 1) for part in tensors.pop(name).view(2, -1, 72).split([8, 8, 72, 72], 1))
+        tensors |= {name.replace("qkvz", "qkv"): torch.cat(qkv), name.replace("qkvz", "z"): z}
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", linear_qkvz_split=True)
+    close(our_logits(folder, TOKENS[:20], 18), their_logits(written("qwen3_next"), TOKENS[:20])[17:])
 
 
 def test_speculation_is_off_for_recurrent_layers_alone(written):

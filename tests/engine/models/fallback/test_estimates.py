@@ -54,6 +54,11 @@ KNOWN = {
         | {"n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     ),
 }
+# With an activation that our engine lacks, these fall to transformers.
+KNOWN |= {
+    f"{name} with relu": (name, KNOWN[name][1] | {"hidden_act": "relu"})
+    for name in ("qwen3_next", "gpt_oss", "deepseek_v3")
+}
 UNKNOWN = {
     "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW},
     "falcon": {"multi_query": True},
@@ -116,7 +121,7 @@ def test_weights_cache_and_state_are_what_transformers_holds(tmp_path, name):
     (tmp_path / "model.safetensors").unlink()
     constants = sum(b.numel() for key, b in model.named_buffers() if key in model.state_dict())
     for planned in (from_headers, plan(settings)):
-        if name.startswith(("qwen3_5", "gemma4", "gpt_oss", "deepseek")):  # whose matrices our kernels pad
+        if name != "gemma2" and not name.endswith("relu"):  # our kernels pad their matrices
             assert planned.backend == "cpu" and held_bytes(planned) >= 2 * model.num_parameters()
         else:
             assert (planned.backend, planned.max_num_seqs) == ("transformers", 1)
