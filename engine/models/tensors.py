@@ -15,8 +15,8 @@ from .weights import StoredModule, Weight
 
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
-    r"(model\.)?(vision_(tower|model|encoder|language_adapter)|visual|audio_tower|embed_(vision|audio)"
-    r"|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
+    r"(model\.)?(vision_(tower|model|encoder|embedder|language_adapter)|visual|audio_tower"
+    r"|embed_(vision|audio)|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
 )
 _MIXTRAL_NAMES = (
     (".block_sparse_moe.", ".mlp."),

@@ -92,3 +92,9 @@ def gemma4(config: Config) -> ModelSpec:
     return replace(
         with_mixers(spec, mixers), layer_inputs=inputs if inputs.hidden_size else None, layer_scales=True
     )
+
+
+def gemma4_unified(config: Config) -> ModelSpec:
+    """The models without encoders. Their text model has neither experts nor per-layer embeddings."""
+    config = config.with_defaults(sliding_window=1024, max_position_embeddings=262_144)
+    return gemma4(config.overridden(enable_moe_block=False, hidden_size_per_layer_input=0))

@@ -11,7 +11,7 @@ from .deepseek_v2 import deepseek_v2
 from .deepseek_v3 import deepseek_v3
 from .gemma2 import gemma2
 from .gemma3 import gemma3
-from .gemma4 import gemma4
+from .gemma4 import gemma4, gemma4_unified
 from .glm4_moe import glm4_moe, glm4_moe_lite
 from .gpt_oss import gpt_oss
 from .llama import llama
@@ -42,6 +42,7 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "glm4_moe_lite": glm4_moe_lite,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
     "gpt_oss": gpt_oss,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
@@ -49,7 +50,8 @@ PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {"gemma2": gem
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {
-    architecture: f"{architecture}_text" for architecture in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+    architecture: f"{architecture}_text"
+    for architecture in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 }
 # Keys that may ask for what our engine lacks, but change the size of nothing.
 _SIZELESS = dict.fromkeys(

@@ -43,6 +43,11 @@ each_model = pytest.mark.parametrize("name", list(MODELS))
 # These have the same kinds of layers as the models above, so they take fewer tests.
 RELATIVES = {
     "qwen3_next": ("qwen3_next", QWEN_3_5_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {key: value for key, value in GEMMA_4_SHARING.items() if "per_layer" not in key}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0},
+    ),
 }
 MODELS |= RELATIVES
 
@@ -163,6 +168,11 @@ def test_converting_on_load_gives_the_references_logits(written, name):
     ("name", "wrapper", "unused"),
     [
         ("qwen3_5", "qwen3_5", ["model.visual.blocks.0.weight", "mtp.fc.weight"]),
+        (
+            "gemma4_unified",
+            "gemma4_unified",
+            ["model.vision_embedder.patch_dense.weight", "model.embed_audio.embedding_projection.weight"],
+        ),
         (
             "gemma4 with shared caches",
             "gemma4",
