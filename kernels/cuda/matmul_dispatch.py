@@ -22,7 +22,9 @@ class Matmuls:
         self._gpu, self._launch = gpu, launch
 
     def linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
-        if weight.quant is None:
+        if weight.bias is not None and out.dtype != x.dtype:  # a router's logits, which addmm cannot widen
+            self.fused(x, weight, None, scratch, out)
+        elif weight.quant is None:
             _cublas(x, weight.data, weight.bias, out.narrow(1, weight.first_output, weight.rows))
         elif weight.order is not None:
             self._reordered(x, weight, scratch, out)
