@@ -157,6 +157,7 @@ def _qwen3_5(model_type: str, *, tiled: bool = True) -> Callable[[_File], Values
         return _qwen(model_type)(file) | {
             "layer_types": [_LINEAR if each else _FULL for each in linear],
             "linear_value_head_dim": keys.integer("ssm.inner_size") // keys.integer("ssm.time_step_rank"),
+            "linear_qkvz_split": not file.has("ssm_in.weight"),
             "linear_value_heads_tiled": keys.boolean("ssm.v_head_reordered", tiled),
             "rope_parameters": file.rope() | {"partial_rotary_factor": 1.0} | file.partial_rope(),
         }
