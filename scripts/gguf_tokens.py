@@ -10,6 +10,7 @@ also gives harder text to llama.cpp's program, for those vocabularies and for an
 import argparse
 import json
 import random
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -63,6 +64,14 @@ FRAGMENTS = (
     *("\u0928\u092e\u0938\u094d\u0924\u0947", "\u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35", "\u0645\u064e\u0631"),
     *("\U0001f600", "\U0001f469\u200d\U0001f4bb", "\u2764\ufe0f", "\U0001d400\U0001d41b", "\U00020000"),
 )
+# Characters on which llama.cpp departs from the original tokenizer, which we follow. They are left out.
+_MARKS = "[\u0301\u064e\u0947\u094d\u0e31\u0e35\ufe0f]"
+DEPARTURES = {
+    "deepseek-llm": "\u3000",  # which the pattern lists as punctuation
+    "phi3": "[\u00a0\u3000]",  # it strips only ASCII space after a control token
+    "tekken": _MARKS,  # some releases end a word at a combining mark
+    "gpt-4o": _MARKS,
+}
 
 
 def recorded_cases(file: Path) -> Iterator[Case]:
@@ -76,9 +85,8 @@ def recorded_cases(file: Path) -> Iterator[Case]:
 def hard_cases(file: Path, program: Path, tokenizer: GgufTokenizer) -> Iterator[Case]:
     pick, controls = random.Random(0).choices, [*tokenizer.control_ids]
     mixed = "".join(pick([*FRAGMENTS, *controls[:3], *controls[-3:]], k=5000))
-    if checked_scheme(tokenizer.keys).name == "deepseek-llm":
-        # Its pattern lists the ideographic space as punctuation, and llama.cpp's matcher misses that.
-        mixed = mixed.replace("\u3000", "")
+    for name in (checked_scheme(tokenizer.keys).name, tokenizer.keys.text("general.architecture", "")):
+        mixed = re.sub(DEPARTURES.get(name, "(?!)"), "", mixed)
     for text in (mixed, Path(argparse.__file__).read_text()):
         command = [program, "--model", file, "--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
         result = subprocess.run(command, input=text.encode(), capture_output=True, check=True)

@@ -67,6 +67,10 @@ class _Merges:
     def __getitem__(self, rank: int) -> tuple[str, str]:
         return self._tokens[self._ids[2 * rank]], self._tokens[self._ids[2 * rank + 1]]
 
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        pieces = map(self._tokens.__getitem__, self._ids)
+        return zip(pieces, pieces, strict=True)
+
 
 class _Vocabulary:
     def __init__(self, source: Source, stored: GgufFormat, vocab_size: int) -> None:
@@ -152,17 +156,19 @@ class _Vocabulary:
         if len({scores[index] for index in made}) == 1:  # converted from tokenizer.json, which has no scores
             scores = [-index for index in range(len(tokens))]
         made.sort(key=scores.__getitem__, reverse=True)
-        for _, tied in groupby(made, scores.__getitem__):
+        id_of = ids.get
+        for _, group in groupby(made, scores.__getitem__):
+            tied = [tokens[index] for index in group]
             pairs = [
-                (ids[text[:cut]], ids[text[cut:]])
-                for text in map(tokens.__getitem__, tied)
-                for cut in range(1, len(text))
-                if text[:cut] in ids and text[cut:] in ids
+                (left, right)
+                for text in tied
+                for cut in range(len(text) - 1, 0, -1)
+                if (left := id_of(text[:cut])) is not None and (right := id_of(text[cut:])) is not None
             ]
             # Runs of spaces tie, and the leftmost pair wins, so a run grows before another is begun.
-            yield from sorted(
-                pairs, key=lambda pair: (len(tokens[pair[0]]), len(tokens[pair[1]])), reverse=True
-            )
+            if len(tied) > 1:
+                pairs.sort(key=lambda pair: (len(tokens[pair[0]]), len(tokens[pair[1]])), reverse=True)
+            yield from pairs
 
     def _split_into_words(self, inner: Any) -> None:
         if self.keys.boolean(PREFIX + "normalizer.nfc"):
