@@ -29,6 +29,7 @@ class AttentionShape:
     query_gains: bool = False
     value_norm: bool = False
     shares_kv: bool = False
+    sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class DeltaNetShape:
     key_dim: int
     value_dim: int
     conv_kernel_size: int
+    tiled: bool = False
 
 
 @dataclass(frozen=True)

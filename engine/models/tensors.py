@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import product
 
 from ..checkpoint.formats.interface import StoredTensor
 from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
@@ -14,8 +15,8 @@ from .weights import StoredModule, Weight
 
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
-    r"(model\.)?(vision_(tower|model|encoder|language_adapter)|visual|audio_tower|embed_(vision|audio)"
-    r"|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
+    r"(model\.)?(vision_(tower|model|encoder|embedder|language_adapter)|visual|audio_tower"
+    r"|embed_(vision|audio)|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
 )
 _MIXTRAL_NAMES = (
     (".block_sparse_moe.", ".mlp."),
@@ -28,6 +29,11 @@ _REDUNDANT = re.compile(
     r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
     r"|mtp\..*"
 )
+_MTP_LAYER = re.compile(r"model\.layers\.\d+\.eh_proj\.")
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
+# The end of a stack's name, with the name of each expert's part and the stack's number of axes.
+_STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
+_STACKED |= {"_blocks": ("weight_packed", 4), "_scales": ("weight_scale", 3)}  # gpt-oss in MXFP4
 _FIX = "Make sure that the config and the weights come from the same model."
 
 
@@ -43,26 +49,38 @@ def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
         if name := text_name(whole_name):
             for old, new in _MIXTRAL_NAMES:
                 name = name.replace(old, new)
-            tensors.update(_experts_apart(name, tensor))
+            if name.endswith((".k_b_proj.weight", ".v_b_proj.weight")) and len(tensor.shape) == 3:
+                heads, rows, columns = tensor.shape
+                tensor = replace(tensor, shape=(heads * rows, columns))
+            alternating = f"{whole_name.rpartition('.')[0]}.gate_up_proj_bias" in stored
+            tensors.update(_experts_apart(name, tensor, alternating=alternating))
     return tensors
 
 
-def _experts_apart(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    owner, _, last = name.rpartition(".")
-    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last, ())
-    if not (parts and owner.endswith(".experts") and len(tensor.shape) == 3 and 0 < tensor.shape[0] <= 1024):
-        yield name, tensor
+def _experts_apart(
+    name: str, stack: StoredTensor, *, alternating: bool
+) -> Iterator[tuple[str, StoredTensor]]:
+    """Gate rows come before up rows, except in gpt-oss, which alone has biases for its experts.
+
+    There they alternate, and unquantised weights are stored transposed.
+    """
+    match = _STACK.fullmatch(name)
+    suffix, axes = _STACKED.get(match[3], ("", 0)) if match else ("", 0)
+    if not (match and suffix and len(stack.shape) == axes and 0 < stack.shape[0] <= 1024):
+        yield name, stack
         return
-    count, rows, columns = tensor.shape
-    part = replace(
-        tensor, shape=(rows // len(parts), columns), size_bytes=tensor.size_bytes // count // len(parts)
-    )
-    for index in range(count * len(parts)):
-        expert, which = divmod(index, len(parts))
-        yield (
-            f"{owner}.{expert}.{parts[which]}.weight",
-            replace(part, offset=part.offset + index * part.size_bytes),
-        )
+    parts, transposed = match[2].split("_"), alternating and suffix == "weight"
+    count, (rows, *columns) = stack.shape[0], stack.shape[:0:-1] if transposed else stack.shape[1:]
+    columns = [math.prod(columns)] if columns else []
+    if rows % len(parts):
+        yield name, stack
+        return
+    size_bytes, alternating = stack.size_bytes // count // len(parts), alternating and len(parts) > 1
+    part = replace(stack, shape=(rows // len(parts), *columns), size_bytes=size_bytes, transposed=transposed)
+    for expert, (which, module) in product(range(count), enumerate(parts)):
+        offset = stack.offset + (expert * len(parts) + which * (not alternating)) * size_bytes
+        own = replace(part, offset=offset, alternate=which if alternating else None)
+        yield f"{match[1]}.{expert}.{module}_proj.{suffix}", own
 
 
 def expected(module: str, source: StoredModule, scheme: Scheme | None, tensors: Tensors) -> Expected:
@@ -107,6 +125,8 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
     modules = {name.rpartition(".")[0] for name in used}
     layers = {module.removesuffix("q_proj") for module in modules if module.endswith("self_attn.q_proj")}
     idle = tuple(f"{layer}{part}_" for layer in layers if f"{layer}k_proj" not in modules for part in "kv")
+    # An MTP head is stored as further layers, and only those have an eh_proj.
+    idle += tuple({name.partition("eh_proj.")[0] for name in tensors if _MTP_LAYER.match(name)})
     for name in tensors:
         if name not in used and not _REDUNDANT.fullmatch(name) and not name.startswith(idle):
             raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...kernels.layouts import QUANT_BITS, Layout, Work
-from ..errors import BadSetting
+from ..errors import BadSetting, Unsupported
 from ..hardware.device import Device
 from ..models.model import Model
 from ..models.weights import Weight
@@ -25,6 +25,7 @@ class WeightFootprint:
     quantization: str | None
     work: Work  # for one token
     unshared: float = 0.0  # what a second token adds to the bytes read, as a share: its other experts
+    kind: str | None = None  # among QUANT_BITS, where `quantization` is a name such as Q4_K
 
 
 class Execution:
@@ -37,7 +38,14 @@ class Execution:
     def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
         formats = {weight.quant.family if weight.quant else "float" for weight in weights}
-        return checked_types(settings, choose(settings, elsewhere), self.model, formats)
+        choice = checked_types(settings, choose(settings, elsewhere), self.model, formats)
+        if missing := sorted(self.model.spec.features.difference(layout_of(choice.backend).features)):
+            raise Unsupported(
+                f"The {choice.backend} backend has no {' or '.join(missing)}, "
+                f"which {self.model.checkpoint.name} needs.",
+                "Choose another --backend or model.",
+            )
+        return choice
 
     @property
     def rewinds(self) -> bool:
@@ -64,15 +72,18 @@ class Execution:
             size_bytes = sum(part.size_bytes for part in parts) * share.numerator // share.denominator
             read_bytes += size_bytes
             unshared_bytes += size_bytes * (1 - share.numerator / share.denominator)
+        scheme = self.model.mostly
         kinds = {weight.quant.kind for weight in weights if weight.quant}
+        narrowest = min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind))
         return WeightFootprint(
             weights,
             tuple(buffers),
             arena_sizes((buffer, 1) for buffer in buffers)["weights"],
             read_bytes,
-            min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind)),
+            scheme.label if scheme else narrowest,
             largest_work(spec, weights, 1),
             unshared_bytes / read_bytes,
+            scheme.kind if scheme else None,
         )
 
     def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:

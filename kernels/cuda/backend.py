@@ -126,6 +126,7 @@ class CudaBackend(TorchBackend):
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
             KEYS=power_of_two(key_dim),
+            TILED=layer.tiled,
             BLOCK=_STATE_COLUMNS,
         )
 
@@ -141,14 +142,21 @@ class CudaBackend(TorchBackend):
         self._matmuls.fused(x, stack, routes, scratch, out)
 
     def route(
-        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        routing: Routing,
+        gains: Tensor | None = None,
+        *,
+        out: Routes,
+        offsets: Tensor | None = None,
     ) -> None:
         (tokens, count), top_k = logits.shape, out.experts.shape[1]
         rules = (count // routing.groups, routing.kept_groups, int(routing.renormalise), float(routing.scale))
         self._launch(
             moe.choose,
             (tokens,),
-            *(logits, positions, count, top_k, *rules, gains, out.experts, out.weights),
+            *(logits, positions, count, top_k, *rules, gains, offsets, out.experts, out.weights),
             EXPERTS=tiles.expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
@@ -200,7 +208,7 @@ class CudaBackend(TorchBackend):
             attention.attend,
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
-            *(layer.scale, out, partials, log_weights),
+            *(layer.scale, layer.sinks, out, partials, log_weights),
             **sizes,
             EXTRA=layer.head_dim - value_dim,
             EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),

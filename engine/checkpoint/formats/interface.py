@@ -22,6 +22,7 @@ STORED_TYPES = {
     "F16": StoredType(2, "<f2"),
     "F32": StoredType(4, "<f4"),
     "F8_E4M3": StoredType(1, "u1"),
+    "U8": StoredType(1, "u1"),
     "I8": StoredType(1, "i1"),
     "I32": StoredType(4, "<i4"),
     "U32": StoredType(4, "<i4"),
@@ -40,6 +41,9 @@ class StoredTensor:
     size_bytes: int
     # What the format's converter did to a small tensor's numbers, which the loader undoes.
     transform: Literal["", "plus_one", "minus_exp"] = ""
+    # It is the even (0) or odd (1) rows of a matrix at `offset`, which has twice its rows and its bytes.
+    alternate: int | None = None
+    transposed: bool = False  # that matrix is stored column by column
 
 
 class CheckpointFormat(ABC):

@@ -11,7 +11,8 @@ from .deepseek_v2 import deepseek_v2
 from .deepseek_v3 import deepseek_v3
 from .gemma2 import gemma2
 from .gemma3 import gemma3
-from .gemma4 import gemma4
+from .gemma4 import gemma4, gemma4_unified
+from .glm4_moe import glm4_moe, glm4_moe_lite
 from .gpt_oss import gpt_oss
 from .llama import llama
 from .mistral import ministral3, mistral, mixtral
@@ -33,26 +34,31 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_moe": qwen3_moe,
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_next": qwen3_next,
     "phi3": phi3,
     "deepseek_v2": deepseek_v2,
+    "deepseek_v3": deepseek_v3,
+    "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
+    "gpt_oss": gpt_oss,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
-PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
-    architecture.__name__: architecture for architecture in (qwen3_next, gemma2, gpt_oss, deepseek_v3)
-}
+PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {"gemma2": gemma2}
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {
-    architecture: f"{architecture}_text" for architecture in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+    architecture: f"{architecture}_text"
+    for architecture in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 }
 # Keys that may ask for what our engine lacks, but change the size of nothing.
 _SIZELESS = dict.fromkeys(
     (
         *("hidden_act", "hidden_activation", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
         *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
-        *("topk_method", "scoring_func"),
+        *("topk_method", "scoring_func", "swiglu_limit", "swiglu_alpha"),
     )
 )
 
