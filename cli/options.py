@@ -32,7 +32,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
 _FILES: dict[str, tuple[type, str, str]] = {
     "tokenizer_mode": (str, "FORMAT", "auto, hf (tokenizer.json) or mistral (tekken.json, *.model.v*)."),
     "config_format": (str, "FORMAT", "auto, hf (config.json) or mistral (params.json)."),
-    "load_format": (str, "FORMAT", "auto, hf (model*.safetensors) or mistral (consolidated*.safetensors)."),
+    "load_format": (str, "FORMAT", "auto, hf (model*.safetensors), mistral (consolidated*) or gguf."),
     "trust_remote_code": (bool, "", "Run the checkpoint's own code, if transformers has none for it."),
     "revision": (str, "NAME", "A branch, tag or commit on the hub."),
     "hf_overrides": (str, "JSON", "Overrides for the model's config.json."),

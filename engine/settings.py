@@ -27,7 +27,7 @@ _SPELLINGS = {
     "kv_cache_dtype": _CACHE_DTYPES,
     "tokenizer_mode": _FORMATS,
     "config_format": _FORMATS,
-    "load_format": _FORMATS | {"safetensors": "hf"},
+    "load_format": _FORMATS | {"safetensors": "hf", "gguf": "gguf"},
 }
 # Besides our own two, vLLM's names for what a checkpoint may already be.
 _QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors")}

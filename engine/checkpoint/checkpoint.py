@@ -16,6 +16,7 @@ from .formats.interface import CheckpointFormat, StoredTensor
 from .formats.safetensors import USUAL_HEADER_BYTES
 from .formats.selection import FORMATS, AskedFormats, Selection, select
 from .overrides import idle_overrides, overridden
+from .sources.gguf_models import Quantisations
 from .sources.source import Folder, Source, read_config
 
 _READERS = 32
@@ -40,6 +41,8 @@ class Checkpoint:
     shard_bytes: dict[str, int]  # of whole files, with any tensors that are never loaded
     overrides: Mapping[str, Any] = field(default_factory=dict)  # which `config` has taken in
     notices: tuple[Notice, ...] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults from its store, which come first
+    quantisations: Quantisations | None = None  # if it is one of several, and the planner is to choose
 
     @property
     def small_files(self) -> list[str]:
@@ -60,7 +63,7 @@ class Checkpoint:
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Checkpoint":
         config, notices = overridden(self.config, overrides), idle_overrides(self.config, overrides)
-        return replace(self, config=config, overrides=overrides, notices=tuple(notices))
+        return replace(self, config=config, overrides=overrides, notices=(*self.notices, *notices))
 
     def check_runnable(self) -> None:
         """A config is enough to plan from, but not to run."""
@@ -158,8 +161,8 @@ def unreadable_format(name: str, files: frozenset[str]) -> Error | None:
         )
     if ".gguf" in suffixes:
         return Unsupported(
-            f"{name} is in llama.cpp's GGUF format, and snugllm reads safetensors.",
-            "Use the original model; its hub id is usually this one's without -GGUF.",
+            f"{name} has GGUF files, but only a model's companions: mmproj, imatrix or draft files.",
+            "Give the language model's own GGUF file.",
         )
     if suffixes.intersection(_PICKLES):
         return Unsupported(

@@ -1,4 +1,4 @@
-"""From what the user typed to a checkpoint: a folder, a hub id or a hub URL."""
+"""From what the user typed to a checkpoint: a path, a hub id or URL, or another program's name for it."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..errors import BadCheckpoint, BadSetting, HubFailure, ModelNotFound
-from ..settings import Settings
+from ..settings import Settings, flag
 from .checkpoint import (
     Checkpoint,
     absent_companions,
@@ -16,88 +16,157 @@ from .checkpoint import (
     unreadable_format,
 )
 from .formats.gguf.format import GgufFormat
-from .formats.selection import AskedFormats, weights_at_hand
+from .formats.gguf.header import MAGIC
+from .formats.selection import FORMATS, AskedFormats, select, weights_at_hand
+from .locate_gguf import HubGguf, open_file, open_folder, open_stored
+from .sources.gguf_models import models_in
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
 from .sources.source import Folder
+from .sources.stores import stored_under
 from .sources.suggestions import suggest_id, suggest_path
 
 _PART = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"(?!.*(\.\.|--))({_PART}/)?{_PART}", re.ASCII)
 _HUB_URL = re.compile(
     rf"(?:(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)(?P<id>{_PART}(?:/{_PART})?)"
-    r"(?:/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?:[/?#].*)?",
+    r"(?::(?P<tag>[^?#]+)|(?:/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?#]+)"
+    r"(?:/(?P<file>[^?#]+\.gguf))?)?(?:[/?#].*)?)",
     re.ASCII | re.IGNORECASE,
 )
+_TAGGED = re.compile(r"(?P<name>\w[\w./-]*)[:@](?P<tag>\w[^:]*)", re.ASCII)  # LM Studio writes key@tag
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
+_OWNERLESS = re.compile(r"(distil)?gpt2(-medium|-large|-xl)?|openai-gpt", re.IGNORECASE)  # hub ids still
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    overrides = settings.hf_overrides if isinstance(settings.hf_overrides, Mapping) else {}
-    return _find(str(settings.model), settings.revision, AskedFormats.of(settings)).overridden(overrides)
+    """Of several quantisations it opens a typical one. `planning/quantisations.py` chooses the best."""
+    checkpoint = _find(settings)
+    if isinstance(checkpoint.selection.weights, GgufFormat):
+        for setting in ("load_format", "config_format", "tokenizer_mode"):
+            if (value := getattr(settings, setting)) not in ("auto", GgufFormat.name):
+                raise BadSetting(
+                    f"{flag(setting)} is {value}, but {checkpoint.name} is GGUF, which holds its own "
+                    "weights, config and tokenizer.",
+                    f"Leave {flag(setting)} out.",
+                )
+    return with_overrides(checkpoint, settings)
 
 
-def _find(model: str, revision: str | None, asked: AskedFormats) -> Checkpoint:
+def with_overrides(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    return checkpoint.overridden(settings.hf_overrides if isinstance(settings.hf_overrides, Mapping) else {})
+
+
+def _find(settings: Settings) -> Checkpoint:
+    model, revision = str(settings.model), settings.revision
     typed = model if os.path.exists(model) else model.strip()
     path = Path(os.path.expanduser(typed))
     if os.path.exists(path):
-        if revision:
-            raise BadSetting(
-                f"--revision is {revision}, but {typed} is on this machine, and only the hub has revisions.",
-                "Leave --revision out, or give the model's hub id or URL.",
-            )
-        return _local(typed, path, asked)
+        _refuse_revision(typed, settings)
+        return _local(typed, path, settings)
     if url := _HUB_URL.fullmatch(typed):
         named = unquote(url["revision"] or "")
         if revision and named not in ("", revision):
             raise BadSetting(
                 f"--revision is {revision}, but the URL names the revision {named}.", "Give one."
             )
-        return _hub(url["id"].removesuffix(".git"), revision or named or "main", asked, in_name=not revision)
+        tag = unquote(url["tag"] or url["file"] or "")
+        return _hub(url["id"].removesuffix(".git"), tag, revision or named or "main", settings, is_url=True)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
-    if _HUB_ID.fullmatch(typed.rstrip("/")) and not typed.lower().endswith(_FILE_SUFFIXES):
-        return _hub(typed.rstrip("/"), revision or "main", asked, in_name=False)
+    tagged = _TAGGED.fullmatch(typed)
+    name, tag = (tagged["name"], tagged["tag"]) if tagged else (typed.rstrip("/"), "")
+    is_id = _HUB_ID.fullmatch(name) and (tag or not typed.lower().endswith(_FILE_SUFFIXES))
+    if is_id and ("/" in name or not (tag or _is_stored(name))):
+        return _hub(name, tag, revision or "main", settings, is_url=False)
+    if tag or stored_under(name):
+        checkpoint = open_stored(name, tag)
+        _refuse_revision(typed, settings)
+        return checkpoint
+    kind = "file" if typed.lower().endswith(".gguf") else "folder"
     raise ModelNotFound(
-        f"There is no folder {typed}.",
+        f"There is no {kind} {typed}.",
         suggest_path(path) or suggest_id(typed) or "Check the path, or give a hub id such as owner/name.",
     )
 
 
-def _local(typed: str, path: Path, asked: AskedFormats) -> Checkpoint:
-    if path.is_dir():
-        return read_config_and_headers(typed, Folder(path.absolute()), asked)
-    if path.suffix.lower() == ".gguf":
-        return read_config_and_headers(
-            typed, Folder(path.parent.absolute()), AskedFormats(weights=GgufFormat(path.name))
+def _is_stored(name: str) -> bool:
+    """Whether a name without an owner is another program's rather than the hub's."""
+    on_hub = _OWNERLESS.fullmatch(name) or name.lower() in map(str.lower, cached_ids())
+    return not on_hub and bool(stored_under(name))
+
+
+def _refuse_revision(typed: str, settings: Settings) -> None:
+    if settings.revision:
+        raise BadSetting(
+            f"--revision is {settings.revision}, but {typed} is on this machine, "
+            "and only the hub has revisions.",
+            "Leave --revision out, or give the model's hub id or URL.",
         )
+
+
+def _local(typed: str, path: Path, settings: Settings) -> Checkpoint:
+    asked, wants_gguf = AskedFormats.of(settings), settings.load_format == GgufFormat.name
+    if path.is_dir():
+        folder = Folder(path.absolute())
+        if wants_gguf or not select(typed, folder, AskedFormats()).shards:
+            models = models_in(folder.path, typed, depth=0)
+            if not models and (wants_gguf or folder.files.isdisjoint(each.config_file for each in FORMATS)):
+                models = models_in(folder.path, typed, depth=1)
+            if models:
+                return open_folder(typed, models)
+        if wants_gguf:
+            raise _no_gguf(typed)
+        return read_config_and_headers(typed, folder, asked)
+    is_gguf = path.is_file() and Folder(path.parent).read(path.name, len(MAGIC))[0] == MAGIC
+    if is_gguf or path.suffix.lower() == ".gguf":
+        return open_file(typed, path)
     if path.suffix.lower() in (".json", ".safetensors"):
-        return _local(str(path.parent), path.parent, asked)
+        return _local(str(path.parent), path.parent, settings)
     raise unreadable_format(typed, frozenset([path.name])) or BadCheckpoint(
-        f"{typed} is a file, not a model.", "Give the folder that holds config.json or params.json."
+        f"{typed} is a file, not a model.",
+        "Give a GGUF file, or the folder that holds config.json or params.json.",
     )
 
 
-def _hub(repository: str, revision: str, asked: AskedFormats, *, in_name: bool) -> Checkpoint:
-    """`in_name` says that no setting holds the revision, so the name must."""
+def _no_gguf(name: str) -> BadSetting:
+    found = f"--load-format is gguf, but {name} has no GGUF model."
+    return BadSetting(found, "Leave --load-format out, and the format is detected.")
+
+
+def _hub(repository: str, tag: str, revision: str, settings: Settings, *, is_url: bool) -> Checkpoint:
     # The hub ignores letter case, but its cache would download a second copy.
     twins = [known for known in cached_ids() if known.lower() == repository.lower()]
     repository = twins[0] if twins and repository not in twins else repository
+    in_name = is_url and not settings.revision  # no setting holds the revision, so the name must
+    gguf = HubGguf(repository, revision, in_name, "hf.co/" * is_url + repository)
+    if tag:
+        return gguf.tagged(tag)
     name = (
         f"https://huggingface.co/{repository}/tree/{revision}"
         if in_name and revision != "main"
         else repository
     )
-    snapshot = cached_snapshot(repository, revision)
+    asked, wants_gguf = AskedFormats.of(settings), settings.load_format == GgufFormat.name
+    snapshot = None if wants_gguf else cached_snapshot(repository, revision)
     runnable = snapshot and runnable_selection(snapshot, asked)
     if snapshot and runnable and absent_companions(snapshot, runnable) <= known_absent(snapshot):
         return read_config_and_headers(name, snapshot, asked)
+    if (wants_gguf or (gguf.is_all_gguf and not runnable)) and (found := gguf.downloaded()):
+        return found
 
     from .sources.hub import Repository
 
     try:
-        at_hand = weights_at_hand(snapshot) if snapshot else None
-        return read_config_and_headers(name, Repository(repository, revision).read_ahead(), asked, at_hand)
+        remote = Repository(repository, revision).read_ahead()
+        all_gguf = not any(each.weight_files(remote) for each in FORMATS)
+        if (wants_gguf or all_gguf) and (found := gguf.listed(remote, all_gguf=all_gguf)):
+            return found
+        if wants_gguf:
+            raise _no_gguf(name)
+        return read_config_and_headers(name, remote, asked, weights_at_hand(snapshot) if snapshot else None)
     except (HubFailure, ModelNotFound):
-        if not (snapshot and runnable):
-            raise
-        return read_config_and_headers(name, snapshot, asked)
+        if snapshot and runnable:
+            return read_config_and_headers(name, snapshot, asked)
+        if found := gguf.downloaded():
+            return found
+        raise

@@ -74,7 +74,10 @@ class Model:
 
 
 def open_model(settings: Settings) -> Model:
-    checkpoint = open_checkpoint(settings)
+    return model_of(open_checkpoint(settings), settings)
+
+
+def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
     quantisation = read_quantisation(checkpoint)
     try:
         spec = describe(checkpoint.config, checkpoint.tensors)

@@ -2,12 +2,14 @@
 
 import errno
 import io
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,10 +18,10 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm
 
 from ...errors import DiskFull, Error, HubFailure, ModelNotFound
-from ...events import OnProgress, Progress
+from ...events import OnProgress, Progress, ignore
 from ...units import MIB, format_size
 from ..checkpoint import OPTIONAL_FILES, first_reads
-from .hub_cache import cache_root, mark_absent, repository_folder
+from .hub_cache import cache_root, mark_absent, point_ref, repository_folder
 from .source import Folder
 from .suggestions import suggest_id
 
@@ -60,15 +62,26 @@ class Repository:
 
     @property
     def _info(self) -> Any:
-        return self._once(
-            "info", lambda: hub.HfApi().model_info(self.id, revision=self.revision, timeout=_TIMEOUT_SECONDS)
-        )
+        ask = partial(hub.HfApi().model_info, revision=self.revision, files_metadata=True)
+        return self._once("info", partial(ask, self.id, timeout=_TIMEOUT_SECONDS))
 
     @property
     def files(self) -> frozenset[str]:
         return self._once(
             "files", lambda: frozenset(sibling.rfilename for sibling in self._info.siblings or ())
         )
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {sibling.rfilename: sibling.size or 0 for sibling in self._info.siblings or ()}
+
+    def pinned(self) -> "PinnedRepository":
+        _ = self.files
+        return PinnedRepository(self.id, self.revision, _found=self._found)
+
+    @property
+    def _read_at(self) -> str:
+        return self.revision
 
     def describe(self, file: str) -> str:
         return f"{self.id}/{file}"
@@ -79,7 +92,7 @@ class Repository:
         return self._reads[key]
 
     def _request(self, file: str, most_bytes: int, start: int) -> tuple[bytes, int | None]:
-        url = hub.hf_hub_url(self.id, file, revision=self.revision)
+        url = hub.hf_hub_url(self.id, file, revision=self._read_at)
         span = f"bytes={start}-{start + most_bytes - 1}"
         headers = self._headers | {"Range": span, "Accept-Encoding": "identity"}
         options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
@@ -114,12 +127,15 @@ class Repository:
     def fetch(self, files: Sequence[str], on_progress: OnProgress) -> Folder:
         path = ""
         for file in files:
-            with self._explained():
-                bar = _progress_bar(f"Downloading {file}", on_progress)
-                path = hub.hf_hub_download(self.id, file, revision=self.revision, tqdm_class=bar)
+            path = self._download(file, on_progress)
         snapshot = Folder(Path(path).parent)
         mark_absent(snapshot, OPTIONAL_FILES - self.files)  # so that the next start need not ask
         return snapshot
+
+    def _download(self, file: str, on_progress: OnProgress) -> str:
+        with self._explained():
+            bar = _progress_bar(f"Downloading {file}", on_progress)
+            return str(hub.hf_hub_download(self.id, file, revision=self._read_at, tqdm_class=bar))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -168,6 +184,34 @@ class Repository:
             f"which is not whole in the cache ({_without_login(cause)}).",
             f"{suggest_id(self.id)} Check the network, any proxy and HF_ENDPOINT, or give a folder.".strip(),
         )
+
+
+class PinnedRepository(Repository):
+    """Reads and downloads the commit that was listed, even if the branch moves on meanwhile."""
+
+    @property
+    def _read_at(self) -> str:
+        return str(self._info.sha)
+
+    def _held(self) -> list[str]:
+        """The GGUF files that were downloaded, perhaps under an earlier commit, and have not changed."""
+        blobs = repository_folder(self.id) / "blobs"
+        large = (each for each in self._info.siblings if each.lfs and each.rfilename.endswith(".gguf"))
+        return [each.rfilename for each in large if os.path.isfile(blobs / each.lfs.sha256)]
+
+    def check_room(self, sizes: dict[str, int]) -> int:
+        held = self._held()
+        return super().check_room({file: size for file, size in sizes.items() if file not in held})
+
+    def fetch(self, files: Sequence[str], on_progress: OnProgress) -> Folder:
+        for file in files:
+            self._download(file, on_progress)
+        if files:
+            for file in self._held():  # links them into this commit, so that they are still found offline
+                self._download(file, ignore)
+            with self._explained():
+                point_ref(self.id, self.revision, self._read_at)
+        return Folder(repository_folder(self.id) / "snapshots" / self._read_at, frozenset(files))
 
 
 def _without_login(text: str) -> str:

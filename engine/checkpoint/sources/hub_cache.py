@@ -1,6 +1,7 @@
 """The Hugging Face cache, read directly, so that a cached model needs neither the network nor its client."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,23 +14,31 @@ def cache_root() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def repository_folder(repository: str) -> Path:
-    return cache_root() / f"models--{repository.replace('/', '--')}"
+def repository_folder(repository: str, root: Path | None = None) -> Path:
+    return (root or cache_root()) / f"models--{repository.replace('/', '--')}"
 
 
-def cached_ids() -> list[str]:
-    names = (path.name.removeprefix("models--") for path in cache_root().glob("models--*"))
+def cached_ids(root: Path | None = None) -> list[str]:
+    names = (path.name.removeprefix("models--") for path in (root or cache_root()).glob("models--*"))
     return sorted(name.replace("--", "/") for name in names)
 
 
-def cached_snapshot(repository: str, revision: str) -> Folder | None:
-    folder = repository_folder(repository)
+def cached_snapshot(repository: str, revision: str, root: Path | None = None) -> Folder | None:
+    folder = repository_folder(repository, root)
     try:
         commit = (folder / "refs" / revision).read_text().strip()
     except (OSError, ValueError):
         commit = revision
     snapshot = folder / "snapshots" / commit
-    return Folder(snapshot) if commit and snapshot.is_dir() else None
+    return Folder(snapshot) if commit and os.path.isdir(snapshot) else None
+
+
+def point_ref(repository: str, revision: str, commit: str) -> None:
+    """The hub's client does this itself only when it is asked for the revision, not for the commit."""
+    if revision != commit:
+        ref = repository_folder(repository) / "refs" / revision
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
 
 
 def _absence_marks(snapshot: Folder) -> Path:

@@ -42,9 +42,12 @@ def read_config(source: Source, file: str) -> Config:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    only: frozenset[str] | None = None  # if the rest are not this model's; these may be in subfolders
 
     @cached_property
     def files(self) -> frozenset[str]:
+        if self.only is not None:
+            return frozenset(file for file in self.only if os.path.isfile(self.path / file))
         try:
             return frozenset(entry.name for entry in self.path.iterdir() if entry.is_file())
         except OSError as error:

@@ -1,0 +1,181 @@
+"""From a name or a path to a GGUF checkpoint. What is on this machine comes before the hub."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from ..errors import BadSetting, HubFailure, ModelNotFound
+from ..home import note_path, recall, remember
+from .checkpoint import Checkpoint, read_config_and_headers
+from .formats.gguf.format import GgufFormat
+from .formats.selection import AskedFormats
+from .sources.gguf_models import (
+    GgufModel,
+    Quantisations,
+    are_one_model,
+    gguf_models,
+    named,
+    resembling,
+    typical,
+)
+from .sources.ollama import OllamaModel, unreadable_hint
+from .sources.source import Folder
+from .sources.stores import cached_gguf, stored_under
+
+if TYPE_CHECKING:
+    from .sources.hub import Repository
+
+_MOST_LISTED = 40
+
+
+def open_file(name: str, path: Path) -> Checkpoint:
+    weights = GgufFormat(path.name)
+    parts = frozenset(weights.weight_files(Folder(path.parent)))
+    return read_config_and_headers(name, Folder(path.parent.absolute(), parts), AskedFormats(weights=weights))
+
+
+def open_listed(model: GgufModel) -> Checkpoint:
+    if isinstance(model, OllamaModel):
+        contents = model.contents()
+        checkpoint = open_file(model.name, contents.weights())
+        return replace(checkpoint, sampling=contents.sampling(), notices=tuple(contents.notices()))
+    return read_config_and_headers(model.name, model.source, AskedFormats(weights=GgufFormat(model.file)))
+
+
+def open_folder(typed: str, models: Sequence[GgufModel]) -> Checkpoint:
+    models = [replace(model, name=os.path.join(typed, model.file)) for model in models]
+    if not are_one_model(models):
+        raise BadSetting(f"{typed} holds several GGUF models.", _one_of([model.name for model in models]))
+    return _any_of(typed, models) if models[1:] else open_listed(models[0])
+
+
+def open_stored(name: str, tag: str) -> Checkpoint:
+    """By a name that only Ollama or LM Studio would know."""
+    if not (models := stored_under(name)):
+        raise ModelNotFound(
+            f"There is no file {name}:{tag}, and neither Ollama nor LM Studio has such a model here.",
+            unreadable_hint() or "`llm doctor` lists the models here. For the hub, give owner/name:QUANT.",
+        )
+    if tag or all(isinstance(model, OllamaModel) for model in models):
+        return open_listed(_tagged(name, _distinct(models), tag or "latest"))
+    return _by_default(models) or _any_of(name, models)
+
+
+@dataclass(frozen=True)
+class HubGguf:
+    """The GGUF models of one repository, wherever they are."""
+
+    repository: str
+    revision: str
+    in_name: bool  # no setting holds the revision, so the name must
+    typed: str  # as Ollama would list it, if it came from the hub: with hf.co/
+
+    def tagged(self, tag: str) -> Checkpoint:
+        known = recall(self._note).get("tags")
+        is_inexact = isinstance(known, list) and tag.upper() not in known
+        if found := (resembling if is_inexact else named)(self._here, tag):
+            return open_listed(_tagged(self.repository, found, tag))
+        try:
+            models = self._merged(self._listed())
+        except (HubFailure, ModelNotFound) as error:
+            if not (models := resembling(self._here, tag)):
+                tags = ", ".join(model.tag for model in self._here)
+                fix = f"{error.fix} This machine has {tags}." if tags else error.fix
+                raise type(error)(error.message, fix) from None
+        return open_listed(_tagged(self.repository, models, tag))
+
+    @property
+    def is_all_gguf(self) -> bool:
+        """As far as is known without the hub. If it also has safetensors, its id alone means those."""
+        return bool(recall(self._note).get("all_gguf", "gguf" in self.repository.lower()))
+
+    def downloaded(self) -> Checkpoint | None:
+        if not self._here:
+            return None
+        return _by_default(self._here) or _any_of(self.repository, self._here, self._every)
+
+    def listed(self, repository: "Repository", *, all_gguf: bool) -> Checkpoint | None:
+        if not (models := self._listed(repository, all_gguf=all_gguf)):
+            return None
+        models = self._merged(models)
+        return _any_of(self.repository, self._here or models, lambda: models)
+
+    @property
+    def _note(self) -> Path:
+        return note_path("repositories", self.repository.lower(), self.revision)
+
+    @cached_property
+    def _here(self) -> list[GgufModel]:
+        cached = [*map(self._named, cached_gguf(self.repository, self.revision))]
+        stored = stored_under(self.typed) if self.revision == "main" else []
+        # Ollama's name for a model from the hub is its own, and brings its parameters.
+        own = [model for model in stored if model.repository.lower().startswith("hf.co/")]
+        return _distinct([*(own if self.typed.startswith("hf.co/") else []), *cached, *stored])
+
+    def _listed(self, repository: "Repository | None" = None, **facts: bool) -> list[GgufModel]:
+        from .sources.hub import Repository
+
+        pinned = (repository or Repository(self.repository, self.revision)).pinned()
+        models = [*map(self._named, gguf_models(self.repository, pinned, pinned.sizes))]
+        if models:
+            tags = [model.tag.upper() for model in models]
+            remember(self._note, {**recall(self._note), **facts, "tags": tags})
+        return models
+
+    def _every(self) -> list[GgufModel]:
+        with suppress(HubFailure, ModelNotFound):
+            return self._merged(self._listed())
+        return self._here
+
+    def _merged(self, listed: list[GgufModel]) -> list[GgufModel]:
+        files = {model.file for model in self._here}
+        return _distinct([*self._here, *(model for model in listed if model.file not in files)])
+
+    def _named(self, model: GgufModel) -> GgufModel:
+        if not self.in_name or self.revision == "main":
+            return model
+        place = f"{self.repository}/blob/{quote(self.revision, safe='')}/{quote(model.file)}"
+        return replace(model, name=f"https://huggingface.co/{place}")
+
+
+def _by_default(models: Sequence[GgufModel]) -> Checkpoint | None:
+    """To Ollama, a name without a tag means `latest`."""
+    latest = [model for model in named(models, "latest") if isinstance(model, OllamaModel)]
+    return open_listed(latest[0]) if latest else None
+
+
+def _any_of(
+    name: str, models: Sequence[GgufModel], every: Callable[[], Sequence[GgufModel]] | None = None
+) -> Checkpoint:
+    """A typical one, until the planner chooses."""
+    checkpoint = open_listed(typical([model for model in models if model.whole] or models))
+    return replace(checkpoint, quantisations=Quantisations(name, models, every or (lambda: models)))
+
+
+def _distinct(models: Sequence[GgufModel]) -> list[GgufModel]:
+    """The first with each tag."""
+    first: dict[str, GgufModel] = {}
+    for model in models:
+        first.setdefault(model.tag.lower(), model)
+    return [*first.values()]
+
+
+def _tagged(name: str, models: Sequence[GgufModel], tag: str) -> GgufModel:
+    if not models:
+        raise ModelNotFound(f"{name} has no GGUF model.", f"Give {name} alone, or a repository of GGUF files.")
+    if not (found := resembling(models, tag)):
+        raise ModelNotFound(f"{name} has no {tag}.", _one_of([model.tag for model in models], f"{name}:"))
+    if found[1:]:
+        tags = [model.tag for model in found]
+        raise BadSetting(f"{name} has {len(found)} models that are {tag}.", _one_of(tags, f"{name}:"))
+    return found[0]
+
+
+def _one_of(names: list[str], before: str = "") -> str:
+    listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+    return f"It has {listed}. Give one" + f", as in {before}{names[0]}" * bool(before) + "."
