@@ -16,7 +16,7 @@ from ray import serve
 from .engine.api import Engine, create_app
 from .engine.errors import BadSetting, DoesNotFit, brief
 from .engine.models.model import open_model
-from .engine.planning.problem import pose
+from .engine.planning.quantisations import pose_best
 from .engine.planning.solver import solve
 from .engine.settings import Settings
 from .engine.units import MIB, format_size
@@ -93,7 +93,7 @@ def _confined(
     if settings.memory_limit or settings.gpu_memory_utilization:
         return settings
 
-    problem = pose(open_model(settings), settings, "serve")
+    problem = pose_best(open_model(settings), settings, "serve")
     if problem.device.kind == "cpu":
         # Not a share of what is free now: a neighbour's cache takes memory only as it fills.
         neighbours = min(replicas, node["CPU"] // cores) if cores else replicas

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ..engine.settings import choices
 
-_NEEDS_NO_QUOTES = re.compile(r"[\w.+/-]+")
+_NEEDS_NO_QUOTES = re.compile(r"[\w.+/:-]+")
 
 
 def models(incomplete: str) -> list[str]:
-    """Models in the Hugging Face cache, plus any checkpoints in the working folder."""
+    """Models on this machine, plus any checkpoints in the working folder."""
     if incomplete.startswith(("/", ".", "~", "-")):
         return []
     from ..engine.diagnosis.cached_models import cached_models
@@ -24,8 +24,9 @@ def models(incomplete: str) -> list[str]:
     return []
 
 
-def _is_checkpoint(folder: str) -> bool:
-    return any(os.path.isfile(os.path.join(folder, name)) for name in ("config.json", "params.json"))
+def _is_checkpoint(path: str) -> bool:
+    configs = (os.path.join(path, name) for name in ("config.json", "params.json"))
+    return path.lower().endswith(".gguf") or any(map(os.path.isfile, configs))
 
 
 def values_of(setting: str) -> list[str]:

@@ -49,7 +49,7 @@ ModelArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="MODEL",
-        help="A hub id, a hub URL or a folder.",
+        help="A hub id (org/repo or org/repo:QUANT), a hub URL, a folder, a GGUF file or Ollama's name.",
         show_default=False,
         autocompletion=completion.models,
     ),

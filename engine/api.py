@@ -10,7 +10,7 @@ from .events import Delta, log_notice
 from .models.model import open_model
 from .planning.advice.verdict import fitting_plan
 from .planning.plan import Plan
-from .planning.problem import pose
+from .planning.quantisations import pose_best
 from .sampling import Sampling
 from .server.policy import Policy
 from .settings import Settings
@@ -31,7 +31,7 @@ def _checked(settings: Settings) -> Settings:
 
 def plan(settings: Settings) -> Plan:
     """What `Engine(settings)` would allocate, without torch or weights. Raises if it does not fit."""
-    problem = pose(open_model(_checked(settings)), settings, "serve")
+    problem = pose_best(open_model(_checked(settings)), settings, "serve")
     for notice in problem.notices:
         log_notice(notice)
     return fitting_plan(problem)

@@ -41,6 +41,8 @@ def new_home(tmp_path_factory):
 def private_home(tmp_path_factory, new_home):
     os.environ["SNUGLLM_HOME"] = new_home(tmp_path_factory.mktemp("home"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU is for scripts/gpu_check.py
+    for store in ("OLLAMA_MODELS", "LLAMA_CACHE", "SNUGLLM_LM_STUDIO_MODELS"):
+        os.environ[store] = str(tmp_path_factory.getbasetemp() / "no-store")
 
 
 @pytest.fixture(scope="session")

@@ -175,7 +175,7 @@ class ChatApp(App[None]):
         chat.attempt = None
         if self.models.service:
             chat.query_one(LoadPanel).show(loading, is_ready=True)
-            self._remember(choice)
+            self._remember(loading.settled)
             await chat.send_waiting()
         else:
             chat.query_one(LoadPanel).display = False

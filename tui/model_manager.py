@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..engine.errors import Error
@@ -16,6 +17,7 @@ from ..engine.planning.advice.remedies import find_remedies
 from ..engine.planning.advice.verdict import refusal
 from ..engine.planning.plan import Plan
 from ..engine.planning.problem import Problem, pose
+from ..engine.planning.quantisations import compare
 from ..engine.planning.solver import solve
 from ..engine.settings import Settings
 from ..engine.text.chat.request import Chat
@@ -37,6 +39,10 @@ class ModelChoice:
     @property
     def settings(self) -> Settings:
         return Settings(self.model, **self.options)
+
+    def settled_on(self, model: Model) -> "ModelChoice":
+        """With the name of the very file, where this one left the quantisation open."""
+        return replace(self, model=model.checkpoint.name) if model.checkpoint.is_gguf else self
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,10 @@ class Loading:
         self.notices: list[Notice] = []
         self.is_cancelled = False
 
+    @property
+    def settled(self) -> ModelChoice:
+        return self.choice.settled_on(self.planned[0].model) if self.planned else self.choice
+
     def report(self, progress: Progress) -> None:
         if self.is_cancelled:
             raise Cancelled
@@ -104,11 +114,12 @@ class ModelManager:
         if (model := self._opened.get(choice.model)) is None:
             source = replace(settings, model=folder) if folder and not settings.revision else settings
             model = open_model(source)
-            model = replace(model, checkpoint=replace(model.checkpoint, name=choice.model))
+            if not model.checkpoint.is_gguf:  # whose name says which file it is
+                model = replace(model, checkpoint=replace(model.checkpoint, name=choice.model))
             self._opened[choice.model] = model
         model.check_runnable()
-        problem = self._without_loaded_model(pose(model, settings, "chat").beside(SCREEN_BYTES))
-        plan, download_bytes = solve(problem), model.checkpoint.download_bytes()
+        problem = compare(model, partial(self._posed, settings=settings)).problem
+        plan, download_bytes = solve(problem), problem.model.checkpoint.download_bytes()
         if problem.fits(plan) or not with_remedies:
             return PlanPreview(problem, plan, download_bytes)
         remedies = find_remedies(problem)
@@ -138,7 +149,7 @@ class ModelManager:
                 failure = error.with_traceback(None)
                 failure.__context__ = failure.__cause__ = None
             else:
-                self.service, self.choice = service, loading.choice
+                self.service, self.choice = service, loading.settled
                 # Start-up's objects are long-lived, so the garbage collector need not scan them.
                 gc.freeze()
                 return service
@@ -180,6 +191,9 @@ class ModelManager:
             service.close()
             raise
         return service
+
+    def _posed(self, model: Model, settings: Settings) -> Problem:
+        return self._without_loaded_model(pose(model, settings, "chat").beside(SCREEN_BYTES))
 
     def _without_loaded_model(self, problem: Problem) -> Problem:
         device, service = problem.device, self.service

@@ -74,7 +74,8 @@ def doctor(
             if verify and result["fits"]:
                 from ..doctor.verify import verified
 
-                result = verified(Settings(model, **options), result, screen)
+                chosen = result["model"]["name"] if result["quantisations"] else model
+                result = verified(Settings(chosen, **options), result, screen)
     conclude(result, as_json)
 
 

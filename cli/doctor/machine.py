@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary
+from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary, model_stores
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.machine.checks import Check
 from ...engine.diagnosis.machine.survey import machine_checks
@@ -39,18 +39,19 @@ def look_at_machine(screen: Screen | None) -> Report:
             text = styled(check.message, (f"\n{check.fix}" * bool(check.fix), "dim"))
             screen.draw(grid("llw", [(screen.mark(check.state), check.topic.ljust(_TOPIC_WIDTH), text)]))
     models = [fit_summary(name, {}, "chat", folder) for name, folder in cached_models().items()]
+    stores = model_stores()
     if screen:
-        _show_models(models, screen)
+        _show_models(models, stores, screen)
         _conclude(checks, models, screen)
     return report(
         device,
         (Finding(each.code, each.state, each.message, each.fix) for each in checks if each.state != "ok"),
         checks=[*map(asdict, checks)],
-        cached_models=[*map(asdict, models)],
+        cached_models=[asdict(model) | {"store": stores.get(model.name, "")} for model in models],
     )
 
 
-def _show_models(models: list[FitSummary], screen: Screen) -> None:
+def _show_models(models: list[FitSummary], stores: dict[str, str], screen: Screen) -> None:
     def row(model: FitSummary) -> list[str | tuple[str, str]]:
         if model.obstacle:
             return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
@@ -61,7 +62,7 @@ def _show_models(models: list[FitSummary], screen: Screen) -> None:
 
     screen.say("\n", ("Downloaded models", "bold") if models else "No model has been downloaded yet.")
     if models:
-        screen.draw(grid("lwrl", map(row, models)))
+        screen.draw(grid("lwrll", ([*row(each), (stores.get(each.name, ""), "dim")] for each in models)))
 
 
 def _conclude(checks: list[Check], models: list[FitSummary], screen: Screen) -> None:

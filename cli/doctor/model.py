@@ -14,8 +14,9 @@ from ...engine.units import format_size
 from ...tui.memory_bar import MemoryBar, key
 from ...tui.text import counted
 from ..terminal import styled
+from .quantisations import quantisations_section, show_quantisations
 from .report import Report, model_section, picked, report
-from .screen import Screen, grid
+from .screen import Screen, grid, rate_text
 
 _PLAN_KEYS = """
     weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes
@@ -37,6 +38,7 @@ def look_at_model(settings: Settings, other_gpu: Device | None, screen: Screen |
         recommended=found.recommended and _settings_section(found.recommended),
         ways_out=[_remedy_section(remedy) for remedy in found.remedies],
         contexts=[asdict(option) for option in found.capacity_table],
+        quantisations=quantisations_section(found),
     )
 
 
@@ -52,6 +54,8 @@ def _remedy_section(remedy: Remedy) -> Report:
 
 def _show(found: Examination, screen: Screen) -> None:
     problem, plan = found.problem, found.plan
+    if found.quantisations:
+        show_quantisations(found, screen)
     _verdict(found, screen)
     screen.subject(problem.model, problem.device)
     screen.say()
@@ -138,7 +142,7 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
         ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
     ]
     if rate:
-        rows.append(["Tokens/s", *(_rate(each.ceiling_tokens_per_second or 0) for each in options)])
+        rows.append(["Tokens/s", *(rate_text(each.ceiling_tokens_per_second or 0) for each in options)])
     screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))
     # On a narrow terminal, drop the shortest contexts rather than truncate the numbers.
     columns = [*zip(*rows, strict=True)]
@@ -151,7 +155,3 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
         source = measured if problem.device.kind == "cpu" else "as rated"
         bandwidth = f"{rate / 1e9:,.0f} GB/s {source}"
         screen.say((f"  Tokens/s is a ceiling for one reply, reading {bandwidth}.", "dim"))
-
-
-def _rate(tokens_a_second: float) -> str:
-    return f"{tokens_a_second:,.{0 if tokens_a_second >= 9.95 else 1}f}"

@@ -68,6 +68,10 @@ def described(device: Device) -> str:
     return f"{device.name} ({label}), {format_size(device.free_bytes)} free of {total}"
 
 
+def rate_text(tokens_a_second: float) -> str:
+    return f"{tokens_a_second:,.{0 if tokens_a_second >= 9.95 else 1}f}"
+
+
 def grid(alignments: str, rows: Iterable[Iterable[str | tuple[str, str] | Text]]) -> Table:
     """A table with a column for each letter: `l` aligns left, `r` right, and `w` wraps."""
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))

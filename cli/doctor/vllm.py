@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.vllm.estimate import VllmEstimate, VllmRun, estimate_vllm
-from ...engine.errors import BadSetting
+from ...engine.errors import BadSetting, Unsupported
 from ...engine.hardware.device import Device, gpu_device
 from ...engine.hardware.nvml import survey
 from ...engine.models.model import Model, open_model
@@ -17,6 +17,9 @@ from .screen import Screen, grid
 
 def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, screen: Screen | None) -> Report:
     device, model = other_gpu or _own_gpu(settings, gpus), open_model(settings)
+    if model.checkpoint.is_gguf:
+        cause = f"{model.checkpoint.name} is GGUF, and the estimate for vLLM is for safetensors."
+        raise Unsupported(cause, "Give the original model, or leave --engine out.")
     found = estimate_vllm(model, settings, device, gpus)
     findings = [replace(Finding.of(risk), severity="error") for risk in found.asked.risks]
     findings += map(Finding.of, found.notices)

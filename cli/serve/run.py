@@ -6,13 +6,14 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import uvicorn
 
 from ...engine.errors import BadSetting, DoesNotFit, EngineFailure, Error, NotReady, Unsupported
 from ...engine.models.model import open_model
 from ...engine.planning.advice.verdict import fitting_plan, recommend
-from ...engine.planning.problem import pose
+from ...engine.planning.quantisations import pose_best
 from ...engine.server.app import build_app
 from ...engine.server.policy import Policy
 from ...engine.server.slot import ModelSlot
@@ -33,7 +34,7 @@ def refusal_to_split(model: str | None, options: Options, devices: int) -> Error
     if model is None:
         return Unsupported(cause, "Leave it out; `llm doctor MODEL` says what fits on one.")
     settings = Settings(model, **options)
-    problem = pose(open_model(settings), settings, "serve")
+    problem = pose_best(open_model(settings), settings, "serve")
     try:
         plan = fitting_plan(problem)
     except DoesNotFit as refusal:
@@ -49,6 +50,8 @@ def run_server(
 ) -> None:
     with _listener(host, port) as listener:
         launch = Launch(model, options, "serve")
+        if model and not policy.model_names and (checkpoint := launch.frontend.model.checkpoint).is_gguf:
+            policy = replace(policy, model_names=(checkpoint.name, model))  # clients may use either
         slot = ModelSlot(launch.frontend.plan)
         address, port = listener.getsockname()[:2]
         if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:

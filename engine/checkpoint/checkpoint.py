@@ -45,6 +45,10 @@ class Checkpoint:
     quantisations: Quantisations | None = None  # if it is one of several, and the planner is to choose
 
     @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.selection.weights, GgufFormat)
+
+    @property
     def small_files(self) -> list[str]:
         """Everything needed but the weights."""
         if isinstance((chosen := self.selection).weights, GgufFormat):

@@ -41,7 +41,7 @@ _OWNERLESS = re.compile(r"(distil)?gpt2(-medium|-large|-xl)?|openai-gpt", re.IGN
 def open_checkpoint(settings: Settings) -> Checkpoint:
     """Of several quantisations it opens a typical one. `planning/quantisations.py` chooses the best."""
     checkpoint = _find(settings)
-    if isinstance(checkpoint.selection.weights, GgufFormat):
+    if checkpoint.is_gguf:
         for setting in ("load_format", "config_format", "tokenizer_mode"):
             if (value := getattr(settings, setting)) not in ("auto", GgufFormat.name):
                 raise BadSetting(

@@ -167,7 +167,9 @@ def _distinct(models: Sequence[GgufModel]) -> list[GgufModel]:
 
 def _tagged(name: str, models: Sequence[GgufModel], tag: str) -> GgufModel:
     if not models:
-        raise ModelNotFound(f"{name} has no GGUF model.", f"Give {name} alone, or a repository of GGUF files.")
+        raise ModelNotFound(
+            f"{name} has no GGUF model.", f"Give {name} alone, or a repository of GGUF files."
+        )
     if not (found := resembling(models, tag)):
         raise ModelNotFound(f"{name} has no {tag}.", _one_of([model.tag for model in models], f"{name}:"))
     if found[1:]:

@@ -1,4 +1,4 @@
-"""The models in the Hugging Face cache, and a one-line summary of how a model would fit here."""
+"""The models on this machine, and a one-line summary of how a model would fit here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from ..checkpoint.formats.selection import FORMATS
 from ..checkpoint.sources.hub_cache import cached_ids, cached_snapshot
+from ..checkpoint.sources.stores import downloaded_models
 from ..errors import Error
 from ..models.model import open_model
 from ..planning.problem import Purpose, pose
@@ -39,11 +40,20 @@ def fit_summary(
 
 
 def cached_models() -> dict[str, str]:
-    """The folder of each repository in the Hugging Face cache whose weights have been downloaded."""
+    """Each model whose weights are on this machine, and what opens it without the hub.
+
+    That is its folder in the Hugging Face cache, or for a GGUF model its own name.
+    """
     snapshots = {name: cached_snapshot(name, "main") for name in cached_ids()}
     suffixes = tuple(each.weights_suffix for each in FORMATS)
-    return {
+    folders = {
         name: str(snapshot.path)
         for name, snapshot in snapshots.items()
         if snapshot and any(file.endswith(suffixes) for file in snapshot.files)
     }
+    return folders | {model.name: model.name for model in downloaded_models()}
+
+
+def model_stores() -> dict[str, str]:
+    """The program that each of `cached_models` belongs to, if it is another's."""
+    return {model.name: model.store for model in downloaded_models() if model.store}

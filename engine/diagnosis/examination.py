@@ -1,6 +1,6 @@
 """`llm doctor MODEL`: all that can be said of a model on a device without loading it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,13 +14,14 @@ from ..planning.advice.remedies import Remedy, as_asked, find_remedies
 from ..planning.advice.verdict import at_once, refusal
 from ..planning.plan import Plan
 from ..planning.problem import Problem, pose
+from ..planning.quantisations import USEFUL_CONTEXT, Candidate, compare
 from ..planning.solver import solve
 from ..settings import Settings
 from .machine.c_compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
 
-_SHORT_CONTEXT, _USEFUL_CONTEXT = 4096, 8192
+_SHORT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Examination:
     measured_under_load: bool
     capacity_table: list[CapacityOption]
     findings: list[Finding]  # besides the shortfall
+    quantisations: Sequence[Candidate]  # if the model's name left the choice open
 
     @property
     def runnable(self) -> bool:
@@ -55,7 +57,10 @@ class Examination:
 
 
 def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
-    problem = pose(open_model(settings), settings, "serve", elsewhere)
+    compared = compare(
+        open_model(settings), lambda each: pose(each, settings, "serve", elsewhere), every=True
+    )
+    problem = compared.problem
     plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
     fits = problem.fits(plan)
     remedies = [] if fits else find_remedies(problem)
@@ -70,6 +75,7 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
         measured_under_load=bandwidth.measured_under_load(problem.device),
         capacity_table=capacity_table(problem, rate),
         findings=[*map(Finding.of, problem.notices), *_obstacles(problem), *short_context],
+        quantisations=compared.candidates,
     )
 
 
@@ -78,7 +84,7 @@ def _short_context(problem: Problem, plan: Plan) -> Iterator[Finding]:
     limit = problem.spec.max_model_len
     if problem.options.max_model_len or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
         return
-    tokens = min(_USEFUL_CONTEXT, limit)
+    tokens = min(USEFUL_CONTEXT, limit)
     remedies = find_remedies(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))
     fix = "A smaller model would have more."
     if remedy := at_once([remedy for remedy in remedies if remedy.plan.max_model_len == tokens]):

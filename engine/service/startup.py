@@ -12,6 +12,7 @@ from ..errors import BadSetting
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..models.model import Model, open_model
 from ..planning.problem import Purpose, pose
+from ..planning.quantisations import compare
 from ..settings import Settings
 from ..text.options import TextOptions, text_options
 from .frontend import Frontend, open_frontend
@@ -45,10 +46,11 @@ def prepare(
     """Reads the config and the headers, plans, and opens the tokenizer."""
     model = open_model(settings)
     text = _checked_text_options(model, settings)
-    problem = pose(model, settings, purpose)
+    problem = compare(model, lambda each: pose(each, settings, purpose).beside(process.beside_bytes)).problem
+    model = problem.model
     for notice in problem.notices:
         listener.on_notice(notice)
-    planner = Replanner(problem.beside(process.beside_bytes), listener.on_notice, listener.on_plan)
+    planner = Replanner(problem, listener.on_notice, listener.on_plan)
     model.check_runnable()
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)

@@ -12,8 +12,8 @@ def _path() -> Path:
 
 def lasting_name(model: str) -> str:
     """A name that finds the model from any working folder."""
-    folder = os.path.expanduser(model)
-    return os.path.abspath(folder) if os.path.isdir(folder) else model
+    path = os.path.expanduser(model)
+    return os.path.abspath(path) if os.path.exists(path) else model
 
 
 def last_model() -> str | None:

@@ -14,7 +14,7 @@ from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.cached_models import cached_models
+from ...engine.diagnosis.cached_models import cached_models, model_stores
 from ...engine.errors import Error, HubFailure, ModelNotFound
 from ...engine.settings import Settings
 from ...engine.units import format_size
@@ -40,6 +40,11 @@ def _matches(name: str, typed: str) -> bool:
     return all(word in name.lower() for word in typed.lower().split())
 
 
+def _place(name: str) -> str:
+    path = os.path.expanduser(name)
+    return "folder" if os.path.isdir(path) else "file" if os.path.isfile(path) else "download"
+
+
 class Picker(ListDialog[ModelChoice]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "load")]
     AUTO_FOCUS = "Input"
@@ -52,7 +57,7 @@ class Picker(ListDialog[ModelChoice]):
         self._models, self._options, self._failure = models, options, failure
         self._first = next(iter(choices), None)
         self._chosen = {choice.model: choice.options for choice in reversed(choices)}
-        self._cached = cached_models()
+        self._cached, self._stores = cached_models(), model_stores()
         own = [each.model for each in choices] or [name for name in DEFAULT_MODELS if name in self._cached]
         self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
         self._names: list[str] = []
@@ -93,7 +98,7 @@ class Picker(ListDialog[ModelChoice]):
         self._names = [name for name in self._known if _matches(name, typed)]
         self._names.sort(key=lambda name: name.lower() != typed.lower())
         if typed and typed.lower() not in map(str.lower, self._names):
-            self._names.insert(0 if os.path.isdir(os.path.expanduser(typed)) else len(self._names), typed)
+            self._names.insert(len(self._names) if _place(typed) == "download" else 0, typed)
         self._list.set_options(map(self._label, self._names))
         self._list.highlighted = 0
 
@@ -109,8 +114,7 @@ class Picker(ListDialog[ModelChoice]):
 
     def _label(self, name: str) -> Content:
         found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
-        is_folder = os.path.isdir(os.path.expanduser(name))
-        where = "cached" if name in self._cached else "folder" if is_folder else "download"
+        where = self._stores.get(name, "cached") if name in self._cached else _place(name)
         if isinstance(found, PlanPreview):
             size, longest = format_size(found.plan.weights_bytes), f"{found.plan.max_model_len:,} tokens"
             verdict = (longest, "") if found.fits else ("does not fit", "italic")
@@ -242,7 +246,7 @@ class Picker(ListDialog[ModelChoice]):
         if not shown or shown[0] != choice:
             self._wanted = choice
         elif isinstance(shown[1], PlanPreview) and shown[1].fits:
-            self.leave(choice)
+            self.leave(choice.settled_on(shown[1].problem.model))
         elif self._remedies.display:
             self._remedies.focus()
         else:

@@ -17,7 +17,9 @@ _TAG = re.compile(
 )
 _UNQUANTISED = ("BF16", "F16", "FP16", "F32", "FP32")
 # Encoders, calibration data and draft models. A model's own name may have MTP or imatrix further on.
-_COMPANION = re.compile(r"mmproj[^/]*$|(^|/)(imatrix[^/]*$|(mtp|dflash|eagle3|dspark|draft)[-/])", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"mmproj[^/]*$|(^|/)(imatrix[^/]*$|(mtp|dflash|eagle3|dspark|draft)[-/])", re.IGNORECASE
+)
 _USUAL_TAGS = ("Q4_K_M", "UD-Q4_K_M", "Q4_K_S", "Q4_0", "Q8_0")
 
 

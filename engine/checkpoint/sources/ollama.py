@@ -43,7 +43,9 @@ class Contents:
         layers = _json(store / manifest).get("layers") or []
         if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
             raise BadCheckpoint(f"Ollama's manifest for {name} is damaged.", self._again)
-        self._digests = {str(each.get("mediaType")).removeprefix(_LAYER): each.get("digest") for each in layers}
+        self._digests = {
+            str(each.get("mediaType")).removeprefix(_LAYER): each.get("digest") for each in layers
+        }
 
     def weights(self) -> Path:
         if "adapter" in self._digests:
@@ -104,7 +106,9 @@ def ollama_models() -> Iterator[OllamaModel]:
                 size_bytes = 0
                 with suppress(Error, OSError):
                     size_bytes = Contents(name, store, file).weights().stat().st_size
-                yield OllamaModel(repository, manifest.name, name, Folder(store), file, size_bytes, store=STORE)
+                yield OllamaModel(
+                    repository, manifest.name, name, Folder(store), file, size_bytes, store=STORE
+                )
 
 
 def unreadable_hint() -> str:

@@ -57,6 +57,9 @@ def _other_names(model: GgufModel) -> set[str]:
 
 
 def _lm_studio_folders() -> Iterator[Path]:
+    if named := os.environ.get("SNUGLLM_LM_STUDIO_MODELS"):
+        yield Path(os.path.expanduser(named)).absolute()
+        return
     home = Path(os.path.expanduser("~"))
     homes = [home / ".lmstudio", home / ".cache" / "lm-studio"]
     with suppress(OSError, ValueError):

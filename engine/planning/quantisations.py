@@ -1,0 +1,163 @@
+"""Choosing among a model's GGUF quantisations.
+
+A header is megabytes long, so one stands for all: the rest differ from it only in the size of their weights.
+Only the one that is chosen has its own header read.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ..checkpoint.locate import with_overrides
+from ..checkpoint.locate_gguf import open_listed
+from ..checkpoint.sources.gguf_models import GgufModel
+from ..errors import BadCheckpoint, Unsupported
+from ..events import Notice
+from ..hardware.device import Device
+from ..models.model import Model, model_of
+from ..settings import Settings
+from ..units import MIB, format_size
+from .plan import Plan
+from .problem import Problem, Purpose, pose
+from .solver import solve
+
+USEFUL_CONTEXT = 8192
+_MOST_HEADERS = 4  # beside the first, if estimates turn out wrong
+
+
+@dataclass(frozen=True)
+class Candidate:
+    listed: GgufModel
+    longest_model_len: int  # 0 if nothing fits
+    read_bytes_per_token: int
+    problem: Problem | None = None  # None if the figures are estimates
+    obstacle: str = ""  # why it cannot run
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`problem` is that of the best candidate, or of the smallest if none fits."""
+
+    problem: Problem
+    candidates: Sequence[Candidate] = ()  # largest first; none if the name left no choice
+
+
+def pose_best(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
+    """As `pose`, but if the model's name left its quantisation open, for the best that fits."""
+    return compare(model, lambda each: pose(each, settings, purpose, elsewhere)).problem
+
+
+def compare(model: Model, posed: Callable[[Model], Problem], *, every: bool = False) -> Comparison:
+    """Unless `every` is set, the hub is asked only if nothing that is downloaded fits."""
+    problem, choices = posed(model), model.checkpoint.quantisations
+    if choices is None:
+        return Comparison(problem)
+    chooser = _Chooser(problem, posed, choices.at_hand)
+    best = chooser.best(choices.at_hand)
+    listed = choices.every() if every or not chooser.fits(best) else choices.at_hand
+    if not chooser.fits(best):
+        best = chooser.best(listed)
+    assert best.problem
+    found = f"Of {choices.name}, {best.listed.tag} ({format_size(best.listed.size_bytes)}) is chosen"
+    fix = f"`llm doctor {choices.name}` compares them." * (not every)
+    notice = Notice("quantisation_chosen", "info", f"{found}: {chooser.reason(best, listed)}.", fix)
+    candidates = sorted(map(chooser.candidate, listed), key=lambda each: -each.listed.size_bytes)
+    return Comparison(replace(best.problem, notices=(notice, *best.problem.notices)), candidates)
+
+
+class _Chooser:
+    def __init__(
+        self, problem: Problem, posed: Callable[[Model], Problem], models: Sequence[GgufModel]
+    ) -> None:
+        self._problem, self._posed = problem, posed
+        listed = next(each for each in models if each.name == problem.name)
+        self._typical, self._plan = _exact(listed, problem), solve(_longest(problem))
+        self._known = {listed.name: self._typical}
+        self._asked = problem.options.max_model_len
+        self._wanted = self._asked or min(USEFUL_CONTEXT, problem.spec.max_model_len)
+
+    def candidate(self, listed: GgufModel) -> Candidate:
+        if listed.name not in self._known:
+            self._known[listed.name] = (
+                _estimate(listed, self._problem, self._plan, self._typical.listed.size_bytes)
+                if listed.whole
+                else Candidate(listed, 0, 0, obstacle="Some of its parts are missing.")
+            )
+        return self._known[listed.name]
+
+    def fits(self, candidate: Candidate) -> bool:
+        return candidate.longest_model_len >= (self._asked or 1)
+
+    def best(self, models: Sequence[GgufModel]) -> Candidate:
+        """Planned exactly, and so compared again, since an estimate may have been wrong."""
+        for _ in range(_MOST_HEADERS):
+            if (best := max(map(self.candidate, models), key=self._merit)).problem or best.obstacle:
+                break
+            self._known[best.listed.name] = self._opened(best.listed)
+        return max((each for each in self._known.values() if each.problem), key=self._merit)
+
+    def reason(self, best: Candidate, listed: Sequence[GgufModel]) -> str:
+        if not self.fits(best):
+            return "it is the smallest, though none fits"
+        if best.listed.downloaded:
+            return "it is downloaded, and fits"
+        if len(listed) == 1:
+            return "it is the only one"
+        if best.longest_model_len < self._wanted:
+            return "it leaves the longest context"
+        return f"it is the largest quantisation that leaves room for {self._wanted:,} tokens"
+
+    def _merit(self, candidate: Candidate) -> tuple[int, ...]:
+        """Plain floats take twice the memory and time of Q8_0, for replies that are hardly different."""
+        listed, fits = candidate.listed, self.fits(candidate)
+        roomy = candidate.longest_model_len >= self._wanted
+        quality = (listed.quantised, listed.size_bytes * (1 if listed.quantised else -1))
+        return (
+            not candidate.obstacle,
+            fits,
+            fits and listed.downloaded,
+            roomy,
+            *(quality if roomy else (-listed.size_bytes,)),
+        )
+
+    def _opened(self, listed: GgufModel) -> Candidate:
+        settings = self._problem.settings
+        try:
+            return _exact(
+                listed, self._posed(model_of(with_overrides(open_listed(listed), settings), settings))
+            )
+        except (BadCheckpoint, Unsupported) as error:
+            return Candidate(listed, 0, 0, obstacle=error.message)
+
+
+def _longest(problem: Problem) -> Problem:
+    return replace(problem, settings=replace(problem.settings, max_model_len="auto"))
+
+
+def _exact(listed: GgufModel, problem: Problem) -> Candidate:
+    plan = solve(_longest(problem))
+    return Candidate(listed, plan.max_model_len * problem.fits(plan), plan.read_bytes_per_token, problem)
+
+
+def _estimate(listed: GgufModel, problem: Problem, plan: Plan, typical_bytes: int) -> Candidate:
+    """Weights that are 1 GiB larger leave the same room as a device that is 1 GiB smaller."""
+    ratio, device = listed.size_bytes / max(1, typical_bytes), problem.device
+    extra_bytes, read_bytes = (
+        round(plan.weights_bytes * (ratio - 1)),
+        round(plan.read_bytes_per_token * ratio),
+    )
+    if (budget_bytes := problem.budget_bytes - extra_bytes) < MIB or device.free_bytes <= extra_bytes:
+        return Candidate(listed, 0, read_bytes)
+    shifted = replace(
+        problem,
+        settings=replace(
+            problem.settings, max_model_len="auto", memory_limit=budget_bytes, gpu_memory_utilization=None
+        ),
+        device=replace(
+            device,
+            total_bytes=device.total_bytes - min(0, extra_bytes),
+            free_bytes=device.free_bytes - extra_bytes,
+            spare_bytes=device.spare_bytes - extra_bytes,
+        ),
+    )
+    longest = solve(shifted)
+    return Candidate(listed, longest.max_model_len * shifted.fits(longest), read_bytes)
