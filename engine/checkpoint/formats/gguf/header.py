@@ -2,19 +2,23 @@
 
 import math
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ....errors import BadCheckpoint, Unsupported, brief
+from ....home import note_path, recall, remember
 from ...block_types import BLOCK_TYPES, unknown_type
 from ...config import refuse_lfs_pointer
-from ...sources.source import Source
+from ...sources.source import Folder, Source
 from ..interface import StoredTensor
 
 MAGIC = b"GGUF"
 _FIRST_READ_BYTES, _MOST_HEADER_BYTES = 2 << 20, 128 << 20
 _MOST_ENTRIES = 1 << 16  # keys or tensors
 _MOST_LISTED = 4096  # a longer array is part of a vocabulary
+_LEAST_REMEMBERED = 50_000
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -74,7 +78,7 @@ class _Cursor:
         if count <= _MOST_LISTED:
             return self.items(kind, count)
         if kind == _STRING:
-            self._skip_strings(count)
+            self._skip_vocabulary(count)
         else:
             self.take(count * struct.calcsize(self._code(kind)))
         return LongArray(kind, count, start, self.at)
@@ -89,6 +93,25 @@ class _Cursor:
         if kind not in _NUMBERS:
             raise self.damaged(f"a value has the type {kind}")
         return _NUMBERS[kind]
+
+    def _skip_vocabulary(self, count: int) -> None:
+        """It takes 0.1 s for 500,000 strings, so where they end in a local file is remembered."""
+        note = self._note() if count >= _LEAST_REMEMBERED else None
+        if note and type(end := recall(note).get("end")) is int and end > self.at:
+            self.need(end)
+            self.at = end
+            return
+        self._skip_strings(count)
+        if note:
+            remember(note, {"end": self.at})
+
+    def _note(self) -> Path | None:
+        if isinstance(self._source, Folder):
+            with suppress(OSError):
+                found = (self._source.path / self._file).stat()
+                identity = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+                return note_path("gguf", self.name, *identity, self.at)
+        return None
 
     def _skip_strings(self, count: int) -> None:
         self.need(self.at + _LENGTH.size * count)
