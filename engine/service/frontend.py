@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..checkpoint.config import Config
 from ..checkpoint.formats.gguf.format import GgufFormat
 from ..errors import BadRequest, brief
 from ..events import OnProgress
@@ -71,7 +72,7 @@ def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: O
     tokenizer: Tokenizer
     if isinstance(stored := checkpoint.selection.tokenizer, GgufFormat):
         tokenizer = GgufTokenizer(checkpoint.name, checkpoint.source, stored, vocab_size, options)
-        generation = gguf_generation_config(tokenizer)
+        generation = gguf_generation_config(tokenizer, Config(checkpoint.name, checkpoint.sampling))
     else:
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
         tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)

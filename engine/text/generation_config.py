@@ -6,7 +6,7 @@ from typing import Any
 from ..checkpoint.config import Config
 from ..checkpoint.sources.source import Folder, read_config
 from ..errors import BadCheckpoint, BadRequest
-from ..sampling import Sampling
+from ..sampling import Sampling, with_defaults
 from .tokenizer.gguf import GgufTokenizer
 from .tokenizer.interface import Tokenizer
 
@@ -31,12 +31,14 @@ def read_generation_config(folder: Folder, model_config: Config, tokenizer: Toke
     return GenerationConfig(eos_ids, _sampling(config, defaults))
 
 
-def gguf_generation_config(tokenizer: GgufTokenizer) -> GenerationConfig:
+def gguf_generation_config(tokenizer: GgufTokenizer, stored: Config) -> GenerationConfig:
+    """`stored` has the defaults that the model's store gives it, which come before the file's."""
     defaults: dict[str, Any] = {}
     for key in _DEFAULTS:
         value = tokenizer.keys.values.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}")
         defaults[key] = float(f"{value:.7g}") if isinstance(value, float) else value  # 0.6, not 0.6000000238
-    return GenerationConfig(tokenizer.stop_ids, _sampling(tokenizer.keys, defaults))
+    first = _sampling(stored, dict(stored.values))
+    return GenerationConfig(tokenizer.stop_ids, with_defaults(first, _sampling(tokenizer.keys, defaults)))
 
 
 def _sampling(config: Config, defaults: dict[str, Any]) -> Sampling:
