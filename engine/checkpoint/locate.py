@@ -17,8 +17,8 @@ from .checkpoint import (
 )
 from .formats.gguf.format import GgufFormat
 from .formats.gguf.header import MAGIC
-from .formats.selection import FORMATS, AskedFormats, select, weights_at_hand
-from .locate_gguf import HubGguf, open_file, open_folder, open_stored
+from .formats.selection import FORMATS, AskedFormats, weights_at_hand
+from .locate_gguf import HubGguf, has_safetensors, open_file, open_folder, open_stored
 from .sources.gguf_models import models_in
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
 from .sources.source import Folder
@@ -108,7 +108,7 @@ def _local(typed: str, path: Path, settings: Settings) -> Checkpoint:
     asked, wants_gguf = AskedFormats.of(settings), settings.load_format == GgufFormat.name
     if path.is_dir():
         folder = Folder(path.absolute())
-        if wants_gguf or not select(typed, folder, AskedFormats()).shards:
+        if wants_gguf or not has_safetensors(folder):
             models = models_in(folder.path, typed, depth=0)
             if not models and (wants_gguf or folder.files.isdisjoint(each.config_file for each in FORMATS)):
                 models = models_in(folder.path, typed, depth=1)
@@ -158,8 +158,7 @@ def _hub(repository: str, tag: str, revision: str, settings: Settings, *, is_url
 
     try:
         remote = Repository(repository, revision).read_ahead()
-        all_gguf = not any(each.weight_files(remote) for each in FORMATS)
-        if (wants_gguf or all_gguf) and (found := gguf.listed(remote, all_gguf=all_gguf)):
+        if (wants_gguf or not has_safetensors(remote)) and (found := gguf.listed(remote)):
             return found
         if wants_gguf:
             raise _no_gguf(name)

@@ -13,7 +13,7 @@ from ..errors import BadSetting, HubFailure, ModelNotFound
 from ..home import note_path, recall, remember
 from .checkpoint import Checkpoint, read_config_and_headers
 from .formats.gguf.format import GgufFormat
-from .formats.selection import AskedFormats
+from .formats.selection import FORMATS, AskedFormats
 from .sources.gguf_models import (
     GgufModel,
     Quantisations,
@@ -24,7 +24,7 @@ from .sources.gguf_models import (
     typical,
 )
 from .sources.ollama import OllamaModel, unreadable_hint
-from .sources.source import Folder
+from .sources.source import Folder, Source
 from .sources.stores import cached_gguf, stored_under
 
 if TYPE_CHECKING:
@@ -99,8 +99,8 @@ class HubGguf:
             return None
         return _by_default(self._here) or _any_of(self.repository, self._here, self._every)
 
-    def listed(self, repository: "Repository", *, all_gguf: bool) -> Checkpoint | None:
-        if not (models := self._listed(repository, all_gguf=all_gguf)):
+    def listed(self, repository: "Repository") -> Checkpoint | None:
+        if not (models := self._listed(repository)):
             return None
         models = self._merged(models)
         return _any_of(self.repository, self._here or models, lambda: models)
@@ -117,14 +117,14 @@ class HubGguf:
         own = [model for model in stored if model.repository.lower().startswith("hf.co/")]
         return _distinct([*(own if self.typed.startswith("hf.co/") else []), *cached, *stored])
 
-    def _listed(self, repository: "Repository | None" = None, **facts: bool) -> list[GgufModel]:
+    def _listed(self, repository: "Repository | None" = None) -> list[GgufModel]:
         from .sources.hub import Repository
 
         pinned = (repository or Repository(self.repository, self.revision)).pinned()
         models = [*map(self._named, gguf_models(self.repository, pinned, pinned.sizes))]
         if models:
             tags = [model.tag.upper() for model in models]
-            remember(self._note, {**recall(self._note), **facts, "tags": tags})
+            remember(self._note, {"all_gguf": not has_safetensors(pinned), "tags": tags})
         return models
 
     def _every(self) -> list[GgufModel]:
@@ -141,6 +141,10 @@ class HubGguf:
             return model
         place = f"{self.repository}/blob/{quote(self.revision, safe='')}/{quote(model.file)}"
         return replace(model, name=f"https://huggingface.co/{place}")
+
+
+def has_safetensors(source: Source) -> bool:
+    return any(each.weight_files(source) for each in FORMATS)
 
 
 def _by_default(models: Sequence[GgufModel]) -> Checkpoint | None:

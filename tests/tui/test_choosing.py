@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+from gguf_files import tiny_llama, write_gguf
 from scripted import chatting, synchronous
 
 from snugllm import Sampling
@@ -157,3 +158,13 @@ async def test_with_a_real_model_a_later_turn_computes_only_its_new_tokens(real_
     # All but the last page, which was not full.
     assert second["cached_tokens"] == (first["prompt_tokens"] + first["reply_tokens"] - 1) // 16 * 16 > 0
     assert not (cache_folder() / "runtime").exists()  # this process says nothing of the next
+
+
+@synchronous
+async def test_another_programs_model_is_offered_and_loads_in_place(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_LM_STUDIO_MODELS", str(tmp_path / "studio"))
+    write_gguf(tmp_path / "studio/acme/tiny-GGUF/tiny-Q8_0.gguf", tiny_llama(tmp_path / "llama"), "Q8_0")
+    async with chatting(None, until="It fits") as user:
+        await user.sees("acme/tiny-GGUF:Q8_0", "LM Studio", "512 tokens  ")
+        await user.press("enter")
+        await user.until(lambda: last_model() == "acme/tiny-GGUF:Q8_0")

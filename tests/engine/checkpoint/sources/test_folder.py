@@ -56,7 +56,7 @@ def test_shards_come_from_the_index(tmp_path):
         open_checkpoint(Settings(tmp_path))
 
 
-@pytest.mark.parametrize(("name", "words"), [("model.Q4_0.GGUF", "GGUF"), ("pytorch_model.bin", "pickle")])
+@pytest.mark.parametrize(("name", "words"), [("model.pth", "pickle"), ("pytorch_model.bin", "pickle")])
 def test_other_formats_are_refused_as_a_file_or_in_a_folder(copy, name, words):
     (copy / "model.safetensors").rename(copy / name)
     for path in (copy, copy / name):

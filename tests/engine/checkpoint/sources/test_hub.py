@@ -1,17 +1,12 @@
 """The real hub client against a small hub on loopback."""
 
-import hashlib
 import json
-import re
 import shutil
 import socket
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
 from mistral_support import write_both
+from mock_hub import COMMITS, serving_hub, use_in_process
 from safetensors.torch import load_file, save_file
 
 from snugllm import Engine, Sampling, Settings
@@ -19,72 +14,19 @@ from snugllm.engine.checkpoint.sources.hub import Repository
 from snugllm.engine.models.model import open_model
 from support import llm, refused, write_model
 
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-ROUTE = re.compile(
-    r"/api/models/(?P<listed>.+)/revision/(?P<at>[^/?]+)(\?.*)?"
-    r"|/(?P<id>.+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)"
-)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, byte_range = self.server, self.headers.get("Range")
-        hub.requests.append((self.command, self.path, byte_range))
-        if not (asked := ROUTE.fullmatch(self.path)):
-            return self.answer(404, b"")
-        repository, revision = asked["id"] or asked["listed"], asked["revision"] or asked["at"]
-        if repository not in ("acme/tiny-chat", "acme/gated"):
-            return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-        commit = COMMITS.get(revision, revision)
-        if not (folder := {COMMITS["main"]: hub.folder, COMMITS["v2"]: hub.v2}.get(commit)):
-            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        if asked["listed"]:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
-            return self.answer(
-                200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode()
-            )
-        if repository == "acme/gated":
-            return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        if not (path := folder / asked["file"]).exists():
-            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
-        content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
-        if not (byte_range and hub.honours_ranges):
-            return self.answer(200, content, headers)
-        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", byte_range).groups()
-        if not (part := content[int(first) : int(last or len(content)) + 1]):
-            return self.answer(416, b"", {"Content-Range": f"bytes */{len(content)}"})
-        span = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
-        return self.answer(206, part, headers | {"Content-Range": span})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):
-                self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder = write_model(tmp_path / "repository", shard_size="200KB")
-        for decoy in ("consolidated.safetensors", "pytorch_model.bin", "README.md"):
-            (server.folder / decoy).write_text("not needed")
-        server.requests, server.honours_ranges, server.cache = [], True, tmp_path / "cache"
-        server.v2 = None
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    folder = write_model(tmp_path / "repository", shard_size="200KB")
+    for decoy in ("consolidated.safetensors", "pytorch_model.bin", "README.md"):
+        (folder / decoy).write_text("not needed")
+    with serving_hub(folder, tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
+
+
+@pytest.fixture
+def in_process(hub, monkeypatch):
+    use_in_process(hub, monkeypatch)
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
@@ -140,16 +82,6 @@ def test_a_file_that_the_model_never_had_is_not_asked_for_again_nor_needed_offli
 def test_nothing_is_downloaded_unless_it_fits(hub):
     assert llm("chat", "acme/tiny-chat", "-p", "Hi", "--memory-limit", "10MiB").returncode == 1
     assert not hub.cache.exists()
-
-
-@pytest.fixture
-def in_process(hub, monkeypatch):
-    endpoint = f"http://127.0.0.1:{hub.server_port}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
 
 
 def test_a_revision_is_read_with_one_request_a_file(hub, in_process, tmp_path):
