@@ -21,6 +21,7 @@ from .formats.selection import FORMATS, AskedFormats, weights_at_hand
 from .locate_gguf import HubGguf, has_safetensors, open_file, open_folder, open_stored
 from .sources.gguf_models import models_in
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
+from .sources.ollama import unreadable_hint
 from .sources.source import Folder
 from .sources.stores import stored_under
 from .sources.suggestions import suggest_id, suggest_path
@@ -163,9 +164,11 @@ def _hub(repository: str, tag: str, revision: str, settings: Settings, *, is_url
         if wants_gguf:
             raise _no_gguf(name)
         return read_config_and_headers(name, remote, asked, weights_at_hand(snapshot) if snapshot else None)
-    except (HubFailure, ModelNotFound):
+    except (HubFailure, ModelNotFound) as error:
         if snapshot and runnable:
             return read_config_and_headers(name, snapshot, asked)
         if found := gguf.downloaded():
             return found
+        if "/" not in repository and (hint := unreadable_hint()):
+            raise type(error)(error.message, hint) from None
         raise

@@ -193,6 +193,16 @@ class PinnedRepository(Repository):
     def _read_at(self) -> str:
         return str(self._info.sha)
 
+    def read(self, file: str, most_bytes: int, start: int = 0) -> tuple[bytes, int | None]:
+        """A header is read for the plan and again for the tokenizer, so each file's beginning is kept."""
+        head, size = self._reads.get(key := (file, 0, 0), (b"", None))
+        if start > len(head):
+            return self._request(file, most_bytes, start)
+        if len(head) < (end := start + most_bytes) and len(head) != size:
+            more, size = self._request(file, end - len(head), len(head))
+            self._reads[key] = (head := head + more), size
+        return head[start:end], size
+
     def _held(self) -> list[str]:
         """The GGUF files that were downloaded, perhaps under an earlier commit, and have not changed."""
         blobs = repository_folder(self.id) / "blobs"
@@ -204,11 +214,12 @@ class PinnedRepository(Repository):
         return super().check_room({file: size for file, size in sizes.items() if file not in held})
 
     def fetch(self, files: Sequence[str], on_progress: OnProgress) -> Folder:
-        for file in files:
-            self._download(file, on_progress)
         if files:
-            for file in self._held():  # links them into this commit, so that they are still found offline
-                self._download(file, ignore)
+            self._reads.clear()
+            for file in files:
+                self._download(file, on_progress)
+            for file in set(self._held()).difference(files):
+                self._download(file, ignore)  # links it into this commit, so that it is still found offline
             with self._explained():
                 point_ref(self.id, self.revision, self._read_at)
         return Folder(repository_folder(self.id) / "snapshots" / self._read_at, frozenset(files))

@@ -143,6 +143,7 @@ def test_the_commit_that_was_planned_is_downloaded_and_earlier_downloads_stay(hu
     shutil.copy(hub.v2 / "tiny-F16.gguf", hub.v2 / "tiny.q4_0.gguf")
     download(f"{REPO}:F16")
     prepared = prepare(Settings(f"{REPO}:Q4_0", **SMALL), "serve")
+    assert sum("q4_0" in path for _, path, _ in hub.requests) == 1  # for both the plan and the tokenizer
     hub.refs["main"] = COMMITS["v2"]
     prepared.load().close()
     planned = logprobs(Engine(Settings(hub.folder / "tiny.q4_0.gguf", **SMALL)))
