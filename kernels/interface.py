@@ -18,8 +18,12 @@ from .layouts import QuantFormat
 # The backend's own kind of array, numpy's or torch's. Others only take its `shape`, slice its first
 # axis and `reshape` it.
 Array: TypeAlias = Any
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 Gating: TypeAlias = Activation | Literal["sigmoid"]
+# gpt-oss's clamped_swiglu is `(clamp(up, -LIMIT, LIMIT) + 1) * g * sigmoid(ALPHA * g)`, where g is
+# `min(gate, LIMIT)`.
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+LEAST_TOTAL = 1e-20  # is added to a sum of sigmoids that renormalises them, since all may be 0
 Recording = TypeVar("Recording")
 MATRIX_PARTS = ("data", "bias", "scales", "zeros", "order", "mins", "scale_codes", "min_codes")
 
@@ -105,6 +109,8 @@ class AttentionLayer:
     kv_lora_rank: int = 0
     value_epsilon: float | None = None  # if values are normalised too, with no weight
     shares_kv: bool = False  # KV sharing: another layer fills the KV cache, so only queries are read
+    # Attention sinks, [query_heads] float32: one more logit in each head's softmax, with no scale or value.
+    sinks: Array | None = None
 
     @property
     def value_dim(self) -> int:
@@ -141,7 +147,8 @@ class DeltaNetLayer:
 
     They are rounded to the type of `conv_state`, convolved with those of the last few tokens, and put through
     SiLU. Queries and keys are then scaled to unit length, and queries divided by the root of their size.
-    Each serves an equal run of value heads. With a token's rates `b` and `a`, a head does this:
+    Each serves an equal run of value heads, or if they are `tiled`, value head h takes key head
+    `h % key_heads`. With a token's rates `b` and `a`, a head does this:
 
         state *= exp(-exp(log_decay) * softplus(a + decay_bias))
         state += outer(key, sigmoid(b) * (value - key @ state))
@@ -154,6 +161,7 @@ class DeltaNetLayer:
     decay_bias: Array
     conv_state: Array  # [slots, conv_kernel_size, channels]: the latest tokens' channels
     state: Array  # [slots, value heads, key_dim, value_dim] float32: the recurrent state
+    tiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,12 +170,16 @@ class Routing:
 
     With `groups`, the experts form that many equal groups, and only the `kept_groups` with the highest
     maxima may be chosen from.
+
+    With `sigmoid`, as in DeepSeek-V3, a weight is the sigmoid of its logit instead. Experts are then ranked by
+    that plus their offset, and groups by the sum of their best two.
     """
 
     renormalise: bool  # so that the chosen weights sum to 1
     scale: float = 1.0  # then multiplies the weights
     groups: int = 1
     kept_groups: int = 1
+    sigmoid: bool = False
 
 
 @dataclass(frozen=True)
@@ -306,9 +318,19 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
 
     @abstractmethod
     def route(
-        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+        self,
+        logits: Array,
+        positions: Array,
+        routing: Routing,
+        gains: Array | None = None,
+        *,
+        out: Routes,
+        offsets: Array | None = None,
     ) -> None:
-        """The MoE router's top-k. `gains` is float32, one per expert, and multiplies the weights last."""
+        """The MoE router's top-k. `gains` is float32, one per expert, and multiplies the weights last.
+
+        `offsets`, DeepSeek's selection bias, is likewise. It is passed with `routing.sigmoid`, and only then.
+        """
 
     @abstractmethod
     def linear_by_expert(

@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
 from .interface import (
+    LEAST_TOTAL,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionLayer,
     Batch,
@@ -58,17 +61,26 @@ class ReferenceBackend(TorchBackend):
             self.linear(part, stack.at(head), scratch=scratch, out=out[:, head * stack.rows :])
 
     def route(
-        self, logits: Tensor, positions: Tensor, routing: Routing, gains: Tensor | None = None, *, out: Routes
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        routing: Routing,
+        gains: Tensor | None = None,
+        *,
+        out: Routes,
+        offsets: Tensor | None = None,
     ) -> None:
         def best(scores: Tensor, count: int) -> Tensor:
             return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
-        runs = logits.view(len(logits), routing.groups, -1)
+        shares = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        runs = (logits if offsets is None else shares + offsets).view(len(logits), routing.groups, -1)
+        ratings = runs.topk(min(1 + routing.sigmoid, runs.shape[2])).values.sum(-1)
         kept = torch.zeros_like(runs[..., 0], dtype=torch.bool)
-        kept.scatter_(1, best(runs.amax(-1), routing.kept_groups), True)
+        kept.scatter_(1, best(ratings, routing.kept_groups), True)
         experts = best(runs.where(kept[..., None], -torch.inf).flatten(1), out.experts.shape[1])
-        weights = logits.softmax(1).gather(1, experts)
-        total = weights.sum(1, keepdim=True) if routing.renormalise else 1
+        weights = shares.gather(1, experts)
+        total = weights.sum(1, keepdim=True) + LEAST_TOTAL * routing.sigmoid if routing.renormalise else 1
         out.weights.copy_(weights / total * routing.scale)
         if gains is not None:
             out.weights.mul_(gains[experts])
@@ -126,10 +138,10 @@ class ReferenceBackend(TorchBackend):
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
-        out.copy_(_activated(gate, activation).mul_(up))
+        out.copy_(_activated(gate, activation).mul_(_gated_half(up, activation)))
 
     def modulate(self, x: Tensor, gates: Tensor, activation: Gating, first: int = 0, *, out: Tensor) -> None:
-        out.copy_(x[:, first : first + out.shape[1]] * _activated(gates, activation))
+        out.copy_(_gated_half(x[:, first : first + out.shape[1]], activation) * _activated(gates, activation))
 
     def add(self, x: Tensor, update: Tensor | None, gain: Tensor | None = None, *, out: Tensor) -> None:
         out.copy_((x.float() + (0 if update is None else update)) * (1 if gain is None else gain))
@@ -148,11 +160,12 @@ class ReferenceBackend(TorchBackend):
 
     def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
         heads, key_dim, value_dim = layer.state.shape[1:]
+        ratio = heads // layer.key_heads
         for tokens, state, target in _sequences(batch, layer.state):
             for token in range(tokens.start, tokens.stop):
                 both = x[token, : -heads * value_dim].float().view(2, layer.key_heads, 1, key_dim)
                 both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
-                query, key = both.repeat_interleave(heads // layer.key_heads, 1)
+                query, key = both.repeat(1, ratio, 1, 1) if layer.tiled else both.repeat_interleave(ratio, 1)
                 rate, push = rates[token].float().view(2, heads)
                 state *= torch.exp(-layer.log_decay.exp() * softplus(push + layer.decay_bias))[:, None, None]
                 error = x[token, -heads * value_dim :].view(heads, 1, value_dim) - key @ state
@@ -178,7 +191,14 @@ def _normalised(x: Tensor, norm: Norm) -> Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
 
 
+def _gated_half(x: Tensor, activation: Gating) -> Tensor:
+    return x.float().clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT).add_(1) if activation == "clamped_swiglu" else x
+
+
 def _activated(x: Tensor, activation: Gating) -> Tensor:
+    if activation == "clamped_swiglu":
+        x = x.float().clamp(max=SWIGLU_LIMIT)
+        return (SWIGLU_ALPHA * x).sigmoid_().mul_(x)
     if activation == "gelu_tanh":
         return gelu(x.float(), approximate="tanh")
     return silu(x.float()) if activation == "silu" else x.float().sigmoid()
@@ -211,6 +231,9 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, layer: Attention
     window = layer.sliding_window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
     total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : layer.value_dim])
+    if layer.sinks is not None:
+        top.copy_(layer.sinks.view(layer.kv_heads, -1, 1))
+        total += 1
     least, most = REFERENCE_TILE_TOKENS
     tile = max(least, most // len(query))
     for first in range(max(0, int(positions[0]) - window + 1), end, tile):

@@ -165,11 +165,18 @@ class CpuBackend(Backend[Program]):
         )
 
     def route(
-        self, logits: Array, positions: Array, routing: Routing, gains: Array | None = None, *, out: Routes
+        self,
+        logits: Array,
+        positions: Array,
+        routing: Routing,
+        gains: Array | None = None,
+        *,
+        out: Routes,
+        offsets: Array | None = None,
     ) -> None:
         (tokens, top_k), count = out.experts.shape, logits.shape[1]
         rules = (top_k, routing.groups, routing.kept_groups, float(routing.scale))
-        arguments = (logits, out.experts, out.weights, gains, *rules)
+        arguments = (logits, out.experts, out.weights, gains, offsets, *rules)
         self._launch(moe.route, tokens, *arguments, count=count, renormalise=routing.renormalise)
         self._launch(moe.sort_pairs, 1, out.experts, out.pairs, out.starts, tokens * top_k, count)
 
@@ -192,7 +199,7 @@ class CpuBackend(Backend[Program]):
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
         most_heads = -(-group // max(-(-group // most), self._threads // (tokens * layer.kv_heads)))
         items = tokens * layer.kv_heads * -(-group // most_heads)
-        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads)
+        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads, layer.sinks)
         self._launch(attention.attend, items, _paged(qkv, layer, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
@@ -220,7 +227,8 @@ class CpuBackend(Backend[Program]):
         sequences = Together(gated_delta.Sequences, batch.query_starts, batch.slots)
         items = batch.most_sequences(len(x)) * heads
         arguments = (x, rates, layer.log_decay, layer.decay_bias, layer.state, sequences, out)
-        self._launch(gated_delta.recur, items, *arguments, layer.key_heads, heads, value_dim, key_dim=key_dim)
+        sizes = (layer.key_heads, heads, value_dim)
+        self._launch(gated_delta.recur, items, *arguments, *sizes, key_dim=key_dim, tiled=layer.tiled)
 
     def select(self, x: Array, rows: Array, *, out: Array) -> None:
         self._launch(rowwise.select, out.shape[0], x, rows, out, out.shape[1])
