@@ -3,6 +3,8 @@
 from contextlib import suppress
 from dataclasses import asdict
 
+from rich.text import Text
+
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary, model_stores
 from ...engine.diagnosis.examination import Finding
@@ -52,17 +54,19 @@ def look_at_machine(screen: Screen | None) -> Report:
 
 
 def _show_models(models: list[FitSummary], stores: dict[str, str], screen: Screen) -> None:
-    def row(model: FitSummary) -> list[str | tuple[str, str]]:
+    def row(model: FitSummary) -> list[str | tuple[str, str] | Text]:
+        store = f" ({stores[model.name]})" if model.name in stores else ""
+        name = styled(model.name, (store, "dim"), f"\n{model.obstacle}" * bool(model.obstacle))
         if model.obstacle:
-            return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
+            return [screen.mark("info"), name, "", ("cannot run", "dim")]
         size = format_size(model.weights_bytes)
         if model.fits:
-            return [screen.mark("ok"), model.name, size, f"fits, to {model.longest_model_len:,} tokens"]
-        return [screen.mark("error"), model.name, size, ("does not fit", "red")]
+            return [screen.mark("ok"), name, size, f"fits, to {model.longest_model_len:,} tokens"]
+        return [screen.mark("error"), name, size, ("does not fit", "red")]
 
     screen.say("\n", ("Downloaded models", "bold") if models else "No model has been downloaded yet.")
     if models:
-        screen.draw(grid("lwrll", ([*row(each), (stores.get(each.name, ""), "dim")] for each in models)))
+        screen.draw(grid("lwrl", map(row, models)))
 
 
 def _conclude(checks: list[Check], models: list[FitSummary], screen: Screen) -> None:

@@ -21,8 +21,9 @@ def quantisations_section(found: Examination) -> list[Report]:
 
 
 def show_quantisations(found: Examination, screen: Screen) -> None:
+    speed = "Tokens/s" if found.bytes_a_second else ""
     rows: list[list[str | tuple[str, str]]] = [
-        ["", *((title, "dim") for title in ("Quantisation", "Size", "Longest context", "Tokens/s")), ""]
+        ["", *((title, "dim") for title in ("Quantisation", "Size", "Longest context", speed)), ""]
     ]
     for each in found.quantisations:
         about, ceiling = "" if each.problem else "~", _ceiling(each, found)
@@ -39,7 +40,8 @@ def show_quantisations(found: Examination, screen: Screen) -> None:
             ]
         )
     screen.draw(grid("lwrrrw", rows))
-    screen.say(("  ~ is estimated from the file's size. Tokens/s is a ceiling for one short reply.\n", "dim"))
+    ceiling_note = speed and f" {speed} is a ceiling for one short reply."
+    screen.say((f"  ~ is estimated from the file's size.{ceiling_note}\n", "dim"))
 
 
 def _is_recommended(candidate: Candidate, found: Examination) -> bool:

@@ -99,25 +99,23 @@ class _Chooser:
         if not self.fits(best):
             return "it is the smallest, though none fits"
         if best.listed.downloaded:
-            return "it is downloaded, and fits"
+            return "it is the best that is downloaded and fits"
         if len(listed) == 1:
             return "it is the only one"
-        if best.longest_model_len < self._wanted:
-            return "it leaves the longest context"
-        return f"it is the largest quantisation that leaves room for {self._wanted:,} tokens"
+        return f"it is the best quantisation that leaves room for {self._room(best):,} tokens"
+
+    def _room(self, candidate: Candidate) -> int:
+        """Short of what is wanted, only a doubling of the context is worth a smaller quantisation."""
+        longest = candidate.longest_model_len
+        return self._wanted if longest >= self._wanted else (1 << longest.bit_length()) // 2
 
     def _merit(self, candidate: Candidate) -> tuple[int, ...]:
         """Plain floats take twice the memory and time of Q8_0, for replies that are hardly different."""
-        listed, fits = candidate.listed, self.fits(candidate)
-        roomy = candidate.longest_model_len >= self._wanted
-        quality = (listed.quantised, listed.size_bytes * (1 if listed.quantised else -1))
-        return (
-            not candidate.obstacle,
-            fits,
-            fits and listed.downloaded,
-            roomy,
-            *(quality if roomy else (-listed.size_bytes,)),
-        )
+        listed, runs = candidate.listed, not candidate.obstacle
+        if not self.fits(candidate):
+            return runs, False, -listed.size_bytes
+        quality = listed.size_bytes if listed.quantised else -listed.size_bytes
+        return runs, True, listed.downloaded, self._room(candidate), quality
 
     def _opened(self, listed: GgufModel) -> Candidate:
         settings = self._problem.settings
