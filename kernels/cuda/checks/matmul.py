@@ -61,6 +61,8 @@ def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> No
     steps = [(1, _ROOMY_BYTES), (19, 32 * row_bytes if ours.order is not None else 16)]
     if shape.quant and shape.use == "linear":
         steps += [(70, 136 * row_bytes)] + [(UNPACKED_TOKENS, 64 * row_bytes)] * (ours.order is None)
+    elif shape.bias and shape.use == "logits":  # a router, which cuBLAS does not take
+        steps += [(70, 16)]
     operation, name = ("linear_by_head", "stack") if shape.stack else ("linear", "weight")
     for tokens, scratch_bytes in steps:
         x = on.random(tokens, shape.columns * max(1, shape.stack))
