@@ -73,6 +73,11 @@ TINY_GEMMA_4 = config("gemma4_text", 48, 40, 2, 1, 16, 1003, **_TWO, top_k_exper
     "hidden_size_per_layer_input": 6,
     "final_logit_softcapping": 3.0,
 }
+TINY_GPT_OSS = config("gpt_oss", 48, 40, 2, 1, 16, 1003, num_hidden_layers=2, sliding_window=23) | {
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+}
+TINY_DEEPSEEK_V3 = TINY_MLA | {"model_type": "deepseek_v3", "topk_method": "noaux_tc"}
 
 
 def write_config(folder: Path, values: dict[str, Any]) -> Path:
@@ -131,18 +136,27 @@ def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) 
 
 
 def fuse_experts(folder: Path, count: int) -> Path:
-    """Into two tensors a layer, which is the only form of Gemma 4's that transformers reads."""
+    """Into two tensors a layer, which is the only form of Gemma 4's and gpt-oss's that transformers reads."""
     import torch
     from safetensors.torch import load_file, save_file
 
+    def stacks(owner: str, suffix: str) -> list[torch.Tensor]:
+        return [
+            torch.stack([tensors.pop(f"{owner}.{expert}.{part}_proj.{suffix}") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        ]
+
     tensors = load_file(path := folder / "model.safetensors")
     for owner in {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{owner}.{expert}.{part}_proj.weight") for expert in range(count)])
-            for part in ("gate", "up", "down")
-        )
-        tensors |= {f"{owner}.gate_up_proj": torch.cat((gate, up), 1), f"{owner}.down_proj": down}
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        gate, up, down = stacks(owner, "weight")
+        if f"{owner}.0.up_proj.bias" in tensors:  # gpt-oss's are transposed, and gate and up alternate
+            *biases, tensors[f"{owner}.down_proj_bias"] = stacks(owner, "bias")
+            tensors[f"{owner}.gate_up_proj_bias"] = torch.stack(biases, 2).flatten(1)
+            gate_up, down = torch.stack((gate, up), 2).flatten(1, 2).mT, down.mT
+        else:
+            gate_up = torch.cat((gate, up), 1)
+        tensors |= {f"{owner}.gate_up_proj": gate_up, f"{owner}.down_proj": down}
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     return folder
 
 

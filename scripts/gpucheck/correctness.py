@@ -17,8 +17,10 @@ from snugllm.engine.scheduling.sequence import Sequence
 
 from .checkpoints import (
     TINY,
+    TINY_DEEPSEEK_V3,
     TINY_GEMMA,
     TINY_GEMMA_4,
+    TINY_GPT_OSS,
     TINY_MLA,
     TINY_MOE,
     TINY_QWEN_3_5,
@@ -109,6 +111,11 @@ def kinds(quick: bool, scratch: Path) -> Iterator[Row]:
         if not quick:
             write_config(folder, values | {"rms_norm_eps": 1e-6})
             yield _near_float64(f"{name}, real epsilon", folder, prompts, **small)
+    if not quick:  # a quick check has their kernels alone
+        gpt_oss = fuse_experts(write_random(scratch / "gpt_oss", TINY_GPT_OSS, 0.15), 3)
+        deepseek = write_random(scratch / "deepseek_v3", TINY_DEEPSEEK_V3, 0.15)
+        yield _exactly("gpt_oss", gpt_oss, gpt_oss, prompts, **small)
+        yield _exactly("deepseek_v3", deepseek, deepseek, prompts, **small)
     yield _exactly("GPTQ qwen3_moe", write_gptq(scratch / "gptq", twin), twin, prompts, **small)
 
     # transformers has neither. A last bit may tip a value's rounding, so only the mean is bounded.

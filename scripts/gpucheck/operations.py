@@ -35,12 +35,13 @@ HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
 PARTIAL = AttentionShape(6, 2, 64, True, nope_dim=24, query_gains=True, value_norm=True)
 BORROWING = AttentionShape(4, 1, 512, True, shares_kv=True)
 LATENT = AttentionShape(3, 1, 104, True, nope_dim=80, mla=True, query_gains=True)
+SINKS = AttentionShape(6, 2, 64, False, sinks=True)
 # More queries than a tile has rows, and a real latent.
 CROWDED = AttentionShape(18, 1, 576, True, nope_dim=512, mla=True)
 # For a quick check, each size and each group in one type. An fp8 cache adds PARTIAL or LATENT to each.
 QUICK_HEADS = {
     "float16": (AttentionShape(2, 2, 256, False), CROWDED),
-    "bfloat16": (AttentionShape(8, 2, 128, True), AttentionShape(6, 2, 80, False)),
+    "bfloat16": (AttentionShape(8, 2, 128, True), AttentionShape(6, 2, 80, False, sinks=True)),
     "float32": (AttentionShape(7, 1, 64, True), AttentionShape(2, 2, 96, False)),
 }
 
@@ -58,6 +59,7 @@ MATRICES = (
     MatrixShape("linear_by_expert", 37, 290, bias=True, stack=5),
 )
 MORE_MATRICES = (
+    MatrixShape("logits", 32, 96, bias=True),
     MatrixShape("embed", 9, 160, QuantFormat("int8", 64, "bfloat16")),
     MatrixShape("linear", 80, 576, QuantFormat("int4", 128, "bfloat16", reordered=True), **_ASIDE),
     MatrixShape("linear", 33, 577, QuantFormat("int8", 96, "float16", has_zeros=True)),
@@ -67,6 +69,7 @@ MORE_MATRICES = (
     MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), True, 5, 64, stack=3),
 )
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
+TILED = DeltaNetShape(2, 4, 24, 20, 3, tiled=True)
 SUMS = (
     SumShape(1101, of_residual=True, into_residual=True, gain=True),
     SumShape(7, of_residual=True, update=False),
@@ -75,6 +78,10 @@ SUMS = (
 ROUTES = (
     RouteShape(6, 2, Routing(renormalise=True), shared=False, gains=True),
     RouteShape(160, 6, Routing(renormalise=False, scale=16.0, groups=8, kept_groups=3), shared=True),
+    RouteShape(
+        24, 3, Routing(renormalise=True, scale=2.5, groups=4, kept_groups=2, sigmoid=True), shared=True
+    ),
+    RouteShape(5, 2, Routing(renormalise=False, sigmoid=True), shared=False),
 )
 
 
@@ -98,13 +105,15 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
     if dtype == "float16":
         self_test = replace(
             self_test,
-            attentions=(*heads, PARTIAL, CROWDED, BORROWING),
+            attentions=(*heads, PARTIAL, CROWDED, BORROWING, SINKS),
             matrices=MATRICES + MORE_MATRICES,
             routes=ROUTES,
         )
     else:
         self_test = replace(self_test, attentions=tuple(heads[at] for at in (3, 6, 9, 12, 19)))
         self_test = replace(self_test, activation="gelu_tanh", norm_dtype="float32")
+    if dtype == "float32":
+        self_test = replace(self_test, activation="clamped_swiglu", delta_nets=(TILED,))
     if quick:
         self_test = replace(self_test, attentions=QUICK_HEADS[dtype])
     try:

@@ -1,12 +1,13 @@
 """A backend from another package: installed by pip, found by its entry point, and run by the command."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
-from support import GIB, llm
+from support import GIB, TINY, edit_json, llm
 
 PROJECT = """
 [project]
@@ -55,7 +56,8 @@ def installed(tmp_path_factory):
     for name, text in {"pyproject.toml": PROJECT, "abacus.py": LAYOUTS, "abacus_backend.py": BACKEND}.items():
         (source / name).write_text(text)
     subprocess.run([sys.executable, "-Pm", "pip", "install", "-q", "--target", site, source], check=True)
-    return lambda *arguments: llm(*arguments, environment={"PYTHONPATH": str(site)})
+    path = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
+    return lambda *arguments: llm(*arguments, environment={"PYTHONPATH": path})
 
 
 def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
@@ -90,3 +92,9 @@ def test_a_plug_in_is_planned_for_and_runs_on_its_own_device(installed, tiny):
 def test_what_a_plug_in_cannot_do_is_refused_by_name(installed, tiny, options, words):
     done = installed("doctor", tiny, *options)
     assert done.returncode == 2 and words in done.stderr
+
+
+def test_a_plug_in_is_not_given_a_model_with_features_that_it_never_claimed(installed, tmp_path):
+    edit_json(tmp_path / "config.json", **TINY, model_type="gpt_oss")
+    done = installed("doctor", tmp_path, "--backend", "abacus")
+    assert done.returncode == 2 and "The abacus backend has no attention sinks or" in done.stderr

@@ -1,4 +1,4 @@
-"""Gated DeltaNet, the linear attention of Qwen3.5."""
+"""Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next."""
 
 from ....kernels.interface import DeltaNetLayer, Norm
 from ...models.spec import GatedDeltaNet, ModelSpec
@@ -10,8 +10,8 @@ def gated_delta(kind: GatedDeltaNet, spec: ModelSpec, index: int, weights: Weigh
     qkv, rates, gate, output = map(weights.projection, ("in", "rates", "gate", "out"))
     layer = DeltaNetLayer(
         kind.key_heads,
-        *map(weights.get, ("conv_weight", "log_decay", "decay_bias")),
-        *(weights.buffers[f"{index}.{name}"] for name in ("conv_state", "state")),
+        **{name: weights.get(name) for name in ("conv_weight", "log_decay", "decay_bias")},
+        **{name: weights.buffers[f"{index}.{name}"] for name in ("conv_state", "state")},
         tiled=kind.tiled,
     )
     norm = Norm(weights.get("value_norm"), spec.norm_epsilon)

@@ -181,6 +181,18 @@ def test_sampling_matches_the_reference(cpu, reference):
     assert_close(picks[0].logprobs, picks[1].logprobs)
 
 
+@pytest.mark.parametrize("routing", [Routing(True, 2.5, 5, 2, sigmoid=True), Routing(False, sigmoid=True)])
+def test_sigmoid_routing_matches_the_reference_with_ties_and_extremes(cpu, reference, routing):
+    logits, offsets, found = (torch.randn(40, 35) * 2).round(), torch.randn(35) / 4, []
+    logits[0], logits[1], offsets[20:] = -200, torch.nan, 0
+    for side in (cpu, reference):
+        experts, pairs, starts = (torch.zeros(shape).int() for shape in ((40, 3), 120, 36))
+        routes = Routes(experts, torch.empty(40, 3), pairs, starts)
+        side.run("route", logits, torch.arange(40).int(), routing, out=routes, offsets=offsets)
+        found.append(vars(routes))
+    assert_close(*found, equal_nan=True)
+
+
 def run_what_a_dense_float_model_does_not(cpu):
     x, ids, work = torch.randn(1, 22), torch.zeros(1).int(), Work(1, 22, 1, 1, 1, 1, 1, True, 22, 1, 22)
     routes = Routes(ids[None].clone(), torch.empty(1, 1), ids.clone(), torch.zeros(23).int())

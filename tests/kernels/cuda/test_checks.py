@@ -33,6 +33,8 @@ MODELS = {
     "experts": (checkpoints.TINY_MOE | GPTQ | {"hidden_size": 1024, "num_experts": 130}, {}),
     "latent": (checkpoints.TINY_MLA, {"quantization": "int8"}),
     "gemma": (checkpoints.TINY_GEMMA, {}),
+    "gpt-oss": (checkpoints.TINY_GPT_OSS, {}),
+    "sigmoid routing": (checkpoints.TINY_DEEPSEEK_V3, {}),
 }
 
 
