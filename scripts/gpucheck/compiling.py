@@ -73,6 +73,18 @@ _GEMMA_4 = config(
     "moe_intermediate_size": 704,
     "final_logit_softcapping": 30.0,
 }
+_GLM_AIR = config("glm4_moe", 4096, 10_944, 96, 8, 128, 151_552, num_hidden_layers=2, attention_bias=True) | {
+    "n_routed_experts": 128,
+    "moe_intermediate_size": 1408,
+}
+_GLM_FLASH = config("glm4_moe_lite", 2048, 10_240, 20, 20, 64, 154_880, num_hidden_layers=2) | {
+    "n_routed_experts": 64,
+    "moe_intermediate_size": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+}
 # With their settings. Built in the type that they are published in, or in both with `--all-builds`.
 KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Llama-3.1-8B, INT8": (_quantised(_LLAMA, "compressed-tensors", **_INT8), {}),
@@ -85,6 +97,9 @@ KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "DeepSeek-V2-Lite": (_DEEPSEEK, {}),
     "Qwen3.5-35B-A3B": (_QWEN_3_5, {}),
     "Gemma 4, with the parts of all its sizes": (_GEMMA_4, {}),
+    "gpt-oss-20b": (config("gpt_oss", 2880, 2880, 64, 8, 64, 201_088, num_local_experts=32), {}),
+    "GLM-4.5-Air": (_GLM_AIR, {}),
+    "GLM-4.7-Flash": (_GLM_FLASH, {}),
     "Phi-4-mini": (config("phi3", 3072, 8192, 24, 8, 128, 200_064, partial_rotary_factor=0.75), {}),
 }
 # Only with `--all-builds`.
