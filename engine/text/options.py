@@ -29,7 +29,7 @@ class TextOptions:
     def thinking(self, has_marker: Callable[[str], bool]) -> ThinkingFormat | None:
         if self.reasoning_parser != "auto":
             return REASONING_PARSERS.get(self.reasoning_parser)
-        return next((each for each in REASONING_PARSERS.values() if has_marker(each.closer)), None)
+        return next((each for each in REASONING_PARSERS.values() if has_marker(each.sign)), None)
 
 
 def text_options(settings: Settings) -> TextOptions:

@@ -10,7 +10,8 @@ from ..sampling import Sampling
 from .chat.request import Chat, ChoiceSchema, Schema, Tool
 from .detokenizer import Detokenizer, StopStrings
 from .output import OutputProcessor, TextOutputProcessor
-from .parsers.formats import Expected
+from .parsers.formats import ANALYSIS, HARMONY, Expected
+from .parsers.harmony import HarmonyParser
 from .parsers.markers import MarkerTokens
 from .parsers.reply_parser import ReplyParser
 from .prompts import ChatPrompt
@@ -35,8 +36,10 @@ class OutputFactory:
         tools, prefix = prompt.conversation.tools, prompt.conversation.reply_prefix
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Tool) else None
         must_call = bool(named) or chat.tool_choice == "required"
+        analysis = self._tokenizer.thinking == ANALYSIS
+        thinking = None if analysis else self._tokenizer.thinking
         expected = Expected(
-            thinking=None if prompt.stage == "answering" else self._tokenizer.thinking,
+            thinking=None if prompt.stage == "answering" else thinking,
             in_reasoning=prompt.stage == "thinking",
             call_format=self._tokenizer.call_format if tools else None,
             tools=[tool for tool in tools if named in (None, tool.name)],
@@ -45,10 +48,13 @@ class OutputFactory:
             only_json=chat.schema is not None,
             continues=bool(prefix),
             trimmed=not (chat.schema is None or isinstance(chat.schema, ChoiceSchema) or prefix),
+            harmony=analysis or self._tokenizer.call_format == HARMONY,
+            analysis=analysis,
+            in_final=prompt.conversation.continues,
         )
         if chat.schema is None or must_call:
             prefix = ""  # the grammar does not cover it
-        elif (thinking := self._tokenizer.thinking) and prefix.lstrip().startswith(thinking.opener):
+        elif thinking and prefix.lstrip().startswith(thinking.opener):
             prefix = prefix.partition(thinking.closer)[2]
         return self._prepare(expected, chat.schema, sampling, prefix)
 
@@ -64,6 +70,8 @@ class OutputFactory:
             compiler = self._grammar_compiler()
             compiler.check(grammar, prefix, parameter)
 
+        parser = HarmonyParser if expected.harmony else ReplyParser
+
         def make() -> OutputProcessor:
             return TextOutputProcessor(
                 Detokenizer(drop_leading_space=tokenizer.adds_leading_space and not expected.continues),
@@ -71,7 +79,7 @@ class OutputFactory:
                 tokenizer.shown_bytes_of,
                 frozenset() if sampling.ignore_eos and not grammar else self._end_ids,
                 compiler.matcher(grammar, prefix, parameter) if grammar else None,
-                ReplyParser(expected, markers) if expected.markers or expected.trimmed else None,
+                parser(expected, markers) if expected.markers or expected.trimmed else None,
                 markers.of_token,
             )
 

@@ -76,7 +76,7 @@ def _adapted(conversation: CheckedChat, can: TemplateCapabilities, call_format: 
     if can.calls and not can.text_before_results:
         # Only after the last user message, because templates drop earlier reasoning.
         asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-        turns[asked:] = map(_text_as_reasoning, turns[asked:])
+        turns[asked:] = map(text_as_reasoning, turns[asked:])
     if not can.calls:
         turns = [_calls_as_text(turn, call_format) for turn in turns]
     if not can.results:
@@ -160,7 +160,7 @@ def _one_call_a_turn(turns: list[ChatMessage]) -> list[ChatMessage]:
     return split + [next_call() for _ in range(len(waiting))]
 
 
-def _text_as_reasoning(turn: ChatMessage) -> ChatMessage:
+def text_as_reasoning(turn: ChatMessage) -> ChatMessage:
     if not (turn.calls and turn.content):
         return turn
     return replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}".strip())
@@ -183,7 +183,7 @@ def _results_as_text(turns: list[ChatMessage], call_format: ToolFormat) -> list[
     return written
 
 
-def _joined(run: list[ChatMessage]) -> ChatMessage:
+def joined(run: list[ChatMessage]) -> ChatMessage:
     if len(run) == 1:
         return run[0]
     return replace(
@@ -213,14 +213,14 @@ def _system_folded(turns: list[ChatMessage], *, keep_first: bool) -> list[ChatMe
         else:
             groups.append([turn])
         awaits_user = False
-    return [_joined(group) for group in groups]
+    return [joined(group) for group in groups]
 
 
 def _alternating(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Merges turns for templates that need user and assistant to alternate, starting with the user."""
     kept = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.content or turn.calls]
     kept += turns[-1:]
-    merged = [turn for role, run in _runs(kept) for turn in (run if role == "tool" else [_joined(run)])]
+    merged = [turn for role, run in _runs(kept) for turn in (run if role == "tool" else [joined(run)])]
     first = merged[0].role == "system"
     if len(merged) > first + 1 and merged[first].role == "assistant":
         merged.insert(first, ChatMessage("user", ""))

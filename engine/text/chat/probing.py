@@ -14,6 +14,9 @@ from .request import Tool
 Render = Callable[[CheckedChat], str]
 
 _SIGNS = {
+    r"to=functions\.trial_tool\b[^{]*<\|message\|>": formats.HARMONY,
+    r"<tool_call>trial_tool\n<arg_key>": formats.GLM45,
+    r"<tool_call>trial_tool<arg_key>": formats.GLM47,
     r"<\|tool_call>call:trial_tool\{": formats.GEMMA4,
     r"<tool_call>\s*<function=": formats.QWEN_XML,
     r'<tool_call>\s*\{\s*"(name|arguments)"': formats.HERMES,

@@ -6,10 +6,11 @@ from functools import cached_property
 
 from ...errors import BadRequest
 from ..options import TextOptions
-from ..parsers.formats import ThinkingFormat, ToolFormat
+from ..parsers.formats import ANALYSIS, END, RETURN, ThinkingFormat, ToolFormat
 from ..tokenizer.escaping import SpecialTokenEscaper, unescaped
 from .adapting import TemplateCapabilities, first_accepted
 from .conversation import CheckedChat, ThinkingStage
+from .harmony import for_harmony
 from .messages import ChatMessage
 from .probing import probe
 from .template import ChatTemplate
@@ -35,16 +36,25 @@ class PromptRenderer:
         return self._probed[1]
 
     def text(self, conversation: CheckedChat) -> tuple[str, ThinkingStage]:
+        if self.template.is_harmony:
+            text = self._adapted(for_harmony(conversation))
+            # Only training shows a model <|return|>.
+            return text.removesuffix(RETURN) + END * text.endswith(RETURN), "undecided"
+        if self.thinking == ANALYSIS:  # its markers are never a client's to write
+            return self._adapted(conversation), "undecided"
         if self.thinking and conversation.reply_prefix.lstrip().startswith(self.thinking.opener):
             return self._with_thought(conversation, self.thinking)
         messages = [self._split_reasoning(message) for message in conversation.messages]
-        escaped = self.escaper.conversation(replace(conversation, messages=messages))
-        attempts = list(self._probed[0].plainer())
-        attempts += [replace(capabilities, tools=False) for capabilities in attempts]
-        text = first_accepted(self._render, escaped, attempts, self.call_format)
+        text = self._adapted(replace(conversation, messages=messages))
         if conversation.reply_prefix or not self.thinking or text.rstrip().endswith(self.thinking.closer):
             return text, "answering"
         return text, "thinking" if text.rstrip().endswith(self.thinking.opener) else "undecided"
+
+    def _adapted(self, conversation: CheckedChat) -> str:
+        attempts = list(self._probed[0].plainer())
+        attempts += [replace(capabilities, tools=False) for capabilities in attempts]
+        escaped = self.escaper.conversation(conversation)
+        return first_accepted(self._render, escaped, attempts, self.call_format)
 
     def _split_reasoning(self, message: ChatMessage) -> ChatMessage:
         """Some clients send the assistant's reasoning back at the start of its content."""

@@ -14,6 +14,7 @@ from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest, Error, brief
+from ..parsers.formats import ANALYSIS
 from . import sandbox
 from .adapting import TemplateRefusal
 from .conversation import CheckedChat, tool_object
@@ -51,7 +52,7 @@ class ChatTemplate:
     ) -> None:
         if len(source.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
             raise broken(f"{name} is larger than 1 MiB.", "Check that it is a chat template.")
-        self.source = source
+        self.source, self.is_harmony = source, ANALYSIS.sign in source
         extensions = [loopcontrols, _GenerationTag]
         environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         environment.filters["tojson"] = _to_json
@@ -70,11 +71,12 @@ class ChatTemplate:
             if key in (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES, *special_tokens, *self._template.globals):
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
+        reasoning_keys = ("reasoning_content", "reasoning", *("thinking",) * self.is_harmony)
         values = {
             "documents": None,
             **conversation.template_kwargs,
             **special_tokens,
-            "messages": [_message_object(message) for message in conversation.messages],
+            "messages": [_message_object(message, reasoning_keys) for message in conversation.messages],
             "tools": [tool_object(tool) for tool in conversation.tools] or None,
             "add_generation_prompt": not (conversation.continues or conversation.closed),
         }
@@ -88,14 +90,14 @@ class ChatTemplate:
             raise TemplateRefusal(found, "Change them to suit it.", "messages") from None
 
 
-def _message_object(message: ChatMessage) -> dict[str, Any]:
+def _message_object(message: ChatMessage, reasoning_keys: tuple[str, ...]) -> dict[str, Any]:
     """Templates test whether a key is there, so an empty one is left out."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.calls
     ]
     optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
-    optional |= dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning)
+    optional |= dict.fromkeys(reasoning_keys, message.reasoning)
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 

@@ -25,6 +25,7 @@ class Cursor:
         self._text, self._at = "", 0
         self._taken: list[str] = []
         self.ended = False
+        self.cut_off = False  # it ended at the token limit
 
     def extend(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0

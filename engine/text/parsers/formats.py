@@ -9,6 +9,14 @@ from ..chat.request import Tool
 from ..json_values import to_json
 
 ARGS, CALL_ID, QUOTE, CALL = "[ARGS]", "[CALL_ID]", '<|"|>', "call:"
+KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+
+# In gpt-oss's harmony format a reply is several messages, each of them a header and a body:
+#   <|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{...}<|call|>
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, RETURN, HAND_OVER = "<|end|>", "<|return|>", "<|call|>"
+HARMONY_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, RETURN, HAND_OVER)
+TO, FUNCTIONS = "to=", "functions."
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class ToolFormat:
     """Tool calls are written as `before`, then each with `between` them, then `after`."""
 
     parser: str  # vLLM's name for it
-    syntax: Literal["json", "xml", "named", "braces"]
+    syntax: Literal["json", "xml", "named", "braces", "pairs", "harmony"]
     opener: str
     closer: str = ""
     before: str = ""
@@ -31,8 +39,8 @@ class ToolFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings for which a vocabulary may have a marker token."""
-        inner = {"named": (ARGS, CALL_ID), "braces": (QUOTE,)}.get(self.syntax, ())
-        return tuple(filter(None, (self.opener, self.closer, *inner)))
+        inner = {"named": (ARGS, CALL_ID), "braces": (QUOTE,), "pairs": (KEY, KEY_END, VALUE, VALUE_END)}
+        return tuple(filter(None, (self.opener, self.closer, *inner.get(self.syntax, ()))))
 
     def around_json(self, name: str) -> tuple[str, str]:
         """What comes before and after a call's arguments, where they are JSON."""
@@ -40,18 +48,22 @@ class ToolFormat:
             return name + ARGS, ""
         if self.syntax == "braces":
             return CALL + name, ""
+        if self.syntax == "harmony":
+            return f"commentary {TO}{FUNCTIONS}{name} {CONSTRAIN}json{MESSAGE}", ""
         return f'{{"name": {to_json(name)}, "{self.arguments_key}": ', "}"
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return self.before + self.between.join(map(self._write_one, calls)) + self.after
 
     def _write_one(self, call: ToolCall) -> str:
-        if self.syntax != "xml":
+        if self.syntax not in ("xml", "pairs"):
             return to_json(call.arguments).join(self.around_json(call.name))
-        parameters = "".join(
-            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n</parameter>\n"
-            for key, value in call.arguments.items()
-        )
+        bare = {key: each if isinstance(each, str) else to_json(each) for key, each in call.arguments.items()}
+        if self.syntax == "pairs":
+            gap = self.after.removesuffix(self.closer)
+            pairs = (f"{gap}{KEY}{key}{KEY_END}{gap}{VALUE}{text}{VALUE_END}" for key, text in bare.items())
+            return call.name + "".join(pairs)
+        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in bare.items())
         return f"<function={call.name}>\n{parameters}</function>"
 
 
@@ -74,6 +86,9 @@ MISTRAL_LIST = ToolFormat("mistral", "json", _CALLS, before=f"{_CALLS}[", betwee
 MISTRAL_NAMED = ToolFormat("mistral", "named", _CALLS, before=_CALLS, between=_CALLS)
 _BEGIN, _END = "<|tool_call>", "<tool_call|>"
 GEMMA4 = ToolFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
+GLM45 = ToolFormat("glm45", "pairs", _OPEN, _CLOSE, _OPEN, f"\n{_CLOSE}\n{_OPEN}", f"\n{_CLOSE}")
+GLM47 = replace(GLM45, between=_CLOSE + _OPEN, after=_CLOSE)
+HARMONY = ToolFormat("openai", "harmony", CHANNEL, before=CHANNEL, between=f"{END}{START}assistant{CHANNEL}")
 
 TOOL_CALL_PARSERS = {
     "hermes": HERMES,
@@ -81,6 +96,9 @@ TOOL_CALL_PARSERS = {
     **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
     "mistral": MISTRAL_LIST,
     "gemma4": GEMMA4,
+    "glm45": GLM45,
+    "glm47": GLM47,
+    "openai": HARMONY,
 }
 
 
@@ -90,10 +108,17 @@ class ThinkingFormat:
     closer: str
     label: str = ""  # follows the opener, and is no part of the reasoning
 
+    @property
+    def sign(self) -> str:
+        """The text by which a template or a vocabulary is known to use this format."""
+        return self.opener if self == ANALYSIS else self.closer
+
 
 THINK, MISTRAL_THINK = ThinkingFormat("<think>", "</think>"), ThinkingFormat("[THINK]", "[/THINK]")
+ANALYSIS = ThinkingFormat(f"{CHANNEL}analysis", END)
 REASONING_PARSERS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), THINK),
+    "openai_gptoss": ANALYSIS,
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47"), THINK),
     "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought\n"),
     "mistral": MISTRAL_THINK,
     "seed_oss": ThinkingFormat("<seed:think>", "</seed:think>"),
@@ -118,8 +143,12 @@ class Expected:
     only_json: bool = False  # the content is JSON, so nothing inside it is a tool call
     continues: bool = False
     trimmed: bool = False  # blank space before the content is dropped
+    harmony: bool = False  # the reply is harmony's messages
+    analysis: bool = False  # their analysis channel is reasoning, and not content
+    in_final: bool = False  # the prompt has already opened the final one
 
     @property
     def markers(self) -> tuple[str, ...]:
         thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        return (*thinking, *(self.call_format.markers if self.call_format else ()))
+        calls = self.call_format.markers if self.call_format else ()
+        return (*thinking, *calls, *(HARMONY_MARKERS if self.harmony else ()))

@@ -19,22 +19,27 @@ class ReasoningPiece:
 Found = list[str | ReasoningPiece | ToolCallPiece]
 
 
-class _Trimmed:
+class Trimmed:
     """Passes text on, but holds blank space back until more text follows it."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
         self._emit = emit
         self._held: list[str] = []
+        self._gap, self._begun = "", False
         self.at_start = False  # while set, blank space is dropped
 
     def add(self, text: str) -> None:
         if self.at_start:
             text = text.lstrip()
         if body := text.rstrip():
-            self.at_start = False
-            self._emit("".join(self._held) + body)
-            self._held = []
+            self._emit(self._gap + "".join(self._held) + body)
+            self._held, self._gap, self._begun, self.at_start = [], "", True, False
         self._held.append(text[len(body) :])
+
+    def next_line(self) -> None:
+        """Any further text begins on a line of its own."""
+        if self._begun:
+            self._held, self._gap, self.at_start = [], "\n", True
 
     def flush(self) -> None:
         self._emit("".join(self._held))
@@ -47,12 +52,12 @@ class ReplyParser:
     def __init__(self, expected: Expected, markers: MarkerTokens) -> None:
         self._expected, self._markers, self._cursor = expected, markers, Cursor()
         self._found: Found = []
-        self._content = _Trimmed(self._found.append)
+        self._content = Trimmed(self._found.append)
         self._content.at_start = expected.trimmed
         self._tool_calls = expected.call_format and ToolCallParser(
             self._cursor, markers, expected.call_format, expected, self._found.append
         )
-        self._steps, self._cut_off = self._parse(), False
+        self._steps = self._parse()
         self.done = False
 
     @property
@@ -67,19 +72,22 @@ class ReplyParser:
         return found
 
     def end(self, *, cut_off: bool) -> Found:
-        self._cursor.ended, self._cut_off = True, cut_off
+        self._cursor.ended, self._cursor.cut_off = True, cut_off
         return self.feed("")
 
     def _parse(self) -> Waits[None]:
         yield from self._reasoning()
-        if self._tool_calls:
-            with suppress(CallLimitReached):
-                yield from self._content_and_calls(self._tool_calls)
-        else:
-            yield from self._cursor.until((), self._add_content)
+        with suppress(CallLimitReached):
+            yield from self._answer()
         if not (self._tool_calls and self._tool_calls.count):
             self._content.flush()
         self.done = True
+
+    def _answer(self) -> Waits[None]:
+        if self._tool_calls:
+            yield from self._content_and_calls(self._tool_calls)
+        else:
+            yield from self._cursor.until((), self._add_content)
 
     def _add_content(self, text: str) -> None:
         if not self._expected.must_call:  # then any text is a tool call that was cut off before its name
@@ -89,7 +97,7 @@ class ReplyParser:
         cursor, expected = self._cursor, self._expected
         if not expected.thinking:
             return
-        thought = _Trimmed(lambda text: self._found.append(ReasoningPiece(text)))
+        thought = Trimmed(lambda text: self._found.append(ReasoningPiece(text)))
         space = yield from cursor.space()
         # Some models write the opener even where the prompt already has it.
         opened = yield from cursor.accept(self._markers[expected.thinking.opener])
@@ -124,7 +132,7 @@ class ReplyParser:
         try:
             yield from parser.read()
         except Mismatch:
-            cut_off = self._cut_off and self._cursor.ended
+            cut_off = self._cursor.cut_off
             if not parser.abandon(cut_off=cut_off) and not (cut_off and (opened or parser.count)):
                 self._add_content(self._cursor.taken())
             elif self._cursor.ended:

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from ...events import ToolCallPiece
 from ..chat.request import Tool
 from ..json_values import to_json
 from .cursor import Cursor, Mismatch, Sink, Waits
-from .formats import ARGS, CALL, CALL_ID, Expected, ToolFormat
+from .formats import ARGS, CALL, CALL_ID, KEY, KEY_END, VALUE, VALUE_END, Expected, ToolFormat
 from .gemma_arguments import SCALAR, GemmaArguments
 from .markers import MarkerTokens
 from .typed_arguments import kinds_of, typed_json
@@ -83,9 +83,18 @@ class ToolCallParser:
             yield from self._named()
         elif syntax == "braces":
             yield from self._braces()
+        elif syntax == "pairs":
+            yield from self._pairs()
         else:
             raise Mismatch
         yield from self.close()
+
+    def read_arguments(self, name: str, *, empty: bool) -> Waits[None]:
+        """Parses a call whose name is already known. If it is `empty`, there is nothing to read."""
+        self._name(name)
+        if not empty:
+            yield from self._arguments()
+        self._finish()
 
     def close(self) -> Waits[None]:
         yield from self._optional(self._markers[self.format.closer])
@@ -204,7 +213,7 @@ class ToolCallParser:
                 key = yield from self._tag_name()
                 self._pending.add(f"{separator}{to_json(key)}: ")
                 separator = ", "
-                yield from self._parameter(key)
+                yield from self._parameter(key, self._xml_text)
             yield from cursor.expect("</function>")
             self._pending.add("}")
             self._finish()
@@ -212,34 +221,67 @@ class ToolCallParser:
             if not (yield from cursor.accept(FUNCTION)):
                 return
 
+    def _pairs(self) -> Waits[None]:
+        cursor, markers, separator = self._cursor, self._markers, ""
+        key_opener, closer = markers[KEY], markers[self.format.closer]
+        name = yield from self._word_before(key_opener, closer, "\n", markers[self.format.opener])
+        self._name(name)
+        self._pending.add("{")
+        yield from cursor.space()
+        while (yield from cursor.accept(key_opener)):
+            key = yield from self._word_before(markers[KEY_END], closer)
+            yield from cursor.expect(markers[KEY_END])
+            yield from cursor.space()
+            yield from cursor.expect(markers[VALUE])
+            self._pending.add(f"{separator}{to_json(key)}: ")
+            separator = ", "
+            yield from self._parameter(key, self._pair_text)
+        if not (yield from cursor.sees(closer)) and (cursor.cut_off or not cursor.rest_begins(closer)):
+            raise Mismatch
+        self._pending.add("}")
+        self._finish()
+
+    def _word_before(self, *ends: str) -> Waits[str]:
+        word: list[str] = []
+        if not (yield from self._cursor.until(ends, word.append, to_end=False)) and self._cursor.cut_off:
+            raise Mismatch  # it may be the start of another word
+        return self._markers.shown("".join(word)).strip()
+
+    def _pair_text(self, sink: Sink) -> Waits[None]:
+        following = (self._markers[KEY], self._markers[self.format.closer])
+        yield from self._bare_text((self._markers[VALUE_END],), following, sink)
+
+    def _xml_text(self, sink: Sink) -> Waits[None]:
+        yield from self._cursor.accept("\n")
+        yield from self._bare_text(("\n</parameter>", "</parameter>"), ("<parameter=", "</function>"), sink)
+
     def _tag_name(self) -> Waits[str]:
         name: list[str] = []
         yield from self._cursor.until((">", "\n"), name.append)
         yield from self._cursor.expect(">")
         return self._markers.shown("".join(name)).strip()
 
-    def _parameter(self, key: str) -> Waits[None]:
+    def _parameter(self, key: str, read: Callable[[Sink], Waits[None]]) -> Waits[None]:
         pending = self._pending
         kinds = kinds_of(pending.tool.parameters, key) if pending.tool else set()
         if kinds == {"string"}:
             pending.add('"')
-            yield from self._bare_text(lambda text: pending.add(to_json(self._markers.shown(text))[1:-1]))
+            yield from read(lambda text: pending.add(to_json(self._markers.shown(text))[1:-1]))
             pending.add('"')
         else:
             pieces: list[str] = []
-            yield from self._bare_text(pieces.append)
+            yield from read(pieces.append)
             pending.add(typed_json(self._markers.shown("".join(pieces)), kinds))
 
-    def _bare_text(self, sink: Sink) -> Waits[None]:
-        """An XML parameter has no escapes, so its closing tag counts only if the call goes on after it."""
+    def _bare_text(self, ends: Sequence[str], following: tuple[str, str], sink: Sink) -> Waits[None]:
+        """Bare text has no escapes, so its closing tag counts only if the call goes on after it."""
         cursor = self._cursor
-        yield from cursor.accept("\n")
-        while end := (yield from cursor.until(("\n</parameter>", "</parameter>"), sink, to_end=False)):
+        while end := (yield from cursor.until(ends, sink, to_end=False)):
             passed = cursor.take(len(end)) + (yield from cursor.space())
-            goes_on = (yield from cursor.sees("<parameter=")) or (yield from cursor.sees("</function>"))
-            if goes_on or cursor.ended:
+            goes_on = (yield from cursor.sees(following[0])) or (yield from cursor.sees(following[1]))
+            if goes_on or any(map(cursor.rest_begins, following)):
                 return
-            if passed.endswith("\n") and (yield from cursor.sees("</parameter>")):
+            if passed.endswith("\n") and ends[0][0] == "\n" and (yield from cursor.sees(ends[0][1:])):
                 passed = passed[:-1]
             sink(passed)
         raise Mismatch

@@ -7,7 +7,20 @@ from typing import Any
 from ...errors import BadRequest
 from ..chat.request import ChoiceSchema, Schema, Tool
 from ..json_values import plain_object
-from ..parsers.formats import ARGS, CALL_ID, Expected, ToolFormat
+from ..parsers.formats import (
+    ARGS,
+    CALL_ID,
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    FUNCTIONS,
+    HARMONY,
+    MESSAGE,
+    START,
+    TO,
+    Expected,
+    ToolFormat,
+)
 from ..parsers.markers import MarkerTokens
 from ..parsers.tool_calls import FUNCTION
 from .schemas import enforceable, of_arguments
@@ -42,10 +55,14 @@ class _Writer:
         answers = []
         if schema is not None and not expected.must_call:
             answers.append(self._answer(schema))
-        if call_format:
-            answers.append(self._calls(call_format, free=not answers and not expected.must_call))
-        answer = self._rule(" | ".join(answers))
+        free = not answers and not expected.must_call
+        if call_format and call_format != HARMONY:
+            answers.append(self._calls(call_format, free=free))
         space = "" if isinstance(schema, ChoiceSchema) and not expected.must_call else "SPACE?"
+        if expected.harmony:
+            final = f"{space} ({' | '.join(answers)})" if answers else _ANY_TEXT * free
+            answers, space = [self._messages(final, free=free)], ""
+        answer = self._rule(" | ".join(answers))
         start = f"{space} {answer}"
         if thinking := expected.thinking:
             thought = f"{self._text_through(thinking.closer)} SPACE? {answer}"
@@ -81,7 +98,7 @@ class _Writer:
     def _calls(self, call_format: ToolFormat, *, free: bool) -> str:
         """With `free`, the model may write text before its tool calls, or make none.
 
-        Models of the XML format write JSON here, since a schema cannot be enforced on bare text.
+        Models of the XML and GLM formats write JSON here, since a schema cannot be enforced on bare text.
         """
         each = (self._call(call_format, tool, free=free) for tool in self._expected.tools)
         calls = call = self._rule(" | ".join(each))
@@ -100,8 +117,32 @@ class _Writer:
         self._lines.append(f"TEXT: {_ANY_TEXT}{no_xml}")
         return f"{self._text_through(call_format.opener, 'TEXT')} {calls} | TEXT"
 
+    def _messages(self, final: str, *, free: bool) -> str:
+        """Harmony's messages. They end in a call, or in a final message whose body is `final`, if any."""
+        expected, literal = self._expected, self._literal
+        channel, message, start = map(literal, (CHANNEL, MESSAGE, f"{START}assistant"))
+        body = self._rule(f'(" "? ({literal(CONSTRAIN)})? "json")? {message}')
+        last = [f'{channel} "final" {body} {final}'] if final and not expected.in_final else []
+        for tool in expected.tools if expected.call_format == HARMONY else ():
+            to = _string(f" {TO}{FUNCTIONS}{tool.name}")
+            header = f'{to} {channel} "commentary" | {channel} ("commentary" | "analysis") {to}'
+            last.append(f"({header}) {body} {self._arguments(tool, free=free)}")
+        if not last:
+            return final
+        # Where the ending is bound there is one analysis: a model that may not answer could go on for ever.
+        names = '("analysis" | "commentary")' if free else '"analysis"'
+        earlier = f"({channel} {names} {message} {self._text_through(END)} {start}){'*' if free else '?'}"
+        messages = f"{earlier if free or expected.analysis else ''} ({' | '.join(last)})"
+        if not expected.in_final:
+            return f"({start})? {messages}"  # the prompt lacks it if add_generation_prompt is off
+        ended = self._text_through(END) if free else literal(END)
+        return " | ".join(filter(None, (final, f"{ended} {start} {messages}")))
+
+    def _arguments(self, tool: Tool, *, free: bool) -> str:
+        return self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")
+
     def _call(self, call_format: ToolFormat, tool: Tool, *, free: bool) -> str:
-        arguments = self._json(of_arguments(tool.parameters if tool.strict or not free else {}), "tools")
+        arguments = self._arguments(tool, free=free)
         head, tail = map(self._literal, call_format.around_json(tool.name))
         if call_format.syntax == "named" and CALL_ID in self._markers.ids:
             name, call_id, args = map(self._literal, (tool.name, CALL_ID, ARGS))
