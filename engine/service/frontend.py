@@ -1,7 +1,7 @@
 """Turns chats and prompts into requests that are checked, tokenised and known to fit. It needs no weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..checkpoint.formats.gguf.format import GgufFormat
 from ..errors import BadRequest, brief
@@ -14,6 +14,7 @@ from ..text.generation_config import GenerationConfig, gguf_generation_config, r
 from ..text.options import TextOptions
 from ..text.output import OutputProcessor
 from ..text.output_factory import OutputFactory
+from ..text.parsers.harmony import with_harmony_ends
 from ..text.prompts import Prompts
 from ..text.tokenizer.gguf import GgufTokenizer
 from ..text.tokenizer.interface import Tokenizer, open_tokenizer
@@ -76,5 +77,6 @@ def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: O
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
         tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
         generation = read_generation_config(folder, checkpoint.config, tokenizer)
+    generation = replace(generation, eos_ids=with_harmony_ends(generation.eos_ids, tokenizer))
     outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
     return Frontend(model, plan, Prompts(tokenizer, vocab_size), generation, outputs)
