@@ -1,6 +1,7 @@
 """The real routes on a loopback socket, over a real model or over a runner that says what it is told to."""
 
 import json
+import re
 import shutil
 import socket
 import threading
@@ -13,6 +14,7 @@ import httpx2 as httpx
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+from text_support import HARMONY
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snugllm import Settings
@@ -63,11 +65,17 @@ _XML_CALL = (
     "{% for key, value in call.function.arguments | items %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
+_GLM_CALL = (
+    "<tool_call>{{ call.function.name }}{% for key, value in call.function.arguments | items %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>"
+)
 _THINKS = "<think>{% if enable_thinking is false %}</think>{% endif %}"
 TEMPLATES = {
     "json": _TURNS.replace("CALL", _JSON_CALL).replace("OPENING", ""),
     "xml": _TURNS.replace("CALL", _XML_CALL).replace("OPENING", ""),
     "thinking": _TURNS.replace("CALL", _JSON_CALL).replace("OPENING", _THINKS),
+    "glm": _TURNS.replace("CALL", _GLM_CALL).replace("OPENING", _THINKS),
+    "harmony": HARMONY,
     "alternating": (
         "{{ bos_token }}{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
         "{{ raise_exception('Roles must alternate.') }}{% endif %}"
@@ -105,11 +113,17 @@ def write_scripted_model(tiny, folder, template):
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.add_special_tokens(list(_SPECIAL))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in _MARKERS])
+    tokenizer.add_special_tokens(re.findall(r"<\|\w+\|>", template))
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in re.findall(r"</?arg_\w+>", template)])
+    eos_ids = [3, 4]
+    if "<|channel|>" in template:  # as in some conversions, the wrong token is listed
+        tokenizer.add_special_tokens(["<|constrain|>"])
+        eos_ids = [tokenizer.token_to_id("<|end|>")]
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(
         folder / "tokenizer_config.json", bos_token="<s>", eos_token="<|im_end|>", chat_template=template
     )
-    edit_json(folder / "generation_config.json", eos_token_id=[3, 4])
+    edit_json(folder / "generation_config.json", eos_token_id=eos_ids)
     edit_json(folder / "config.json", max_position_embeddings=32_768)
     return folder
 

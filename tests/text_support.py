@@ -12,9 +12,10 @@ from snugllm.engine.checkpoint.sources.source import Folder
 from snugllm.engine.text.chat.request import Chat, Tool
 from snugllm.engine.text.options import text_options
 from snugllm.engine.text.output_factory import OutputFactory
+from snugllm.engine.text.parsers.harmony import with_harmony_ends
 from snugllm.engine.text.prompts import Prompts
 from snugllm.engine.text.tokenizer.interface import open_tokenizer
-from support import TEMPLATE, write_tokenizer
+from support import TEMPLATE, edit_json, write_tokenizer
 
 STOCK = Tool(
     "stock",
@@ -40,6 +41,40 @@ def _template(call, *, tool="{{ t | tojson }}", check="", opening=""):
 
 
 _HERMES_CALL = "<tool_call>\n{{ f | tojson }}\n</tool_call>"
+_GLM_CALL = (
+    "<tool_call>{{ f.name }}|{% for key in f.arguments %}<arg_key>{{ key }}</arg_key>|"
+    "<arg_value>{{ f.arguments[key] }}</arg_value>|{% endfor %}</tool_call>"
+)
+# It has the limits of gpt-oss's own: one call a message, and no text beside both a call and reasoning.
+HARMONY = """
+{%- set state = namespace(tool=none, answered=-1) %}
+{%- set instructed = messages[0].role == "system" %}
+{%- for m in messages %}{% if m.role == "assistant" and not m.tool_calls %}
+{%- set state.answered = loop.index %}{% endif %}{% endfor -%}
+<|start|>system<|message|>{{ "Reasoning: " + reasoning_effort | default("medium") + "\\n" }}<|end|>
+{%- if instructed or tools -%}
+<|start|>developer<|message|>{{ messages[0].content if instructed }}
+{%- for t in tools or [] %} type {{ t.function.name }} = {{ t.function.description }}
+{%- for key, p in t.function.parameters.properties | items %} {{ key }} {{ p.description }}
+{{- "default: " + p.default if p.enum and p.default is defined }}{% endfor %}{% endfor %}<|end|>
+{%- endif %}
+{%- for m in messages %}
+{%- if m.role == "user" %}<|start|>user<|message|>{{ m.content }}<|end|>
+{%- elif m.role == "tool" -%}
+<|start|>{{ "functions." + state.tool }} to=assistant<|channel|>commentary<|message|>
+{{- m.content | tojson }}<|end|>
+{%- elif m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set state.tool = f.name %}
+{%- if m.content and m.thinking %}{{ raise_exception("Not both.") }}{% endif %}
+{%- if (m.content or m.thinking) and loop.index > state.answered -%}
+<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>
+{%- endif -%}
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>
+{{- f.arguments | tojson }}<|call|>
+{%- elif m.role == "assistant" %}{% set state.tool = none -%}
+<|start|>assistant<|channel|>final<|message|>{{ m.content }}
+{{- "<|return|>" if loop.last and not add_generation_prompt else "<|end|>" }}
+{%- endif %}{% endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
 TEMPLATES = {
     "plain": TEMPLATE,
     "smollm2": "{% if messages[0].role != 'system' %}I am named SmolLM, hello.{% endif %}" + TEMPLATE,
@@ -64,6 +99,8 @@ TEMPLATES = {
         "{{ raise_exception('nine') }}{% endif %}{% endif %}",
     ),
     "mistral-named": _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+    "glm45": _template(_GLM_CALL.replace("|", "\n")),
+    "glm47": _template(_GLM_CALL.replace("|", "")),
     "gemma4": _template(
         "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}"
         '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>'
@@ -80,6 +117,17 @@ def write_marked_tokenizer(folder, template=TEMPLATE):
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in _ADDED])
     tokenizer.add_special_tokens(list(_SPECIAL))
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_tokenizer_with(folder, *, special=(), added=(), eos="<|end|>"):
+    """With tokens for the markers of one format. They would not all fit in the tiny model's vocabulary."""
+    write_tokenizer(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", eos_token=eos)
     return folder
 
 
@@ -117,7 +165,8 @@ class TextLayer(Prompts):
             "model", source, select("model", source, AskedFormats()), vocabulary, options
         )
         super().__init__(tokenizer, vocabulary)
-        self.replies = OutputFactory(tokenizer, vocabulary, frozenset({tokenizer.eos_id}))
+        eos_ids = with_harmony_ends(frozenset({tokenizer.eos_id}), tokenizer)
+        self.replies = OutputFactory(tokenizer, vocabulary, eos_ids)
 
     def ids(self, messages, context_tokens=9999, **asked):
         return self.chat(Chat(messages, **asked), context_tokens).ids
@@ -148,9 +197,8 @@ class TextLayer(Prompts):
     def babbles(self, seed, *, limit=600, **asked):
         """The model picks at random among what is allowed, with a liking for what closes things."""
         reply, answer, choose = self.reply(**asked), Answer(), random.Random(seed)
-        closing = [self.tokens(text)[-1] for text in ('"', "}", "]", ",", "</think>")] + [
-            self.tokenizer.eos_id
-        ]
+        closing = [self.tokens(text)[-1] for text in ('"', "}", "]", ",", "</think>")]
+        closing += [self.tokenizer.eos_id, *{self.tokens("<|end|>")[0]} - {self.tokenizer.eos_id}]
         while not answer.finish_reason:
             mask = int.from_bytes(reply.allowed(), "little")
             options = [token for token in closing if mask >> token & 1 and choose.random() < 0.3]
@@ -159,6 +207,21 @@ class TextLayer(Prompts):
             token = options[0] if options else skipped + (later & -later).bit_length() - 1
             answer.add(reply.read(token, last=len(answer.pieces) + 1 == limit))
         return answer
+
+
+def in_pieces(layer, pieces, *, cut_off=False, **asked):
+    """As if the vocabulary had exactly these tokens, beside its control tokens."""
+    reply, answer, known = layer.reply(**asked), Answer(), layer.tokenizer.control_ids
+    object.__setattr__(reply, "bytes_of", lambda token: pieces[token - 1000].encode())
+    tokens = [
+        known[piece] if known.get(piece) in reply.markers else token
+        for token, piece in enumerate(pieces, 1000)
+    ]
+    tokens += [] if cut_off else [layer.tokenizer.eos_id]
+    for count, token in enumerate(tokens, 1):
+        if not answer.finish_reason:
+            answer.add(reply.read(token, last=count == len(tokens)))
+    return answer
 
 
 def prompts_of(folder, vocabulary=1 << 20, **settings):

@@ -6,8 +6,20 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text_support import CLOCK, QUESTION, STOCK, Answer
+from text_support import (
+    CLOCK,
+    QUESTION,
+    STOCK,
+    TEMPLATES,
+    Answer,
+    call,
+    in_pieces,
+    prompts_of,
+    round_trip,
+    write_tokenizer_with,
+)
 
+from snugllm.engine.text.chat.messages import ToolCall
 from snugllm.engine.text.chat.request import Tool
 from snugllm.engine.text.parsers.cursor import Cursor
 
@@ -16,7 +28,11 @@ A7, B2 = '{"sku": "A7"}', '{"sku": "B2", "bin": 3}'
 ONE, TWO = f'{{"name": "stock", "arguments": {A7}}}', f'{{"name": "stock", "arguments": {B2}}}'
 XML_ONE = "<function=stock>\n<parameter=sku>\nA7\n</parameter>\n</function>"
 XML_TWO = "<function=stock>\n<parameter=sku>\nB2\n</parameter>\n<parameter=bin>\n3\n</parameter>\n</function>"
+GLM_ONE = "<tool_call>stock\n<arg_key>sku</arg_key>\n<arg_value>A7</arg_value>\n</tool_call>"
+GLM_TWO = GLM_ONE.replace("A7", "B2</arg_value>\n<arg_key>bin</arg_key>\n<arg_value>3")
 PAIRS = {
+    "glm45": f"{GLM_ONE}\n{GLM_TWO}",
+    "glm47": f"{GLM_ONE}{GLM_TWO}".replace("\n", ""),
     "hermes": f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>",
     "smollm2": f"<tool_call>[\n{ONE},\n{TWO}\n]</tool_call>",
     "xml": f"<tool_call>\n{XML_ONE}\n</tool_call>\n<tool_call>\n{XML_TWO}\n</tool_call>",
@@ -29,17 +45,6 @@ PAIRS = {
 BOTH = [("stock", A7), ("stock", B2)]
 each_family = pytest.mark.parametrize("name", PAIRS)
 marked_or_not = pytest.mark.parametrize("has_tokens", [True, False])
-
-
-def in_pieces(layer, pieces, *, cut_off=False, **asked):
-    """As if the vocabulary had exactly these tokens."""
-    reply, answer = layer.reply(**asked), Answer()
-    object.__setattr__(reply, "bytes_of", lambda token: pieces[token - 1000].encode())
-    tokens = [*range(1000, 1000 + len(pieces)), *([] if cut_off else [layer.tokenizer.eos_id])]
-    for token in tokens:
-        if not answer.finish_reason:
-            answer.add(reply.read(token, last=token == tokens[-1]))
-    return answer
 
 
 @each_family
@@ -94,6 +99,15 @@ def test_nothing_is_parsed_unless_a_call_is_allowed(layer_of, asked):
             "",
             [("stock", json.dumps({"sku": '}"\n\\', "a b": [-1.5, None, {"c:": True}]}))],
         ),
+        ("glm47", "Sure.<tool_call>clock</tool_call>", "Sure.", [("clock", "{}")]),
+        ("glm45", GLM_ONE.removesuffix("</tool_call>"), "", BOTH[:1]),
+        ("glm45", GLM_ONE.replace("A7", "00750"), "", [("stock", '{"sku": "00750"}')]),
+        (
+            "glm45",
+            GLM_ONE.replace("A7", '\n a</arg_value>\n"b"\n'),
+            "",
+            [("stock", json.dumps({"sku": '\n a</arg_value>\n"b"\n'}))],
+        ),
         ("mistral-named", f"Sure.[TOOL_CALLS]stock{A7}", "Sure.", BOTH[:1]),
     ],
 )
@@ -114,6 +128,9 @@ def test_the_ways_in_which_models_stray_are_understood(layer_of, name, said, tex
         ("hermes", ONE),
         ("smollm2", "<tool_call>[1, 2]</tool_call>"),
         ("xml", "<tool_call><function=stock>A7</function></tool_call>"),
+        ("glm45", GLM_ONE.replace("stock", "other")),
+        ("glm45", GLM_ONE.replace("<arg_value>", "")),
+        ("glm47", "Write <tool_call> first."),
         ("llama", '{"name": "stock"}'),
         ("llama", '{"name": "Ann", "age": 3}'),
         ("llama", f"It looks like this: {ONE}"),
@@ -142,7 +159,7 @@ def test_a_call_that_is_cut_off_ends_with_length_and_leaves_no_markup(layer_of, 
     assert answer.calls == BOTH
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml"])
+@pytest.mark.parametrize("name", ["hermes", "xml", "glm47"])
 def test_long_arguments_stream_as_they_come(layer_of, name):
     said = PAIRS[name].replace("A7", "x" * 400)
     answer = layer_of(name).says(said, tools=TOOLS)
@@ -184,9 +201,27 @@ def test_xml_arguments_take_their_types_from_the_schema(layer_of, schema, text, 
     assert answer.calls == [("f", json.dumps({"x": value}))]
 
 
+@pytest.mark.parametrize("name", ["glm45", "glm47"])
+def test_glms_tags_are_tokens_which_only_the_model_and_the_template_write(tmp_path, name):
+    tags = [f"<{end}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for end in ("", "/")]
+    write_tokenizer_with(tmp_path, added=tags)
+    layer = prompts_of(tmp_path, 400, chat_template=TEMPLATES[name])
+    assert layer.says(PAIRS[name], tools=TOOLS) == Answer(calls=BOTH, finish_reason="tool_calls")
+    written = layer.tokenizer.call_format.write([ToolCall("", n, json.loads(each)) for n, each in BOTH])
+    assert written == PAIRS[name]
+    assert written.split("</tool_call>")[0] in layer.spelled(round_trip(call("stock", A7)), tools=TOOLS)
+    controls = {layer.tokenizer.control_ids[tag] for tag in tags}
+    assert not controls & set(layer.ids([{"role": "user", "content": PAIRS[name]}]))
+    named = prompts_of(tmp_path, 400, tool_call_parser=name, reasoning_parser=name)
+    assert named.says(f"<think>Hm.</think>{PAIRS[name]}", tools=TOOLS) == Answer(
+        "", "Hm.", BOTH, "tool_calls"
+    )
+
+
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "</think>", "stock", "a b"),
     *(ONE, ONE[:20], ONE[:-4], ONE[-4:], A7, XML_ONE, XML_ONE[:34], XML_ONE[34:], "</parameter>", "x" * 260),
+    *(GLM_ONE, GLM_ONE[:52], GLM_ONE[52:], "<arg_key>", "</arg_value>"),
     *'{}[],;"\\\n <',
 ]
 
