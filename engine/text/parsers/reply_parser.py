@@ -54,9 +54,9 @@ class ReplyParser:
         self._found: Found = []
         self._content = Trimmed(self._found.append)
         self._content.at_start = expected.trimmed
-        self._tool_calls = expected.call_format and ToolCallParser(
-            self._cursor, markers, expected.call_format, expected, self._found.append
-        )
+        self._tool_calls: ToolCallParser | None = None
+        if form := expected.call_format:
+            self._tool_calls = ToolCallParser(self._cursor, markers, form, expected, self._found.append)
         self._steps = self._parse()
         self.done = False
 

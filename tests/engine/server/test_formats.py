@@ -4,8 +4,10 @@ import json
 
 import pytest
 from served import FUNCTION, PARAMETERS, TOOL, user
+from typer.testing import CliRunner
 
 from snugllm import Engine, Settings
+from snugllm.cli.main import app
 from snugllm.engine.service import startup
 
 NEXT = "<|end|><|start|>assistant"
@@ -105,3 +107,13 @@ def test_the_python_api_splits_harmonys_reasoning_off(scripted, scripted_folder,
     with Engine(Settings(scripted_folder("harmony"), max_model_len=512)) as engine:
         deltas = list(engine.chat(user("Hi")))
     assert ("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)) == ("Hm.", "Four.")
+
+
+def test_llm_chat_prints_harmonys_reasoning_apart(scripted, scripted_folder, monkeypatch):
+    service = scripted("harmony").service
+    service.loop.runner.say(ANSWERS["harmony"])
+    monkeypatch.setattr(startup.Prepared, "load", lambda _: service)
+    monkeypatch.setattr("snugllm.cli.launch.gc.freeze", lambda: None)
+    monkeypatch.setattr("snugllm.cli.chat.reading.piped_text", str)
+    done = CliRunner().invoke(app, ["chat", str(scripted_folder("harmony")), "-p", "Hi", "--no-save"])
+    assert done.stdout == "Four.\n" and "Hm." in done.stderr
