@@ -106,9 +106,9 @@ def _in_layer(config: Config, module: str, suffix: str, tensor: StoredTensor) ->
         yield _WHOLE_NAMES[whole], replace(tensor, transform="minus_exp") if whole == "ssm_a" else tensor
     elif whole in _GEMMA_4_GAINS and model_type == "gemma4_text":
         yield "router.per_expert_scale", tensor
-    elif module == "attn_qkv" and module not in modules:
-        heads = [config.integer(f"num_{kind}_heads") for kind in ("attention", "key_value", "key_value")]
-        yield from zip((f"self_attn.{part}_proj{suffix}" for part in "qkv"), _cut(tensor, heads), strict=True)
+    elif module not in modules and (shares := _fused_parts(config, module)):
+        names = (modules.get(part, part) + suffix for part in shares)
+        yield from zip(names, _cut(tensor, [*shares.values()]), strict=True)
     elif module.endswith("_exps") and tensor.shape[0] <= 1024:
         fused = ("ffn_gate_exps", "ffn_up_exps") if module == "ffn_gate_up_exps" else (module,)
         for index, expert in enumerate(_cut(tensor, [1] * tensor.shape[0])):
@@ -118,6 +118,20 @@ def _in_layer(config: Config, module: str, suffix: str, tensor: StoredTensor) ->
             )
     else:
         yield modules.get(module, module) + suffix, tensor
+
+
+def _fused_parts(config: Config, module: str) -> dict[str, int]:
+    """The modules that the converter put one above the other, and their shares of the rows."""
+    if module == "attn_qkv":
+        heads, kv_heads = config.integer("num_attention_heads"), config.integer("num_key_value_heads")
+        return {"attn_q": heads, "attn_k": kv_heads, "attn_v": kv_heads}
+    if module == "attn_qkv_gate":
+        keys, values = (
+            config.integer(f"linear_num_{side}_heads") * config.integer(f"linear_{side}_head_dim")
+            for side in ("key", "value")
+        )
+        return {"attn_qkv": 2 * keys + values, "attn_gate": values}
+    return {"ssm_beta": 1, "ssm_alpha": 1} if module == "ssm_beta_alpha" else {}
 
 
 def _cut(tensor: StoredTensor, shares: list[int]) -> Iterator[StoredTensor]:

@@ -108,9 +108,9 @@ MODELS = {
     "gemma4, shared KV": ("gemma4_text", GEMMA_4_SHARING),
     "deepseek_v2": (
         "deepseek_v2",
-        MLA | {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+        MLA | {"q_lora_rank": 256, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
     ),
-    "deepseek_v3": ("deepseek_v3", MLA | SIGMOID | {"q_lora_rank": 256}, "--no-mtp"),
+    "deepseek_v3": ("deepseek_v3", MLA | SIGMOID | {"q_lora_rank": 256}),
     "glm4_moe": (
         "glm4_moe",
         DEEPSEEK_MOE | SIGMOID | {"attention_bias": True, "use_qk_norm": True},
