@@ -50,7 +50,7 @@ def _scheme(
     """The tensors that are there say more than a config's lists of names."""
     module = source.module.format(0)
     stated = quantisation.stated(module) if weight.role == "linear" else None
-    if not tensors or source.columns is None:
+    if not tensors or source.columns is None or weight.role == "plain":
         return stated
     if (plain := tensors.get(f"{module}.weight")) and plain.dtype in FLOATS:
         return None
