@@ -3,7 +3,6 @@
 import errno
 import subprocess
 import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from ..torch_backend import Operations, TorchBackend
 from . import attention, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .layout import PARTIAL_TOKENS
 from .matmul_dispatch import Matmuls
+from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
 
 _NO_WINDOW = 1 << 30
@@ -69,9 +69,12 @@ class CudaBackend(TorchBackend):
         zeros: Tensor | None,
         **parts: Tensor,
     ) -> None:
-        sides = matrix.quant.row_parts(matrix.columns) if matrix.quant else ()
-        by_row = {name: getattr(matrix, name).T for name in sides}
-        super().store_codes(replace(matrix, **by_row), first_row, codes, scales, zeros, **parts)
+        quant, sides = matrix.quant, {"scales": scales, "zeros": zeros, **parts}
+        assert quant is not None
+        with self.active():
+            store_packed(matrix.data, quant, first_row, codes)
+            for name in quant.row_parts(matrix.columns):
+                getattr(matrix, name).T[first_row : first_row + len(codes)].copy_(sides[name])
 
     def embed(self, ids: Tensor, table: Matrix, scale: float = 1.0, *, out: Tensor) -> None:
         if table.quant:

@@ -70,7 +70,7 @@ def _load_runs(
 
 
 @triton.jit
-def _spread(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def spread(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """From a value for each run of columns to one for each column."""
     ROWS: tl.constexpr = values.shape[0]
     RUNS: tl.constexpr = values.shape[1]
@@ -116,9 +116,9 @@ def load_weights(
             weights -= 2.0**exact.fp_mantissa_width + (8 if KIND == "int4" else 128)
         else:
             zero = _load_runs(zeros, rows, columns, row, real, step, GROUP, COLUMNS)
-            weights -= _spread(_raised(zero, exact), COLUMNS)
+            weights -= spread(_raised(zero, exact), COLUMNS)
         weights = weights.to(dtype)
     if scales is not None:
         scale = _load_runs(scales, rows, columns, row, real, step, GROUP, COLUMNS)
-        weights *= _spread(scale.to(tl.float32).to(dtype), COLUMNS)
+        weights *= spread(scale.to(tl.float32).to(dtype), COLUMNS)
     return weights

@@ -1,6 +1,6 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import Layout, Parts, QuantFormat, Work
+from ..layouts import GROUP_MULTIPLE, QUANT_FAMILIES, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
@@ -11,7 +11,7 @@ _UNPACKED_BYTES = 32 << 20
 class CudaLayout(Layout):
     backend_class = f"{__package__}.backend:CudaBackend"
     devices = ("cuda",)
-    formats = ("float", "int4", "int8", "fp8")
+    formats = ("float", *QUANT_FAMILIES)
     fp8_cache = True
     needs_torch = True
     captures = True
@@ -25,11 +25,20 @@ class CudaLayout(Layout):
         return 0.05  # up to 16 tokens are one tile of a matmul
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, quant: QuantFormat | None) -> Parts:
-        """Scales and zeros are `[groups, rows]`: a tile's are then one read, not one for each of its rows."""
-        return {
-            name: (shape[::-1] if name in ("scales", "zeros") else shape, kind)
-            for name, (shape, kind) in super().matrix_parts(rows, columns, dtype, quant).items()
-        }
+        """Scales and the like are `[groups, rows]`: a tile's are then one read, not one for each of its rows.
+
+        `packing.py` describes a block format's codes.
+        """
+        parts = super().matrix_parts(rows, columns, dtype, quant)
+        if quant is None:
+            return parts
+        parts |= {name: ((count, rows), kind) for name, (count, kind) in quant.row_parts(columns).items()}
+        if quant.family == "blocks":
+            parts["data"] = (
+                (-(-columns // GROUP_MULTIPLE), rows * GROUP_MULTIPLE * quant.bits // 8),
+                "uint8",
+            )
+        return parts
 
     def scratch_bytes(self, work: Work) -> int:
         # For each head, a weighted mean of values and the log of its total weight.

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .dequantise import load_weights
+from .dequantise_blocks import dealt, load_block_weights
 
 
 @triton.jit
@@ -28,6 +29,9 @@ def multiply(
     data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    mins: tl.tensor,
+    scale_codes: tl.tensor,
+    min_codes: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     stride: tl.tensor,
@@ -48,6 +52,11 @@ def multiply(
     COLUMNS: tl.constexpr,
     TOKENS: tl.constexpr,
     EXPERTS: tl.constexpr,
+    BITS: tl.constexpr,
+    TABLE: tl.constexpr,
+    UNIT: tl.constexpr,
+    SCALE_CODES: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
 ) -> None:
     """A program takes a tile of the `count` results, `ROWS` of the weight, and one split of its columns.
 
@@ -65,15 +74,21 @@ def multiply(
         live = first + tl.arange(0, TOKENS) < end
         result = tl.load(pairs + first + tl.arange(0, TOKENS), live, 0)
         source, skipped = result // sharing, expert.to(tl.int64) * rows
-        data += skipped * stride
+        data += (expert.to(tl.int64) * tl.cdiv(columns, 32) if KIND == "blocks" else skipped) * stride
         if bias is not None:
             bias += skipped
-        if GROUP != 0:
-            skipped *= tl.cdiv(columns, GROUP)
+        by_group = skipped * tl.cdiv(columns, GROUP) if GROUP != 0 else skipped
+        by_scale = skipped * tl.cdiv(columns, SCALE_COLUMNS) if SCALE_COLUMNS != 0 else skipped
         if scales is not None:
-            scales += skipped
+            scales += by_scale
+        if mins is not None:
+            mins += by_scale
         if zeros is not None:
-            zeros += skipped
+            zeros += by_group
+        if scale_codes is not None:
+            scale_codes += by_group
+        if min_codes is not None:
+            min_codes += by_group
         if order is not None:
             order += expert * columns
 
@@ -82,23 +97,20 @@ def multiply(
     steps = tl.cdiv(columns, COLUMNS)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for step in range(split * steps // splits, (split + 1) * steps // splits):
-        # A whole row's scale waits until the end.
-        weights = load_weights(
-            data,
-            scales if GROUP != 0 else None,
-            zeros,
-            rows,
-            columns,
-            stride,
-            row,
-            real,
-            step,
-            KIND,
-            GROUP,
-            COLUMNS,
-            x.dtype.element_ty,
-        )
-        column = step * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        if KIND == "blocks":
+            weights = load_block_weights(
+                data, scales, mins, scale_codes, min_codes, rows, columns, row, real, step,
+                GROUP, BITS, TABLE, UNIT, SCALE_CODES, SCALE_COLUMNS, COLUMNS, x.dtype.element_ty,
+            )  # fmt: skip
+            # Triton deals by the narrowest type that was loaded. A wrong guess is slow, but not wrong.
+            weights, column = dealt(weights, 4 if scale_codes is None else 8)
+        else:  # a whole row's scale waits until the end
+            weights = load_weights(
+                data, scales if GROUP != 0 else None, zeros, rows, columns, stride, row, real, step,
+                KIND, GROUP, COLUMNS, x.dtype.element_ty,
+            )  # fmt: skip
+            column = tl.arange(0, COLUMNS)
+        column = step * COLUMNS + column[:, None]
         inside = column < columns
         if order is not None:
             column = tl.load(order + column, inside, 0)
@@ -142,6 +154,9 @@ def unpack(
     data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    mins: tl.tensor,
+    scale_codes: tl.tensor,
+    min_codes: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     stride: tl.tensor,
@@ -154,14 +169,25 @@ def unpack(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    TABLE: tl.constexpr,
+    UNIT: tl.constexpr,
+    SCALE_CODES: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
 ) -> None:
     """Dequantise `count` rows of a matrix: those in `ids`, or else those from `first_row` on."""
     result, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     real = result < count
     row = first_row + result if ids is None else tl.load(ids + result, real, 0)
-    weights = load_weights(
-        data, scales, zeros, rows, columns, stride, row, real, step, KIND, GROUP, COLUMNS, tl.float32
-    )
+    if KIND == "blocks":
+        weights = load_block_weights(
+            data, scales, mins, scale_codes, min_codes, rows, columns, row, real, step,
+            GROUP, BITS, TABLE, UNIT, SCALE_CODES, SCALE_COLUMNS, COLUMNS, tl.float32,
+        )  # fmt: skip
+    else:
+        weights = load_weights(
+            data, scales, zeros, rows, columns, stride, row, real, step, KIND, GROUP, COLUMNS, tl.float32
+        )
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + result[:, None] * columns + column, weights * gain, real[:, None] & (column < columns))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..gpu import Gpu
 from ..interface import Matrix, Routes
 from . import matmul
+from .dequantise_blocks import block_constants
 from .tiles import MOST_MATMUL_SPLITS, ROW_BLOCK, blocks, expert_lanes, matmul_splits, matmul_tile
 
 # From this many tokens, dequantising the weights for cuBLAS costs less than its faster matmul saves.
@@ -52,7 +53,7 @@ class Matmuls:
             *(x, *_held(weight), weight.order, weight.bias),
             *((routes.pairs, routes.starts) if routes else (None, None)),
             *(experts, count // len(x), partials, out, count, *place),
-            **_format(weight),
+            **_format(weight, x.dtype),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             TOKENS=tile.tokens,
@@ -74,7 +75,7 @@ class Matmuls:
             matmul.unpack,
             (blocks(len(out), _UNPACK_ROWS), blocks(weight.columns, _UNPACK_COLUMNS)),
             *(*_held(weight), ids, first_row, gain, out, len(out)),
-            **_format(weight),
+            **_format(weight, torch.float32),
             ROWS=_UNPACK_ROWS,
             COLUMNS=_UNPACK_COLUMNS,
         )
@@ -116,9 +117,22 @@ def _rows_in(scratch: Tensor, like: Tensor) -> Tensor:
 
 
 def _held(weight: Matrix) -> tuple[object, ...]:
-    return weight.data, weight.scales, weight.zeros, weight.rows, weight.columns, weight.data.shape[-1]
+    sides = (weight.scales, weight.zeros, weight.mins, weight.scale_codes, weight.min_codes)
+    return weight.data, *sides, weight.rows, weight.columns, weight.data.shape[-1]
 
 
-def _format(weight: Matrix) -> dict[str, str | int]:
+def _format(weight: Matrix, dtype: torch.dtype) -> dict[str, str | int]:
     quant = weight.quant
-    return {"KIND": quant.kind, "GROUP": quant.group} if quant else {"KIND": "float", "GROUP": 0}
+    kind, group = (quant.family, quant.group) if quant else ("float", 0)
+    plain: dict[str, str | int] = {
+        "BITS": 0,
+        "TABLE": 0,
+        "UNIT": 0,
+        "SCALE_CODES": "",
+        "SCALE_COLUMNS": group,
+    }
+    return {
+        "KIND": kind,
+        "GROUP": group,
+        **(block_constants(quant, dtype) if quant and kind == "blocks" else plain),
+    }

@@ -8,17 +8,25 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 
 from snugllm import Sampling, Settings, plan
+from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
+from snugllm.kernels.cuda.layout import CudaLayout
+from snugllm.kernels.interface import Matrix, Resources, Routes
+from snugllm.kernels.registry import open_backend
+from snugllm.kernels.self_test import MatrixShape
+from snugllm.kernels.torch_backend import torch_dtype
 
 from . import fake_triton
 from .checkpoints import config, write_config
 from .fake_triton import Build
+from .operations import gpu
 from .report import Row, checked
 
 # The most shared memory that a program may have, from NVIDIA's table of compute capabilities.
@@ -94,6 +102,48 @@ RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Gemma-3-4B, made to fit": (SHAPES["Gemma-3-4B"], {"quantization": "int8", "kv_cache_dtype": "fp8"}),
 }
 
+# A file's own header gives each matrix its block format, so these are matrices and not configs.
+_Q4_K, _Q6_K = BY_NAME["Q4_K"].quant, BY_NAME["Q6_K"].quant
+BLOCK_MATRICES = (
+    MatrixShape("linear", 28_672, 4096, _Q4_K),  # Llama-3.1-8B in Q4_K_M
+    MatrixShape("linear", 4096, 14_336, _Q6_K),
+    MatrixShape("linear_by_expert", 1536, 2048, _Q4_K, stack=128),  # Qwen3-30B-A3B
+    MatrixShape("linear_by_expert", 5760, 2880, BY_NAME["MXFP4"].quant, bias=True, stack=32),  # gpt-oss-20b
+)
+# Not with `--quick`: the rest of those models, and every other format.
+MORE_BLOCK_MATRICES = (
+    MatrixShape("embed", 128_256, 4096, _Q4_K),
+    MatrixShape("logits", 128_256, 4096, _Q6_K),
+    MatrixShape("linear_by_expert", 2048, 768, _Q6_K, stack=128),
+    *(MatrixShape("linear", 4096, 4096, each.quant) for each in BY_NAME.values() if each.quant),
+)
+
+
+def _launch_matrix(shape: MatrixShape, dtype: str) -> None:
+    """With as many tokens as take each tile, and cuBLAS."""
+    device, stack = gpu()[0], (shape.stack,) * bool(shape.stack)
+    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
+
+    def empty(kind: str, *size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch_dtype(kind), device=backend.gpu.device)
+
+    with closing(backend), backend.gpu.active():
+        parts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant)
+        parts |= {"bias": ((shape.rows,), dtype)} if shape.bias else {}
+        arrays = {name: empty(kind, *stack, *size) for name, (size, kind) in parts.items()}
+        matrix = Matrix(rows=shape.rows, columns=shape.columns, quant=shape.quant, **arrays)
+        scratch = empty("uint8", 32 << 20)
+        for count in (1, 64, 8192) if shape.use.startswith("linear") else (1, 32):
+            x, ids = empty(dtype, count, shape.columns), empty("int32", count)
+            out = empty("float32" if shape.use == "logits" else dtype, count, shape.rows)
+            if shape.use == "embed":
+                backend.embed(ids, matrix, out=x.float())
+            elif stack:
+                routes = Routes(ids, None, ids, empty("int32", shape.stack + 1))
+                backend.linear_by_expert(x, matrix, routes, scratch=scratch, out=out)
+            else:
+                backend.linear(x, matrix, scratch=scratch, out=out)
+
 
 def _launch_all(folder: Path, **options: str) -> int:
     """Starts as the engine does, then takes steps of other sizes. Says how many builds those needed."""
@@ -151,11 +201,16 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
     for name, (values, options) in (KINDS | RARER if everything else KINDS).items():
         for dtype in dtypes if everything else (values["torch_dtype"],):
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
+    for shape in BLOCK_MATRICES + MORE_BLOCK_MATRICES * (shares == 1):
+        for dtype in dtypes if everything else dtypes[:1]:
+            _launch_matrix(shape, dtype)
     narrow = set(fake_triton.builds)
     # These take the path without tensor cores, which is the same on every GPU, and need only fit.
     if everything or shares > 1 or capability == 86:
         late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
         late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
+    if shares == 1:
+        _launch_matrix(BLOCK_MATRICES[0], "float32")
 
     kernels = {build: build.make() for build in share_of([*fake_triton.builds], index, shares)}
     found = [

@@ -19,6 +19,7 @@ from triton.runtime.jit import KernelInterface
 
 from .fake_cuda import FakeCuda
 from .hasten import remember_types
+from .inline_ptx import run_inline
 
 
 @dataclass(eq=False)
@@ -130,6 +131,7 @@ def _mend_interpreter(stack: ExitStack) -> None:
             _check_bounds(at, mask) or store(at, x, mask, *rest)
         ),
         "create_dot": lambda left, right, *rest: dot(_widened(left), _widened(right), *rest),
+        "create_inline_asm": run_inline,
         "cast_impl": converted,
         "binary_op": combined,
         "get_bf16": lambda value: converted(builder.get_fp32(value), tl.bfloat16),

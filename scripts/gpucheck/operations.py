@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from snugllm import Settings
+from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.hardware.device import Device
 from snugllm.engine.planning.backend_selection import choose, usable_dtypes
 from snugllm.kernels.cuda.checks.attention import check_attention
@@ -66,6 +67,15 @@ MORE_MATRICES = (
     MatrixShape("linear_by_expert", 75, 583, QuantFormat("int4", 256, "float16", True, True), stack=5),
     MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), True, 5, 64, stack=3),
 )
+# For a quick check, every plane, table and coding of scales once. float32 differs only in its last steps.
+QUICK_BLOCKS = {
+    "float16": (("Q5_K", "linear_by_expert"), ("Q3_K", "linear"), ("NVFP4", "logits"), ("Q4_0", "embed")),
+    "bfloat16": (("MXFP4", "linear_by_expert"), ("Q2_K", "logits"), ("Q5_1", "logits"), ("IQ4_XS", "logits")),
+    "float32": (("Q6_K", "logits"), ("Q4_K", "embed"), ("IQ4_NL", "embed"), ("Q8_0", "embed")),
+}
+ALL_BLOCKS = tuple(
+    product([name for name, each in BY_NAME.items() if each.quant], ("embed", "linear", "linear_by_expert"))
+)
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
 SUMS = (
     SumShape(1101, of_residual=True, into_residual=True, gain=True),
@@ -76,6 +86,15 @@ ROUTES = (
     RouteShape(6, 2, Routing(renormalise=True), shared=False, gains=True),
     RouteShape(160, 6, Routing(renormalise=False, scale=16.0, groups=8, kept_groups=3), shared=True),
 )
+
+
+def block_matrix(name: str, use: Any) -> MatrixShape:
+    """Its columns end in part of a tile, if its blocks are shorter than one."""
+    kind = BY_NAME[name]
+    shape = MatrixShape(use, 75, 768 if kind.weights == 256 else 576, kind.quant)
+    if use == "linear_by_expert":  # with aligned rows, as real ones have, which are read in wider pieces
+        return replace(shape, rows=48, bias=True, stack=3)
+    return replace(shape, **_ASIDE) if use == "linear" else shape
 
 
 def gpu() -> tuple[Device, tuple[str, ...]]:
@@ -107,6 +126,8 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
         self_test = replace(self_test, activation="gelu_tanh", norm_dtype="float32")
     if quick:
         self_test = replace(self_test, attentions=QUICK_HEADS[dtype])
+    blocks = (block_matrix(*each) for each in (QUICK_BLOCKS[dtype] if quick else ALL_BLOCKS))
+    self_test = replace(self_test, matrices=(*self_test.matrices, *blocks))
     try:
         worst = check(self_test)
         with closing(Comparer(replace(self_test, cache_dtype="fp8"))) as on:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...interface import Matrix, Routing
-from ...layouts import Layout, round_up
+from ...layouts import Layout, QuantFormat, round_up
 from ...self_test import MatrixShape
 from ...torch_backend import torch_dtype
 from ..layout import CudaLayout
@@ -18,12 +18,20 @@ from .comparer import TOLERANCES, Comparer, poison
 from .rowwise import empty_routes
 
 _ROOMY_BYTES = 1 << 20
+# The range of bytes that is tried, and about how large a number they then stand for.
+_SCALE_CODES = {
+    "": (0, 0, 1),
+    "int8": (0, 256, 64),
+    "nibbles": (0, 256, 8),
+    "e8m0": (118, 126, 1 / 8),
+    "e4m3": (0, 127, 128),
+}
 
 
 def shrunk(shape: MatrixShape) -> MatrixShape:
     """Small, but with the same variants: Triton specialises a kernel on which sizes are multiples of 16.
 
-    The columns are enough to split, and end in part of a tile and of a group.
+    The columns are enough to split, and end in part of a tile and of a group, unless blocks must be whole.
     """
 
     def cut(size: int, most: int) -> int:
@@ -34,6 +42,8 @@ def shrunk(shape: MatrixShape) -> MatrixShape:
     filled = first + rows * (stack if shape.use == "linear_by_head" else 1)
     width = round_up(filled, 16) + shape.output_width % 16 if shape.output_width else filled
     columns = cut(shape.columns, 576)
+    if shape.quant and shape.quant.block:
+        columns = round_up(columns, shape.quant.block)
     return replace(shape, rows=rows, columns=columns, first_output=first, output_width=width, stack=stack)
 
 
@@ -118,16 +128,16 @@ def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:
         values, order = _values(on, shape), torch.randperm(columns, generator=on.generator).int()
         for backend, whole in ((on.backend, ours), (on.reference, theirs)):
             matrix = whole.at(index) if stack else whole
-            (backend.store_codes if quant else backend.store)(matrix, 0, *values)
+            (backend.store_codes if quant else backend.store)(matrix, 0, **values)
             if matrix.order is not None:
                 backend.copy(order, out=matrix.order)
     return ours, theirs
 
 
-def _values(on: Comparer, shape: MatrixShape) -> tuple[Any, ...]:
+def _values(on: Comparer, shape: MatrixShape) -> dict[str, Any]:
     """Weights of about 1 / 8, as `store` or `store_codes` takes them."""
     if (quant := shape.quant) is None:
-        return (on.random(shape.rows, shape.columns) / 8,)
+        return {"rows": on.random(shape.rows, shape.columns) / 8}
     groups = quant.groups(shape.columns)
     codes, zeros = (
         torch.randint(1 << quant.bits, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
@@ -135,5 +145,18 @@ def _values(on: Comparer, shape: MatrixShape) -> tuple[Any, ...]:
     )
     if quant.kind == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
+    if quant.family == "blocks":
+        return {"codes": codes, "zeros": None, **_block_parts(on, shape, quant)}
     scales = on.random(shape.rows, groups, dtype=torch.float32) / (4 << quant.bits)
-    return codes, scales, zeros if quant.has_zeros else None
+    return {"codes": codes, "scales": scales, "zeros": zeros if quant.has_zeros else None}
+
+
+def _block_parts(on: Comparer, shape: MatrixShape, quant: QuantFormat) -> dict[str, Tensor]:
+    least, end, usual = _SCALE_CODES[quant.scale_codes]
+    spans = {"scales": 2 * max(quant.table) if quant.table else 1 << quant.bits, "mins": 2}
+    return {
+        name: on.random(shape.rows, count, dtype=torch.float32) / (4 * spans[name] * usual)
+        if name in spans
+        else torch.randint(least, end, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
+        for name, (count, _) in quant.row_parts(shape.columns).items()
+    }
