@@ -3,8 +3,10 @@
 from contextlib import suppress
 from dataclasses import asdict
 
+from rich.text import Text
+
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
-from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary
+from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_summary, model_stores
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.machine.checks import Check
 from ...engine.diagnosis.machine.survey import machine_checks
@@ -39,25 +41,28 @@ def look_at_machine(screen: Screen | None) -> Report:
             text = styled(check.message, (f"\n{check.fix}" * bool(check.fix), "dim"))
             screen.draw(grid("llw", [(screen.mark(check.state), check.topic.ljust(_TOPIC_WIDTH), text)]))
     models = [fit_summary(name, {}, "chat", folder) for name, folder in cached_models().items()]
+    stores = model_stores()
     if screen:
-        _show_models(models, screen)
+        _show_models(models, stores, screen)
         _conclude(checks, models, screen)
     return report(
         device,
         (Finding(each.code, each.state, each.message, each.fix) for each in checks if each.state != "ok"),
         checks=[*map(asdict, checks)],
-        cached_models=[*map(asdict, models)],
+        cached_models=[asdict(model) | {"store": stores.get(model.name, "")} for model in models],
     )
 
 
-def _show_models(models: list[FitSummary], screen: Screen) -> None:
-    def row(model: FitSummary) -> list[str | tuple[str, str]]:
+def _show_models(models: list[FitSummary], stores: dict[str, str], screen: Screen) -> None:
+    def row(model: FitSummary) -> list[str | tuple[str, str] | Text]:
+        store = f" ({stores[model.name]})" if model.name in stores else ""
+        name = styled(model.name, (store, "dim"), f"\n{model.obstacle}" * bool(model.obstacle))
         if model.obstacle:
-            return [screen.mark("info"), f"{model.name}\n{model.obstacle}", "", ("cannot run", "dim")]
+            return [screen.mark("info"), name, "", ("cannot run", "dim")]
         size = format_size(model.weights_bytes)
         if model.fits:
-            return [screen.mark("ok"), model.name, size, f"fits, to {model.longest_model_len:,} tokens"]
-        return [screen.mark("error"), model.name, size, ("does not fit", "red")]
+            return [screen.mark("ok"), name, size, f"fits, to {model.longest_model_len:,} tokens"]
+        return [screen.mark("error"), name, size, ("does not fit", "red")]
 
     screen.say("\n", ("Downloaded models", "bold") if models else "No model has been downloaded yet.")
     if models:

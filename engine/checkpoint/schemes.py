@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...kernels.layouts import DTYPE_BYTES, QUANT_BITS, QuantFormat
+from .block_types import BY_NAME, MXFP4, NVFP4
 from .formats.interface import FLOAT_TYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
@@ -18,6 +19,7 @@ _NAMES = {  # of the codes, the scales, the zeros, and each column's group
     "packed": ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
     "gptq": ("qweight", "scales", "qzeros", "g_idx"),
     "awq": ("qweight", "scales", "qzeros", "g_idx"),
+    "gguf": ("weight", "scale", "", ""),
 }
 
 
@@ -28,10 +30,10 @@ class Scheme:
     - `packed`: `[rows, words]`. Its zeros are packed down the rows.
     - `gptq`: all transposed. Codes are packed along a row, and zeros down the rows.
     - `awq`: all transposed, and both are packed down the rows, in the order 0, 2, 4, 6, 1, 3, 5, 7.
-    - `blocks`: MXFP4, which is sized but never read. Two codes a byte, and a byte of exponent for each group.
+    - `fp4` and `gguf`: see the subclasses.
     """
 
-    packing: Literal["plain", "packed", "gptq", "awq", "blocks"]
+    packing: Literal["plain", "packed", "gptq", "awq", "fp4", "gguf"]
     kind: str
     group: int = 0  # columns that share a scale, or 0 for all
     block_rows: int = 1  # likewise
@@ -43,7 +45,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.packing == "blocks" else QUANT_BITS[self.kind]
+        return QUANT_BITS[self.kind]
 
     @property
     def transposed(self) -> bool:
@@ -53,6 +55,11 @@ class Scheme:
     def names(self) -> tuple[str, str, str, str]:
         codes, scales, zeros, groups = _NAMES[self.packing]
         return codes, self.scale_name or scales, zeros, groups
+
+    @property
+    def label(self) -> str:
+        """What a user calls it."""
+        return self.kind
 
     def quant(self, columns: int, model_dtype: str) -> QuantFormat:
         group = self.group if self.group < columns else 0
@@ -101,3 +108,80 @@ class Scheme:
         if self.reordered or order in tensors:
             found[order] = (_WORDS, (columns,))
         return found
+
+
+@dataclass(frozen=True)
+class Fp4Scheme(Scheme):
+    """Two codes a byte, the earlier one low, and a byte of scale for each group.
+
+    MXFP4 has groups of 32. NVFP4 has groups of 16, and a number that multiplies or divides the whole matrix.
+    """
+
+    codes_name: str = "weight_packed"
+    factor_name: str = ""
+    divides: bool = False
+
+    @property
+    def label(self) -> str:
+        return "nvfp4" if self.factor_name else "mxfp4"
+
+    @property
+    def names(self) -> tuple[str, str, str, str]:
+        return self.codes_name, "weight_scale", self.factor_name, ""
+
+    def quant(self, columns: int, model_dtype: str) -> QuantFormat:
+        return NVFP4 if self.factor_name else MXFP4
+
+    def stored_bytes(self, rows: int, columns: int, model_dtype: str) -> int:
+        return rows * (columns // 2 + columns // self.group)
+
+    def as_stored(self, module: str, tensors: Tensors) -> Scheme:
+        return self
+
+    def expected(self, module: str, rows: int, columns: int, tensors: Tensors) -> Expected:
+        codes, scales, factor, _ = (f"{module}.{name}" for name in self.names)
+        found: Expected = {
+            codes: (("U8",), (rows, -(-columns // 2))),
+            scales: (("F8_E4M3" if self.factor_name else "U8",), (rows, -(-columns // self.group))),
+        }
+        if self.factor_name:
+            found[factor] = (FLOATS, (1,))
+        if unused := tensors.get(name := f"{module}.input_global_scale"):  # of the activations
+            found[name] = (FLOATS, unused.shape)
+        return found
+
+
+MXFP4_SCHEME = Fp4Scheme("fp4", "int4", MXFP4.group)
+COMPRESSED_NVFP4 = Fp4Scheme("fp4", "int4", NVFP4.group, factor_name="weight_global_scale", divides=True)
+MODELOPT_NVFP4 = Fp4Scheme("fp4", "int4", NVFP4.group, codes_name="weight", factor_name="weight_scale_2")
+
+
+@dataclass(frozen=True)
+class GgufScheme(Scheme):
+    """One tensor holds whole blocks. Beside NVFP4's there may be a factor for the whole matrix."""
+
+    block_type: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.block_type
+
+    def quant(self, columns: int, model_dtype: str) -> QuantFormat:
+        quant = BY_NAME[self.block_type].quant
+        assert quant
+        return quant
+
+    def stored_bytes(self, rows: int, columns: int, model_dtype: str) -> int:
+        block = BY_NAME[self.block_type]
+        return rows * columns // block.weights * block.size_bytes
+
+    def expected(self, module: str, rows: int, columns: int, tensors: Tensors) -> Expected:
+        found: Expected = {f"{module}.weight": ((self.block_type,), (rows, columns))}
+        if self.block_type == "NVFP4" and f"{module}.scale" in tensors:
+            found[f"{module}.scale"] = (FLOATS, (1,))
+        return found
+
+
+GGUF_SCHEMES = {
+    name: GgufScheme("gguf", each.quant.kind, block_type=name) for name, each in BY_NAME.items() if each.quant
+}

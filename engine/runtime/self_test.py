@@ -72,7 +72,7 @@ class _ShapeRecorder:
             self._note("inner_norm_widths", out.shape[1])
 
     def route(
-        self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes
+        self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes, **__: object
     ) -> None:
         self._route = shapes.RouteShape(logits.shape[1], out.experts.shape[1], routing, False, bool(gains))
 
@@ -90,13 +90,14 @@ class _ShapeRecorder:
             query_gains=bool(layer.query_gains),
             value_norm=layer.value_epsilon is not None,
             shares_kv=layer.shares_kv,
+            sinks=bool(layer.sinks),
         )
         self._note("attentions", shape)
 
     def recur(self, x: _Array, rates: _Array, layer: DeltaNetLayer, *_: object, **__: object) -> None:
         heads, key_dim, value_dim = layer.state.shape[1:]
-        shape = shapes.DeltaNetShape(layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
-        self._note("delta_nets", shape)
+        sizes = (layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
+        self._note("delta_nets", shapes.DeltaNetShape(*sizes, layer.tiled))
 
     def gate(self, *_: object, out: _Array) -> None:
         self._note("gate_widths", out.shape[1])

@@ -1,6 +1,6 @@
 """The memory that the Triton kernels need. The planner reads this, so it has no torch."""
 
-from ..layouts import GROUP_MULTIPLE, QUANT_FAMILIES, Layout, Parts, QuantFormat, Work
+from ..layouts import FEATURES, GROUP_MULTIPLE, QUANT_FAMILIES, Layout, Parts, QuantFormat, Work
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
@@ -12,6 +12,7 @@ class CudaLayout(Layout):
     backend_class = f"{__package__}.backend:CudaBackend"
     devices = ("cuda",)
     formats = ("float", *QUANT_FAMILIES)
+    features = FEATURES
     fp8_cache = True
     needs_torch = True
     captures = True

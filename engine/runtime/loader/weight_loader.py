@@ -55,9 +55,8 @@ def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
     if source.interleaved:
         period, nope_dim = source.interleaved
         kept = np.r_[:nope_dim, nope_dim:period:2, nope_dim + 1 : period : 2]
-    elif source.alternate:
-        run, half = source.alternate
-        period, kept = 2 * run, np.arange(run) + half * run
+    elif source.kept:
+        period, kept = source.kept[0], np.array(source.kept[1])
     step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
     for first in range(0, source.rows, step):
         end = min(source.rows, first + step)
@@ -133,9 +132,9 @@ class Loader:
             read = stored.rows
         if weight.role in ("latent_keys", "latent_values"):
             yield from self._load_mla(weight, matrix, read)
-        elif source.scheme and weight.quant:
+        elif source.scheme and weight.quant and weight.quant.kind == source.scheme.kind:
             yield from self._load_codes(piece, matrix, unpacker)
-        elif source.scheme or source.interleaved or source.alternate:
+        elif source.scheme or source.interleaved or source.kept:
             for first, end, order in _blocks(source):
                 self._store(read(first, end)[order], matrix, piece.first_row + source.held(first))
                 yield end
@@ -171,7 +170,9 @@ class Loader:
 
     def _load_mla(self, weight: Weight, stack: Matrix, read: Callable[[int, int], Numbers]) -> Iterator[int]:
         """A head's stored rows make its key without RoPE, then its value. RoPE channels pass through."""
-        each, rank = weight.sources[0].rows // weight.stack, weight.sources[0].columns or 0
+        [source] = weight.sources
+        each = source.rows // weight.stack
+        rank = each if source.transposed else source.columns or 0
         for head in range(weight.stack):
             start, end = head * each, (head + 1) * each
             rows = read(start - start % 8, end)[start % 8 :]
@@ -180,7 +181,7 @@ class Loader:
             else:
                 nope_dim = stack.columns - (stack.rows - rank)
                 block = np.eye(stack.rows, stack.columns, nope_dim - rank, np.float32)
-                block[:rank, :nope_dim] = rows[:nope_dim].T
+                block[:rank, :nope_dim] = rows if source.transposed else rows[:nope_dim].T
             self._store(block, stack.at(head), 0)
             yield end
 

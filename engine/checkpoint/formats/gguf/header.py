@@ -2,19 +2,23 @@
 
 import math
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ....errors import BadCheckpoint, Unsupported, brief
-from ...block_types import BLOCK_TYPES
+from ....home import note_path, recall, remember
+from ...block_types import BLOCK_TYPES, unknown_type
 from ...config import refuse_lfs_pointer
-from ...sources.source import Source
+from ...sources.source import Folder, Source
 from ..interface import StoredTensor
 
 MAGIC = b"GGUF"
 _FIRST_READ_BYTES, _MOST_HEADER_BYTES = 2 << 20, 128 << 20
 _MOST_ENTRIES = 1 << 16  # keys or tensors
 _MOST_LISTED = 4096  # a longer array is part of a vocabulary
+_LEAST_REMEMBERED = 50_000
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -40,9 +44,9 @@ class Header:
 class _Cursor:
     """Reads more of the file as it goes, since no field gives the header's length."""
 
-    def __init__(self, source: Source, file: str, first_bytes: int = _FIRST_READ_BYTES) -> None:
+    def __init__(self, source: Source, file: str) -> None:
         self._source, self._file, self.name, self.at = source, file, source.describe(file), 0
-        self.content, self.file_bytes = source.read(file, first_bytes)
+        self.content, self.file_bytes = source.read(file, _FIRST_READ_BYTES)
 
     def damaged(self, fault: str) -> BadCheckpoint:
         return BadCheckpoint(f"The header of {self.name} is damaged: {fault}.", _AGAIN)
@@ -74,7 +78,7 @@ class _Cursor:
         if count <= _MOST_LISTED:
             return self.items(kind, count)
         if kind == _STRING:
-            self._skip_strings(count)
+            self._skip_vocabulary(count)
         else:
             self.take(count * struct.calcsize(self._code(kind)))
         return LongArray(kind, count, start, self.at)
@@ -89,6 +93,25 @@ class _Cursor:
         if kind not in _NUMBERS:
             raise self.damaged(f"a value has the type {kind}")
         return _NUMBERS[kind]
+
+    def _skip_vocabulary(self, count: int) -> None:
+        """It takes 0.1 s for 500,000 strings, so where they end in a local file is remembered."""
+        note = self._note() if count >= _LEAST_REMEMBERED else None
+        if note and type(end := recall(note).get("end")) is int and end > self.at:
+            self.need(end)
+            self.at = end
+            return
+        self._skip_strings(count)
+        if note:
+            remember(note, {"end": self.at})
+
+    def _note(self) -> Path | None:
+        if isinstance(self._source, Folder):
+            with suppress(OSError):
+                found = (self._source.path / self._file).stat()
+                identity = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+                return note_path("gguf", self.name, *identity, self.at)
+        return None
 
     def _skip_strings(self, count: int) -> None:
         self.need(self.at + _LENGTH.size * count)
@@ -142,8 +165,7 @@ def _tensor(
     cursor: _Cursor, file: str, name: str, start: int, shape: tuple[int, ...], kind: int, offset: int
 ) -> StoredTensor:
     if not (block := BLOCK_TYPES.get(kind)):
-        found = f"In {cursor.name}, {brief(name)} has the tensor type {kind}, which snugllm does not know."
-        raise Unsupported(found, "Use another quantisation of the model, such as Q4_K_M.")
+        raise unknown_type(f"In {cursor.name}, {brief(name)}", kind)
     if shape[-1] % block.weights:
         raise cursor.damaged(f"the rows of {brief(name)} are not whole blocks of {block.name}")
     size_bytes = math.prod(shape) // block.weights * block.size_bytes
@@ -153,6 +175,17 @@ def _tensor(
 def read_array(source: Source, file: str, value: LongArray | list[Any]) -> list[Any]:
     if isinstance(value, list):
         return value
-    cursor = _Cursor(source, file, value.end)
-    cursor.at = value.start
-    return cursor.items(value.kind, value.count)
+    content, _ = source.read(file, value.end - value.start, value.start)
+    try:
+        if value.kind != _STRING:
+            return list(struct.unpack(f"<{value.count}{_NUMBERS[value.kind]}", content))
+        texts, end, length_at = [], 0, _LENGTH.unpack_from
+        for _ in range(value.count):
+            start = end + 8
+            end = start + length_at(content, end)[0]
+            texts.append(content[start:end].decode("utf-8", "replace"))
+        return texts
+    except (struct.error, OverflowError):
+        raise BadCheckpoint(
+            f"{source.describe(file)} changed while it was being read.", "Try again."
+        ) from None
