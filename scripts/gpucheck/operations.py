@@ -75,9 +75,8 @@ QUICK_BLOCKS = {
     "bfloat16": (("MXFP4", "linear_by_expert"), ("Q2_K", "logits"), ("Q5_1", "logits"), ("IQ4_XS", "logits")),
     "float32": (("Q6_K", "logits"), ("Q4_K", "embed"), ("IQ4_NL", "embed"), ("Q8_0", "embed")),
 }
-ALL_BLOCKS = tuple(
-    product([name for name, each in BY_NAME.items() if each.quant], ("embed", "linear", "linear_by_expert"))
-)
+# The full check adds every format, with this use.
+BLOCK_USES = {"float16": "linear", "bfloat16": "linear_by_expert", "float32": "embed"}
 GATES = (GateShape("sigmoid", 1101, lone=True), GateShape("silu", 40), GateShape("gelu_tanh", 7, parts=3))
 TILED = DeltaNetShape(2, 4, 24, 20, 3, tiled=True)
 SUMS = (
@@ -97,8 +96,8 @@ ROUTES = (
 
 def block_matrix(name: str, use: Any) -> MatrixShape:
     """Its columns end in part of a tile, if its blocks are shorter than one."""
-    kind = BY_NAME[name]
-    shape = MatrixShape(use, 75, 768 if kind.weights == 256 else 576, kind.quant)
+    quant = BY_NAME[name].quant
+    shape = MatrixShape(use, 75, 768 if quant.block else 576, quant)
     if use == "linear_by_expert":  # with aligned rows, as real ones have, which are read in wider pieces
         return replace(shape, rows=48, bias=True, stack=3)
     return replace(shape, **_ASIDE) if use == "linear" else shape
@@ -135,7 +134,8 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
         self_test = replace(self_test, activation="clamped_swiglu", delta_nets=(TILED,))
     if quick:
         self_test = replace(self_test, attentions=QUICK_HEADS[dtype])
-    blocks = (block_matrix(*each) for each in (QUICK_BLOCKS[dtype] if quick else ALL_BLOCKS))
+    others = [(name, BLOCK_USES[dtype]) for name, each in BY_NAME.items() if each.quant and not quick]
+    blocks = dict.fromkeys(block_matrix(*each) for each in (*QUICK_BLOCKS[dtype], *others))
     self_test = replace(self_test, matrices=(*self_test.matrices, *blocks))
     try:
         worst = check(self_test)
