@@ -133,7 +133,7 @@ def test_a_model_too_large_for_the_gpu_is_offered_fewer_bits_or_else_the_cpu(mac
     ):
         plan(Settings(llama))
     machine(FakeGpu(total_bytes=4 * GIB))
-    with refused("does_not_fit", r"free on cuda:0\. This makes it fit:\n  --device cpu "):
+    with refused("does_not_fit", r"free on cuda:0\)\. This makes it fit:\n  --device cpu "):
         plan(Settings(llama))
 
 
