@@ -41,6 +41,14 @@ _PLAIN_KEYS = {
     "linear_num_value_heads": "ssm.time_step_rank",
     "full_attention_interval": "full_attention_interval",
 }
+# What llama.cpp assumes where a key is absent. transformers would assume DeepSeek-V3's own values.
+_MOE_DEFAULTS = {
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1,
+    "first_k_dense_replace": 0,
+    "n_shared_experts": 0,
+}
 _SCALING_KEYS = {
     "factor": ("factor",),
     "original_max_position_embeddings": ("original_context_length",),
@@ -304,16 +312,20 @@ def translate_config(
         for name, key in _PLAIN_KEYS.items()
         if key in own
     }
-    values = plain | {
-        "num_hidden_layers": file.layers,
-        "num_key_value_heads": plain.get("num_key_value_heads", plain.get("num_attention_heads")),
-        "head_dim": file.head_dim,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_parameters": file.rope(),
-        **_quantization(tensors),
-        **_ARCHITECTURES[architecture](file),
-    }
+    values = (
+        _MOE_DEFAULTS
+        | plain
+        | {
+            "num_hidden_layers": file.layers,
+            "num_key_value_heads": plain.get("num_key_value_heads", plain.get("num_attention_heads")),
+            "head_dim": file.head_dim,
+            "vocab_size": tensors["token_embd.weight"].shape[0],
+            "tie_word_embeddings": "output.weight" not in tensors,
+            "rope_parameters": file.rope(),
+            **_quantization(tensors),
+            **_ARCHITECTURES[architecture](file),
+        }
+    )
     return Config(all_keys.file, values, spellings={name: prefix + key for name, key in _PLAIN_KEYS.items()})
 
 
