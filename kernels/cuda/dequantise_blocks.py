@@ -193,7 +193,7 @@ def load_block_weights(
     COLUMNS: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_weights`. In float32, the weights are the reference's to the bit, unless they are subnormal."""
+    """As `load_weights`. In float32, normal weights are the reference's to the bit."""
     half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     LOW: tl.constexpr = 4 if BITS >= 4 else 2
     words = data.to(tl.pointer_type(tl.uint32))

@@ -154,11 +154,14 @@ def _values(on: Comparer, shape: MatrixShape) -> dict[str, Any]:
 
 
 def _block_parts(on: Comparer, shape: MatrixShape, quant: QuantFormat) -> dict[str, Tensor]:
+    """Scales are alike in size, since every row's error is measured against the largest output."""
     least, end, usual = _SCALE_CODES[quant.scale_codes]
     spans = {"scales": 2 * max(quant.table) if quant.table else 1 << quant.bits, "mins": 2}
-    return {
-        name: on.random(shape.rows, count, dtype=torch.float32) / (4 * spans[name] * usual)
-        if name in spans
-        else torch.randint(least, end, (shape.rows, count), generator=on.generator, dtype=torch.uint8)
-        for name, (count, _) in quant.row_parts(shape.columns).items()
-    }
+    parts = {}
+    for name, (count, _) in quant.row_parts(shape.columns).items():
+        if name in spans:
+            noise = on.random(shape.rows, count, dtype=torch.float32)
+            parts[name] = (noise.sign() + noise / 4) / (4 * spans[name] * usual)
+        else:
+            parts[name] = torch.randint(least, end, (shape.rows, count), generator=on.generator).byte()
+    return parts
