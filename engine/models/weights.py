@@ -29,14 +29,15 @@ class StoredModule:
     interleaved: tuple[int, int] | None = None
     scheme: Scheme | None = None
     suffix: str = ".weight"  # from the module's name to its tensor's, unless that is quantised
-    # In each run of so many rows, only those in this range are held.
-    kept: tuple[int, range] | None = None
+    # In each run of so many rows, only those from the second number to the third are held.
+    kept: tuple[int, int, int] | None = None
     transposed: bool = False  # head by head: MLA's k_b_proj
     gain: float = 1.0  # by which a vector is multiplied
 
     def held(self, rows: int) -> int:
         """Of so many stored rows."""
-        return rows // self.kept[0] * len(self.kept[1]) if self.kept else rows
+        period, first, end = self.kept or (1, 0, 1)
+        return rows // period * (end - first)
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,7 @@ def _matrix(name: str, module: str, shape: _Shape, bias: bool = False, role: Rol
 
 def _by_head(source: StoredModule, *sizes: int) -> list[StoredModule]:
     """The matrices that a module interleaves, with so many rows of each for every head."""
-    ranges = (range(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
-    return [replace(source, kept=(sum(sizes), rows)) for rows in ranges]
+    return [replace(source, kept=(sum(sizes), *ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def _attention(kind: Attention, hidden_size: int) -> Iterator[Weight]:

@@ -16,7 +16,8 @@ def store_packed(data: Tensor, quant: QuantFormat, first_row: int, codes: Tensor
     if short := -codes.shape[1] % GROUP_MULTIPLE:
         codes = pad(codes, (0, short))
     if quant.family != "blocks":
-        data[rows].copy_(codes if quant.bits == 8 else _plane(codes, quant.bits, 0, 1))
+        packed = codes if quant.bits == 8 else _plane(codes, quant.bits, 0, 1)
+        data[rows, : packed.shape[1]].copy_(packed)
         return
     # Byte j of a word has the word's columns j, j + 4 and so on, so a shift and a mask give four neighbours.
     # With a table the nibbles are in order, since each one selects a byte of the result.

@@ -56,7 +56,7 @@ def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
         period, nope_dim = source.interleaved
         kept = np.r_[:nope_dim, nope_dim:period:2, nope_dim + 1 : period : 2]
     elif source.kept:
-        period, kept = source.kept[0], np.array(source.kept[1])
+        period, kept = source.kept[0], np.arange(*source.kept[1:])
     step = round_up(max(1, _BLOCK_NUMBERS // (source.columns or 1)), math.lcm(period, 8))
     for first in range(0, source.rows, step):
         end = min(source.rows, first + step)

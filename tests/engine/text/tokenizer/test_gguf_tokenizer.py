@@ -249,7 +249,8 @@ def test_text_is_composed_only_if_the_file_says_so(opened):
 def test_stop_tokens_are_found_by_id_and_by_spelling(opened, added, changes, expected):
     ours = opened(small(*added.split()) | changes)
     assert [
-        ours.bytes_of(at).decode() for at in sorted(gguf_generation_config(ours).eos_ids)
+        ours.bytes_of(at).decode()
+        for at in sorted(gguf_generation_config(ours, Config("params", {})).eos_ids)
     ] == expected.split()
 
 
@@ -262,10 +263,12 @@ def test_sampling_defaults_come_from_the_file(opened):
     stored = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1}
     ours = opened(small() | {f"general.sampling.{key}": value for key, value in stored.items()})
     expected = Sampling(temperature=0.6, top_k=20, top_p=0.95, min_p=0.05)
-    assert gguf_generation_config(ours).defaults == replace(expected, repetition_penalty=1.1)
-    assert gguf_generation_config(opened(small())).defaults == Sampling()
+    assert gguf_generation_config(ours, Config("params", {})).defaults == replace(
+        expected, repetition_penalty=1.1
+    )
+    assert gguf_generation_config(opened(small()), Config("params", {})).defaults == Sampling()
     with refused("bad_checkpoint", r"m\.gguf, temperature"):
-        gguf_generation_config(opened(small() | {"general.sampling.temp": "hot"}))
+        gguf_generation_config(opened(small() | {"general.sampling.temp": "hot"}), Config("params", {}))
 
 
 def test_a_chat_with_tools_uses_the_template_for_them(opened):
@@ -348,7 +351,7 @@ def test_any_keys_give_a_working_tokenizer_or_one_of_our_errors(opened, byte_lev
     keys = small("<s>") if byte_level else small_sentencepiece(("H", NORMAL), ("i", NORMAL), ("Hi", NORMAL))
     try:
         ours = opened(keys | changes)
-        gguf_generation_config(ours)
+        gguf_generation_config(ours, Config("params", {}))
     except Error:
         return
     for token in encoded(ours, "Hi <s>\u00e9", special=True):
