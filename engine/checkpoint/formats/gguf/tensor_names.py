@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 
 from ...config import Config
 from ..interface import StoredTensor
@@ -111,13 +112,18 @@ def _in_layer(config: Config, module: str, suffix: str, tensor: StoredTensor) ->
         yield from zip(names, _cut(tensor, [*shares.values()]), strict=True)
     elif module.endswith("_exps") and tensor.shape[0] <= 1024:
         fused = ("ffn_gate_exps", "ffn_up_exps") if module == "ffn_gate_up_exps" else (module,)
-        for index, expert in enumerate(_cut(tensor, [1] * tensor.shape[0])):
-            parts = _cut(replace(expert, shape=tensor.shape[1:] or (1,)), [1] * len(fused))
-            yield from zip(
-                (modules.get(each, each).format(index) + suffix for each in fused), parts, strict=True
-            )
+        yield from _experts_apart(tensor, [modules.get(each, each) + suffix for each in fused])
     else:
         yield modules.get(module, module) + suffix, tensor
+
+
+def _experts_apart(stack: StoredTensor, names: list[str]) -> _Named:
+    """Each expert has equal parts with these names. A model may have 70,000, so `replace` is too slow."""
+    count, (rows, *columns) = stack.shape[0], stack.shape[1:] or (1,)
+    shape, size_bytes = (rows // len(names), *columns), stack.size_bytes // max(1, count * len(names))
+    for at, (expert, name) in enumerate(product(map(str, range(count)), names)):
+        offset = stack.offset + at * size_bytes
+        yield name.replace("{}", expert), StoredTensor(stack.file, stack.dtype, shape, offset, size_bytes)
 
 
 def _fused_parts(config: Config, module: str) -> dict[str, int]:
