@@ -8,6 +8,7 @@ from typing import Any, cast
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ...checkpoint.config import Config
+from ...checkpoint.formats.gguf.config import is_ollamas_gemma3
 from ...checkpoint.formats.gguf.format import GgufFormat
 from ...checkpoint.formats.gguf.header import read_array
 from ...checkpoint.formats.gguf.vocabulary import PREFIX, checked_scheme, damaged
@@ -28,6 +29,16 @@ _ENDINGS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 _GLM_ENDINGS = ("<|user|>", "<|observation|>")
+# Gemma 3 has no system role, so a system prompt begins the user's first turn.
+_GEMMA_3_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% set system = messages[0].content ~ '\\n\\n' if messages[0].role == 'system' else '' %}"
+    "{% for message in (messages[1:] if system else messages) %}"
+    "<start_of_turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
+    "{{ system if loop.first else '' }}{{ message.content | trim }}<end_of_turn>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
 
 
 class GgufTokenizer(HuggingFaceTokenizer):
@@ -52,7 +63,8 @@ def _template_sources(keys: Config) -> dict[str, str]:
     suffixes = {"default": "", "tool_use": ".tool_use"}
     found = {name: keys.text(f"tokenizer.chat_template{suffix}", "") for name, suffix in suffixes.items()}
     # Old converters may have stored a name, such as chatml.
-    return {name: text for name, text in found.items() if "{{" in text or "{%" in text}
+    jinja = {name: text for name, text in found.items() if "{{" in text or "{%" in text}
+    return {"default": _GEMMA_3_TEMPLATE} | jinja if is_ollamas_gemma3(keys) else jinja
 
 
 class _Merges:
@@ -117,6 +129,7 @@ class _Vocabulary:
     def stop_ids(self) -> frozenset[int]:
         keys = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
         endings = (*_ENDINGS, *(_GLM_ENDINGS if "glm" in self._scheme.name else ()))
+        endings += ("<eos>",) if self._architecture.startswith("gemma") else ()
         ids = {index for key in keys for index in self._declared(key)}
         ids |= {self._ids[text] for text in endings if text in self._ids}
         if self._ids.keys() >= {"<|end|>", "<|return|>", "<|call|>"}:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....errors import BadCheckpoint, Unsupported, brief
@@ -50,7 +51,6 @@ _MOE_DEFAULTS = {
     "n_shared_experts": 0,
 }
 _SCALING_KEYS = {
-    "factor": ("factor",),
     "original_max_position_embeddings": ("original_context_length",),
     "beta_fast": ("yarn_beta_fast", "beta_fast"),  # the second is Ollama's
     "beta_slow": ("yarn_beta_slow", "beta_slow"),
@@ -102,10 +102,17 @@ class _File:
         for name, spellings in _SCALING_KEYS.items():
             for key in filter(keys.has, (f"rope.scaling.{each}" for each in spellings)):
                 rope[name] = keys.values[key]
+        # 0 means no scaling. The second key is from 2023.
+        if factor := keys.number(
+            "rope.scaling.factor", keys.number("rope.scale_linear", 0, above=-1), above=-1
+        ):
+            rope["factor"] = factor
         if "rope_freqs.weight" in self.tensors:
             return rope | {"rope_type": "divided", "factors": self.factors("rope_freqs")}
-        kind = keys.text("rope.scaling.type", "none")
-        return rope | {"rope_type": "default" if kind == "none" else kind}
+        kind = keys.text("rope.scaling.type", "linear")
+        return rope | {
+            "rope_type": "default" if kind == "none" or (kind == "linear" and not factor) else kind
+        }
 
     def partial_rope(self) -> Values:
         rotated = self.keys.integer("rope.dimension_count", self.head_dim)
@@ -173,10 +180,16 @@ def _qwen3_5(model_type: str, *, tiled: bool = True) -> Callable[[_File], Values
     return values
 
 
+def is_ollamas_gemma3(keys: Config, prefix: str = "gemma3.") -> bool:
+    """Its converter leaves out the chat template and RoPE's scaling, and writes keys of its own."""
+    own = ("mm.tokens_per_image", "vision.block_count", "rope.global.freq_base", "rope.local.freq_base")
+    return any(keys.has(prefix + key) for key in own)
+
+
 def _gemma3(file: _File) -> Values:
     keys, full = file.keys, file.rope(file.keys.number("rope.global.freq_base", 1e6))
-    if keys.has("rope.global.freq_base") and not keys.has("rope.scaling.factor"):  # Ollama leaves it out
-        full |= {"rope_type": "linear", "factor": 8} if keys.integer("context_length") >= 131_072 else {}
+    if is_ollamas_gemma3(keys, "") and keys.integer("context_length") >= 131_072 and "factor" not in full:
+        full |= {"rope_type": "linear", "factor": 8}
     local = keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4))
     # No key says so, but the 27B scales its scores by hidden_size / heads.
     wide = keys.integer("embedding_length") // file.largest("attention.head_count")
@@ -228,10 +241,11 @@ def _gemma4(file: _File) -> Values:
     }
 
 
-def _deepseek2(file: _File) -> Values:
+def _deepseek2(file: _File, head_suffix: str = "_mla") -> Values:
+    """A head's sizes are under the keys with `head_suffix`, and the latent's under the others."""
     keys, rope, rotated = file.keys, file.rope(), file.keys.integer("rope.dimension_count")
     key_dim, value_dim = (
-        keys.integer(f"attention.{side}_length_mla", keys.values.get(f"attention.{side}_length"))
+        keys.integer(f"attention.{side}_length{head_suffix}", keys.values.get(f"attention.{side}_length"))
         for side in ("key", "value")
     )
     if strength := 10 * keys.number("rope.scaling.yarn_log_multiplier", 0, above=-1):
@@ -284,6 +298,7 @@ _ARCHITECTURES: dict[str, Callable[[_File], Values]] = {
     "gemma4": _gemma4,
     "deepseek2": _deepseek2,
     "glm4moe": _glm4_moe,
+    "glm4moelite": partial(_deepseek2, head_suffix=""),  # Ollama's
     "gpt-oss": _gpt_oss,
     "gptoss": _gpt_oss,  # Ollama's
 }

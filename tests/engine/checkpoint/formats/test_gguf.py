@@ -1,4 +1,4 @@
-"""GGUF's container. `scripts/gguf_check.py` runs every architecture through llama.cpp's own converter."""
+"""GGUF's container. `test_gguf_converter.py` runs every architecture through llama.cpp's own converter."""
 
 import struct
 import tracemalloc
@@ -44,6 +44,26 @@ def test_llama_3s_scaling_comes_from_a_tensor(tmp_path):
     file = write_gguf(
         tmp_path / "m.gguf", folder, edit=lambda to: to.add_tensor("rope_freqs.weight", factors)
     )
+    assert_close(our_logits(file, TOKENS, 15), their_logits(folder, TOKENS)[14:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "factor"),
+    [
+        ({"scaling.factor": 3.0}, 3.0),
+        ({"scale_linear": 3.0}, 3.0),
+        ({"scaling.type": "linear", "scaling.factor": 0.0}, 1.0),
+        ({"scaling.type": "none", "scaling.factor": 3.0}, 1.0),
+    ],
+)
+def test_a_factor_without_a_type_is_linear_scaling(tmp_path, keys, factor):
+    def edit(writer):
+        for key, value in keys.items():
+            writer.add_key_value(f"llama.rope.{key}", value, gguf.GGUFValueType.get_type(value))
+
+    scaling = {"rope_type": "linear", "factor": factor, "rope_theta": 1e4}
+    folder = tiny_llama(tmp_path / "model", rope_parameters=scaling)
+    file = write_gguf(tmp_path / "m.gguf", folder, edit=edit)
     assert_close(our_logits(file, TOKENS, 15), their_logits(folder, TOKENS)[14:], atol=1e-4, rtol=0)
 
 
@@ -106,6 +126,22 @@ def test_a_damaged_file_is_refused_with_its_cause(content, tmp_path, damage, cod
 def test_a_file_that_is_no_model_is_named(llama, tmp_path, kind, fact):
     with refused("unsupported", fact):
         plan(Settings(write_gguf(tmp_path / "m.gguf", llama, edit=lambda writer: writer.add_type(kind))))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "nomic-bert"])
+def test_an_embedding_model_is_named(llama, tmp_path, architecture):
+    def written(pooling):
+        return write_gguf(
+            tmp_path / "m.gguf",
+            llama,
+            architecture=architecture,
+            edit=lambda to: to.add_pooling_type(pooling),
+        )
+
+    with refused("unsupported", "an embedding or reranking model"):
+        plan(Settings(written(gguf.PoolingType.LAST)))
+    if architecture == "llama":
+        assert plan(Settings(written(gguf.PoolingType.NONE))).weights_bytes
 
 
 def test_a_missing_or_renamed_part_is_named(llama, tmp_path):

@@ -58,7 +58,7 @@ def small_sentencepiece(*pieces):
 
 
 def full_name(key):
-    return key if key.startswith(("general.", "tokenizer.")) else f"tokenizer.ggml.{key}"
+    return key if key.startswith(("general.", "tokenizer.", "gemma3.")) else f"tokenizer.ggml.{key}"
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +254,11 @@ def test_stop_tokens_are_found_by_id_and_by_spelling(opened, added, changes, exp
     ] == expected.split()
 
 
+def test_gemma_also_stops_at_eos_when_the_file_names_the_end_of_a_turn(opened):
+    keys = small("<eos>", "<end_of_turn>") | {"eos_token_id": 258}
+    assert (opened(keys, "gemma3").stop_ids, opened(keys).stop_ids) == ({257, 258}, {258})
+
+
 def test_a_stop_token_that_was_stored_as_text_is_a_control_token(opened):
     ours = opened(small("<|im_end|>", kind=NORMAL))
     assert encoded(ours, "<|im_end|>") == [257] and ours.shown_bytes_of(257) == b""
@@ -286,6 +291,21 @@ def test_without_a_jinja_template_a_chat_asks_for_one(opened, stored):
     with refused("invalid_value", "(?s)no Jinja chat template.*--chat-template"):
         chat_ids(opened(keys), HI)
     assert chat_ids(opened(keys, chat_template="{{ messages[0].content }}"), HI) == [256]
+
+
+def test_ollamas_gemma_3_chats_without_a_template_of_its_own(opened):
+    keys = small("<bos>", "<start_of_turn>", "<end_of_turn>") | {"bos_token_id": 257}
+    with refused("invalid_value", "no Jinja chat template"):  # a base model from llama.cpp's converter
+        chat_ids(opened(keys, "gemma3"), HI)
+    keys |= {"gemma3.mm.tokens_per_image": 256}
+    ours, turns = opened(keys, "gemma3"), {"system": "Be brief.", "user": "Hi ", "assistant": "Yes"}
+    messages = [*({"role": role, "content": text} for role, text in turns.items()), *HI]
+    ending = "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
+    assert chat_ids(ours, HI) == encoded(ours, f"<bos>{ending}")
+    earlier = "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nYes<end_of_turn>\n"
+    assert chat_ids(ours, messages) == encoded(ours, f"<bos>{earlier}{ending}")
+    own = opened(keys | {"tokenizer.chat_template": "{{ messages[0].content }}"}, "gemma3")
+    assert chat_ids(own, HI) == [256]
 
 
 @pytest.mark.parametrize(
