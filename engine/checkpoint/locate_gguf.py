@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from ..errors import BadSetting, HubFailure, ModelNotFound
+from ..errors import BadCheckpoint, BadSetting, HubFailure, ModelNotFound
 from ..home import note_path, recall, remember
 from .checkpoint import Checkpoint, read_config_and_headers
 from .formats.gguf.format import GgufFormat
+from .formats.gguf.header import DOWNLOAD_AGAIN
 from .formats.selection import FORMATS, AskedFormats
 from .sources.gguf_models import (
     GgufModel,
@@ -23,7 +24,7 @@ from .sources.gguf_models import (
     resembling,
     typical,
 )
-from .sources.ollama import OllamaModel, unreadable_hint
+from .sources.ollama import Blobs, OllamaModel, replacing_hint, unreadable_hint
 from .sources.source import Folder, Source
 from .sources.stores import cached_gguf, stored_under
 
@@ -41,16 +42,28 @@ def open_file(name: str, path: Path) -> Checkpoint:
 
 def open_listed(model: GgufModel) -> Checkpoint:
     if isinstance(model, OllamaModel):
-        contents = model.contents()
-        checkpoint = open_file(model.name, contents.weights())
-        return replace(checkpoint, sampling=contents.sampling(), notices=tuple(contents.notices()))
+        return _open_ollamas(model)
     return read_config_and_headers(model.name, model.source, AskedFormats(weights=GgufFormat(model.file)))
+
+
+def _open_ollamas(model: OllamaModel) -> Checkpoint:
+    contents = model.contents()
+    path = contents.weights()
+    blobs = Blobs(path.parent, frozenset([path.name]), model.name)
+    try:
+        checkpoint = read_config_and_headers(model.name, blobs, AskedFormats(weights=GgufFormat(path.name)))
+    except BadCheckpoint as error:
+        fix = replacing_hint(model.name) if error.fix == DOWNLOAD_AGAIN else error.fix
+        raise BadCheckpoint(error.message, fix) from None
+    return replace(checkpoint, sampling=contents.sampling(), notices=tuple(contents.notices()))
 
 
 def open_folder(typed: str, models: Sequence[GgufModel]) -> Checkpoint:
     models = [replace(model, name=os.path.join(typed, model.file)) for model in models]
     if not are_one_model(models):
-        raise BadSetting(f"{typed} holds several GGUF models.", _one_of([model.name for model in models]))
+        raise BadSetting(
+            f"{typed} holds several GGUF models.", _one_of([model.name for model in models]) + "."
+        )
     return _any_of(typed, models) if models[1:] else open_listed(models[0])
 
 
@@ -59,7 +72,9 @@ def open_stored(name: str, tag: str) -> Checkpoint:
     if not (models := stored_under(name)):
         raise ModelNotFound(
             f"There is no file {name}:{tag}, and neither Ollama nor LM Studio has such a model here.",
-            unreadable_hint() or "`llm doctor` lists the models here. For the hub, give owner/name:QUANT.",
+            unreadable_hint()
+            or f"If it is Ollama's, run `ollama pull {name}:{tag}`. For the hub, give owner/name:QUANT. "
+            "`llm doctor` lists the models here.",
         )
     if tag or all(isinstance(model, OllamaModel) for model in models):
         return open_listed(_tagged(name, _distinct(models), tag or "latest"))
@@ -175,13 +190,16 @@ def _tagged(name: str, models: Sequence[GgufModel], tag: str) -> GgufModel:
             f"{name} has no GGUF model.", f"Give {name} alone, or a repository of GGUF files."
         )
     if not (found := resembling(models, tag)):
-        raise ModelNotFound(f"{name} has no {tag}.", _one_of([model.tag for model in models], f"{name}:"))
+        raise ModelNotFound(f"{name} has no {tag}.", _one_tag(name, models))
     if found[1:]:
-        tags = [model.tag for model in found]
-        raise BadSetting(f"{name} has {len(found)} models that are {tag}.", _one_of(tags, f"{name}:"))
+        raise BadSetting(f"{name} has {len(found)} models that are {tag}.", _one_tag(name, found))
     return found[0]
 
 
-def _one_of(names: list[str], before: str = "") -> str:
+def _one_tag(name: str, models: Sequence[GgufModel]) -> str:
+    return f"{_one_of([model.tag for model in models])}, as in {name}:{typical(models).tag}."
+
+
+def _one_of(names: list[str]) -> str:
     listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
-    return f"It has {listed}. Give one" + f", as in {before}{names[0]}" * bool(before) + "."
+    return f"It has {listed}. Give one"

@@ -34,6 +34,16 @@ class OllamaModel(GgufModel):
         return Contents(self.name, self.source.path, self.file)
 
 
+@dataclass(frozen=True)
+class Blobs(Folder):
+    """Messages call a blob by its model's name, because its own is a hash."""
+
+    model: str = ""
+
+    def describe(self, file: str) -> str:
+        return f"Ollama's {self.model}"
+
+
 class Contents:
     """What a manifest lists."""
 
@@ -82,6 +92,17 @@ class Contents:
         if not os.path.isfile(path := self._blobs / f"sha256-{digest[1]}"):
             raise BadCheckpoint(f"Ollama's {self._name} lacks {path}, or it cannot be read.", self._again)
         return path
+
+
+def replacing_hint(name: str) -> str:
+    """A pull alone would keep a blob that is there."""
+    return f"Run `ollama rm {name}`, then pull or create the model again."
+
+
+def other_names(repository: str) -> set[str]:
+    """Ollama also takes a name with its default namespace and registry."""
+    full = repository if "/" in repository else f"library/{repository}"
+    return {full, _REGISTRY + full} if full.count("/") == 1 else set()
 
 
 def _json(path: Path) -> dict[str, Any]:

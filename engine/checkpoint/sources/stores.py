@@ -10,7 +10,7 @@ from pathlib import Path
 from ...home import recall
 from .gguf_models import GgufModel, gguf_models, models_in
 from .hub_cache import cached_ids, cached_snapshot
-from .ollama import ollama_models
+from .ollama import OllamaModel, ollama_models, other_names
 from .source import Folder
 
 LM_STUDIO, LLAMA_CPP = "LM Studio", "llama.cpp"
@@ -52,6 +52,8 @@ def stored_under(name: str) -> list[GgufModel]:
 
 def _other_names(model: GgufModel) -> set[str]:
     name = _HUB_HOST.sub("", model.repository.lower())
+    if isinstance(model, OllamaModel):
+        return {name, *other_names(model.repository.lower())}
     key = re.sub(r"[-_.]gguf$", "", name.rpartition("/")[2])
     return {name, key} if model.store == LM_STUDIO else {name}
 

@@ -22,7 +22,7 @@ _LEAST_REMEMBERED = 50_000
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_AGAIN = "Delete the file and download it again."
+DOWNLOAD_AGAIN = "Delete the file and download it again."
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Cursor:
         self.content, self.file_bytes = source.read(file, _FIRST_READ_BYTES)
 
     def damaged(self, fault: str) -> BadCheckpoint:
-        return BadCheckpoint(f"The header of {self.name} is damaged: {fault}.", _AGAIN)
+        return BadCheckpoint(f"The header of {self.name} is damaged: {fault}.", DOWNLOAD_AGAIN)
 
     def need(self, end: int) -> None:
         if end > _MOST_HEADER_BYTES:
@@ -58,7 +58,7 @@ class _Cursor:
             held = len(self.content)
             self.content += self._source.read(self._file, max(end - held, 2 * held), held)[0]
         if end > len(self.content):
-            raise BadCheckpoint(f"{self.name} is incomplete: it ends inside its header.", _AGAIN)
+            raise BadCheckpoint(f"{self.name} is incomplete: it ends inside its header.", DOWNLOAD_AGAIN)
 
     def take(self, size_bytes: int) -> bytes:
         self.need(end := self.at + size_bytes)
@@ -130,7 +130,7 @@ def read_header(source: Source, file: str) -> Header:
     cursor = _Cursor(source, file)
     refuse_lfs_pointer(cursor.name, cursor.content)
     if cursor.take(len(MAGIC)) != MAGIC:
-        raise BadCheckpoint(f"{cursor.name} is not a GGUF file.", _AGAIN)
+        raise BadCheckpoint(f"{cursor.name} is not a GGUF file.", DOWNLOAD_AGAIN)
     if (version := cursor.number("I")) not in (2, 3):
         found = f"{cursor.name} is in version {version} of GGUF, and snugllm reads versions 2 and 3."
         raise Unsupported(found, "Download a current little-endian file, or convert the model again.")
@@ -149,7 +149,7 @@ def read_header(source: Source, file: str) -> Header:
     end = max((tensor.offset + tensor.size_bytes for tensor in tensors.values()), default=0)
     if cursor.file_bytes is not None and cursor.file_bytes < end:
         raise BadCheckpoint(
-            f"{cursor.name} is incomplete: it has {cursor.file_bytes:,} of its {end:,} bytes.", _AGAIN
+            f"{cursor.name} is incomplete: it has {cursor.file_bytes:,} of its {end:,} bytes.", DOWNLOAD_AGAIN
         )
     return Header(values, tensors)
 

@@ -100,7 +100,7 @@ def test_every_spelling_finds_its_file_and_so_does_the_name_that_it_gets(hub):
         (f"{url}/resolve/v2/tiny-F16.gguf", f"{url}/blob/v2/tiny-F16.gguf", "tiny-F16.gguf"),
     ):
         assert found(typed) == found(name) == (name, file)
-    with refused("model_not_found", "no Q6_K. It has F16, Q8_0, UD-Q5_1, Q4_0. "):
+    with refused("model_not_found", "no Q6_K. It has F16, Q8_0, UD-Q5_1, Q4_0. .*GGUF:Q4_0"):
         found(f"{REPO}:Q6_K")
     shutil.copy(hub.folder / "tiny.q4_0.gguf", hub.folder / "other.q4_0.gguf")
     with refused("bad_setting", "other.q4_0.gguf, tiny.q4_0.gguf"):

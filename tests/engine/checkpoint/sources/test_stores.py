@@ -81,6 +81,8 @@ def test_each_stores_models_are_listed_and_run_in_place_without_the_hub(home, hu
     for name, place in cached_models().items():
         assert name_of(name) == name and fit_summary(name, {}, "chat", place).fits
     assert name_of("tiny") == name_of("Tiny:Latest") == "tiny:latest"
+    assert name_of(f"{LIBRARY}/tiny") == name_of("library/tiny:latest") == "tiny:latest"
+    assert name_of("registry.ollama.ai/ann/tuned:8b") == "ann/tuned:8b"
     assert name_of("acme/pulled-GGUF:q4_0") == "hf.co/acme/pulled-GGUF:Q4_0"
     assert {*map(name_of, ("studio/Small-1B-GGUF", "small-1b", "small-1b@q4_0"))} == {
         "studio/Small-1B-GGUF:Q4_0"
@@ -116,10 +118,10 @@ def test_a_damaged_store_is_listed_and_each_fault_is_named(home, weights):
     assert [name for name in obstacles if not obstacles[name]] == ["tiny:1b"] and len(obstacles) == 8
     for name, code, fact in (
         ("tiny", "model_not_found", "no latest. It has 1b"),
-        ("absent:1b", "model_not_found", "neither Ollama nor LM Studio"),
+        ("absent:1b", "model_not_found", "neither Ollama nor LM Studio.*`ollama pull absent:1b`"),
         ("tuned", "unsupported", "LoRA"),
         ("remote", "unsupported", "no weights"),
-        ("cut", "bad_checkpoint", "incomplete"),
+        ("cut", "bad_checkpoint", "Ollama's cut:latest is incomplete.*`ollama rm cut:latest`"),
         ("lost", "bad_checkpoint", "ollama pull lost:latest"),
         ("odd", "bad_checkpoint", "damaged"),
         ("torn", "bad_checkpoint", "torn"),
