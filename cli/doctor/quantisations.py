@@ -40,8 +40,10 @@ def show_quantisations(found: Examination, screen: Screen) -> None:
             ]
         )
     screen.draw(grid("lwrrrw", rows))
-    ceiling_note = speed and f" {speed} is a ceiling for one short reply."
-    screen.say((f"  ~ is estimated from the file's size.{ceiling_note}\n", "dim"))
+    is_estimated = any(each.longest_model_len and not each.problem for each in found.quantisations)
+    notes = " ~ is estimated from the file's size." * is_estimated
+    notes += speed and f" {speed} is a ceiling for one short reply."
+    screen.say((notes and f" {notes}\n", "dim"))
 
 
 def _is_recommended(candidate: Candidate, found: Examination) -> bool:

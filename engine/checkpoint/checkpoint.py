@@ -50,10 +50,15 @@ class Checkpoint:
         return isinstance(self.selection.weights, GgufFormat)
 
     @property
+    def gguf_keys(self) -> Config | None:
+        return stored.keys(self.source) if isinstance(stored := self.selection.weights, GgufFormat) else None
+
+    @property
     def small_files(self) -> list[str]:
         """Everything needed but the weights."""
-        if isinstance((chosen := self.selection).weights, GgufFormat):
+        if self.is_gguf:
             return []
+        chosen = self.selection
         companions = (
             *_COMPANIONS,
             *chosen.weights.weights_companions,
@@ -81,10 +86,8 @@ class Checkpoint:
             raise BadCheckpoint(
                 f"{self.name} has no tokenizer.", "To run it, add the model's tokenizer.json or tekken.json."
             )
-        if isinstance(stored := self.selection.tokenizer, GgufFormat):
-            checked_scheme(
-                Config(self.source.describe(stored.config_file), stored.header(self.source).values)
-            )
+        if keys := self.gguf_keys:
+            checked_scheme(keys)
         if isinstance(self.source, Folder):
             for file in self.small_files:
                 refuse_lfs_pointer(self.source.describe(file), self.source.read(file, 64)[0])

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -18,10 +19,18 @@ from .checkpoint import (
 from .formats.gguf.format import GgufFormat
 from .formats.gguf.header import MAGIC
 from .formats.selection import FORMATS, AskedFormats, weights_at_hand
-from .locate_gguf import HubGguf, has_safetensors, open_file, open_folder, open_stored
+from .locate_gguf import (
+    HubGguf,
+    has_safetensors,
+    open_file,
+    open_folder,
+    open_listed,
+    open_stored,
+    stored_file,
+)
 from .sources.gguf_models import models_in
 from .sources.hub_cache import cached_ids, cached_snapshot, known_absent
-from .sources.ollama import unreadable_hint
+from .sources.ollama import ollama_models, pulling_hint, unreadable_hint
 from .sources.source import Folder
 from .sources.stores import stored_under
 from .sources.suggestions import suggest_id, suggest_path
@@ -74,6 +83,9 @@ def _find(settings: Settings) -> Checkpoint:
         return _hub(url["id"].removesuffix(".git"), tag, revision or named or "main", settings, is_url=True)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
+    if checkpoint := _within_folder(typed):
+        _refuse_revision(typed, settings)
+        return checkpoint
     tagged = _TAGGED.fullmatch(typed)
     name, tag = (tagged["name"], tagged["tag"]) if tagged else (typed.rstrip("/"), "")
     is_id = _HUB_ID.fullmatch(name) and (tag or not typed.lower().endswith(_FILE_SUFFIXES))
@@ -88,6 +100,17 @@ def _find(settings: Settings) -> Checkpoint:
         f"There is no {kind} {typed}.",
         suggest_path(path) or suggest_id(typed) or "Check the path, or give a hub id such as owner/name.",
     )
+
+
+def _within_folder(typed: str) -> Checkpoint | None:
+    """folder:QUANT, or a file by its place in LM Studio's folder."""
+    name, _, tag = typed.rpartition(":")
+    folder = Path(os.path.expanduser(name)).absolute()
+    if name and tag and os.path.isdir(folder) and not stored_under(name):
+        models = models_in(folder, name, depth=1)
+        return open_folder(name, models, tag) if models else None
+    model = stored_file(typed) if typed.lower().endswith(".gguf") else None
+    return open_listed(model) if model else None
 
 
 def _is_stored(name: str) -> bool:
@@ -163,12 +186,14 @@ def _hub(repository: str, tag: str, revision: str, settings: Settings, *, is_url
             return found
         if wants_gguf:
             raise _no_gguf(name)
-        return read_config_and_headers(name, remote, asked, weights_at_hand(snapshot) if snapshot else None)
+        at_hand = weights_at_hand(snapshot) if snapshot else None
+        found = read_config_and_headers(name, remote, asked, at_hand)
+        return found if runnable else replace(found, notices=gguf.stored_notices())
     except (HubFailure, ModelNotFound) as error:
         if snapshot and runnable:
             return read_config_and_headers(name, snapshot, asked)
         if found := gguf.downloaded():
             return found
-        if "/" not in repository and (hint := unreadable_hint()):
-            raise type(error)(error.message, hint) from None
+        if "/" not in repository and (unreadable_hint() or any(ollama_models())):
+            raise type(error)(error.message, f"{pulling_hint(repository)} {error.fix}") from None
         raise

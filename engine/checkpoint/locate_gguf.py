@@ -1,7 +1,7 @@
 """From a name or a path to a GGUF checkpoint. What is on this machine comes before the hub."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ..errors import BadCheckpoint, BadSetting, HubFailure, ModelNotFound
+from ..events import Notice
 from ..home import note_path, recall, remember
 from .checkpoint import Checkpoint, read_config_and_headers
 from .formats.gguf.format import GgufFormat
@@ -24,9 +25,10 @@ from .sources.gguf_models import (
     resembling,
     typical,
 )
-from .sources.ollama import Blobs, OllamaModel, replacing_hint, unreadable_hint
+from .sources.ollama import Blobs, OllamaModel, pulling_hint, replacing_hint
 from .sources.source import Folder, Source
 from .sources.stores import cached_gguf, stored_under
+from .sources.suggestions import suggest_id
 
 if TYPE_CHECKING:
     from .sources.hub import Repository
@@ -58,27 +60,32 @@ def _open_ollamas(model: OllamaModel) -> Checkpoint:
     return replace(checkpoint, sampling=contents.sampling(), notices=tuple(contents.notices()))
 
 
-def open_folder(typed: str, models: Sequence[GgufModel]) -> Checkpoint:
+def open_folder(typed: str, models: Sequence[GgufModel], tag: str = "") -> Checkpoint:
     models = [replace(model, name=os.path.join(typed, model.file)) for model in models]
+    if tag:
+        return open_listed(_tagged(typed, models, tag))
     if not are_one_model(models):
-        raise BadSetting(
-            f"{typed} holds several GGUF models.", _one_of([model.name for model in models]) + "."
-        )
+        names = _listing(model.name for model in models)
+        raise BadSetting(f"{typed} holds several GGUF models.", f"It has {names}. Give one.")
     return _any_of(typed, models) if models[1:] else open_listed(models[0])
 
 
 def open_stored(name: str, tag: str) -> Checkpoint:
     """By a name that only Ollama or LM Studio would know."""
     if not (models := stored_under(name)):
-        raise ModelNotFound(
-            f"There is no file {name}:{tag}, and neither Ollama nor LM Studio has such a model here.",
-            unreadable_hint()
-            or f"If it is Ollama's, run `ollama pull {name}:{tag}`. For the hub, give owner/name:QUANT. "
-            "`llm doctor` lists the models here.",
-        )
+        typed = f"{name}:{tag}"
+        fix = f"{suggest_id(typed)} {pulling_hint(typed)} For the hub, give owner/name:QUANT."
+        found = f"There is no file {typed}, and neither Ollama nor LM Studio has such a model here."
+        raise ModelNotFound(found, fix.strip())
     if tag or all(isinstance(model, OllamaModel) for model in models):
         return open_listed(_tagged(name, _distinct(models), tag or "latest"))
     return _by_default(models) or _any_of(name, models)
+
+
+def stored_file(typed: str) -> GgufModel | None:
+    """LM Studio also calls a model publisher/repository/file.gguf."""
+    parts = typed.split("/", 2)
+    return next(iter(named(stored_under("/".join(parts[:2])), parts[2])), None) if parts[2:] else None
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,9 @@ class HubGguf:
     typed: str  # as Ollama would list it, if it came from the hub: with hf.co/
 
     def tagged(self, tag: str) -> Checkpoint:
+        is_default = tag.lower() == "latest" and self.typed.startswith("hf.co/")  # as Ollama lists it
+        if is_default and (default := self.downloaded() or self.listed()):
+            return default
         known = recall(self._note).get("tags")
         is_inexact = isinstance(known, list) and tag.upper() not in known
         if found := (resembling if is_inexact else named)(self._here, tag):
@@ -114,11 +124,19 @@ class HubGguf:
             return None
         return _by_default(self._here) or _any_of(self.repository, self._here, self._every)
 
-    def listed(self, repository: "Repository") -> Checkpoint | None:
+    def listed(self, repository: "Repository | None" = None) -> Checkpoint | None:
         if not (models := self._listed(repository)):
             return None
         models = self._merged(models)
         return _any_of(self.repository, self._here or models, lambda: models)
+
+    def stored_notices(self) -> tuple[Notice, ...]:
+        """For a name that means safetensors on the hub, and a GGUF model in another program's folder."""
+        if not (stored := [model for model in self._here if model.store]):
+            return ()
+        model = typical(stored)
+        found = f"{self.repository} means the hub's safetensors, but {model.store} has a model of that name."
+        return (Notice("stored_model", "info", found, f"To run that with no download, give {model.name}."),)
 
     @property
     def _note(self) -> Path:
@@ -190,16 +208,18 @@ def _tagged(name: str, models: Sequence[GgufModel], tag: str) -> GgufModel:
             f"{name} has no GGUF model.", f"Give {name} alone, or a repository of GGUF files."
         )
     if not (found := resembling(models, tag)):
-        raise ModelNotFound(f"{name} has no {tag}.", _one_tag(name, models))
+        is_ollamas = any(isinstance(model, OllamaModel) for model in models)
+        pull = f" Or run `ollama pull {name}:{tag}`." * is_ollamas
+        raise ModelNotFound(f"{name} has no {tag}.", _choose_a_tag(name, models) + pull)
     if found[1:]:
-        raise BadSetting(f"{name} has {len(found)} models that are {tag}.", _one_tag(name, found))
+        raise BadSetting(f"{name} has {len(found)} models that are {tag}.", _choose_a_tag(name, found))
     return found[0]
 
 
-def _one_tag(name: str, models: Sequence[GgufModel]) -> str:
-    return f"{_one_of([model.tag for model in models])}, as in {name}:{typical(models).tag}."
+def _choose_a_tag(name: str, models: Sequence[GgufModel]) -> str:
+    return f"It has {_listing(model.tag for model in models)}. Give one, as in {name}:{typical(models).tag}."
 
 
-def _one_of(names: list[str]) -> str:
-    listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
-    return f"It has {listed}. Give one"
+def _listing(every: Iterable[str]) -> str:
+    names = [*every]
+    return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..errors import Error
+from ..checkpoint.formats.gguf.chat_templates import NO_TEMPLATE, chat_templates
+from ..errors import Error, Unsupported
 from ..events import Notice
 from ..hardware import bandwidth
 from ..hardware.device import Device
@@ -53,7 +54,7 @@ class Examination:
     @property
     def runnable(self) -> bool:
         """Whether the model could run, once its files are downloaded."""
-        return not (self.problem.model.fallback and self.problem.model.fallback.obstacle)
+        return not any(finding.code == Unsupported.code for finding in self.findings)
 
 
 def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
@@ -97,6 +98,9 @@ def _obstacles(problem: Problem) -> Iterator[Finding]:
         problem.model.check_runnable()
     except Error as error:  # a config without weights can still be planned, so that is only a warning
         yield Finding.of(error, "error" if problem.model.checkpoint.tensors else "warning")
+    keys = problem.model.checkpoint.gguf_keys
+    if keys and not problem.settings.chat_template and not chat_templates(keys):
+        yield Finding("no_chat_template", "warning", f"{problem.name} {NO_TEMPLATE[0]}", NO_TEMPLATE[1])
     if problem.device.absent:
         return
     try:

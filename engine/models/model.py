@@ -78,6 +78,7 @@ class Model:
         if kinds:
             state = f"already quantised, to {' and '.join(names)} with {self.method}"
             fix = "Leave it unset, or choose int4." if self.conversions else "Leave it unset."
+            fix += " To choose a GGUF quantisation, name it, as in MODEL:Q4_K_M." * self.checkpoint.is_gguf
         raise BadSetting(f"--quantization is {quantization}, but {self.checkpoint.name} is {state}.", fix)
 
 

@@ -34,7 +34,7 @@ _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 # The end of a stack's name, with the name of each expert's part and the stack's number of axes.
 _STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
 _STACKED |= {"_blocks": ("weight_packed", 4), "_scales": ("weight_scale", 3)}  # gpt-oss in MXFP4
-_FIX = "Make sure that the config and the weights come from the same model."
+_FIX = "Make sure that the config and the weights come from the same model. If it is GGUF, use another file."
 
 
 def text_name(name: str) -> str | None:

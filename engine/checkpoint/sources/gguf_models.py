@@ -15,6 +15,7 @@ _TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])",
     re.IGNORECASE,
 )
+HUB_HOST = re.compile(r"^(hf|huggingface)\.co/")
 _UNQUANTISED = ("BF16", "F16", "FP16", "F32", "FP32")
 # Encoders, calibration data and draft models. A model's own name may have MTP or imatrix further on.
 _COMPANION = re.compile(
@@ -35,6 +36,7 @@ class GgufModel:
     size_bytes: int
     whole: bool = True  # no part is missing
     store: str = ""  # the other program whose folder has it
+    aliases: tuple[str, ...] = ()  # what that program also calls its `repository`, in lower case
 
     @property
     def downloaded(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import BadCheckpoint, Error, Unsupported
 from ...events import Notice
-from .gguf_models import GgufModel
+from .gguf_models import HUB_HOST, GgufModel
 from .source import Folder, read_config
 
 STORE = "Ollama"
@@ -99,10 +99,14 @@ def replacing_hint(name: str) -> str:
     return f"Run `ollama rm {name}`, then pull or create the model again."
 
 
-def other_names(repository: str) -> set[str]:
+def pulling_hint(name: str) -> str:
+    return unreadable_hint() or f"If it is Ollama's, run `ollama pull {name}`."
+
+
+def _aliases(repository: str) -> tuple[str, ...]:
     """Ollama also takes a name with its default namespace and registry."""
     full = repository if "/" in repository else f"library/{repository}"
-    return {full, _REGISTRY + full} if full.count("/") == 1 else set()
+    return (full, _REGISTRY + full) if full.count("/") == 1 else (HUB_HOST.sub("", full),)
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -128,7 +132,14 @@ def ollama_models() -> Iterator[OllamaModel]:
                 with suppress(Error, OSError):
                     size_bytes = Contents(name, store, file).weights().stat().st_size
                 yield OllamaModel(
-                    repository, manifest.name, name, Folder(store), file, size_bytes, store=STORE
+                    repository,
+                    manifest.name,
+                    name,
+                    Folder(store),
+                    file,
+                    size_bytes,
+                    store=STORE,
+                    aliases=_aliases(repository.lower()),
                 )
 
 

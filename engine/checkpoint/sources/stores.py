@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ...home import recall
-from .gguf_models import GgufModel, gguf_models, models_in
+from .gguf_models import HUB_HOST, GgufModel, gguf_models, models_in
 from .hub_cache import cached_ids, cached_snapshot
-from .ollama import OllamaModel, ollama_models, other_names
+from .lm_studio import lm_studio_models
+from .ollama import ollama_models
 from .source import Folder
 
-LM_STUDIO, LLAMA_CPP = "LM Studio", "llama.cpp"
+LLAMA_CPP = "llama.cpp"
 # An older llama.cpp wrote owner_repo_file.gguf. A repository's name may have underscores of its own.
 _FLAT_NAME = re.compile(r"([^_]+)_(.+?GGUF|[^_]+)_.+\.gguf", re.IGNORECASE)
-_HUB_HOST = re.compile(r"^(hf|huggingface)\.co/")
 
 
 def downloaded_models() -> list[GgufModel]:
@@ -37,47 +36,18 @@ def cached_gguf(repository: str, revision: str, root: Path | None = None, store:
 def stored_models() -> list[GgufModel]:
     """In the other programs' folders."""
     models: list[GgufModel] = []
-    for listed in (ollama_models, _lm_studio_models, _llama_cpp_models):
+    for listed in (ollama_models, lm_studio_models, _llama_cpp_models):
         with suppress(OSError, ValueError):
             models.extend(model for model in listed() if model.whole)
     return models
 
 
 def stored_under(name: str) -> list[GgufModel]:
-    """Those that their owner knows by this name, whatever their tag. The whole name comes before a key."""
+    """Those that their owner knows by this name, whatever their tag. Its own name comes before an alias."""
     models, wanted = stored_models(), name.lower()
     whole = [model for model in models if model.repository.lower() == wanted]
-    return whole or [model for model in models if _HUB_HOST.sub("", wanted) in _other_names(model)]
-
-
-def _other_names(model: GgufModel) -> set[str]:
-    name = _HUB_HOST.sub("", model.repository.lower())
-    if isinstance(model, OllamaModel):
-        return {name, *other_names(model.repository.lower())}
-    key = re.sub(r"[-_.]gguf$", "", name.rpartition("/")[2])
-    return {name, key} if model.store == LM_STUDIO else {name}
-
-
-def _lm_studio_folders() -> Iterator[Path]:
-    if named := os.environ.get("SNUGLLM_LM_STUDIO_MODELS"):
-        yield Path(os.path.expanduser(named)).absolute()
-        return
-    home = Path(os.path.expanduser("~"))
-    homes = [home / ".lmstudio", home / ".cache" / "lm-studio"]
-    with suppress(OSError, ValueError):
-        if pointed := (home / ".lmstudio-home-pointer").read_text().strip():
-            homes.insert(0, Path(pointed))
-    for each in homes:
-        if (moved := recall(each / "settings.json").get("downloadsFolder")) and isinstance(moved, str):
-            yield Path(os.path.expanduser(moved))
-        yield each / "models"
-
-
-def _lm_studio_models() -> Iterator[GgufModel]:
-    for store in dict.fromkeys(_lm_studio_folders()):
-        with suppress(OSError, ValueError):
-            for folder in sorted(store.glob("[!.]*/[!.]*")):
-                yield from models_in(folder, folder.relative_to(store).as_posix(), LM_STUDIO)
+    bare = HUB_HOST.sub("", wanted)
+    return whole or [model for model in models if bare in (model.repository.lower(), *model.aliases)]
 
 
 def _llama_cpp_folder() -> Path:

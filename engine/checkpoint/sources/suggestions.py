@@ -2,10 +2,12 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from .hub_cache import cached_ids
+from .stores import stored_models
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 _WELL_KNOWN = (
@@ -25,7 +27,7 @@ def _nearest(typed: str, spellings: dict[str, str]) -> str:
 
 
 def _nearest_id(typed: str) -> str:
-    known = (*_WELL_KNOWN, *cached_ids())
+    known = (*_WELL_KNOWN, *cached_ids(), *(model.name for model in stored_models()))
     return _nearest(
         typed, {(name if "/" in typed else name.rpartition("/")[2]).lower(): name for name in known}
     )
@@ -35,17 +37,17 @@ def _nearest_path(typed: Path) -> str:
     """Correct one part of the path at a time."""
     found = Path(typed.anchor)
     for part in typed.parts[bool(typed.anchor) :]:
-        name = (
-            part if os.path.exists(found / part) else _nearest(part, {n.lower(): n for n in _folders(found)})
-        )
+        entries = _entries(found, files=part.lower().endswith(".gguf"))
+        name = part if os.path.exists(found / part) else _nearest(part, {n.lower(): n for n in entries})
         if not name:
             return ""
         found /= name
     return str(found)
 
 
-def _folders(parent: Path) -> Iterable[str]:
-    return next(os.walk(parent), ("", [], []))[1]
+def _entries(parent: Path, *, files: bool) -> Iterator[str]:
+    for _, folders, names in islice(os.walk(parent), 1):
+        yield from names if files else folders
 
 
 def _question(typed: str, match: str) -> str:

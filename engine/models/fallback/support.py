@@ -77,6 +77,7 @@ def fallback(
         )
     elif quantisation or checkpoint.selection.weights is not HF:
         form = f"quantised with {quantisation.method}" if quantisation else "in Mistral's format"
+        form = "from GGUF" if checkpoint.is_gguf else form
         obstacle = Unsupported(
             f"{has}, which runs only through transformers, and so not {form}.",
             "Use its 16-bit original in Hugging Face's format.",

@@ -7,8 +7,7 @@ from typing import Any, cast
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from ...checkpoint.config import Config
-from ...checkpoint.formats.gguf.config import is_ollamas_gemma3
+from ...checkpoint.formats.gguf.chat_templates import NO_TEMPLATE, chat_templates
 from ...checkpoint.formats.gguf.format import GgufFormat
 from ...checkpoint.formats.gguf.header import read_array
 from ...checkpoint.formats.gguf.vocabulary import PREFIX, checked_scheme, damaged
@@ -29,42 +28,20 @@ _ENDINGS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 _GLM_ENDINGS = ("<|user|>", "<|observation|>")
-# Gemma 3 has no system role, so a system prompt begins the user's first turn.
-_GEMMA_3_TEMPLATE = (
-    "{{ bos_token }}"
-    "{% set system = messages[0].content ~ '\\n\\n' if messages[0].role == 'system' else '' %}"
-    "{% for message in (messages[1:] if system else messages) %}"
-    "<start_of_turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
-    "{{ system if loop.first else '' }}{{ message.content | trim }}<end_of_turn>\n"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-)
 
 
 class GgufTokenizer(HuggingFaceTokenizer):
     """Reads only the header, so a model on the hub need not have been downloaded."""
 
-    _NO_TEMPLATE = (
-        "has no Jinja chat template in its GGUF file.",
-        "Give the original model's with --chat-template. "
-        "A base model has none: ask `llm serve` for /v1/completions.",
-    )
+    _NO_TEMPLATE = NO_TEMPLATE
 
     def __init__(
         self, name: str, source: Source, stored: GgufFormat, vocab_size: int, options: TextOptions
     ) -> None:
         vocabulary = _Vocabulary(source, stored, vocab_size)
         self.keys, self.stop_ids = vocabulary.keys, vocabulary.stop_ids()
-        templates = {} if options.template else _template_sources(self.keys)
+        templates = {} if options.template else chat_templates(self.keys)
         super().__init__(name, vocabulary.build(), vocabulary.named, templates, options)
-
-
-def _template_sources(keys: Config) -> dict[str, str]:
-    suffixes = {"default": "", "tool_use": ".tool_use"}
-    found = {name: keys.text(f"tokenizer.chat_template{suffix}", "") for name, suffix in suffixes.items()}
-    # Old converters may have stored a name, such as chatml.
-    jinja = {name: text for name, text in found.items() if "{{" in text or "{%" in text}
-    return {"default": _GEMMA_3_TEMPLATE} | jinja if is_ollamas_gemma3(keys) else jinja
 
 
 class _Merges:
@@ -87,7 +64,7 @@ class _Merges:
 class _Vocabulary:
     def __init__(self, source: Source, stored: GgufFormat, vocab_size: int) -> None:
         self._source, self._file = source, stored.config_file
-        self.keys = keys = Config(source.describe(self._file), stored.header(source).values)
+        self.keys = keys = stored.keys(source)
         self._scheme = checked_scheme(keys)
         self._architecture = keys.text("general.architecture", "")
         self._tokens: list[str] = self._array("tokens")

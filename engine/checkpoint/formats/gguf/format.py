@@ -39,6 +39,10 @@ class GgufFormat(CheckpointFormat):
             self._headers[place] = read_header(source, file)
         return self._headers[place]
 
+    def keys(self, source: Source) -> Config:
+        """As they are stored."""
+        return Config(source.describe(self.config_file), self.header(source).values)
+
     def weight_files(self, source: Source) -> tuple[str, ...]:
         return self._files
 
@@ -49,7 +53,7 @@ class GgufFormat(CheckpointFormat):
         return self.header(source, file).tensors
 
     def read_config(self, source: Source) -> Config:
-        keys = Config(source.describe(self.config_file), self.header(source).values)
+        keys = self.keys(source)
         self._refuse_what_is_no_model(keys)
         if (parts := keys.integer("split.count", 1, least=0)) > len(self._files):
             found = f"{keys.file} is one of {parts} parts, but its name does not say which."

@@ -130,9 +130,9 @@ def _scheme(keys: Config) -> Scheme:
 
 
 def _pre_tokenizer(keys: Config, architecture: str) -> str | None:
-    """Ollama's files leave it out for Mistral 3 and Llama 3, and name the wrong one for gpt-oss."""
-    if architecture == "gptoss":
-        return "gpt-4o"
+    """Ollama's files leave it out for Mistral 3 and Llama 3, and name the wrong one for gpt-oss and GLM."""
+    if own := {"gptoss": "gpt-4o", "glm4moelite": "glm4"}.get(architecture):
+        return own
     if (name := keys.text(PREFIX + "pre", "")) not in ("", "default"):
         return name
     if architecture == "llama" and keys.values.get(PREFIX + "bos_token_id") == _LLAMA3_BOS_ID:

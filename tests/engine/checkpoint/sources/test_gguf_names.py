@@ -81,6 +81,18 @@ def test_a_file_is_known_by_its_magic_and_a_folder_by_its_models(quantised_files
         found(".")
 
 
+def test_a_folder_takes_a_quantisation_and_a_mistyped_file_is_corrected(quantised_files):
+    assert found(f"{quantised_files}:q8_0") == (str(quantised_files / FIRST_PART), FIRST_PART)
+    with refused("model_not_found", "no Q6_K. It has F16, Q8_0"):
+        found(f"{quantised_files}:Q6_K")
+    with refused("model_not_found", "Did you mean .*/tiny-F16.gguf"):
+        found(quantised_files / "tiny-FP16.gguf")
+
+
+def test_latest_leaves_the_quantisation_open_as_in_ollama(hub):
+    assert plan(Settings(f"hf.co/{REPO}:latest")).model == f"{REPO}:Q8_0"
+
+
 def test_an_option_that_cannot_be_honoured_is_refused(quantised_files, tiny):
     for option in ("revision", "load_format", "config_format", "tokenizer_mode"):
         with refused("bad_setting", f"--{option.replace('_', '-')} is hf"):
@@ -129,7 +141,7 @@ def test_a_downloaded_quantisation_comes_first_and_works_offline(hub, monkeypatc
     rows = json.loads(doctor(REPO, "--json"))["quantisations"]
     assert [(row["downloaded"], row["recommended"]) for row in rows].count((True, True)) == 1 < len(rows)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "UD-Q5_1" in doctor(REPO)
+    assert "UD-Q5_1" in (shown := doctor(REPO)) and "~ is estimated" not in shown
     with refused("hub_failure", "This machine has UD-Q5_1"):
         found(f"{REPO}:Q4_0")
 
@@ -188,3 +200,16 @@ def test_a_damaged_quantisation_is_passed_over(hub):
     (hub.folder / FIRST_PART).write_bytes((hub.folder / FIRST_PART).read_bytes()[:-50])
     assert plan(Settings(REPO)).model == f"{REPO}:UD-Q5_1"
     assert "incomplete" in json.loads(doctor(REPO, "--json"))["quantisations"][1]["obstacle"]
+
+
+def test_the_doctor_says_what_keeps_a_file_from_running_or_chatting(quantised_files, tmp_path):
+    content, file = (quantised_files / "tiny-F16.gguf").read_bytes(), tmp_path / "m.gguf"
+    file.write_bytes(content)
+    assert "chat template" not in doctor(file) and "llm serve" in doctor(file)
+    dynamic = json.dumps({"rope_scaling": {"rope_type": "dynamic", "factor": 2}})
+    assert "not from GGUF" in " ".join(doctor(file, "--hf-overrides", dynamic).split())
+    file.write_bytes(content.replace(b"gpt-2", b"novel"))
+    assert "pre-tokenizer" in (shown := doctor(file)) and "llm serve" not in shown
+    file.write_bytes(content.replace(b"chat_template", b"chat_xxxxxxxx"))
+    assert "no_chat_template" in doctor(file, "--json")
+    assert "no_chat_template" not in doctor(file, "--json", "--chat-template", "{{ messages }}")

@@ -103,6 +103,33 @@ def test_a_name_that_the_hub_knows_still_means_the_hubs_model(home, hub, weights
         assert open_checkpoint(Settings(f"{name}:latest")).is_gguf
 
 
+def test_lm_studios_catalogue_names_and_paths_find_its_files(home, hub, weights):
+    name, catalogue = "studio/Small-GGUF:Q4_0", home / ".lmstudio/hub/models"
+    put(home / ".lmstudio/models/studio/Small-GGUF/Small-Q4_0.gguf", weights)
+    for place, keys in {
+        "acme/tiny-chat": ["studio/small-gguf"],
+        "me/own": ["studio/Small-GGUF/Small-Q4_0.gguf"],
+        "me/damaged": [7],
+    }.items():
+        put(catalogue / place / "manifest.json", json.dumps({"dependencies": [{"modelKeys": keys}]}).encode())
+    for typed in ("acme/tiny-chat@q4_0", "me/own:Q4_0", "studio/Small-GGUF/Small-Q4_0.gguf"):
+        assert name_of(typed) == name
+    assert name_of("acme/tiny-chat", load_format="gguf") == name and hub.requests == []
+    on_hub = open_checkpoint(Settings("acme/tiny-chat"))
+    assert not on_hub.is_gguf and [name in notice.fix for notice in on_hub.notices] == [True]
+
+
+def test_a_name_that_is_not_here_gets_the_nearest_and_the_command_that_pulls_it(home, weights):
+    pull(home, f"{LIBRARY}/tinyllama/1b", model=weights)
+    for typed, fact in (
+        ("tinylama:1b", "Did you mean tinyllama:1b"),
+        ("tinyllama:3b", "as in tinyllama:1b. Or run `ollama pull tinyllama:3b`"),
+        ("gemma3", "`ollama pull gemma3`"),
+    ):
+        with refused("model_not_found", fact):
+            name_of(typed)
+
+
 def test_a_damaged_store_is_listed_and_each_fault_is_named(home, weights):
     pull(home, f"{LIBRARY}/tiny/1b", model=weights)
     pull(home, f"{LIBRARY}/tuned/latest", model=weights, adapter=b"x")

@@ -312,6 +312,7 @@ def test_ollamas_gemma_3_chats_without_a_template_of_its_own(opened):
     ("architecture", "changes", "name"),
     [
         ("gptoss", {"pre": "llama-bpe"}, "gpt-4o"),
+        ("glm4moelite", {"pre": "chatglm-bpe"}, "glm4"),
         ("mistral3", {"pre": "default"}, "tekken"),
         ("llama", {"pre": None, "bos_token_id": 128000}, "llama-bpe"),
     ],
