@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from huggingface_hub import constants
+from huggingface_hub.utils.sha import git_hash
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 ROUTE = re.compile(
@@ -20,6 +21,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, byte_range = self.server, self.headers.get("Range")
         hub.requests.append((self.command, self.path, byte_range))
+        if (answer := hub.interfere(self)) is not None:
+            return self.answer(*answer)
         if not (asked := ROUTE.fullmatch(self.path)):
             return self.answer(404, b"")
         repository, revision = asked["id"] or asked["listed"], asked["revision"] or asked["at"]
@@ -38,7 +41,10 @@ class Handler(BaseHTTPRequestHandler):
         if not (path := folder / asked["file"]).exists():
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
+        etag = git_hash(content) if is_small(path) else hashlib.sha256(content).hexdigest()
+        headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
+        if self.command == "GET":
+            content = hub.damage(asked["file"], content)
         if not (byte_range and hub.honours_ranges):
             return self.answer(200, content, headers)
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", byte_range).groups()
@@ -56,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):
-                self.wfile.write(body)
+                self.wfile.write(body[: self.server.most_bytes])
 
     def log_message(self, *_):
         pass
@@ -66,7 +72,13 @@ def listing(folder, with_sizes):
     for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         entry, size = {"rfilename": path.relative_to(folder).as_posix()}, path.stat().st_size
         large = {"size": size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "pointerSize": 130}
-        yield entry | {"size": size, "lfs": large} if with_sizes else entry
+        stored = {"blobId": git_hash(path.read_bytes())} if is_small(path) else {"lfs": large}
+        yield entry | {"size": size} | stored if with_sizes else entry
+
+
+def is_small(path):
+    """Then Git holds it, and its hash is Git's."""
+    return path.suffix == ".json"
 
 
 @contextmanager
@@ -75,6 +87,9 @@ def serving_hub(folder, cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.v2, server.refs = folder, None, dict(COMMITS)
         server.requests, server.honours_ranges, server.cache = [], True, cache
+        # A test may answer in its place, alter a file on its way, or hang up after so many bytes.
+        server.interfere, server.damage = lambda request: None, lambda file, content: content
+        server.most_bytes = None
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(cache))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -120,11 +120,11 @@ class HubGguf:
     def _listed(self, repository: "Repository | None" = None) -> list[GgufModel]:
         from .sources.hub import Repository
 
-        pinned = (repository or Repository(self.repository, self.revision)).pinned()
-        models = [*map(self._named, gguf_models(self.repository, pinned, pinned.sizes))]
+        remote = repository or Repository(self.repository, self.revision)
+        models = [*map(self._named, gguf_models(self.repository, remote, remote.sizes))]
         if models:
             tags = [model.tag.upper() for model in models]
-            remember(self._note, {"all_gguf": not has_safetensors(pinned), "tags": tags})
+            remember(self._note, {"all_gguf": not has_safetensors(remote), "tags": tags})
         return models
 
     def _every(self) -> list[GgufModel]:

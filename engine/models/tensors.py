@@ -133,7 +133,7 @@ def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> No
 
 
 def _first_numbers(folder: Folder, stored: StoredTensor) -> Iterator[float]:
-    with open(folder.path / stored.file, "rb") as file:
+    with folder.open(stored.file) as file:
         file.seek(stored.offset)
         raw = file.read(min(stored.size_bytes, 1 << 16))
     if stored.dtype == "BF16":  # the upper half of a float32

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,10 +36,13 @@ def cached_snapshot(repository: str, revision: str, root: Path | None = None) ->
 
 def point_ref(repository: str, revision: str, commit: str) -> None:
     """The hub's client does this itself only when it is asked for the revision, not for the commit."""
-    if revision != commit:
+    snapshot = cached_snapshot(repository, revision)
+    if revision != commit and not (snapshot and snapshot.path.name == commit):
         ref = repository_folder(repository) / "refs" / revision
         ref.parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(commit)
+        whole = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")  # another start may be reading it
+        whole.write_text(commit)
+        whole.replace(ref)
 
 
 def _absence_marks(snapshot: Folder) -> Path:

@@ -1,9 +1,11 @@
 """Somewhere that a model's files are: a folder here, or a repository on the hub."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
 from typing import Protocol
 
@@ -41,8 +43,11 @@ def read_config(source: Source, file: str) -> Config:
 
 @dataclass(frozen=True)
 class Folder:
+    """Its files as they were when each was first opened. One that changes after that is refused."""
+
     path: Path
     only: frozenset[str] | None = None  # if the rest are not this model's; these may be in subfolders
+    _versions: dict[str, tuple[int, int, int]] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -57,19 +62,40 @@ class Folder:
         return str(self.path / file)
 
     def read(self, file: str, most_bytes: int, start: int = 0) -> tuple[bytes, int | None]:
+        with self.open(file) as stream:
+            size = os.fstat(stream.fileno()).st_size
+            stream.seek(min(start, size))
+            return stream.read(min(size, most_bytes)), size
+
+    @contextmanager
+    def open(self, file: str) -> Iterator[BufferedReader]:
         try:
             with open(self.path / file, "rb") as stream:
-                size = os.fstat(stream.fileno()).st_size
-                stream.seek(min(start, size))
-                return stream.read(min(size, most_bytes)), size
+                self._compare(file, os.fstat(stream.fileno()))
+                yield stream
+                self._compare(file, os.fstat(stream.fileno()))  # it may have been written to meanwhile
         except OSError as error:
             raise unreadable(self.path / file, error) from None
+
+    def check_unchanged(self) -> None:
+        """After another library has read the files by their paths."""
+        for file in [*self._versions]:
+            self.read(file, 0)
+
+    def _compare(self, file: str, status: os.stat_result) -> None:
+        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if self._versions.setdefault(file, version) != version:
+            raise changed(self.path / file)
 
     def fetch(self, files: Sequence[str], on_progress: OnProgress) -> "Folder":
         return self
 
     def check_room(self, sizes: dict[str, int]) -> int:
         return 0
+
+
+def changed(path: Path) -> BadCheckpoint:
+    return BadCheckpoint(f"{path} changed while it was being read.", "Start again once it is complete.")
 
 
 def unreadable(path: Path, error: OSError) -> BadCheckpoint:

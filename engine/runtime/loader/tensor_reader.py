@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from ...checkpoint.block_types import BY_NAME
 from ...checkpoint.formats.interface import STORED_TYPES, StoredTensor
-from ...checkpoint.sources.source import Folder, unreadable
-from ...errors import BadCheckpoint
+from ...checkpoint.sources.source import Folder, changed
 
 Numbers = NDArray[Any]
 
@@ -24,7 +23,7 @@ class TensorReader:
     """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 and blocks as their bytes."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
-        self._path, self.tensor = folder.path / tensor.file, tensor
+        self._folder, self.tensor = folder, tensor
         if stored := STORED_TYPES.get(tensor.dtype):
             self._type = np.dtype(stored.read_as)
         else:
@@ -64,13 +63,10 @@ class TensorReader:
         return block
 
     def _read(self, target: "memoryview[int]", start: int) -> None:
-        try:
-            with open(self._path, "rb") as file:
-                file.seek(self.tensor.offset + start)
-                if file.readinto(target) != len(target):
-                    raise BadCheckpoint(f"{self._path} changed while it was being read.", "Start again.")
-        except OSError as error:
-            raise unreadable(self._path, error) from None
+        with self._folder.open(self.tensor.file) as file:
+            file.seek(self.tensor.offset + start)
+            if file.readinto(target) != len(target):
+                raise changed(self._folder.path / self.tensor.file)
 
     def rows(self, first: int, end: int) -> Numbers:
         block = np.empty((min(end, self.height) - first, self._width), self._type)
