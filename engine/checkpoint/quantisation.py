@@ -1,7 +1,7 @@
 """What a config says of how its weights are quantised. A scheme that cannot be read is known by name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ...kernels.layouts import GROUP_MULTIPLE
@@ -17,7 +17,7 @@ _READABLE = (
     "Use one of those, or the 16-bit original with --quantization int8 or int4."
 )
 # Configs name the text model's modules from wherever it sits in a vision model.
-_NESTING = re.compile(r"^(?:(model\.)language_model\.|(?:model\.)?language_model\.)")
+_NESTING = re.compile(r"^(model\.)?(?:language_model\.)+(model\.)?")
 _EVERY_MATRIX = "Linear"
 
 
@@ -32,6 +32,9 @@ class Quantisation:
     ignored: tuple["re.Pattern[str]", ...] = ()
     unreadable: str = ""  # what our engine cannot read; then there may be no rules
     bits: int = 4  # of a packed code
+    # GPTQModel's rules for single modules, which come before the others. Each gives a scheme, the name of one
+    # that cannot be read, or None to leave the module unquantised.
+    dynamic: tuple[tuple["re.Pattern[str]", Scheme | str | None], ...] = ()
 
     def refusal(self, owner: str) -> Unsupported:
         return Unsupported(
@@ -40,13 +43,30 @@ class Quantisation:
 
     def stated(self, module: str) -> Scheme | None:
         """For when there are no headers to look at."""
+        scheme = self._stated(module)
+        return scheme if isinstance(scheme, Scheme) else None
+
+    def _stated(self, module: str) -> Scheme | str | None:
         if any(pattern.match(module) for pattern in self.ignored):
             return None
-        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+        usual = next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+        if usual and self.dynamic:
+            names = (module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
+            return next((own for pattern, own in self.dynamic if any(map(pattern.match, names))), usual)
+        return usual
+
+    def applied_to(self, modules: Iterable[str]) -> "Quantisation":
+        """Unreadable if a rule that cannot be read applies to one of these."""
+        if any(isinstance(own, str) for _, own in self.dynamic):
+            for module in modules:
+                if isinstance(own := self._stated(module), str):
+                    return replace(self, unreadable=f"{own} for {module}")
+        return self
 
     @property
     def schemes(self) -> list[Scheme]:
-        return list(dict.fromkeys(scheme for _, scheme in self.rules))
+        every = (scheme for _, scheme in (*self.rules, *self.dynamic))
+        return list(dict.fromkeys(scheme for scheme in every if isinstance(scheme, Scheme)))
 
     @property
     def block_scheme(self) -> Scheme | None:
@@ -96,7 +116,8 @@ def _section(checkpoint: Checkpoint) -> Config | None:
 
 
 def _plain_name(module: str) -> str:
-    return _NESTING.sub(r"\1", module).replace("block_sparse_moe", "mlp")
+    plain = _NESTING.sub(lambda nesting: nesting[1] or nesting[2] or "", module)
+    return plain.replace("block_sparse_moe", "mlp")
 
 
 def _fragments(config: Config, key: str) -> tuple["re.Pattern[str]", ...]:
@@ -126,20 +147,32 @@ def _block(config: Config, key: str, method: str) -> tuple[int, int]:
 
 
 def _gptq(config: Config) -> Quantisation:
+    rules, dynamic = config.section("dynamic"), list[tuple["re.Pattern[str]", Scheme | str | None]]()
+    for rule in rules.values:
+        pattern = _target(config, "dynamic", f"re:{rule[2:] if rule.startswith(('+:', '-:')) else rule}")
+        if rule.startswith("-:"):
+            dynamic.append((pattern, None))
+            continue
+        own = rules.section(rule)
+        try:
+            dynamic.append((pattern, _gptq_scheme(replace(own, values={**config.values, **own.values}))))
+        except _Unreadable as scheme:
+            dynamic.append((pattern, str(scheme)))
+    modules = re.compile("" if config.boolean("lm_head") else "(?!lm_head)")
+    ignored = _fragments(config, "modules_to_not_convert")
+    return Quantisation("gptq", ((modules, _gptq_scheme(config)),), ignored, dynamic=tuple(dynamic))
+
+
+def _gptq_scheme(config: Config) -> Scheme:
     bits = config.integer("bits")
     layout = config.text("checkpoint_format", config.text("format", "gptq")).lower()
     layout = "marlin" if config.boolean("is_marlin_format") else layout
     if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
         raise _Unreadable(f"{bits}-bit GPTQ in the {brief(layout)} format")
-    # GPTQModel's rules for single modules. One that starts with - only leaves them unquantised.
-    rules = config.section("dynamic").values
-    if not all(rule.startswith("-:") for rule in rules):
-        raise _Unreadable("GPTQ whose settings differ between modules")
-    skipped = tuple(_target(config, "dynamic", f"re:{rule[2:]}") for rule in rules)
     for key in ("adapter", "rotation"):
         if config.values.get(key):
             raise _Unreadable(f"GPTQ with {key!r} set")
-    scheme = Scheme(
+    return Scheme(
         "gptq",
         f"int{bits}",
         _group(config, "group_size", "GPTQ", 128),
@@ -148,7 +181,6 @@ def _gptq(config: Config) -> Quantisation:
         zeros_less_one=layout == "gptq",
         scale_dtype="float16",
     )
-    return _everywhere("gptq", scheme, ignored=skipped + _fragments(config, "modules_to_not_convert"))
 
 
 def _awq(config: Config) -> Quantisation:

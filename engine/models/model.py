@@ -17,7 +17,7 @@ from .architectures.registry import describe, known_shape
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
-from .quantised import CONVERSIONS, as_stored, converted, widening_notices
+from .quantised import CONVERSIONS, as_stored, converted, quantised_modules, widening_notices
 from .spec import ModelSpec
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
@@ -91,9 +91,11 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
         spec = describe(checkpoint.config, checkpoint.tensors)
     except NotNative as lack:
         return _fallback_model(checkpoint, str(lack), quantisation, settings)
+    tensors = text_tensors(checkpoint.tensors)
+    if quantisation:
+        quantisation = quantisation.applied_to(quantised_modules(weights(spec), tensors))
     if quantisation and quantisation.unreadable:
         return _fallback_model(checkpoint, f"weights in {quantisation.unreadable}", quantisation, settings)
-    tensors = text_tensors(checkpoint.tensors)
     method = quantisation.method if quantisation else None
     # GGUF's converter widens norms and routers to float32, so they do not show the model's type.
     dtype = "bfloat16" if method == "gguf" else _stored_dtype(checkpoint.config, tensors)

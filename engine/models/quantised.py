@@ -28,6 +28,15 @@ def as_stored(
         yield from _like_parts(weight, dtype) if weight.role == "linear" or in_blocks else (weight,)
 
 
+def quantised_modules(weights: Iterable[Weight], tensors: Tensors) -> Iterator[str]:
+    """All that may be, if there are no headers."""
+    for weight in weights:
+        for source in weight.sources if weight.role == "linear" else ():
+            for module in weight.modules(source):
+                if not ((plain := tensors.get(f"{module}.weight")) and plain.dtype in FLOATS):
+                    yield module
+
+
 def _like_parts(weight: Weight, dtype: str) -> Iterator[Weight]:
     """Neighbouring sources stay in one matrix while they have the same format."""
 

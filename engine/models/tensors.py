@@ -5,17 +5,20 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import product
 
 from ..checkpoint.formats.interface import StoredTensor
 from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadCheckpoint, Error, Unsupported
+from .expert_stacks import experts_apart
 from .weights import StoredModule, Weight
 
+# What wrappers, torch.compile and some releases of transformers put before a name, even several times.
+_PREFIX = re.compile(r"((model|language_model|_orig_mod|module)\.)*")
+_TEXT = re.compile(r"(layers|norm|embed_tokens\w*|per_layer_\w+)\.")
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
-    r"(model\.)?(vision_(tower|model|encoder|embedder|language_adapter)|visual|audio_tower"
+    r"(vision_(tower|model|encoder|embedder|language_adapter)|visual|audio_tower"
     r"|embed_(vision|audio)|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
 )
 _MIXTRAL_NAMES = (
@@ -30,57 +33,40 @@ _REDUNDANT = re.compile(
     r"|mtp\..*"
 )
 _MTP_LAYER = re.compile(r"model\.layers\.\d+\.eh_proj\.")
-_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
-# The end of a stack's name, with the name of each expert's part and the stack's number of axes.
-_STACKED = {"": ("weight", 3), "_bias": ("bias", 2)}
-_STACKED |= {"_blocks": ("weight_packed", 4), "_scales": ("weight_scale", 3)}  # gpt-oss in MXFP4
+_NUMBER = re.compile(r"\.\d+")
+_USUAL_TENSOR = re.compile(r"model\.layers\..*\.(weight|bias)")
 _FIX = "Make sure that the config and the weights come from the same model."
+_OTHER_COPY = "If the config belongs to these weights, use another copy of the model, or a GGUF file of it."
+
+
+def _unprefixed(name: str) -> str:
+    return _PREFIX.sub("", name, count=1)
 
 
 def text_name(name: str) -> str | None:
     """What a vision model's tensor would be called in its text model alone. None if it is no part of that."""
-    return None if _NOT_TEXT.match(name) else name.replace("language_model.", "", 1)
+    return None if _NOT_TEXT.match(_unprefixed(name)) else name.replace("language_model.", "", 1)
 
 
 def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
     """Of a vision model, only the text model's. Experts that are stored in one tensor are taken apart."""
+    is_wrapped = any("language_model." in name for name in stored)  # then any tower is known by its place
     tensors: dict[str, StoredTensor] = {}
     for whole_name, tensor in stored.items():
-        if name := text_name(whole_name):
-            for old, new in _MIXTRAL_NAMES:
-                name = name.replace(old, new)
-            if name.endswith((".k_b_proj.weight", ".v_b_proj.weight")) and len(tensor.shape) == 3:
-                heads, rows, columns = tensor.shape
-                tensor = replace(tensor, shape=(heads * rows, columns))
-            alternating = f"{whole_name.rpartition('.')[0]}.gate_up_proj_bias" in stored
-            tensors.update(_experts_apart(name, tensor, alternating=alternating))
-    return tensors
-
-
-def _experts_apart(
-    name: str, stack: StoredTensor, *, alternating: bool
-) -> Iterator[tuple[str, StoredTensor]]:
-    """Gate rows come before up rows, except in gpt-oss, which alone has biases for its experts.
-
-    There they alternate, and unquantised weights are stored transposed.
-    """
-    match = _STACK.fullmatch(name)
-    suffix, axes = _STACKED.get(match[3], ("", 0)) if match else ("", 0)
-    if not (match and suffix and len(stack.shape) == axes and 0 < stack.shape[0] <= 1024):
-        yield name, stack
-        return
-    parts, transposed = match[2].split("_"), alternating and suffix == "weight"
-    count, (rows, *columns) = stack.shape[0], stack.shape[:0:-1] if transposed else stack.shape[1:]
-    columns = [math.prod(columns)] if columns else []
-    if rows % len(parts):
-        yield name, stack
-        return
-    size_bytes, alternating = stack.size_bytes // count // len(parts), alternating and len(parts) > 1
-    part = replace(stack, shape=(rows // len(parts), *columns), size_bytes=size_bytes, transposed=transposed)
-    for expert, (which, module) in product(range(count), enumerate(parts)):
-        offset = stack.offset + (expert * len(parts) + which * (not alternating)) * size_bytes
-        own = replace(part, offset=offset, alternate=which if alternating else None)
-        yield f"{match[1]}.{expert}.{module}_proj.{suffix}", own
+        name = _unprefixed(whole_name)
+        if _TEXT.match(name):
+            name = f"model.{name}"
+        elif not name.startswith(("lm_head.", "mtp.")):
+            if _NOT_TEXT.match(name) or (is_wrapped and "language_model." not in whole_name):
+                continue
+            name = whole_name
+        for old, new in _MIXTRAL_NAMES:
+            name = name.replace(old, new)
+        if name.endswith((".k_b_proj.weight", ".v_b_proj.weight")) and len(tensor.shape) == 3:
+            heads, rows, columns = tensor.shape
+            tensor = replace(tensor, shape=(heads * rows, columns))
+        tensors[name] = tensor
+    return experts_apart(tensors)
 
 
 def expected(module: str, source: StoredModule, scheme: Scheme | None, tensors: Tensors) -> Expected:
@@ -110,26 +96,72 @@ def mismatch(owner: str, wanted: Expected, tensors: Tensors) -> Error | None:
 def check_tensors(owner: str, weights: Iterable[Weight], tensors: Tensors) -> None:
     """Every stored tensor must be expected, and every expected one stored, in its shape."""
     used: set[str] = set()
+    error: Error | None = None
     for weight in weights:
         for source in weight.sources:
-            for module in weight.modules(source):
+            for index, module in enumerate(weight.modules(source)):
                 wanted, bias = expected(module, source, source.scheme, tensors), f"{module}.bias"
                 if weight.bias:
                     wanted[bias] = (FLOATS, (source.rows,))
                 elif source.scheme and source.scheme.packing == "gptq" and bias in tensors:
                     wanted[bias] = (FLOATS, tensors[bias].shape)  # which the loader checks to be zero
-                if error := mismatch(owner, wanted, tensors):
+                if not error:
+                    error = mismatch(owner, wanted, tensors) or _shared_blocks(owner, module, source, tensors)
+                    if error and index and _is_quantised_otherwise(module, source, wanted, tensors):
+                        found = f"In {owner}, {module} is not quantised as its layer's other experts are."
+                        raise Unsupported(found, "Use a copy that quantises a layer's experts alike.")
+                elif len(used) > 8 * len(tensors):  # a wild config may imply millions
                     raise error
                 used.update(wanted)
+    surplus = _surplus(used, tensors)
+    absent, unknown = used.difference(tensors), _unknown(surplus, used)
+    if not absent:  # a further bias or norm is rather a sign of another model's config
+        unknown = [name for name in unknown if not _USUAL_TENSOR.fullmatch(name)]
+    if unknown and (absent or not error):
+        instead = f", and has no {min(absent)}" if absent else ""
+        found = f"{owner} has a layout that snugllm does not know: it stores {unknown[0]}{instead}."
+        raise Unsupported(found, _OTHER_COPY)
+    if error:
+        raise error
+    if surplus:
+        raise BadCheckpoint(f"{owner} has the tensor {surplus[0]}, which its config has no use for.", _FIX)
+
+
+def _is_quantised_otherwise(module: str, source: StoredModule, wanted: Expected, tensors: Tensors) -> bool:
+    if not source.scheme:
+        return any(f"{module}.{part}" in tensors for part in ("qweight", "weight_packed", "weight_scale"))
+    plain = tensors.get(f"{module}.weight")
+    return wanted.keys() <= tensors.keys() or bool(plain and plain.dtype in FLOATS)
+
+
+def _shared_blocks(owner: str, module: str, source: StoredModule, tensors: Tensors) -> Error | None:
+    """If gate and up were quantised as one matrix, a block of scales or a word of zeros may span both."""
+    if not (scheme := source.scheme):
+        return None
+    _, scales, zeros, _ = (tensors.get(f"{module}.{name}") for name in scheme.names)
+    block = scheme.block_rows if scales and scales.half is not None else 1
+    word = 32 // scheme.bits if zeros and zeros.half is not None and zeros.dtype in ("I32", "U32") else 1
+    if source.rows % math.lcm(block or 1, word):
+        found = f"In {owner}, {module} is fused with another matrix in the middle of a quantisation block."
+        return Unsupported(found, "Use a copy that stores each expert's matrices apart.")
+    return None
+
+
+def _unknown(surplus: list[str], used: set[str]) -> list[str]:
+    """Those that are not merely of another layer or expert."""
+    known = {_NUMBER.sub("", name) for name in used} if surplus else ()
+    return [name for name in surplus if _NUMBER.sub("", name) not in known]
+
+
+def _surplus(used: set[str], tensors: Tensors) -> list[str]:
     # A layer that shares another's KV cache may have been saved with the parts that would fill its own.
     modules = {name.rpartition(".")[0] for name in used}
     layers = {module.removesuffix("q_proj") for module in modules if module.endswith("self_attn.q_proj")}
     idle = tuple(f"{layer}{part}_" for layer in layers if f"{layer}k_proj" not in modules for part in "kv")
     # An MTP head is stored as further layers, and only those have an eh_proj.
     idle += tuple({name.partition("eh_proj.")[0] for name in tensors if _MTP_LAYER.match(name)})
-    for name in tensors:
-        if name not in used and not _REDUNDANT.fullmatch(name) and not name.startswith(idle):
-            raise BadCheckpoint(f"{owner} has the tensor {name}, which its config has no use for.", _FIX)
+    unused = (name for name in tensors if name not in used)
+    return [name for name in unused if not _REDUNDANT.fullmatch(name) and not name.startswith(idle)]
 
 
 def _first_numbers(folder: Folder, stored: StoredTensor) -> Iterator[float]:

@@ -67,6 +67,7 @@ class TransformersRunner:
                 f"transformers could not run {self._plan.model} ({first_line(error)}).",
                 "Check that its files are whole, and what packages its model card asks for.",
             ) from None
+        folder.check_unchanged()
         if self._plan.capacity.draft_tokens and not self._rewinds:  # which its config did not show
             raise cannot_speculate(self._plan.model)
 

@@ -44,6 +44,8 @@ class StoredTensor:
     # It is the even (0) or odd (1) rows of a matrix at `offset`, which has twice its rows and its bytes.
     alternate: int | None = None
     transposed: bool = False  # that matrix is stored column by column
+    # It is the upper (0) or lower (1) half of a matrix. If that is transposed, `offset` is the matrix's.
+    half: int | None = None
 
 
 class CheckpointFormat(ABC):

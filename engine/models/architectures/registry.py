@@ -14,17 +14,20 @@ from .gemma3 import gemma3
 from .gemma4 import gemma4, gemma4_unified
 from .glm4_moe import glm4_moe, glm4_moe_lite
 from .gpt_oss import gpt_oss
-from .llama import llama
+from .llama import internlm3, iquestcoder, llama
 from .mistral import ministral3, mistral, mixtral
 from .phi3 import phi3
 from .qwen2 import qwen2
 from .qwen3 import qwen3, qwen3_moe
 from .qwen3_5 import qwen3_5, qwen3_5_moe
 from .qwen3_next import qwen3_next
+from .qwen3_vl import qwen3_vl, qwen3_vl_moe
 
 # A model_type in config.json, and what reads such a config. To add an architecture, add its file and a line.
 ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": llama,
+    "internlm3": internlm3,
+    "iquestcoder": iquestcoder,
     "mistral": mistral,
     "ministral": mistral,
     "ministral3": ministral3,
@@ -32,6 +35,8 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "qwen3_vl_text": qwen3_vl,
+    "qwen3_vl_moe_text": qwen3_vl_moe,
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_next": qwen3_next,
@@ -51,7 +56,15 @@ _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
 _WRAPPERS = {"mistral3": "mistral"} | {
     architecture: f"{architecture}_text"
-    for architecture in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+    for architecture in (
+        "gemma3",
+        "gemma4",
+        "gemma4_unified",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+        "qwen3_5",
+        "qwen3_5_moe",
+    )
 }
 # Keys that may ask for what our engine lacks, but change the size of nothing.
 _SIZELESS = dict.fromkeys(

@@ -48,12 +48,14 @@ class TensorReader:
         """Each pass through the tensor keeps a slab of them, so ask from the top down."""
         if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
             last = min(self.height, max(end, first + _SLAB_BYTES // self.row_bytes))
-            parity, every = self.tensor.alternate or 0, 1 if self.tensor.alternate is None else 2
+            parity, half = self.tensor.alternate, self.tensor.half
+            every = 1 if parity is None and half is None else 2
+            own = slice((half or 0) * self.height, None) if parity is None else slice(parity, None, 2)
             step = max(1, _PIECE_BYTES // (every * self.height * self._type.itemsize))
             self._slab, self._slab_start = np.empty((last - first, self._width), self._type), first
             for at in range(0, self._width, step):
                 piece = self._stored(at, min(step, self._width - at), every * self.height)
-                self._slab[:, at : at + step] = piece[:, parity::every][:, first:last].T
+                self._slab[:, at : at + step] = piece[:, own][:, first:last].T
         return self._slab[first - self._slab_start : end - self._slab_start]
 
     def _stored(self, first: int, count: int, width: int) -> Numbers:

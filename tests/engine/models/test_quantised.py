@@ -194,8 +194,8 @@ def _compressed(layout="pack-quantized", **weights):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
         (
-            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*q_proj": {"bits": 8}}},
-            "differ between modules",
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*q_proj": {"bits": 3}}},
+            "3-bit GPTQ.* for model.layers.0.self_attn.q_proj",
         ),
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"bits": 4, "group_size": 64}, "an unnamed method"),
