@@ -13,12 +13,21 @@ from .sources.source import read_config
 
 _READABLE = (
     "snugllm reads GGUF, compressed-tensors (4- and 8-bit integers, FP8, FP4), GPTQ (4 and 8 bits), "
-    "AWQ (4 bits, GEMM), FP8 (e4m3) and ModelOpt's NVFP4. "
+    "AWQ (4 bits, GEMM), AutoRound (4 and 8 bits), FP8 (e4m3) and ModelOpt's NVFP4. "
     "Use one of those, or the 16-bit original with --quantization int8 or int4."
 )
 # Configs name the text model's modules from wherever it sits in a vision model.
 _NESTING = re.compile(r"^(model\.)?(?:language_model\.)+(model\.)?")
 _EVERY_MATRIX = "Linear"
+# AutoRound's names for GPTQ's two versions, and for AWQ.
+_AUTO_ROUND_FORMATS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}
+# The modules that it matches get a scheme, the name of one that cannot be read, or None to stay unquantised.
+_Rule = tuple[re.Pattern[str], Scheme | str | None]
 
 
 class _Unreadable(Exception):
@@ -28,13 +37,11 @@ class _Unreadable(Exception):
 @dataclass(frozen=True)
 class Quantisation:
     method: str
-    rules: tuple[tuple["re.Pattern[str]", Scheme], ...]  # the first that matches a module applies
+    rules: tuple[_Rule, ...]  # the first that matches a module applies
     ignored: tuple["re.Pattern[str]", ...] = ()
     unreadable: str = ""  # what our engine cannot read; then there may be no rules
     bits: int = 4  # of a packed code
-    # GPTQModel's rules for single modules, which come before the others. Each gives a scheme, the name of one
-    # that cannot be read, or None to leave the module unquantised.
-    dynamic: tuple[tuple["re.Pattern[str]", Scheme | str | None], ...] = ()
+    dynamic: tuple[_Rule, ...] = ()  # exceptions, among the modules that `rules` quantise
 
     def refusal(self, owner: str) -> Unsupported:
         return Unsupported(
@@ -47,17 +54,14 @@ class Quantisation:
         return scheme if isinstance(scheme, Scheme) else None
 
     def _stated(self, module: str) -> Scheme | str | None:
-        if any(pattern.match(module) for pattern in self.ignored):
+        if any(_matches(pattern, module) for pattern in self.ignored):
             return None
-        usual = next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
-        if usual and self.dynamic:
-            names = (module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
-            return next((own for pattern, own in self.dynamic if any(map(pattern.match, names))), usual)
-        return usual
+        usual = next((scheme for pattern, scheme in self.rules if _matches(pattern, module)), None)
+        return usual and next((own for pattern, own in self.dynamic if _matches(pattern, module)), usual)
 
     def applied_to(self, modules: Iterable[str]) -> "Quantisation":
         """Unreadable if a rule that cannot be read applies to one of these."""
-        if any(isinstance(own, str) for _, own in self.dynamic):
+        if any(isinstance(own, str) for _, own in (*self.rules, *self.dynamic)):
             for module in modules:
                 if isinstance(own := self._stated(module), str):
                     return replace(self, unreadable=f"{own} for {module}")
@@ -83,6 +87,8 @@ def read_quantisation(checkpoint: Checkpoint) -> Quantisation | None:
         if method not in _METHODS:
             raise _Unreadable(method)
         found = _METHODS[method](config)
+        if not found.schemes and (unread := [own for _, own in found.rules if isinstance(own, str)]):
+            raise _Unreadable(unread[0])
     except _Unreadable as scheme:
         bits = 8 if config.values.get("load_in_8bit") else config.integer("bits", 4, most=32)
         return Quantisation(method, (), unreadable=str(scheme), bits=bits)
@@ -120,6 +126,22 @@ def _plain_name(module: str) -> str:
     return plain.replace("block_sparse_moe", "mlp")
 
 
+def _matches(pattern: "re.Pattern[str]", module: str) -> bool:
+    """A regular expression cannot be rewritten to the plain name, so the module is tried in its places."""
+    if "language_model" not in pattern.pattern:
+        return bool(pattern.match(module))
+    nested = (f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
+    return any(map(pattern.match, (module, *nested)))
+
+
+def _or_its_name(read: Callable[..., Scheme], *arguments: object) -> Scheme | str:
+    """For a rule, which does no harm unless it applies to a module that is loaded."""
+    try:
+        return read(*arguments)
+    except _Unreadable as scheme:
+        return str(scheme)
+
+
 def _fragments(config: Config, key: str) -> tuple["re.Pattern[str]", ...]:
     """Modules named by any run of their parts, with `*` for anything."""
     globs = (re.escape(_plain_name(entry)).replace(r"\*", ".*") for entry in config.texts(key))
@@ -147,20 +169,21 @@ def _block(config: Config, key: str, method: str) -> tuple[int, int]:
 
 
 def _gptq(config: Config) -> Quantisation:
-    rules, dynamic = config.section("dynamic"), list[tuple["re.Pattern[str]", Scheme | str | None]]()
+    rules, dynamic = config.section("dynamic"), list[_Rule]()
     for rule in rules.values:
         pattern = _target(config, "dynamic", f"re:{rule[2:] if rule.startswith(('+:', '-:')) else rule}")
         if rule.startswith("-:"):
             dynamic.append((pattern, None))
             continue
-        own = rules.section(rule)
-        try:
-            dynamic.append((pattern, _gptq_scheme(replace(own, values={**config.values, **own.values}))))
-        except _Unreadable as scheme:
-            dynamic.append((pattern, str(scheme)))
+        dynamic.append((pattern, _or_its_name(_gptq_scheme, _over(config, rules.section(rule)))))
     modules = re.compile("" if config.boolean("lm_head") else "(?!lm_head)")
     ignored = _fragments(config, "modules_to_not_convert")
     return Quantisation("gptq", ((modules, _gptq_scheme(config)),), ignored, dynamic=tuple(dynamic))
+
+
+def _over(usual: Config, own: Config) -> Config:
+    stated = {key: value for key, value in own.values.items() if value is not None}
+    return replace(own, values={**usual.values, **stated})
 
 
 def _gptq_scheme(config: Config) -> Scheme:
@@ -199,6 +222,38 @@ def _awq(config: Config) -> Quantisation:
     return _everywhere("awq", scheme, ignored=_fragments(config, "modules_to_not_convert"))
 
 
+def _auto_round(config: Config) -> Quantisation:
+    extra, patterns = config.section("extra_config"), dict[Scheme | str | None, list[str]]()
+    dynamic = list[_Rule]()
+    for name in extra.values:
+        own = _over(config, extra.section(name))
+        scheme = _or_its_name(_auto_round_scheme, own) if own.integer("bits") < 16 else None
+        if re.fullmatch(r"[\w.]+", name):  # there may be one for each expert
+            patterns.setdefault(scheme, []).append(name)
+        else:
+            dynamic.append((_target(config, "extra_config", f"re:{name}"), scheme))
+    named = [(_any_of(names), scheme) for scheme, names in patterns.items()]
+    modules = re.compile("" if "lm_head" in map(_plain_name, extra.values) else "(?!lm_head)")
+    return Quantisation("auto-round", ((modules, _auto_round_scheme(config)),), dynamic=(*named, *dynamic))
+
+
+def _auto_round_scheme(config: Config) -> Scheme:
+    # Older files do not name their format. If they are symmetric, the loader's check of the zeros tells.
+    usual = "auto_round:auto_gptq" if config.boolean("sym", True) else "unnamed"
+    packing, number = config.text("packing_format", usual), config.text("data_type", "int")
+    if packing not in _AUTO_ROUND_FORMATS or not number.startswith("int"):
+        raise _Unreadable(f"AutoRound's {brief(number)} in the {brief(packing)} format")
+    if config.integer("act_bits", 16) < 16 or config.values.get("rotation_config"):
+        raise _Unreadable("AutoRound with quantised or rotated activations")
+    if (layout := _AUTO_ROUND_FORMATS[packing]) == "awq":
+        return _awq(config).schemes[0]
+    return _gptq_scheme(config.overridden(checkpoint_format=layout))
+
+
+def _any_of(modules: Iterable[str]) -> "re.Pattern[str]":
+    return re.compile(rf"({'|'.join(re.escape(_plain_name(module)) for module in modules)})(\.|$)")
+
+
 _FP8_BY_TENSOR = Scheme("plain", "fp8", block_rows=0, scale_dtype="float32")
 
 
@@ -230,12 +285,12 @@ def _modelopt(config: Config) -> Quantisation:
     if config.text("quant_algo").upper() != "MIXED_PRECISION":
         scheme = _modelopt_scheme(config)
         return _everywhere("fp8" if scheme.kind == "fp8" else "modelopt", scheme, ignored=ignored)
-    layers, modules = config.section("quantized_layers"), dict[Scheme, list[str]]()
+    layers, modules = config.section("quantized_layers"), dict[Scheme | str, list[str]]()
     for name in layers.values:
-        modules.setdefault(_modelopt_scheme(layers.section(name)), []).append(re.escape(_plain_name(name)))
+        modules.setdefault(_or_its_name(_modelopt_scheme, layers.section(name)), []).append(name)
     if not modules:
         raise config.complaint("quantized_layers", "the modules that are quantised")
-    rules = tuple((re.compile(rf"({'|'.join(names)})(\.|$)"), scheme) for scheme, names in modules.items())
+    rules = tuple((_any_of(names), scheme) for scheme, names in modules.items())
     return Quantisation("modelopt", rules, ignored)
 
 
@@ -249,7 +304,7 @@ def _modelopt_scheme(config: Config) -> Scheme:
 def _compressed_tensors(config: Config) -> Quantisation:
     if (sparse := config.section("sparsity_config").text("format", "dense")) != "dense":
         raise _Unreadable(f"compressed-tensors' {sparse}")
-    if config.values.get("transform_config"):
+    if any(config.section("transform_config").values.values()):
         raise _Unreadable("compressed-tensors' transforms")
     groups, rules = config.section("config_groups"), []
     for name, entry in groups.values.items():
@@ -258,9 +313,8 @@ def _compressed_tensors(config: Config) -> Quantisation:
         else:
             group = groups.section(name)
         if group.has("weights"):
-            scheme = _compressed_scheme(
-                group.section("weights"), group.text("format", config.text("format", "dense"))
-            )
+            layout = group.text("format", config.text("format", "dense"))
+            scheme = _or_its_name(_compressed_scheme, group.section("weights"), layout)
             rules += [
                 (target, _target(group, "targets", target), scheme) for target in group.texts("targets")
             ]
@@ -329,6 +383,8 @@ _METHODS: dict[str, Callable[[Config], Quantisation]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
+    "intel/auto-round": _auto_round,
     "fp8": _fp8,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,

@@ -52,7 +52,7 @@ class Model:
 
     def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
         """`checkpoint` is this one as it was downloaded."""
-        tensors = text_tensors(checkpoint.tensors)
+        tensors = text_tensors(checkpoint.tensors, tied=self.spec.tied_embeddings)
         if not self.fallback and checkpoint is not self.checkpoint:
             check_tensors(checkpoint.name, self.stored_weights, tensors)
         if not self.fallback and self.spec.tied_embeddings:
@@ -91,7 +91,7 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
         spec = describe(checkpoint.config, checkpoint.tensors)
     except NotNative as lack:
         return _fallback_model(checkpoint, str(lack), quantisation, settings)
-    tensors = text_tensors(checkpoint.tensors)
+    tensors = text_tensors(checkpoint.tensors, tied=spec.tied_embeddings)
     if quantisation:
         quantisation = quantisation.applied_to(quantised_modules(weights(spec), tensors))
     if quantisation and quantisation.unreadable:

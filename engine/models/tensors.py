@@ -27,10 +27,11 @@ _MIXTRAL_NAMES = (
     (".w2.", ".down_proj."),
     (".w3.", ".up_proj."),
 )
-# RoPE frequencies, scales for activations or a KV cache, a second copy of a tied lm_head, and an MTP head.
+# RoPE's tables, Transformer Engine's state, scales for activations or a KV cache, a second copy of a tied
+# lm_head, and an MTP head.
 _REDUNDANT = re.compile(
-    r".*\.(inv_freq|weight_shape|activation_scale|(input|output|q|k|v|kv)_(scale|zero_point))|lm_head\.weight"
-    r"|mtp\..*"
+    r".*\.(inv_freq|(cos|sin)_cached|_extra_state|weight_shape|activation_scale"
+    r"|(input|output|q|k|v|kv|prob)_(scale|zero_point))|lm_head\.weight|mtp\..*"
 )
 _MTP_LAYER = re.compile(r"model\.layers\.\d+\.eh_proj\.")
 _NUMBER = re.compile(r"\.\d+")
@@ -48,7 +49,7 @@ def text_name(name: str) -> str | None:
     return None if _NOT_TEXT.match(_unprefixed(name)) else name.replace("language_model.", "", 1)
 
 
-def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
+def text_tensors(stored: Tensors, *, tied: bool = False) -> dict[str, StoredTensor]:
     """Of a vision model, only the text model's. Experts that are stored in one tensor are taken apart."""
     is_wrapped = any("language_model." in name for name in stored)  # then any tower is known by its place
     tensors: dict[str, StoredTensor] = {}
@@ -65,7 +66,10 @@ def text_tensors(stored: Tensors) -> dict[str, StoredTensor]:
         if name.endswith((".k_b_proj.weight", ".v_b_proj.weight")) and len(tensor.shape) == 3:
             heads, rows, columns = tensor.shape
             tensor = replace(tensor, shape=(heads * rows, columns))
-        tensors[name] = tensor
+        # Of two spellings of one name, either may be the stale one. The second stays a surplus tensor.
+        tensors[f"a second {name}" if name in tensors and name != "lm_head.weight" else name] = tensor
+    if tied and "lm_head.weight" in tensors and not any(".embed_tokens." in name for name in tensors):
+        tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")  # the name that its writer kept
     return experts_apart(tensors)
 
 

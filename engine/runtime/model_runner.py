@@ -67,7 +67,7 @@ class NativeRunner:
 
         loader = Loader(self._spec, self._plan, self.buffers, self.backend)
         loader.fill_rope_tables()
-        loader.load_weights(folder, text_tensors(stored), self._on_progress)
+        loader.load_weights(folder, text_tensors(stored, tied=self._spec.tied_embeddings), self._on_progress)
 
     def capture(self, size: int) -> None:
         """From now on, smaller steps may be padded to this many tokens and rows. One must have run."""

@@ -7,11 +7,11 @@ from collections import defaultdict
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch.testing import assert_close
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
-from quantised import WIDE, fp8, gptq, rewrite, words
+from quantised import WIDE, awq, fp8, gptq, rewrite, words
 from snugllm import Settings, plan
 from snugllm.engine.models.architectures.registry import ARCHITECTURES
 from snugllm.engine.models.model import open_model
@@ -86,6 +86,7 @@ def dense(tmp_path_factory):
         ("language_model.model.", "a_tower_of_the_future.weight"),
         ("_orig_mod.model.", "_orig_mod.model.visual.pos_embed.weight"),
         ("", "visual.pos_embed.weight"),
+        ("model.", "model.layers.0.self_attn.rotary_emb.cos_cached"),
     ],
 )
 def test_prefixes_and_towers_in_any_spelling(dense, tmp_path, prefix, tower):
@@ -100,12 +101,24 @@ def test_prefixes_and_towers_in_any_spelling(dense, tmp_path, prefix, tower):
         (renamed("self_attn", "attention"), "unsupported", r"does not know: it stores \S+attention.*has no"),
         (renamed(r"^model\.", "backbone."), "unsupported", "it stores backbone"),
         (lambda tensors: tensors | {"value_head.weight": torch.ones(2)}, "unsupported", "stores value_head"),
+        (lambda all: all | {"module.model.norm.weight": all["model.norm.weight"]}, "unsupported", "a second"),
         (renamed(r"layers\.1", "layers.2"), "bad_checkpoint", "lacks the tensor model.layers.1"),
     ],
 )
 def test_an_unknown_layout_is_not_blamed_on_the_user(dense, tmp_path, edit, code, fact):
     with refused(code, fact):
         plan(Settings(edited(shutil.copytree(dense[0], tmp_path / "model"), edit)))
+
+
+def test_a_tied_matrix_under_the_name_that_safetensors_keeps(tmp_path):
+    theirs = their_logits(write_model(tmp_path, tie_word_embeddings=True), TOKENS)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    save_model(model, tmp_path / "other")
+    assert "model.embed_tokens.weight" not in load_file((tmp_path / "other").replace(tmp_path / FILE))
+    check(tmp_path, theirs)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    with refused("bad_checkpoint", "lacks the tensor model.embed_tokens"):
+        plan(Settings(tmp_path))
 
 
 def _packed(weight):
@@ -197,6 +210,53 @@ def test_gptq_rules_that_give_modules_settings_of_their_own(tmp_path):
     with_headers = plan(Settings(folder)).weights_bytes
     (folder / FILE).unlink()
     assert plan(Settings(folder)).weights_bytes == with_headers
+
+
+@pytest.mark.parametrize(
+    ("packing", "usual", "own"),
+    [
+        ("auto_round:auto_gptq", gptq(sym=False), gptq(8, 64, sym=False)),
+        ("auto_round", gptq(4, 32, False, False, "gptq_v2"), gptq(8, 64, False, False, "gptq_v2")),
+        ("auto_round:auto_awq", awq(), awq(64)),
+    ],
+)
+def test_auto_rounds_packings_and_its_settings_for_single_modules(dense, tmp_path, packing, usual, own):
+    def choose(name):
+        return own if "k_proj" in name else "_proj" in name and "0.mlp.down" not in name and usual
+
+    twin = by_rule(dense[0], tmp_path, {}, choose)
+    extra = {"model.layers.0.mlp.down_proj": {"bits": 16, "data_type": "float"}, "mtp.fc": {"bits": 2}}
+    extra[".*k_proj.*"] = {key: own[0][key] for key in ("bits", "group_size")} | {"sym": None}
+    config = {"quant_method": "auto-round", "packing_format": packing, "extra_config": extra}
+    edit_json(
+        tmp_path / "config.json", quantization_config=config | {"bits": 4, "group_size": 32, "sym": False}
+    )
+    check(tmp_path, their_logits(twin, TOKENS))
+    with_headers = plan(Settings(tmp_path)).weights_bytes
+    (tmp_path / FILE).unlink()
+    assert plan(Settings(tmp_path)).weights_bytes == with_headers
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "modelopt"])
+def test_a_scheme_that_cannot_be_read_matters_only_for_the_text_model(dense, tmp_path, method):
+    def config(odd):
+        if method == "modelopt":
+            layers = {odd: {"quant_algo": "MXFP8"}, "model.layers": {"quant_algo": "FP8"}}
+            return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        groups = {"usual": {"targets": ["Linear"], "weights": {"type": "float"}}}
+        groups["odd"] = {"targets": [f"re:{odd}"], "weights": {"num_bits": 3}}
+        return {
+            "format": "float-quantized",
+            "config_groups": groups,
+            "transform_config": {"config_groups": {}},
+        }
+
+    folder, quantise = tmp_path / "model", fp8(names=("weight_scale", "input_scale"))[1]
+    twin = rewrite(dense[0], folder, config("model.visual"), quantise)
+    check(folder, their_logits(twin, TOKENS))
+    edit_json(folder / "config.json", quantization_config=config("model.language_model.layers.1.mlp"))
+    with refused("unsupported", "(MXFP8|3-bit int).* for model.layers.1.mlp.gate_proj"):
+        open_model(Settings(folder)).check_runnable()
 
 
 @pytest.mark.parametrize("odd", [None, gptq(8)])

@@ -180,6 +180,46 @@ def test_an_interrupted_download_is_resumed(hub, name, file, honours_ranges):
     check_cache(hub, file)
 
 
+@pytest.mark.parametrize("has_another", [False, True])
+def test_a_split_gguf_is_resumed_in_the_part_where_it_stopped(hub, quantised_files, has_another):
+    def interrupt(progress):
+        if progress.done and second in progress.stage:
+            raise KeyboardInterrupt
+
+    parts = sorted(shutil.copytree(quantised_files / "Q8_0", hub.folder / "Q8_0").iterdir())
+    first, second, *_ = files = [f"Q8_0/{part.name}" for part in parts]
+    if has_another:  # then the cache knows the branch, and shows the first part
+        fetch(planned(f"{REPO}:F16"))
+    checkpoint, hub.most_bytes = planned(f"{REPO}:Q8_0"), 20_000
+    with pytest.raises(KeyboardInterrupt):
+        fetch(checkpoint, interrupt)
+    [kept], hub.most_bytes = (part.stat().st_size for part in hub.blobs.glob("*.incomplete")), None
+    checkpoint = planned(f"{REPO}:Q8_0")
+    hub.requests.clear()
+    fetch(checkpoint)
+    assert (ranges(hub, first), ranges(hub, second)) == ([], [f"bytes={kept}-"])
+    for file in files:
+        check_cache(hub, file)
+
+
+def test_a_gguf_comes_from_the_planned_commit_and_is_then_found_offline(hub, tmp_path):
+    hub.v2 = shutil.copytree(hub.folder, tmp_path / "v2")
+    (hub.v2 / GGUF).write_bytes(flipped((hub.v2 / GGUF).read_bytes()))
+    checkpoint = planned(f"{REPO}:F16")
+    hub.refs["main"] = COMMITS["v2"]
+    snapshot = fetch(checkpoint)
+    check_cache(hub, GGUF)
+    hub.requests.clear()
+    assert (planned(f"{REPO}:F16").source.path, hub.requests) == (snapshot, [])
+
+
+def test_a_gguf_that_is_replaced_after_its_plan_is_refused(hub):
+    checkpoint = planned(hub.folder / GGUF)
+    shutil.move(shutil.copy2(hub.folder / GGUF, hub.folder / "other"), hub.folder / GGUF)
+    with refused("bad_checkpoint", "changed while it was being read"):
+        checkpoint.source.read(GGUF, 8)
+
+
 def test_a_connection_may_drop_any_number_of_times_while_it_gains_ground(hub):
     checkpoint, hub.most_bytes = planned(), (hub.folder / WEIGHTS).stat().st_size // 8
     hub.honours_ranges = False
