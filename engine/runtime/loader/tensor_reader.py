@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from ...checkpoint.block_types import BY_NAME
 from ...checkpoint.formats.interface import STORED_TYPES, StoredTensor
-from ...checkpoint.sources.source import Folder, unreadable
-from ...errors import BadCheckpoint
+from ...checkpoint.sources.source import Folder, changed
 
 Numbers = NDArray[Any]
 
@@ -24,7 +23,7 @@ class TensorReader:
     """As a matrix of `width` columns. bfloat16 comes as float32, and fp8 and blocks as their bytes."""
 
     def __init__(self, folder: Folder, tensor: StoredTensor, width: int) -> None:
-        self._path, self.tensor = folder.path / tensor.file, tensor
+        self._folder, self.tensor = folder, tensor
         if stored := STORED_TYPES.get(tensor.dtype):
             self._type = np.dtype(stored.read_as)
         else:
@@ -49,12 +48,14 @@ class TensorReader:
         """Each pass through the tensor keeps a slab of them, so ask from the top down."""
         if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
             last = min(self.height, max(end, first + _SLAB_BYTES // self.row_bytes))
-            parity, every = self.tensor.alternate or 0, 1 if self.tensor.alternate is None else 2
+            parity, half = self.tensor.alternate, self.tensor.half
+            every = 1 if parity is None and half is None else 2
+            own = slice((half or 0) * self.height, None) if parity is None else slice(parity, None, 2)
             step = max(1, _PIECE_BYTES // (every * self.height * self._type.itemsize))
             self._slab, self._slab_start = np.empty((last - first, self._width), self._type), first
             for at in range(0, self._width, step):
                 piece = self._stored(at, min(step, self._width - at), every * self.height)
-                self._slab[:, at : at + step] = piece[:, parity::every][:, first:last].T
+                self._slab[:, at : at + step] = piece[:, own][:, first:last].T
         return self._slab[first - self._slab_start : end - self._slab_start]
 
     def _stored(self, first: int, count: int, width: int) -> Numbers:
@@ -64,13 +65,10 @@ class TensorReader:
         return block
 
     def _read(self, target: "memoryview[int]", start: int) -> None:
-        try:
-            with open(self._path, "rb") as file:
-                file.seek(self.tensor.offset + start)
-                if file.readinto(target) != len(target):
-                    raise BadCheckpoint(f"{self._path} changed while it was being read.", "Start again.")
-        except OSError as error:
-            raise unreadable(self._path, error) from None
+        with self._folder.open(self.tensor.file) as file:
+            file.seek(self.tensor.offset + start)
+            if file.readinto(target) != len(target):
+                raise changed(self._folder.path / self.tensor.file)
 
     def rows(self, first: int, end: int) -> Numbers:
         block = np.empty((min(end, self.height) - first, self._width), self._type)
