@@ -1,12 +1,14 @@
 """The output processor: it turns each sampled token into content, reasoning and tool call deltas."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from ..events import FinishReason, ToolCallPiece
 from .detokenizer import Detokenizer, StopStrings
 from .parsers.reply_parser import Found, ReasoningPiece, ReplyParser
+from .structured.digits import DigitLimit
 
 if TYPE_CHECKING:
     from .structured.compiler import GrammarMatcher
@@ -49,16 +51,30 @@ class TextOutputProcessor:
     parser: ReplyParser | None = None
     markers: Mapping[int, str] = field(default_factory=dict)  # marker token id -> its placeholder
 
+    @cached_property
+    def _digits(self) -> DigitLimit:
+        return DigitLimit(self.bytes_of, self.eos_ids)
+
     def allowed(self) -> memoryview | None:
-        return self.matcher.allowed() if self.matcher else None
+        return self._digits.narrowed(self.matcher.allowed()) if self.matcher else None
 
     def allowed_after(self, tokens: Sequence[int]) -> Iterable[memoryview | None]:
-        return self.matcher.allowed_after(tokens) if self.matcher else [None] * len(tokens)
+        if not self.matcher:
+            return [None] * len(tokens)
+        return self._narrowed(tokens, self.matcher.allowed_after(tokens))
+
+    def _narrowed(self, tokens: Sequence[int], masks: Iterable[memoryview]) -> Iterator[memoryview]:
+        digits = replace(self._digits)
+        for token, mask in zip(tokens, masks, strict=False):
+            digits.advance(self.bytes_of(token))
+            yield digits.narrowed(mask)
 
     def read(self, token: int, *, last: bool) -> OutputPiece:
         is_eos, marker = token in self.eos_ids, self.markers.get(token, "")
         ended = is_eos or bool(self.matcher and self.matcher.advance(token))
         spelled = b"" if is_eos or marker else self.bytes_of(token)
+        if self.matcher:
+            self._digits.advance(spelled)
         text = self.detokenizer.feed(spelled, last=ended or last or bool(marker)) + marker
         if not self.parser:
             return self._piece([text], ended=ended, last=last)

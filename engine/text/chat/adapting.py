@@ -61,10 +61,11 @@ def first_accepted(
 
 
 def _adapted(conversation: CheckedChat, can: TemplateCapabilities, call_format: ToolFormat) -> CheckedChat:
-    leading = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
+    first = takewhile(lambda message: message.role == "system", conversation.messages)
+    leading = [replace(message, name="") for message in first]
     turns, tools = list(conversation.messages[len(leading) :]), conversation.tools
     if tools and not can.tools:
-        leading, tools = [*leading, _description(tools, call_format)], ()
+        leading, tools = [*leading, ChatMessage("system", _description(tools, call_format))], ()
     if can.hidden_parameters:
         tools = [_with_all_parameters(tool, can.hidden_parameters) for tool in tools]
     if call_format.parser == "mistral":
@@ -82,8 +83,8 @@ def _adapted(conversation: CheckedChat, can: TemplateCapabilities, call_format: 
     if not can.results:
         turns = _results_as_text(turns, call_format)
     if leading and not can.several_system:
-        leading = ["\n\n".join(leading)]
-    turns[:0] = [ChatMessage("system", content) for content in leading]
+        leading = [ChatMessage("system", "\n\n".join(message.content for message in leading))]
+    turns[:0] = leading
     keep_first = can.system and (can.system_at_any_end or turns[-1].role in ("user", "system"))
     if not (keep_first and can.later_system):
         turns = _system_folded(turns, keep_first=keep_first)
@@ -191,6 +192,7 @@ def joined(run: list[ChatMessage]) -> ChatMessage:
         content="\n\n".join(turn.content for turn in run if turn.content),
         reasoning="\n\n".join(turn.reasoning for turn in run if turn.reasoning),
         calls=tuple(call for turn in run for call in turn.calls),
+        parts=(),
     )
 
 
@@ -206,7 +208,7 @@ def _system_folded(turns: list[ChatMessage], *, keep_first: bool) -> list[ChatMe
             if not groups or groups[-1][0].role == "assistant":
                 groups.append([])
                 awaits_user = True
-            groups[-1].append(replace(turn, role="user"))
+            groups[-1].append(replace(turn, role="user", parts=()))
             continue
         if awaits_user and turn.role == "user":
             groups[-1].append(turn)

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text, to_json
+from ..structured.schemas import as_meant
 from .messages import ChatMessage, plain_messages
-from .request import Chat, Tool
+from .request import Chat, Effort, Tool
 
 MAX_TOOLS = 512
 MAX_NAME_CHARACTERS = 256
@@ -24,6 +25,7 @@ class CheckedChat:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     continues: bool = False
     closed: bool = False
+    effort: Effort | None = None  # to be put in the template's own words
 
     @property
     def reply_prefix(self) -> str:
@@ -44,9 +46,14 @@ def checked(chat: Chat) -> CheckedChat:
         raise BadRequest("There is no text of the assistant's to continue.", fix, "messages")
     _check_choice(chat.tool_choice, tools)
     values = plain_object(chat.template_kwargs, "chat_template_kwargs")
+    effort = chat.template_kwargs.get("reasoning_effort")
+    if isinstance(effort, Effort):
+        del values["reasoning_effort"]
+    else:
+        effort = None
     # A model that sees tools writes tool calls, and with "none" these would be left in its text.
     shown = () if chat.tool_choice == "none" else tools
-    return CheckedChat(messages, shown, values, chat.continues, chat.closed)
+    return CheckedChat(messages, shown, values, chat.continues, chat.closed, effort)
 
 
 def _tools(given: Sequence[Tool]) -> list[Tool]:
@@ -60,7 +67,7 @@ def _tools(given: Sequence[Tool]) -> list[Tool]:
             fix = f"Give each tool a name of its own, of 1 to {MAX_NAME_CHARACTERS} printable characters."
             raise BadRequest(f"{where} is named {brief(name)}.", fix, "tools")
         description = plain_text(tool.description, f"{where}.description")
-        parameters = plain_object(tool.parameters, f"{where}.parameters")
+        parameters = as_meant(plain_object(tool.parameters, f"{where}.parameters"))
         tools[name] = Tool(name, description, parameters or {"type": "object", "properties": {}}, tool.strict)
     return list(tools.values())
 

@@ -19,11 +19,11 @@ _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 def for_harmony(conversation: CheckedChat) -> CheckedChat:
     values = dict(conversation.template_kwargs)
-    if (effort := values.pop("reasoning_effort", None)) is not None:
+    if (effort := values.pop("reasoning_effort", conversation.effort)) is not None:
         values["reasoning_effort"] = _EFFORTS.get(str(effort), str(effort))
     tools = [_with_text_defaults(tool) for tool in conversation.tools]
     messages = list(_calls_with_results(conversation.messages, conversation.continues))
-    return replace(conversation, messages=messages, tools=tools, template_kwargs=values)
+    return replace(conversation, messages=messages, tools=tools, template_kwargs=values, effort=None)
 
 
 def _calls_with_results(messages: Sequence[ChatMessage], continues: bool) -> Iterator[ChatMessage]:

@@ -26,6 +26,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ContentPart:
+    text: str
+    thinking: bool = False
+    closed: bool = True
+
+
+@dataclass(frozen=True)
 class ChatMessage:
     role: str
     content: str
@@ -33,6 +40,7 @@ class ChatMessage:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the tool call whose result this is
+    parts: tuple[ContentPart, ...] = ()  # the content again, if it is a system prompt that shows a thought
 
 
 def plain_messages(messages: object) -> list[ChatMessage]:
@@ -63,6 +71,9 @@ def _message(message: object, where: str) -> ChatMessage:
         thoughts = (part.get("thinking") for part in content if _type(part) == "thinking")
         thought = "\n".join(_content(each, f"{where}.content") for each in thoughts)
         content = [part for part in content if _type(part) != "thinking"]
+    elif isinstance(content, list | tuple) and role == "system" and "thinking" in map(_type, content):
+        parts = tuple(_part(part, f"{where}.content") for part in content)
+        return ChatMessage(role, "\n".join(part.text for part in parts), parts=parts)
     plain = ChatMessage(role, _content(content, f"{where}.content"), text("name"))
     if role == "assistant":
         reasoning = text("reasoning") or text("reasoning_content") or thought
@@ -74,6 +85,12 @@ def _message(message: object, where: str) -> ChatMessage:
 
 def _type(part: object) -> object:
     return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _part(part: Any, where: str) -> ContentPart:
+    if _type(part) != "thinking":
+        return ContentPart(_content([part], where))
+    return ContentPart(_content(part.get("thinking"), where), True, part.get("closed") is not False)
 
 
 def _content(content: object, where: str) -> str:
@@ -113,8 +130,8 @@ def _call(call: Any, where: str) -> ToolCall:
 
 def _arguments(given: object, where: str) -> dict[str, Any]:
     if not isinstance(given, str):
-        return plain_object({} if given is None else given, where)
-    if given.strip() in ("", "null"):
+        return plain_object({} if given in (None, []) else given, where)
+    if given.strip() in ("", "null", "[]"):
         return {}
     try:
         return plain_object(json.loads(given), where)

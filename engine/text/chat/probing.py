@@ -8,6 +8,7 @@ from ..options import TextOptions
 from ..parsers import formats
 from .adapting import TemplateCapabilities, TemplateRefusal
 from .conversation import CheckedChat
+from .efforts import ThinkingControls, probe_controls
 from .messages import ChatMessage, ToolCall
 from .request import Tool
 
@@ -23,20 +24,50 @@ _SIGNS = {
     r"\[TOOL_CALLS\]\s*\[": formats.MISTRAL_LIST,
     r"\[TOOL_CALLS\]\s*trial_tool\[(ARGS|CALL_ID)\]": formats.MISTRAL_NAMED,
     r'\{"name": "trial_tool", "parameters": \{"trial_key"': formats.LLAMA3,
+    r"<\|tool_call_start\|>\[trial_tool\(": formats.LFM2,
+    # LFM2's earlier templates list the tools, and leave a call to be written into the content.
+    r"(?s)\A(?!.*TrialValue0).*List of tools: (<\|tool_list_start\|>)?\[": formats.LFM2,
 }
 _PARAMETERS = {"trial_key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PARAMETERS, "required": []})
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _SYSTEM, _QUESTION = ChatMessage("system", "TrialSystem"), ChatMessage("user", "TrialQuestion")
 _ANSWER = ChatMessage("assistant", "TrialAnswer")
+_REASONING_KEYS = ("reasoning_content", "thinking", "thought", "think", "tool_plan", "content")
+
+
+def _tried(render: Render, conversation: CheckedChat) -> str:
+    try:
+        return render(conversation)
+    except TemplateRefusal:
+        return ""
+
+
+def thinking_controls(render: Render, source: str) -> ThinkingControls:
+    needed = () if _tried(render, CheckedChat([_QUESTION])) else [_TOOL]
+    return probe_controls(lambda values: _tried(render, CheckedChat([_QUESTION], needed, values)), source)
+
+
+def reasoning_key(render_with: Callable[[str], Render]) -> str:
+    """The key of a message under which the template finds earlier reasoning."""
+    return next((key for key in _REASONING_KEYS if _with_thought(render_with(key))), _REASONING_KEYS[0])
+
+
+def _with_thought(render: Render) -> str:
+    """A prompt that shows a turn's reasoning. Most templates show it only since the user last spoke."""
+    answer = replace(_ANSWER, reasoning="TrialThought")
+    calling = replace(answer, content="", calls=(ToolCall("TrialId00", _TOOL.name, {}),))
+    result = ChatMessage("tool", "TrialResult", _TOOL.name, call_id="TrialId00")
+    for turns in ([answer], [calling, result]):
+        text = _tried(render, CheckedChat([_QUESTION, *turns], [_TOOL], closed=True))
+        if re.search(r"(?<![\"'])TrialThought", text):  # and not as part of a printed list
+            return text
+    return ""
 
 
 def probe(render: Render, options: TextOptions) -> tuple[TemplateCapabilities, formats.ToolFormat]:
     def shown(*messages: ChatMessage, tools: Sequence[Tool] = ()) -> str:
-        try:
-            return render(CheckedChat(messages, tools))
-        except TemplateRefusal:
-            return ""
+        return _tried(render, CheckedChat(messages, tools))
 
     def round_trip(count: int, said: str = "") -> str:
         arguments = ({"trial_key": f"TrialValue{n}"} for n in range(count))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ...errors import BadRequest
 from ..options import TextOptions
@@ -10,9 +10,10 @@ from ..parsers.formats import ANALYSIS, END, RETURN, ThinkingFormat, ToolFormat
 from ..tokenizer.escaping import SpecialTokenEscaper, unescaped
 from .adapting import TemplateCapabilities, first_accepted
 from .conversation import CheckedChat, ThinkingStage
+from .efforts import ThinkingControls
 from .harmony import for_harmony
 from .messages import ChatMessage
-from .probing import probe
+from .probing import probe, reasoning_key, thinking_controls
 from .template import ChatTemplate
 
 # Marks where a continued message ends. Its space shows whether the template trims.
@@ -31,6 +32,16 @@ class PromptRenderer:
     def _probed(self) -> tuple[TemplateCapabilities, ToolFormat]:
         return probe(self._render, self.options)
 
+    @cached_property
+    def _controls(self) -> ThinkingControls:
+        return thinking_controls(self._render, self.template.source)
+
+    @cached_property
+    def _reasoning_key(self) -> str:
+        if self.template.is_harmony:
+            return "thinking"
+        return reasoning_key(lambda key: partial(self._filled, reasoning_key=key))
+
     @property
     def call_format(self) -> ToolFormat:
         return self._probed[1]
@@ -40,21 +51,44 @@ class PromptRenderer:
             text = self._adapted(for_harmony(conversation))
             # Only training shows a model <|return|>.
             return text.removesuffix(RETURN) + END * text.endswith(RETURN), "undecided"
+        if conversation.effort or conversation.template_kwargs:
+            values = self._controls.values(conversation.effort, conversation.template_kwargs)
+            conversation = replace(conversation, template_kwargs=values, effort=None)
         if self.thinking == ANALYSIS:  # its markers are never a client's to write
             return self._adapted(conversation), "undecided"
         if self.thinking and conversation.reply_prefix.lstrip().startswith(self.thinking.opener):
             return self._with_thought(conversation, self.thinking)
         messages = [self._split_reasoning(message) for message in conversation.messages]
-        text = self._adapted(replace(conversation, messages=messages))
+        text = self._adapted(conversation := replace(conversation, messages=messages))
         if conversation.reply_prefix or not self.thinking or text.rstrip().endswith(self.thinking.closer):
             return text, "answering"
-        return text, "thinking" if text.rstrip().endswith(self.thinking.opener) else "undecided"
+        return text, "thinking" if self._leaves_open(text, conversation, self.thinking) else "undecided"
+
+    def _leaves_open(self, text: str, conversation: CheckedChat, thinking: ThinkingFormat) -> bool:
+        """Whether the prompt ends inside a thought, which the template may have begun for the model."""
+        before, opener, rest = text.rpartition(thinking.opener)
+        if not opener or thinking.closer in rest:
+            return False
+        if rest.strip() in ("", thinking.label.strip()):
+            return True
+        # An opener in a message or an instruction is only mentioned. In the generation prompt, it counts.
+        return not self._adapted(replace(conversation, closed=True)).startswith(before + opener)
 
     def _adapted(self, conversation: CheckedChat) -> str:
         attempts = list(self._probed[0].plainer())
         attempts += [replace(capabilities, tools=False) for capabilities in attempts]
         escaped = self.escaper.conversation(conversation)
+        escaped = replace(escaped, messages=[self._with_markers(each) for each in escaped.messages])
         return first_accepted(self._render, escaped, attempts, self.call_format)
+
+    def _with_markers(self, message: ChatMessage) -> ChatMessage:
+        """Writes a system prompt's thinking parts between the model's own markers."""
+        thinking = self.thinking
+        if not message.parts or not thinking or thinking == ANALYSIS:
+            return message
+        start, end = thinking.opener + thinking.label, thinking.closer
+        texts = (start + p.text + end * p.closed if p.thinking else p.text for p in message.parts)
+        return replace(message, content="".join(texts))
 
     def _split_reasoning(self, message: ChatMessage) -> ChatMessage:
         """Some clients send the assistant's reasoning back at the start of its content."""
@@ -70,18 +104,26 @@ class PromptRenderer:
         earlier = conversation.messages[:-1] or [ChatMessage("user", "")]
         text, stage = self.text(replace(conversation, messages=earlier, continues=False))
         if stage == "thinking":
-            text = text.rstrip().removesuffix(thinking.opener)
+            text = text.rpartition(thinking.opener)[0]
         prefix = conversation.reply_prefix.lstrip().removeprefix(thinking.opener)
         thought, closer, answer = prefix.partition(thinking.closer)
         text += thinking.opener + self.escaper.text(thought) + closer + self.escaper.text(answer)
         return text, "answering" if closer else "thinking"
 
+    def _filled(self, conversation: CheckedChat, reasoning_key: str) -> str:
+        return unescaped(self.template.render(conversation, self.special_tokens, reasoning_key))
+
     def _render(self, conversation: CheckedChat) -> str:
+        key = (
+            self._reasoning_key
+            if any(message.reasoning for message in conversation.messages)
+            else "reasoning"
+        )
         if not conversation.continues:
-            return unescaped(self.template.render(conversation, self.special_tokens))
+            return self._filled(conversation, key)
         *earlier, last = conversation.messages
         marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _END)])
-        rendered = unescaped(self.template.render(marked, self.special_tokens))
+        rendered = self._filled(marked, key)
         text, end, rest = rendered.rpartition(_END.rstrip())
         if not end:
             found = "The model's chat template leaves out the last message, so it cannot be continued."

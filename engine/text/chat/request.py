@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal
 
 from .messages import Messages
@@ -11,6 +12,22 @@ Schema = Mapping[str, Any]
 
 class ChoiceSchema(dict[str, Any]):
     """vLLM's guided choice: a schema with an `enum` of strings. The reply is one of them, unquoted."""
+
+
+class Effort(StrEnum):
+    """The protocols' reasoning efforts, from the least to the most.
+
+    As `reasoning_effort` in `template_kwargs`, one of these becomes the nearest that the model takes. A plain
+    string goes to the template as it is.
+    """
+
+    NONE = "none"
+    MINIMAL = "minimal"
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+    XHIGH = "xhigh"
+    MAX = "max"
 
 
 @dataclass(frozen=True)

@@ -66,12 +66,13 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise broken(f"{name} is nested too deeply.", "Correct it, or download it again.") from None
 
-    def render(self, conversation: CheckedChat, special_tokens: Mapping[str, str]) -> str:
+    def render(self, conversation: CheckedChat, special_tokens: Mapping[str, str], reasoning_key: str) -> str:
+        """`reasoning_key` is where the template looks for a message's reasoning, beside the usual places."""
         for key in conversation.template_kwargs:
             if key in (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES, *special_tokens, *self._template.globals):
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
-        reasoning_keys = ("reasoning_content", "reasoning", *("thinking",) * self.is_harmony)
+        reasoning_keys = ("reasoning_content", "reasoning", reasoning_key)
         values = {
             "documents": None,
             **conversation.template_kwargs,
@@ -98,6 +99,9 @@ def _message_object(message: ChatMessage, reasoning_keys: tuple[str, ...]) -> di
     ]
     optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
     optional |= dict.fromkeys(reasoning_keys, message.reasoning)
+    if optional.get("content"):  # Mistral's templates take it as a part of the content
+        said = [{"type": "text", "text": message.content}] if message.content else []
+        optional["content"] = [{"type": "thinking", "thinking": message.reasoning}, *said]
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 

@@ -24,7 +24,7 @@ class ToolFormat:
     """Tool calls are written as `before`, then each with `between` them, then `after`."""
 
     parser: str  # vLLM's name for it
-    syntax: Literal["json", "xml", "named", "braces", "pairs", "harmony"]
+    syntax: Literal["json", "xml", "named", "braces", "pairs", "python", "harmony"]
     opener: str
     closer: str = ""
     before: str = ""
@@ -56,6 +56,9 @@ class ToolFormat:
         return self.before + self.between.join(map(self._write_one, calls)) + self.after
 
     def _write_one(self, call: ToolCall) -> str:
+        if self.syntax == "python":
+            keywords = (f"{key}={_python(each)}" for key, each in call.arguments.items())
+            return f"{call.name}({', '.join(keywords)})"
         if self.syntax not in ("xml", "pairs"):
             return to_json(call.arguments).join(self.around_json(call.name))
         bare = {key: each if isinstance(each, str) else to_json(each) for key, each in call.arguments.items()}
@@ -65,6 +68,10 @@ class ToolFormat:
             return call.name + "".join(pairs)
         parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in bare.items())
         return f"<function={call.name}>\n{parameters}</function>"
+
+
+def _python(value: object) -> str:
+    return repr(value) if isinstance(value, bool | None) else to_json(value)
 
 
 _OPEN, _CLOSE, _CALLS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]"
@@ -88,6 +95,8 @@ _BEGIN, _END = "<|tool_call>", "<tool_call|>"
 GEMMA4 = ToolFormat("gemma4", "braces", _BEGIN, _END, _BEGIN, _END + _BEGIN, _END)
 GLM45 = ToolFormat("glm45", "pairs", _OPEN, _CLOSE, _OPEN, f"\n{_CLOSE}\n{_OPEN}", f"\n{_CLOSE}")
 GLM47 = replace(GLM45, between=_CLOSE + _OPEN, after=_CLOSE)
+_LIST, _LIST_END = "<|tool_call_start|>", "<|tool_call_end|>"
+LFM2 = ToolFormat("lfm2", "python", _LIST, _LIST_END, f"{_LIST}[", ", ", f"]{_LIST_END}")
 HARMONY = ToolFormat("openai", "harmony", CHANNEL, before=CHANNEL, between=f"{END}{START}assistant{CHANNEL}")
 
 TOOL_CALL_PARSERS = {
@@ -98,6 +107,7 @@ TOOL_CALL_PARSERS = {
     "gemma4": GEMMA4,
     "glm45": GLM45,
     "glm47": GLM47,
+    "lfm2": LFM2,
     "openai": HARMONY,
 }
 

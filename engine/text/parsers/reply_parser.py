@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...events import ToolCallPiece
-from .cursor import Cursor, Mismatch, Waits
-from .formats import Expected
+from .cursor import Cursor, Mismatch, Sink, Waits
+from .formats import Expected, ToolFormat
 from .markers import MarkerTokens
 from .tool_calls import FUNCTION, CallLimitReached, ToolCallParser
 
@@ -104,20 +104,41 @@ class ReplyParser:
         if not opened and not expected.in_reasoning:
             self._add_content(space)
             return
-        if opened:
+        if opened or not expected.continues:
             yield from cursor.accept(expected.thinking.label)
         thought.at_start = opened or not expected.continues
         thought.add(space)
         closer = self._markers[expected.thinking.closer]
-        yield from cursor.until((closer,), lambda text: thought.add(self._markers.shown(text)))
+
+        def think(text: str) -> None:
+            thought.add(self._markers.shown(text))
+
+        if self._tool_calls and not expected.harmony:
+            yield from self._thought_or_calls(closer, think)
+        else:
+            yield from cursor.until((closer,), think)
         yield from cursor.accept(closer)
         self._content.at_start = True
 
+    def _thought_or_calls(self, closer: str, think: Sink) -> Waits[None]:
+        """Calls in a thought are drafts if it closes. If the model ends its turn instead, it meant them."""
+        drafts = _DraftParser(self._expected, self._markers, think)
+        closed = yield from self._cursor.until((closer,), drafts.add)
+        if not (closed or self._cursor.cut_off):
+            drafts.found += drafts.end(cut_off=False)
+            if drafts.called:
+                self._found += drafts.found
+                self._tool_calls = drafts._tool_calls
+                return
+        think("".join(drafts.held))
+
+    def _openers(self, call_format: ToolFormat) -> list[str]:
+        # Qwen3-Coder often leaves out the outer tag.
+        return [self._markers[call_format.opener], *[FUNCTION] * (call_format.syntax == "xml")]
+
     def _content_and_calls(self, parser: ToolCallParser) -> Waits[None]:
         cursor, call_format = self._cursor, parser.format
-        openers = [self._markers[call_format.opener]]
-        if call_format.syntax == "xml":  # Qwen3-Coder often leaves out the outer tag
-            openers.append(FUNCTION)
+        openers = self._openers(call_format)
         self._add_content((yield from cursor.space()))
         first = yield from cursor.peek()
         if call_format.bare and first == "{" and (self._expected.must_call or not self._expected.continues):
@@ -139,3 +160,28 @@ class ReplyParser:
                 yield from self._cursor.until((), len)
             else:
                 yield from parser.close()
+
+
+class _DraftParser(ReplyParser):
+    """Looks for tool calls in a thought. Text before the first goes to `think`, and the rest is held."""
+
+    def __init__(self, expected: Expected, markers: MarkerTokens, think: Sink) -> None:
+        super().__init__(replace(expected, thinking=None, must_call=False, only_json=False), markers)
+        self._think = think
+        self.held: list[str] = []  # the text as the model wrote it
+        self.found: Found = []  # and what it comes to, if its calls are meant
+
+    def add(self, text: str) -> None:
+        self.held.append(text)
+        if not self.done:
+            self.found += self.feed(text)
+
+    def _openers(self, call_format: ToolFormat) -> list[str]:
+        return super()._openers(call_format) + ['{"name"'] * call_format.bare
+
+    def _add_content(self, text: str) -> None:
+        if self._tool_calls and self._tool_calls.count:
+            self._found.append(ReasoningPiece(self._markers.shown(text)))
+        elif text:
+            self.held = ["".join(self.held)[len(text) :]]
+            self._think(text)

@@ -15,6 +15,7 @@ from .cursor import Cursor, Mismatch, Sink, Waits
 from .formats import ARGS, CALL, CALL_ID, KEY, KEY_END, VALUE, VALUE_END, Expected, ToolFormat
 from .gemma_arguments import SCALAR, GemmaArguments
 from .markers import MarkerTokens
+from .python_arguments import NAME, PythonArguments
 from .typed_arguments import kinds_of, typed_json
 
 # A tool call is held back until it is complete, so that a malformed one can still be returned as content.
@@ -73,7 +74,9 @@ class ToolCallParser:
         opened = yield from cursor.accept(self._markers[self.format.opener])
         yield from cursor.space()
         first = yield from cursor.peek()
-        if first == "[":
+        if syntax == "python":
+            yield from self._python_calls()
+        elif first == "[":
             yield from self._list()
         elif first == "{":
             yield from self._objects(opened)
@@ -143,6 +146,24 @@ class ToolCallParser:
         yield from self._object(opened=True)
         while (yield from self._optional(",")) and (yield from self._cursor.sees("{")):
             yield from self._object(opened=True)
+        yield from self._optional("]")
+
+    def _python_calls(self) -> Waits[None]:
+        """A list of calls. Each may be JSON instead, since that is what a schema is enforced on."""
+        cursor, more = self._cursor, True
+        yield from self._optional("[")
+        while more:
+            if (yield from cursor.sees("{")):
+                yield from self._object(opened=True)
+            else:
+                name: list[str] = []
+                yield from cursor.run(NAME, name.append)
+                if cursor.cut_off and cursor.rest_begins("("):
+                    raise Mismatch  # it may be the start of another name
+                self._name("".join(name))
+                yield from PythonArguments(cursor, self._markers, self._pending.add).read()
+                self._finish()
+            more = (yield from self._optional(",")) and (yield from cursor.peek()) not in ("]", "")
         yield from self._optional("]")
 
     def _objects(self, opened: bool) -> Waits[None]:

@@ -1,4 +1,4 @@
-"""Prepares a JSON schema for llguidance to enforce."""
+"""Reads a JSON schema as its client meant it, and prepares it for llguidance to enforce."""
 
 from typing import Any
 
@@ -10,6 +10,45 @@ _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems", "contains", "propertyNames", "not")
+_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_LISTS = ("required", "enum", "examples", *_SCHEMA_LISTS)
+
+
+def as_meant(schema: Any) -> Any:
+    """Mends what serialisers do to a schema. One that is already valid keeps its meaning and its order.
+
+    PHP and Lua have one type for lists and objects, so they write either empty one as the other. Go and Java
+    write null for a keyword that is not set. Gemini's clients write types in capitals.
+    """
+    if not isinstance(schema, dict):
+        return {} if schema == [] else schema
+    meant: dict[str, Any] = {}
+    for key, value in schema.items():
+        if value is None and key not in ("const", "default"):
+            continue
+        if key in _LISTS and value == {}:
+            value = []
+        if key in _BY_NAME and (value == [] or isinstance(value, dict)):
+            value = {name: as_meant(each) for name, each in (value or {}).items()}
+        elif key in (*_SCHEMA_LISTS, "items") and value and isinstance(value, list):
+            value = [as_meant(each) for each in value]
+        elif key in _ONE_SCHEMA:
+            value = as_meant(value)
+        elif key == "type" and isinstance(value, str):
+            value = value.lower()
+        meant[key] = value
+    return _with_required_listed(meant)
+
+
+def _with_required_listed(schema: dict[str, Any]) -> dict[str, Any]:
+    """JSON Schema's draft 3 put `"required": true` in the property itself."""
+    named, required = schema.get("properties"), schema.get("required")
+    for name, each in named.items() if isinstance(named, dict) else ():
+        if isinstance(each, dict) and isinstance(each.get("required"), bool) and each.pop("required"):
+            required = required if isinstance(required, list) else []
+            schema["required"] = required = required if name in required else [*required, name]
+    return schema
 
 
 def of_arguments(parameters: Schema) -> dict[str, Any]:
@@ -20,7 +59,7 @@ def of_arguments(parameters: Schema) -> dict[str, Any]:
 
 def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
     """The same schema, without keywords that constrain nothing but that llguidance would refuse."""
-    sound: set[str] = set()
+    root, sound = as_meant(root), set[str]()
 
     def check_reference(reference: object) -> None:
         followed: set[str] = set()

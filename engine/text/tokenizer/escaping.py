@@ -62,7 +62,8 @@ class SpecialTokenEscaper:
         text = self.text
         calls = tuple(ToolCall(text(c.id), text(c.name), self._value(c.arguments)) for c in message.calls)
         texts = {key: text(getattr(message, key)) for key in ("content", "name", "reasoning", "call_id")}
-        return ChatMessage(message.role, calls=calls, **texts)
+        parts = tuple(replace(part, text=text(part.text)) for part in message.parts)
+        return ChatMessage(message.role, calls=calls, parts=parts, **texts)
 
     def _value(self, value: Any) -> Any:
         return map_strings(value, self.text, self._key)

@@ -22,12 +22,13 @@ from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest
 from ..chat.adapting import TemplateCapabilities, TemplateRefusal, first_accepted
 from ..chat.conversation import CheckedChat, EncodedChat, tool_object
-from ..chat.messages import ChatMessage
+from ..chat.messages import ChatMessage, ContentPart
 from ..json_values import to_json
 from ..options import TextOptions
 from ..parsers.formats import HERMES, MISTRAL_LIST, MISTRAL_NAMED, MISTRAL_THINK
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SYSTEM_PROMPT, _MOST_PROMPT_BYTES = "SYSTEM_PROMPT.txt", 1 << 16
 
 
 class MistralTokenizer:
@@ -51,6 +52,7 @@ class MistralTokenizer:
         self.control_ids = {str(inner.id_to_piece(token)): token for token in inner.special_ids}
         self.thinking = options.thinking(self.control_ids.__contains__)
         self._shows_reasoning = MISTRAL_THINK.closer in self.control_ids
+        self._instruction = _instruction_to_think(folder) if self._shows_reasoning else None
         self._version = version = int(inner.version.value.removeprefix("v"))
         own = MISTRAL_NAMED if version >= 11 else MISTRAL_LIST if version >= 2 else None
         self.call_format = options.call_format(own or HERMES)
@@ -80,6 +82,9 @@ class MistralTokenizer:
         if conversation.continues and not conversation.reply_prefix:  # the assistant's turn has no header
             earlier = conversation.messages[:-1] or [ChatMessage("user", "")]
             conversation = replace(conversation, messages=earlier, continues=False)
+        if self._instruction and conversation.messages[0].role != "system":
+            if conversation.template_kwargs.get("enable_thinking") is not False:
+                conversation = replace(conversation, messages=[self._instruction, *conversation.messages])
 
         def encode(adapted: CheckedChat) -> list[int]:
             thoughts = [message.reasoning for message in adapted.messages if self._shows_reasoning]
@@ -110,6 +115,8 @@ class MistralTokenizer:
             return messages.ToolMessage(
                 content=message.content, tool_call_id=message.call_id, name=message.name or None
             )
+        if message.parts and self._shows_reasoning:
+            return messages.SystemMessage(content=[_chunk(part) for part in message.parts if part.text])
         if message.role != "assistant":
             kind = messages.UserMessage if message.role == "user" else messages.SystemMessage
             return kind(content=message.content)
@@ -135,6 +142,21 @@ class MistralTokenizer:
 
     def shown_bytes_of(self, token: int) -> bytes:
         return b"" if token in self._hidden_ids else self.bytes_of(token)
+
+
+def _chunk(part: ContentPart) -> Any:
+    return ThinkChunk(thinking=part.text, closed=part.closed) if part.thinking else TextChunk(text=part.text)
+
+
+def _instruction_to_think(folder: Folder) -> ChatMessage | None:
+    """Mistral's reasoning models think only under the system prompt that is published beside them."""
+    if _SYSTEM_PROMPT not in folder.files:
+        return None
+    text = folder.read(_SYSTEM_PROMPT, _MOST_PROMPT_BYTES)[0].decode("utf-8-sig", errors="replace")
+    before, _, rest = text.partition(MISTRAL_THINK.opener)
+    thought, closer, after = rest.partition(MISTRAL_THINK.closer)
+    parts = (ContentPart(before), ContentPart(thought, thinking=True), ContentPart(after))
+    return ChatMessage("system", before + thought + after, parts=parts) if closer else None
 
 
 def _untokenisable(error: ValueError, parameter: str) -> BadRequest:
