@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
@@ -27,8 +27,10 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 _Item = TypeVar("_Item")
-# Otherwise pydantic would describe every bad item of a long list.
-Items = Annotated[list[_Item], Field(fail_fast=True)]
+# Without fail_fast, pydantic would describe every bad item of a long list. Lua writes an empty one as {}.
+Items = Annotated[
+    list[_Item], Field(fail_fast=True), BeforeValidator(lambda each: [] if each == {} else each)
+]
 
 
 def most_body_bytes(context_tokens: int) -> int:
@@ -53,7 +55,7 @@ class Fields(BaseModel):
     def _as_meant(cls, values: object) -> object:
         """Clients send null for what they leave unset, and some write 40 as 40.0."""
         if not isinstance(values, dict):
-            return values
+            return {} if values == [] else values  # as PHP writes an empty object
         for name, harmless in cls.unsupported.items():
             if values.get(name) not in (None, *harmless):
                 raise BadRequest(f"This route does not support {name}.", "Leave it out.", name)

@@ -2,17 +2,21 @@
 
 # ruff: noqa: RUF012  (pydantic copies a default)
 
+import logging
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
+from ..text.chat import request
 from ..text.chat.request import Schema, Tool
 from .bodies import Body, Fields
 
-Object = dict[str, Any]
+# PHP and Lua write an empty object as [].
+Object = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
 
@@ -29,7 +33,34 @@ def typed_by_default(kind: str) -> BeforeValidator:
     )
 
 
+def open_ended(union: object) -> BeforeValidator:
+    """Makes `Unknown` of any type outside `union`. A refusal would fail every later turn too."""
+    known = {kind for member in get_args(union) for kind in get_args(member.model_fields["type"].annotation)}
+
+    def tagged(value: object) -> object:
+        if isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind not in known:
+            return {"type": "unknown", "kind": kind, "given": value}
+        return value
+
+    return BeforeValidator(tagged)
+
+
+class Unknown(Fields):
+    """A block or an item of a type that has no class here."""
+
+    type: Literal["unknown"]
+    kind: str
+    given: Object
+
+
+@lru_cache(32)
+def warn_once(message: str) -> None:
+    logging.getLogger("snugllm").warning("%s", message)
+
+
 BY_TYPE = Field(discriminator="type")
+# Clients of llama.cpp and Ollama send -1 for no limit.
+NO_LIMIT = BeforeValidator(lambda count: None if count == -1 else count)
 
 # Fields of chat completions that neither Responses nor Messages has, and that would change the answer.
 CHATS_OWN: dict[str, tuple[object, ...]] = {
@@ -104,7 +135,7 @@ def thinking_values(effort: str | None, given: Object) -> Object:
     """Chat templates read one name or the other. The client's own chat_template_kwargs win."""
     if effort is None:
         return given
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
+    return {"enable_thinking": effort != "none", "reasoning_effort": request.Effort(effort)} | given
 
 
 def call_message(call_id: str, name: str, arguments: object) -> Object:

@@ -3,83 +3,43 @@
 # ruff: noqa: RUF012  (pydantic copies a default)
 
 import json
+from itertools import chain
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from ...errors import BadRequest, brief
 from ...text.chat.conversation import MAX_TOOLS
-from ...text.chat.messages import UNSEEN
-from ...text.chat.request import Chat, Tool
+from ...text.chat.request import Chat, Effort, Tool
 from ..bodies import Body, Fields, Items
 from ..fields import (
-    BY_TYPE,
     CHATS_OWN,
-    Effort,
+    NO_LIMIT,
     Object,
     Sampled,
     SchemaFormat,
     ToolMode,
+    Unknown,
     call_message,
     named_tool,
-    shorthand,
+    warn_once,
+)
+from .blocks import (
+    AS_BLOCKS,
+    ChangedTool,
+    ClientTool,
+    Compaction,
+    OutputConfig,
+    Text,
+    Thinking,
+    ToolChange,
+    ToolResult,
+    ToolUse,
+    Turn,
 )
 
 # Claude Code puts this first, and changes it with every request, which would defeat prefix caching.
 _BILLING = "x-anthropic-billing-header:"
-_AS_BLOCKS = shorthand(lambda text: [{"type": "text", "text": text}])
-
-
-class Text(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class Thinking(Fields):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUse(Fields):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Object = {}
-
-
-class Returned(Fields):
-    type: str
-    text: str = UNSEEN
-
-
-class ToolResult(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[Items[Returned], _AS_BLOCKS] = []
-    is_error: bool = False
-
-    def message(self) -> Object:
-        text = "Error: " * self.is_error + "\n".join(block.text for block in self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
-
-
-class Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Annotated[Text | Thinking | ToolUse | ToolResult, BY_TYPE]], _AS_BLOCKS]
-
-
-class ClientTool(Fields):
-    type: str = "custom"
-    name: str = ""
-    description: str = ""
-    input_schema: Object = {}
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        if self.type != "custom":
-            found = f"The tool type {brief(self.type)} is defined by Anthropic, and unknown here."
-            raise BadRequest(found, "Give tools that have an input_schema.", "tools")
-        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoice(Fields):
@@ -97,16 +57,11 @@ class ThinkingConfig(Fields):
     type: str = "disabled"
 
 
-class OutputConfig(Fields):
-    effort: Effort | None = None
-    format: SchemaFormat | None = None
-
-
 class CountBody(Body):
     unsupported: ClassVar = dict.fromkeys(("container", "mcp_servers"), ([],))
 
     messages: Items[Turn] = Field(min_length=1)
-    system: Annotated[Items[Text], _AS_BLOCKS] = []
+    system: Annotated[Items[Text], AS_BLOCKS] = []
     tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
@@ -115,10 +70,11 @@ class CountBody(Body):
     chat_template_kwargs: Object = {}
 
     def chat(self) -> Chat:
-        tools, messages = [each.tool() for each in self.tools], self._messages()
+        tools, messages = self._tools(), self._messages()
         values: Object = {"enable_thinking": self.thinking.type != "disabled"}
-        if self.output_config.effort:
-            values["reasoning_effort"] = self.output_config.effort
+        for config in (self.output_config, *(turn.output_config for turn in self.messages)):
+            if config.effort:
+                values["reasoning_effort"] = Effort(config.effort)
         # Assistant prefill: a last turn that is the assistant's is the start of the reply.
         begun = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if begun and not messages[-1]["content"]:
@@ -134,30 +90,46 @@ class CountBody(Body):
             continues=begun,
         )
 
+    def _tools(self) -> list[Tool]:
+        """The tools on offer after the last turn. A deferred one is on offer once something has loaded it."""
+        defined = {each.name: each.tool() for each in self.tools if not each.is_hosted_search}
+        if len(defined) < sum(not each.is_hosted_search for each in self.tools):
+            raise BadRequest("Two tools have the same name.", "Give each a name of its own.", "tools")
+        # Anthropic's search cannot run here, so the model is shown all that it could have found.
+        shows_all = any(each.is_hosted_search for each in self.tools)
+        offered = {each.name for each in self.tools if shows_all or not each.defer_loading}
+        offered.add(self.tool_choice.name)
+        blocks = (block for turn in self.messages for block in turn.content)
+        for block in chain.from_iterable(
+            b.tool_changes if isinstance(b, Compaction) else [b] for b in blocks
+        ):
+            match block:
+                case ToolResult():
+                    offered.update(block.references())
+                case ToolChange(type="tool_addition", tool=ChangedTool(definition=ClientTool() as new)):
+                    if new.type == "custom":
+                        defined[new.name] = new.tool()
+                        offered.add(new.name)
+                    else:
+                        warn_once(
+                            f"Tools of type {brief(new.type)} run only at Anthropic, so they are left out."
+                        )
+                case ToolChange(tool=ChangedTool(type="tool_reference", name=name)):
+                    (offered.add if block.type == "tool_addition" else offered.discard)(name)
+        return [tool for name, tool in defined.items() if name in offered]
+
     def _messages(self) -> list[Object]:
         messages: list[Object] = []
         for text in (block.text for block in self.system):
             _add_text(messages, "system", text.partition("\n")[2] if text.startswith(_BILLING) else text)
+        asked = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         for index, turn in enumerate(self.messages):
-            # A later system message stays in its place, as the user's: moving it would change the prefix.
-            late = turn.role == "system" and messages and messages[-1]["role"] != "system"
-            role = "user" if late else turn.role
-            for block in turn.content:
-                match role, block:
-                    case _, Text():
-                        _add_text(messages, role, block.text)
-                    case "assistant", Thinking():
-                        if block.thinking:
-                            _last(messages, role).setdefault("reasoning_content", []).append(block.thinking)
-                    case "assistant", ToolUse():
-                        call = call_message(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
-                        _last(messages, role).setdefault("tool_calls", []).append(call)
-                    case "user", ToolResult():
-                        messages.append(block.message())
-                    case _:
-                        where = f"messages[{index}]"
-                        found = f"{where} is the {turn.role}'s, but has a block of type {block.type}."
-                        raise BadRequest(found, "Move it to the other role's turn.", where)
+            if turn.role != "system" and "content" not in turn.model_fields_set:
+                raise BadRequest(
+                    f"messages[{index}].content is missing.", "Give it.", f"messages[{index}].content"
+                )
+            if not (turn.role == "system" and turn.clear_at == "next_user_message" and index < asked):
+                _add_turn(messages, turn, f"messages[{index}]")
         for message in messages:
             for key in ("content", "reasoning_content"):
                 if isinstance(message.get(key), list):
@@ -168,8 +140,36 @@ class CountBody(Body):
 class MessageBody(CountBody, Sampled):
     unsupported: ClassVar = {**CountBody.unsupported, **CHATS_OWN}
 
-    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the prefix cache
+    max_tokens: Annotated[NonNegativeInt | None, NO_LIMIT] = None  # 0 only fills the prefix cache
     stop_sequences: Items[str] = []
+
+
+def _add_turn(messages: list[Object], turn: Turn, where: str) -> None:
+    # A later system message stays in its place, as the user's: moving it would change the prefix.
+    late = turn.role == "system" and messages and messages[-1]["role"] != "system"
+    role = "user" if late else turn.role
+    for block in turn.content:
+        match role, block:
+            case _, Text():
+                _add_text(messages, role, block.text)
+            case "assistant", Thinking():
+                if block.thinking:
+                    _last(messages, role).setdefault("reasoning_content", []).append(block.thinking)
+            case "assistant", ToolUse():
+                call = call_message(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+                _last(messages, role).setdefault("tool_calls", []).append(call)
+            case _, ToolResult() if role == "user" or block.hosted:
+                messages.append(block.message())
+            case _, Compaction() if block.content:
+                del messages[bool(messages) and messages[0]["role"] == "system" :]
+                _add_text(messages, "user", block.content)
+            case _, Compaction() | ToolChange():
+                pass
+            case _, Unknown():
+                warn_once(f"Blocks of type {brief(block.kind)} mean nothing here, so they are left out.")
+            case _:
+                found = f"{where} is the {turn.role}'s, but has a block of type {block.type}."
+                raise BadRequest(found, "Move it to the other role's turn.", where)
 
 
 def _last(messages: list[Object], role: str) -> Object:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from ....kernels.layouts import MAX_TOP_LOGPROBS
 from ...errors import BadRequest
@@ -16,6 +16,7 @@ from ...text.chat.request import Chat, Schema, Tool
 from ..bodies import Fields, Items
 from ..fields import (
     BY_TYPE,
+    NO_LIMIT,
     Effort,
     Function,
     Object,
@@ -113,8 +114,8 @@ class ChatBody(Conversation, ChoicesBody):
         "modalities": (["text"],),
     }
 
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: Annotated[int | None, NO_LIMIT] = None
+    max_completion_tokens: Annotated[PositiveInt | None, NO_LIMIT] = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     include_reasoning: bool = True

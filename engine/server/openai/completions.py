@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, NonNegativeInt
 
 from ...errors import BadRequest
 from ...service.frontend import Request
 from ...service.service import Service
+from ..fields import NO_LIMIT
 from ..outputs import Reply
 from ..wire import Json
 from .choices import MAX_CHOICES, ChoicesBody, ChoicesEndpoint
@@ -17,14 +18,16 @@ from .tokenize import decoded, encoded
 
 # The engine gathers a prompt's logprobs as Python objects, of about 100 bytes each and 300 more a token.
 MAX_PROMPT_LOGPROBS = 1 << 18
+# Some clients give `logprobs` the type that it has in chat.
+_OR_BOOLEAN = BeforeValidator(lambda given: None if given is False else 0 if given is True else given)
 
 
 class CompletionBody(ChoicesBody):
     unsupported: ClassVar = {**ChoicesBody.unsupported, "suffix": ("",)}
 
     prompt: Any
-    max_tokens: int = Field(16, ge=0)
-    logprobs: int | None = None
+    max_tokens: Annotated[NonNegativeInt | None, NO_LIMIT] = 16
+    logprobs: Annotated[int | None, _OR_BOOLEAN] = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -43,7 +46,11 @@ class CompletionsEndpoint(ChoicesEndpoint):
 
     def __init__(self, service: Service, model: str, body: CompletionBody) -> None:
         super().__init__(service, model, body)
-        sampling, schema = body.sampling(body.max_tokens or 1, body.logprobs), body.to_match()
+        only_prompt = body.max_tokens == 0
+        sampling, schema = (
+            body.sampling(1 if only_prompt else body.max_tokens, body.logprobs),
+            body.to_match(),
+        )
         body.check_stop_conditions(service, constrained=schema is not None)
         self._has_logprobs = body.logprobs is not None
         self._echoes: list[bytes] = []
@@ -51,7 +58,7 @@ class CompletionsEndpoint(ChoicesEndpoint):
             bare = isinstance(prompt, str) and not body.add_special_tokens
             source = encoded(service, prompt, add_special_tokens=False) if bare else prompt
             request = service.completion_request(source, sampling, schema=schema)
-            request = request if body.max_tokens else replace(request, max_tokens=0)
+            request = replace(request, max_tokens=0) if only_prompt else request
             if body.echo:
                 text = prompt if isinstance(prompt, str) else decoded(service, prompt)
                 self._echoes.append(text.encode())

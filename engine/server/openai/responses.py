@@ -16,7 +16,8 @@ from ..endpoint import Streamable
 from ..failures import Failure
 from ..outputs import Part, Reply
 from ..wire import Json
-from .responses_body import CUSTOM_ARGUMENT, Offered, ResponseBody
+from .responses_body import ResponseBody
+from .responses_tools import CUSTOM_ARGUMENT, SEARCH, Offered
 
 # An item's type: the start of its ids, the name of its deltas' events, and the key of its whole text.
 _ITEMS = {
@@ -24,7 +25,9 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),
 }
+_CALLS = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
 class _Item:
@@ -32,7 +35,7 @@ class _Item:
 
     def __init__(self, part: Part, tool: Offered | None) -> None:
         self.part, self._tool, self.status = replace(part, content=bytearray()), tool, "in_progress"
-        call = "custom_tool_call" if tool and tool.custom else "function_call"
+        call = _CALLS[tool.type if tool else "function"]
         self.type = {"reasoning": "reasoning", "text": "message", "call": call}[part.kind]
         prefix, self.event, self.key = _ITEMS[self.type]
         self.id = f"{prefix}_{uuid.uuid4().hex}"
@@ -63,6 +66,9 @@ class _Item:
         if self.part.kind != "call":
             item["content"] = [self.content()] if self.part.content else []
             return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
+        if self.type == "tool_search_call":
+            arguments = {} if self.broken else json.loads(self.part.content)
+            return item | {"call_id": self.part.id, "execution": "client", "arguments": arguments}
         item |= {"call_id": self.part.id, "name": self._tool.name if self._tool else self.part.name}
         if self._tool and self._tool.namespace:
             item["namespace"] = self._tool.namespace
@@ -77,7 +83,7 @@ class ResponsesEndpoint(Streamable):
         super().__init__(service, model, body)
         chat = body.chat()
         self.ask(self.chat_request(chat, body.sampling_with(max_tokens=body.max_output_tokens)))
-        self._tools = {tool.name: offered for tool, offered in body.offered()}
+        self._tools = {tool.name: body.toolset.known[tool.name] for tool in chat.tools}
         self._items: list[_Item] = []
         self._numbers = count()
         choice = chat.tool_choice
@@ -112,7 +118,8 @@ class ResponsesEndpoint(Streamable):
                 yield from self._open(part)
             item = self._items[-1]
             item.part.content += part.content
-            if part.content and item.type != "custom_tool_call":  # whose text is known only from whole JSON
+            # A custom tool's text is known only from whole JSON.
+            if part.content and item.event and item.type != "custom_tool_call":
                 yield self._text_event("delta", delta=part.text)
         if reply.finish_reason:
             status = "incomplete" if reply.finish_reason == "length" else "completed"
@@ -138,7 +145,8 @@ class ResponsesEndpoint(Streamable):
             item.status = "incomplete" if item.broken else status
             if item.type == "custom_tool_call":
                 yield self._text_event("delta", delta=item.text)
-            yield self._text_event("done", **{item.key: item.text})
+            if item.event:
+                yield self._text_event("done", **{item.key: item.text})
             if item.part.kind != "call":
                 yield self._item_event("content_part.done", part=item.content())
             yield self._event("output_item.done", output_index=len(self._items) - 1, item=item.json())
