@@ -76,6 +76,11 @@ TEMPLATES = {
     "thinking": _TURNS.replace("CALL", _JSON_CALL).replace("OPENING", _THINKS),
     "glm": _TURNS.replace("CALL", _GLM_CALL).replace("OPENING", _THINKS),
     "harmony": HARMONY,
+    "three efforts": (
+        "{% set effort = reasoning_effort or 'medium' %}{% if effort not in ('low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('Effort?') }}{% endif %}Effort: {{ effort }}. "
+        + _TURNS.replace("CALL", _JSON_CALL).replace("OPENING", "")
+    ),
     "alternating": (
         "{{ bos_token }}{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
         "{{ raise_exception('Roles must alternate.') }}{% endif %}"

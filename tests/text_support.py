@@ -101,6 +101,10 @@ TEMPLATES = {
     "mistral-named": _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
     "glm45": _template(_GLM_CALL.replace("|", "\n")),
     "glm47": _template(_GLM_CALL.replace("|", "")),
+    "lfm2": _template(
+        "<|tool_call_start|>[{{ f.name }}({% for key, value in f.arguments | items %}"
+        "{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}{% endfor %})]<|tool_call_end|>"
+    ),
     "gemma4": _template(
         "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}"
         '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>'

@@ -17,7 +17,6 @@ from .bodies import Body, Fields
 
 # PHP and Lua write an empty object as [].
 Object = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
 
 
@@ -58,6 +57,32 @@ def warn_once(message: str) -> None:
     logging.getLogger("snugllm").warning("%s", message)
 
 
+def _known_effort(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    if given.lower() in tuple(request.Effort):
+        return given.lower()
+    warn_once(f"The reasoning effort {brief(given)} is unknown here, so the model's default is used.")
+    return None
+
+
+def functions_among(tools: Any, is_function: Callable[[dict[str, Any]], bool]) -> object:
+    """Leaves out the tools that only a provider can run.
+
+    If there are no others they stay, to be refused: a request made for a search would get an invented result.
+    """
+    if not isinstance(tools, list):
+        return tools
+    kept = [tool for tool in tools if not isinstance(tool, dict) or is_function(tool)]
+    for tool in tools if kept else ():
+        if isinstance(tool, dict) and not is_function(tool):
+            warn_once(f"Tools of type {brief(tool.get('type'))} cannot run here, so they are left out.")
+    return kept or tools
+
+
+Effort = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, BeforeValidator(_known_effort)
+]
 BY_TYPE = Field(discriminator="type")
 # Clients of llama.cpp and Ollama send -1 for no limit.
 NO_LIMIT = BeforeValidator(lambda count: None if count == -1 else count)
@@ -104,7 +129,7 @@ class Function(Fields):
 
 
 class Reasoning(Fields):
-    effort: Effort | None = None
+    effort: Effort = None
 
 
 class PlainFormat(Fields):

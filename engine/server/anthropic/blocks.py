@@ -11,9 +11,10 @@ from ...text.chat.messages import UNSEEN
 from ...text.chat.request import Tool
 from ...text.json_values import to_json
 from ..bodies import Fields, Items
-from ..fields import BY_TYPE, Effort, Object, SchemaFormat, Unknown, open_ended, shorthand
+from ..fields import BY_TYPE, Effort, Object, SchemaFormat, Unknown, functions_among, open_ended, shorthand
 
 AS_BLOCKS = shorthand(lambda text: [{"type": "text", "text": text}])
+_HOSTED_SEARCH = "tool_search_tool"
 _ATTACHMENTS = ("image", "document", "container_upload")
 
 
@@ -27,13 +28,21 @@ class ClientTool(Fields):
 
     @property
     def is_hosted_search(self) -> bool:
-        return self.type.startswith("tool_search_tool")
+        return self.type.startswith(_HOSTED_SEARCH)
 
     def tool(self) -> Tool:
         if self.type != "custom":
             found = f"The tool type {brief(self.type)} is defined by Anthropic, and unknown here."
             raise BadRequest(found, "Give tools that have an input_schema.", "tools")
         return Tool(self.name, self.description, self.input_schema, self.strict)
+
+
+def _is_usable(tool: Object) -> bool:
+    kind = str(tool.get("type") or "custom")
+    return kind == "custom" or kind.startswith(_HOSTED_SEARCH)
+
+
+USABLE_TOOLS = BeforeValidator(lambda tools: functions_among(tools, _is_usable))
 
 
 class Text(Fields):
@@ -150,7 +159,7 @@ Block = Annotated[_KNOWN | Unknown, BY_TYPE, open_ended(_KNOWN), BeforeValidator
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: Effort = None
     format: SchemaFormat | None = None
 
 

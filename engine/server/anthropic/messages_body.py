@@ -26,6 +26,7 @@ from ..fields import (
 )
 from .blocks import (
     AS_BLOCKS,
+    USABLE_TOOLS,
     ChangedTool,
     ClientTool,
     Compaction,
@@ -62,7 +63,7 @@ class CountBody(Body):
 
     messages: Items[Turn] = Field(min_length=1)
     system: Annotated[Items[Text], AS_BLOCKS] = []
-    tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
+    tools: Annotated[Items[ClientTool], Field(max_length=MAX_TOOLS), USABLE_TOOLS] = []
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -100,9 +101,8 @@ class CountBody(Body):
         offered = {each.name for each in self.tools if shows_all or not each.defer_loading}
         offered.add(self.tool_choice.name)
         blocks = (block for turn in self.messages for block in turn.content)
-        for block in chain.from_iterable(
-            b.tool_changes if isinstance(b, Compaction) else [b] for b in blocks
-        ):
+        changes = (block.tool_changes if isinstance(block, Compaction) else [block] for block in blocks)
+        for block in chain.from_iterable(changes):
             match block:
                 case ToolResult():
                     offered.update(block.references())
@@ -111,9 +111,7 @@ class CountBody(Body):
                         defined[new.name] = new.tool()
                         offered.add(new.name)
                     else:
-                        warn_once(
-                            f"Tools of type {brief(new.type)} run only at Anthropic, so they are left out."
-                        )
+                        warn_once(f"Tools of type {brief(new.type)} cannot run here, so they are left out.")
                 case ToolChange(tool=ChangedTool(type="tool_reference", name=name)):
                     (offered.add if block.type == "tool_addition" else offered.discard)(name)
         return [tool for name, tool in defined.items() if name in offered]
@@ -125,9 +123,8 @@ class CountBody(Body):
         asked = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         for index, turn in enumerate(self.messages):
             if turn.role != "system" and "content" not in turn.model_fields_set:
-                raise BadRequest(
-                    f"messages[{index}].content is missing.", "Give it.", f"messages[{index}].content"
-                )
+                where = f"messages[{index}].content"
+                raise BadRequest(f"{where} is missing.", "Give it.", where)
             if not (turn.role == "system" and turn.clear_at == "next_user_message" and index < asked):
                 _add_turn(messages, turn, f"messages[{index}]")
         for message in messages:

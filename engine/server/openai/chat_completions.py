@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from ....kernels.layouts import MAX_TOP_LOGPROBS
 from ...errors import BadRequest
@@ -23,6 +23,7 @@ from ..fields import (
     Reasoning,
     ToolMode,
     call_message,
+    functions_among,
     named_tool,
     shorthand,
     thinking_values,
@@ -36,6 +37,11 @@ from .choices import ChoicesBody, ChoicesEndpoint
 class FunctionTool(Fields):
     type: Literal["function"] = "function"
     function: Function
+
+
+_FUNCTIONS = BeforeValidator(
+    lambda tools: functions_among(tools, lambda tool: tool.get("type") in (None, "function"))
+)
 
 
 class Mode(Fields):
@@ -70,10 +76,10 @@ class Conversation(Fields):
     }
 
     messages: list[Any]
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Annotated[Items[FunctionTool], Field(max_length=MAX_TOOLS), _FUNCTIONS] = []
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
+    reasoning_effort: Effort = None
     reasoning: Reasoning = Field(default_factory=Reasoning)  # as OpenRouter spells it
     chat_template_kwargs: Object = {}
     add_generation_prompt: bool | None = None

@@ -47,10 +47,8 @@ class CompletionsEndpoint(ChoicesEndpoint):
     def __init__(self, service: Service, model: str, body: CompletionBody) -> None:
         super().__init__(service, model, body)
         only_prompt = body.max_tokens == 0
-        sampling, schema = (
-            body.sampling(1 if only_prompt else body.max_tokens, body.logprobs),
-            body.to_match(),
-        )
+        sampling = body.sampling(1 if only_prompt else body.max_tokens, body.logprobs)
+        schema = body.to_match()
         body.check_stop_conditions(service, constrained=schema is not None)
         self._has_logprobs = body.logprobs is not None
         self._echoes: list[bytes] = []

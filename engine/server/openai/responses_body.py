@@ -86,18 +86,10 @@ class ResponseBody(Sampled):
         effort, output = self.reasoning.effort, self.text.format
         for update in (item for item in self.input if isinstance(item, Update)):
             effort, output = update.reasoning.effort or effort, update.text.format or output
-        schema, values = (
-            output.to_match() if output else None,
-            thinking_values(effort, self.chat_template_kwargs),
-        )
-        return Chat(
-            as_messages(self.instructions, self.input),
-            tools,
-            choice,
-            self.parallel_tool_calls,
-            schema,
-            values,
-        )
+        schema = output.to_match() if output else None
+        values = thinking_values(effort, self.chat_template_kwargs)
+        messages = as_messages(self.instructions, self.input)
+        return Chat(messages, tools, choice, self.parallel_tool_calls, schema, values)
 
     @cached_property
     def toolset(self) -> Toolset:
@@ -109,9 +101,7 @@ class ResponseBody(Sampled):
                     toolset.define(item.tools)
                 case Update():
                     toolset.update(item.tools)
-        if isinstance(self.tool_choice, Chosen | Subset):
-            for each in (
-                self.tool_choice.tools if isinstance(self.tool_choice, Subset) else [self.tool_choice]
-            ):
+        if isinstance(choice := self.tool_choice, Chosen | Subset):
+            for each in choice.tools if isinstance(choice, Subset) else [choice]:
                 toolset.load(each.flat_name)
         return toolset

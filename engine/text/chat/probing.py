@@ -33,6 +33,7 @@ _TOOL = Tool("trial_tool", "TrialPurpose", {"type": "object", "properties": _PAR
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _SYSTEM, _QUESTION = ChatMessage("system", "TrialSystem"), ChatMessage("user", "TrialQuestion")
 _ANSWER = ChatMessage("assistant", "TrialAnswer")
+_THINKING_TAG = r"<[^<>\s]{0,30}(?i:think|thought|reason)[^<>\s]{0,30}>"
 _REASONING_KEYS = ("reasoning_content", "thinking", "thought", "think", "tool_plan", "content")
 
 
@@ -51,6 +52,13 @@ def thinking_controls(render: Render, source: str) -> ThinkingControls:
 def reasoning_key(render_with: Callable[[str], Render]) -> str:
     """The key of a message under which the template finds earlier reasoning."""
     return next((key for key in _REASONING_KEYS if _with_thought(render_with(key))), _REASONING_KEYS[0])
+
+
+def thinking_format(render_with: Callable[[str], Render]) -> formats.ThinkingFormat | None:
+    """The pair of tags in which a template writes earlier reasoning, even if no parser is named for it."""
+    shown = (_with_thought(render_with(key)) for key in _REASONING_KEYS)
+    found = re.search(rf"({_THINKING_TAG})\s*TrialThought\s*({_THINKING_TAG})", next(filter(None, shown), ""))
+    return formats.ThinkingFormat(found[1], found[2]) if found and found[1] != found[2] else None
 
 
 def _with_thought(render: Render) -> str:

@@ -1,5 +1,6 @@
 """Renders a conversation as prompt text, with a Jinja chat template."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,11 +14,17 @@ from .conversation import CheckedChat, ThinkingStage
 from .efforts import ThinkingControls
 from .harmony import for_harmony
 from .messages import ChatMessage
-from .probing import probe, reasoning_key, thinking_controls
+from .probing import probe, reasoning_key, thinking_controls, thinking_format
 from .template import ChatTemplate
 
 # Marks where a continued message ends. Its space shows whether the template trims.
 _END = "\ufdd2\ufdee\ufde3\ufdd7 "
+
+
+def thinking_shown(template: ChatTemplate, special_tokens: Mapping[str, str]) -> ThinkingFormat | None:
+    if not re.search("(?i)think|thought|reason", template.source):  # which spares most models the trials
+        return None
+    return thinking_format(lambda key: lambda trial: template.render(trial, special_tokens, key))
 
 
 @dataclass(frozen=True)
@@ -114,11 +121,8 @@ class PromptRenderer:
         return unescaped(self.template.render(conversation, self.special_tokens, reasoning_key))
 
     def _render(self, conversation: CheckedChat) -> str:
-        key = (
-            self._reasoning_key
-            if any(message.reasoning for message in conversation.messages)
-            else "reasoning"
-        )
+        has_reasoning = any(message.reasoning for message in conversation.messages)
+        key = self._reasoning_key if has_reasoning else "reasoning"
         if not conversation.continues:
             return self._filled(conversation, key)
         *earlier, last = conversation.messages

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -73,14 +74,25 @@ class ChatTemplate:
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
         reasoning_keys = ("reasoning_content", "reasoning", reasoning_key)
+        messages = [_message_object(message, reasoning_keys) for message in conversation.messages]
         values = {
             "documents": None,
             **conversation.template_kwargs,
             **special_tokens,
-            "messages": [_message_object(message, reasoning_keys) for message in conversation.messages],
+            "messages": messages,
             "tools": [tool_object(tool) for tool in conversation.tools] or None,
             "add_generation_prompt": not (conversation.continues or conversation.closed),
         }
+        try:
+            return self._rendered(values)
+        except TemplateRefusal:
+            # A few templates fail without a list of tools, or without each answer's reasoning, however empty.
+            filled = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
+            with suppress(TemplateRefusal):
+                return self._rendered(values | {"messages": filled, "tools": values["tools"] or []})
+            raise
+
+    def _rendered(self, values: dict[str, Any]) -> str:
         try:
             return sandbox.render(self._template, values)
         except sandbox.TemplateTimeout as error:

@@ -9,7 +9,6 @@ MAX_DIGITS = 20  # before the point, and after it: enough for 64-bit integers an
 _FULL = re.compile(rb"(?:(\.)\d*)?\d{%d}\Z|\d[eE][+-]?\d{3,}\Z" % MAX_DIGITS)
 _KEPT_BYTES = 4 * MAX_DIGITS
 _ENDS = (b"", b",", b"}", b"]")  # the first is an EOS token
-_IN_NUMBER = b"0123456789.eE+-"
 
 
 @dataclass
@@ -29,7 +28,7 @@ class DigitLimit:
         allowed: dict[int, bytes] = {}
         for token in _tokens(mask):
             allowed[token] = text = b"" if token in self.eos_ids else self.bytes_of(token)
-            if text[:1].isalpha() and text[:1] not in _IN_NUMBER:
+            if text[:1] == b'"' or (text[:1].isalpha() and text[:1] not in b"eE"):
                 return mask  # the digits are in a string, or in reasoning
         if any(text[:1] in _ENDS for text in allowed.values()):
             banned = [token for token, text in allowed.items() if text[:1].isdigit()]

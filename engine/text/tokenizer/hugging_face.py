@@ -15,7 +15,7 @@ from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadRequest
 from ..chat.conversation import CheckedChat, EncodedChat
-from ..chat.rendering import PromptRenderer
+from ..chat.rendering import PromptRenderer, thinking_shown
 from ..chat.template import ChatTemplate, named_tokens, template_sources
 from ..options import TextOptions
 from ..parsers.formats import MARKERS, ToolFormat
@@ -65,6 +65,8 @@ class HuggingFaceTokenizer:
         controls = {index: token for index, token in added.items() if _is_control(token, written)}
         self.control_ids = {token.content: index for index, token in controls.items()}
         in_template = options.thinking(written.__contains__)  # a vocabulary may have other markers too
+        if not in_template and options.reasoning_parser == "auto":
+            in_template = next(filter(None, (thinking_shown(t, named) for t in templates.values())), None)
         self.thinking = in_template or options.thinking(self.control_ids.__contains__)
         escaper = SpecialTokenEscaper(
             (token.content for token in controls.values() if not token.normalized),

@@ -82,9 +82,9 @@ class MistralTokenizer:
         if conversation.continues and not conversation.reply_prefix:  # the assistant's turn has no header
             earlier = conversation.messages[:-1] or [ChatMessage("user", "")]
             conversation = replace(conversation, messages=earlier, continues=False)
-        if self._instruction and conversation.messages[0].role != "system":
-            if conversation.template_kwargs.get("enable_thinking") is not False:
-                conversation = replace(conversation, messages=[self._instruction, *conversation.messages])
+        thinks = conversation.template_kwargs.get("enable_thinking") is not False
+        if thinks and self._instruction and conversation.messages[0].role != "system":
+            conversation = replace(conversation, messages=[self._instruction, *conversation.messages])
 
         def encode(adapted: CheckedChat) -> list[int]:
             thoughts = [message.reasoning for message in adapted.messages if self._shows_reasoning]

@@ -110,7 +110,7 @@ def test_claude_codes_next_turn_reuses_the_prefix(scripted):
     ("changes", "kind", "words"),
     [
         ({"model": "claude"}, "not_found_error", "Ask for m"),
-        ({"messages": user([{"type": "image"}])}, "invalid_request_error", "content[0] has the type 'image'"),
+        ({"messages": user([{"type": "image"}])}, "invalid_request_error", "a block of type 'image'"),
         (
             {"messages": user([{"type": "tool_use", "id": "c", "name": "n"}])},
             "invalid_request_error",
@@ -133,7 +133,7 @@ def test_a_limit_of_no_tokens_fills_the_cache(scripted):
     message = answer(server, messages=messages, max_tokens=0)
     assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
     assert server.post(MESSAGES, messages=messages)["usage"]["input_tokens"] <= 16
-    server.post(MESSAGES, 400, messages=messages, max_tokens=-1)
+    server.post(MESSAGES, 400, messages=messages, max_tokens=-2)
 
 
 def test_counting_goes_past_the_models_own_context_up_to_the_stated_limit(scripted):

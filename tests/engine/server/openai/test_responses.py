@@ -8,7 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from served import FUNCTION, RESPONSES, call
 
-from snugllm.engine.server.openai import responses_body
+from snugllm.engine.server.fields import warn_once
 
 STOCK = {"type": "function", **FUNCTION}
 PATCH = {
@@ -37,7 +37,7 @@ def kinds(events):
 
 def test_codexs_tools_and_replayed_items_are_understood(scripted, caplog):
     server = scripted()
-    responses_body._warn_of.cache_clear()
+    warn_once.cache_clear()
     items = [
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Count A7."}]},
         {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},

@@ -33,6 +33,7 @@ GLM_TWO = GLM_ONE.replace("A7", "B2</arg_value>\n<arg_key>bin</arg_key>\n<arg_va
 PAIRS = {
     "glm45": f"{GLM_ONE}\n{GLM_TWO}",
     "glm47": f"{GLM_ONE}{GLM_TWO}".replace("\n", ""),
+    "lfm2": """<|tool_call_start|>[stock(sku='A7'), stock(sku="B2", bin=3)]<|tool_call_end|>""",
     "hermes": f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>",
     "smollm2": f"<tool_call>[\n{ONE},\n{TWO}\n]</tool_call>",
     "xml": f"<tool_call>\n{XML_ONE}\n</tool_call>\n<tool_call>\n{XML_TWO}\n</tool_call>",

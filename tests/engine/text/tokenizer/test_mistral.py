@@ -142,6 +142,20 @@ def test_mistrals_thinking_is_split_off_and_shown_again(ours):
     assert "[/INST][THINK]Hm.[/THINK]1</s>" in layer.spelled([*QUESTION, earlier, *QUESTION])
 
 
+def test_a_system_prompt_shows_a_thought_as_mistral_common_writes_it(ours, tmp_path):
+    thought = {"type": "thinking", "thinking": "a draft", "closed": True}
+    parts = [{"type": "text", "text": "Like this:"}, thought, {"type": "text", "text": "the answer"}]
+    messages = [{"role": "system", "content": parts}, *QUESTION]
+    (file := tmp_path / "tekken.json").write_text(json.dumps(small_tekken("v13")))
+    request = ChatCompletionRequest.from_openai(messages)
+    expected = MistralTokenizer.from_file(file).encode_chat_completion(request).tokens
+    assert ours("v13").ids(messages) == expected and ours("v13").tokenizer.control_ids["[THINK]"] in expected
+    (tmp_path / "SYSTEM_PROMPT.txt").write_text("Like this:[THINK]a draft[/THINK]the answer")
+    layer = prompts_of(tmp_path, 400)
+    assert layer.ids(QUESTION) == expected
+    assert layer.ids(QUESTION, template_kwargs={"enable_thinking": False}) == ours("v13").ids(QUESTION)
+
+
 def test_a_continued_message_keeps_the_space_that_follows_it(ours):
     layer, messages = ours("tokenizer.model.v3"), chat("u:a", "a:It")
     assert layer.ids(messages, continues=True) == library_ids(layer, messages, continue_final_message=True)
