@@ -2,18 +2,21 @@
 
 # ruff: noqa: RUF012  (pydantic copies a default)
 
+import logging
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
 from ..errors import BadRequest, brief
 from ..sampling import Sampling
+from ..text.chat import request
 from ..text.chat.request import Schema, Tool
 from .bodies import Body, Fields
 
-Object = dict[str, Any]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# PHP and Lua write an empty object as [].
+Object = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
 ToolMode = Literal["auto", "none", "required"]
 
 
@@ -29,7 +32,60 @@ def typed_by_default(kind: str) -> BeforeValidator:
     )
 
 
+def open_ended(union: object) -> BeforeValidator:
+    """Makes `Unknown` of any type outside `union`. A refusal would fail every later turn too."""
+    known = {kind for member in get_args(union) for kind in get_args(member.model_fields["type"].annotation)}
+
+    def tagged(value: object) -> object:
+        if isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind not in known:
+            return {"type": "unknown", "kind": kind, "given": value}
+        return value
+
+    return BeforeValidator(tagged)
+
+
+class Unknown(Fields):
+    """A block or an item of a type that has no class here."""
+
+    type: Literal["unknown"]
+    kind: str
+    given: Object
+
+
+@lru_cache(32)
+def warn_once(message: str) -> None:
+    logging.getLogger("snugllm").warning("%s", message)
+
+
+def _known_effort(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    if given.lower() in tuple(request.Effort):
+        return given.lower()
+    warn_once(f"The reasoning effort {brief(given)} is unknown here, so the model's default is used.")
+    return None
+
+
+def functions_among(tools: Any, is_function: Callable[[dict[str, Any]], bool]) -> object:
+    """Leaves out the tools that only a provider can run.
+
+    If there are no others they stay, to be refused: a request made for a search would get an invented result.
+    """
+    if not isinstance(tools, list):
+        return tools
+    kept = [tool for tool in tools if not isinstance(tool, dict) or is_function(tool)]
+    for tool in tools if kept else ():
+        if isinstance(tool, dict) and not is_function(tool):
+            warn_once(f"Tools of type {brief(tool.get('type'))} cannot run here, so they are left out.")
+    return kept or tools
+
+
+Effort = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, BeforeValidator(_known_effort)
+]
 BY_TYPE = Field(discriminator="type")
+# Clients of llama.cpp and Ollama send -1 for no limit.
+NO_LIMIT = BeforeValidator(lambda count: None if count == -1 else count)
 
 # Fields of chat completions that neither Responses nor Messages has, and that would change the answer.
 CHATS_OWN: dict[str, tuple[object, ...]] = {
@@ -73,7 +129,7 @@ class Function(Fields):
 
 
 class Reasoning(Fields):
-    effort: Effort | None = None
+    effort: Effort = None
 
 
 class PlainFormat(Fields):
@@ -104,7 +160,7 @@ def thinking_values(effort: str | None, given: Object) -> Object:
     """Chat templates read one name or the other. The client's own chat_template_kwargs win."""
     if effort is None:
         return given
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | given
+    return {"enable_thinking": effort != "none", "reasoning_effort": request.Effort(effort)} | given
 
 
 def call_message(call_id: str, name: str, arguments: object) -> Object:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -66,20 +67,32 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise broken(f"{name} is nested too deeply.", "Correct it, or download it again.") from None
 
-    def render(self, conversation: CheckedChat, special_tokens: Mapping[str, str]) -> str:
+    def render(self, conversation: CheckedChat, special_tokens: Mapping[str, str], reasoning_key: str) -> str:
+        """`reasoning_key` is where the template looks for a message's reasoning, beside the usual places."""
         for key in conversation.template_kwargs:
             if key in (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES, *special_tokens, *self._template.globals):
                 found = f"chat_template_kwargs sets {brief(key)}, which is not the request's to set there."
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
-        reasoning_keys = ("reasoning_content", "reasoning", *("thinking",) * self.is_harmony)
+        reasoning_keys = ("reasoning_content", "reasoning", reasoning_key)
+        messages = [_message_object(message, reasoning_keys) for message in conversation.messages]
         values = {
             "documents": None,
             **conversation.template_kwargs,
             **special_tokens,
-            "messages": [_message_object(message, reasoning_keys) for message in conversation.messages],
+            "messages": messages,
             "tools": [tool_object(tool) for tool in conversation.tools] or None,
             "add_generation_prompt": not (conversation.continues or conversation.closed),
         }
+        try:
+            return self._rendered(values)
+        except TemplateRefusal:
+            # A few templates fail without a list of tools, or without each answer's reasoning, however empty.
+            filled = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
+            with suppress(TemplateRefusal):
+                return self._rendered(values | {"messages": filled, "tools": values["tools"] or []})
+            raise
+
+    def _rendered(self, values: dict[str, Any]) -> str:
         try:
             return sandbox.render(self._template, values)
         except sandbox.TemplateTimeout as error:
@@ -98,6 +111,9 @@ def _message_object(message: ChatMessage, reasoning_keys: tuple[str, ...]) -> di
     ]
     optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
     optional |= dict.fromkeys(reasoning_keys, message.reasoning)
+    if optional.get("content"):  # Mistral's templates take it as a part of the content
+        said = [{"type": "text", "text": message.content}] if message.content else []
+        optional["content"] = [{"type": "thinking", "thinking": message.reasoning}, *said]
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 
