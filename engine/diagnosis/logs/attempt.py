@@ -62,6 +62,8 @@ class Attempt:
                 known.setdefault(code, hint)
         symptoms = {code for sighting in known.values() for code in sighting.pattern.explains}
         roots = [x for x in known.values() if x.pattern.code not in symptoms]
+        if first_unknown := min((x.line.number for x in self.unknown.values()), default=0):
+            roots = [x for x in roots if not (x.pattern.vague and first_unknown < x.line.number)]
         roots.sort(key=lambda x: x.line.number)
         if not roots:
             cut_off = None if self.ready else self.raising

@@ -17,6 +17,9 @@ PROGRAMS = {
         "model requires more system memory",
         "msg='Listening on",
         "starting llama server",
+        "version of Ollama",
+        "pulling manifest",
+        "Error: invalid file magic",
     ),
     "vLLM": (
         "vLLM API server",
@@ -36,6 +39,13 @@ PROGRAMS = {
         "common_init_from_params",
         "llama_context: n_ctx",
         "main: server is listening",
+        "llama_new_context_with_model",
+        "llama_load_model_from_file",
+        "llama_server: listening on",
+        "load_model: loading model",
+        "gguf_init_from_",
+        "ggml_cuda_init: ",
+        "error while handling argument '",
     ),
     "transformers": ("-packages/transformers/", "Loading checkpoint shards", "Loading weights: 100%"),
 }
@@ -66,6 +76,9 @@ READY = (
     "llama runner started in",
     "msg='Listening on",
     "server is listening on http",
+    "llama_server: listening on",
+    "server_on_li: listening on",  # the function's name is cut to 12 letters
+    "llama-server started in",
     "llama_perf_context_print",
     "llama_print_timings",
 )
@@ -127,6 +140,12 @@ FACTS = (
     "args: Namespace(~model_tag='{model:text}'",
     "ServerArgs(model_path='{model:text}'",
     "Starting to load model {model:text}...",
+    "load_model: loading model '{model:text}'",
+    "key-value pairs and {tensors} tensors from {model:text} (version GGUF",
+    "kv_cache_dtype=fp8{fp8_cache:if}",
+    "kv_cache_dtype='fp8{fp8_cache:if}",
+    "'kv_cache_dtype': 'fp8{fp8_cache:if}",
+    ", tp_size={gpus}",
     "max_seq_len={context}",
     "max_model_len={context}",
     "'max_model_len': {context}",
@@ -159,7 +178,14 @@ NO_PLATFORM = (
 # vLLM then calls the architecture unsupported, whatever the cause.
 NOT_INSPECTED = ("Error in inspecting model architecture", "failed to be inspected")
 # llama.cpp's errors, which have no class to know them by.
-CRASHES = ("error loading model: ", "GGML_ASSERT")
+CRASHES = (
+    "error loading model: ",
+    "GGML_ASSERT",
+    "gguf_init_from_",
+    "failed to initialize the context: ",
+    "ROCm error: ",
+    "rocBLAS error: ",
+)
 TRACEBACKS = ("Traceback (most recent call last)",)
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 IGNORED = ("Exception ignored in",)
@@ -176,6 +202,15 @@ WRAPPERS = (
     "llama runner process has terminated: exit status",
     "llama runner process has terminated: signal",
     "msg='llama runner terminated'",
+    "msg='llama-server terminated'",
+    "llama-server process has terminated: exit status",
+    "llama-server process has terminated: signal",
+    "model runner has unexpectedly stopped",
+    "unable to create llama context",
+    "llama_model_loader: failed to load model",
+    "error: unable to load model",
+    "Failed to load model from file",
+    "Failed to create llama_context",
     "Scheduler hit an exception",
     "Received sigquit from a child process",
     "Application startup failed",

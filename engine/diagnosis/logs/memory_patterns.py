@@ -20,7 +20,13 @@ _SMALLER = "a quantised or smaller model, or more GPUs"
 
 OUT_OF_MEMORY = FailurePattern(
     "out_of_memory",
-    ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory", "XPU out of memory"),
+    (
+        "CUDA out of memory",
+        "HIP out of memory",
+        "CUDA error: out of memory",
+        "XPU out of memory",
+        "ROCm error: out of memory",
+    ),
     f"The GPU ran out of memory.{_ASKED}",
     f"Check with nvidia-smi that no other process holds the GPU. Then shorten the context, or use "
     f"{_SMALLER}.",
@@ -31,13 +37,14 @@ _WEIGHTS = FailurePattern(
     "weights_out_of_memory",
     (
         "Failed to load model - not enough GPU memory",
-        "unable to allocate CUDA~ buffer",
+        *(f"unable to allocate {backend}{{device}}" for backend in ("CUDA", "ROCm", "Vulkan", "SYCL")),
+        "unable to allocate CUDA_Split buffer",
         "unable to allocate backend buffer",
     ),
     f"The weights do not fit in the GPU's free memory.{_ASKED}",
     f"Use {_SMALLER}[{{ollama:if}}, or offload fewer layers with num_gpu|{{llamacpp:if}}, or offload fewer "
-    "layers with -ngl]. A shorter context will not help. If nvidia-smi shows another process on the GPU, "
-    "stop that first.",
+    "layers with -ngl, or keep an MoE model's experts in RAM with --cpu-moe]. A shorter context will not "
+    "help. If nvidia-smi shows another process on the GPU, stop that first.",
     (*_TORCH, "allocating {asked:size} on device"),
     explains=("out_of_memory", "allocation_failed"),
     plannable=True,
@@ -92,7 +99,8 @@ BY_STAGE = {
 _GGML_FIX = (
     "[{llamacpp:if}Lower -c|Lower num_ctx][ from {context} to {half_context} or less]"
     "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL], turn on flash attention, "
-    "or offload fewer layers with [{llamacpp:if}-ngl|num_gpu]."
+    "or [{in_ram:if}free some RAM|{llamacpp:if}offload fewer layers with -ngl|offload fewer layers with "
+    "num_gpu]."
 )
 
 PATTERNS = (
@@ -157,7 +165,13 @@ PATTERNS = (
     OUT_OF_MEMORY,
     FailurePattern(
         "host_out_of_memory",
-        ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory"),
+        (
+            "DefaultCPUAllocator: can't allocate memory",
+            "DefaultCPUAllocator: not enough memory",
+            "unable to allocate CPU",
+            "unable to allocate CUDA_Host buffer",
+            "mmap failed: Cannot allocate memory",
+        ),
         "RAM ran out[, at a request for {asked:size}]. This is not a GPU's memory.",
         "Free some RAM, raise any container's limit or ulimit, or use a shorter context or a smaller model.",
         ("you tried to allocate {asked:size}",),
@@ -168,11 +182,13 @@ PATTERNS = (
             "failed to allocate buffer for kv cache",
             "failed to allocate compute buffers",
             "failed to allocate compute pp buffers",
+            "failed to allocate compute tg buffers",
         ),
-        "The buffers for the context[ of {context} tokens][ in {slots} slots] do not fit"
+        "The buffers for the context[ of {context} tokens][ in {slots} slots] do not fit[{in_ram:if} in RAM]"
         "[: {asked:size} could not be allocated].",
         _GGML_FIX,
-        ("allocating {asked:size} on device",),
+        ("allocating {asked:size} on device", "cpu_buffer_type_alloc_buffer: failed{in_ram:if}"),
+        plannable=True,
         explains=("allocation_failed", "out_of_memory", "context_not_created"),
     ),
     FailurePattern(
@@ -187,7 +203,7 @@ PATTERNS = (
     ),
     FailurePattern(
         "allocation_failed",
-        ("cudaMalloc failed: out of memory",),
+        ("cudaMalloc failed: out of memory", "ErrorOutOfDeviceMemory"),
         "The GPU had no room for a buffer[ of {asked:size}].",
         _GGML_FIX,
         ("allocating {asked:size} on device",),
@@ -196,8 +212,9 @@ PATTERNS = (
     FailurePattern(
         "context_not_created",
         ("failed to create context with model",),
-        "The weights loaded, but the context[ of {context} tokens] could not be made. Most often it is too "
-        "large for the memory.",
-        _GGML_FIX,
+        "The weights loaded, but the context[ of {context} tokens] could not be made. This line does not say "
+        "why.",
+        "Look for the reason in the lines above it. If it is memory, lower [{llamacpp:if}-c|num_ctx].",
+        vague=True,
     ),
 )

@@ -17,6 +17,7 @@ _MOST_JOINED = 24
 _USUAL_TERMINAL, _WIDEST_TERMINAL = 132, 320
 _LEVEL = r"(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)"
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?+(?:Z|[+-]\d\d:?\d\d)?+"
+_GGML_TIME = r"\d{1,6}+\.\d\d\.\d{3}\.\d{3}"
 _SERVICE = r"[a-zA-Z][\w.-]{0,62}+ {1,40}+\|"
 _PREFIXES = (
     rf"{_LEVEL}(?::| {{1,4}}\d\d-\d\d {_TIME}(?: \[?[\w./-]{{1,80}}+:\d{{1,6}}\])?+| (?=\d{{4}}-))",
@@ -25,6 +26,7 @@ _PREFIXES = (
     rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?: std(?:out|err) [FP]|[ \t-]{{1,3}}{_LEVEL}\b| >>"
     r"| [\w.-]{1,64}+ [\w.@-]{1,64}+\[\d{1,8}\]:)?+",
     rf"time=\S{{1,40}}+ level={_LEVEL}(?: source=\S{{1,80}}+)?+",  # Ollama
+    rf"(?:\[\d{{4,10}}\] )?{_GGML_TIME} [DIWE](?= )|\[\d{{4,10}}\]",  # llama.cpp, and its router's ports
     rf"[A-Z][a-z]{{2}} [ \d]\d {_TIME} \S{{1,64}}+ [^\s:]{{1,80}}+:",  # journald and syslog
     _SERVICE,  # docker compose
     r"[│|>]",  # a panel, an exception group, a quotation
@@ -37,7 +39,7 @@ _FRAME_END = re.compile(r", line \d+, in \S+$")
 _OPENING = re.compile(
     r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: |/\S{1,120}: "
     r"|\[[A-Z]{1,8}\]|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
-    r"|main: |(?:srv|slot) {1,24}\w{1,60}: |[\w.-]{1,60}(?: [a-z]{1,20})?: error: "
+    r"|main: |(?:srv|slot|cmn) {1,24}\w{1,60}: |[\w.-]{1,60}(?: [a-z]{1,20})?: error: "
 )
 
 
@@ -55,6 +57,8 @@ class Line:
         """`info`, `warning`, or else `error`, since tracebacks have none."""
         if re.search(r"ERROR \d\d-\d\d ", self.text):  # two lines have run together
             return "error"
+        if letter := re.search(rf"{_GGML_TIME} ([DIWE])", self.prefix):
+            return {"E": "error", "W": "warning"}.get(letter[1], "info")
         levels = re.findall(_LEVEL, self.prefix) or re.findall(rf"\b{_LEVEL}\b", self.text[:60])[:1]
         if re.search(r"Warning: |^W\d{4} |^\[W", self.text[:400]) or "".join(levels[-1:]).startswith("WARN"):
             return "warning"

@@ -25,6 +25,8 @@ class FailurePattern:
     details: tuple[str, ...] = ()  # phrases near a sign that give values for the templates
     explains: tuple[str, ...] = ()  # codes of the patterns that are only symptoms of this one
     warns: bool = False  # it counts even in a warning
+    vague: bool = False  # it names no cause, so an unknown error before it is a better lead
+    needs: str = ""  # a fact without which its signs mean something else
     plannable: bool = False  # `llm doctor MODEL` has more to say
 
 
@@ -53,6 +55,10 @@ def with_derived(given: Values, program: str | None) -> Values:
     if program:  # "Ray Serve" is `ray` in a template, and "llama.cpp" is `llamacpp`
         values[program.split()[0].replace(".", "").lower()] = ""
         values["program"] = program
+    if program in ("Ollama", "llama.cpp"):
+        values["ggml"] = ""
+    if n.get("gpus") == 1:
+        values["one_gpu"] = ""
     if "held" not in n and n.keys() >= {"context", "needed", "available"}:
         held = n["context"] * (n["available"] - 6 * MIB) / n["needed"]  # both sizes are printed rounded
         if held >= _CONTEXT_STEP:

@@ -13,7 +13,13 @@ _QUOTES = bytes.maketrans(b'"`', b"''")
 _BLANKS = bytes([*range(10), *range(11, 33), 127]) + b"\\"
 _FIELD = re.compile(r"(\{\w+(?::\w+)?\}|~)")
 _NUMBER = r"-?\d{1,12}+(?:,\d{3}(?!\d)){0,3}+(?:\.\d{1,9}+)?+"
-_KINDS = {"": _NUMBER, "size": rf"{_NUMBER}(?:[kmgt]i?b|bytes|b)", "text": r"[^']{1,240}?"}
+_KINDS = {
+    "": _NUMBER,
+    "size": rf"{_NUMBER}(?:[kmgt]i?b|bytes|b)",
+    "text": r"[^']{1,240}?",
+    "word": r"[\w-]{1,40}",
+    "if": "",
+}
 _GRAM = 8
 
 
@@ -24,7 +30,10 @@ def squeezed(text: str) -> bytes:
 
 @cache
 def _pattern(phrase: str) -> re.Pattern[bytes]:
-    """`{name}` is a number, `{name:size}` has a unit, `{name:text}` has no quote, and `~` is a gap."""
+    """`{name}` is a number, `{name:size}` has a unit, `{name:text}` has no quote, and `~` is a gap.
+
+    `{name:word}` is one identifier. `{name:if}` matches nothing, and records that the phrase was seen.
+    """
     pattern = ""
     for index, part in enumerate(_FIELD.split(phrase)):
         if index % 2 == 0:
@@ -47,7 +56,7 @@ def values(found: re.Match[bytes]) -> Values:
     for group, value in found.groupdict().items():
         name, _, kind = group.partition("__")
         text = value.decode()
-        if kind == "text":
+        if kind in ("text", "word", "if"):
             result[name] = text
             continue
         number = text.lower().rstrip("kmgtibyes")
@@ -59,7 +68,7 @@ def values(found: re.Match[bytes]) -> Values:
 def respaced(value: str, line: str) -> str:
     """Restores a squeezed value to its spelling in the line."""
     start = squeezed(line).decode().find(value)
-    if start < 0 or (value in line and line.isascii() and "\\" not in line):
+    if start < 0 or not value or (value in line and line.isascii() and "\\" not in line):
         return value
     kept = [-1, *(index for index, x in enumerate(line) if " " < x < "\x7f" and x != "\\"), len(line)]
     return line[kept[start] + 1 : kept[start + len(value) + 1]].strip()

@@ -6,14 +6,29 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import BinaryIO
 
-from . import landmarks, memory_patterns, phrases, setup_patterns, verdict
+from . import (
+    gguf_patterns,
+    gpu_patterns,
+    landmarks,
+    memory_patterns,
+    phrases,
+    setup_patterns,
+    verdict,
+    worker_patterns,
+)
 from .attempt import Attempt, Sighting
 from .decoding import batches
 from .exceptions import errors
 from .pages import Line, Page, pages
 from .pattern import FailurePattern
 
-PATTERNS = (*memory_patterns.PATTERNS, *setup_patterns.PATTERNS)
+PATTERNS = (
+    *memory_patterns.PATTERNS,
+    *gpu_patterns.PATTERNS,
+    *setup_patterns.PATTERNS,
+    *gguf_patterns.PATTERNS,
+    *worker_patterns.PATTERNS,
+)
 _NO_GPU = next(pattern for pattern in PATTERNS if pattern.code == "no_gpu")
 # How many matches of one phrase are read from each end of a page. The first and last pages get more.
 _REPEATS, _REPEATS_AT_ENDS = 3, 200
@@ -36,6 +51,11 @@ def read_log(stream: BinaryIO) -> verdict.Diagnosis:
 
 def _line(page: Page, found: Match) -> Line:
     return page.line(page.row_at(found.start()), page.row_at(found.end() - 1))
+
+
+def _end(page: Page, line: Line) -> float:
+    """An error's turn comes at its line's end, when it is known whether the line is a wrapper."""
+    return page.starts[line.rows.stop] - 0.5
 
 
 def _values(page: Page, found: Match) -> phrases.Values:
@@ -81,12 +101,14 @@ class _Reader:
         repeats = _REPEATS_AT_ENDS if page.at_an_end else _REPEATS
         start, end = page.starts[page.own.start], page.starts[page.own.stop]
         events: list[tuple[float, Callable[[], None]]] = [
-            (found.start(), partial(handler, page, found))
+            (
+                _end(page, _line(page, found)) if handler == self._crash else found.start(),
+                partial(handler, page, found),
+            )
             for phrase, found in self._sieve.find(page.squeezed, start, end, repeats)
             for handler in self._handlers[phrase]
         ]
-        # An error's turn comes at its line's end, when it is known whether the line is a wrapper.
-        events += [(page.starts[x.rows.stop] - 0.5, partial(self._error, x)) for x in errors(page, repeats)]
+        events += [(_end(page, x), partial(self._error, x)) for x in errors(page, repeats)]
         self._wrapper_rows = range(0)
         if page.at_an_end:
             self.programs |= {name for name, x in landmarks.PREFIXES.items() if re.search(x, page.whole_text)}
@@ -172,7 +194,7 @@ class _Reader:
         level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
         if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():
             attempt.raising = Sighting(pattern, line)
-        if level == "info" or page.is_source(line):
+        if level == "info" or page.is_source(line) or (pattern.needs and pattern.needs not in attempt.facts):
             return
         if pattern is memory_patterns.OUT_OF_MEMORY:
             pattern = memory_patterns.BY_STAGE.get(attempt.stage, pattern)

@@ -1,77 +1,9 @@
-"""The failure patterns for the GPU and driver, the installation, the model's files and the processes."""
+"""The failure patterns for the installation, the model's files and the command line."""
 
 from .pattern import FailurePattern
 
 _IMPORT_SYMPTOMS = ("unknown_architecture", "no_gpu")
 
-_GPU = (
-    FailurePattern(
-        "bfloat16_unsupported",
-        ("Bfloat16 is only supported on GPUs with compute capability",),
-        "bfloat16 needs compute capability 8.0[, and the {gpu} has {capability:tenths}].",
-        "[{gemma:if}Add --dtype float32, since Gemma overflows in float16|Add --dtype half].",
-        ("Your {gpu:text} GPU has compute capability {capability}",),
-    ),
-    FailurePattern(
-        "no_kernel_image",
-        (
-            "no kernel image is available for execution on the device",
-            "is not compatible with the current PyTorch installation",
-        ),
-        "torch or one of its extensions was built without kernels for this GPU[ (sm_{sm})].",
-        "Install a torch that is built for it (for the RTX 50 series, cu128 or later), and upgrade "
-        "the engine and its extensions to match. A GPU older than the build needs an older torch.",
-        warns=True,
-    ),
-    FailurePattern(
-        "driver_too_old",
-        (
-            "The NVIDIA driver on your system is too old",
-            "the provided PTX was compiled with an unsupported toolchain",
-            "CUDA driver version is insufficient for CUDA runtime version",
-        ),
-        "The driver[ supports CUDA {driver_cuda}, which] is older than the CUDA that the packages "
-        "were built for.",
-        "Upgrade the driver, or install torch and the engine as built for [CUDA {driver_cuda}|the "
-        "CUDA version that nvidia-smi shows].",
-        ("(found version {driver})",),
-        explains=("no_gpu",),
-        warns=True,
-    ),
-    FailurePattern(
-        "quantization_unsupported",
-        ("is not supported for the current GPU", "Quantization scheme is not supported for"),
-        "The checkpoint's quantisation[ ({method})] needs a newer GPU"
-        "[: compute capability {least_capability}, and this one has {this_capability}].",
-        "Use a newer GPU, or the model in another format, such as GPTQ or GGUF.",
-        (
-            "quantization method {method:text} is not",
-            "Minimum capability: {least_capability}",
-            "Min capability: {least_capability}",
-            "Current capability: {this_capability}",
-        ),
-    ),
-    FailurePattern(
-        "no_gpu",
-        (
-            "Failed to infer device type",
-            "No CUDA GPUs are available",
-            "Found no NVIDIA driver on your system",
-            "libcuda.so.1: cannot open shared object file",
-        ),
-        "The process sees no GPU. In a container, the driver's libraries are usually missing.",
-        "Check that nvidia-smi works in the same place. For Docker, install the NVIDIA container toolkit and "
-        "pass --gpus all. With vLLM, VLLM_LOGGING_LEVEL=DEBUG shows why.",
-    ),
-    FailurePattern(
-        "device_unsupported",
-        ("is not supported with device type",),
-        "This release of vLLM's V1 engine refuses the device, as it does plug-ins that present themselves as "
-        "the CPU.",
-        "Unset VLLM_USE_V1 or set it to 0, or install the release of vLLM that the device's plug-in names. "
-        "`llm serve MODEL --device cpu` runs on the CPU.",
-    ),
-)
 _INSTALLATION = (
     FailurePattern(
         "cuda_runtime_mismatch",
@@ -82,10 +14,14 @@ _INSTALLATION = (
     ),
     FailurePattern(
         "abi_mismatch",
-        (".so: undefined symbol", ": undefined symbol: _Z"),
-        "[{package}|An extension] was built against another torch, CUDA or C++ ABI than is installed.",
-        "Install the torch that [{package}|it] was built for, or its build for your torch. A fresh "
-        "environment, with all of them installed in one command, is surest.",
+        (".so: undefined symbol", ".so.{version}: undefined symbol", ": undefined symbol: _Z"),
+        "[{ggml:if}The program and a library that it loads come from different releases|{package} was built "
+        "against another torch, CUDA or C++ ABI than is installed|An extension was built against another "
+        "torch, CUDA or C++ ABI than is installed].",
+        "[{ggml:if}Install the program and its libraries again, together, and check LD_LIBRARY_PATH for "
+        "older copies.|{package:if}Install the torch that {package} was built for, or its build for your "
+        "torch.|Install the torch that it was built for, or its build for your torch.]"
+        "[{ggml:if}| A fresh environment, with all of them installed in one command, is surest.]",
         ("Error: {library:text}: undefined symbol", "Error('{library:text}: undefined symbol"),
         explains=_IMPORT_SYMPTOMS,
     ),
@@ -134,10 +70,15 @@ _INSTALLATION = (
     ),
     FailurePattern(
         "unknown_architecture",
-        ("Model architectures ~ are not supported for now", "unknown model architecture"),
+        (
+            "Model architectures ~ are not supported for now",
+            "unknown model architecture",
+            "unsupported model architecture",
+            "Error: unsupported architecture",
+        ),
         "This release of the engine does not know the architecture[ {architecture}].",
         "Upgrade the engine.",
-        ("Model architectures ['{architecture:text}'", "unknown model architecture: '{architecture:text}'"),
+        ("Model architectures ['{architecture:text}'", "model architecture: '{architecture:text}'"),
     ),
     FailurePattern(
         "compiler_pass_not_copied",
@@ -190,9 +131,9 @@ _MODEL = (
         "[{pointer:if}Run `git lfs install` and `git lfs pull` in the model's folder, or download|Delete the "
         "model's files and download] it again.",
         (
-            "header: header too {pointer:text}arge",
-            "header: metadata in{partial:text}omplete",
-            "header: in{partial:text}omplete",
+            "header: header too large{pointer:if}",
+            "header: metadata incomplete{partial:if}",
+            "header: incomplete{partial:if}",
         ),
     ),
     FailurePattern(
@@ -240,52 +181,7 @@ _MODEL = (
         "If you have read that code and trust it, add --trust-remote-code.",
     ),
 )
-_PROCESSES = (
-    FailurePattern(
-        "heads_not_divisible",
-        ("must be divisible by tensor parallel size",),
-        "The model's[ {heads}] attention heads cannot be shared evenly between [{gpus}|that many] GPUs.",
-        "Choose a --tensor-parallel-size that divides them[ ({divisors})]; the KV heads may rule out "
-        "some. Or use --pipeline-parallel-size[ {gpus}] instead.",
-        ("attention heads ({heads})", "tensor parallel size ({gpus})"),
-    ),
-    FailurePattern(
-        "cuda_before_fork",
-        ("Cannot re-initialize CUDA in forked subprocess",),
-        "The parent process used CUDA before it forked its workers. Asking whether CUDA is available "
-        "is enough.",
-        "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, and make no call to torch.cuda before the engine starts.",
-    ),
-    FailurePattern(
-        "no_main_guard",
-        ("An attempt has been made to start a new process before the",),
-        "Each worker imports the script, which then starts the engine again.",
-        'Put the script\'s work under `if __name__ == "__main__":`.',
-    ),
-    FailurePattern(
-        "shared_memory_too_small",
-        ("Error while creating shared memory segment", "posix_fallocate failed : No space left on device"),
-        "/dev/shm is too small for the workers. Docker gives it 64 MB by default.",
-        "Run the container with --shm-size=10g or --ipc=host.",
-        explains=("nccl_system_error", "disk_full"),
-        warns=True,
-    ),
-    FailurePattern(
-        "nccl_system_error",
-        ("unhandled system error", "ncclSystemError"),
-        "A system call failed in NCCL, and the log does not say which. A small /dev/shm is one cause "
-        "of several.",
-        "Run again with NCCL_DEBUG=INFO. In Docker, try --shm-size=10g.",
-    ),
-    FailurePattern(
-        "internal_port_in_use",
-        ("The server socket has failed to listen on any local network address",),
-        "torch's internal port[ {port}] is taken. This is not the HTTP port, so --port will not help.",
-        "Stop the process that holds it, often an earlier worker, or set VLLM_PORT or MASTER_PORT to "
-        "a free one.",
-        ("port: {port}", "[::]:{port}"),
-        explains=("address_in_use",),
-    ),
+_LAUNCH = (
     FailurePattern(
         "address_in_use",
         (
@@ -301,9 +197,36 @@ _PROCESSES = (
     ),
     FailurePattern(
         "bad_argument",
-        ("error: unrecognized arguments:", "error: argument --", "error: invalid argument: -"),
+        (
+            "error: unrecognized arguments:",
+            "error: argument --",
+            "error: invalid argument: -",
+            "error while handling argument '",
+            "error while handling environment variable '",
+        ),
         "The command line has an option or a value that this release does not take.",
         "Check it against the program's --help: options are renamed and removed between releases.",
+    ),
+    FailurePattern(
+        "unknown_parser",
+        (
+            "invalid tool call parser: {parser:text} (chose from",
+            "invalid reasoning parser: {parser:text} (chose from",
+            "Reasoning parser '{parser:text}' not found",
+            "argument --tool-call-parser: invalid choice: '{parser:text}'",
+            "argument --reasoning-parser: invalid choice: '{parser:text}'",
+        ),
+        "This release has no such parser[ as {parser}].",
+        "Upgrade [{program}|the engine], or choose one of the parsers that the line lists.",
+        explains=("bad_argument",),
+    ),
+    FailurePattern(
+        "load_timed_out",
+        ("timed out waiting for llama runner to start", "timed out waiting for llama-server to start"),
+        "Ollama stopped waiting for the model to load. The log does not say whether it was slow or stuck.",
+        "Raise OLLAMA_LOAD_TIMEOUT, to 30m for example. If it still times out, set OLLAMA_DEBUG=1 to see "
+        "where it stops.",
+        vague=True,
     ),
     FailurePattern(
         "disk_full",
@@ -312,4 +235,4 @@ _PROCESSES = (
         "Free some space, or point HF_HOME at a larger disk.",
     ),
 )
-PATTERNS = (*_GPU, *_INSTALLATION, *_MODEL, *_PROCESSES)
+PATTERNS = (*_INSTALLATION, *_MODEL, *_LAUNCH)

@@ -58,7 +58,26 @@ TOO_LONG = (
 WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above."
 SYMBOL = "ImportError: /env/site-packages/vllm/_C.abi3.so: undefined symbol: _ZN5torch3jit11parseSchema"
 UNSUPPORTED = "ValueError: Model architectures ['LlamaForCausalLM'] are not supported for now."
+FP8_CACHE = VLLM.replace("seed=0", "kv_cache_dtype=fp8_e4m3")
+NO_FP8 = """ValueError("type fp8e4nv not supported in this architecture. The supported fp8 dtypes are ('fp8e4b15', 'fp8e5')")"""
+NOT_ALIGNED = "ValueError: The input size is not aligned with the quantized weight shape. This can be caused by too large tensor parallel size."
+NO_FLASH = "V cache quantization requires flash_attn"
 MALLOC = "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 4096.00 MiB on device 0: cudaMalloc failed: out of memory\n"
+
+
+def not_loaded(error, before=""):
+    wrappers = "llama_load_model_from_file: failed to load model\nmain: exiting due to model loading error\n"
+    return f"main: loading model\n{before}llama_model_load: error loading model: {error}\n{wrappers}"
+
+
+def not_parsed(error):
+    return not_loaded(
+        "llama_model_loader: failed to load model from m.gguf", f"gguf_init_from_file: {error}\n"
+    )
+
+
+def no_context(error, program=LLAMA_CPP):
+    return f"{program}llama_init_from_model: {error}\ncommon_init_from_params: failed to create context with model 'm.gguf'\n"
 
 
 def raised(error, function="run", package="vllm"):
@@ -154,6 +173,74 @@ FAILURES = [
     ("killed", VLLM + "Killed\n", ["dmesg"]),
     ("cause_not_shown", LOADED + raised(WRAPPER), ["whole log"]),
     ("host_out_of_memory", VLLM + raised("RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes."), ["RAM", "64.00 GiB"]),
+    ("gguf_damaged", not_loaded("tensor 'blk.2.ffn_up.weight' data is not within the file bounds, model is corrupted or incomplete"), ["cut short", "Download it again"]),
+    ("gguf_damaged", not_loaded("tensor 'blk.9.attn_q.weight' data is not within the file bounds", "loading m.gguf.part1of2\n"), ["one piece", "`cat`"]),
+    ("gguf_damaged", not_parsed("failed to read key-value pairs"), ["Download it again"]),
+    ("not_gguf", not_parsed("invalid magic characters 'vers'"), ["LFS pointer", "git lfs pull"]),
+    ("not_gguf", not_parsed("invalid magic characters: '<!DO', expected 'GGUF'"), ["web page", "/resolve/"]),
+    ("not_gguf", not_parsed("invalid magic characters: 'PK??', expected 'GGUF'"), ["not GGUF. Give the path"]),
+    ("not_gguf", not_parsed("invalid magic number 67676a74"), ["older GGML"]),
+    ("not_gguf", not_parsed("failed to read magic"), ["empty"]),
+    ("gguf_unreadable", "transferring model data\nError: invalid file magic\n", ["upgrade Ollama"]),
+    ("gguf_split", not_loaded("llama_model_loader: failed to load GGUF split from m-00002-of-00003.gguf", "gguf_init_from_file: failed to open GGUF file 'm-00002-of-00003.gguf'\n"), ["one is missing"]),
+    ("gguf_split", not_loaded("invalid split file: m.gguf"), ["joined", "--merge"]),
+    ("not_a_language_model", not_loaded("unknown model architecture: ''"), ["names no architecture", "will not help"]),
+    ("not_a_language_model", not_loaded("unknown model architecture: 'flux'"), ["image or video"]),
+    ("not_a_language_model", not_loaded("CLIP cannot be used as main model, use it with --mmproj instead"), ["projector", "--mmproj"]),
+    ("projector_mismatch", "mtmd_init_from_file: error: mismatch between text model (n_embd = 2048) and mmproj (n_embd = 2560)\n", ["--mmproj"]),
+    ("gguf_too_new", not_loaded("done_getting_tensors: wrong number of tensors; expected 292, got 291"), ["most likely newer", "Upgrade llama.cpp, or the program that embeds it"]),
+    ("gguf_too_new", "Error: pull model manifest: 412:\nThe model you are attempting to pull requires a newer version of Ollama.\n", ["Upgrade Ollama."]),
+    ("gguf_too_new", not_loaded("unknown (magic, version) combination: 46554747, 00000003; is this really a GGML file?"), ["is newer"]),
+    ("gguf_tokenizer_unknown", not_loaded("error loading model vocabulary: unknown pre-tokenizer type: 'acme-bpe'"), ["acme-bpe", "Upgrade", "rebuild"]),
+    ("gguf_type_unknown", not_parsed("tensor 'blk.0.ffn_down_exps.weight' has invalid ggml type 39 (NONE)\ngguf_init_from_file: failed to read tensor info"), ["(39)", "fork"]),
+    ("gguf_mismatch", not_loaded("missing tensor 'blk.0.ssm_in.weight'"), ["Upgrade", "convert"]),
+    ("gguf_mismatch", not_loaded("check_tensor_dims: tensor 'blk.0.attn_k.weight' has wrong shape; expected 64, 64, got 64, 16, 1, 1"), []),
+    ("gguf_mismatch", not_loaded("key acme.rope.sections has wrong type arr but expected type u32"), []),
+    ("gguf_unsupported", VLLM + raised("ValueError: GGUF model with architecture acme2 is not supported yet."), ["vLLM cannot", "(acme2)", "llm doctor FILE"]),
+    ("v_cache_needs_flash_attention", no_context(NO_FLASH), ["-fa on", "-ctv f16"]),
+    ("v_cache_needs_flash_attention", no_context("failed to initialize the context: quantized V cache was requested, but this requires Flash Attention", OLLAMA), ["OLLAMA_FLASH_ATTENTION=1"]),
+    ("v_cache_needs_flash_attention", no_context(NO_FLASH, OLLAMA + "llama_init_from_model: flash_attn is not compatible with Grok - forcing off\n"), ["cannot use it. Set OLLAMA_KV_CACHE_TYPE=f16."]),
+    ("kv_cache_type_unsupported", no_context("K cache type q8_0 with block size 32 does not divide n_embd_head_k=80"), ["head size", "-ctk"]),
+    ("kv_cache_type_unsupported", no_context("model does not support different K (q8_0) and V (f16) cache types"), ["same type"]),
+    ("kv_cache_type_unsupported", 'error while handling argument "-ctk": Unsupported cache type: q3_0\n', ["f16"]),
+    ("kv_cache_type_unsupported", raised("ValueError: fp8_e5m2 kv-cache is not supported with fp8 checkpoints."), ["fp8_e4m3"]),
+    ("kv_cache_type_unsupported", SGLANG + raised("ValueError: --kv-cache-dtype=nvfp4 requires Blackwell SM100 or SM120."), ["Leave out --kv-cache-dtype"]),
+    ("kv_cache_type_unsupported", FP8_CACHE + raised("RuntimeError: query and key must have the same dtype"), ["Leave out --kv-cache-dtype"]),
+    ("unknown_error", VLLM + raised("RuntimeError: query and key must have the same dtype"), []),
+    ("no_attention_backend", raised("ValueError: No valid attention backend found for cuda with head_size=576. Reasons: {FLASHMLA_SPARSE: [kv_cache_dtype not supported]}."), ["leave out --kv-cache-dtype"]),
+    ("no_attention_backend", raised("ValueError: Selected backend FLASH_ATTN is not valid for this configuration. Reason: ['compute capability not supported']"), ["Leave out --attention-backend"]),
+    ("fp8_unsupported", LOADED + raised(f"triton.compiler.errors.CompilationError: at 1:0:\ndef quantise(\n^\n{NO_FP8}") + raised(WRAPPER), ["8.9", "Use a newer GPU, or a GPTQ, AWQ or 16-bit"]),
+    ("fp8_unsupported", FP8_CACHE + raised(NO_FP8), ["Leave out --kv-cache-dtype"]),
+    ("no_quantized_kernel", raised("ValueError: Failed to find a kernel that can implement the WNA16 linear layer. Reasons:"), ["WNA16"]),
+    ("quantization_mismatch", raised("ValueError: Quantization method specified in the model config (gptq) does not match the quantization method specified in the `quantization` argument (awq)."), ["says gptq"]),
+    ("unknown_quantization", raised("ValueError: Unknown quantization method: acme4. Must be one of ['awq', 'gptq']."), ["acme4"]),
+    ("quantization_dtype", raised("ValueError: torch.bfloat16 is not supported for quantization method awq. Supported dtypes: [torch.float16]"), ["(awq)", "--dtype float16."]),
+    ("gpu_too_old", raised("RuntimeError: FlashAttention only supports Ampere GPUs or newer."), ["8.0", "--attention-backend"]),
+    ("gpu_too_old", not_loaded("Unsupported device", "ggml_vulkan: device Vulkan0 does not support 16-bit storage.\n"), ["Vulkan"]),
+    ("kernel_too_large", SGLANG + raised("triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 65536."), ["131072", "65536", "neither VRAM"]),
+    ("no_kernel_image", OLLAMA + "CUDA error: no kernel image is available for execution on the device\n", ["Ollama was built", "CUDA 12"]),
+    ("rocm_unsupported", OLLAMA + "rocBLAS error: Cannot read /opt/rocm/TensileLibrary.dat: No such file or directory for GPU arch : gfx1010\n", ["Vulkan", "HSA_OVERRIDE_GFX_VERSION"]),
+    ("driver_mismatch", "ggml_cuda_init: failed to initialize CUDA: system has unsupported display driver / cuda driver combination\n", ["Reboot"]),
+    ("abi_mismatch", "Error: llama runner process has terminated: error:/opt/rocm/lib/libhipblas.so.2: undefined symbol: rocblas_sgbmv_64\n", ["different releases"]),
+    ("shards_not_aligned", VLLM.replace("size=1", "size=4") + raised(NOT_ALIGNED) + raised(WRAPPER), ["4 GPUs", "Lower --tensor-parallel-size", "--pipeline-parallel-size"]),
+    ("shards_not_aligned", raised(NOT_ALIGNED.replace("input", "output")), ["that many GPUs"]),
+    ("shards_not_aligned", VLLM + raised(NOT_ALIGNED), ["another quantisation"]),
+    ("shards_not_aligned", SGLANG.replace("size=1", "size=32") + raised("ValueError: Weight output_partition_size = 576 is not divisible by weight quantization block_n = 128."), ["32 GPUs", "--tp-size"]),
+    ("size_not_divisible", SGLANG + raised("AssertionError: 16 is not divisible by 3"), ["--tp-size", "1, 2, 4, 8, 16"]),
+    ("split_mode_unsupported", not_loaded("device CUDA0 does not support split buffers"), ["--split-mode layer"]),
+    ("split_mode_unsupported", no_context("SPLIT_MODE_TENSOR requires flash_attn to be enabled"), ["-fa on"]),
+    ("pipeline_unsupported", raised("NotImplementedError: Pipeline parallelism is not supported for this model."), ["--tensor-parallel-size"]),
+    ("too_few_gpus", raised("ValueError: World size (4) is larger than the number of available GPUs (2) in this node."), ["4, and it sees 2", "CUDA_VISIBLE_DEVICES"]),
+    ("gpus_unbalanced", SGLANG + raised("ValueError: The memory capacity is unbalanced. Some GPUs may be occupied by other processes."), ["another process", "differ in size"]),
+    ("no_peer_access", SGLANG + raised("RuntimeError: CUDA error: peer access is not supported between these two devices"), ["--enable-p2p-check"]),
+    ("nccl_error", raised("RuntimeError: NCCL error: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"), ["NCCL_DEBUG=INFO"]),
+    ("unknown_parser", VLLM + raised("KeyError: 'invalid tool call parser: acme_xml (chose from { hermes, mistral })'"), ["acme_xml", "Upgrade vLLM", "the line lists"]),
+    ("unknown_parser", "launch_server.py: error: argument --reasoning-parser: invalid choice: 'acme' (choose from 'qwen3')\n", ["acme"]),
+    ("bad_argument", 'error while handling argument "--flash-attn": error: unknown value\n', ["--help"]),
+    ("load_timed_out", OLLAMA + "Error: timed out waiting for llama runner to start - progress 0.40 -\n", ["OLLAMA_LOAD_TIMEOUT"]),
+    ("host_out_of_memory", not_loaded("unable to allocate CUDA_Host buffer"), ["RAM"]),
+    ("weights_out_of_memory", not_loaded("unable to allocate Vulkan0 buffer", "ggml_vulkan: vk::Device::allocateMemory: ErrorOutOfDeviceMemory\n"), ["--cpu-moe"]),
+    ("context_out_of_memory", no_context("failed to allocate buffer for kv cache", LLAMA_CPP + "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate buffer of size 92160000000\n"), ["in RAM", "free some RAM"]),
     ("unknown_error", LLAMA_CPP + "llama_model_load: error loading model: missing tensor 'output.weight'\n", ["llama.cpp's"]),
 ]
 # fmt: on
@@ -307,6 +394,35 @@ def test_a_failed_inspection_is_not_an_unknown_architecture():
         inspecting + raised("ModuleNotFoundError: No module named 'einops'") + raised(UNSUPPORTED)
     )
     assert (diagnosis.code, diagnosis.findings[0].line_number) == ("unknown_error", 5)
+
+
+@pytest.mark.parametrize(
+    ("log", "line"),
+    [
+        (
+            no_context("failed to initialize the context: n_seq_max must be <= 256"),
+            "n_seq_max must be <= 256",
+        ),
+        (not_parsed("duplicate tensor name 'x' for tensor 3"), "for tensor 3"),
+    ],
+)
+def test_an_unfamiliar_reason_is_quoted_and_not_the_line_that_reports_it(log, line):
+    (finding,) = read(log).findings
+    assert finding.code == "unknown_error" and finding.line.endswith(line)
+
+
+def test_llama_cpps_timestamps_part_its_lines_and_give_their_level():
+    line = "llama_model_load: error loading model: unknown model architecture: 'acme'"
+    log = f"0.00.140.210 E {line}\n0.00.140.222 E cmn  common_init_: failed to load model 'models/acme-Q8_0.gguf'\n"
+    assert [x.line for x in read(log).findings] == [line]
+    started = "0.01.615.158 I srv  server_on_li: listening on http://127.0.0.1:8080\n"
+    assert read(f"{started}0.02.000.001 I slot prompt: why CUDA out of memory?\n").state == "healthy"
+
+
+def test_a_gguf_file_that_ran_out_of_memory_is_planned():
+    named = "llama_model_loader: loaded meta data with 30 key-value pairs and 291 tensors from /my models/m.gguf (version GGUF V3 (latest))\n"
+    log = no_context("failed to allocate buffer for kv cache", named + "llama_context: n_ctx = 32768\n")
+    assert read(log).command == "llm doctor '/my models/m.gguf' --max-model-len 32768"
 
 
 def test_rays_outer_error_is_passed_over():
