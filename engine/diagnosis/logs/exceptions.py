@@ -15,7 +15,10 @@ _CRASHES = (
     r"[\w./-]{1,60}+(?: [a-z]{1,20}+)?+: error: ",
     r"\S{1,200}+ (?:line \d{1,6}: )?+\S{1,200}+ command not found",
     r"(?:\S{1,200}+ line \d{1,6}: {1,8}\d{1,8} )?"
-    r"(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:  |\n|$))",
+    r"(?:Segmentation fault|Illegal instruction|Bus error|Aborted +\(core dumped\)|Killed(?:  |\n|$))",
+    # ggml aborts with its source file and line, and then any message.
+    r"(?:[A-Z]:)?+(?=[^\s:]{1,200}+:\d{1,6}+: (?!warning|note))"
+    r"[^\s:]{0,200}?(?:ggml|llama)[\w-]{0,40}+(?:[/\\][\w-]{1,40}+)?+\.(?:cpp|cuh?|c|m):",
     r'msg="[^"\n]{1,80}+" error="',
 )
 # The name of an exception class, such as `KeyError` or `zmq.error.Again`.
@@ -48,7 +51,13 @@ def _may_be_error(found: re.Match[str]) -> bool:
 
 
 def _completed(page: Page, line: Line) -> Line:
-    """Adds the next rows to an unfinished line: pydantic, among others, puts its message there."""
+    """Adds the next rows to an unfinished line: pydantic, among others, puts its message there.
+
+    An assertion with no message gets its statement, which is all that there is to search for.
+    """
+    if line.text == "AssertionError":
+        above = (x.strip() for x in page.bodies[max(0, line.rows.start - 2) : line.rows.start])
+        return replace(line, text=": ".join([line.text, *(x for x in above if x.startswith("assert "))]))
     if not _UNFINISHED.search(line.text):
         return line
     following = page.bodies[line.rows.stop : line.rows.stop + 2]

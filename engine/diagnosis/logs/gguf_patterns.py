@@ -28,7 +28,7 @@ _FILE = (
         "not_gguf",
         (
             _MAGIC,
-            "invalid magic number",
+            "from_file: invalid magic number",  # torch.load has the same words
             "unknown (magic, version) combination: 6767{ggml_file:if}",
             ": failed to read magic{empty:if}",
         ),
@@ -154,9 +154,10 @@ _ENGINE = (
             "Unknown gguf model_type",
             "failed to map GGUF parameters",
             "Can't get gguf config for",
-            ".gguf' is not a valid JSON file",
+            ".gguf' is not a valid JSON file{as_config:if}",
         ),
-        "[{program}|The engine] cannot read a GGUF file of this architecture[ ({architecture})].",
+        "[{program}|The engine] [{as_config:if}took the GGUF file for a JSON config|cannot read a GGUF "
+        "file of this architecture][ ({architecture})].",
         "Use the model's safetensors, or upgrade the engine and transformers. llama.cpp reads far more GGUF "
         "architectures, and `llm doctor FILE` says whether `llm serve` runs this one.",
     ),

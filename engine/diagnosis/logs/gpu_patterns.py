@@ -7,7 +7,7 @@ from .pattern import FailurePattern
 _GPU = (
     FailurePattern(
         "bfloat16_unsupported",
-        ("Bfloat16 is only supported on GPUs with compute capability",),
+        ("Bfloat16 is only supported on GPUs with compute capability", "bf16' requires .target sm_80"),
         "bfloat16 needs compute capability 8.0[, and the {gpu} has {capability:tenths}].",
         "[{gemma:if}Add --dtype float32, since Gemma overflows in float16|Add --dtype half].",
         ("Your {gpu:text} GPU has compute capability {capability}",),
@@ -26,6 +26,16 @@ _GPU = (
         "50 series, cu128 or later), and upgrade the engine and its extensions to match. A GPU older than "
         "the build needs an older torch].",
         warns=True,
+    ),
+    FailurePattern(
+        "compiler_lacks_gpu",
+        (
+            "fatal : Value 'sm_{target:word}' is not defined for option 'gpu-name'",
+            "Unsupported gpu architecture 'compute_{target:word}'",
+        ),
+        "Kernels are compiled at start-up, and the CUDA compiler does not know this GPU[ (sm_{target})].",
+        "Install a CUDA toolkit that does: 12.8 or later for the RTX 50 series, and 12 below compute "
+        "capability 7.5. Triton has its own compiler, so set TRITON_PTXAS_PATH to the toolkit's ptxas.",
     ),
     FailurePattern(
         "driver_too_old",
@@ -142,10 +152,23 @@ _QUANTISATION = (
             "Conversion from/to f8e4m3nv is only supported on compute capability",
             "_scaled_mm is only supported on CUDA devices with compute capability",
         ),
-        "FP8 kernels, such as Triton's, need compute capability 8.9 (the RTX 40 series, L4 or H100), and "
-        "this GPU is older.",
+        "[{amd:if}Triton lacks this FP8 format, e4m3fn, on this AMD GPU|FP8 kernels, such as Triton's, need "
+        "compute capability 8.9 (the RTX 40 series, L4 or H100), and this GPU is older].",
         "[{fp8_cache:if}Leave out --kv-cache-dtype. If the weights are FP8 too, use|Use] a newer GPU, or a "
         "GPTQ, AWQ or 16-bit checkpoint.",
+        # Only AMD's back end has these lists.
+        ("fp8 dtypes are ('fp8e5',){amd:if}", "fp8 dtypes are ('fp8e4b8'{amd:if}"),
+    ),
+    FailurePattern(
+        "no_moe_backend",
+        (
+            "MoE backend supports the deployment configuration",
+            "does not support the deployment configuration since{chosen:if}",
+        ),
+        "[{chosen:if}The chosen MoE backend does not support|No MoE backend supports] this combination of "
+        "model, quantisation, GPU and settings.",
+        "[{chosen:if}Leave out --moe-backend and any variable that chooses one|VLLM_LOGGING_LEVEL=DEBUG "
+        "shows each backend's reason]. Upgrade the engine, or use another quantisation of the model.",
     ),
     FailurePattern(
         "no_quantized_kernel",
@@ -153,6 +176,12 @@ _QUANTISATION = (
         "None of the engine's kernels runs this checkpoint's[ {scheme}] layers on this GPU.",
         "The lines below give each kernel's reason. If it is the compute capability, use a newer GPU or "
         "another quantisation. If it is a size, lower --tensor-parallel-size.",
+    ),
+    FailurePattern(
+        "no_quantized_kernel",
+        ("No compiled cutlass_scaled_mm for", "No compiled nvfp4 "),
+        "This build of the engine has no kernel for the checkpoint's quantisation on this GPU.",
+        "Install a build for this GPU, if the format runs on it. Or use a GPTQ, AWQ or 16-bit checkpoint.",
     ),
     FailurePattern(
         "quantization_mismatch",
@@ -232,6 +261,22 @@ _KV_CACHE = (
         _KV_TYPE,
         signs=("query and key must have the same dtype", "only support fp16 and bf16 data type"),
         needs="fp8_cache",
+    ),
+    FailurePattern(
+        "no_flash_attention_kernel",
+        (
+            "Unsupported KV type combination for head_size",
+            "fattn.cu:{row}: fatal error",
+        ),
+        "This build has no flash attention kernel for this KV cache type, head size and GPU.",
+        "[{ollama:if}Set OLLAMA_KV_CACHE_TYPE=f16, and then if need be OLLAMA_FLASH_ATTENTION=0|Give -ctk "
+        "and -ctv one type, f16 or q8_0. If f16 fails too, turn flash attention off (-fa off)].",
+    ),
+    FailurePattern(
+        "no_attention_backend",
+        ("Sinks are only supported in FlashAttention 3",),
+        "The model has attention sinks, and this backend runs them only on Hopper GPUs, such as the H100.",
+        "Upgrade vLLM, or choose its Triton attention backend.",
     ),
     FailurePattern(
         "no_attention_backend",

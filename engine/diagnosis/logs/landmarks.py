@@ -20,6 +20,7 @@ PROGRAMS = {
         "version of Ollama",
         "pulling manifest",
         "Error: invalid file magic",
+        "Error: 500 Internal Server Error: unable to load model",
     ),
     "vLLM": (
         "vLLM API server",
@@ -45,6 +46,8 @@ PROGRAMS = {
         "load_model: loading model",
         "gguf_init_from_",
         "ggml_cuda_init: ",
+        "/ggml/src/ggml",
+        "llama.cpp: loading model from",
         "error while handling argument '",
     ),
     "transformers": ("-packages/transformers/", "Loading checkpoint shards", "Loading weights: 100%"),
@@ -169,6 +172,8 @@ FACTS = (
     "Model loading took {weights:size}",
     "Load weight end. ~ mem usage={weights:size}",
     "with CUDA capability sm_{sm}",
+    "cudaMalloc failed: out of memory{gpu_refused:if}",
+    "ErrorOutOfDeviceMemory{gpu_refused:if}",
 )
 # Hints that vLLM found no GPU, which it logs as if all were well.
 NO_PLATFORM = (
@@ -189,6 +194,7 @@ CRASHES = (
 TRACEBACKS = ("Traceback (most recent call last)",)
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 IGNORED = ("Exception ignored in",)
+HARMLESS = "is normal during memory fitting"  # llama.cpp logs this as an error
 # These say that something failed, but not what.
 WRAPPERS = (
     "Engine core initialization failed",
@@ -206,6 +212,8 @@ WRAPPERS = (
     "llama-server process has terminated: exit status",
     "llama-server process has terminated: signal",
     "model runner has unexpectedly stopped",
+    "llama runner process no longer running",
+    " in ggml_abort (",
     "unable to create llama context",
     "llama_model_loader: failed to load model",
     "error: unable to load model",

@@ -39,12 +39,12 @@ _WEIGHTS = FailurePattern(
         "Failed to load model - not enough GPU memory",
         *(f"unable to allocate {backend}{{device}}" for backend in ("CUDA", "ROCm", "Vulkan", "SYCL")),
         "unable to allocate CUDA_Split buffer",
-        "unable to allocate backend buffer",
     ),
     f"The weights do not fit in the GPU's free memory.{_ASKED}",
     f"Use {_SMALLER}[{{ollama:if}}, or offload fewer layers with num_gpu|{{llamacpp:if}}, or offload fewer "
-    "layers with -ngl, or keep an MoE model's experts in RAM with --cpu-moe]. A shorter context will not "
-    "help. If nvidia-smi shows another process on the GPU, stop that first.",
+    "layers with -ngl, or keep an MoE model's experts in RAM with --cpu-moe|{vllm:if}, or keep some weights "
+    "in RAM with --cpu-offload-gb]. A shorter context will not help. If nvidia-smi shows another process on "
+    "the GPU, stop that first. `llm serve MODEL --offload` keeps in RAM what does not fit.",
     (*_TORCH, "allocating {asked:size} on device"),
     explains=("out_of_memory", "allocation_failed"),
     plannable=True,
@@ -160,6 +160,8 @@ PATTERNS = (
         plannable=True,
     ),
     _WEIGHTS,
+    # Older builds of llama.cpp say this of RAM too, so the log must show that a GPU refused.
+    replace(_WEIGHTS, signs=("unable to allocate backend buffer",), needs="gpu_refused"),
     _GRAPHS,
     _SAMPLER,
     OUT_OF_MEMORY,

@@ -21,6 +21,7 @@ _GGML_TIME = r"\d{1,6}+\.\d\d\.\d{3}\.\d{3}"
 _SERVICE = r"[a-zA-Z][\w.-]{0,62}+ {1,40}+\|"
 _PREFIXES = (
     rf"{_LEVEL}(?::| {{1,4}}\d\d-\d\d {_TIME}(?: \[?[\w./-]{{1,80}}+:\d{{1,6}}\])?+| (?=\d{{4}}-))",
+    rf"{_LEVEL} \[[\w./-]{{1,80}}+:\d{{1,6}}\]",
     r"\((?:[^()\n]{1,160}? )?pid=[^()\n]{1,80}+\)",  # vLLM's and Ray's workers
     rf"\[(?:rank\d{{1,4}}\]:|{_LEVEL}(?:\|[^\]\n]{{1,80}}+)?\]|\d{{4}}-\d\d-\d\d[^\]\n]{{0,60}}+\]|pod/[^\]\n]{{1,200}}+\])",
     rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?: std(?:out|err) [FP]|[ \t-]{{1,3}}{_LEVEL}\b| >>"
@@ -37,8 +38,9 @@ _FRAME = re.compile(r'\s{0,16}File "')
 _FRAME_END = re.compile(r", line \d+, in \S+$")
 # A row that begins like this is not the rest of the one above.
 _OPENING = re.compile(
-    r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: |/\S{1,120}: "
-    r"|\[[A-Z]{1,8}\]|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
+    r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: "
+    r"|(?:/|[A-Z]:\\)\S{1,120}: |Aborted |\[[A-Z]{1,8}\]"
+    r"|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
     r"|main: |(?:srv|slot|cmn) {1,24}\w{1,60}: |[\w.-]{1,60}(?: [a-z]{1,20})?: error: "
 )
 

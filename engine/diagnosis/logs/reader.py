@@ -183,7 +183,7 @@ class _Reader:
         ignoring, self._ignoring, self.attempt.raising = self._ignoring, False, None
         if line.text.startswith(_STOPS):
             self.attempt.interrupted |= line.text.startswith("KeyboardInterrupt")
-        elif ignoring or self.attempt.interrupted or line.level != "error":
+        elif ignoring or self.attempt.interrupted or line.level != "error" or landmarks.HARMLESS in line.text:
             return
         elif line.rows.start not in self._wrapper_rows:
             killed = re.search(r"(?:^|\d )Killed\b", line.text)

@@ -137,6 +137,20 @@ _MODEL = (
         ),
     ),
     FailurePattern(
+        "weights_mismatch",
+        (
+            "Following weights were not initialized from checkpoint",
+            "There is no module or parameter named",
+            *(
+                f"KeyError: '{{tensor:text}}{ending}'"
+                for ending in ("weight", "_scale", "_scale_inv", ".qzeros", ".g_idx", ".weight_packed")
+            ),
+        ),
+        "The checkpoint's tensors are not those that the engine expects of this model and quantisation.",
+        "Upgrade the engine, and leave out any option that chooses a quantisation or its kernels. If it "
+        "still fails, use another publisher's checkpoint.",
+    ),
+    FailurePattern(
         "no_chat_template",
         ("default chat template is no longer allowed", "tokenizer.chat_template is not set"),
         "A chat request came for a model[, {model},] that has no chat template, which usually means "
@@ -223,9 +237,11 @@ _LAUNCH = (
     FailurePattern(
         "load_timed_out",
         ("timed out waiting for llama runner to start", "timed out waiting for llama-server to start"),
-        "Ollama stopped waiting for the model to load. The log does not say whether it was slow or stuck.",
-        "Raise OLLAMA_LOAD_TIMEOUT, to 30m for example. If it still times out, set OLLAMA_DEBUG=1 to see "
-        "where it stops.",
+        "[{cancelled:if}The client|Ollama] stopped waiting for the model to load. The log does not say "
+        "whether it was slow or stuck.",
+        "Raise [{cancelled:if}the client's timeout|OLLAMA_LOAD_TIMEOUT, to 30m for example]. If it still "
+        "times out, set OLLAMA_DEBUG=1 to see where it stops.",
+        ("to start: context canceled{cancelled:if}",),
         vague=True,
     ),
     FailurePattern(

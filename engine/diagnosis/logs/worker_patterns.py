@@ -36,10 +36,12 @@ _SPLITTING = (
         (
             "does not support split buffers",
             "GGML_ASSERT(!(split && ",
+            "ggml-backend-meta.cpp:{row}: GGML_ASSERT({asserted:if}",  # --split-mode tensor's own code
             "SPLIT_MODE_TENSOR not implemented for architecture",
             "SPLIT_MODE_TENSOR requires flash_attn{needs_flash:if}",
         ),
-        "[{needs_flash:if}Splitting by tensors needs flash attention, which is off|This model or device "
+        "[{needs_flash:if}Splitting by tensors needs flash attention, which is off|{asserted:if}The code "
+        "that splits tensors between GPUs failed with this model and these settings|This model or device "
         "cannot be split between GPUs by rows or tensors].",
         "[{needs_flash:if}Add -fa on, or use|Use] --split-mode layer.",
         explains=("context_not_created",),
@@ -62,9 +64,10 @@ _SPLITTING = (
             "Cannot provide a placement group",
             "CUDA error: invalid device ordinal",
             "invalid value for main_gpu",
+            "Duplicate GPU detected : rank{shared:if}",
         ),
-        "The settings ask for more GPUs than the process can use[: {asked_gpus}, and it sees {seen_gpus}], "
-        "or for one that is not there.",
+        "[{shared:if}Two workers were given the same GPU|The settings ask for more GPUs than the process can "
+        "use, or for one that is not there][: {asked_gpus}, and it sees {seen_gpus}].",
         "Check CUDA_VISIBLE_DEVICES, and a container's --gpus. Or lower [{ggml:if}--main-gpu|"
         "{sglang:if}--tp-size|--tensor-parallel-size or --pipeline-parallel-size].",
         ("World size ({asked_gpus}) is larger than the number of available GPUs ({seen_gpus})",),
@@ -86,8 +89,14 @@ _SPLITTING = (
         explains=("nccl_error",),
     ),
     FailurePattern(
+        "custom_all_reduce_failed",
+        ("custom_all_reduce.cuh:{row} 'invalid argument'",),
+        "The engine's own all-reduce kernel could not share memory between the GPUs.",
+        "Add --disable-custom-all-reduce, so that NCCL does the work.",
+    ),
+    FailurePattern(
         "nccl_error",
-        ("NCCL error: unhandled cuda error", "ncclUnhandledCudaError"),
+        ("unhandled cuda error", "ncclUnhandledCudaError"),
         "A CUDA call failed in NCCL, and this line does not say which.",
         "Run again with NCCL_DEBUG=INFO, and read the first NCCL WARN line.",
         vague=True,

@@ -242,6 +242,30 @@ FAILURES = [
     ("weights_out_of_memory", not_loaded("unable to allocate Vulkan0 buffer", "ggml_vulkan: vk::Device::allocateMemory: ErrorOutOfDeviceMemory\n"), ["--cpu-moe"]),
     ("context_out_of_memory", no_context("failed to allocate buffer for kv cache", LLAMA_CPP + "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate buffer of size 92160000000\n"), ["in RAM", "free some RAM"]),
     ("unknown_error", LLAMA_CPP + "llama_model_load: error loading model: missing tensor 'output.weight'\n", ["llama.cpp's"]),
+    ("fp8_unsupported", raised(NO_FP8.replace("'fp8e4b15', 'fp8e5'", "'fp8e5',")), ["AMD"]),
+    ("bfloat16_unsupported", "ptxas /tmp/a.ptx, line 372; error : Feature '.bf16' requires .target sm_80 or higher\n", ["--dtype half"]),
+    ("compiler_lacks_gpu", "ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'\n", ["(sm_121a)", "TRITON_PTXAS_PATH"]),
+    ("compiler_lacks_gpu", "nvcc fatal : Unsupported gpu architecture 'compute_120'\n" + raised("RuntimeError: Ninja build failed."), ["(sm_120)"]),
+    ("no_quantized_kernel", raised("NotImplementedError: No compiled cutlass_scaled_mm for a compute capability less than CUDA device capability: 121"), ["This build"]),
+    ("no_moe_backend", raised("NotImplementedError: No NvFp4 MoE backend supports the deployment configuration."), ["No MoE backend", "DEBUG"]),
+    ("no_moe_backend", raised("ValueError: NvFp4 MoE backend 'FLASHINFER_CUTLASS' does not support the deployment configuration since kernel does not support current device."), ["Leave out --moe-backend"]),
+    ("no_attention_backend", raised("AssertionError: Sinks are only supported in FlashAttention 3"), ["Hopper"]),
+    ("no_flash_attention_kernel", "Unsupported KV type combination for head_size 576.\n/src/ggml/src/ggml-cuda/fattn-common.cuh:690: fatal error\n", ["-fa off"]),
+    ("no_flash_attention_kernel", OLLAMA + "C:\\a\\ggml-cuda\\fattn.cu:96: fatal error\n", ["OLLAMA_KV_CACHE_TYPE"]),
+    ("split_mode_unsupported", "/src/ggml/src/ggml-backend-meta.cpp:537: GGML_ASSERT(ret.axis != GGML_BACKEND_SPLIT_AXIS_UNKNOWN) failed\n", ["splits tensors", "--split-mode layer"]),
+    ("too_few_gpus", raised("RuntimeError: NCCL error: invalid usage\nDuplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000"), ["same GPU"]),
+    ("custom_all_reduce_failed", CAPTURING + "Failed: Cuda error /csrc/custom_all_reduce.cuh:310 'invalid argument'\n", ["--disable-custom-all-reduce"]),
+    ("nccl_error", raised("torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed."), []),
+    ("weights_mismatch", VLLM + "ERROR [executor.py:870] KeyError: 'layers.0.ffn.experts.w13_input_scale'\n", ["Upgrade"]),
+    ("weights_out_of_memory", VLLM + raised(OOM), ["--cpu-offload-gb", "--offload"]),
+    ("weights_out_of_memory", not_loaded("unable to allocate backend buffer", MALLOC), ["4.00 GiB"]),
+    ("load_timed_out", OLLAMA + "Error: timed out waiting for llama runner to start: context canceled\n", ["The client stopped", "client's timeout"]),
+    ("gguf_unsupported", VLLM + raised("OSError: It looks like the config file at 'm.gguf' is not a valid JSON file."), ["for a JSON config"]),
+    ("cause_not_shown", "#3 0x00005634a2c3d7f2 in ggml_abort ()\n", []),
+    # These resemble a known failure, and are not it.
+    ("unknown_error", raised("RuntimeError: Invalid magic number; corrupt file?", package="torch"), []),
+    ("unknown_error", not_loaded("unable to allocate backend buffer"), []),
+    ("unknown_error", VLLM + raised("KeyError: 'model.layers.0.self_attn.attn'"), []),
 ]
 # fmt: on
 
@@ -409,6 +433,29 @@ def test_a_failed_inspection_is_not_an_unknown_architecture():
 def test_an_unfamiliar_reason_is_quoted_and_not_the_line_that_reports_it(log, line):
     (finding,) = read(log).findings
     assert finding.code == "unknown_error" and finding.line.endswith(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "/src/llama.cpp/ggml/src/ggml-cuda/cpy.cu:574: unsupported type combination",
+        "D:\\a\\llama.cpp\\src\\llama-graph.cpp:88: fatal error",
+        "Aborted (core dumped)",
+    ],
+)
+def test_an_abort_after_a_good_start_is_not_healthy(line):
+    diagnosis = read(f"{LLAMA_CPP}main: server is listening on http://127.0.0.1:8080\n{line}\n")
+    assert (diagnosis.state, diagnosis.findings[0].line) == ("failed", line)
+
+
+def test_an_error_that_llama_cpp_calls_normal_is_passed_over():
+    normal = "failed to initialize the context: a requires ctx_other to be set (this warning is normal during memory fitting)"
+    assert read(f"{LLAMA_CPP}llama_init_from_model: {normal}\n").state == "unfinished"
+
+
+def test_an_assertion_without_a_message_is_quoted_with_its_statement():
+    log = raised("AssertionError").replace("work()", "assert rows == size\n           ^^^^^^^^^^^^")
+    assert read(log).findings[0].line == "AssertionError: assert rows == size"
 
 
 def test_llama_cpps_timestamps_part_its_lines_and_give_their_level():
