@@ -179,7 +179,11 @@ _QUANTISATION = (
     ),
     FailurePattern(
         "no_quantized_kernel",
-        ("No compiled cutlass_scaled_mm for", "No compiled nvfp4 "),
+        (
+            "No compiled cutlass_scaled_mm for",
+            "No compiled nvfp4 ",
+            "Int8 not supported for this architecture",
+        ),
         "This build of the engine has no kernel for the checkpoint's quantisation on this GPU.",
         "Install a build for this GPU, if the format runs on it. Or use a GPTQ, AWQ or 16-bit checkpoint.",
     ),

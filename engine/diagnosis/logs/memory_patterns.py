@@ -97,10 +97,10 @@ BY_STAGE = {
     ),
 }
 _GGML_FIX = (
-    "[{llamacpp:if}Lower -c|Lower num_ctx][ from {context} to {half_context} or less]"
-    "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL], turn on flash attention, "
-    "or [{in_ram:if}free some RAM|{llamacpp:if}offload fewer layers with -ngl|offload fewer layers with "
-    "num_gpu]."
+    "Lower [{llamacpp:if}-c|{ollama:if}num_ctx|the context length][ from {context} to {half_context} or less]"
+    "[{llamacpp:if}{slots:if} and -np|{slots:if} and OLLAMA_NUM_PARALLEL][{compute:if} or the batch size], "
+    "turn on flash attention, or [{in_ram:if}free some RAM|{llamacpp:if}offload fewer layers with -ngl|"
+    "{ollama:if}offload fewer layers with num_gpu|put fewer layers on the GPU]."
 )
 
 PATTERNS = (
@@ -182,8 +182,8 @@ PATTERNS = (
         "context_out_of_memory",
         (
             "failed to allocate buffer for kv cache",
-            "failed to allocate compute buffers",
-            "failed to allocate compute pp buffers",
+            "failed to allocate compute buffers{compute:if}",
+            "failed to allocate compute pp buffers{compute:if}",
             "failed to allocate compute tg buffers",
         ),
         "The buffers for the context[ of {context} tokens][ in {slots} slots] do not fit[{in_ram:if} in RAM]"

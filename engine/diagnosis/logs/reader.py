@@ -58,6 +58,11 @@ def _end(page: Page, line: Line) -> float:
     return page.starts[line.rows.stop] - 0.5
 
 
+def _failure_level(line: Line) -> str:
+    """Ollama reports a failure at any level."""
+    return "error" if " error=" in line.text else line.level
+
+
 def _values(page: Page, found: Match) -> phrases.Values:
     return {
         name: phrases.respaced(value, _line(page, found).text) if isinstance(value, str) else value
@@ -169,7 +174,7 @@ class _Reader:
     def _wrapper(self, page: Page, found: Match) -> None:
         line = _line(page, found)
         self._wrapper_rows = line.rows
-        if line.level == "error" and not page.is_source(line) and not self.attempt.interrupted:
+        if _failure_level(line) == "error" and not page.is_source(line) and not self.attempt.interrupted:
             self.attempt.wrapper = self.attempt.wrapper or Sighting(verdict.CAUSE_NOT_SHOWN, line)
 
     def _traceback(self, page: Page, found: Match) -> None:
@@ -191,7 +196,7 @@ class _Reader:
 
     def _fault(self, pattern: FailurePattern, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
-        level = "error" if " error=" in line.text else line.level  # Ollama reports failures at any level
+        level = _failure_level(line)
         if page.is_source(line) and line.text.startswith(("raise ", '"')) and not found.groupdict():
             attempt.raising = Sighting(pattern, line)
         if level == "info" or page.is_source(line) or (pattern.needs and pattern.needs not in attempt.facts):

@@ -77,7 +77,8 @@ _SPLITTING = (
         "gpus_unbalanced",
         ("The memory capacity is unbalanced",),
         "The GPUs have unequal free memory: another process holds one, or they differ in size.",
-        "Find the process with nvidia-smi and stop it, or choose equal GPUs with CUDA_VISIBLE_DEVICES.",
+        "Find the process with nvidia-smi and stop it, or choose equal GPUs with CUDA_VISIBLE_DEVICES. "
+        "`llm serve MODEL --device cuda:0,cuda:1` splits by layers, so its GPUs may differ.",
     ),
     FailurePattern(
         "no_peer_access",

@@ -262,6 +262,9 @@ FAILURES = [
     ("load_timed_out", OLLAMA + "Error: timed out waiting for llama runner to start: context canceled\n", ["The client stopped", "client's timeout"]),
     ("gguf_unsupported", VLLM + raised("OSError: It looks like the config file at 'm.gguf' is not a valid JSON file."), ["for a JSON config"]),
     ("cause_not_shown", "#3 0x00005634a2c3d7f2 in ggml_abort ()\n", []),
+    ("cause_not_shown", f'{GO}msg="Load failed" error="llama-server process has terminated: signal: aborted"\n', ["journalctl"]),
+    ("context_out_of_memory", "Failed to initialize the context: failed to allocate compute pp buffers\n", ["the context length or the batch size", "fewer layers on the GPU"]),
+    ("no_quantized_kernel", raised("RuntimeError: Int8 not supported for this architecture"), ["This build"]),
     # These resemble a known failure, and are not it.
     ("unknown_error", raised("RuntimeError: Invalid magic number; corrupt file?", package="torch"), []),
     ("unknown_error", not_loaded("unable to allocate backend buffer"), []),
