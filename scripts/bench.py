@@ -19,6 +19,7 @@ TASKS = {
     "prefill": "prefill_scaling",
     "speculation": "speculation_gain",
     "http": "http_overhead",
+    "load": "under_load",
     "scheduler": "scheduler_overhead",
     "screen": "screen_overhead",
     "memory": "peak_memory",

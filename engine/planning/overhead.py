@@ -27,6 +27,7 @@ _TRANSFORMERS_BYTES = 200 * MIB
 # Requests in flight, and recorded steps.
 _REQUESTS_BYTES = {"chat": 96 * MIB, "serve": 128 * MIB}
 _GRAMMAR_BYTES_PER_ENTRY = 600  # llguidance's view of the vocabulary, made for the first schema
+GRAMMARS_BYTES = 64 * MIB  # compiled grammars and their matchers; a reply waits until there is room
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
 _NGRAM_BYTES_PER_TOKEN = 8
@@ -85,7 +86,8 @@ class OverheadEstimator:
         """What serving requests may add to the runtime at rest."""
         in_ram = (
             _REQUESTS_BYTES[self.purpose]
-            + self.model.spec.vocab_size * _GRAMMAR_BYTES_PER_ENTRY * (self.purpose == "serve")
+            + (GRAMMARS_BYTES + self.model.spec.vocab_size * _GRAMMAR_BYTES_PER_ENTRY)
+            * (self.purpose == "serve")
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
             + ngram_index_bytes(capacity)

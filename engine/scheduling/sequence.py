@@ -9,7 +9,11 @@ from ...kernels.layouts import PAGE_TOKENS
 
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int], turn_ends: Container[int] = ()) -> None:
+    def __init__(self, prompt: Iterable[int], turn_ends: Container[int] = (), group: object = None) -> None:
+        """The sequences of one request have the same `group`, and together get one request's share."""
+        self.group = object() if group is None else group
+        self.arrival = 0  # how many came to the scheduler before it
+        self.paused = False  # its last token is not to run, since no token can be sampled for it yet
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.pages = array("i")

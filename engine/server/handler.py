@@ -4,11 +4,13 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from fastapi import Request
 from starlette.types import Send
 
 from ..errors import Error, ModelNotFound, brief
+from ..text.structured.deferred_checks import deferring_checks
 from .admission import Admission, Ticket
 from .bodies import read_body
 from .endpoint import Endpoint, Streamable
@@ -19,6 +21,9 @@ from .running import Run
 from .slot import ModelSlot
 from .wire import Gone, Writer, error_response, event_pieces, while_connected
 
+if TYPE_CHECKING:
+    from ..text.structured.compiler import Grammar
+
 
 class RequestHandler:
     def __init__(self, slot: ModelSlot, policy: Policy) -> None:
@@ -28,6 +33,8 @@ class RequestHandler:
         self.metrics = Metrics(slot, self.names[0], self.admission)
         # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
         self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
+        # Checking a costly schema takes up to a second, for which other requests need not wait.
+        self._checking = ThreadPoolExecutor(1, "snugllm-schemas")
 
     def served(self, name: str) -> str:
         for known in self.names:
@@ -58,22 +65,28 @@ class RequestHandler:
 
     async def _answer(self, kind: type[Endpoint], content: bytearray, ticket: Ticket, writer: Writer) -> None:
         arrived_at = time.monotonic()
-        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content))
+        unchecked: list[Grammar] = []
+        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content, unchecked))
         content.clear()
         if isinstance(endpoint, Error):
             raise endpoint
         self.slot.ready()
         ticket.admit(endpoint.size_bytes)
+        for grammar in unchecked:
+            await asyncio.wrap_future(self._checking.submit(grammar.check))
         async with Run(endpoint, ticket, self.metrics, arrived_at) as run:
             if endpoint.stream and isinstance(endpoint, Streamable):
                 await self._stream(endpoint, run, writer)
             else:
                 await writer.whole(endpoint.whole(await run.finished()))
 
-    def _prepare(self, kind: type[Endpoint], content: bytearray) -> Endpoint | Error:
+    def _prepare(
+        self, kind: type[Endpoint], content: bytearray, unchecked: "list[Grammar]"
+    ) -> Endpoint | Error:
         try:
             body = kind.body_type.parse(bytes(content), self.slot.plan.max_model_len)
-            return kind(self.slot.ready(), self.served(body.model), body)
+            with deferring_checks(unchecked):
+                return kind(self.slot.ready(), self.served(body.model), body)
         except Exception as error:
             # Raised, its traceback would keep the parsed body alive while the next is being parsed.
             refusal = Failure.of(error).error.with_traceback(None)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Self
 
 from .admission import Ticket
@@ -24,6 +25,7 @@ class Run:
         self._held_bytes, self._unfinished = 0, len(endpoint.requests)
         self._error: Exception | None = None
         self._news = asyncio.Event()
+        self._group = object()  # its choices share one request's part of the engine
 
     async def __aenter__(self) -> Self:
         self._tasks = [asyncio.create_task(self._follow(index)) for index in range(self._unfinished)]
@@ -57,8 +59,9 @@ class Run:
     async def _follow(self, index: int) -> None:
         endpoint = self._endpoint
         usage, observe = endpoint.usages[index], self._metrics.observer(self._arrived_at)
+        request = replace(endpoint.requests[index], group=self._group)
         try:
-            async with aclosing(endpoint.service.astream(endpoint.requests[index])) as deltas:
+            async with aclosing(endpoint.service.astream(request)) as deltas:
                 async for delta in deltas:
                     reply = self._unread.get(index) or self._unread.setdefault(index, Reply())
                     self._held_bytes -= reply.size_bytes

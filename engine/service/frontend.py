@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ..checkpoint.config import Config
 from ..checkpoint.formats.gguf.format import GgufFormat
@@ -14,11 +15,14 @@ from ..text.chat.request import Chat, Schema
 from ..text.generation_config import GenerationConfig, gguf_generation_config, read_generation_config
 from ..text.options import TextOptions
 from ..text.output import OutputProcessor
-from ..text.output_factory import OutputFactory
+from ..text.output_factory import NewProcessor, OutputFactory
 from ..text.parsers.harmony import with_harmony_ends
 from ..text.prompts import Prompts
 from ..text.tokenizer.gguf import GgufTokenizer
 from ..text.tokenizer.interface import Tokenizer, open_tokenizer
+
+if TYPE_CHECKING:
+    from ..text.structured.compiler import Grammar
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Request:
     max_tokens: int  # within the room that the context leaves
     make_output: Callable[[], OutputProcessor]
     prompt_logprobs: int | None = None  # as in `Job`
+    grammar: "Grammar | None" = None  # the one that its output enforces
+    group: object = None  # as in `Sequence`
 
 
 @dataclass(eq=False)
@@ -60,12 +66,11 @@ class Frontend:
             fix = f"This model's token ids run from 0 to {vocab_size - 1}."
             raise BadRequest(f"logit_bias names the token {token}.", fix, "logit_bias")
 
-    def _request(
-        self, prompt: list[int], sampling: Sampling, make_output: Callable[[], OutputProcessor]
-    ) -> Request:
+    def _request(self, prompt: list[int], sampling: Sampling, make_output: NewProcessor) -> Request:
         room = self.plan.max_model_len - len(prompt)
         max_tokens = min(room, sampling.max_tokens or room)
-        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_output)
+        sampling = with_defaults(sampling, self.generation.defaults)
+        return Request(prompt, sampling, max_tokens, make_output, grammar=make_output.grammar)
 
 
 def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: OnProgress) -> Frontend:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice, zip_longest
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import BadRequest, EngineFailure, Error, NotReady
 from ..events import Delta, SampledToken
@@ -21,6 +21,10 @@ from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
 from ..speculation.proposer import Proposer
 from ..text.output import OutputProcessor
+from .grammar_work import GrammarWork
+
+if TYPE_CHECKING:
+    from ..text.structured.compiler import Grammar
 
 _Result = TypeVar("_Result")
 _Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
@@ -38,6 +42,7 @@ class Job:
     wants_logprobs: bool
     emit: Callable[[Delta | Error], None]
     prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
+    grammar: "Grammar | None" = None  # if there is one, `make_output` is called on another thread
     _prompt_logprobs: list[SampledToken] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @cached_property
@@ -128,6 +133,8 @@ class EngineLoop:
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
         self._mail = threading.Condition()
+        self._grammars = GrammarWork(self._wake)
+        self._stalled = False  # every job waits for its grammar
         self._thread = threading.Thread(target=self._run, name="snugllm-engine", daemon=True)
         self._thread.start()
 
@@ -167,7 +174,8 @@ class EngineLoop:
         events = []
         for chunk, result in zip(chunks, results, strict=True):
             job = self._jobs[chunk.sequence]
-            events += [(job, event) for event in _accept(job, chunk.drafts, *result)]
+            if not self._hold_for_mask(job, *result):
+                events += [(job, event) for event in _accept(job, chunk.drafts, *result)]
             if chunk.drafts:
                 self._draft_tokens += len(chunk.drafts)
                 self._accepted_tokens += self.scheduler.settle(chunk)
@@ -176,6 +184,7 @@ class EngineLoop:
     def _prepare(self, chunks: list[Chunk]) -> _Batch:
         """A job that cannot say how to choose its token leaves the batch."""
         batch: _Batch = {}
+        self._stalled = not chunks
         for chunk in chunks:
             job = self._jobs[chunk.sequence]
             if not chunk.samples:
@@ -205,6 +214,37 @@ class EngineLoop:
                 longer[extended] = batch[chunk] + later[: len(extended.drafts)]
         return longer
 
+    def _make_matcher(self, job: Job) -> Callable[[], None]:
+        """A `Task`. A job with a grammar comes to the scheduler only after it, so it keeps no place idle."""
+        reply = _alone(job.make_output)
+        if isinstance(reply, Error):
+            return partial(self._deliver, [(job, reply)])
+        return partial(self._schedule, replace(job, make_output=lambda: reply))
+
+    def _schedule(self, job: Job) -> None:
+        self._jobs[job.sequence] = job
+        self.scheduler.add(job.sequence)
+
+    def _hold_for_mask(self, job: Job, tokens: list[SampledToken], scores: list[SampledToken]) -> bool:
+        """A slow grammar takes its token on another thread. Steps go on without that job meanwhile."""
+        if not (job.grammar and len(tokens) == 1 and (matcher := job.reply.matcher) and matcher.slow):
+            return False
+
+        def resume(failure: Error | None) -> None:
+            job.sequence.paused = False
+            events = [failure] if failure else _accept(job, (), tokens, scores)
+            self._deliver([(job, event) for event in events])
+
+        job.sequence.paused = True
+        self._grammars.compute_mask(
+            job.sequence, lambda: partial(resume, _alone(matcher.work_ahead, tokens[0].token))
+        )
+        return True
+
+    def _wake(self) -> None:
+        with self._mail:
+            self._mail.notify()
+
     def _deliver(self, events: list[tuple[Job, Delta | Error]]) -> None:
         for job, event in events:
             self._generated_tokens += len(event.token_ids) if isinstance(event, Delta) else 0
@@ -224,7 +264,7 @@ class EngineLoop:
         with self._mail:
             self.stats = EngineStats(
                 running=len(scheduler.running),
-                waiting=len(scheduler.waiting) + len(self._arrived),
+                waiting=len(self._jobs) - len(scheduler.running) + len(self._arrived),
                 held_pages=scheduler.pool.held,
                 pages=scheduler.pool.capacity,
                 preemptions=scheduler.preemptions,
@@ -254,6 +294,7 @@ class EngineLoop:
         jobs = (*self._jobs.values(), *self._arrived)
         self._jobs, self._arrived, self._cancelled = {}, [], []
         self.scheduler = Scheduler(self._capacity)
+        self._grammars.close()
         self.stats = replace(self.stats, running=0, waiting=0, held_pages=0)
         for job in jobs:
             self._proposer.forget(job.sequence)
@@ -263,22 +304,31 @@ class EngineLoop:
     def _read_mail(self) -> bool:
         """Sleeps while there is nothing to do. False once the engine is to stop."""
         with self._mail:
-            self._mail.wait_for(lambda: self._jobs or self._arrived or self._cancelled or self.ended)
+            self._mail.wait_for(self._has_work)
             arrived, self._arrived, cancelled, self._cancelled = self._arrived, [], self._cancelled, []
         for job in arrived:
             self._jobs[job.sequence] = job
             if job.prompt_logprobs is not None:
                 job.sequence.score_prompt(job.prompt_logprobs)
-            self.scheduler.add(job.sequence)
+            if job.grammar:
+                self._grammars.start(job.sequence, job.grammar, partial(self._make_matcher, job))
+            else:
+                self.scheduler.add(job.sequence)
         for job in cancelled:
             self._drop(job)
+        self._grammars.collect()
         if cancelled:
             self._publish_stats()
         return not self.ended
 
+    def _has_work(self) -> bool:
+        mail = self._arrived or self._cancelled or self._grammars.done or self.ended
+        return bool(mail or (self._jobs and not self._stalled))
+
     def _drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
+            self._grammars.drop(job.sequence)
             self._proposer.forget(job.sequence)
 
 

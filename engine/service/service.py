@@ -82,13 +82,14 @@ class Service(Frontend):
         if self._seeds and sampling.seed is None:
             sampling = replace(sampling, seed=self._seeds.getrandbits(63))
         return Job(
-            sequence=TokenSequence(request.prompt, self.generation.eos_ids),
+            sequence=TokenSequence(request.prompt, self.generation.eos_ids, request.group),
             make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocab_size),
             make_output=request.make_output,
             max_tokens=request.max_tokens,
             wants_logprobs=sampling.logprobs is not None,
             emit=emit,
             prompt_logprobs=request.prompt_logprobs,
+            grammar=request.grammar,
         )
 
 

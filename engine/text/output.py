@@ -26,6 +26,10 @@ class OutputPiece:
 class OutputProcessor(Protocol):
     """One for each request, used on the engine's thread. An exception ends only that request."""
 
+    @property
+    def matcher(self) -> "GrammarMatcher | None":
+        """The engine asks only if the request has a grammar."""
+
     def allowed(self) -> memoryview | None:
         """The structured output bitmask, or None to allow every token.
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..errors import BadRequest
@@ -15,13 +16,23 @@ from .parsers.harmony import HarmonyParser
 from .parsers.markers import MarkerTokens
 from .parsers.reply_parser import ReplyParser
 from .prompts import ChatPrompt
+from .structured.deferred_checks import check_or_defer
 from .structured.grammar import reply_grammar
 from .tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
-    from .structured.compiler import GrammarCompiler
+    from .structured.compiler import Grammar, GrammarCompiler
 
-NewProcessor = Callable[[], OutputProcessor]
+
+@dataclass(frozen=True)
+class NewProcessor:
+    """Makes one for each reply. With a grammar that may take long, and needs the grammar's memory."""
+
+    make: Callable[[], OutputProcessor]
+    grammar: "Grammar | None"
+
+    def __call__(self) -> OutputProcessor:
+        return self.make()
 
 
 class OutputFactory:
@@ -66,9 +77,9 @@ class OutputFactory:
     ) -> NewProcessor:
         tokenizer, markers = self._tokenizer, MarkerTokens(expected.markers, self._tokenizer)
         parameter = "tools" if schema is None or expected.must_call else "response_format"
-        if grammar := reply_grammar(expected, schema, markers):
-            compiler = self._grammar_compiler()
-            compiler.check(grammar, prefix, parameter)
+        grammar = None
+        if text := reply_grammar(expected, schema, markers):
+            grammar = check_or_defer(self._grammar_compiler().grammar(text, prefix, parameter))
 
         parser = HarmonyParser if expected.harmony else ReplyParser
 
@@ -78,12 +89,12 @@ class OutputFactory:
                 StopStrings(sampling.stop),
                 tokenizer.shown_bytes_of,
                 frozenset() if sampling.ignore_eos and not grammar else self._end_ids,
-                compiler.matcher(grammar, prefix, parameter) if grammar else None,
+                grammar.matcher() if grammar else None,
                 parser(expected, markers) if expected.markers or expected.trimmed else None,
                 markers.of_token,
             )
 
-        return make
+        return NewProcessor(make, grammar)
 
     def _grammar_compiler(self) -> "GrammarCompiler":
         """Created on first use, since it costs time and memory that only structured output needs."""

@@ -2,11 +2,15 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ...errors import BadRequest, brief
 from ...service.frontend import Request
 from ...service.service import Service
 from ...text.output import OutputPiece, OutputProcessor
+
+if TYPE_CHECKING:
+    from ...text.structured.compiler import GrammarMatcher
 
 
 def with_stop_conditions(
@@ -44,6 +48,10 @@ class _StopConditions:
     no_stop_mask: memoryview
     stop_ids: frozenset[int]
     eos_id: int
+
+    @property
+    def matcher(self) -> "GrammarMatcher | None":
+        return self.inner.matcher
 
     def allowed(self) -> memoryview | None:
         return self._narrowed(self.inner.allowed(), 0)

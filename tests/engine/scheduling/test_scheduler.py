@@ -1,6 +1,7 @@
 """The scheduler against a model of the cache that records which tokens each slot was computed from."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -41,7 +42,8 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
     pool, stems, arrivals = scheduler.pool, [chance.choices(range(9), k=70) for _ in range(2)], 30
     for _ in range(20_000):
         if arrivals and chance.random() < 0.3:
-            sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)], turn_ends={8})
+            group = chance.choice([None, "a", "a", "b"]) if seed % 5 > 1 else None
+            sequence = Sequence(chance.choice(stems)[: chance.randint(1, 70)], {8}, group)
             limits[sequence], arrivals = chance.randint(len(sequence.tokens) + 1, 96), arrivals - 1
             if chance.random() < 0.3:
                 sequence.score_prompt(0)
@@ -50,8 +52,12 @@ def test_every_sequence_reads_its_own_tokens_and_ends_and_no_page_is_lost(seed):
         if limits and chance.random() < 0.02:
             del limits[cancelled := chance.choice(list(limits))]
             scheduler.remove(cancelled)
+        for sequence in limits if seed % 7 > 4 else ():
+            sequence.paused = chance.random() < 0.2
         chunks = scheduler.next_batch()
-        assert bool(chunks) == bool(limits) and len(chunks) <= capacity.sequences
+        assert bool(chunks) == bool(limits) or any(sequence.paused for sequence in scheduler.running)
+        assert len(scheduler.running) <= capacity.sequences
+        assert not any(chunk.samples and chunk.sequence.paused for chunk in chunks)
         assert all(chunk.start < chunk.end for chunk in chunks)
         assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.step_tokens
         if speculates and all(chunk.decodes for chunk in chunks):
@@ -118,8 +124,7 @@ def test_a_prompt_that_waits_for_pages_starts_as_soon_as_if_it_were_tried_at_eve
                 sequences.append(Sequence([chance.randrange(2)] * chance.randint(1, 110)))
                 scheduler.add(sequences[-1])
             if forgetful:
-                del scheduler._stuck  # if it is renamed, this fails, where setting it would do nothing
-                scheduler._stuck = None
+                scheduler._stuck.clear()
             chunks = step(scheduler)
             steps.append([(sequences.index(chunk.sequence), chunk.start, chunk.end) for chunk in chunks])
             for chunk in chunks:
@@ -143,6 +148,126 @@ def test_a_steps_work_does_not_grow_with_the_context_or_the_queue():
         return lines_in(lambda: [step(scheduler) for _ in range(32)])
 
     assert lines_run(256, 10) == lines_run(4096, 100)
+
+
+def distinct(chance, length, **options):
+    return Sequence(chance.choices(range(1, 1000), k=length), **options)
+
+
+def any_kind(chance, capacity):
+    """Full attention, with sliding windows, or with linear attention."""
+    windows = {"windows": capacity.sequences + 1, "window_tokens": 40}
+    return replace(capacity, **chance.choice([{}, windows, {"snapshots": chance.randint(0, 3)}]))
+
+
+def finish(scheduler, reply_tokens):
+    for sequence in [*scheduler.running]:
+        if sequence.generated >= reply_tokens:
+            scheduler.remove(sequence)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_beside_long_prompts_a_short_request_has_its_first_token_within_three_steps(seed):
+    chance = random.Random(seed)
+    # The cache holds from one to four of the long prompts, and there may be more of them than places.
+    capacity = any_kind(chance, Capacity(2048, 4, 64, chance.choice([128, 512])))
+    scheduler, system = Scheduler(capacity), chance.choices(range(9), k=chance.choice([0, 20]))
+    for _ in range(chance.randint(1, 20)):
+        prompt, group = [*system, *distinct(chance, chance.randint(1800, 1900)).tokens], object()
+        for _ in range(chance.choice([1, 1, 16])):
+            scheduler.add(Sequence(prompt, group=group))
+    for _ in range(chance.randint(0, 10)):
+        step(scheduler)
+    scheduler.add(short := Sequence([*system, *distinct(chance, chance.randint(1, 40)).tokens]))
+    for _ in range(3):
+        step(scheduler)
+    assert short.generated
+
+
+def test_a_next_turn_is_short_however_long_its_cached_conversation_is():
+    scheduler, chance = Scheduler(Capacity(2048, 4, 64, 512)), random.Random(0)
+    scheduler.add(first := distinct(chance, 1900))
+    while not first.generated:
+        step(scheduler)
+    scheduler.remove(first)
+    for sequence in (distinct(chance, 1000), distinct(chance, 1000), turn := Sequence([*first.tokens, 1, 2])):
+        scheduler.add(sequence)
+    step(scheduler)
+    assert turn.generated
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_endless_short_requests_do_not_starve_a_long_prompt(seed):
+    chance = random.Random(seed)
+    capacity = any_kind(chance, Capacity(1024, 4, 64, chance.choice([64, 70, 256])))
+    scheduler, reply_tokens = Scheduler(capacity), chance.randint(1, 12)
+    longs = [distinct(chance, 900) for _ in range(2)]
+    for sequence in (distinct(chance, 200), *longs):
+        scheduler.add(sequence)
+    # Each prompt in turn gets half of what three streams leave, and may wait for a reply to end.
+    for _ in range(2000 // 30 + 3 * (reply_tokens + 5)):
+        while len(scheduler.waiting) < 6:
+            scheduler.add(distinct(chance, chance.randint(1, 20)))
+        step(scheduler)
+        finish(scheduler, reply_tokens)
+    assert all(sequence.generated for sequence in longs)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_requests_come_to_share_the_sequences_equally_and_all_their_choices_end(seed):
+    chance = random.Random(seed)
+    scheduler, asked, sequences = Scheduler(any_kind(chance, Capacity(256, 16, 256, 256))), {}, []
+    for group in "abcde"[: chance.randint(2, 5)]:
+        prompt, asked[group] = distinct(chance, chance.randint(1, 60)).tokens, chance.choice([1, 3, 16, 20])
+        sequences += (choices := [Sequence(prompt, group=group) for _ in range(asked[group])])
+        for choice in choices:
+            scheduler.add(choice)
+        for _ in range(3):
+            step(scheduler)
+        assert choices[0].generated
+        shares = Counter(sequence.group for sequence in scheduler.running)
+        assert shares.total() == min(16, len(sequences))
+        assert all(shares[each] >= min(count, max(shares.values()) - 1) for each, count in asked.items())
+    settled = scheduler.preemptions
+    while step(scheduler):
+        finish(scheduler, 20)
+    assert {sequence.generated for sequence in sequences} == {20} and scheduler.preemptions == settled
+
+
+def test_choices_that_fill_the_cache_give_way_but_only_if_that_makes_room():
+    scheduler, chance = Scheduler(Capacity(128, 16, 256, 8)), random.Random(0)
+    for _ in range(8):
+        scheduler.add(Sequence([1], group="many"))
+    step(scheduler)
+    scheduler.add(whole := distinct(chance, 120))
+    step(scheduler)
+    assert scheduler.preemptions == 0
+    scheduler.remove(whole)
+    scheduler.add(other := distinct(chance, 40))
+    step(scheduler)
+    assert other.generated and scheduler.preemptions == 3
+
+
+def test_with_one_place_requests_take_turns():
+    scheduler, order = Scheduler(Capacity(64, 1, 16, 4)), ""
+    for group in "aaaabbc":
+        scheduler.add(Sequence([1], group=group))
+    while chunks := step(scheduler):
+        order += chunks[0].sequence.group
+        finish(scheduler, 1)
+    assert order == "abcabaa"
+
+
+@pytest.mark.parametrize("group", ["one request", None])
+@pytest.mark.parametrize("kind", [{}, {"windows": 9, "window_tokens": 40}, {"snapshots": 1}])
+def test_a_prompt_that_many_share_is_computed_once(kind, group):
+    scheduler, tokens = Scheduler(Capacity(1024, 8, 64, 512, **kind)), 0
+    for _ in range(8):
+        scheduler.add(Sequence(range(1000), group=group))
+    while chunks := step(scheduler):
+        tokens += sum(chunk.size for chunk in chunks if not chunk.decodes)
+        finish(scheduler, 9)
+    assert tokens == 1000 + 7 * (1000 % 16)
 
 
 def test_a_long_prompt_does_not_hold_up_a_stream():
