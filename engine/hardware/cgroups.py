@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from .reservations import untouched_bytes
+
 _FILE_PAGES = ("active_file", "inactive_file")
 _MEMORY_FILES = (
     ("memory.max", "memory.current"),
@@ -23,8 +25,8 @@ def _numbers(*paths: Path) -> list[int]:
     return [int(word) for path in paths for word in _words(path) if word.isdigit()]
 
 
-def _folders(controller: str, root: Path) -> Iterator[Path]:
-    for line in _words(root / "proc/self/cgroup"):
+def _folders(controller: str, root: Path, process: int | str = "self") -> Iterator[Path]:
+    for line in _words(root / f"proc/{process}/cgroup"):
         _, controllers, group = (*line.split(":", 2), "", "")[:3]
         if controllers and controller not in controllers.split(","):
             continue
@@ -35,14 +37,22 @@ def _folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    """Each limit, and how much of it is free. Cached file pages are free: the kernel drops them."""
+    """Each limit, and how much of it is free. Cached file pages are free: the kernel drops them.
+
+    What another engine has reserved counts as used in that process's own groups.
+    """
+    others = [(set(_folders("memory", root, process)), size) for process, size in untouched_bytes().items()]
     for folder in _folders("memory", root):
+        reserved_bytes = sum(size for folders, size in others if folder in folders)
         for limit_file, usage_file in _MEMORY_FILES:
             for limit in _numbers(folder / limit_file):
                 words = _words(folder / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
                 files = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in _FILE_PAGES)
-                yield limit, max(0, limit - max(0, sum(_numbers(folder / usage_file)) - files))
+                yield (
+                    limit,
+                    max(0, limit - reserved_bytes - max(0, sum(_numbers(folder / usage_file)) - files)),
+                )
 
 
 def core_quotas(root: Path = Path("/")) -> Iterator[float]:

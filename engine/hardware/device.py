@@ -15,6 +15,7 @@ from ...kernels.layouts import Memory
 from ..units import GIB, MIB
 from . import cgroups
 from .nvml import GpuInfo, Survey, survey
+from .reservations import untouched_bytes
 from .torch_build import torch_build
 
 _GPU_RESERVE_BYTES = 3 * GIB // 10
@@ -30,6 +31,7 @@ class Device:
     limited_by: str
     cores: int
     index: int | None = None
+    reserved_bytes: int = 0  # RAM that other engines have planned for and not yet touched; it is not free
     # The rest are a GPU's.
     uuid: str = ""
     driver: str = ""
@@ -59,9 +61,10 @@ class _Limit:
 
 def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Device:
     cores = _usable_cores()
+    reserved_bytes = sum(untouched_bytes().values())
     ram = psutil.virtual_memory()
     reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
-    shared = [_Limit("RAM", ram.total, ram.available, reserve)]
+    shared = [_Limit("RAM", ram.total, ram.available - reserved_bytes, reserve)]
     # A container's limit is all ours, so it needs only a margin.
     shared += [
         _Limit("the cgroup limit", total, free, min(GIB, total // 10))
@@ -77,6 +80,7 @@ def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Devic
         spare_bytes=max(0, min(limit.free_bytes - limit.reserve_bytes for limit in limits)),
         limited_by=tightest.name,
         cores=cores,
+        reserved_bytes=reserved_bytes if tightest in shared else 0,
     )
 
 
@@ -114,7 +118,7 @@ def plug_in_device(kind: str, index: int, memory: Memory) -> Device:
 
 def _with_own_memory(device: Device, total_bytes: int, free_bytes: int, reserve_bytes: int) -> Device:
     spare_bytes = max(0, free_bytes - reserve_bytes)
-    device = replace(device, limited_by="the GPU" if device.absent else device.label)
+    device = replace(device, limited_by="the GPU" if device.absent else device.label, reserved_bytes=0)
     return replace(device, total_bytes=total_bytes, free_bytes=free_bytes, spare_bytes=spare_bytes)
 
 

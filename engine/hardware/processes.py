@@ -12,6 +12,7 @@ import pynvml as nvml
 from ..units import MIB
 from .device import Device
 from .nvml import gpu_handle
+from .reservations import untouched_bytes
 
 _LARGE_BYTES = 256 * MIB
 _DESKTOP = re.compile(
@@ -46,11 +47,12 @@ def stoppable(device: Device) -> list[MemoryHolder]:
 
 
 def _in_ram() -> list[MemoryHolder]:
-    found = []
+    found, reserved = [], untouched_bytes()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             memory = process.memory_info()  # pages of files already count as free
-            found.append(MemoryHolder(process.pid, process.name(), memory.rss - getattr(memory, "shared", 0)))
+            size_bytes = memory.rss - getattr(memory, "shared", 0) + reserved.get(process.pid, 0)
+            found.append(MemoryHolder(process.pid, process.name(), size_bytes))
     return found
 
 

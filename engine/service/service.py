@@ -13,6 +13,7 @@ from functools import partial
 
 from ..errors import Error, NotReady
 from ..events import Delta
+from ..hardware.reservations import Reservation
 from ..runtime.sampler import Sampler
 from ..scheduling.sequence import Sequence as TokenSequence
 from .frontend import Frontend, Request
@@ -24,11 +25,17 @@ class Service(Frontend):
     """`startup.py` makes it. The commands, the server and the public API all go through one."""
 
     def __init__(
-        self, frontend: Frontend, loop: EngineLoop, memory: Mapping[str, MemoryUse], seed: int | None
+        self,
+        frontend: Frontend,
+        loop: EngineLoop,
+        memory: Mapping[str, MemoryUse],
+        seed: int | None,
+        reservation: Reservation | None = None,
     ) -> None:
         """`memory` is by device."""
         super().__init__(**vars(frontend))
         self.loop, self.memory, self._process_id = loop, memory, os.getpid()
+        self._reservation = reservation
         self._seeds = None if seed is None else random.Random(seed)
         # Also at exit: the interpreter must not unmap the arenas under a running step.
         weakref.finalize(self, loop.close)
@@ -42,6 +49,8 @@ class Service(Frontend):
 
     def close(self) -> None:
         self.loop.close()
+        if self._reservation:
+            self._reservation.release()
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts when first read. Closing it cancels the reply."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from ..checkpoint.formats.mistral import MISTRAL
 from ..errors import BadSetting
 from ..events import OnNotice, OnProgress, ignore, log_notice
+from ..hardware.reservations import Reservation, reserving
 from ..models.model import Model, open_model
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
@@ -46,16 +47,20 @@ def prepare(
     """Reads the config and the headers, plans, and opens the tokenizer."""
     model = open_model(settings)
     text = _checked_text_options(model, settings)
-    problem = compare(model, lambda each: pose(each, settings, purpose).beside(process.beside_bytes)).problem
-    model = problem.model
-    for notice in problem.notices:
-        listener.on_notice(notice)
-    planner = Replanner(problem, listener.on_notice, listener.on_plan)
+    with reserving(owns_process=process.owned) as reservation:
+        problem = compare(
+            model, lambda each: pose(each, settings, purpose).beside(process.beside_bytes)
+        ).problem
+        model = problem.model
+        for notice in problem.notices:
+            listener.on_notice(notice)
+        planner = Replanner(problem, listener.on_notice, listener.on_plan)
+        reservation.resize(planner.plan.bytes_on("cpu"))
     model.check_runnable()
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
     frontend = open_frontend(model, planner.plan, text, listener.on_progress)
-    return Prepared(frontend, planner, listener, process, download_bytes, settings.seed)
+    return Prepared(frontend, planner, listener, process, download_bytes, settings.seed, reservation)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Prepared:
     _process: Process
     _download_bytes: int
     _seed: int | None
+    _reservation: Reservation
 
     def load(self) -> Service:
         """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
@@ -84,13 +90,16 @@ class Prepared:
         runner = planner.measured_runner(
             on_progress, owns_process=self._process.owned, remember=self._typical
         )
+        self._reservation.resize(planner.plan.bytes_on("cpu"))
         try:
             runner.load(folder, checkpoint.tensors)
         except BaseException:
             runner.close()
+            self._reservation.release()
             raise
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
-        return Service(frontend, EngineLoop(runner, planner.plan), {planner.plan.device: memory}, self._seed)
+        loop = EngineLoop(runner, planner.plan)
+        return Service(frontend, loop, {planner.plan.device: memory}, self._seed, self._reservation)
 
     @property
     def _typical(self) -> bool:

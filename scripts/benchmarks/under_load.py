@@ -55,10 +55,8 @@ def beside_a_long_prompt(url: str, tokens: int) -> None:
         while not first.done():
             waits.append(first_token_seconds(url))
     label = f"{len(waits)} short requests, one after another, beside a prompt of {tokens:,} tokens"
-    row(
-        label,
-        f"first tokens in {waits[0]:.2f} to {max(waits):.2f} s; the prompt's in {first.result() - start:.1f} s",
-    )
+    short = f"the first one's token in {waits[0]:.2f} s, and the slowest's in {max(waits):.2f} s"
+    row(label, f"{short}; the prompt's in {first.result() - start:.1f} s")
 
 
 def beside_many_choices(url: str) -> None:

@@ -24,6 +24,8 @@ def processor_checks() -> Iterator[Check]:
     memory = f"{format_size(host.free_bytes)} free of {format_size(host.total_bytes)}"
     if host.limited_by != "RAM":
         memory += f", under {host.limited_by}"
+    if host.reserved_bytes:
+        memory += f", once {format_size(host.reserved_bytes)} is left for other snugllm processes' plans"
     if host.spare_bytes >= _SMALL_MODEL_BYTES:
         yield Check("memory", "Memory", "ok", memory)
     else:

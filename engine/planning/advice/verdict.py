@@ -46,6 +46,8 @@ def _cause(problem: Problem, plan: Plan) -> str:
     free = f"{format_size(device.free_bytes)} free {where} {device.limited_by}"
     if device.limited_by.startswith("ulimit"):
         free += ", once libraries and threads have reserved their address space"
+    if device.reserved_bytes:
+        free += f", once {format_size(device.reserved_bytes)} is left for other snugllm processes' plans"
     if plan.max_model_len > limit:
         return f"--max-model-len is {plan.max_model_len:,}, but the model's own limit is {limit:,} tokens."
     if problem.budget_bytes > device.free_bytes:

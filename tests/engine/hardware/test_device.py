@@ -40,7 +40,17 @@ def test_cgroup_limits_are_found_and_cached_files_count_as_free(tmp_path, files)
     assert list(cgroups.core_quotas(tmp_path)) == [1.5]
 
 
-def test_the_tightest_limit_decides_and_room_is_left_for_the_owner(monkeypatch):
+def test_a_reservation_counts_only_under_the_limits_that_its_process_shares(tmp_path, monkeypatch):
+    others = {"proc/7/cgroup": "0::/user/other\n", "proc/8/cgroup": "0::/system/daemon\n"}
+    for name, content in (VERSION_2 | others).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(cgroups, "untouched_bytes", lambda: {7: 100, 8: 20, 9: 3})
+    assert list(cgroups.memory_limits(tmp_path)) == [(4000, 2900)]
+
+
+def test_the_tightest_limit_decides_and_room_is_left_for_the_owner(monkeypatch, tmp_path):
+    monkeypatch.setenv("SNUGLLM_HOME", str(tmp_path))  # where no engine has a reservation
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=40 * GIB, available=30 * GIB))
     monkeypatch.setattr(cgroups, "memory_limits", list)
     assert find_host().spare_bytes == 24 * GIB
