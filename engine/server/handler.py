@@ -65,15 +65,16 @@ class RequestHandler:
 
     async def _answer(self, kind: type[Endpoint], content: bytearray, ticket: Ticket, writer: Writer) -> None:
         arrived_at = time.monotonic()
-        unchecked: list[Grammar] = []
-        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content, unchecked))
+        grammars: list[Grammar] = []
+        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content, grammars))
         content.clear()
         if isinstance(endpoint, Error):
             raise endpoint
         self.slot.ready()
         ticket.admit(endpoint.size_bytes)
-        for grammar in unchecked:
-            await asyncio.wrap_future(self._checking.submit(grammar.check))
+        for grammar in grammars:
+            if not grammar.checked:
+                await asyncio.wrap_future(self._checking.submit(grammar.check))
         async with Run(endpoint, ticket, self.metrics, arrived_at) as run:
             if endpoint.stream and isinstance(endpoint, Streamable):
                 await self._stream(endpoint, run, writer)
@@ -81,11 +82,11 @@ class RequestHandler:
                 await writer.whole(endpoint.whole(await run.finished()))
 
     def _prepare(
-        self, kind: type[Endpoint], content: bytearray, unchecked: "list[Grammar]"
+        self, kind: type[Endpoint], content: bytearray, grammars: "list[Grammar]"
     ) -> Endpoint | Error:
         try:
             body = kind.body_type.parse(bytes(content), self.slot.plan.max_model_len)
-            with deferring_checks(unchecked):
+            with deferring_checks(grammars):
                 return kind(self.slot.ready(), self.served(body.model), body)
         except Exception as error:
             # Raised, its traceback would keep the parsed body alive while the next is being parsed.

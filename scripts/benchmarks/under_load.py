@@ -90,7 +90,7 @@ def beside_a_costly_schema(url: str) -> None:
     }
     items = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in objects]}
     schema = {"$defs": objects, "type": "array", "minItems": 30, "items": items}
-    with closing(stream(url, max_tokens=1500)) as plain, ThreadPoolExecutor(1) as client:
+    with closing(stream(url, max_tokens=4000)) as plain, ThreadPoolExecutor(1) as client:
         times = [next(plain), next(plain)][1:]
         costly = client.submit(list, stream(url, guided_json=schema, n=8, max_tokens=12))
         while not costly.done():
@@ -107,12 +107,12 @@ def load(model: str = MODEL, threads: int | None = None, prompt_tokens: int = 80
     shared = [model, *flags(threads=threads, max_num_seqs=SEQUENCES)]
     heading("Load", "Result")
     # A small KV cache, since memory that is planned and never touched would hide what the grammars take.
-    with serving(*shared, "--max-model-len=2048", "--kv-cache-memory-bytes=64M") as (pid, url):
+    with serving(*shared, "--max-model-len=320") as (pid, url):
         first_token_seconds(url)  # warms up
         row("A short request alone", f"first token in {first_token_seconds(url):.2f} s")
         beside_many_choices(url)
-        beside_a_costly_schema(url)
         many_enums(url, pid)
-    with serving(*shared, f"--max-model-len={prompt_tokens + 64}") as (_, url):
+    with serving(*shared, f"--max-model-len={max(4096, prompt_tokens + 64)}") as (_, url):
         first_token_seconds(url)
+        beside_a_costly_schema(url)
         beside_a_long_prompt(url, prompt_tokens)

@@ -112,6 +112,10 @@ class Grammar:
         return len(self.text) > _SHORT_CHARACTERS or bool(_COSTLY.search(self.text))
 
     @property
+    def checked(self) -> bool:
+        return self.size_bytes > 0
+
+    @property
     def large(self) -> bool:
         return self.size_bytes > LARGE_BYTES
 

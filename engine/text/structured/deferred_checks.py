@@ -12,9 +12,9 @@ _deferred: "ContextVar[list[Grammar]]" = ContextVar("deferred")
 
 
 @contextmanager
-def deferring_checks(unchecked: "list[Grammar]") -> Iterator[None]:
-    """The caller must check what the list gains, before it runs the requests that were made meanwhile."""
-    token = _deferred.set(unchecked)
+def deferring_checks(grammars: "list[Grammar]") -> Iterator[None]:
+    """The list gains the grammars made meanwhile. The caller must check the unchecked before they run."""
+    token = _deferred.set(grammars)
     try:
         yield
     finally:
@@ -22,12 +22,12 @@ def deferring_checks(unchecked: "list[Grammar]") -> Iterator[None]:
 
 
 def check_or_defer(grammar: "Grammar") -> "Grammar":
-    """Returns the one to use: the prompts of one request have equal grammars, which are checked once."""
-    unchecked = _deferred.get(None)
-    if unchecked is None or not grammar.may_be_costly:
+    """Returns the one to use: the prompts of one request have equal grammars, and share one."""
+    grammars = _deferred.get(None)
+    if grammars and grammar in grammars:
+        return grammars[grammars.index(grammar)]
+    if grammars is None or not grammar.may_be_costly:
         grammar.check()
-    elif grammar in unchecked:
-        return unchecked[unchecked.index(grammar)]
-    else:
-        unchecked.append(grammar)
+    if grammars is not None:
+        grammars.append(grammar)
     return grammar

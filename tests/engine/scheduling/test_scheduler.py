@@ -225,6 +225,9 @@ def test_requests_come_to_share_the_sequences_equally_and_all_their_choices_end(
         for _ in range(3):
             step(scheduler)
         assert choices[0].generated
+        # Without snapshots each choice computes its own prompt, and 16 * 60 tokens take four steps.
+        for _ in range(4):
+            step(scheduler)
         shares = Counter(sequence.group for sequence in scheduler.running)
         assert shares.total() == min(16, len(sequences))
         assert all(shares[each] >= min(count, max(shares.values()) - 1) for each, count in asked.items())
@@ -265,7 +268,7 @@ def test_a_prompt_that_many_share_is_computed_once(kind, group):
     for _ in range(8):
         scheduler.add(Sequence(range(1000), group=group))
     while chunks := step(scheduler):
-        tokens += sum(chunk.size for chunk in chunks if not chunk.decodes)
+        tokens += sum(chunk.size for chunk in chunks if chunk.start < 1000)
         finish(scheduler, 9)
     assert tokens == 1000 + 7 * (1000 % 16)
 
