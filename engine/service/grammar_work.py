@@ -1,11 +1,12 @@
 """Keeps grammars' slow work off the engine's thread, so that a costly schema delays only its own replies."""
 
-from collections import OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
 from ..scheduling.sequence import Sequence
+from ..scheduling.waiting_queue import WaitingQueue
 
 if TYPE_CHECKING:
     from ..text.structured.compiler import Grammar
@@ -23,9 +24,10 @@ class GrammarWork:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         # Both are by whether the grammar is large. A thread starts only when it first has work.
-        self._lines = {large: OrderedDict[Sequence, tuple["Grammar", Task]]() for large in (False, True)}
+        self._lines = {large: WaitingQueue() for large in (False, True)}
         self._starters = {large: ThreadPoolExecutor(1, "snugllm-matchers") for large in (False, True)}
         self._masker = ThreadPoolExecutor(1, "snugllm-masks")
+        self._waiting: dict[Sequence, tuple[Grammar, Task]] = {}
         self._reserved: dict[Sequence, Grammar] = {}
         self._busy: dict[Sequence, Future[None]] = {}
         self._dropped = set[Sequence]()  # of the busy, whose memory is in use until their task ends
@@ -34,15 +36,16 @@ class GrammarWork:
 
     def start(self, sequence: Sequence, grammar: "Grammar", task: Task) -> None:
         """Runs the task once there is memory for the grammar, which is held until the sequence is dropped."""
-        self._lines[grammar.large][sequence] = grammar, task
+        self._waiting[sequence] = grammar, task
+        self._lines[grammar.large].add(sequence, 0)
 
     def compute_mask(self, sequence: Sequence, task: Task) -> None:
         self._submit(self._masker, sequence, task)
 
     def drop(self, sequence: Sequence) -> None:
-        for line in self._lines.values():
-            line.pop(sequence, None)
-        if sequence in self._busy and not self._busy[sequence].cancel():
+        if waiting := self._waiting.pop(sequence, None):
+            self._lines[waiting[0].large].remove(sequence)
+        elif sequence in self._busy and not self._busy[sequence].cancel():
             self._dropped.add(sequence)
         elif grammar := self._reserved.pop(sequence, None):
             self._busy.pop(sequence, None)
@@ -61,8 +64,12 @@ class GrammarWork:
             else:
                 then()
         for large, line in self._lines.items():
-            while line and next(iter(line.values()))[0].reserve():
-                sequence, (self._reserved[sequence], task) = line.popitem(last=False)
+            while line:  # requests take turns, as they do in the scheduler
+                sequence = line.head(Counter(each.group for each in self._reserved))
+                if not self._waiting[sequence][0].reserve():
+                    break
+                line.remove(sequence, had_turn=True)
+                self._reserved[sequence], task = self._waiting.pop(sequence)
                 self._submit(self._starters[large], sequence, task)
 
     def close(self) -> None:
@@ -70,7 +77,7 @@ class GrammarWork:
             executor.shutdown(wait=False, cancel_futures=True)
         for grammar in self._reserved.values():
             grammar.release()
-        for held in (*self._lines.values(), self._reserved, self._busy, self._dropped, self.done):
+        for held in (self._lines, self._waiting, self._reserved, self._busy, self._dropped, self.done):
             held.clear()
 
     def _submit(self, executor: ThreadPoolExecutor, sequence: Sequence, task: Task) -> None:

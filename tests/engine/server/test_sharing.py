@@ -131,6 +131,23 @@ def test_grammars_wait_for_their_memory_and_hold_up_nobody_else(scripted, monkey
     assert not replies_charged(server)
 
 
+def test_many_choices_do_not_keep_the_grammars_memory_from_another_request(scripted, monkeypatch):
+    server, order = scripted(), []
+    room_for_two = pool.LARGE_POOL_BYTES * 15 // 16
+    monkeypatch.setattr(compiler, "charge_bytes", lambda *_: room_for_two)
+    loop = server.service.loop
+    server.script.before_step = lambda chunks: order.extend(c.sequence for c in chunks if not c.decodes)
+    server.script.going.clear()
+    with ThreadPoolExecutor(2) as clients:
+        many = clients.submit(text_of, server, COLOURS, n=12)
+        wait_until(lambda: loop.stats.running + loop.stats.waiting == 12)
+        other = clients.submit(text_of, server, COLOURS)
+        wait_until(lambda: loop.stats.running + loop.stats.waiting == 13)
+        server.script.going.set()
+        assert many.result() == other.result()
+    assert len(order) == 13 and len({sequence.group for sequence in order[:5]}) == 2
+
+
 def test_a_grammar_is_charged_what_compiling_it_took_and_what_its_lexer_may_grow_to(scripted):
     def charged(schema):
         return service.completion_request("a", Sampling(), schema=schema).grammar.size_bytes
