@@ -233,8 +233,8 @@ def test_requests_come_to_share_the_sequences_equally_and_all_their_choices_end(
         assert all(shares[each] >= min(count, max(shares.values()) - 1) for each, count in asked.items())
     settled = scheduler.preemptions
     while step(scheduler):
-        finish(scheduler, 20)
-    assert {sequence.generated for sequence in sequences} == {20} and scheduler.preemptions == settled
+        finish(scheduler, 36)
+    assert {sequence.generated for sequence in sequences} == {36} and scheduler.preemptions == settled
 
 
 def test_choices_that_fill_the_cache_give_way_but_only_if_that_makes_room():
