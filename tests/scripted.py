@@ -19,6 +19,7 @@ from snugllm.engine.service.startup import Prepared
 from snugllm.tui.app import ChatApp
 from snugllm.tui.history.records import Record
 from snugllm.tui.history.store import History
+from snugllm.tui.keyboard import PasteParser
 from snugllm.tui.model_manager import Cancelled
 
 
@@ -109,11 +110,27 @@ class User:
         """At a hand's pace. The pilot's own waits for the process to idle, which a real engine prevents."""
         for key in keys:
             self.app.post_message(events.Key(key, None))
-            await self.pilot.pause(0.04)
+            await self._taken()
+            await self.pilot.pause(0.02)
+
+    async def burst(self, sent):
+        """What a terminal sends, all in one read."""
+        found = list(PasteParser().feed(sent))
+        for event in found:
+            event.time = found[0].time
+            self.app.post_message(event)
+        await self._taken()
+
+    async def _taken(self):
+        await self.app.keys.settle()
+        while len(self.app.keys) and self.app.return_code is None:
+            await asyncio.sleep(0.005)
+        await self.app.keys.settle()
 
     async def paste(self, text):
         self.app.post_message(events.Paste(text))
-        await self.pilot.pause(0.03)
+        await self._taken()
+        await self.pilot.pause(0.02)
 
     async def send(self, text):
         await self.paste(text)

@@ -6,31 +6,32 @@ import signal
 import sys
 import traceback
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 from textual import events, work
 from textual.app import App
+from textual.widgets import Input
 
 from ..engine.errors import Error
-from ..engine.home import data_folder, recall, remember
 from ..engine.sampling import Sampling
-from ..engine.settings import Settings
-from . import background, themes
+from . import background, themes, thinking
 from .clipboard import copy_with_tool
-from .commands import ChatPalette
+from .commands import COMMANDS
 from .conversation import ChatSession, sampling_for
 from .history.last_model import last_model, lasting_name, remember_model
 from .history.records import Record
 from .history.store import History
+from .key_queue import KeyQueue
 from .model_manager import Cancelled, Loading, ModelChoice, ModelManager, Options
+from .preferences import Preferences
 from .screens.chat import ChatScreen
 from .screens.conversations import Conversations, Export
 from .screens.dialogs import Ask
 from .screens.help import Help
-from .screens.picker import STEPPED, Picker
-from .screens.settings import SettingsDialog
+from .screens.palette import Palette
+from .screens.picker import Picker
+from .screens.settings import ChatSettings, SettingsDialog
 from .text import printable, unix_lines
 from .widgets.plan import LoadPanel
 
@@ -52,15 +53,17 @@ class ChatApp(App[None]):
         self.models, self._history, self._options = ModelManager(), history, options
         per_model = _PER_MODEL_OPTIONS if model else ()
         self._general = {name: value for name, value in options.items() if name not in per_model}
-        self._preferences = recall(_preferences_path())
-        self._first = ModelChoice(model, options) if model else self._restored(record.model or last_model())
+        self._preferences = Preferences(saves=history.saves)
+        model = model or record.model or last_model()
+        self._first = self._preferences.restored(model, options) if model else None
+        self.keys = KeyQueue(self, self._take_key)
         self.chat = ChatScreen(self.models, ChatSession(record, history, self._report_unsaved))
         self.animation_level = "none"
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
         self.ansi_theme_dark = themes.terminal_colours(themes.DARK)
         self.ansi_theme_light = themes.terminal_colours(themes.LIGHT)
-        chosen = self._preferences.get("theme")
+        chosen = self._preferences.theme
         is_known = isinstance(chosen, str) and chosen in self.available_themes
         self._first_theme = str(chosen) if is_known and not self.no_color else themes.first_theme()
         self.theme = self._first_theme
@@ -78,6 +81,7 @@ class ChatApp(App[None]):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave)
         self._check_history()
         self._load(self._first) if self._first else self.action_pick_model()
+        self.run_worker(self.keys.run())
 
     def exit(self, *arguments: Any, **options: Any) -> None:
         self.workers.cancel_all()  # before the widgets that they write to are taken down
@@ -87,12 +91,20 @@ class ChatApp(App[None]):
         if self.chat.attempt:
             self.chat.attempt.cancel()
         if self.theme != self._first_theme:
-            self._prefer(theme=self.theme)
+            self._preferences.keep_theme(self.theme)
         self.models.close()
 
     async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
+            self.keys.put(event)
+        else:
+            await super().on_event(event)
+
+    async def _take_key(self, event: events.Key | events.Paste) -> None:
         if isinstance(event, events.Paste):
             event.text = printable(unix_lines(event.text))
+            if isinstance(self.focused, Input):  # which would keep only the first line
+                event.text = event.text.strip("\n").replace("\n", " ")
         await super().on_event(event)
 
     async def run_action(self, *arguments: Any, **options: Any) -> bool:
@@ -118,27 +130,23 @@ class ChatApp(App[None]):
         self.panic(Text(traceback.format_exc()))
 
     def action_command_palette(self) -> None:
+        async def run(title: str | None) -> None:
+            if title:
+                await self.run_action(
+                    next(each.action for each in COMMANDS if each.title == title), self.chat
+                )
+
         if self.chat.is_active:  # its commands act on the chat screen
-            self.push_screen(ChatPalette())
+            self.push_screen(Palette("Commands", {each.title: each.key_label for each in COMMANDS}), run)
 
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and Ctrl+Q leaves.")
 
-    def _restored(self, model: str | None) -> ModelChoice | None:
-        """The model with the options last picked for it. The command line overrides them."""
-        if not model:
-            return None
-        chosen = self._preferences.get("options") if self._preferences.get("model") == model else None
-        options = {**chosen, **self._options} if isinstance(chosen, dict) else self._options
-        try:
-            Settings(model, **options)
-        except (Error, TypeError):
-            options = self._options
-        return ModelChoice(model, options)
+    def _flags(self, model: str) -> Options:
+        return self._options if self._first and model == self._first.model else self._general
 
-    def _prefer(self, **changes: object) -> None:
-        if self._history.saves:
-            remember(_preferences_path(), recall(_preferences_path()) | changes)
+    def _restored(self, model: str) -> ModelChoice:
+        return self._preferences.restored(model, self._flags(model))
 
     def _report_unsaved(self, error: Error) -> None:
         self.notify(str(error), title="This conversation is not being saved", severity="error", timeout=20)
@@ -175,19 +183,13 @@ class ChatApp(App[None]):
         chat.attempt = None
         if self.models.service:
             chat.query_one(LoadPanel).show(loading, is_ready=True)
-            self._remember(loading.settled)
+            if self._history.saves:
+                remember_model(loading.settled.model)
             await chat.send_waiting()
         else:
             chat.query_one(LoadPanel).display = False
             chat.show()
             self._pick(choice, failure)
-
-    def _remember(self, choice: ModelChoice) -> None:
-        if self._history.saves:
-            remember_model(choice.model)
-        # Remember only what was picked on screen: a command-line flag applies to one run.
-        chosen = {n: v for n, v in choice.options.items() if n in STEPPED and v != self._options.get(n)}
-        self._prefer(model=lasting_name(choice.model), options=chosen)
 
     def action_pick_model(self) -> None:
         self._pick(self._in_use() or self._first, None)
@@ -198,12 +200,14 @@ class ChatApp(App[None]):
     def _pick(self, first: ModelChoice | None, failure: Error | None) -> None:
         def picked(choice: ModelChoice | None) -> None:
             service = self.models.service
+            if choice:
+                self._preferences.keep_choice(choice, self._flags(choice.model))
             if choice and (choice != self._in_use() or (service and service.loop.ended)):
                 self._load(choice)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
             choices = [choice for choice in (first, self._first) if choice]
-            self.push_screen(Picker(self.models, self._general, choices, failure), picked)
+            self.push_screen(Picker(self.models, self._restored, choices, failure), picked)
 
     async def action_new(self) -> None:
         await self.chat.switch_to(self.conversation.fresh())
@@ -236,17 +240,29 @@ class ChatApp(App[None]):
         conversation, service = self.conversation, self.models.service
         record = conversation.record
 
-        async def apply(settings: tuple[str | None, Sampling] | None) -> None:
+        async def apply(settings: ChatSettings | None) -> None:
             if settings:
-                record.system, record.sampling = settings
+                record.system, record.sampling, record.thinking = settings
                 await background.run(conversation.save)
+                self.chat.show()
 
         defaults = sampling_for(service, Sampling()) if service else None
-        self.push_screen(SettingsDialog(record.system, record.sampling, defaults), apply)
+        current = ChatSettings(record.system, record.sampling, record.thinking)
+        self.push_screen(SettingsDialog(current, defaults), apply)
+
+    async def action_think(self, typed: str = "") -> None:
+        record = self.conversation.record
+        record.thinking = thinking.switched(typed, record.thinking)
+        self.chat.show()
+        self.notify(thinking.described(record.thinking, self.models.service), timeout=4)
+        await background.run(self.conversation.save)
+
+    def action_change_theme(self) -> None:
+        def change(theme: str | None) -> None:
+            self.theme = theme or self.theme
+
+        themes = {name: "in use" * (name == self.theme) for name in sorted(self.available_themes)}
+        self.push_screen(Palette("Themes", themes), change)
 
     def action_help(self) -> None:
         self.push_screen(Help())
-
-
-def _preferences_path() -> Path:
-    return data_folder() / "screen.json"

@@ -1,16 +1,11 @@
 """The chat screen's commands, listed once for key bindings, the palette, the help and slash commands."""
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
-from textual.command import CommandPalette, DiscoveryHit, Hit, Hits, Provider
-from textual.content import Content
 
 from ..engine.errors import BadRequest
+from . import slashes
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,8 @@ GROUPS = {
     ),
     "Model and screen": (
         Command("app.pick_model", "Switch model, context or quantisation", "ctrl+l", ("model",)),
-        Command("app.settings", "System prompt and sampling settings", "ctrl+s", ("settings", "system")),
+        Command("app.settings", "System prompt, sampling and thinking", "ctrl+s", ("settings", "system")),
+        Command("app.think", "Turn thinking off or on", "", ("think",), takes_text=True),
         Command("app.change_theme", "Change the theme", "", ("theme",)),
         Command("app.help", "Help", "f1", ("help", "?")),
         Command("app.quit", "Quit", "ctrl+q", ("exit", "quit", "bye")),
@@ -72,43 +68,25 @@ BINDINGS: list[BindingType] = [Binding(c.keys, c.action, c.title, priority=True)
 BINDINGS += [Binding("ctrl+c", "interrupt", priority=True)]
 
 
+def completions(typed: str) -> dict[str, Command]:
+    """The commands that begin with `typed`, each under the first of its names that does."""
+    found: dict[Command, str] = {}
+    if typed.startswith("/"):
+        start = typed.lower()
+        # Enter runs the first: the very name typed, or else the one that can do no harm.
+        for name in sorted(_BY_SLASH, key=lambda name: (name != start, name != "/help")):
+            if name.startswith(start):
+                found.setdefault(_BY_SLASH[name], name)
+    return {name: command for command, name in found.items()}
+
+
 def typed_action(line: str) -> str | None:
     """The action for a slash command, or None for a message. Raises for a mistyped command."""
-    name, _, text = line.strip().partition(" ")
-    if "\n" in text:
+    if not (typed := slashes.as_command(line, _BY_SLASH)):
         return None
-    if not (command := _BY_SLASH.get(name.lower())):
-        if re.fullmatch("/[a-zA-Z]+", name) and not text:
-            raise BadRequest(f"There is no command {name}.", "F1 lists them.")
-        return None
+    name, text = typed
+    if not (command := _BY_SLASH.get(name)):
+        raise slashes.unknown(name, _BY_SLASH, "Enter again sends this as text.")
     if text and not command.takes_text:
-        raise BadRequest(f"{name} takes no text.", "Type it alone.")
-    return f"{command.action}({text.strip()!r})" if text else command.action
-
-
-class ChatPalette(CommandPalette):
-    def __init__(self) -> None:
-        super().__init__([_Commands], id="--command-palette")
-
-    def dismiss(self, result: None = None) -> AwaitComplete:
-        """Ignores a second quick Enter, with which Textual would also close the screen below."""
-        return super().dismiss(result) if self.is_active else AwaitComplete()
-
-
-class _Commands(Provider):
-    async def discover(self) -> Hits:
-        for command in COMMANDS:
-            yield DiscoveryHit(_with_key(Content(command.title), command), self._runner(command))
-
-    async def search(self, query: str) -> Hits:
-        matcher = self.matcher(query)
-        for command in COMMANDS:
-            if score := matcher.match(command.title):
-                yield Hit(score, _with_key(matcher.highlight(command.title), command), self._runner(command))
-
-    def _runner(self, command: Command) -> Callable[[], object]:
-        return partial(self.app.run_action, command.action, self.app.screen_stack[0])
-
-
-def _with_key(title: Content, command: Command) -> Content:
-    return Content.assemble(title, " " * (44 - len(command.title)), (command.key_label, "dim"))
+        raise BadRequest(f"{name} takes no text.", "Type it alone. Enter again sends this as text.")
+    return f"{command.action}({text!r})" if text else command.action

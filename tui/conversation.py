@@ -18,6 +18,7 @@ from .history.last_model import lasting_name
 from .history.records import Attachment, Message, Record, sampling_values
 from .history.store import History
 from .text import one_line, printable
+from .thinking import with_thinking
 
 if TYPE_CHECKING:
     from ..engine.service.frontend import Frontend, Request
@@ -54,15 +55,17 @@ class ChatSession:
         self._history = history if history and history.saves else None
         self._unsaved: dict[Message, None] = {}
         self._saving = threading.Lock()
-        self._failing = False
+        self._failing = self._has_told_of_thinking = False
 
     @property
     def is_saved(self) -> bool:
         return self._history is not None and not self._failing
 
     def fresh(self) -> "ChatSession":
-        """An empty session with the same system prompt and sampling."""
-        record = Record(system=self.record.system, sampling=self.record.sampling)
+        """An empty session with the same system prompt, sampling and thinking."""
+        record = Record(
+            system=self.record.system, sampling=self.record.sampling, thinking=self.record.thinking
+        )
         return ChatSession(record, self._history, self._on_save_error)
 
     def last_question(self) -> Message:
@@ -88,7 +91,8 @@ class ChatSession:
 
         @cache
         def request(dropped: int) -> "Request":
-            return frontend.chat_request(_chat(record.system, messages[starts[dropped] :]), sampling)
+            chat = _chat(record.system, messages[starts[dropped] :])
+            return frontend.chat_request(with_thinking(frontend, chat, record.thinking), sampling)
 
         def within(dropped: int, tokens: int) -> bool:
             try:
@@ -120,6 +124,13 @@ class ChatSession:
         record.title = record.title or one_line(question.text, 60) or one_line(with_attachments(question), 60)
         self.save(*added)
         return ReplyRecorder(self, request, reply)
+
+    def ignored_thinking_off(self, reply: Message) -> bool:
+        """True for the first reply that has reasoning although thinking is off."""
+        if self._has_told_of_thinking or self.record.thinking is not False or not reply.reasoning.strip():
+            return False
+        self._has_told_of_thinking = True
+        return True
 
     def show_next_version(self, message: Message) -> Message:
         """Switches to the message's next version, and to the newest end of that version's branch."""

@@ -1,6 +1,5 @@
 """`llm chat --plain`: a conversation line by line, with its slash commands."""
 
-import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -8,6 +7,7 @@ from contextlib import closing
 from ...engine.errors import BadRequest, Error
 from ...engine.events import Delta
 from ...engine.service.service import Service
+from ...tui import slashes, thinking
 from ...tui.conversation import ChatSession
 from ...tui.history.database import HistoryError
 from ...tui.history.files import export, export_name, read_attachment
@@ -19,6 +19,7 @@ from . import reading
 
 _MOST_LISTED = 20
 _MOST_RECALLED = 4
+_LEAVING = ("exit", "quit", "bye")
 _HELP = """\
 /clear              start a new conversation
 /retry              answer the last message again
@@ -30,6 +31,8 @@ _HELP = """\
 /rename TITLE       rename this conversation
 /delete N           delete one of them
 /export [N] [FILE]  write this one, or another, as Markdown; as JSON if FILE ends in .json
+/think [on|off]     turn a reasoning model's thinking off or on
+//TEXT              send /TEXT as a message
 /help               show this
 /exit               leave (or Ctrl-D)
 Ctrl-C              stop a reply and keep the conversation
@@ -59,6 +62,8 @@ def answer(service: Service, conversation: ChatSession, question: Message) -> No
         turn.wait_until_saved()
     if turn.reply.remark:
         warn(turn.reply.remark)
+    if conversation.ignored_thinking_off(turn.reply):
+        warn(thinking.STILL_THINKS)
 
 
 class _Printer:
@@ -91,7 +96,7 @@ class Dialogue:
         self._service, self._conversation, self._history = service, conversation, history
         self._attachments: list[Attachment] = []
         self._bare: dict[str, Callable[[], None]] = {
-            **dict.fromkeys(("help", "?"), lambda: note(_HELP)),
+            **dict.fromkeys(("help", "?", ""), lambda: note(_HELP)),
             **dict.fromkeys(("clear", "new"), self._clear),
             "retry": lambda: self._ask(self._conversation.last_question()),
             "version": self._version,
@@ -104,6 +109,7 @@ class Dialogue:
             "rename": self._rename,
             "delete": self._delete,
             "export": self._export,
+            "think": self._think,
         }
 
     def run(self) -> None:
@@ -113,7 +119,7 @@ class Dialogue:
         if reading.is_interactive():
             note(("Type a message, or /help.", "dim"))
         for line in reading.typed_messages() if reading.is_interactive() else reading.piped_lines():
-            if line.strip().lower() in ("/exit", "/quit", "/bye"):
+            if line.strip().lower() in (f"/{name}" for name in _LEAVING):
                 break
             try:
                 self._take(line)
@@ -122,18 +128,22 @@ class Dialogue:
         self._conversation.save_what_failed()
 
     def _take(self, line: str) -> None:
-        command = re.fullmatch(r"/([a-z]+|\?)(?: +(.*))?", line.strip(), re.IGNORECASE)
-        name, argument = (command[1].lower(), command[2] or "") if command else ("", "")
-        if name in self._with_argument:
-            self._with_argument[name](argument)
-        elif name in self._bare and not argument:
-            self._bare[name]()
-        elif name in (*self._bare, "exit", "system", "model") or (name and not argument):
-            note(f"There is no command {line.strip().lower()}. Try /help.")
+        known = [f"/{name}" for name in (*self._bare, *self._with_argument, *_LEAVING)]
+        if command := slashes.as_command(line, known):
+            name, argument = command[0][1:], command[1]
+            as_text = f"To send this as text, begin it with /{command[0]}."
+            if name in self._with_argument:
+                self._with_argument[name](argument)
+            elif command[0] not in known:
+                raise slashes.unknown(command[0], known, f"/help lists the commands. {as_text}")
+            elif argument:
+                raise BadRequest(f"/{name} takes no text.", f"Type it alone. {as_text}")
+            else:
+                self._bare[name]()
         elif line.strip():
             attachments, self._attachments = self._attachments, []
             try:
-                self._ask(self._conversation.question(line, attachments))
+                self._ask(self._conversation.question(slashes.unescaped(line), attachments))
             except BadRequest:
                 if attachments:  # if they stayed attached, every later message would be refused too
                     warn(f"Not sent, and no longer attached: {', '.join(each.name for each in attachments)}.")
@@ -150,6 +160,12 @@ class Dialogue:
     def _clear(self) -> None:
         self._conversation, self._attachments = self._conversation.fresh(), []
         note(("Started a new conversation.", "dim"))
+
+    def _think(self, typed: str) -> None:
+        record = self._conversation.record
+        record.thinking = thinking.switched(typed, record.thinking)
+        self._conversation.save()
+        note((thinking.described(record.thinking, self._service), "dim"))
 
     def _version(self) -> None:
         self._conversation.show_next_version(self._conversation.last_with_versions())

@@ -20,6 +20,7 @@ def run_chat(
     system: str | None,
     sampling: Sampling,
     *,
+    thinking: bool | None,
     plain: bool,
     resume: bool,
     saves: bool,
@@ -35,6 +36,7 @@ def run_chat(
         record = history.latest() if resume else Record()
         record.system = record.system if system is None else system
         record.sampling = with_defaults(sampling, record.sampling)
+        record.thinking = record.thinking if thinking is None else thinking
         if conversing and not plain and _has_screen():
             from .screen import run_screen
 

@@ -22,6 +22,9 @@ def chat(
         float | None, typer.Option(metavar="T", min=0, max=2, help="The sampling temperature; 0 is greedy.")
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest reply.")] = None,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Turn a reasoning model's thinking on or off.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--continue", help="Resume the last conversation.")] = False,
     no_save: Annotated[bool, typer.Option("--no-save", help="Do not save this chat.")] = False,
 ) -> None:
@@ -30,4 +33,14 @@ def chat(
     from ..chat.run import run_chat
 
     sampling = Sampling(temperature=temperature, max_tokens=max_tokens)
-    run_chat(model, options, prompt, system, sampling, plain=plain, resume=resume, saves=not no_save)
+    run_chat(
+        model,
+        options,
+        prompt,
+        system,
+        sampling,
+        thinking=think,
+        plain=plain,
+        resume=resume,
+        saves=not no_save,
+    )

@@ -14,3 +14,11 @@ def test_a_paste_with_escapes_is_one_paste_however_it_is_read(size):
     assert [event.key if isinstance(event, events.Key) else [event.text] for event in found] == [
         *("a", "up", [pasted.replace("\x1b", "␛")], ["b"], "enter")
     ]
+
+
+@pytest.mark.parametrize(
+    ("sent", "keys"),
+    [("\x1bhi", "escape h i"), ("\x1b\x1b\x0c", "escape escape ctrl+l"), ("\x1bba\x1bOP", "ctrl+left a f1")],
+)
+def test_esc_is_not_lost_to_the_keys_that_come_with_it(sent, keys):
+    assert [event.key for event in PasteParser().feed(sent)] == keys.split()

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from ...engine.errors import BadRequest
 from ..text import MAX_INPUT_BYTES, decoded, one_line, printable
-from .records import Attachment, Message, Record, sampling_values
+from .records import Attachment, Message, Record
 
 
 def typed_path(typed: str) -> Path:
@@ -106,7 +106,7 @@ def _as_json(record: Record) -> str:
         "schema": 1,
         **{name: getattr(record, name) for name in ("id", "title", "model", "system", "head")},
         "created": stamp(record.created),
-        "sampling": sampling_values(record.sampling),
+        "sampling": record.settings,
         "messages": [asdict(m) | {"created": stamp(m.created)} for m in list(record.messages.values())],
     }
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"

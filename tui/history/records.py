@@ -65,8 +65,14 @@ class Record:
     model: str = ""
     system: str | None = None
     sampling: Sampling = field(default_factory=Sampling)  # only what the user set
+    thinking: bool | None = None  # None leaves it to the model's chat template
     head: str | None = None  # the end of the branch that is shown
     messages: dict[str, Message] = field(default_factory=dict)  # each after its parent
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the history and an export keep under `sampling`."""
+        return sampling_values(self.sampling) | ({} if self.thinking is None else {"thinking": self.thinking})
 
     def branch(self) -> list[Message]:
         found, link = [], self.head

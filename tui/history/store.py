@@ -14,7 +14,7 @@ from ...engine.sampling import Sampling
 from ..text import one_line
 from . import database
 from .database import HistoryError, Unusable
-from .records import SAMPLING_FIELDS, Attachment, Message, Record, sampling_values
+from .records import SAMPLING_FIELDS, Attachment, Message, Record
 
 _MESSAGE_FIELDS = ("id", "parent", "role", "created", "text", "reasoning", "ending", "model", "first_seen")
 _SAVE_MESSAGE = f"""
@@ -106,7 +106,7 @@ class History:
 
     def save(self, record: Record, changed: Collection[Message]) -> None:
         """Saves `changed` and any messages that the file lacks, as after another chat deleted them."""
-        sampling = json.dumps(sampling_values(record.sampling))
+        sampling = json.dumps(record.settings)
         state = (time.time(), record.model, record.system, sampling, record.head)
         with self._writing() as connection:
             if not connection.execute(_UPDATE_CONVERSATION, (*state, record.id)).rowcount:
@@ -170,6 +170,7 @@ def _record(connection: sqlite3.Connection, row: sqlite3.Row) -> Record:
     record = Record(
         **{name: row[name] for name in ("id", "title", "created", "model", "system", "head")},
         sampling=Sampling(**{name: values.get(name) for name in SAMPLING_FIELDS}),
+        thinking=thinking if isinstance(thinking := values.get("thinking"), bool) else None,
     )
     query = "SELECT * FROM messages WHERE conversation = ? ORDER BY number"
     for stored in connection.execute(query, [record.id]):

@@ -11,7 +11,7 @@ from textual.screen import Screen
 from textual.widgets import Static
 
 from ...engine.errors import BadRequest, ContextExceeded, Error
-from .. import background, commands
+from .. import background, commands, slashes, thinking
 from ..conversation import ChatSession, ReplyRecorder
 from ..entry import Entry, short_name
 from ..history.files import read_attachment
@@ -20,7 +20,7 @@ from ..model_manager import Loading, ModelManager
 from ..streaming import stream
 from ..text import counted, one_line, printable
 from ..widgets.bars import StatusLine, TitleBar, hints
-from ..widgets.editor import Editor
+from ..widgets.editor import CommandMenu, Editor
 from ..widgets.plan import LoadPanel
 from ..widgets.transcript import Transcript
 from .dialogs import Ask, Choose
@@ -39,7 +39,10 @@ class ChatScreen(Screen[None]):
         super().__init__()
         self.conversation, self._models = conversation, models
         self.attempt: Loading | None = None
-        self.transcript, self.editor = Transcript(), Editor()
+        self._menu = CommandMenu()
+        self.transcript, self.editor = Transcript(), Editor(self._menu)
+        self._refused: str | None = None  # a mistyped command, which a second Enter sends as text
+        self._is_sending = False  # the message is still in the editor
         self._attachments: list[Attachment] = []
         self._editing: Message | None = None
         self._draft: tuple[str, list[Attachment]] = ("", [])  # the unsent message, kept during an edit
@@ -54,6 +57,7 @@ class ChatScreen(Screen[None]):
         yield Static(Content.assemble(("snugllm\n\n", "bold $text-primary"), keys), id="welcome")
         yield self.transcript
         yield LoadPanel()
+        yield self._menu
         yield self.editor
         yield StatusLine()
 
@@ -66,6 +70,9 @@ class ChatScreen(Screen[None]):
     async def on_unmount(self) -> None:
         await self.settle()
         await background.run(self.conversation.save_what_failed)
+
+    def holds(self, key: str) -> bool:
+        return self._is_sending
 
     @property
     def _is_up(self) -> bool:
@@ -81,6 +88,8 @@ class ChatScreen(Screen[None]):
         self.transcript.show(record, live=self._live)
         model = short_name(service.plan.model) if service else ""
         model += f", {service.plan.quantization}" if service and service.plan.quantization else ""
+        if service and service.prompts.tokenizer.thinking and record.thinking is not None:
+            model += f", thinking {thinking.LABELS[record.thinking]}"
         title = record.title or "New conversation"
         self.query_one(TitleBar).show(title, model, is_saved=self.conversation.is_saved)
         self._show_status()
@@ -99,7 +108,9 @@ class ChatScreen(Screen[None]):
         state = [f"+ {one_line(attachment.name, 30)}" for attachment in self._attachments]
         writing, always = {"Enter": "send", "Ctrl+J": "new line"}, {"Ctrl+P": "commands", "F1": "help"}
         keys = writing | always
-        if self._waiting is not None:
+        if self._menu.chosen:
+            keys = {"↑↓": "choose", "Tab": "complete", "Enter": "run", "Esc": "close"}
+        elif self._waiting is not None:
             state, keys = ["Will be sent when the model is ready", *state], {"Esc": "do not send"}
         elif self._replying or self.attempt:
             keys = {"Esc": "stop" if self._replying else "cancel loading"} | always
@@ -136,10 +147,13 @@ class ChatScreen(Screen[None]):
     async def on_editor_submitted(self) -> None:
         text = self.editor.text
         try:
-            action = commands.typed_action(text)
+            action = None if text == self._refused else commands.typed_action(self._menu.chosen or text)
         except BadRequest as error:
-            self.notify(str(error), severity="warning", timeout=4)
+            self._refused = text
+            self.notify(str(error), severity="warning")
             return
+        if text == self._refused:
+            self.app.clear_notifications()
         if action:
             self.editor.clear()
             await self.run_action(action)
@@ -151,33 +165,44 @@ class ChatScreen(Screen[None]):
             if not (self._replying or self.attempt):
                 await self.app.run_action("pick_model")
         else:
-            self._reply_to(self.conversation.question(text, self._attachments, self._editing), is_typed=True)
+            question = self.conversation.question(slashes.unescaped(text), self._attachments, self._editing)
+            self._reply_to(question, typed=text)
+
+    async def on_option_list_option_selected(self) -> None:
+        await self.on_editor_submitted()
 
     def on_text_area_changed(self) -> None:
-        if self._waiting not in (None, self.editor.text):
-            self._waiting = None
+        text, before = self.editor.text, (self._waiting, self._menu.chosen)
+        self._waiting = text if self._waiting == text else None
+        self._refused = text if self._refused == text else None
+        self._menu.offer(text)
+        if before != (self._waiting, self._menu.chosen):
             self._show_state()
 
-    def _reply_to(self, question: Message, *, is_typed: bool) -> None:
+    def _reply_to(self, question: Message, *, typed: str | None = None) -> None:
         if (service := self._models.service) is None:
             raise BadRequest("No model is loaded.", "Ctrl+L chooses one.")
         self._stopping.clear()
-        self._replying = asyncio.create_task(self._converse(service, question, is_typed))
+        self._is_sending = typed is not None
+        self._replying = asyncio.create_task(self._converse(service, question, typed))
         self.run_worker(asyncio.shield(self._replying))  # so that Textual reports an unexpected exception
         self._show_state()
 
-    async def _converse(self, service: "Service", question: Message, is_typed: bool) -> None:
+    async def _converse(self, service: "Service", question: Message, typed: str | None) -> None:
         conversation = self.conversation
         try:
             turn = await background.run(
                 lambda: conversation.begin(service, conversation.prompt(service, question))
             )
-            if is_typed and self._is_up:  # only now that it is saved; more may have been typed meanwhile
-                self._waiting, rest = None, self.editor.text.removeprefix(question.text)
+            if typed is not None and self._is_up:  # only now that it is saved
+                self._waiting, rest = None, self.editor.text.removeprefix(typed)
                 self._attachments = []
                 self.editor.put(rest)
                 self._end_edit()
+            self._is_sending = False
             await self._stream(service, turn)
+            if conversation.ignored_thinking_off(turn.reply):
+                self.notify(thinking.STILL_THINKS, severity="warning")
         except ContextExceeded:
             fit = f"That does not fit in the context of {service.plan.max_model_len:,} tokens, even alone."
             self.notify(f"{fit} Shorten it, or choose a longer context with Ctrl+L.", severity="error")
@@ -185,6 +210,7 @@ class ChatScreen(Screen[None]):
             self.notify(str(error), severity="error")
         finally:
             self._replying = self._live = None
+            self._is_sending = False
         if self._stopping.is_set():
             self._waiting = None
         await self.send_waiting()
@@ -214,7 +240,9 @@ class ChatScreen(Screen[None]):
         return message if message.role == "user" else self.conversation.record.messages[str(message.parent)]
 
     def action_stop(self) -> None:
-        if self._replying:
+        if self._menu.chosen:
+            self._menu.offer("")
+        elif self._replying:
             self._stopping.set()
         elif self._waiting is not None:
             self._waiting = None
@@ -232,7 +260,7 @@ class ChatScreen(Screen[None]):
         if text := self.get_selected_text() or self.editor.selected_text:
             self._copy(text, "the selection")
             self.clear_selection()
-        elif self._replying or self.attempt or self._editing:
+        elif (self._replying or self.attempt or self._editing) and not self._menu.chosen:
             self.action_stop()
         elif self.editor.text:
             self.editor.clear()
@@ -243,7 +271,7 @@ class ChatScreen(Screen[None]):
 
     async def action_regenerate(self) -> None:
         await self.settle()
-        self._reply_to(self._question(), is_typed=False)
+        self._reply_to(self._question())
 
     async def on_editor_edit_wanted(self) -> None:
         if self.transcript.entries and not self._replying:
@@ -255,7 +283,7 @@ class ChatScreen(Screen[None]):
         if not self._editing:
             self._draft = (self.editor.text, self._attachments)
         self._editing, self._attachments = question, [*question.attachments]
-        self.editor.put(printable(question.text))
+        self.editor.put(slashes.escaped(printable(question.text)))
         self.transcript.marked = None
         self.show()
 

@@ -1,7 +1,6 @@
 """Saved conversations: search, open, rename, delete and export."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -12,7 +11,6 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.message import Message
 from textual.widgets import Input, OptionList, Static
-from textual.worker import WorkerCancelled
 
 from ...engine.errors import BadRequest
 from .. import background
@@ -25,6 +23,7 @@ from .dialogs import Ask, Choose, ListDialog
 
 _MOST_SHOWN = 200
 _TYPING_SECONDS = 0.1
+_LIST_KEYS = ("up", "down", "pageup", "pagedown", "enter", "f2", "ctrl+d", "ctrl+e")
 
 
 class Export(Ask[None]):
@@ -68,6 +67,10 @@ class Conversations(ListDialog[Record]):
     def on_mount(self) -> None:
         self._search(0)
 
+    def holds(self, key: str) -> bool:
+        """A key that acts on the list waits until the list shows the search, and any change."""
+        return key in _LIST_KEYS and any(each.node is self and not each.is_finished for each in self.workers)
+
     def on_input_changed(self) -> None:
         self._search(_TYPING_SECONDS)
 
@@ -105,9 +108,6 @@ class Conversations(ListDialog[Record]):
         return None
 
     async def on_input_submitted(self) -> None:
-        for worker in [each for each in self.workers if each.node is self and each.group == "search"]:
-            with suppress(WorkerCancelled):  # Enter may be quicker than the search
-                await worker.wait()
         await self.on_option_list_option_selected()
 
     async def on_option_list_option_selected(self) -> None:

@@ -13,6 +13,7 @@ _WRITING = (
     ("Shift+Enter", "Break the line; so does Ctrl+J", ""),
     ("Up", "Edit your last message, if nothing is typed", ""),
     ("Ctrl+C", "Copy the selection, stop, or clear the editor", ""),
+    ("/", "List the commands; // sends one as text", ""),
     ("Ctrl+P", "Search all commands", ""),
 )
 _NOTE = (

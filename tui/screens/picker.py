@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..model_manager import ModelChoice, ModelManager, Options, PlanPreview
+from ..model_manager import ModelChoice, ModelManager, PlanPreview
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
@@ -50,11 +51,15 @@ class Picker(ListDialog[ModelChoice]):
     AUTO_FOCUS = "Input"
 
     def __init__(
-        self, models: ModelManager, options: Options, choices: list[ModelChoice], failure: Error | None
+        self,
+        models: ModelManager,
+        restored: Callable[[str], ModelChoice],
+        choices: list[ModelChoice],
+        failure: Error | None,
     ) -> None:
         """`choices` are listed first, with their own options. `failure` is why the first did not load."""
         super().__init__()
-        self._models, self._options, self._failure = models, options, failure
+        self._models, self._restored, self._failure = models, restored, failure
         self._first = next(iter(choices), None)
         self._chosen = {choice.model: choice.options for choice in reversed(choices)}
         self._cached, self._stores = cached_models(), model_stores()
@@ -87,6 +92,9 @@ class Picker(ListDialog[ModelChoice]):
         self._filter("")
         for name in dict.fromkeys((*self._known, *LARGER)):
             self._survey(name)
+
+    def holds(self, key: str) -> bool:
+        return self._wanted is not None
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._relabel)
@@ -128,7 +136,7 @@ class Picker(ListDialog[ModelChoice]):
         return Content.assemble(name_and_size, (f"{verdict[0]:<18}", verdict[1]), (where, "dim"))
 
     def _choice(self, name: str) -> ModelChoice:
-        return ModelChoice(name, self._chosen.get(name, self._options))
+        return ModelChoice(name, self._chosen[name]) if name in self._chosen else self._restored(name)
 
     @property
     def _highlighted(self) -> ModelChoice:

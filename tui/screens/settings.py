@@ -1,7 +1,7 @@
-"""The dialog for a conversation's system prompt and sampling settings."""
+"""The dialog for a conversation's system prompt, sampling and thinking."""
 
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -10,20 +10,28 @@ from textual.widgets import Input, Label, Static, TextArea
 
 from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling
+from .. import thinking
 from ..history.records import SAMPLING_FIELDS, sampling_values
 from ..text import printable
+from ..widgets.stepper import Stepper
 from .dialogs import Dialog
 
 _LABELS = ("Temperature", "Top-p", "Top-k", "Min-p", "Repetition penalty", "Longest reply", "Seed")
 _UNSET = {"max_tokens": "no limit", "seed": "random"}
 
 
-class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "save")]
+class ChatSettings(NamedTuple):
+    system: str | None
+    sampling: Sampling
+    thinking: bool | None
 
-    def __init__(self, system: str | None, sampling: Sampling, defaults: Sampling | None) -> None:
+
+class SettingsDialog(Dialog[ChatSettings]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s,enter", "save")]
+
+    def __init__(self, current: ChatSettings, defaults: Sampling | None) -> None:
         super().__init__()
-        self._system, self._sampling, self._defaults = system, sampling, defaults
+        (self._system, self._sampling, self._thinking), self._defaults = current, defaults
 
     def compose(self) -> ComposeResult:
         values = sampling_values(self._sampling)
@@ -37,8 +45,16 @@ class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
                     default = str(defaults.get(name, "off" if self._defaults else "default"))
                     yield Label(label)
                     yield Input(str(values.get(name, "")), default, id=name, compact=True)
+                yield Label("Thinking")
+                yield Stepper("thinking", "")
             yield Static("An empty field takes the default that it shows.", classes="hint")
             yield Static(classes="complaint")
+
+    def on_mount(self) -> None:
+        self.query_one(Stepper).offer(thinking.LABELS, self._thinking)
+
+    def on_stepper_changed(self, event: Stepper.Changed) -> None:
+        self._thinking = None if event.value is None else bool(event.value)
 
     def on_input_submitted(self) -> None:
         self.action_save()
@@ -52,7 +68,8 @@ class SettingsDialog(Dialog[tuple[str | None, Sampling]]):
             self.query_one(f"#{error.parameter}").focus()
             return
         system = self.query_one(TextArea).text
-        self.leave((self._system if system == printable(self._system or "") else system or None, sampling))
+        prompt = self._system if system == printable(self._system or "") else system or None
+        self.leave(ChatSettings(prompt, sampling, self._thinking))
 
 
 def _number(typed: str) -> int | float | str | None:

@@ -1,12 +1,33 @@
-"""The message editor."""
+"""The message editor, and the menu of slash commands above it."""
 
 from textual import events
+from textual.content import Content
 from textual.message import Message
-from textual.timer import Timer
-from textual.widgets import TextArea
+from textual.widgets import OptionList, TextArea
 
-# Key presses closer together than this are taken to be a paste.
-_PASTE_SECONDS = 0.02
+from ..commands import completions
+
+
+class CommandMenu(OptionList, can_focus=False):
+    """The commands that begin with what is typed. The editor keeps the focus, and passes keys on."""
+
+    def __init__(self) -> None:
+        super().__init__(compact=True)
+        self._names: list[str] = []
+
+    @property
+    def chosen(self) -> str | None:
+        return self._names[self.highlighted or 0] if self._names else None
+
+    def offer(self, typed: str) -> None:
+        found = completions(typed)
+        if [*found] != self._names:
+            self._names, self.display = [*found], bool(found)
+            self.set_options(
+                Content.assemble((f"{name:<11}", "bold"), f"{command.title:<40}", (command.key_label, "dim"))
+                for name, command in found.items()
+            )
+            self.highlighted = 0 if found else None
 
 
 class Editor(TextArea):
@@ -16,31 +37,26 @@ class Editor(TextArea):
     class EditWanted(Message):
         pass
 
-    def __init__(self) -> None:
-        super().__init__(highlight_cursor_line=False, placeholder="Write a message")
+    def __init__(self, menu: CommandMenu) -> None:
+        super().__init__(highlight_cursor_line=False, placeholder="Write a message, or / for commands")
         self.cursor_blink = False  # each blink would cost a redraw
-        self._last_key_at, self._is_pasting = 0.0, False
-        self._held_enter: Timer | None = None
+        self._menu = menu
 
     def put(self, text: str) -> None:
         self.replace(text, (0, 0), self.document.end)
         self.move_cursor(self.document.end)
 
     async def on_key(self, event: events.Key) -> None:
-        """Without bracketed paste, a paste arrives as keys, so Enter waits to see if more follow."""
-        is_quick, self._last_key_at = event.time - self._last_key_at < _PASTE_SECONDS, event.time
-        self._is_pasting = is_quick and (self._is_pasting or self._held_enter is not None)
-        if self._held_enter:
-            self._held_enter.stop()
-            self._held_enter = None
-            self._type("\n") if is_quick else self.post_message(self.Submitted())
+        chosen = self._menu.chosen
         match event.key:
-            case "enter" if not self._is_pasting:
-                self._held_enter = self.set_timer(1.5 * _PASTE_SECONDS, self._submit)
-            case "enter" | "shift+enter" | "alt+enter" | "ctrl+j":
+            case "enter":
+                self.post_message(self.Submitted())
+            case "shift+enter" | "alt+enter" | "ctrl+j":
                 self._type("\n")
             case "tab":
-                self._type("\t")
+                self.put(f"{chosen} ") if chosen else self._type("\t")
+            case "up" | "down" if chosen:
+                await self._menu.run_action(f"cursor_{event.key}")
             case "up" if not self.text:
                 self.post_message(self.EditWanted())
             case "ctrl+d" if not self.text:
@@ -52,8 +68,3 @@ class Editor(TextArea):
 
     def _type(self, text: str) -> None:
         self.replace(text, *self.selection, maintain_selection_offset=False)
-
-    def _submit(self) -> None:
-        if self._held_enter:
-            self._held_enter = None
-            self.post_message(self.Submitted())

@@ -42,4 +42,4 @@ class Stepper(Widget, can_focus=True):
         self.action_step(-1 if event.x <= len(self._label) + 3 else 1)
 
     def render(self) -> Content:
-        return Content.assemble(f"{self._label} ‹ ", (self._labels[self._value], "bold"), " ›")
+        return Content.assemble(f"{self._label} ‹ ".lstrip(), (self._labels[self._value], "bold"), " ›")

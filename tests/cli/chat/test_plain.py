@@ -78,3 +78,20 @@ def test_reasoning_goes_to_stderr_and_is_dim_on_a_terminal(script, tiny, monkeyp
     terminal.isatty = lambda: True
     ReplyWriter(terminal, dim=True).write("Hm ")
     assert terminal.getvalue() == "\x1b[2mHm\x1b[22m"
+
+
+def test_thinking_is_set_by_a_flag_and_a_command_and_is_continued(script, tiny):
+    template = "{{ messages[-1].content }}{% if enable_thinking is false %}<think></think>{% endif %}"
+    words = (tiny, "--chat-template", template)
+    done = chat(*words, "--plain", "--no-think", lines=["Hi", "/think", "Hi", "/think maybe", "/think off"])
+    assert "Thinking is on." in done.stderr and "cannot be maybe" in done.stderr
+    chat(*words, "--continue", "-p", "Hi")
+    chat(*words, "--continue", "--think", "-p", "Hi")
+    off, on, continued, flagged = (request.prompt for request in script.requests)
+    assert off == continued != on == flagged
+
+
+def test_an_unknown_command_is_caught_and_a_doubled_slash_sends_it(script, tiny):
+    done = chat(tiny, "--plain", lines=["/", "/set temperature 0", "/exit now", "//set temperature 0"])
+    assert all(text in done.stderr for text in ("/retry", "no command /set.", "/exit takes no text"))
+    assert [chat[0]["content"] for chat in script.chats] == ["/set temperature 0"]
