@@ -47,6 +47,8 @@ class ChatApp(App[None]):
     TITLE = "snugllm"
     CSS_PATH = "screen.tcss"
     NOTIFICATION_TIMEOUT = 8
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (76, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (22, "-tall")]  # noqa: RUF012
 
     def __init__(self, model: str | None, options: Options, record: Record, history: History) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
@@ -191,13 +193,13 @@ class ChatApp(App[None]):
             chat.show()
             self._pick(choice, failure)
 
-    def action_pick_model(self) -> None:
-        self._pick(self._in_use() or self._first, None)
+    def action_pick_model(self, typed: str = "") -> None:
+        self._pick(self._in_use() or self._first, None, typed)
 
     def _in_use(self) -> ModelChoice | None:
         return self.chat.attempt.choice if self.chat.attempt else self.models.choice
 
-    def _pick(self, first: ModelChoice | None, failure: Error | None) -> None:
+    def _pick(self, first: ModelChoice | None, failure: Error | None, typed: str = "") -> None:
         def picked(choice: ModelChoice | None) -> None:
             service = self.models.service
             if choice:
@@ -207,7 +209,7 @@ class ChatApp(App[None]):
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):
             choices = [choice for choice in (first, self._first) if choice]
-            self.push_screen(Picker(self.models, self._restored, choices, failure), picked)
+            self.push_screen(Picker(self.models, self._restored, choices, failure, typed), picked)
 
     async def action_new(self) -> None:
         await self.chat.switch_to(self.conversation.fresh())

@@ -54,7 +54,9 @@ GROUPS = {
         Command("app.export", "Export as Markdown or JSON", "", ("export",), takes_text=True),
     ),
     "Model and screen": (
-        Command("app.pick_model", "Switch model, context or quantisation", "ctrl+l", ("model",)),
+        Command(
+            "app.pick_model", "Switch model, context or quantisation", "ctrl+l", ("model",), takes_text=True
+        ),
         Command("app.settings", "System prompt, sampling and thinking", "ctrl+s", ("settings", "system")),
         Command("app.think", "Turn thinking off or on", "", ("think",), takes_text=True),
         Command("app.change_theme", "Change the theme", "", ("theme",)),

@@ -88,11 +88,14 @@ class ChatSession:
         if len(messages) > 1 and messages[-2].details.get("context_tokens", 0) >= context:
             messages = messages[unseen_count(messages) :]
         starts = [at for at, message in enumerate(messages) if message.role == "user"]
+        model = printable(lasting_name(frontend.plan.model))
+        has_thought = any(each.model == model and each.reasoning.strip() for each in record.messages.values())
 
         @cache
         def request(dropped: int) -> "Request":
             chat = _chat(record.system, messages[starts[dropped] :])
-            return frontend.chat_request(with_thinking(frontend, chat, record.thinking), sampling)
+            chat = with_thinking(frontend, chat, record.thinking, has_thought=has_thought)
+            return frontend.chat_request(chat, sampling)
 
         def within(dropped: int, tokens: int) -> bool:
             try:

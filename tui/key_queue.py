@@ -9,6 +9,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
 from textual.app import App
@@ -24,6 +25,7 @@ _LONGEST_WAIT_SECONDS = 5
 _POLL_SECONDS = 0.005
 _MOST_ROUNDS = 12
 _NEVER_HELD = ("escape", "ctrl+c")
+_SPACES = {"enter": "\r", "tab": "\t", "ctrl+j": "\n"}
 
 
 @runtime_checkable
@@ -74,8 +76,15 @@ class KeyQueue:
                 self._is_stuck = False
         if key == "enter" and isinstance(self._app.focused, Editor):
             self._is_pasting = self._is_pasting or self._starts_paste()
-            return Key("ctrl+j", None) if self._is_pasting else event
+            return self._pasted() if self._is_pasting else event
         return event
+
+    def _pasted(self) -> Paste:
+        """The text at the head of the queue as one edit, as the editor takes milliseconds over each key."""
+        keys = [self._events[0], *takewhile(_text, self._rest_of_burst())]
+        for _ in keys[1:]:  # `run` takes the last
+            self._events.popleft()
+        return Paste("".join(map(_text, keys)))
 
     def _starts_paste(self) -> bool:
         """Whether the Enter at the head of the queue is a pasted line break, and so must not send."""
@@ -120,8 +129,14 @@ def _is_letter(event: Key | Paste | None) -> bool:
     return isinstance(event, Key) and event.is_printable
 
 
+def _text(event: Key | Paste) -> str:
+    if not isinstance(event, Key):
+        return ""
+    return _SPACES.get(event.key) or (event.character or "") * event.is_printable
+
+
 def _is_command(event: Key | Paste) -> bool:
     """Whether it is a key that no pasted text would give. A colour code in a paste can look like Alt."""
     if not isinstance(event, Key) or event.is_printable:
         return False
-    return event.key not in ("enter", "tab", "ctrl+j") and not event.key.startswith("alt+")
+    return event.key not in _SPACES and not event.key.startswith("alt+")

@@ -1,5 +1,7 @@
 """`screen.json`: the theme, and what was chosen in the picker for each model."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from .history.last_model import lasting_name
 from .model_manager import ModelChoice, Options
 
 REMEMBERED = ("max_model_len", "kv_cache_dtype", "quantization")
+_HUB = re.compile(r"^(https?://)?(hf|huggingface)\.co/")
 
 
 class Preferences:
@@ -36,7 +39,7 @@ class Preferences:
                 options[name] = getattr(picked, name)
         options = {name: value for name, value in options.items() if value != getattr(unset, name)}
         if options != self._picked(choice.model):
-            entry = {lasting_name(choice.model): options}
+            entry = {_key(lasting_name(choice.model)): options}
             self._models |= entry
             self._write(models=_models(recall(_path())) | entry)  # another chat may have added to it
 
@@ -45,9 +48,10 @@ class Preferences:
 
     def _picked(self, model: str) -> dict[str, Any]:
         """A GGUF repository is remembered under the name of its file, as in `org/repo:Q8_0`."""
-        name = lasting_name(model)
+        name = _key(lasting_name(model))
         files = (options for known, options in reversed(self._models.items()) if known.startswith(f"{name}:"))
-        options = self._models.get(name, next(files, {}))
+        # Ollama's `llama3` and `llama3:70b` are different models.
+        options = self._models.get(name, next(files, {}) if "/" in name else {})
         return {option: options[option] for option in REMEMBERED if option in options}
 
     def _write(self, **changes: object) -> None:
@@ -59,6 +63,11 @@ def _path() -> Path:
     return data_folder() / "screen.json"
 
 
+def _key(name: str) -> str:
+    """One spelling for a hub id, in any letter case and as a URL."""
+    return name if os.path.isabs(name) else _HUB.sub("", name.lower()).rstrip("/")
+
+
 def _models(stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The first release kept one model's options, under `model` and `options`."""
     models = stored.get("models")
@@ -66,4 +75,8 @@ def _models(stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
         (stored.get("model"), stored.get("options")),
         *(models.items() if isinstance(models, dict) else ()),
     ]
-    return {name: options for name, options in entries if isinstance(name, str) and isinstance(options, dict)}
+    return {
+        _key(name): options
+        for name, options in entries
+        if isinstance(name, str) and isinstance(options, dict)
+    }

@@ -1,6 +1,7 @@
 """Turns a model's thinking off or on, in whichever way its chat template allows."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..engine.errors import BadRequest
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 LABELS: dict[object, str] = {None: "default", True: "on", False: "off"}
 STILL_THINKS = "This model thinks even with thinking off."
+_SWITCHES = ("enable_thinking", "thinking")  # DeepSeek's is the second
 
 
 def switched(typed: str, current: bool | None) -> bool | None:
@@ -30,20 +32,22 @@ def described(thinking: bool | None, frontend: "Frontend | None") -> str:
     return "The model decides whether to think." if thinking is None else f"Thinking is {LABELS[thinking]}."
 
 
-def with_thinking(frontend: "Frontend", chat: Chat, thinking: bool | None) -> Chat:
+def with_thinking(frontend: "Frontend", chat: Chat, thinking: bool | None, *, has_thought: bool) -> Chat:
+    """`has_thought` says that this model has been seen to reason, which its markers alone do not prove."""
     if thinking is None:
         return chat
     markers = frontend.prompts.tokenizer.thinking
-    values: dict[str, Any] = {"enable_thinking": thinking, "thinking": thinking}  # DeepSeek's is the second
+    values: dict[str, Any] = dict.fromkeys(_SWITCHES, thinking)
     if not thinking:
         values |= {"reasoning_effort": "low"} if markers == ANALYSIS else {"thinking_budget": 0}
-    chat = replace(chat, template_kwargs=values)
-    if (
-        thinking
-        or not markers
-        or frontend.prompts.chat(chat, frontend.plan.max_model_len).stage != "thinking"
-    ):
-        return chat
-    # The template has no switch, and opens a thought whatever it is told. So the thought is closed, empty.
+    told = replace(chat, template_kwargs=values)
+    if thinking or not markers or markers == ANALYSIS:
+        return told
+    render = partial(frontend.prompts.chat, context_tokens=frontend.plan.max_model_len)
+    prompt, on = render(told), replace(chat, template_kwargs=dict.fromkeys(_SWITCHES, True))
+    opens_its_own = has_thought and prompt.stage == "undecided" and prompt.ids == render(on).ids
+    if not (prompt.stage == "thinking" or opens_its_own):
+        return told
+    # The template has no switch, so the reply starts after an empty thought.
     closed = {"role": "assistant", "content": f"{markers.opener}{markers.label}\n\n{markers.closer}\n\n"}
-    return replace(chat, messages=[*chat.messages, closed], continues=True)
+    return replace(told, messages=[*chat.messages, closed], continues=True)

@@ -23,18 +23,19 @@ _LEAVING = ("exit", "quit", "bye")
 _HELP = """\
 /clear              start a new conversation
 /retry              answer the last message again
-/version            show the other version of a message that was edited or answered again
+/version            show the other version of an edited or retried message
 /attach FILE        send a text file with the next message
 /list [all]         list saved conversations
 /search WORDS       list those that hold all the words
 /resume N           go on with one of them
 /rename TITLE       rename this conversation
 /delete N           delete one of them
-/export [N] [FILE]  write this one, or another, as Markdown; as JSON if FILE ends in .json
+/export [N] [FILE]  write one as Markdown, or as JSON if FILE ends in .json
 /think [on|off]     turn a reasoning model's thinking off or on
 //TEXT              send /TEXT as a message
 /help               show this
 /exit               leave (or Ctrl-D)
+Tab                 complete a command
 Ctrl-C              stop a reply and keep the conversation
 Alt-Enter           break the line; a paste is one message"""
 
@@ -111,6 +112,7 @@ class Dialogue:
             "export": self._export,
             "think": self._think,
         }
+        self._commands = [f"/{name}" for name in (*self._bare, *self._with_argument, *_LEAVING) if name]
 
     def run(self) -> None:
         self._conversation.check_history()
@@ -118,7 +120,8 @@ class Dialogue:
             self._recall()
         if reading.is_interactive():
             note(("Type a message, or /help.", "dim"))
-        for line in reading.typed_messages() if reading.is_interactive() else reading.piped_lines():
+        lines = reading.typed_messages(self._commands) if reading.is_interactive() else reading.piped_lines()
+        for line in lines:
             if line.strip().lower() in (f"/{name}" for name in _LEAVING):
                 break
             try:
@@ -128,7 +131,7 @@ class Dialogue:
         self._conversation.save_what_failed()
 
     def _take(self, line: str) -> None:
-        known = [f"/{name}" for name in (*self._bare, *self._with_argument, *_LEAVING)]
+        known = ["/", *self._commands]
         if command := slashes.as_command(line, known):
             name, argument = command[0][1:], command[1]
             as_text = f"To send this as text, begin it with /{command[0]}."

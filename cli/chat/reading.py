@@ -4,7 +4,7 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ...tui.text import MAX_INPUT_BYTES, decoded
 from ..terminal import note, warn
@@ -46,9 +46,10 @@ def argument_text(argument: str | None) -> str | None:
     return _decoded(os.fsencode(argument)) if argument and is_broken else argument
 
 
-def typed_messages() -> Iterator[str]:
-    """Yields messages until Ctrl-D. A paste of several lines is one message."""
+def typed_messages(commands: Collection[str]) -> Iterator[str]:
+    """Yields messages until Ctrl-D. A paste of several lines is one message. Tab completes `commands`."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.application import run_in_terminal
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
     from prompt_toolkit.output import create_output
 
@@ -66,6 +67,16 @@ def typed_messages() -> Iterator[str]:
     @keys.add("escape", "enter")
     def break_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
+
+    @keys.add("tab")
+    def complete(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        typed = buffer.text.lower() if buffer.document.is_cursor_at_the_end else ""
+        found = [name for name in commands if typed and name.startswith(typed)]
+        if len(found) > 1:
+            run_in_terminal(lambda: note(("  ".join(found), "dim")))
+        else:
+            buffer.insert_text(f"{found[0][len(typed) :]} " if found else "\t")
 
     output = create_output(sys.stderr)
     output.enable_cpr = False  # type: ignore[attr-defined]  # no menus, so no need to ask where the cursor is

@@ -6,10 +6,13 @@ from contextlib import closing, suppress
 
 from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling, with_defaults
+from ...engine.settings import flag
 from ...tui.conversation import ChatSession
+from ...tui.history.last_model import last_model
 from ...tui.history.records import Record
 from ...tui.history.store import History
 from ..options import Options
+from ..terminal import note
 from . import reading
 
 
@@ -48,6 +51,8 @@ def run_chat(
 
         if model is None and record.model:
             model = record.model
+        if conversing and (name := model or last_model()):
+            options = _as_picked(name, options)
         launch = Launch(model, options, "chat")
         conversation = ChatSession(record, history if conversing or resume else None, report_unsaved)
         # Refuses an over-long prompt or a base model before the weights are read. The request is made
@@ -59,6 +64,15 @@ def run_chat(
                 Dialogue(service, conversation, history).run()
             else:
                 answer(service, conversation, conversation.question(question))
+
+
+def _as_picked(model: str, flags: Options) -> Options:
+    from ...tui.preferences import Preferences
+
+    options = {**Preferences(saves=False).restored(model, flags).options}
+    if picked := [f"{flag(name)} {value}" for name, value in options.items() if name not in flags]:
+        note((f"As chosen in the model picker: {' '.join(picked)}", "dim"))
+    return options
 
 
 def _has_screen() -> bool:

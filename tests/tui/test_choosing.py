@@ -166,5 +166,16 @@ async def test_another_programs_model_is_offered_and_loads_in_place(script, tmp_
     write_gguf(tmp_path / "studio/acme/tiny-GGUF/tiny-Q8_0.gguf", tiny_llama(tmp_path / "llama"), "Q8_0")
     async with chatting(None, until="It fits") as user:
         await user.sees("acme/tiny-GGUF:Q8_0", "LM Studio", "512 tokens  ")
+        await user.burst("\t\t\t\x1b[C")
+        assert "Quantisation ‹ as stored ›" in user.screen  # it converts to nothing else
         await user.press("enter")
         await user.until(lambda: last_model() == "acme/tiny-GGUF:Q8_0")
+
+
+@synchronous
+async def test_the_model_command_takes_a_path_as_a_terminal_drops_it(script, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "my model")
+    async with chatting(tiny) as user:
+        await user.send(f"/model '{folder}'")
+        await user.press("enter")
+        await user.until(lambda: last_model() == str(folder))

@@ -58,3 +58,12 @@ async def test_keys_follow_the_focus_through_every_dialog(script, tiny):
         await user.burst(f"{CTRL['l']}\t\t\t{RIGHT}{RIGHT}{LEFT}\r too")
         await user.sees("Ready", ", int8")
         assert user.draft == "kept too"
+
+
+@synchronous
+async def test_a_paste_without_brackets_is_one_edit_and_keeps_its_tabs_and_lines(script, tiny):
+    async with chatting(tiny) as user:
+        await user.burst("a\r" + "\tcafé 都市\r\n" * 200)
+        assert user.draft == "a\n" + "\tcafé 都市\n" * 200 and not script.chats
+        await user.press("ctrl+z")
+        assert user.draft == "a"

@@ -52,6 +52,14 @@ def test_the_first_releases_choice_is_kept_until_it_is_changed(home):
     assert restored("a/one") == {} and Preferences(saves=True).theme == "nord"
 
 
+def test_every_spelling_of_a_hub_id_finds_its_choice_and_another_ollama_tag_does_not(home):
+    pick("Org/Two-GGUF:Q8_0", {"max_model_len": 1024})
+    pick("llama3:70b", {"max_model_len": 512})
+    for name in ("org/two-gguf:q8_0", "hf.co/Org/Two-GGUF:Q8_0", "https://huggingface.co/Org/Two-GGUF/"):
+        assert restored(name) == {"max_model_len": 1024}
+    assert restored("llama3") == {}
+
+
 @pytest.mark.parametrize("entry", [7, {"max_model_len": []}, {"trust_remote_code": True}])
 def test_a_damaged_entry_is_ignored(home, entry):
     store(home, {"model": [], "models": {"a/one": entry}})

@@ -10,7 +10,7 @@ from snugllm import Sampling
 from snugllm.engine.service.startup import Listener, Process, prepare
 from snugllm.engine.settings import Settings
 from snugllm.tui.conversation import ChatSession
-from snugllm.tui.history.records import Record
+from snugllm.tui.history.records import Message, Record
 from snugllm.tui.history.store import History
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}\n{% endfor %}assistant: "
@@ -36,6 +36,24 @@ def test_the_prompt_is_the_one_that_transformers_renders(home, tiny, ending, on,
         messages = [{"role": "user", "content": "Hi"}]
         text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **values)
         assert prompt == tokenizer.encode(text + after, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("ending", "thinker", "added"),
+    [
+        ("", None, "<think>\n\n</think>\n\n"),
+        ("", "a/other", ""),
+        ("{{ 'Go on' if enable_thinking }}", None, ""),
+    ],
+    ids=["no switch", "another model thought", "a switch"],
+)
+def test_a_model_that_opens_its_own_thoughts_gets_an_empty_one(home, tiny, ending, thinker, added):
+    template, tokenizer = TURNS + ending, AutoTokenizer.from_pretrained(tiny)
+    frontend = prepare(Settings(tiny, chat_template=template), "chat", Listener(), Process()).frontend
+    earlier = Message(role="assistant", reasoning="Hm.", model=thinker or str(tiny))
+    session = ChatSession(Record(thinking=False, messages={earlier.id: earlier}), None, print)
+    prompt = session.prompt(frontend, session.question("Hi")).request.prompt
+    assert prompt == tokenizer.encode(f"user: Hi\nassistant: {added}", add_special_tokens=False)
 
 
 @synchronous

@@ -87,7 +87,8 @@ class ChatScreen(Screen[None]):
         self.transcript.display = bool(record.messages)
         self.transcript.show(record, live=self._live)
         model = short_name(service.plan.model) if service else ""
-        model += f", {service.plan.quantization}" if service and service.plan.quantization else ""
+        if service and (kind := service.plan.quantization) and kind.lower() not in model.lower():
+            model += f", {kind}"
         if service and service.prompts.tokenizer.thinking and record.thinking is not None:
             model += f", thinking {thinking.LABELS[record.thinking]}"
         title = record.title or "New conversation"
@@ -152,8 +153,6 @@ class ChatScreen(Screen[None]):
             self._refused = text
             self.notify(str(error), severity="warning")
             return
-        if text == self._refused:
-            self.app.clear_notifications()
         if action:
             self.editor.clear()
             await self.run_action(action)
@@ -174,7 +173,9 @@ class ChatScreen(Screen[None]):
     def on_text_area_changed(self) -> None:
         text, before = self.editor.text, (self._waiting, self._menu.chosen)
         self._waiting = text if self._waiting == text else None
-        self._refused = text if self._refused == text else None
+        if self._refused not in (None, text):
+            self._refused = None
+            self.app.clear_notifications()  # Enter no longer does what the warning says
         self._menu.offer(text)
         if before != (self._waiting, self._menu.chosen):
             self._show_state()

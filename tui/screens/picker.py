@@ -21,6 +21,7 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
+from ..history.files import typed_path
 from ..model_manager import ModelChoice, ModelManager, PlanPreview
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
@@ -56,6 +57,7 @@ class Picker(ListDialog[ModelChoice]):
         restored: Callable[[str], ModelChoice],
         choices: list[ModelChoice],
         failure: Error | None,
+        typed: str = "",
     ) -> None:
         """`choices` are listed first, with their own options. `failure` is why the first did not load."""
         super().__init__()
@@ -69,6 +71,7 @@ class Picker(ListDialog[ModelChoice]):
         self._longest: dict[str, PlanPreview | Error] = {}
         self._shown: tuple[ModelChoice, PlanPreview | Error] | None = None
         self._wanted: ModelChoice | None = None  # set if Enter came before the plan was ready
+        self._input = Input(printable(typed), "Filter, or give a hub id, folder or GGUF file", compact=True)
         self._list = OptionList(id="models", compact=True)
         self._remedies = OptionList(id="remedies", compact=True)
         self._list.can_focus = False
@@ -77,7 +80,7 @@ class Picker(ListDialog[ModelChoice]):
     def compose(self) -> ComposeResult:
         keys = {"Enter": "load", "↑↓": "model", "Tab ←→": "change the plan", "Esc": "back"}
         with self.frame("Choose a model", keys, classes="tall wide"):
-            yield Input(placeholder="Filter, or give any hub id or folder", compact=True)
+            yield self._input
             yield self._columns
             yield self._list
             with Vertical(id="plan"):
@@ -89,7 +92,7 @@ class Picker(ListDialog[ModelChoice]):
 
     def on_mount(self) -> None:
         self._models.forget_models()
-        self._filter("")
+        self._filter(self._input.value)
         for name in dict.fromkeys((*self._known, *LARGER)):
             self._survey(name)
 
@@ -103,6 +106,8 @@ class Picker(ListDialog[ModelChoice]):
         self._filter(event.value.strip())
 
     def _filter(self, typed: str) -> None:
+        if typed and _place(typed) == "download" and os.path.exists(dropped := typed_path(typed)):
+            typed = str(dropped)
         self._names = [name for name in self._known if _matches(name, typed)]
         self._names.sort(key=lambda name: name.lower() != typed.lower())
         if typed and typed.lower() not in map(str.lower, self._names):
@@ -164,7 +169,7 @@ class Picker(ListDialog[ModelChoice]):
     def _add(self, name: str) -> None:
         """Appends a model, so that the highlighted row does not move."""
         self._known.append(name)
-        if name not in self._names and _matches(name, self.query_one(Input).value):
+        if name not in self._names and _matches(name, self._input.value):
             self._names.append(name)
             self._list.add_option(self._label(name))
 
@@ -228,10 +233,13 @@ class Picker(ListDialog[ModelChoice]):
         limit = preview.problem.spec.max_model_len if preview else 1 << 15
         lengths = {*(1 << power for power in range(9, limit.bit_length())), limit}
         lengths |= {settings.max_model_len} if isinstance(settings.max_model_len, int) else set()
+        kinds = [
+            kind for kind in ("int8", "int4") if not preview or kind in preview.problem.model.conversions
+        ]
         offers: dict[str, dict[object, str]] = {
             "max_model_len": {None: "auto", **{n: f"{n:,}" for n in sorted(lengths)}, "auto": "longest"},
             "kv_cache_dtype": {name: name for name in ("auto", "fp8", "float32")},
-            "quantization": {None: "as stored", "int8": "int8", "int4": "int4"},
+            "quantization": {None: "as stored", **{kind: kind for kind in kinds}},
         }
         for option, labels in offers.items():
             self.query_one(f"#{option}", Stepper).offer(labels, getattr(settings, option))
@@ -245,7 +253,7 @@ class Picker(ListDialog[ModelChoice]):
         if event.option_list is self._remedies and isinstance(preview, PlanPreview):
             if choice := preview.remedies[event.option_index].choice:
                 self._chosen[choice.model] = choice.options
-                self.query_one(Input).focus()
+                self._input.focus()
             self._plan()  # if the remedy was to stop a program, it may have stopped by now
 
     def action_load(self) -> None:

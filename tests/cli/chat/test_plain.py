@@ -12,6 +12,8 @@ from snugllm.cli import launch
 from snugllm.cli.main import app
 from snugllm.cli.terminal import ReplyWriter
 from snugllm.tui.history.store import History
+from snugllm.tui.model_manager import ModelChoice
+from snugllm.tui.preferences import Preferences
 
 
 @pytest.fixture
@@ -95,3 +97,12 @@ def test_an_unknown_command_is_caught_and_a_doubled_slash_sends_it(script, tiny)
     done = chat(tiny, "--plain", lines=["/", "/set temperature 0", "/exit now", "//set temperature 0"])
     assert all(text in done.stderr for text in ("/retry", "no command /set.", "/exit takes no text"))
     assert [chat[0]["content"] for chat in script.chats] == ["/set temperature 0"]
+
+
+def test_a_conversation_takes_the_pickers_choice_unless_a_flag_overrides_it(script, tiny):
+    Preferences(saves=True).keep_choice(ModelChoice(str(tiny), {"max_model_len": 96}), {})
+    for named in ([tiny], []):
+        told = chat(*named, "--plain").stderr
+        assert "picker: --max-model-len 96" in told and "context of 96 tokens" in told
+    assert "context of 80 tokens" in chat(tiny, "--plain", "--max-model-len", 80).stderr
+    assert "context of 96 tokens" not in chat(tiny, "-p", "Hi").stderr

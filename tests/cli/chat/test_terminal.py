@@ -103,6 +103,13 @@ def test_a_paste_is_one_message(terminal, paste):
     assert "Paris" in terminal.say("")
 
 
+def test_keys_that_arrive_together_keep_their_order_and_tab_completes_a_command(terminal):
+    assert "Renamed to hello world." in terminal.say("/ren\thelo\x7flo world")
+    terminal.type("/re\t")
+    terminal.read_until("/retry  /resume  /rename")
+    terminal.type("\x15")
+
+
 def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(terminal):
     terminal.type("My name is Zebulon. Write a very long story about the sea.\r")
     terminal.read_until(r"\x1b\[\?2004l.*(\w+ ){8}")
