@@ -43,6 +43,9 @@ _FILES: dict[str, tuple[type, str, str]] = {
 }
 _REPLIES: dict[str, tuple[type, str, str]] = {
     "chat_template": (str, "FILE", "A Jinja file, or its text, in place of the model's template."),
+    "default_chat_template_kwargs": (str, "JSON", "Template variables, unless a request sets them."),
+    "generation_config": (str, "FROM", "Sampling defaults: auto (the model's), vllm (none) or a folder's."),
+    "override_generation_config": (str, "JSON", "Sampling defaults that replace those."),
     "tool_call_parser": (str, "NAME", "The tool call parser, if auto picks the wrong one."),
     "reasoning_parser": (str, "NAME", "The reasoning parser, if auto picks the wrong one."),
     "seed": (int, "N", "Makes sampling repeatable."),

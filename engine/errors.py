@@ -42,6 +42,12 @@ class DoesNotFit(Error):
     code = "does_not_fit"
 
 
+class FitUnknown(DoesNotFit):
+    """The plan is a guess. An engine starts only if the guess fits."""
+
+    code = "fit_unknown"
+
+
 class DiskFull(DoesNotFit):
     code = "disk_full"
 

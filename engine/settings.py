@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -31,9 +32,20 @@ _SPELLINGS = {
 }
 # Besides our own two, vLLM's names for what a checkpoint may already be.
 _QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors", "gguf")}
-_QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt": "fp8"}
+_QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq"}
 _QUANTIZATIONS |= {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "modelopt_fp4": "nvfp4"}
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
+# The settings that are JSON objects, with an example of each.
+JSON_SETTINGS = {
+    "hf_overrides": '{"max_position_embeddings": 8192}',
+    "default_chat_template_kwargs": '{"enable_thinking": false}',
+    "override_generation_config": '{"temperature": 0.6}',
+}
+# The settings that `text.options` reads.
+TEXT_SETTINGS = (
+    *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
+    *("generation_config", "override_generation_config"),
+)
 _MOST_OVERRIDE_VALUES = 10_000
 _DEEPEST_OVERRIDE = 16
 
@@ -55,6 +67,7 @@ def _switch_to(name: str, value: bool) -> str:
 def choices(name: str) -> list[str]:
     """The usual spellings of a setting's values. Empty if they cannot be listed."""
     known = {"quantization": ("int8", "int4"), "device": ("auto", "cpu", "cuda")}
+    known |= {"generation_config": ("auto", "vllm")}
     if name == "backend":
         return ["auto", *backend_names()]
     return list(known.get(name) or dict.fromkeys(_SPELLINGS.get(name, {}).values()))
@@ -89,6 +102,9 @@ class Settings(JsonData):
     revision: str | None = None
     hf_overrides: Mapping[str, Any] | str | None = field(default=None, hash=False)
     chat_template: str | os.PathLike[str] | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | str | None = field(default=None, hash=False)
+    generation_config: str | os.PathLike[str] = "auto"
+    override_generation_config: Mapping[str, Any] | str | None = field(default=None, hash=False)
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     enable_prefix_caching: bool = True
@@ -96,33 +112,13 @@ class Settings(JsonData):
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        checked = {
-            "model": _model(self.model),
-            "gpu_memory_utilization": _share(self.gpu_memory_utilization),
-            "memory_limit": _memory_limit(self.memory_limit),
-            "max_model_len": _context(self.max_model_len),
-            "max_num_seqs": _count("max_num_seqs", self.max_num_seqs, 1, 4096),
-            "max_num_batched_tokens": _count(
-                "max_num_batched_tokens", self.max_num_batched_tokens, 1, 1 << 20
-            ),
-            **{name: _choice(name, getattr(self, name), known) for name, known in _SPELLINGS.items()},
-            "quantization": _quantization(self.quantization),
-            "device": _device(self.device),
-            **{name: _count(name, getattr(self, name), 1, 1024) for name in _PARALLEL_SIZES},
-            "cpu_offload_gb": _offloaded_gib(self.cpu_offload_gb),
-            "backend": _backend(self.backend),
-            "threads": _count("threads", self.threads, 1, 1024),
-            "revision": _revision(self.revision),
-            "hf_overrides": _overrides(self.hf_overrides),
-            "chat_template": _template(self.chat_template),
-            **{name: _parser(name, getattr(self, name)) for name in ("tool_call_parser", "reasoning_parser")},
-            "seed": _seed(self.seed),
-        }
-        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation", "offload"):
-            if not isinstance(getattr(self, name), bool | type(getattr(Settings, name))):
-                raise BadSetting(f"{name} is {brief(getattr(self, name))}.", "Give True or False.")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        errors = []
+        for name, value in list(vars(self).items()):
+            try:
+                object.__setattr__(self, name, checked_setting(name, value))
+            except BadSetting as error:
+                errors.append(error)
+        refuse_all(errors)
         if self.gpu_memory_utilization is not None and self.memory_limit is not None:
             raise BadSetting("--gpu-memory-utilization and --memory-limit both set the budget.", "Give one.")
         step = self.max_num_batched_tokens
@@ -132,6 +128,25 @@ class Settings(JsonData):
                 "Make --max-num-batched-tokens at least --max-num-seqs.",
             )
         _check_placement(self)
+
+
+def refuse_all(errors: Sequence[BadSetting]) -> None:
+    """Raises one error that names them all, so that a command line is put right in one try."""
+    if errors[1:]:
+        lines = "".join(f"\n  {error.message} {error.fix}" for error in errors)
+        raise BadSetting(f"{len(errors)} options are refused:{lines}", "Change them all, and try again.")
+    if errors:
+        raise errors[0]
+
+
+def checked_setting(name: str, value: object) -> object:
+    """One setting in its one spelling, whatever the others are."""
+    return _checks()[name](value)
+
+
+def is_foreign_quantization(name: str | None) -> bool:
+    """Whether --quantization is another engine's name for a method or a kernel, such as moe_wna16."""
+    return name is not None and name not in _QUANTIZATIONS
 
 
 def gpu_indices(settings: Settings) -> tuple[int, ...]:
@@ -171,6 +186,32 @@ def as_typed(settings: Settings, name: str) -> list[str]:
     if name == "memory_limit" and value % MIB == 0:
         value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
     return [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+
+
+@cache
+def _checks() -> dict[str, Callable[[object], object]]:
+    switches = ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation", "offload")
+    most = {"max_num_seqs": 4096, "max_num_batched_tokens": 1 << 20, "threads": 1024}
+    most |= dict.fromkeys(_PARALLEL_SIZES, 1024)
+    return {
+        "model": _model,
+        "gpu_memory_utilization": _share,
+        "memory_limit": _memory_limit,
+        "max_model_len": _context,
+        "quantization": _quantization,
+        "device": _device,
+        "cpu_offload_gb": _offloaded_gib,
+        "backend": _backend,
+        "revision": _revision,
+        "chat_template": _template,
+        "generation_config": _generation_config,
+        "seed": _seed,
+        **{name: partial(_count, name, least=1, most=most[name]) for name in most},
+        **{name: partial(_choice, name, spellings=known) for name, known in _SPELLINGS.items()},
+        **{name: partial(_json_object, name) for name in JSON_SETTINGS},
+        **{name: partial(_parser, name) for name in ("tool_call_parser", "reasoning_parser")},
+        **{name: partial(_true_or_false, name) for name in switches},
+    }
 
 
 def _model(value: object) -> str:
@@ -232,7 +273,16 @@ def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
 
 
 def _quantization(value: object) -> str | None:
-    return None if str(value).strip().lower() == "none" else _choice("quantization", value, _QUANTIZATIONS)
+    """Any other name of a method is kept: whether it can apply depends on the checkpoint."""
+    name = str(value).strip().lower()
+    if name in ("none", "auto"):
+        return None
+    if known := _QUANTIZATIONS.get(name) or _QUANTIZATIONS.get(name.replace("_", "-")):
+        return known
+    is_width = re.fullmatch(r"int[0-9]*|[ib]?[qf]p?[0-9]+", name)  # asks for a conversion that we lack
+    if not is_width and re.fullmatch(r"[a-z][\w-]{1,40}", name):
+        return name
+    return _choice("quantization", value, _QUANTIZATIONS)
 
 
 def _backend(value: object) -> str:
@@ -281,29 +331,29 @@ def _revision(value: object) -> str | None:
     return name
 
 
-def _overrides(value: object) -> dict[str, Any] | None:
+def _json_object(name: str, value: object) -> dict[str, Any] | None:
     """A copy of our own, of nothing but JSON's types."""
-    fix = """Give a JSON object, such as '{"max_position_embeddings": 8192}'."""
+    option, fix = flag(name), f"Give a JSON object, such as '{JSON_SETTINGS[name]}'."
     values = count()
 
     def plain(part: object, depth: int) -> Any:
         if depth > _DEEPEST_OVERRIDE or next(values) > _MOST_OVERRIDE_VALUES:
             limits = f"{_MOST_OVERRIDE_VALUES:,} values or {_DEEPEST_OVERRIDE} levels"
-            raise BadSetting(f"--hf-overrides has more than {limits}.", "Give only what is to change.")
+            raise BadSetting(f"{option} has more than {limits}.", "Give only what is to change.")
         if isinstance(part, Mapping) and all(isinstance(key, str) for key in part):
             return {key: plain(inner, depth + 1) for key, inner in part.items()}
         if isinstance(part, list | tuple):
             return [plain(inner, depth + 1) for inner in part]
         if part is None or isinstance(part, str | int) or (isinstance(part, float) and math.isfinite(part)):
             return part
-        raise BadSetting(f"--hf-overrides holds {brief(part)}, which JSON cannot.", fix)
+        raise BadSetting(f"{option} holds {brief(part)}, which JSON cannot.", fix)
 
     try:
         given = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise BadSetting(f"--hf-overrides is not JSON: {error}.", fix) from None
+        raise BadSetting(f"{option} is not JSON: {error}.", fix) from None
     if not isinstance(given, Mapping | None):
-        raise BadSetting(f"--hf-overrides is {brief(value)}.", fix)
+        raise BadSetting(f"{option} is {brief(value)}.", fix)
     return plain(given, 0) or None
 
 
@@ -312,6 +362,20 @@ def _template(value: object) -> str | None:
     if text is not None and (not isinstance(text, str) or not text.strip() or "\0" in text):
         raise BadSetting(f"--chat-template is {brief(value)}.", "Give a Jinja file, or the template itself.")
     return text
+
+
+def _generation_config(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        fix = "Give auto, vllm, or a folder that has a generation_config.json."
+        raise BadSetting(f"--generation-config is {brief(value)}.", fix)
+    return keyword if (keyword := text.strip().lower()) in ("auto", "vllm") else text
+
+
+def _true_or_false(name: str, value: object) -> object:
+    if not isinstance(value, bool | type(getattr(Settings, name))):
+        raise BadSetting(f"{name} is {brief(value)}.", "Give True or False.")
+    return value
 
 
 def _parser(name: str, value: object) -> str:

@@ -1,19 +1,23 @@
 """Rewrites a command line with vLLM's spellings, flags and config file into one that Typer parses."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ...engine.errors import BadSetting, brief
 from ...engine.events import Notice
-from .vllm_flags import MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
+from ...engine.settings import JSON_SETTINGS, TEXT_SETTINGS, Settings, checked_setting, refuse_all
+from ...engine.settings import flag as flag_of
+from .vllm_flags import LLAMA_CPP_ONLY, MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
 from .words import GivenOption, KnownOptions
 
 _JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
 # Flags that say one thing in different ways. Typing either replaces both in a config file.
 _ALTERNATIVES = ({"--gpu-memory-utilization", "--memory-limit"}, {"--offload", "--cpu-offload-gb"})
+_FOREIGN = VLLM_ONLY | LLAMA_CPP_ONLY
 _TAKE_VLLMS_FLAGS = ("serve", "doctor")
 
 
@@ -22,6 +26,7 @@ class Translation:
     words: list[str]
     notices: list[Notice] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)  # for the environment
+    refusals: list[BadSetting] = field(default_factory=list)
 
     def note(self, message: str) -> None:
         self.notices.append(Notice("unused_option", "info", message))
@@ -37,19 +42,25 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
     known, own = _known_options(name, commands), _flags(commands[name])
     loose, options = known.split(rest[2:] if rest[:2] == ["vllm", "serve"] else rest)
     options = [*(GivenOption("--model", [word]) for word in loose), *options]
-    _check_models(options)
     result = Translation([name])
-    options = _with_overrides_merged(_with_config(options, known, result))
-    _check_lists(options)
+    options = _with_config(options, known, result)
+    for setting in JSON_SETTINGS:
+        options = _with_parts_merged(options, flag_of(setting))
 
     last = {given.flag: given for given in options}
     for given in options:
-        arity = known.arities[given.flag]
+        arity = known.arities.get(given.flag)
         if given.flag != "--model" and (arity == "many" or given is last[given.flag]):
-            if given.flag in own or _negative(given.flag) in own:
+            if arity is None:
+                _judge_unknown(given, known, result)
+            elif given.flag in own or _negative(given.flag) in own:
                 _pass_on(given, arity, own, result)
-            elif given.flag in VLLM_ONLY or given.flag in VARIABLES:
+            elif given.flag in _FOREIGN or given.flag in VARIABLES:
                 _ignore_or_refuse(given, last, result)
+    if result.refusals:
+        refuse_all([*result.refusals, *_bad_values(commands[name], result.words[1:])])
+    _check_models(options)
+    _check_lists(options, known)
     serving = _flags(commands["serve"]).keys() - own.keys() - {"--config"}
     if unused := [flag for flag in last if flag in serving]:
         result.note(f"The plan does not depend on {', '.join(unused)}.")
@@ -73,6 +84,7 @@ def _negative(flag: str) -> str:
 
 def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     arities: dict[str, Arity] = {"--model": "one"}
+    arities |= {flag: row.arity for flag, row in LLAMA_CPP_ONLY.items()}
     if name in _TAKE_VLLMS_FLAGS:
         arities |= {flag: row.arity for flag, row in VLLM_ONLY.items()} | _flags(commands["serve"])
         arities |= dict.fromkeys((*OVERRIDES, *VARIABLES), "one")
@@ -82,7 +94,8 @@ def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     elsewhere = dict.fromkeys(VLLM_ONLY, "serve")
     elsewhere |= {flag: other for other in reversed(list(commands)) for flag in _flags(commands[other])}
     positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
-    return KnownOptions(name, positive, short | {"-h": "--help"}, elsewhere)
+    own = [flag.replace("--no-", "--", 1) for command in commands.values() for flag in _flags(command)]
+    return KnownOptions(name, positive, short | {"-h": "--help"}, elsewhere, own)
 
 
 def _check_models(options: list[GivenOption]) -> None:
@@ -93,11 +106,11 @@ def _check_models(options: list[GivenOption]) -> None:
         raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)
 
 
-def _check_lists(options: list[GivenOption]) -> None:
+def _check_lists(options: list[GivenOption], known: KnownOptions) -> None:
     if any(given.flag == "--model" for given in options):
         return
     for given in options:
-        if len(given.values) > 1 and not given.place:
+        if len(given.values) > (given.flag in known.arities) and not given.place:
             raise BadSetting(
                 f"No MODEL is named, and {given.flag} may have taken it as another value.",
                 "Put MODEL before the options, or repeat the flag before each value.",
@@ -128,13 +141,13 @@ def _with_config(options: list[GivenOption], known: KnownOptions, result: Transl
     return kept + [given for given in options if given.flag != "--config"]
 
 
-def _with_overrides_merged(options: list[GivenOption]) -> list[GivenOption]:
+def _with_parts_merged(options: list[GivenOption], flag: str) -> list[GivenOption]:
     """`--rope-theta 5` and `--hf-overrides.rope_theta 5` are parts of one JSON object."""
     parts, others = list[GivenOption](), list[GivenOption]()
     for given in options:
         if given.flag in OVERRIDES:
             given = replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
-        (parts if given.flag == "--hf-overrides" else others).append(given)
+        (parts if given.flag == flag else others).append(given)
     if not any(given.keys for given in parts):
         return options
     merged: dict[str, Any] = {}
@@ -144,12 +157,14 @@ def _with_overrides_merged(options: list[GivenOption]) -> list[GivenOption]:
         for key in path:
             holder = holder.setdefault(key, {})
             if not isinstance(holder, dict):
-                raise given.error(f"--hf-overrides has no object to put {brief(leaf)} in.", "Give JSON.")
+                raise given.error(f"{flag} has no object to put {brief(leaf)} in.", "Give JSON.")
         holder[leaf] = _json_or_text(given)
-    return [*others, GivenOption("--hf-overrides", [json.dumps(merged["all"])])]
+    return [*others, GivenOption(flag, [json.dumps(merged["all"])])]
 
 
 def _json_or_text(given: GivenOption) -> Any:
+    if given.values[0] in ("True", "False"):  # as text, both would be true to a template
+        return given.values[0] == "True"
     try:
         return json.loads(given.values[0])
     except (ValueError, RecursionError) as error:
@@ -168,6 +183,9 @@ def _pass_on(given: GivenOption, arity: Arity, own: Mapping[str, Arity], result:
         result.words += [spelled] * (spelled in own)
     elif values[0].lower() in SAME_FILES.get(flag, ()):
         result.note(f"{flag} {values[0]} has no effect here: snugllm's own loader reads the same files.")
+    elif flag == "--kv-cache-dtype" and re.fullmatch(r"fp8_(?!e4m3$)\w+", values[0].lower()):
+        result.note(f"{flag} {values[0]} is taken as fp8: the FP8 KV cache here is always e4m3.")
+        result.words.append(f"{flag}=fp8")
     else:
         listed = [item for value in values for item in _items(value)] if flag in _JSON_LISTS else values
         result.words += [f"{flag}={value}" for value in listed]
@@ -185,12 +203,36 @@ def _ignore_or_refuse(given: GivenOption, last: Mapping[str, GivenOption], resul
     if flag in VARIABLES:
         result.variables[VARIABLES[flag]] = given.values[0]
         return
-    row, repeated = VLLM_ONLY[flag], last.get(MAY_REPEAT.get(flag, ""))
+    row, repeated = _FOREIGN[flag], last.get(MAY_REPEAT.get(flag, ""))
     shown = _negative(flag) if row.arity == "switch" and given.values == ["false"] else flag
     if row.harmless(given.values) or (repeated and repeated.values == given.values):
         result.note(f"{shown} has no effect here: {row.reason}.")
     elif result.words[0] == "doctor":
         message = f"The plan leaves out {flag}, and `llm serve` would refuse it: {row.reason}."
-        result.notices.append(Notice("unused_option", "warning", message))
+        result.notices.append(Notice("unused_option", "warning", message, row.fix * (flag in LLAMA_CPP_ONLY)))
     else:
-        raise given.error(f"{flag} cannot be honoured: {row.reason}.", row.fix)
+        result.refusals.append(given.error(f"{flag} cannot be honoured: {row.reason}.", row.fix))
+
+
+def _judge_unknown(given: GivenOption, known: KnownOptions, result: Translation) -> None:
+    if known.command in _TAKE_VLLMS_FLAGS and known.can_ignore(given.flag):
+        result.note(f"{given.flag[:60]} has no effect here: by its name, it only tunes vLLM's own workings.")
+    else:
+        result.refusals.append(known.refusal(given))
+
+
+def _bad_values(command: Any, words: list[str]) -> Iterator[BadSetting]:
+    """What would be refused on the next try, whatever the model."""
+    from ...engine.text.options import text_option_errors
+
+    given = command.make_context(command.name, list(words), resilient_parsing=True).params
+    sound = {}
+    for name in (setting.name for setting in fields(Settings) if given.get(setting.name) is not None):
+        try:
+            checked_setting(name, given[name])
+            sound[name] = given[name]
+        except BadSetting as error:
+            yield error
+    yield from text_option_errors(
+        Settings("model", **{name: sound[name] for name in TEXT_SETTINGS if name in sound})
+    )

@@ -1,5 +1,9 @@
-"""The flags of `vllm serve` that snugllm lacks. Each is either ignored with a note or refused."""
+"""The flags of `vllm serve` and llama.cpp that snugllm lacks. Each is either ignored with a note or refused.
 
+vLLM gains flags with every release, so one that is not listed is judged by the words in its name.
+"""
+
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,12 +14,15 @@ Arity = Literal["switch", "one", "many"]
 class VllmFlag:
     arity: Arity
     reason: str  # why it has no effect, or why it is refused
-    # For a refused flag, the values that are accepted because they match what snugllm does.
+    # For a refused flag, patterns of the values that are accepted because they match what snugllm does.
     only: tuple[str, ...] | None = None
     fix: str = "Leave it out."
 
     def harmless(self, values: list[str]) -> bool:
-        return self.only is None or all(value.lower().removesuffix(".0") in self.only for value in values)
+        return self.only is None or all(
+            any(re.fullmatch(pattern, value.lower().removesuffix(".0")) for pattern in self.only)
+            for value in values
+        )
 
 
 def _rows(reason: str, flags: str, *, refused: bool, fix: str = VllmFlag.fix) -> dict[str, VllmFlag]:
@@ -49,11 +56,12 @@ _NO_EFFECT = {
         disable-frontend-multiprocessing enable-expert-parallel worker-use-ray engine-use-ray
         api-server-count= tokenizer-pool-size=""",
     "the scheduler has no such setting": """async-scheduling num-scheduler-steps= scheduler-delay-factor=
-        disable-async-output-proc multi-step-stream-outputs stream-interval= performance-mode=""",
+        disable-async-output-proc multi-step-stream-outputs stream-interval= performance-mode=
+        max-num-scheduled-tokens= max-num-active-seqs= watermark= num-lookahead-slots=""",
     "the kernels and CUDA graphs are built in": """compilation-config= optimization-level=
         max-seq-len-to-capture= max-context-len-to-capture= cuda-graph-sizes=... cudagraph-capture-sizes=...
         attention-backend= max-cudagraph-capture-size= attention-config= disable-cascade-attn moe-backend=
-        model-impl=""",
+        model-impl= gdn-prefill-backend= mamba-backend= linear-backend= kernel-config=""",
     "structured output always uses llguidance": """guided-decoding-backend= structured-outputs-config=
         guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
     "--speculation uses n-gram drafts, with no draft model": """speculative-config=
@@ -69,6 +77,8 @@ _NO_EFFECT = {
     "the server has no API documentation pages": "disable-fastapi-docs enable-offline-docs",
     "a request may ask for up to 20 logprobs": "max-logprobs=",
     "there are no LoRA adapters": "max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras",
+    "there is nothing to allow or validate": """allow-deprecated-quantization fail-on-environ-validation
+        enable-tokenizer-info-endpoint""",
 }
 # reason: (flags, fix)
 _REFUSED = {
@@ -104,14 +114,6 @@ _REFUSED = {
         "task=auto|generate runner=auto|generate convert=auto|none pooler-config= enable-prompt-embeds",
         VllmFlag.fix,
     ),
-    "sampling defaults always come from the model's generation_config.json": (
-        "generation-config=auto override-generation-config={}",
-        "Send other values in each request.",
-    ),
-    "a chat template's arguments come only with a request": (
-        "default-chat-template-kwargs={}",
-        "Send chat_template_kwargs in each request, or set them in a --chat-template.",
-    ),
     "the config and the tokenizer always come with the weights": (
         "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
         "Put the files in one folder, and serve that.",
@@ -130,7 +132,64 @@ _REFUSED = {
 _GROUPS = [_rows(reason, flags, refused=False) for reason, flags in _NO_EFFECT.items()]
 _GROUPS += [_rows(reason, flags, refused=True, fix=fix) for reason, (flags, fix) in _REFUSED.items()]
 VLLM_ONLY = {name: row for rows in _GROUPS for name, row in rows.items()}
+
+_SOLVED = "the plan solves placement"
+_EXPERTS = f"{_SOLVED}, and moves experts to RAM if the GPU lacks room; --cpu-offload-gb limits that"
+_OFFLOAD = "Use --offload or --cpu-offload-gb N, and the plan chooses which weights go to RAM."
+_LAYERS = VllmFlag(
+    "one",
+    f"{_SOLVED}, and keeps on the GPU all that fits; --offload lets the rest go to RAM",
+    ("all", "auto", "-1", "99", "[1-9][0-9]{2,}"),  # the usual ways to say all of them
+    "Use --offload or --cpu-offload-gb N; for no GPU at all, --device cpu.",
+)
+# llama.cpp's flags for placing weights. Every command takes them.
+LLAMA_CPP_ONLY = {
+    "--n-gpu-layers": _LAYERS,
+    "--gpu-layers": _LAYERS,
+    "--cpu-moe": VllmFlag("switch", _EXPERTS),
+    "--n-cpu-moe": VllmFlag("one", _EXPERTS),
+    "--moe-cache-mib": VllmFlag("one", "the experts on the GPU get what --memory-limit leaves"),
+    "--n-cpu-ffn": VllmFlag(
+        "one", f"{_SOLVED}, and moves dense weights to RAM only with --offload", ("0",), _OFFLOAD
+    ),
+    "--override-tensor": VllmFlag("one", _EXPERTS, (r"([^,=]*exps[^,=]*=cpu,?)+",), _OFFLOAD),
+    "--split-mode": VllmFlag(
+        "one", f"{_SOLVED}, and splits a model by layers between the GPUs that --device lists"
+    ),
+    "--tensor-split": VllmFlag(
+        "one",
+        f"{_SOLVED}, so each GPU's share follows its free memory",
+        (),
+        "List the GPUs, as in --device cuda:0,cuda:1.",
+    ),
+    "--main-gpu": VllmFlag("one", "--device chooses the GPU", ("0",), "Use --device cuda:N."),
+    "--ubatch-size": VllmFlag("one", "--max-num-batched-tokens sets the size of a step"),
+    "--fit": VllmFlag("one", "the plan always fits the settings to the memory"),
+}
+
+# Words in the name of a flag that only tunes vLLM's own workings, which changes no reply.
+_TUNING = re.compile(
+    r"\b(backends?|\w*kernels?|(cuda)?graphs?|compil\w+|autotun\w+|warm-?up|fus(e|ed|ion)|flash\w*|triton|cutlass"
+    r"|\w*gemm|marlin|inductor|ops?|attn|attention|mamba|\w*ssm|gdn|kda|mla|moe|experts?|indexer|fp64|prefill"
+    r"|decode|schedul\w+|async|blocks?|prefix-cach\w+|kv-(cache|sharing|events)|prefetch|safetensors"
+    r"|e?plb|ep|sp|dbo|d?cp|dp|all2all|all-?reduce|nccl|numa|shm|ipc|ray|workers?|distributed|master|sharded"
+    r"|mm|video|log|logs|logging|metrics|stats|trac(e|es|ing)|profil\w+|h11|uvicorn"
+    r"|jit|swa|spec|sleep|allocator|tqdm|watchdog|histogram|prefix-match|fault-tolerance|ubatch\w*)\b"
+)
+# These outweigh them. To ignore such a flag could expose the server, or serve another model.
+_CONSEQUENTIAL = re.compile(
+    r"\b(ssl|tls|auth\w*|keys?|secret|certs?|allow\w*|trust\w*|loras?|adapters?|plugins?|middleware|cls|only"
+    r"|model|weights|tokenizer|template|quant\w*|parallel|context|ctx|length|return|transfer)\b"
+)
+
+
+def only_tunes(flag: str) -> bool:
+    """Whether a flag that no list has can be ignored, judging by its name."""
+    return flag.startswith("--") and bool(_TUNING.search(flag)) and not _CONSEQUENTIAL.search(flag)
+
+
 SHORT = {
+    "--device-memory-utilization": "--gpu-memory-utilization",
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -141,6 +200,15 @@ SHORT = {
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
     "-O": "--optimization-level",
+    "-ngl": "--n-gpu-layers",
+    "-cmoe": "--cpu-moe",
+    "-ncmoe": "--n-cpu-moe",
+    "-ncffn": "--n-cpu-ffn",
+    "-ot": "--override-tensor",
+    "-ts": "--tensor-split",
+    "-sm": "--split-mode",
+    "-mg": "--main-gpu",
+    "-ub": "--ubatch-size",
 }
 # Flags that are a key of --hf-overrides.
 OVERRIDES = {"--rope-scaling": "rope_scaling", "--rope-theta": "rope_theta"}

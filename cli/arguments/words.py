@@ -3,19 +3,21 @@
 import difflib
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...engine.errors import BadSetting
-from .vllm_flags import SHORT, Arity
+from .vllm_flags import SHORT, Arity, only_tunes
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SHORTEST_ABBREVIATION = 10
+_SWITCH_PREFIXES = ("--no-", "--enable-", "--disable-", "--use-", "--skip-")
+_SLIP = 0.82  # a name that is this similar to one of ours is taken for a slip of the finger
 
 
 @dataclass(frozen=True)
 class GivenOption:
-    flag: str  # in full, with dashes, and never with `no-`
+    flag: str  # in full, with dashes, and without `no-` unless it is unknown
     values: list[str]  # a switch has "true" or "false"
     keys: tuple[str, ...] = ()  # of `--flag.key.key`
     place: str = ""  # the file and line, if it came from a config file
@@ -30,6 +32,7 @@ class KnownOptions:
     arities: Mapping[str, Arity]  # without `no-`
     short: Mapping[str, str]
     elsewhere: Mapping[str, str]  # for the options of other commands, which command has each
+    own: Collection[str]  # those that have an effect
 
     def split(self, words: Sequence[str]) -> tuple[list[str], list[GivenOption]]:
         """Returns the positional arguments and the options."""
@@ -41,19 +44,20 @@ class KnownOptions:
             if word == "--":
                 return [*loose, *rest], options
             if word.startswith("-") and word != "-":
-                options.append(self._take(word, rest))
+                options.append(self._take(word, rest, after_model=bool(loose)))
             elif not re.fullmatch(r"[\s\\]+", word):  # skips the backslashes of a pasted multi-line command
                 loose.append(word)
         return loose, options
 
-    def _take(self, word: str, rest: deque[str]) -> GivenOption:
+    def _take(self, word: str, rest: deque[str], *, after_model: bool) -> GivenOption:
         name, equals, attached = word.partition("=")
         shorts = {*SHORT, *self.short}
         if word[:2] in shorts and name.partition(".")[0] not in shorts:
             name, equals, attached = word[:2], "=", word[2:]  # -O3
         if equals:
             return self.option(name, [attached])
-        arity = self.arities[self._resolve(name, "")[0]]
+        if not (arity := self.arities.get(flag := self._resolve(name)[0])):
+            return self.option(name, _values_of_unknown(flag, rest, after_model=after_model))
         if arity == "switch":  # older versions of vLLM took a value after some
             has_value = rest and rest[0].lower() in ("true", "false")
             return self.option(name, [rest.popleft() if has_value else "true"])
@@ -70,7 +74,9 @@ class KnownOptions:
         return name in self.arities or name.replace("--no-", "--", 1) in self.arities
 
     def option(self, name: str, values: list[str], place: str = "") -> GivenOption:
-        flag, negated = self._resolve(name, place)
+        flag, negated = self._resolve(name)
+        if flag not in self.arities:
+            return GivenOption(flag, values, place=place)
         if flag == "--device" and values:
             values = [",".join(values)]
         given, arity = GivenOption(flag, values, tuple(name.split(".")[1:]), place), self.arities[flag]
@@ -84,8 +90,8 @@ class KnownOptions:
             raise given.error(f"{flag} is a switch.", "Give true or false.")
         return GivenOption(flag, [str(_TRUTH[values[0].lower()] != negated).lower()], given.keys, place)
 
-    def _resolve(self, name: str, place: str) -> tuple[str, bool]:
-        """The flag, and whether it was negated."""
+    def _resolve(self, name: str) -> tuple[str, bool]:
+        """The flag, which may be unknown, and whether it was negated."""
         name = name.partition(".")[0]
         flag = self.short.get(name) or SHORT.get(name) or name.lower().replace("_", "-")
         if flag in self.arities:
@@ -95,11 +101,31 @@ class KnownOptions:
         longer = [known for known in self.arities if known.startswith(flag)]
         if len(longer) == 1 and len(flag) >= _SHORTEST_ABBREVIATION and flag not in self.elsewhere:
             return longer[0], False  # as argparse allows
-        message = f"`llm {self.command}` has no option {name[:60]}."
-        raise GivenOption(flag, [], place=place).error(message, self._suggestion(flag, longer))
+        return flag, False
 
-    def _suggestion(self, flag: str, longer: list[str]) -> str:
+    def can_ignore(self, unknown: str) -> bool:
+        """Whether it only tunes vLLM, and is no misspelling of an option that has an effect."""
+        name = unknown.replace("--no-", "--", 1)[:60]
+        return only_tunes(unknown) and not difflib.get_close_matches(name, self.own, 1, _SLIP)
+
+    def refusal(self, unknown: GivenOption) -> BadSetting:
+        message = f"`llm {self.command}` has no option {unknown.flag[:60]}."
+        return unknown.error(message, self._suggestion(unknown.flag))
+
+    def _suggestion(self, flag: str) -> str:
         if flag in self.elsewhere:
             return f"It is an option of `llm {self.elsewhere[flag]}`."
+        longer = [known for known in self.arities if known.startswith(flag)]
         close = difflib.get_close_matches(flag[:60], self.arities, 1, 0.75) or longer[:3] * (len(flag) > 4)
         return f"Did you mean {' or '.join(close)}?" if close else f"See `llm {self.command} --help`."
+
+
+def _values_of_unknown(flag: str, rest: deque[str], *, after_model: bool) -> list[str]:
+    """All the words up to the next option. While MODEL may be among them, as few as its name suggests."""
+    values: list[str] = []
+    while rest and not re.match(r"-(-|[A-Za-z])", rest[0]):
+        is_plain = re.fullmatch(r"true|false|-?[0-9.]+", rest[0].lower())
+        if not (after_model or is_plain) and (values or flag.startswith(_SWITCH_PREFIXES)):
+            break
+        values.append(rest.popleft())
+    return values

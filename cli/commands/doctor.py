@@ -1,6 +1,6 @@
 """The options of `llm doctor`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -67,12 +67,19 @@ def doctor(
             result = look_for_vllm(model, options, other_gpu, screen)
         else:
             result = look_at_model(Settings(model, **options), other_gpu, screen)
-            if verify and result["fits"]:
+            if verify and _worth_loading(result):
                 from ..doctor.verify import verified
 
                 chosen = result["model"]["name"] if result["quantisations"] else model
                 result = verified(Settings(chosen, **options), result, screen)
     conclude(result, as_json)
+
+
+def _worth_loading(result: dict[str, Any]) -> bool:
+    """A guess is measured too, if it is within the budget."""
+    return bool(
+        result["fits"] or (result["fits"] is None and result["recommended"] and not result["ways_out"])
+    )
 
 
 def _check(flags: list[str], model: str | None, log: str | None) -> None:

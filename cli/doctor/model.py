@@ -29,14 +29,15 @@ def look_at_model(settings: Settings, other_gpu: Device | None, screen: Screen |
     found = examine(settings, other_gpu)
     if screen:
         _show(found, screen)
+    no_command = {} if found.runnable else {"command": None}
     return report(
         found.problem.device,
-        [*found.findings, *filter(None, [found.shortfall])],
+        [*found.findings, *filter(None, [found.shortfall or found.doubt])],
         model=model_section(found.problem.model),
-        fits=not found.shortfall,
+        fits=found.fits,
         plan=picked(found.plan, _PLAN_KEYS),
-        recommended=found.recommended and _settings_section(found.recommended),
-        ways_out=[_remedy_section(remedy) for remedy in found.remedies],
+        recommended=_settings_section(found.recommended) if found.recommended and found.runnable else None,
+        ways_out=[_remedy_section(remedy) | no_command for remedy in found.remedies],
         contexts=[asdict(option) for option in found.capacity_table],
         quantisations=quantisations_section(found),
     )
@@ -65,7 +66,7 @@ def _show(found: Examination, screen: Screen) -> None:
         _show_remedies(found, screen)
     else:
         _show_capacity_table(found, screen)
-    screen.findings(found.findings)
+    screen.findings([*found.findings, *filter(None, [not found.shortfall and found.doubt])])
     if (remedy := found.recommended) and found.runnable:
         which = f" with remedy {found.remedies.index(remedy) + 1}" if found.remedies[1:] else ""
         screen.command(f"To serve it{which}:", remedy.command)
@@ -73,7 +74,11 @@ def _show(found: Examination, screen: Screen) -> None:
 
 def _verdict(found: Examination, screen: Screen) -> None:
     name, context = (found.problem.name, "bold"), f"a context of {found.plan.max_model_len:,} tokens"
-    if found.shortfall:
+    if found.doubt:
+        screen.say(
+            screen.mark("warning"), " ", name, (" may or may not fit", "bold yellow"), ": we do not know"
+        )
+    elif found.shortfall:
         asked = " as asked" * bool(found.remedies)
         if found.plan.max_model_len > (limit := found.problem.spec.max_model_len):
             asked += f": its own limit is {limit:,} tokens"

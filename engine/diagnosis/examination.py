@@ -8,15 +8,16 @@ from ..errors import Error
 from ..events import Notice
 from ..hardware import bandwidth
 from ..hardware.device import Device
-from ..models.model import open_model
+from ..models.model import Model, open_model
 from ..planning.advice.capacity_table import CapacityOption, capacity_table
+from ..planning.advice.certainty import doubt
 from ..planning.advice.remedies import Remedy, as_asked, find_remedies
 from ..planning.advice.verdict import at_once, refusal
 from ..planning.plan import Plan
 from ..planning.problem import Problem, pose
 from ..planning.quantisations import USEFUL_CONTEXT, Candidate, compare
 from ..planning.solver import solve
-from ..settings import Settings
+from ..settings import TEXT_SETTINGS, Settings
 from .machine.c_compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
@@ -49,6 +50,11 @@ class Examination:
     capacity_table: list[CapacityOption]
     findings: list[Finding]  # besides the shortfall
     quantisations: Sequence[Candidate]  # if the model's name left the choice open
+    doubt: Finding | None = None  # the plan is a guess. This is also the shortfall, if there is one
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.doubt else not self.shortfall
 
     @property
     def runnable(self) -> bool:
@@ -57,26 +63,37 @@ class Examination:
 
 
 def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
-    compared = compare(
-        open_model(settings), lambda each: pose(each, settings, "serve", elsewhere), every=True
-    )
+    model = open_model(settings)
+    text_notices = _text_notices(model, settings)
+    compared = compare(model, lambda each: pose(each, settings, "serve", elsewhere), every=True)
     problem = compared.problem
     plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
     fits = problem.fits(plan)
     remedies = [] if fits else find_remedies(problem)
     short_context = _short_context(problem, plan) if fits else ()
+    guess = Finding.of(unknown, "warning") if (unknown := doubt(problem, plan)) else None
     return Examination(
         problem=problem,
         plan=plan,
-        shortfall=None if fits else Finding.of(refusal(problem, plan, remedies)),
+        shortfall=None if fits else guess or Finding.of(refusal(problem, plan, remedies)),
         remedies=remedies,
         recommended=as_asked(problem, plan) if fits else at_once(remedies),
         bytes_a_second=rate,
         measured_under_load=bandwidth.measured_under_load(problem.device),
         capacity_table=capacity_table(problem, rate),
-        findings=[*map(Finding.of, problem.notices), *_obstacles(problem), *short_context],
+        findings=[*map(Finding.of, (*text_notices, *problem.notices)), *_obstacles(problem), *short_context],
         quantisations=compared.candidates,
+        doubt=guess,
     )
+
+
+def _text_notices(model: Model, settings: Settings) -> Sequence[Notice]:
+    """Refuses what `llm serve` would. Only these options make it worth importing Jinja and the parsers."""
+    if all(getattr(settings, name) == getattr(Settings, name) for name in TEXT_SETTINGS):
+        return ()
+    from ..text.options import text_options_for
+
+    return text_options_for(model, settings).notices
 
 
 def _short_context(problem: Problem, plan: Plan) -> Iterator[Finding]:

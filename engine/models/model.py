@@ -1,7 +1,7 @@
 """A checkpoint together with what it turns out to be."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
@@ -12,7 +12,7 @@ from ..checkpoint.schemes import Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadSetting, NotNative
 from ..events import Notice
-from ..settings import Settings
+from ..settings import Settings, is_foreign_quantization
 from .architectures.registry import describe, known_shape
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
@@ -66,11 +66,15 @@ class Model:
             return ("int4",)
         return () if kinds or (self.fallback and self.method) else tuple(CONVERSIONS)
 
+    def overrules(self, quantization: str | None) -> bool:
+        """Whether `--quantization` is only another engine's name for what its own config says."""
+        return bool(self.method) and is_foreign_quantization(quantization)
+
     def weights(self, quantization: str | None) -> tuple[Weight, ...]:
         """As they are to be held."""
         kinds = {weight.quant.kind for weight in self.stored_weights if weight.quant}
         names = [self.mostly.label] if self.mostly else sorted(kinds)
-        if quantization in (None, self.method, *kinds, *names):
+        if quantization in (None, self.method, *kinds, *names) or self.overrules(quantization):
             return self.stored_weights
         if quantization in self.conversions:
             return tuple(converted(self.stored_weights, quantization))
@@ -100,21 +104,30 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:
         check_tensors(checkpoint.name, stored, tensors)
-    notices = tuple(widening_notices(checkpoint.name, tensors))
+    notices = (*widening_notices(checkpoint.name, tensors), *_overruled(settings.quantization, quantisation))
     mostly = quantisation.block_scheme if quantisation else None
     return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly)
+
+
+def _overruled(asked: str | None, quantisation: Quantisation | None) -> tuple[Notice, ...]:
+    if not quantisation or asked == quantisation.method or not is_foreign_quantization(asked):
+        return ()
+    message = (
+        f"--quantization {asked} has no effect here: the checkpoint's config says {quantisation.method}."
+    )
+    return (Notice("unused_option", "info", message),)
 
 
 def _fallback_model(
     checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
 ) -> Model:
-    config, stored, assumed = checkpoint.config, checkpoint.tensors, list[str]()
+    config, stored, assumed, guess = checkpoint.config, checkpoint.tensors, list[str](), ""
     if known := known_shape(config, stored):
-        spec = known
+        spec, listed = known, tuple(weights(known))
     else:
         refuse_encoders(checkpoint, reason)
-        spec, assumed = infer_spec(config, stored, settings.max_model_len)
-    listed, text = tuple(weights(spec)), weight_sizes.text_model(spec, stored)
+        spec, listed, assumed, guess = infer_spec(config, stored, settings.max_model_len)
+    text = weight_sizes.text_model(spec, stored)
     dtype, with_towers = _stored_dtype(config, text), not quantisation and loads_towers(spec.architecture)
     if text:
         towers = (tensor for name, tensor in stored.items() if with_towers and not text_name(name))
@@ -125,6 +138,7 @@ def _fallback_model(
         sizes = weight_sizes.from_config(spec, listed, quantisation, dtype)
         if with_towers and (config.has("vision_config") or config.has("audio_config")):
             assumed.append("only its text model is loaded, since only headers give the size of the rest")
+    way = fallback(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code)
     message = f"For {checkpoint.name}, the plan assumes that {'; '.join(assumed)}."
     return Model(
         checkpoint,
@@ -133,8 +147,9 @@ def _fallback_model(
         listed,
         parameter_count(listed) if known or not text else weight_sizes.stored_parameters(text, quantisation),
         quantisation.method if quantisation else None,
-        fallback(checkpoint, reason, sizes, quantisation, trusted=settings.trust_remote_code),
-        (Notice("assumed", "info" if known else "warning", message),) * bool(assumed),
+        replace(way, guessed_layers=guess, guessed_weights=not (known or text)),
+        (Notice("assumed", "info" if known else "warning", message),) * bool(assumed)
+        + _overruled(settings.quantization, quantisation),
     )
 
 

@@ -36,7 +36,8 @@ class EstimateOnly(Execution):
         self.fallback = fallback
 
     def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
-        if settings.quantization not in (None, self.model.method):
+        asked = settings.quantization
+        if asked not in (None, self.model.method) and not self.model.overrules(asked):
             state = f"{self.model.checkpoint.name} can only be planned as it is stored"
             raise BadSetting(f"{state}, so --quantization cannot apply.", "Leave it unset.")
         return checked_types(settings, choose(settings, elsewhere), self.model, {"float"})

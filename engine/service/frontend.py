@@ -63,9 +63,10 @@ class Frontend:
     def _request(
         self, prompt: list[int], sampling: Sampling, make_output: Callable[[], OutputProcessor]
     ) -> Request:
+        sampling = with_defaults(sampling, self.generation.defaults)
         room = self.plan.max_model_len - len(prompt)
         max_tokens = min(room, sampling.max_tokens or room)
-        return Request(prompt, with_defaults(sampling, self.generation.defaults), max_tokens, make_output)
+        return Request(prompt, sampling, max_tokens, make_output)
 
 
 def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: OnProgress) -> Frontend:
@@ -73,11 +74,13 @@ def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: O
     tokenizer: Tokenizer
     if isinstance(stored := checkpoint.selection.tokenizer, GgufFormat):
         tokenizer = GgufTokenizer(checkpoint.name, checkpoint.source, stored, vocab_size, options)
-        generation = gguf_generation_config(tokenizer, Config(checkpoint.name, checkpoint.sampling))
+        generation = gguf_generation_config(
+            tokenizer, Config(checkpoint.name, checkpoint.sampling), options.generation
+        )
     else:
         folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
         tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
-        generation = read_generation_config(folder, checkpoint.config, tokenizer)
+        generation = read_generation_config(folder, checkpoint.config, tokenizer, options.generation)
     generation = replace(generation, eos_ids=with_harmony_ends(generation.eos_ids, tokenizer))
     outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
-    return Frontend(model, plan, Prompts(tokenizer, vocab_size), generation, outputs)
+    return Frontend(model, plan, Prompts(tokenizer, vocab_size, options.template_kwargs), generation, outputs)

@@ -7,14 +7,12 @@ read. Between the two halves, a chat checks its prompt, and a server begins to l
 import sys
 from dataclasses import dataclass, replace
 
-from ..checkpoint.formats.mistral import MISTRAL
-from ..errors import BadSetting
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..models.model import Model, open_model
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
 from ..settings import Settings
-from ..text.options import TextOptions, text_options
+from ..text.options import TextOptions, text_options_for
 from .frontend import Frontend, open_frontend
 from .loop import EngineLoop
 from .replanning import OnPlan, Replanner
@@ -48,7 +46,7 @@ def prepare(
     text = _checked_text_options(model, settings)
     problem = compare(model, lambda each: pose(each, settings, purpose).beside(process.beside_bytes)).problem
     model = problem.model
-    for notice in problem.notices:
+    for notice in (*text.notices, *problem.notices):
         listener.on_notice(notice)
     planner = Replanner(problem, listener.on_notice, listener.on_plan)
     model.check_runnable()
@@ -106,10 +104,4 @@ def _checked_text_options(model: Model, settings: Settings) -> TextOptions:
     """Refuses what no amount of memory would cure."""
     if model.fallback and model.fallback.obstacle:
         raise model.fallback.obstacle
-    options = text_options(settings)
-    if options.template and model.checkpoint.selection.tokenizer is MISTRAL:
-        raise BadSetting(
-            "Mistral's tokenizer builds its prompts without a template.",
-            "Leave out --chat-template, or add --tokenizer-mode hf.",
-        )
-    return options
+    return text_options_for(model, settings)

@@ -1,14 +1,20 @@
-"""--chat-template, --tool-call-parser and --reasoning-parser, checked before anything is downloaded."""
+"""The options for templates, parsers and sampling defaults, checked before anything is downloaded."""
 
+import difflib
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from ..checkpoint.formats.mistral import MISTRAL
 from ..decoding import decode_text
 from ..errors import BadSetting, brief
-from ..settings import Settings, flag
-from .chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
+from ..events import Notice
+from ..models.model import Model
+from ..settings import Settings, flag, refuse_all
+from .chat.template import MAX_TEMPLATE_BYTES, RESERVED_NAMES, ChatTemplate
+from .generation_config import GenerationOptions, generation_options
 from .parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, ThinkingFormat, ToolFormat
 
 _AUTO_TOOL_CALLS = "the model's tool call format is detected, or else it is taught one"
@@ -20,6 +26,9 @@ class TextOptions:
     template: ChatTemplate | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)  # a request's come first
+    generation: GenerationOptions = field(default_factory=GenerationOptions)
+    notices: tuple[Notice, ...] = ()
 
     def call_format(self, found: ToolFormat) -> ToolFormat:
         """The format to use. If the named parser covers several, the one `found` in the template wins."""
@@ -32,23 +41,72 @@ class TextOptions:
         return next((each for each in REASONING_PARSERS.values() if has_marker(each.sign)), None)
 
 
+def _checked(settings: Settings) -> tuple[dict[str, Any], list[BadSetting]]:
+    checked: dict[str, Any] = {}
+    errors = []
+    checks = {"template": _template, "template_kwargs": _template_kwargs, "generation": generation_options}
+    for name, check in checks.items():
+        try:
+            checked[name] = check(settings)
+        except BadSetting as error:
+            errors.append(error)
+    return checked, errors
+
+
+def text_option_errors(settings: Settings) -> list[BadSetting]:
+    return _checked(settings)[1]
+
+
 def text_options(settings: Settings) -> TextOptions:
-    return TextOptions(
-        None if settings.chat_template is None else _template(os.fspath(settings.chat_template)),
-        _name("tool_call_parser", settings.tool_call_parser, TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
-        _name("reasoning_parser", settings.reasoning_parser, (*REASONING_PARSERS, "none"), _AUTO_REASONING),
-    )
+    checked, errors = _checked(settings)
+    refuse_all(errors)
+    notices = []
+    for setting, known, if_unset in (
+        ("tool_call_parser", TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
+        ("reasoning_parser", (*REASONING_PARSERS, "none"), _AUTO_REASONING),
+    ):
+        name = getattr(settings, setting).replace("-", "_")
+        if name in known:
+            checked[setting] = name
+        elif name != "auto":
+            notices.append(_lacked_parser(setting, name, known, if_unset))
+    return TextOptions(**checked, notices=(*notices, *checked["generation"].notices))
 
 
-def _name(setting: str, value: str, known: Iterable[str], if_unset: str) -> str:
-    name, choices = str(value).strip().lower().replace("-", "_"), ("auto", *known)
-    if name not in choices:
-        fix = f"Leave it out, and {if_unset}. Or choose from {', '.join(choices)}."
-        raise BadSetting(f"{flag(setting)} is {brief(value)}.", fix)
-    return name
+def text_options_for(model: Model, settings: Settings) -> TextOptions:
+    options = text_options(settings)
+    if model.checkpoint.selection.tokenizer is not MISTRAL:
+        return options
+    cause = "Mistral's tokenizer builds its prompts without a template"
+    if options.template:
+        raise BadSetting(f"{cause}.", "Leave out --chat-template, or add --tokenizer-mode hf.")
+    if unread := sorted(options.template_kwargs.keys() - {"enable_thinking"}):
+        message = f"{cause}, so {brief(unread[0])} in --default-chat-template-kwargs has no effect."
+        unused = Notice("unused_option", "warning", message)
+        return replace(options, notices=(*options.notices, unused))
+    return options
 
 
-def _template(given: str) -> ChatTemplate:
+def _lacked_parser(setting: str, name: str, known: Collection[str], if_unset: str) -> Notice:
+    """vLLM has a parser for nearly every family, and gains more. Detection needs none of their names."""
+    close = difflib.get_close_matches(name[:60], known, 1, 0.8)
+    message = f"{flag(setting)} is {brief(name)}, which snugllm lacks, so {if_unset}."
+    return Notice("unused_option", "warning", message, f"Did you mean {close[0]}?" if close else "")
+
+
+def _template_kwargs(settings: Settings) -> dict[str, Any]:
+    values = settings.default_chat_template_kwargs
+    values = values if isinstance(values, dict) else {}
+    if reserved := [key for key in values if key in RESERVED_NAMES]:
+        found = f"--default-chat-template-kwargs sets {reserved[0]}, which snugllm gives the template itself."
+        raise BadSetting(found, "Leave it out.")
+    return values
+
+
+def _template(settings: Settings) -> ChatTemplate | None:
+    if settings.chat_template is None:
+        return None
+    given = os.fspath(settings.chat_template)
     source = given if ("{{" in given or "{%" in given) and not os.path.exists(given) else _read(given)
     if "{{" not in source and "{%" not in source:
         raise BadSetting(f"--chat-template {given} holds no Jinja.", "Give a chat template.")

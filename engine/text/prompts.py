@@ -1,8 +1,9 @@
 """Tokenizes a chat or a completion prompt, and checks that it fits in the context."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
@@ -21,13 +22,18 @@ class ChatPrompt:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._template_kwargs = template_kwargs  # defaults, which a request's replace key by key
 
     def chat(self, chat: Chat, context_tokens: int) -> ChatPrompt:
         # Empty messages have no text to count, but each costs time and memory.
         if isinstance(chat.messages, list | tuple) and len(chat.messages) > context_tokens:
             raise _too_long(context_tokens, f"{len(chat.messages):,} messages, which is more", "messages")
+        if self._template_kwargs and isinstance(chat.template_kwargs, Mapping):
+            chat = replace(chat, template_kwargs={**self._template_kwargs, **chat.template_kwargs})
         conversation = checked(chat)
         characters = sum(map(len, conversation.texts()))
         _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it

@@ -20,6 +20,7 @@ _PASSED_ON = (
     *("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "dtype"),
     *("kv_cache_dtype", "enforce_eager", "tokenizer_mode", "config_format", "load_format"),
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "seed", "enable_prefix_caching"),
+    *("default_chat_template_kwargs", "generation_config", "override_generation_config"),
 )
 _OURS_ALONE = ("backend", "threads", "speculation", "tool_call_parser", "reasoning_parser")
 _VLLM_SPELLINGS = {("dtype", "float16"): "half", ("load_format", HF.name): "safetensors"}
@@ -37,7 +38,8 @@ def check(model: Model, settings: Settings, device: Device, gpus: int) -> None:
         found = f"--tensor-parallel-size is {gpus}, which does not divide the heads of {name}."
         raise BadSetting(found, f"Choose from {', '.join(map(str, sizes))}.")
     kinds = {weight.quant.kind for weight in model.stored_weights if weight.quant}
-    if (method := settings.quantization) not in (None, model.method, *kinds):
+    method = settings.quantization
+    if method not in (None, model.method, *kinds) and not model.overrules(method):
         found = f"--quantization is {method}, but the estimate for vLLM takes {name} as it is stored."
         raise BadSetting(found, "Leave it unset, and give a checkpoint that is already quantised.")
     if (dtype := settings.kv_cache_dtype) not in ("auto", "fp8", dtype_for(model, settings, device)):

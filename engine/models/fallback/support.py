@@ -21,18 +21,39 @@ class Fallback:
     through_transformers: bool  # if not, nothing here can run it
     own_code: bool  # transformers has none for it, and the checkpoint's is trusted
     obstacle: Unsupported | None  # why it can only be planned
+    guessed_layers: str = ""  # why its layers' kinds, and so its KV cache, are a guess
+    guessed_weights: bool = False  # only its config gives their size, and we lack its architecture
+
+
+def _tables() -> Path:
+    package = find_spec("transformers")
+    return (Path(package.origin or "").parent if package else Path()) / "models/auto/modeling_auto.py"
+
+
+def installed_transformers() -> tuple[object, ...]:
+    """Something that changes when transformers is upgraded."""
+    try:
+        return str(path := _tables()), path.stat().st_size, path.stat().st_mtime_ns
+    except (OSError, ValueError):
+        return ()
 
 
 @cache
 def _classes(task: str) -> dict[str, str] | None:
     """Importing transformers would take seconds, so its table is read. None if that cannot be done."""
-    package = find_spec("transformers")
     try:
-        path = (Path(package.origin or "").parent if package else Path()) / "models/auto/modeling_auto.py"
-        table = path.read_text("utf-8").partition(f"\nMODEL_FOR_{task}_MAPPING_NAMES = OrderedDict(")[2]
+        table = _tables().read_text("utf-8").partition(f"\nMODEL_FOR_{task}_MAPPING_NAMES = OrderedDict(")[2]
     except (OSError, ValueError):
         return None
     return dict(re.findall(r'\(\s*"([^"]+)",\s*"(\w+)"', table.partition("\n)")[0])) or None
+
+
+def is_causal(architecture: str) -> bool:
+    return architecture in (_classes("CAUSAL_LM") or ())
+
+
+def is_multimodal(architecture: str) -> bool:
+    return architecture in (_classes("IMAGE_TEXT_TO_TEXT") or ())
 
 
 def loads_towers(architecture: str) -> bool:

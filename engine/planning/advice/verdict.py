@@ -5,6 +5,7 @@ from ...units import format_size
 from ..plan import Plan
 from ..problem import Problem
 from ..solver import solve
+from .certainty import doubt
 from .remedies import Remedy, as_asked, find_remedies
 
 
@@ -37,6 +38,8 @@ def refusal(problem: Problem, plan: Plan, remedies: list[Remedy]) -> DoesNotFit:
         fix = "Choose a smaller model, or free some memory." if could_fit else "Choose a smaller model."
     else:
         fix = f"Choose a smaller model, or raise {device.limited_by}."
+    if unknown := doubt(problem, plan):
+        return type(unknown)(unknown.message, fix if remedies else unknown.fix)
     return DoesNotFit(_cause(problem, plan), fix)
 
 

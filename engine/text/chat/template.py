@@ -25,6 +25,7 @@ MAX_TEMPLATE_BYTES = 1 << 20
 _INPUTS = ("messages", "tools", "custom_tools", "chat_template")
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 _TOKEN_NAMES = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+RESERVED_NAMES = (*_INPUTS, *_SWITCHES, *_TOKEN_NAMES)
 
 
 class _GenerationTag(Extension):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.cli.arguments.translation import translate
-from snugllm.cli.arguments.vllm_flags import SHORT, VLLM_ONLY
+from snugllm.cli.arguments.vllm_flags import LLAMA_CPP_ONLY, SHORT, VLLM_ONLY
 from snugllm.cli.main import app
 from snugllm.engine.settings import as_typed
 
@@ -152,7 +152,9 @@ def test_each_flag_without_effect_gets_one_line():
         ("--ssl-keyfile k", "TLS"),
         ("--tokenizer other", "come with the weights"),
         ("--task embed", "only text generation"),
-        ("--override-generation-config.temperature 0", "sampling defaults"),
+        ("-ngl 20", "the plan solves placement"),
+        ("--tensor-split 3,1", "the plan solves placement"),
+        ("-ot blk.3.attn=CPU", "the plan solves placement"),
     ],
 )
 def test_what_would_change_behaviour_is_refused_and_the_doctor_says_so(flags, reason):
@@ -268,7 +270,8 @@ def test_a_wrong_config_file_names_its_line(config, content, words):
 
 def test_no_flag_of_vllms_hides_one_of_ours():
     ours = {flag for option in COMMANDS["serve"].params for flag in option.opts}
-    assert not ours & VLLM_ONLY.keys() and set(SHORT.values()) <= ours | VLLM_ONLY.keys()
+    foreign = VLLM_ONLY.keys() | LLAMA_CPP_ONLY.keys()
+    assert not ours & foreign and set(SHORT.values()) <= ours | foreign
 
 
 WORDS = st.sampled_from(

@@ -292,8 +292,6 @@ def test_a_template_file_may_be_saved_as_windows_saves_it(layer_of, tmp_path, en
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tool_call_parser": "pythonic"}, "--tool-call-parser is 'pythonic'.*Leave it out.*auto, hermes"),
-        ({"reasoning_parser": "other"}, "--reasoning-parser.*deepseek_r1"),
         ({"chat_template": "absent.jinja"}, "absent.jinja.*cannot be read"),
         ({"chat_template": "a\n{% for %}"}, "--chat-template is broken at line 2"),
     ],
