@@ -22,7 +22,11 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "dtype": (str, "TYPE", "auto (as stored), bfloat16, float16 or float32."),
     "kv_cache_dtype": (str, "TYPE", "auto (as --dtype), fp8 (half the size), bfloat16, float16 or float32."),
     "quantization": (str, "TYPE", "int8 or int4: quantise 16-bit weights as they load."),
-    "device": (str, "NAME", "auto (the GPU with most free memory, or else the CPU), cpu or cuda:N."),
+    "device": (str, "NAME", "auto (the freest GPU, or else the CPU), cpu, cuda:0 or cuda:0,1."),
+    "tensor_parallel_size": (int, "N", "Use N GPUs (-tp). The model is split by layers."),
+    "pipeline_parallel_size": (int, "N", "Use N GPUs (-pp), or N times --tensor-parallel-size."),
+    "offload": (bool, "", "Whether weights may be kept in RAM for a GPU, or on disk for the CPU."),
+    "cpu_offload_gb": (float, "N", "Keep at most N GiB of weights in RAM. 0 is --no-offload."),
     "backend": (str, "NAME", "auto, cuda or cpu (tuned kernels), reference (plain torch), or a plug-in."),
     "threads": (int, "N", "CPU threads. By default, one for each usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
@@ -39,6 +43,9 @@ _FILES: dict[str, tuple[type, str, str]] = {
 }
 _REPLIES: dict[str, tuple[type, str, str]] = {
     "chat_template": (str, "FILE", "A Jinja file, or its text, in place of the model's template."),
+    "default_chat_template_kwargs": (str, "JSON", "Template variables, unless a request sets them."),
+    "generation_config": (str, "FROM", "Sampling defaults: auto (the model's), vllm (none) or a folder's."),
+    "override_generation_config": (str, "JSON", "Sampling defaults that replace those."),
     "tool_call_parser": (str, "NAME", "The tool call parser, if auto picks the wrong one."),
     "reasoning_parser": (str, "NAME", "The reasoning parser, if auto picks the wrong one."),
     "seed": (int, "N", "Makes sampling repeatable."),

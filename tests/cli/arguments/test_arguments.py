@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from snugllm import Error, Settings
 from snugllm.cli.arguments.translation import translate
-from snugllm.cli.arguments.vllm_flags import SHORT, VLLM_ONLY
+from snugllm.cli.arguments.vllm_flags import LLAMA_CPP_ONLY, SHORT, VLLM_ONLY
 from snugllm.cli.main import app
 from snugllm.engine.settings import as_typed
 
@@ -51,7 +51,10 @@ def config(tmp_path):
     ("line", "expected"),
     [
         ("serve m --max_model_len=-1 --Port 1", {"max_model_len": "-1", "port": 1}),
-        ("serve --model m --max-model-len -1 -q int8 -tp 1", {"max_model_len": "-1", "quantization": "int8"}),
+        ("serve --model m --max-model-len -1 -q int8", {"max_model_len": "-1", "quantization": "int8"}),
+        ("chat m -tp 2 -pp=3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}),
+        ("doctor m --cpu_offload_gb 0 --no-offload", {"cpu_offload_gb": 0, "offload": False}),
+        ("serve --device cuda:0 cuda:1 m --offload", {"device": "cuda:0,cuda:1", "offload": True}),
         (
             "serve --model=m --served_model_name a_b c --port 1",
             {"served_model_name": ["a_b", "c"], "port": 1},
@@ -87,6 +90,10 @@ def test_every_setting_can_be_typed_back(monkeypatch):
         speculation=False,
         hf_overrides={"a": None},
         seed=0,
+        device="cuda:1,0",
+        pipeline_parallel_size=2,
+        offload=False,
+        cpu_offload_gb=0,
     )
     words = [word for name in list(vars(asked))[1:] for word in as_typed(asked, name)]
     made = []
@@ -118,8 +125,10 @@ def test_each_flag_without_effect_gets_one_line():
         "--cuda-graph-sizes 1 2 4",
         "-O3",
         "-cc.cudagraph_mode=FULL",
-        "-pp 1",
-        "--cpu-offload-gb 0.0",
+        "-dp 1",
+        "--kv-offloading-size 0.0",
+        "--cpu-offload-params experts mlp",
+        "--distributed-executor-backend ray",
         "--no-enable-lora",
         "--task generate",
         "--tokenizer m",
@@ -139,11 +148,13 @@ def test_each_flag_without_effect_gets_one_line():
     [
         ("--enable-lora", "LoRA"),
         ("--lora-modules a=b c=d", "LoRA"),
-        ("-pp 2", "one device"),
+        ("--nnodes 2", "one machine"),
         ("--ssl-keyfile k", "TLS"),
         ("--tokenizer other", "come with the weights"),
         ("--task embed", "only text generation"),
-        ("--override-generation-config.temperature 0", "sampling defaults"),
+        ("-ngl 20", "the plan solves placement"),
+        ("--tensor-split 3,1", "the plan solves placement"),
+        ("-ot blk.3.attn=CPU", "the plan solves placement"),
     ],
 )
 def test_what_would_change_behaviour_is_refused_and_the_doctor_says_so(flags, reason):
@@ -217,6 +228,8 @@ def test_the_command_line_wins_wherever_the_file_is_named(config):
     assert given["host"] == "127.0.0.2" and not {"enforce_eager", "gpu_memory_utilization"} & given.keys()
     assert parsed(f"doctor {config(SAVED)}")["model"] == "org/saved"
     assert parsed(f"serve {config('')}") == {}
+    placed = config("device: [cuda:0, cuda:1]\ncpu-offload-gb: 4")
+    assert parsed(f"serve {placed} --no-offload") == {"device": "cuda:0,cuda:1", "offload": False}
     assert parsed(f"serve {config('<<: {port: 1, host: &h a}' + chr(10) + 'model: *h')}") == {
         "port": 1,
         "host": "a",
@@ -257,7 +270,8 @@ def test_a_wrong_config_file_names_its_line(config, content, words):
 
 def test_no_flag_of_vllms_hides_one_of_ours():
     ours = {flag for option in COMMANDS["serve"].params for flag in option.opts}
-    assert not ours & VLLM_ONLY.keys() and set(SHORT.values()) <= ours | VLLM_ONLY.keys()
+    foreign = VLLM_ONLY.keys() | LLAMA_CPP_ONLY.keys()
+    assert not ours & foreign and set(SHORT.values()) <= ours | foreign
 
 
 WORDS = st.sampled_from(
