@@ -33,6 +33,7 @@ _SPELLINGS = {
 _QUANTIZATIONS = {name: name for name in ("int8", "int4", "awq", "gptq", "fp8", "compressed-tensors", "gguf")}
 _QUANTIZATIONS |= {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt": "fp8"}
 _QUANTIZATIONS |= {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "modelopt_fp4": "nvfp4"}
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
 _MOST_OVERRIDE_VALUES = 10_000
 _DEEPEST_OVERRIDE = 16
 
@@ -74,6 +75,10 @@ class Settings(JsonData):
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
     device: str = "auto"
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    offload: bool | None = None
+    cpu_offload_gb: float | None = None
     backend: str = "auto"
     threads: int | None = None
     enforce_eager: bool = False
@@ -103,6 +108,8 @@ class Settings(JsonData):
             **{name: _choice(name, getattr(self, name), known) for name, known in _SPELLINGS.items()},
             "quantization": _quantization(self.quantization),
             "device": _device(self.device),
+            **{name: _count(name, getattr(self, name), 1, 1024) for name in _PARALLEL_SIZES},
+            "cpu_offload_gb": _offloaded_gib(self.cpu_offload_gb),
             "backend": _backend(self.backend),
             "threads": _count("threads", self.threads, 1, 1024),
             "revision": _revision(self.revision),
@@ -111,7 +118,7 @@ class Settings(JsonData):
             **{name: _parser(name, getattr(self, name)) for name in ("tool_call_parser", "reasoning_parser")},
             "seed": _seed(self.seed),
         }
-        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation"):
+        for name in ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation", "offload"):
             if not isinstance(getattr(self, name), bool | type(getattr(Settings, name))):
                 raise BadSetting(f"{name} is {brief(getattr(self, name))}.", "Give True or False.")
         for name, value in checked.items():
@@ -124,6 +131,34 @@ class Settings(JsonData):
                 f"A step of {step} tokens cannot advance {self.max_num_seqs} sequences.",
                 "Make --max-num-batched-tokens at least --max-num-seqs.",
             )
+        _check_placement(self)
+
+
+def gpu_indices(settings: Settings) -> tuple[int, ...]:
+    """The GPUs that --device names by number, in its order. Empty if it leaves the choice open."""
+    return tuple(map(int, re.findall(r"(?:^|,)cuda:([0-9]+)", settings.device)))
+
+
+def gpu_count(settings: Settings) -> int | None:
+    """How many GPUs were asked for, by the parallel sizes or by --device. None if neither says."""
+    sizes = [size for name in _PARALLEL_SIZES if (size := getattr(settings, name))]
+    return math.prod(sizes) if sizes else len(gpu_indices(settings)) or None
+
+
+def _check_placement(settings: Settings) -> None:
+    gib = settings.cpu_offload_gb
+    if gib is not None and settings.offload is not None and settings.offload != (gib > 0):
+        both = f"{_switch_to('offload', settings.offload)} and --cpu-offload-gb {gib:g}"
+        raise BadSetting(f"{both} contradict each other.", "Give one.")
+    gpus, named = gpu_count(settings) or 1, len(gpu_indices(settings))
+    sizes = " ".join(word for name in _PARALLEL_SIZES for word in as_typed(settings, name))
+    if settings.device == "cpu" and gpus > 1:
+        raise BadSetting(f"{sizes} asks for {gpus} GPUs, but --device is cpu.", "Leave one of them out.")
+    if named and named != gpus:
+        raise BadSetting(
+            f"--device {settings.device} names {named} GPU{'s' * (named > 1)}, but {sizes} asks for {gpus}.",
+            "List the GPUs in --device, as in cuda:0,cuda:1, and leave the sizes out.",
+        )
 
 
 def as_typed(settings: Settings, name: str) -> list[str]:
@@ -160,6 +195,14 @@ def _memory_limit(value: object) -> int | None:
     if size is not None and (not isinstance(size, int) or size < MIB):
         raise BadSetting(f"--memory-limit is {brief(value)}, less than 1 MiB.", "Give a size such as 6GiB.")
     return size
+
+
+def _offloaded_gib(value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1 << 20:
+        raise BadSetting(f"--cpu-offload-gb is {brief(value)}.", "Give a number of GiB from 0, such as 16.")
+    return abs(float(value))
 
 
 def _context(value: object) -> int | str | None:
@@ -199,10 +242,28 @@ def _backend(value: object) -> str:
 
 def _device(value: object) -> str:
     """Whether there is such a device is the planner's question."""
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    if len(names := str(value).lower().replace(",", " ").split()) > 1:
+        return _gpu_list(value, names)
     match = re.fullmatch(r"([a-z][a-z0-9_]{0,31})(?::([0-9]{1,4}))?", str(value).strip().lower())
     if value is None or not match or (match[1] in ("auto", "cpu") and match[2]):
-        raise BadSetting(f"--device is {brief(value)}.", "Choose from auto, cpu, cuda and cuda:N.")
+        raise BadSetting(
+            f"--device is {brief(value)}.", "Choose from auto, cpu, cuda, cuda:N and cuda:N,cuda:M."
+        )
     return {"gpu": "cuda"}.get(match[1], match[1]) + (f":{int(match[2])}" if match[2] else "")
+
+
+def _gpu_list(value: object, names: list[str]) -> str:
+    """Also reads `cuda:0,1`, and llama.cpp's `CUDA0,CUDA1`."""
+    matches = [re.fullmatch(r"((?:cuda|gpu):?)?([0-9]{1,4})", name) for name in names]
+    indices = [int(match[2]) for match in matches if match]
+    if len(indices) < len(names) or names[0].isdigit():
+        fix = "A list holds only numbered NVIDIA GPUs, as in cuda:0,cuda:1. To use RAM too, add --offload."
+        raise BadSetting(f"--device is {brief(value)}.", fix)
+    if len(set(indices)) < len(indices):
+        raise BadSetting(f"--device is {brief(value)}, which repeats a GPU.", "Name each GPU once.")
+    return ",".join(f"cuda:{index}" for index in indices)
 
 
 def _revision(value: object) -> str | None:

@@ -12,6 +12,8 @@ from .vllm_flags import MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY,
 from .words import GivenOption, KnownOptions
 
 _JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
+# Flags that say one thing in different ways. Typing either replaces both in a config file.
+_ALTERNATIVES = ({"--gpu-memory-utilization", "--memory-limit"}, {"--offload", "--cpu-offload-gb"})
 _TAKE_VLLMS_FLAGS = ("serve", "doctor")
 
 
@@ -121,8 +123,7 @@ def _with_config(options: list[GivenOption], known: KnownOptions, result: Transl
             result.note(f"{entry.place}: {key} is set again, and this replaces the earlier value.")
         saved[given.flag, *given.keys] = given
     typed = {given.flag for given in options if not given.keys}
-    if typed & (budgets := {"--gpu-memory-utilization", "--memory-limit"}):
-        typed |= budgets
+    typed = typed.union(*(group for group in _ALTERNATIVES if typed & group))
     kept = [given for given in saved.values() if given.flag not in typed]
     return kept + [given for given in options if given.flag != "--config"]
 

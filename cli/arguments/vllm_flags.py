@@ -42,7 +42,10 @@ _NO_EFFECT = {
     "a preempted sequence is always recomputed": "swap-space= preemption-mode=",
     "the planner lays out the KV cache": """block-size= use-v2-block-manager prefix-caching-hash-algo=
         disable-hybrid-kv-cache-manager calculate-kv-scales mamba-cache-mode= mamba-ssm-cache-dtype=""",
-    "the engine is one process on one device": """distributed-executor-backend= disable-custom-all-reduce
+    "the plan chooses where each weight is kept": """distributed-executor-backend= cpu-offload-params=...
+        offload-backend= offload-group-size= offload-num-in-group= offload-prefetch-step=
+        offload-params=...""",
+    "the engine is one process": """disable-custom-all-reduce
         disable-frontend-multiprocessing enable-expert-parallel worker-use-ray engine-use-ray
         api-server-count= tokenizer-pool-size=""",
     "the scheduler has no such setting": """async-scheduling num-scheduler-steps= scheduler-delay-factor=
@@ -69,10 +72,9 @@ _NO_EFFECT = {
 }
 # reason: (flags, fix)
 _REFUSED = {
-    "a model runs on one device": (
-        """pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1
-        node-rank=0 headless""",
-        "Leave it out; `llm doctor MODEL` says what fits on one.",
+    "a model runs on one machine, split only by layers": (
+        "decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1 node-rank=0 headless",
+        "Leave it out; `llm doctor MODEL` says what fits on this one.",
     ),
     "a server has one engine": (
         "data-parallel-size=1 data-parallel-size-local=1",
@@ -92,10 +94,6 @@ _REFUSED = {
         """middleware=... tool-parser-plugin= reasoning-parser-plugin= logits-processors=... tool-server=
         worker-extension-cls= otlp-traces-endpoint=""",
         "Leave it out, or mount snugllm.create_app in an app of your own.",
-    ),
-    "all the weights stay on the device": (
-        "cpu-offload-gb=0",
-        "Use --quantization int8 or int4, or --device cpu; `llm doctor MODEL` says what fits.",
     ),
     "the KV cache stays on the device": ("kv-transfer-config= kv-offloading-size=0", VllmFlag.fix),
     "the KV cache gets what the budget leaves": (

@@ -60,6 +60,8 @@ class KnownOptions:
         values = [rest.popleft()] if rest and not self._is_long(rest[0]) else []
         while arity == "many" and rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
+        while name == "--device" and rest and re.fullmatch(r"(cuda:)?[0-9]+,?", rest[0]):  # cuda:0, cuda:1
+            values.append(rest.popleft())
         return self.option(name, values)
 
     def _is_long(self, word: str) -> bool:
@@ -69,6 +71,8 @@ class KnownOptions:
 
     def option(self, name: str, values: list[str], place: str = "") -> GivenOption:
         flag, negated = self._resolve(name, place)
+        if flag == "--device" and values:
+            values = [",".join(values)]
         given, arity = GivenOption(flag, values, tuple(name.split(".")[1:]), place), self.arities[flag]
         if not values:
             raise given.error(f"{flag} needs a value.", f"See `llm {self.command} --help`.")

@@ -31,9 +31,6 @@ def doctor(
     engine: Annotated[
         str, typer.Option(metavar="NAME", help="vllm, to estimate settings for vLLM.", show_default=False)
     ] = "snugllm",
-    tensor_parallel_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=1024, help="With --engine vllm: the number of GPUs.")
-    ] = None,
 ) -> None:
     """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
     from ...engine.hardware.gpu_catalog import named_gpu, sized_gpu
@@ -50,7 +47,6 @@ def doctor(
             "--gpu-memory": gpu_memory is not None,
             "--verify": verify,
             "--engine": engine == "vllm",
-            "--tensor-parallel-size": (tensor_parallel_size or 1) > 1,
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
         screen = None if as_json else Screen()
@@ -68,7 +64,7 @@ def doctor(
         elif engine == "vllm":
             from ..doctor.vllm import look_for_vllm
 
-            result = look_for_vllm(Settings(model, **options), other_gpu, tensor_parallel_size or 1, screen)
+            result = look_for_vllm(model, options, other_gpu, screen)
         else:
             result = look_at_model(Settings(model, **options), other_gpu, screen)
             if verify and result["fits"]:
@@ -88,5 +84,3 @@ def _check(flags: list[str], model: str | None, log: str | None) -> None:
     for first, others in _INCOMPATIBLE.items():
         if first in flags and (clashing := [other for other in others if other in flags]):
             raise BadSetting(f"{first} and {clashing[0]} do not go together.", "Give one.")
-    if "--tensor-parallel-size" in flags and "--engine" not in flags:
-        raise BadSetting("snugllm runs on one device.", "Drop --tensor-parallel-size, or add --engine vllm.")

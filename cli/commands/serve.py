@@ -39,7 +39,6 @@ def serve(
         float, _client("SECONDS", "Idle time before a stream gets an SSE comment; 0 is never.")
     ] = Policy.keep_alive_seconds,
     shutdown_timeout: Annotated[float, _client("SECONDS", "Time for requests to finish at shutdown.")] = 5,
-    tensor_parallel_size: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs. It takes the command lines of `vllm serve`.
 
@@ -56,10 +55,8 @@ def serve(
         served_model_name or (), keys, allowed_hosts or (), allowed_origins or (), max_queue, keep_alive
     )
     with ending_on_signals(shutdown_timeout + _SECONDS_TO_END_REPLIES):
-        from ..serve.run import refusal_to_split, run_server
+        from ..serve.run import run_server
 
-        if tensor_parallel_size > 1:
-            raise refusal_to_split(model, options, tensor_parallel_size)
         run_server(model, options, host, port, policy, shutdown_timeout)
 
 

@@ -8,14 +8,21 @@ from ...engine.errors import BadSetting, Unsupported
 from ...engine.hardware.device import Device, gpu_device
 from ...engine.hardware.nvml import survey
 from ...engine.models.model import Model, open_model
-from ...engine.settings import Settings
+from ...engine.settings import Settings, gpu_indices
 from ...engine.units import format_size
 from ...tui.text import counted
+from ..options import Options
 from .report import Report, model_section, picked, report
 from .screen import Screen, grid
 
 
-def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, screen: Screen | None) -> Report:
+def look_for_vllm(name: str, options: Options, other_gpu: Device | None, screen: Screen | None) -> Report:
+    # Here `--device cuda:1 -tp 2` means two GPUs from cuda:1 on, which `Settings` would refuse.
+    sizes = {key: value for key, value in options.items() if key.endswith("_parallel_size")}
+    settings = Settings(name, **{key: value for key, value in options.items() if key not in sizes})
+    listed = gpu_indices(settings)
+    asked = replace(settings, **sizes, device=settings.device if listed[1:] else "auto")
+    gpus = asked.tensor_parallel_size or (1 if sizes else len(listed) or 1)
     device, model = other_gpu or _own_gpu(settings, gpus), open_model(settings)
     if model.checkpoint.is_gguf:
         cause = f"{model.checkpoint.name} is GGUF, and the estimate for vLLM is for safetensors."
@@ -23,6 +30,9 @@ def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, scree
     found = estimate_vllm(model, settings, device, gpus)
     findings = [replace(Finding.of(risk), severity="error") for risk in found.asked.risks]
     findings += map(Finding.of, found.notices)
+    if (stages := asked.pipeline_parallel_size or 1) > 1:
+        left_out = f"The estimate for vLLM leaves out --pipeline-parallel-size {stages}."
+        findings.append(Finding("unused_option", "warning", left_out, "Use --tensor-parallel-size."))
     if screen:
         _show(found, model, device, screen)
         screen.findings(findings)
@@ -41,8 +51,10 @@ def look_for_vllm(settings: Settings, other_gpu: Device | None, gpus: int, scree
 
 def _own_gpu(settings: Settings, count: int) -> Device:
     """The GPU with least free memory of those vLLM would use, whether or not our torch supports it."""
-    found, (kind, _, index) = survey(), settings.device.partition(":")
-    gpus = found.gpus[int(index or 0) :][:count] if kind in ("auto", "cuda") else ()
+    found, listed = survey(), gpu_indices(settings) or (0,)
+    usable = found.gpus if settings.device.partition(":")[0] in ("auto", "cuda") else ()
+    indices = listed if listed[1:] else range(listed[0], listed[0] + count)
+    gpus = [usable[index] for index in indices if index < len(usable)]
     if len(gpus) < count:
         raise BadSetting(
             f"The estimate for vLLM needs {counted(count, 'NVIDIA GPU')}, and has {len(gpus) or 'none'}.",

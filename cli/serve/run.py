@@ -10,15 +10,11 @@ from dataclasses import replace
 
 import uvicorn
 
-from ...engine.errors import BadSetting, DoesNotFit, EngineFailure, Error, NotReady, Unsupported
-from ...engine.models.model import open_model
-from ...engine.planning.advice.verdict import fitting_plan, recommend
-from ...engine.planning.quantisations import pose_best
+from ...engine.errors import BadSetting, EngineFailure, NotReady
 from ...engine.server.app import build_app
 from ...engine.server.policy import Policy
 from ...engine.server.slot import ModelSlot
 from ...engine.service.service import Service
-from ...engine.settings import Settings
 from ..launch import Launch
 from ..options import Options
 from ..terminal import LABELS, note
@@ -27,22 +23,6 @@ from .connections import PATIENCE_SECONDS, bounded_protocol, room_for_connection
 _SPARE_CONNECTIONS = 768
 _MOST_HEADER_BYTES = 32 << 10
 _SECONDS_TO_SEND_ERRORS = 2
-
-
-def refusal_to_split(model: str | None, options: Options, devices: int) -> Error:
-    cause = f"--tensor-parallel-size {devices} cannot be honoured: a model runs on one device."
-    if model is None:
-        return Unsupported(cause, "Leave it out; `llm doctor MODEL` says what fits on one.")
-    settings = Settings(model, **options)
-    problem = pose_best(open_model(settings), settings, "serve")
-    try:
-        plan = fitting_plan(problem)
-    except DoesNotFit as refusal:
-        advice = recommend(problem)
-        fix = f"This fits: {advice.command}" if advice else refusal.fix
-        return DoesNotFit(f"{cause} {refusal.message}", fix)
-    fits = f"with a context of {plan.max_model_len:,} tokens"
-    return Unsupported(cause, f"Leave it out: {problem.name} fits on {plan.device} alone, {fits}.")
 
 
 def run_server(

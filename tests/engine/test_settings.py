@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from snugllm import Error, Sampling, Settings
+from snugllm.engine.settings import gpu_count, gpu_indices
 from support import GIB
 
 
@@ -20,6 +21,11 @@ from support import GIB
         *(("max_model_len", typed, "auto") for typed in ("auto", "AUTO", "-1", -1)),
         ("dtype", "Half", "float16"),
         ("device", "CPU", "cpu"),
+        *(
+            ("device", typed, "cuda:1,cuda:0")
+            for typed in ("cuda:1,0", " cuda:1, cuda:0", "cuda:1 cuda:0", "CUDA1,CUDA0", ["cuda:1", "cuda:0"])
+        ),
+        ("cpu_offload_gb", 0, 0.0),
         ("revision", " refs/pr/12 ", "refs/pr/12"),
         *(
             ("hf_overrides", typed, {"a": [1, {"b": None}]})
@@ -39,6 +45,20 @@ def test_spellings(name, typed, value):
 
 
 @pytest.mark.parametrize(
+    ("options", "count", "indices"),
+    [
+        ({"device": "cuda"}, None, ()),
+        ({"device": "cuda:3"}, 1, (3,)),
+        ({"device": "cuda:3,1", "tensor_parallel_size": 2}, 2, (3, 1)),
+        ({"tensor_parallel_size": 2, "pipeline_parallel_size": 3}, 6, ()),
+    ],
+)
+def test_the_gpus_that_were_asked_for(options, count, indices):
+    settings = Settings("m", **options)
+    assert (gpu_count(settings), gpu_indices(settings)) == (count, indices)
+
+
+@pytest.mark.parametrize(
     "options",
     [
         *({"memory_limit": value} for value in ("lots", "6", "-1g", "nan", 1.5)),
@@ -50,6 +70,16 @@ def test_spellings(name, typed, value):
         {"threads": 0},
         {"backend": "vulkan"},
         *({"device": value} for value in ("cuda:x", "cpu:1", "cuda:-1", None)),
+        *({"device": value} for value in ("cuda:0,0", "cuda:0,cpu", "xpu:0,xpu:1", "0,1", "cuda,cuda", [])),
+        {"device": "cuda:0,1", "tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+        {"device": "cuda:0,1", "tensor_parallel_size": 1},
+        {"device": "cuda:0", "pipeline_parallel_size": 2},
+        {"device": "cpu", "tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
+        *({"cpu_offload_gb": value} for value in (-1, float("nan"), float("inf"), "4", True)),
+        {"cpu_offload_gb": 4, "offload": False},
+        {"cpu_offload_gb": 0, "offload": True},
+        {"offload": "yes"},
         {"enforce_eager": "yes"},
         {"enable_prefix_caching": None},
         {"speculation": "yes"},

@@ -121,6 +121,9 @@ def notices(model: Model, settings: Settings, device: Device, gpus: int) -> Iter
         message = f"{name} has no tokenizer, so whether it is in Mistral's format is unknown."
         fix = "If it is, add --tokenizer-mode mistral --config-format mistral --load-format mistral."
         yield Notice("assumed", "info", message, fix)
+    if settings.offload or settings.cpu_offload_gb:
+        message = "The estimate for vLLM keeps all the weights on the GPUs, so the command offloads none."
+        yield Notice("unused_option", "warning", message)
     if gpus > 1:
         message = f"The sizes are for each of {gpus} GPUs, all taken to be like this one."
         yield Notice("assumed", "info", message)

@@ -51,7 +51,10 @@ def config(tmp_path):
     ("line", "expected"),
     [
         ("serve m --max_model_len=-1 --Port 1", {"max_model_len": "-1", "port": 1}),
-        ("serve --model m --max-model-len -1 -q int8 -tp 1", {"max_model_len": "-1", "quantization": "int8"}),
+        ("serve --model m --max-model-len -1 -q int8", {"max_model_len": "-1", "quantization": "int8"}),
+        ("chat m -tp 2 -pp=3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}),
+        ("doctor m --cpu_offload_gb 0 --no-offload", {"cpu_offload_gb": 0, "offload": False}),
+        ("serve --device cuda:0 cuda:1 m --offload", {"device": "cuda:0,cuda:1", "offload": True}),
         (
             "serve --model=m --served_model_name a_b c --port 1",
             {"served_model_name": ["a_b", "c"], "port": 1},
@@ -87,6 +90,10 @@ def test_every_setting_can_be_typed_back(monkeypatch):
         speculation=False,
         hf_overrides={"a": None},
         seed=0,
+        device="cuda:1,0",
+        pipeline_parallel_size=2,
+        offload=False,
+        cpu_offload_gb=0,
     )
     words = [word for name in list(vars(asked))[1:] for word in as_typed(asked, name)]
     made = []
@@ -118,8 +125,10 @@ def test_each_flag_without_effect_gets_one_line():
         "--cuda-graph-sizes 1 2 4",
         "-O3",
         "-cc.cudagraph_mode=FULL",
-        "-pp 1",
-        "--cpu-offload-gb 0.0",
+        "-dp 1",
+        "--kv-offloading-size 0.0",
+        "--cpu-offload-params experts mlp",
+        "--distributed-executor-backend ray",
         "--no-enable-lora",
         "--task generate",
         "--tokenizer m",
@@ -139,7 +148,7 @@ def test_each_flag_without_effect_gets_one_line():
     [
         ("--enable-lora", "LoRA"),
         ("--lora-modules a=b c=d", "LoRA"),
-        ("-pp 2", "one device"),
+        ("--nnodes 2", "one machine"),
         ("--ssl-keyfile k", "TLS"),
         ("--tokenizer other", "come with the weights"),
         ("--task embed", "only text generation"),
@@ -217,6 +226,8 @@ def test_the_command_line_wins_wherever_the_file_is_named(config):
     assert given["host"] == "127.0.0.2" and not {"enforce_eager", "gpu_memory_utilization"} & given.keys()
     assert parsed(f"doctor {config(SAVED)}")["model"] == "org/saved"
     assert parsed(f"serve {config('')}") == {}
+    placed = config("device: [cuda:0, cuda:1]\ncpu-offload-gb: 4")
+    assert parsed(f"serve {placed} --no-offload") == {"device": "cuda:0,cuda:1", "offload": False}
     assert parsed(f"serve {config('<<: {port: 1, host: &h a}' + chr(10) + 'model: *h')}") == {
         "port": 1,
         "host": "a",

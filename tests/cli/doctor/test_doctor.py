@@ -143,7 +143,7 @@ def test_another_gpus_capability_decides_the_type(llama):
         ("m --verify --gpu 4090", "do not go together"),
         ("m --log x", "no use for MODEL"),
         ("m --engine ollama", "snugllm and vllm"),
-        ("m --tensor-parallel-size 2", "one device"),
+        ("m --tensor-parallel-size 2 --device cpu", "2 GPUs, but --device is cpu"),
         ("{} --gpu 4090 --device cpu", "another machine's GPU"),
     ],
 )
@@ -159,6 +159,7 @@ def test_the_command_for_vllm_is_safe_when_it_is_asked_about(llama):
     words = shlex.split(found["recommended"]["command"])
     assert words[:2] == ["vllm", "serve"] and report(*words[2:], *asked)["fits"]
     assert "each of 2 GPUs" in doctor(llama, *asked, "--tensor-parallel-size", 2).stdout
+    assert "each of 2 GPUs" in doctor(llama, *asked, "--device", "cuda:0,1").stdout
 
 
 def test_a_log_is_explained_from_a_file_or_a_pipe(tmp_path):

@@ -1,4 +1,3 @@
-import re
 import shlex
 import signal
 import socket
@@ -17,7 +16,7 @@ from snugllm.cli import main
 from snugllm.cli.serve import run as serve
 from snugllm.cli.serve.connections import bounded_protocol
 from snugllm.engine.server.slot import ModelSlot
-from support import LLAMA_8B, REAL_MODEL, edit_json, serving
+from support import REAL_MODEL, edit_json, serving
 
 FIRST_LINE = (
     "--host 0.0.0.0 --served-model-name a b --port 8000 --max-model-len 65536 "
@@ -103,19 +102,6 @@ def test_the_second_line_serves_with_a_key_from_the_environment(here, tmp_path, 
     code, log, asked = here("serve", write_both(tmp_path), *shlex.split(SECOND_LINE), use=use)
     assert (code, asked, answered[0].usage.completion_tokens) == (0, [("127.0.0.1", 8000)], 2)
     assert "VLLM_API_KEY" in log and "sesame" not in log and "Anyone" not in log
-
-
-def test_several_devices_are_refused_with_what_fits_on_one(here, machine, tmp_path, tiny):
-    code, log, asked = here("serve", tiny, "-tp", "2")
-    assert (code, asked) == (2, []) and re.search(
-        "one device.*fits on cpu alone.* 512 tokens", log, re.DOTALL
-    )
-    machine()
-    edit_json(tmp_path / "config.json", **LLAMA_8B)
-    code, log, _ = here(
-        "serve", tmp_path, "--tensor_parallel_size=2", "--max-model-len", "128K", "--memory-limit", "17g"
-    )
-    assert code == 1 and re.search(r"one device.*This fits: llm serve .*--max-model-len \d+", log, re.DOTALL)
 
 
 def test_a_server_whose_engine_dies_says_so_and_exits_1(here, tiny, monkeypatch):
