@@ -7,19 +7,22 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
+from .host_memory import map_arena
 from .interface import HostMirror, Unavailable, first_line
 
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_FOR_ALL_GPUS = 3  # cudaHostRegisterPortable and cudaHostRegisterMapped
 
 
 class Gpu:
     """All work goes to one stream of its own: a graph cannot be captured on the default stream, and cuBLAS
-    keeps a workspace for each stream that it has seen.
+    keeps a workspace for each stream that it has seen. Only copies of experts go `aside`, to a second.
     """
 
     def __init__(self, device: str, uuid: str) -> None:
         self._arenas: list[Tensor] = []
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._pinned: list[Tensor] = []
         try:
             with _memory_errors(), warnings.catch_warnings(action="ignore"):  # they repeat the error
                 torch.cuda.init()
@@ -32,6 +35,7 @@ class Gpu:
                 self.device = torch.device("cuda", self._index)
                 with torch.cuda.device(self._index):
                     self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+                    self._side = torch.cuda.Stream(priority=-1)
                 with self.active():  # fails if this torch has no code for the GPU
                     torch.ones(1, device=self.device).add_(1).item()
         except MemoryError:
@@ -46,6 +50,31 @@ class Gpu:
         """The current device and stream belong to the thread, which may be the calling program's."""
         with _memory_errors(), torch.cuda.device(self._index), torch.cuda.stream(self._stream):
             yield
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work that follows all that is queued, and runs beside what is queued next, until `join`."""
+        self._side.wait_stream(self._stream)
+        with torch.cuda.stream(self._side):
+            yield
+
+    def join(self) -> None:
+        self._stream.wait_stream(self._side)
+
+    def pin(self, size_bytes: int) -> Tensor:
+        """RAM that any GPU's kernels may read. torch's own allocator would round it to a power of two."""
+        with torch.inference_mode(False):
+            memory = torch.frombuffer(map_arena(size_bytes, sparse=False), dtype=torch.uint8)
+        with self.active():
+            if code := int(
+                torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size_bytes, _FOR_ALL_GPUS)
+            ):
+                with suppress(RuntimeError):  # the next launch would report it again
+                    torch.ones(1, device=self.device)
+                cause = f"The RAM for the experts could not be pinned (CUDA error {code})."
+                raise Unavailable(cause, "", "pinning")
+        self._pinned.append(memory)
+        return memory
 
     def allocate(self, size_bytes: int) -> Tensor:
         with self.active():
@@ -97,7 +126,10 @@ class Gpu:
     def close(self) -> None:
         # After an error in a kernel every call fails, and the first error is the one to report.
         with suppress(RuntimeError, MemoryError), self.active():
+            self.join()
             self.wait()
+            while self._pinned:
+                torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
             while self._graphs:
                 self._graphs.pop().reset()
             while self._arenas:  # even if a traceback still holds a view of it
@@ -117,8 +149,11 @@ class _Mirror(HostMirror):
             self._raw[:size_bytes].copy_(self._pinned[:size_bytes], non_blocking=True)
 
     def receive(self) -> None:
+        self.receive_first(len(self._raw))
+
+    def receive_first(self, size_bytes: int) -> None:
         with self._gpu.active():
-            self._pinned.copy_(self._raw, non_blocking=True)
+            self._pinned[:size_bytes].copy_(self._raw[:size_bytes], non_blocking=True)
         self.wait()
 
     def wait(self) -> None:

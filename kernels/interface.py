@@ -32,7 +32,7 @@ class Unavailable(Exception):
     """Something cannot run here. `part` says how much must be given up, and so what to fall back on."""
 
     def __init__(
-        self, cause: str, fix: str, part: Literal["graphs", "backend", "device"] = "backend"
+        self, cause: str, fix: str, part: Literal["graphs", "pinning", "backend", "device"] = "backend"
     ) -> None:
         super().__init__(cause, fix, part)
         self.cause, self.fix, self.part = cause, fix, part
@@ -190,6 +190,9 @@ class Routes:
     weights: Array  # [tokens, k] float32
     pairs: Array  # [tokens * k] int32: the pairs, sorted by expert and then by number
     starts: Array  # [experts + 1] int32: where each expert's pairs begin
+    # With an expert cache, each expert's slot. The stack's first axis is then of slots, with gaps between
+    # them, except in its `bias` and `order`.
+    slots: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -233,6 +236,10 @@ class HostMirror:
 
     def receive(self) -> None:
         """Copy the whole arena to `host`, and wait for it."""
+
+    def receive_first(self, size_bytes: int) -> None:
+        """As `receive`, where only so many bytes are wanted."""
+        self.receive()
 
     def wait(self) -> None:
         """Block until all of the backend's queued work is done."""

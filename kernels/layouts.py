@@ -140,12 +140,15 @@ class Layout(FormerMembers):
     self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
     logit_rows = 16
     speculates = False  # whether speculative decoding is on by default: only where it was measured to win
+    expert_home = ""  # the device that fills its expert cache, if it has one: see `expert_cache.py`
 
     def __init_subclass__(cls) -> None:
         """Another backend inherits no features: it may have replaced the operations that had them."""
         super().__init_subclass__()
         if "backend_class" in vars(cls) and "features" not in vars(cls):
             cls.features = ()
+        if "backend_class" in vars(cls) and "expert_home" not in vars(cls):
+            cls.expert_home = ""
 
     def find_device(self, kind: str, index: int) -> Memory | None:
         """Asked only for kinds other than cpu and cuda."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..expert_cache import ExpertCache, StoredExperts
 from ..host_memory import map_arena
 from ..interface import (
     Activation,
@@ -27,7 +28,7 @@ from ..interface import (
     SamplingBatch,
 )
 from ..layouts import TRIED_STEPS, round_up
-from . import attention, gated_delta, kv_cache, moe, rowwise, sampling
+from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling
 from .jit import isa
 from .jit.compiler import Compiler
 from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
@@ -41,6 +42,7 @@ _NO_WINDOW = 1 << 30
 class CpuBackend(Backend[Program]):
     def __init__(self, resources: Resources) -> None:
         self._isa = isa.chosen()
+        self.strip_rows = self._isa.tile_lanes  # on which the order of packed weights depends
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads, self._exact = resources.threads, resources.exact
         self._pool = ThreadPool(self._compiler, resources.threads)
@@ -119,7 +121,23 @@ class CpuBackend(Backend[Program]):
     def linear_by_expert(
         self, x: Array, stack: Matrix, routes: Routes, *, scratch: Array, out: Array
     ) -> None:
-        self._multiply(x, stack, len(stack.data), routes, scratch, out)
+        self._multiply(x, stack, len(routes.starts) - 1, routes, scratch, out)
+
+    def fetch_experts(
+        self, cache: ExpertCache, layer: int, home: StoredExperts, starts: Array, prompt: bool
+    ) -> None:
+        held, (slots, slot_bytes) = Together(ExpertCache, *vars(cache).values()), cache.slots.shape
+        experts, stored = len(starts) - 1, Together(StoredExperts, *vars(home).values())
+        self._launch(
+            expert_cache.assign, 1, held, slots, cache.table.shape[1], layer, starts, experts, prompt
+        )
+        rest = (cache.table[layer], stored, expert_cache.pread_address())
+        self._launch(expert_cache.read, experts, held, slot_bytes, *rest)
+
+    def sum_experts(self, cache: ExpertCache, home: StoredExperts) -> None:
+        """At once, the checksums of the experts that fill the first slots."""
+        sizes = (cache.slots.shape[1], home.expert_bytes)
+        self._run(expert_cache.checksums, len(home.checksums), cache.slots, *sizes, home.checksums)
 
     def _multiply(
         self, x: Array, stack: Matrix, matrices: int, routes: Routes | None, scratch: Array, out: Array
@@ -129,8 +147,8 @@ class CpuBackend(Backend[Program]):
             raise ValueError("The scratch buffer is too small for this matmul.")
         tiles = self._tiles(stack, places, scratch)
         zero = float(1 << quant.bits - 1) if quant and not (quant.has_zeros or _in_blocks(stack)) else 1.0
-        routed = (routes.experts, routes.pairs, routes.starts) if routes else (None, None, None)
-        runs = Together(inputs.Runs, places, matrices, *routed)
+        routed = (routes.experts, routes.pairs, routes.starts, routes.slots) if routes else (None,) * 4
+        runs = Together(inputs.Runs, places, matrices, *routed, stack.data.strides[0])
         given = Together(inputs.Rows, x, stack.order, stack.columns, places // len(x))
         items, gains = (
             -(-places // self._isa.tile_rows),
@@ -142,7 +160,8 @@ class CpuBackend(Backend[Program]):
         threads = -(-self._threads // busy)
         each = shares.shares_of(-(-stack.rows // PANEL), threads)
         outputs = Together(shares.Outputs, out, stack.bias, stack.rows, out.shape[1], stack.first_output)
-        self._launch(multiply.multiply, busy * each, tiles, _packed(stack), threads, each, runs, outputs)
+        first = _packed(stack.at(0) if routes else stack)
+        self._launch(multiply.multiply, busy * each, tiles, first, threads, each, runs, outputs)
 
     def _tiles(self, stack: Matrix, places: int, scratch: Array) -> Together:
         depth, quant, words = round_up(stack.columns, PANEL), stack.quant, scratch.view(np.float32)

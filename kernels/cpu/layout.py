@@ -1,5 +1,7 @@
 """The memory that the CPU kernels need. The planner reads this, so it imports no compiler."""
 
+import sys
+
 from ..layouts import FEATURES, QUANT_FAMILIES, Layout, Parts, QuantFormat, Work, round_up
 
 # Both sides of a matrix are padded to this.
@@ -18,6 +20,7 @@ class CpuLayout(Layout):
     features = FEATURES
     fp8_cache = True
     speculates = True
+    expert_home = "" if sys.platform == "win32" else "disk"  # which takes pread
 
     def matrix_parts(self, rows: int, columns: int, dtype: str, quant: QuantFormat | None) -> Parts:
         # A quantised matrix's columns are padded by the base layout, in `data` alone.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..expert_cache import SLOT_ALIGNMENT, ExpertCache
 from ..gpu import Gpu
 from ..interface import (
     Activation,
@@ -26,7 +27,7 @@ from ..interface import (
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, gated_delta, kv_cache, moe, rowwise, sampling, tiles
+from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .layout import PARTIAL_TOKENS
 from .matmul_dispatch import Matmuls
 from .packing import store_packed
@@ -36,6 +37,8 @@ _NO_WINDOW = 1 << 30
 _ROPE_HEADS = 8
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SAMPLER = {"BLOCK": 8192, "num_warps": 16}
+# 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
+_COPIERS, _COPIED_WORDS = 32, 4096
 
 
 class CudaBackend(TorchBackend):
@@ -143,6 +146,30 @@ class CudaBackend(TorchBackend):
         self, x: Tensor, stack: Matrix, routes: Routes, *, scratch: Tensor, out: Tensor
     ) -> None:
         self._matmuls.fused(x, stack, routes, scratch, out)
+
+    def fetch_experts(
+        self, cache: ExpertCache, layer: int, home: Tensor, starts: Tensor | None, prompt: bool
+    ) -> None:
+        self._launch(
+            expert_cache.assign,
+            (1,),
+            *(cache.owners, cache.last_used, cache.table, cache.misses, cache.counters, len(cache.slots)),
+            *(cache.table.shape[1], layer, starts, len(home), int(prompt)),
+            EXPERTS=tiles.expert_lanes(len(home)),
+            BLOCK=ROW_BLOCK,
+        )
+        self._launch(
+            expert_cache.copy_misses,
+            (min(_COPIERS, blocks(home.shape[1], 4 * _COPIED_WORDS)),),
+            *(cache.slots.view(torch.int32), cache.slots.shape[1] // SLOT_ALIGNMENT),
+            *(home.view(torch.int32), home.shape[1] // SLOT_ALIGNMENT, cache.table[layer], cache.misses),
+            BLOCK=_COPIED_WORDS,
+        )
+
+    def prefetch_experts(self, cache: ExpertCache, layer: int, home: Tensor) -> None:
+        """All of a layer's experts, for a prompt, beside the work that follows until `gpu.join`."""
+        with self.gpu.aside():
+            self.fetch_experts(cache, layer, home, None, prompt=True)
 
     def route(
         self,

@@ -18,6 +18,7 @@ class CudaLayout(Layout):
     captures = True
     self_test_module = f"{__package__}.checks.run"
     logit_rows = 32
+    expert_home = "cpu"
 
     def activation_dtype(self, dtype: str, device_kind: str) -> str:
         return dtype

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from ..expert_cache import SLOT_ALIGNMENT
 from .dequantise import load_weights
 from .dequantise_blocks import dealt, load_block_weights
+
+_LINE_BITS = tl.constexpr(8 * SLOT_ALIGNMENT)
 
 
 @triton.jit
@@ -23,7 +26,7 @@ def _expert_tile(
     return expert, first, tl.load(starts + tl.minimum(expert + 1, experts))
 
 
-@triton.jit(do_not_specialize=["count", "experts", "sharing"])
+@triton.jit(do_not_specialize=["count", "slot_lines", "experts", "sharing"])
 def multiply(
     x: tl.tensor,
     data: tl.tensor,
@@ -39,6 +42,8 @@ def multiply(
     bias: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
+    slots: tl.tensor,
+    slot_lines: tl.tensor,
     experts: tl.tensor,
     sharing: tl.tensor,
     partials: tl.tensor,
@@ -60,7 +65,8 @@ def multiply(
 ) -> None:
     """A program takes a tile of the `count` results, `ROWS` of the weight, and one split of its columns.
 
-    With `pairs`, the weight is a stack, and `sharing` results in a row have the same input.
+    With `pairs`, the weight is a stack, and `sharing` results in a row have the same input. With `slots`
+    too, it is in an expert cache, whose slots are `slot_lines` times `SLOT_ALIGNMENT` bytes apart.
     The weights are the left operand, which tensor cores take from registers on every GPU.
     """
     tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
@@ -74,11 +80,18 @@ def multiply(
         live = first + tl.arange(0, TOKENS) < end
         result = tl.load(pairs + first + tl.arange(0, TOKENS), live, 0)
         source, skipped = result // sharing, expert.to(tl.int64) * rows
-        data += (expert.to(tl.int64) * tl.cdiv(columns, 32) if KIND == "blocks" else skipped) * stride
         if bias is not None:
             bias += skipped
-        by_group = skipped * tl.cdiv(columns, GROUP) if GROUP != 0 else skipped
-        by_scale = skipped * tl.cdiv(columns, SCALE_COLUMNS) if SCALE_COLUMNS != 0 else skipped
+        if slots is None:
+            data += (expert.to(tl.int64) * tl.cdiv(columns, 32) if KIND == "blocks" else skipped) * stride
+            by_group = skipped * tl.cdiv(columns, GROUP) if GROUP != 0 else skipped
+            by_scale = skipped * tl.cdiv(columns, SCALE_COLUMNS) if SCALE_COLUMNS != 0 else skipped
+        else:
+            lines = tl.load(slots + expert).to(tl.int64) * slot_lines
+            data += lines * (_LINE_BITS // data.dtype.element_ty.primitive_bitwidth)
+            by_group = lines * (_LINE_BITS // 8)
+            if scales is not None:
+                by_scale = lines * (_LINE_BITS // scales.dtype.element_ty.primitive_bitwidth)
         if scales is not None:
             scales += by_scale
         if mins is not None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..expert_cache import SLOT_ALIGNMENT
 from ..gpu import Gpu
 from ..interface import Matrix, Routes
 from . import matmul
@@ -42,7 +43,7 @@ class Matmuls:
 
     def fused(self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor) -> None:
         count, width = out.shape
-        experts = len(weight.data) if routes else 1
+        experts = len(routes.starts) - 1 if routes else 1
         tile = matmul_tile(self._gpu.capability, weight, count // experts, wide=x.dtype == torch.float32)
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
@@ -53,7 +54,8 @@ class Matmuls:
             matmul.multiply,
             (tiles, blocks(weight.rows, tile.rows), splits),
             *(x, *_held(weight), weight.order, weight.bias),
-            *((routes.pairs, routes.starts) if routes else (None, None)),
+            *((routes.pairs, routes.starts, routes.slots) if routes else (None, None, None)),
+            weight.data.stride(0) * weight.data.itemsize // SLOT_ALIGNMENT,
             *(experts, count // len(x), partials, out, count, *place),
             **_format(weight, x.dtype),
             ROWS=tile.rows,

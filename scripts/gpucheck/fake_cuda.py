@@ -1,14 +1,17 @@
 """`torch.cuda` on the CPU, as strict as a GPU in the ways that the engine could get wrong.
 
-- Work is queued on a stream, and runs only when something waits for it.
+- Work is queued on a stream, and runs only when something waits for it. With `early_copies`, the second
+  stream's runs as soon as it may. Between them, any missing wait gives wrong numbers.
 - A capture keeps the launches with their arguments and runs nothing. It refuses to wait or to allocate.
-- Tensors are on the GPU or on the host, and an operation may not mix them.
+- Tensors are on one GPU or on the host, and an operation may not mix them.
 """
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -30,8 +33,9 @@ class FakeCuda:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.log: list[str] = []  # all that was put on a stream
-        self.index: int | None = None  # the GPU that has a context
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.contexts: list[int] = []  # the GPUs that have one
+        self.registered: dict[int, int] = {}  # the sizes of RAM that kernels may read, by address
+        self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._thread, self._pins = threading.local(), 0
 
     @property
@@ -40,24 +44,44 @@ class FakeCuda:
             raise RuntimeError("The GPU was used outside its stream.")
         return self._thread.stream
 
+    @property
+    def index(self) -> int:
+        return self._thread.index
+
     def on_gpu(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._storages
+        if (index := self._storages.get(tensor.untyped_storage())) not in (None, self.index):
+            raise RuntimeError(f"A tensor of cuda:{index} was used on cuda:{self.index}.")
+        return index is not None
+
+    def is_registered(self, tensor: Tensor) -> bool:
+        return any(0 <= tensor.data_ptr() - start < size for start, size in self.registered.items())
 
     def place(self, result: Any) -> Any:
-        self._storages.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor))
+        tensors = (value for value in tree_leaves(result) if isinstance(value, Tensor))
+        self._storages.update({tensor.untyped_storage(): self.index for tensor in tensors})
         return result
 
     def count_pin(self) -> int:
         self._pins += 1
         return self._pins
 
-    def used_bytes(self) -> int:
-        tensors = sum(storage.nbytes() for storage in list(self._storages))
-        return 0 if self.index is None else self.machine.context_bytes + tensors
+    def used_bytes(self, index: int | None = None) -> int:
+        """By default, on all GPUs."""
+        gpus = [each for each in self.contexts if index in (None, each)]
+        tensors = sum(storage.nbytes() for storage, on in list(self._storages.items()) if on in gpus)
+        return self.machine.context_bytes * len(gpus) + tensors
 
     def free_bytes(self) -> int:
         gpu = self.machine.gpus[self.index]
-        return (gpu.total_bytes or 1 << 40) - gpu.reserved_bytes - gpu.used_bytes - self.used_bytes()
+        return (
+            (gpu.total_bytes or 1 << 40) - gpu.reserved_bytes - gpu.used_bytes - self.used_bytes(self.index)
+        )
+
+    def _register(self, address: int, size_bytes: int, flags: int) -> int:
+        if self.machine.fault == "register":
+            return 2  # cudaErrorMemoryAllocation
+        self.registered[address] = size_bytes
+        return 0
 
     def _init(self) -> None:
         if self.machine.fault == "init":
@@ -71,22 +95,25 @@ class FakeCuda:
 
     @contextmanager
     def _device(self, index: int) -> Iterator[None]:
-        if self.index not in (None, index):
-            raise RuntimeError("A second GPU was given a context.")
-        self.index = index
-        yield
+        self.contexts += [index] * (index not in self.contexts)
+        earlier, self._thread.index = getattr(self._thread, "index", None), index
+        try:
+            yield
+        finally:
+            self._thread.index = earlier
 
     @contextmanager
     def _on_stream(self, stream: "Stream") -> Iterator[None]:
-        if getattr(self._thread, "stream", None) is stream:
-            yield
-            return
-        self._thread.stream = stream
+        if stream.index != self.index:
+            raise RuntimeError("A stream was used on another GPU.")
+        earlier, self._thread.stream = getattr(self._thread, "stream", None), stream
         try:
-            with _Placement(self), _Queueing(self):
+            with ExitStack() as modes:
+                for mode in () if earlier else (_Placement, _Queueing):
+                    modes.enter_context(mode(self))
                 yield
         finally:
-            self._thread.stream = None
+            self._thread.stream = earlier
 
     def patches(self) -> ExitStack:
         """Those with `autospec` check their arguments against torch's own signatures."""
@@ -97,6 +124,9 @@ class FakeCuda:
             "get_device_properties": self._properties,
             "graph_pool_handle": object,
             "empty_cache": lambda: None,
+            "cudart": lambda: SimpleNamespace(
+                cudaHostRegister=self._register, cudaHostUnregister=self.registered.pop
+            ),
             "mem_get_info": lambda index: (self.free_bytes(), self.machine.gpus[index].total_bytes),
         }.items():
             stack.enter_context(patch.object(torch.cuda, name, autospec=True, side_effect=function))
@@ -110,21 +140,32 @@ class FakeCuda:
 class Stream:
     cuda: FakeCuda
 
-    def __init__(self) -> None:
-        self._queue: list[Work] = []
+    def __init__(self, priority: int = 0) -> None:
+        self.index, self._queue, self._done = self.cuda.index, deque[Work](), 0
+        self._hurries = priority < 0 and self.cuda.machine.early_copies
         self.captured: list[Work] | None = None
 
     def put(self, name: str, work: Work) -> None:
         self.cuda.log.append(name)
         (self._queue if self.captured is None else self.captured).append(work)
+        if self._hurries:
+            self.synchronize()
+
+    def wait_stream(self, other: "Stream") -> None:
+        if self.captured is not None or other.captured is not None:
+            raise RuntimeError("operation not permitted when stream is capturing: a wait for another")
+        self._queue.append(partial(other._run_until, other._done + len(other._queue)))
 
     def synchronize(self, why: str = "a wait") -> None:
         if self.captured is not None:
             raise RuntimeError(f"operation not permitted when stream is capturing: {why}")
-        queue, self._queue = self._queue, []
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            for work in queue:
-                work()
+            self._run_until(self._done + len(self._queue))
+
+    def _run_until(self, count: int) -> None:
+        while self._done < count:
+            self._done += 1
+            self._queue.popleft()()
 
 
 class Graph:

@@ -22,6 +22,7 @@ class FakeGpu:
     display: bool = False
     lost: bool = False
     mig_bytes: int = 0  # if set, it is partitioned, and this is its first instance's memory
+    pcie: tuple[int, int] = (4, 16)  # its generation and lanes
 
 
 @dataclass
@@ -30,7 +31,7 @@ class FakeNvml:
     driver_cuda: int
     init_error: int
     has_memory_v2: bool
-    our_bytes: Callable[[], int]
+    our_bytes: Callable[[int], int]  # on the GPU of that index
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         if name.startswith("_") or (name.endswith("MemoryInfo_v2") and not self.has_memory_v2):
@@ -89,6 +90,12 @@ class FakeNvml:
     def _GetDisplayActive(self, handle: Any, out: Any) -> None:
         out.value = self._gpu(handle).display
 
+    def _GetMaxPcieLinkGeneration(self, handle: Any, out: Any) -> None:
+        out.value = self._gpu(handle).pcie[0]
+
+    def _GetCurrPcieLinkWidth(self, handle: Any, out: Any) -> None:
+        out.value = self._gpu(handle).pcie[1]
+
     def _GetMigMode(self, handle: Any, current: Any, pending: Any) -> int:
         current.value = pending.value = 1
         return 0 if self._gpu(handle).mig_bytes else pynvml.NVML_ERROR_NOT_SUPPORTED
@@ -107,7 +114,7 @@ class FakeNvml:
         if gpu.mig_bytes and not self._is_instance(handle):
             return pynvml.NVML_ERROR_NO_PERMISSION
         out.total, out.reserved = gpu.mig_bytes or gpu.total_bytes, gpu.reserved_bytes
-        out.used = gpu.reserved_bytes + gpu.used_bytes + self.our_bytes()
+        out.used = gpu.reserved_bytes + gpu.used_bytes + self.our_bytes(self.gpus.index(gpu))
         out.free = out.total - out.used
         return 0
 

@@ -42,7 +42,10 @@ def launches(cuda: FakeCuda) -> ExitStack:
     def launcher(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*arguments: Any, **constants: int) -> None:
             tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-            if not all(cuda.on_gpu(tensor) and tensor.is_contiguous() for tensor in tensors):
+            if not all(
+                (cuda.on_gpu(tensor) or cuda.is_registered(tensor)) and _is_dense(tensor)
+                for tensor in tensors
+            ):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
             if min(grid) < 1 or max(grid[1:], default=1) > 65_535:
                 raise RuntimeError("Triton Error [CUDA]: invalid argument")
@@ -82,9 +85,20 @@ def launches(cuda: FakeCuda) -> ExitStack:
     return stack
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Only a stack in an expert cache may have gaps, between its matrices."""
+    return tensor.is_contiguous() or (tensor.dim() == 3 and tensor[0].is_contiguous())
+
+
+def _spanned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.as_strided(((len(tensor) - 1) * tensor.stride(0) + tensor[0].numel(),), (1,))
+
+
 def _interpret(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: Any) -> None:
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    _allowed[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+    _allowed[:] = [(part.data_ptr(), part.data_ptr() + part.nbytes) for part in map(_spanned, tensors)]
     _prepared.clear()
     with np.errstate(all="ignore"):
         kernel.run(*arguments, grid=grid, warmup=False, **constants)

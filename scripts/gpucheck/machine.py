@@ -15,5 +15,7 @@ class Machine:
     context_bytes: int = 450 * MIB
     processors: int = 4  # few, because the interpreter runs programs one by one
     triton: str = "interpret"  # or compile, or real
-    # "init", "capture", "pin N" for the Nth pinned allocation, or a kernel's name after "skip " or "abort ".
+    early_copies: bool = False
+    # "init", "capture", "register", "pin N" for the Nth pinned allocation, or a kernel's name after "skip "
+    # or "abort ".
     fault: str = ""

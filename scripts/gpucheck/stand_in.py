@@ -68,8 +68,8 @@ class StandIn(Machine):
             self._install_cuda()
 
     def _install_nvml(self) -> None:
-        def our_bytes() -> int:
-            return self.cuda.used_bytes() if self.cuda else 0
+        def our_bytes(index: int) -> int:
+            return self.cuda.used_bytes(index) if self.cuda else 0
 
         library = FakeNvml(self.gpus, self.driver_cuda, self.nvml_error, self.has_memory_v2, our_bytes)
         cuda = self.torch_cuda and tuple(self.torch_cuda)

@@ -137,8 +137,8 @@ class Tracer:
             with self.when(count.equals(candidate)):
                 body(candidate)
 
-    def call_address(self, address: Value, *arguments: Value) -> None:
-        """Call a C function that takes integers or pointers, and ignore its result."""
-        kind = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])
+    def call_address(self, address: Value, *arguments: Value) -> Value:
+        """Call a C function that takes integers or pointers. Ignore the result unless it gives 64 bits."""
+        kind = ir.FunctionType(I64, [argument.raw.type for argument in arguments])
         function = self._builder.inttoptr(address.raw, kind.as_pointer())
-        self._builder.call(function, [argument.raw for argument in arguments])
+        return Value(self.code, self._builder.call(function, [argument.raw for argument in arguments]))

@@ -26,6 +26,8 @@ class Runs:
     experts: Pointer | None
     pairs: Pointer | None
     starts: Pointer | None
+    slots: Pointer | None  # of an expert cache
+    slot_bytes: Value
 
     def start(self, matrix: Value) -> Value:
         return matrix * (self.places // self.matrices) if self.starts is None else self.starts[matrix]

@@ -49,7 +49,7 @@ def multiply(
     """This item's share of one matrix's panels, against all the rows that meet that matrix."""
     totals = k.array(_BAND_ROWS * PANEL)
     with share_of(k, item, threads, shares, runs, outputs) as share:
-        matrix, place = stack.one(share.matrix), (share.output, inputs.per_word, k.isa.tile_lanes)
+        matrix, place = _one(stack, share.matrix, runs), (share.output, inputs.per_word, k.isa.tile_lanes)
         panel = BlockPanel(matrix, *place) if isinstance(matrix, Blocks) else Panel(matrix, *place)
         band = k.constant(_BAND_ROWS) // share.height * share.height
         with k.loop(share.start, share.end, band) as first:
@@ -60,6 +60,18 @@ def multiply(
                 end = (start + inputs.chunk).at_most(inputs.depth)
                 _chunk(k, _Work(inputs, first, start, end, totals), count, share.height, panel)
             share.write(k, totals, first, count)
+
+
+def _one(stack: Packed | Blocks, index: Value, runs: Runs) -> Packed | Blocks:
+    if runs.slots is None:
+        return stack.one(index)
+    offset = runs.slots[index] * runs.slot_bytes
+    moved: dict[str, Any] = {
+        name: (array.viewed_as("uint8") + offset).viewed_as(array.dtype)
+        for name, array in vars(stack).items()
+        if isinstance(array, Pointer)
+    }
+    return replace(stack, **moved)
 
 
 @dataclass(frozen=True)
