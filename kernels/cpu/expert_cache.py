@@ -58,7 +58,8 @@ def _oldest(k: Tracer, held: ExpertCache, slots: Value, first: Value, end: Value
     """Among the slots whose experts are not from `first` to `end` in the table."""
     oldest, used = k.variable(0), k.variable(1 << 32)
     with k.loop(0, slots) as slot, k.when(held.last_used[slot] < used.get()):
-        with k.when((held.owners[slot] <= first) | (held.owners[slot] > end)):
+        owner = held.owners[slot]
+        with k.when((owner <= first) | (owner > end)):
             oldest.set(slot)
             used.set(held.last_used[slot])
     return oldest.get()

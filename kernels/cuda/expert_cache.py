@@ -91,7 +91,7 @@ def copy_misses(
     misses: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Both arrays are int32, and a line is `SLOT_ALIGNMENT` bytes. Each program takes a share of each miss."""
+    """Both arrays are int32, and a line is `SLOT_ALIGNMENT` bytes. Programs share out each miss."""
     words = expert_lines * _LINE_WORDS
     for miss in range(tl.load(misses)):
         expert = tl.load(misses + 1 + miss)
