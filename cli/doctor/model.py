@@ -66,7 +66,7 @@ def _show(found: Examination, screen: Screen) -> None:
         _show_remedies(found, screen)
     else:
         _show_capacity_table(found, screen)
-    screen.findings([*found.findings, *filter(None, [not found.shortfall and found.doubt])])
+    screen.findings([*found.findings, *filter(None, [None if found.shortfall else found.doubt])])
     if (remedy := found.recommended) and found.runnable:
         which = f" with remedy {found.remedies.index(remedy) + 1}" if found.remedies[1:] else ""
         screen.command(f"To serve it{which}:", remedy.command)

@@ -51,7 +51,7 @@ def open_listed(model: GgufModel) -> Checkpoint:
 def _open_ollamas(model: OllamaModel) -> Checkpoint:
     contents = model.contents()
     path = contents.weights()
-    blobs = Blobs(path.parent, frozenset([path.name]), model.name)
+    blobs = Blobs(path.parent, frozenset([path.name]), model=model.name)
     try:
         checkpoint = read_config_and_headers(model.name, blobs, AskedFormats(weights=GgufFormat(path.name)))
     except BadCheckpoint as error:
