@@ -18,7 +18,7 @@ from .engine.errors import BadSetting, DoesNotFit, brief
 from .engine.models.model import open_model
 from .engine.planning.quantisations import pose_best
 from .engine.planning.solver import solve
-from .engine.settings import Settings
+from .engine.settings import Settings, gpu_count
 from .engine.units import MIB, format_size
 
 __all__ = ["build"]
@@ -33,7 +33,10 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
     deployment = serve.deployment(
         name="snugllm",
-        ray_actor_options={"num_cpus": settings.threads or 1, "num_gpus": int(on_gpu)},
+        ray_actor_options={
+            "num_cpus": settings.threads or 1,
+            "num_gpus": on_gpu * (gpu_count(settings) or 1),
+        },
         # Serve's own default of five would leave most of a batch empty. The rest wait in its queue.
         max_ongoing_requests=2 * (settings.max_num_seqs or _USUAL_SEQUENCES),
     )(serve.ingress()(_Replica))

@@ -7,8 +7,8 @@ from functools import cache
 
 from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
-from ..engine.hardware.device import Device
-from ..engine.planning.plan import Plan
+from ..engine.planning.advice.wording import holdings, place_name
+from ..engine.planning.plan import Placement, Plan
 from ..engine.planning.problem import Problem, Purpose
 from ..engine.service.service import Service
 from ..engine.service.startup import Listener, Prepared, Process, prepare
@@ -25,7 +25,7 @@ class Launch:
 
     def __init__(self, model: str | None, options: Options, purpose: Purpose) -> None:
         self._options, self._purpose, self._progress = options, purpose, ProgressLine()
-        self._origin, self._places = "", list[str]()
+        self._origin, self._problems = "", list[Problem]()
         # `cache` drops the repeated notices that trying a second default model would give.
         self._listener = Listener(self._progress, cache(tell), self._on_plan)
         with self._progress:
@@ -39,14 +39,19 @@ class Launch:
         gc.freeze()
         if "triton" in sys.modules:  # Triton reports frozen objects as leaks at exit
             atexit.register(gc.unfreeze)
-        plan, memory = service.plan, service.memory[service.plan.device]
+        plan = service.plan
         if plan is not self.frontend.plan:
-            note((f"The plan was made again: {self._places[-1]}", "yellow"))
-            _announce(plan)
-        if memory.when_full_bytes and memory.runtime_bytes:
-            total = f"{format_size(memory.when_full_bytes)} of {format_size(plan.total_bytes)}"
-            runtime = f"{format_size(memory.runtime_bytes)} of {format_size(plan.runtime_bytes)}"
-            note(f"Measured: {total} planned", (f" (runtime {runtime})", "dim"))
+            note((f"The plan was made again: {_where(plan, self._problems[-1])}", "yellow"))
+            _announce(plan, self._problems[-1])
+        for device, memory in service.memory.items():
+            if memory.when_full_bytes and memory.runtime_bytes:
+                planned, place = (
+                    plan.placement(device),
+                    f" ({place_name(device)})" * bool(plan.capacity.stages),
+                )
+                total = f"{format_size(memory.when_full_bytes)} of {format_size(planned.total_bytes)}"
+                runtime = f"{format_size(memory.runtime_bytes)} of {format_size(planned.runtime_bytes)}"
+                note(f"Measured{place}: {total} planned", (f" (runtime {runtime})", "dim"))
         if remembers:
             remember_model(plan.model)
         return service
@@ -70,26 +75,44 @@ class Launch:
             return self._prepare(DEFAULT_MODELS[1])
 
     def _on_plan(self, problem: Problem, plan: Plan) -> None:
-        self._places.append(_where(plan, problem.device))
-        if len(self._places) == 1:  # if replanning follows, `load` prints the final plan
-            note((plan.model, "bold"), f"{self._origin} {self._places[0]}")
-            _announce(plan)
+        self._problems.append(problem)
+        if len(self._problems) == 1:  # if replanning follows, `load` prints the final plan
+            note((plan.model, "bold"), f"{self._origin} {_where(plan, problem)}")
+            _announce(plan, problem)
 
 
-def _where(plan: Plan, device: Device) -> str:
-    place = counted(plan.threads, "CPU thread") if device.kind == "cpu" else f"{device.name} ({device.label})"
-    backend = f", with the {plan.backend} backend" * (plan.backend != device.kind)
-    return f"in {plan.quantization or plan.dtype}, on {place}{backend}"
+def _where(plan: Plan, problem: Problem) -> str:
+    used = (problem.devices[part.device] for part in plan.parts if part.backend)
+    threads = counted(plan.threads, "CPU thread")
+    places = dict.fromkeys(threads if each.kind == "cpu" else f"{each.name} ({each.label})" for each in used)
+    backend = f", with the {plan.backend} backend" * (plan.backend != problem.device.kind)
+    return f"in {plan.quantization or plan.dtype}, on {' and '.join(places)}{backend}"
 
 
-def _announce(plan: Plan) -> None:
+def _announce(plan: Plan, problem: Problem) -> None:
     sharing = f"; up to {plan.max_num_seqs} replies share a KV cache of {plan.kv_cache_tokens:,}"
-    context = f" for a context of {plan.max_model_len:,} tokens" + sharing * (plan.max_num_seqs > 1)
-    note("Estimate: " if plan.estimated else "Plan: ", (format_size(plan.total_bytes), "bold"), context)
+    context = f"a context of {plan.max_model_len:,} tokens" + sharing * (plan.max_num_seqs > 1)
+    if not plan.capacity.stages:
+        note(
+            "Estimate: " if plan.estimated else "Plan: ",
+            (format_size(plan.total_bytes), "bold"),
+            f" for {context}",
+        )
+        note((f"  {_sum(plan.placements[0])}", "dim"))
+        return
+    note(f"Plan: {context}")
+    for each in plan.placements:
+        held = f" for {holdings(problem, plan, each.device)}"
+        note(f"  {place_name(each.device)}: ", (format_size(each.total_bytes), "bold"), held)
+        if each.device != "disk":
+            note((f"    {_sum(each)}", "dim"))
+
+
+def _sum(placement: Placement) -> str:
     parts = {
-        "weights": plan.weights_bytes,
-        "KV cache": plan.kv_cache_bytes,
-        "activations": plan.activation_bytes,
-        "runtime": plan.runtime_bytes,
+        "weights": placement.weights_bytes,
+        "KV cache": placement.kv_cache_bytes,
+        "activations": placement.activation_bytes,
+        "runtime": placement.runtime_bytes,
     }
-    note(("  " + " + ".join(f"{name} {format_size(size)}" for name, size in parts.items()), "dim"))
+    return " + ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)

@@ -68,6 +68,10 @@ class EngineFailure(Error):
     code = "engine_failure"
 
 
+class StepFailure(EngineFailure):
+    """A step's results cannot be trusted. Its replies end, and the engine goes on."""
+
+
 class NotReady(Error):
     code = "not_ready"
 

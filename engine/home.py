@@ -26,6 +26,11 @@ def cache_folder() -> Path:
     return _folder("cache")
 
 
+def experts_folder() -> Path:
+    """For the experts of a model that is offloaded to disk."""
+    return cache_folder() / "experts"
+
+
 def note_path(topic: str, *identity: object) -> Path:
     """For something that holds only as long as all of `identity` does."""
     return cache_folder() / topic / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"

@@ -1,5 +1,6 @@
 """Whether this is an installed package or the single file that `scripts/build-binary` makes."""
 
+import hashlib
 import sys
 from pathlib import Path
 
@@ -12,6 +13,15 @@ def binary_flavour() -> str | None:
         return Path(sys.prefix, "snugllm-flavour").read_text().strip()
     except OSError:
         return None
+
+
+def source_digest(*packages: str) -> str:
+    """Of the code in these folders of snugllm, for what holds only until that changes."""
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted(Path(__file__).parents[1].joinpath(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def package_fix(fix: str, in_binary: str = ANOTHER_BINARY) -> str:

@@ -19,6 +19,11 @@ PROMPT_USE, LAST_CLOCK = 1, (1 << 31) - 4  # the clock counts steps, and a use i
 SLOT_ALIGNMENT = 256  # of a slot, and of each array in it
 
 
+def prefetches(pairs: int, experts: int, slots: int) -> bool:
+    """Whether a GPU's step copies each layer's experts while the layer before runs: it uses nearly all."""
+    return pairs >= 32 * experts and slots >= 2 * experts
+
+
 @dataclass(frozen=True)
 class ExpertCache:
     """All but `slots` is int32, and zeros are an empty cache. Layers are numbered among its own."""

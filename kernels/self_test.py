@@ -108,6 +108,7 @@ class SelfTest:
     gates: tuple[GateShape, ...] = ()
     sums: tuple[SumShape, ...] = ()
     logit_softcap: float = 0.0
+    caches_experts: bool = False
 
 
 def run_self_test(module: str, self_test: SelfTest) -> None:

@@ -6,7 +6,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from ..engine.hardware.device import Device
-from ..engine.planning.plan import Plan
+from ..engine.planning.plan import Placement
 from ..engine.units import format_size
 
 # name: (glyph, the same in ASCII, style)
@@ -33,13 +33,13 @@ def shares(sizes: list[int], cells: int) -> list[int]:
 class MemoryBar:
     """A second line marks what does not fit. With `legend`, a key follows."""
 
-    plan: Plan
+    placement: Placement
     device: Device
     legend: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
-        plan, device = self.plan, self.device
+        plan, device = self.placement, self.device
         planned = (plan.weights_bytes, plan.kv_cache_bytes, plan.activation_bytes, plan.runtime_bytes)
         others, free = device.total_bytes - device.free_bytes, device.free_bytes - plan.total_bytes
         return dict(zip(PARTS, (max(0, others), *planned, max(0, free)), strict=True))
@@ -50,7 +50,7 @@ class MemoryBar:
         for name, count in zip(sizes, shares([*sizes.values()], cells), strict=True):
             bar += key(name, options.ascii_only, count)
         yield bar
-        if (over_bytes := self.plan.total_bytes - self.device.free_bytes) > 0:
+        if (over_bytes := self.placement.total_bytes - self.device.free_bytes) > 0:
             over = min(cells, max(1, round(cells * over_bytes / sum(sizes.values()))))
             marks, label = ("^" if options.ascii_only else "▔") * over, "past the end "
             line = label + marks if len(label) + over <= cells else marks[len(label) :] + f" {label}"[:-1]

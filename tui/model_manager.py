@@ -157,11 +157,13 @@ class ModelManager:
                 _release_memory()
             raise failure
 
-    def used_bytes(self, service: "Service") -> int:
-        """The memory in use. On a GPU it is the figure from start-up, as asking the driver is slow."""
-        memory = service.memory[service.plan.device]
-        used_bytes = memory.now_bytes() if memory.device.kind == "cpu" else memory.when_full_bytes
-        return used_bytes or service.plan.total_bytes
+    def used_bytes(self, service: "Service") -> dict[str, int]:
+        """By device. On a GPU it is the figure from start-up, as asking the driver is slow."""
+        return {
+            device: (use.now_bytes() if device == "cpu" else use.when_full_bytes)
+            or service.plan.bytes_on(device)
+            for device, use in service.memory.items()
+        }
 
     def close(self) -> None:
         self.retire()
@@ -196,14 +198,17 @@ class ModelManager:
         return self._without_loaded_model(pose(model, settings, "chat").beside(SCREEN_BYTES))
 
     def _without_loaded_model(self, problem: Problem) -> Problem:
-        device, service = problem.device, self.service
-        if service is None or service.plan.device != device.label:
+        service, devices = self.service, dict(problem.devices)
+        if service is None:
             return problem
-        runtime_bytes = service.memory[device.label].runtime_bytes or 0  # mostly kept after unloading
-        freed = max(0, self.used_bytes(service) - runtime_bytes)
-        free_bytes = min(device.total_bytes, device.free_bytes + freed)
-        spare_bytes = min(free_bytes, device.spare_bytes + freed)
-        return replace(problem, device=replace(device, free_bytes=free_bytes, spare_bytes=spare_bytes))
+        for label, used_bytes in self.used_bytes(service).items():
+            if device := devices.get(label):
+                runtime_bytes = service.memory[label].runtime_bytes or 0  # mostly kept after unloading
+                freed = max(0, used_bytes - runtime_bytes)
+                free_bytes = min(device.total_bytes, device.free_bytes + freed)
+                spare_bytes = min(free_bytes, device.spare_bytes + freed)
+                devices[label] = replace(device, free_bytes=free_bytes, spare_bytes=spare_bytes)
+        return problem.with_devices(devices)
 
 
 def _options(settings: Settings) -> dict[str, Any]:

@@ -8,7 +8,11 @@ from ...engine.errors import BadSetting
 from ...engine.settings import Settings, flag
 from ..options import ModelArgument, Options, with_shared_options
 
-_INCOMPATIBLE = {"--gpu": ["--gpu-memory"], "--verify": ["--gpu", "--gpu-memory", "--engine"]}
+_INCOMPATIBLE = {
+    "--gpu": ["--gpu-memory"],
+    "--verify": ["--gpu", "--gpu-memory", "--ram", "--engine"],
+    "--engine": ["--ram"],
+}
 
 
 @with_shared_options
@@ -17,11 +21,17 @@ def doctor(
     model: ModelArgument = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help='Plan for another GPU, such as 4090 or "A100 80GB".')
+        str | None, typer.Option(metavar="NAME", help='Plan for other GPUs: 4090, "A100 80GB" or 3090,3060.')
     ] = None,
     gpu_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for a GPU with this much VRAM, as in 24GiB.")
     ] = None,
+    ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Plan for a machine with this much RAM, as in 32GiB.")
+    ] = None,
+    no_display: Annotated[
+        bool, typer.Option("--no-display", help="The consumer GPU that --gpu names drives no display.")
+    ] = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Load the model, run the worst case, and measure it.")
     ] = False,
@@ -33,7 +43,7 @@ def doctor(
     ] = "snugllm",
 ) -> None:
     """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
-    from ...engine.hardware.gpu_catalog import named_gpu, sized_gpu
+    from ...engine.hardware.gpu_catalog import other_machine
     from ..doctor.model import look_at_model
     from ..doctor.report import conclude, errors_as_json
     from ..doctor.screen import Screen
@@ -45,14 +55,14 @@ def doctor(
         given = {
             "--gpu": gpu is not None,
             "--gpu-memory": gpu_memory is not None,
+            "--ram": ram is not None,
+            "--no-display": no_display,
             "--verify": verify,
             "--engine": engine == "vllm",
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
         screen = None if as_json else Screen()
-        other_gpu = None if gpu is None else named_gpu(gpu)
-        if gpu_memory is not None:
-            other_gpu = sized_gpu(gpu_memory)
+        elsewhere = other_machine(gpu, gpu_memory, ram, display=not no_display)
         if log is not None:
             from ..doctor.log import look_at_log
 
@@ -64,9 +74,9 @@ def doctor(
         elif engine == "vllm":
             from ..doctor.vllm import look_for_vllm
 
-            result = look_for_vllm(model, options, other_gpu, screen)
+            result = look_for_vllm(model, options, elsewhere, screen)
         else:
-            result = look_at_model(Settings(model, **options), other_gpu, screen)
+            result = look_at_model(Settings(model, **options), elsewhere, screen)
             if verify and _worth_loading(result):
                 from ..doctor.verify import verified
 
@@ -88,6 +98,8 @@ def _check(flags: list[str], model: str | None, log: str | None) -> None:
         raise BadSetting(f"--log reads a log, and has no use for {unused}.", "Give it alone.")
     if flags and model is None:
         raise BadSetting(f"{flags[0]} needs a model to plan.", f"Use `llm doctor MODEL {flags[0]} ...`.")
+    if "--no-display" in flags and "--gpu" not in flags:
+        raise BadSetting("--no-display describes the GPU that --gpu names.", "Add --gpu, or leave it out.")
     for first, others in _INCOMPATIBLE.items():
         if first in flags and (clashing := [other for other in others if other in flags]):
             raise BadSetting(f"{first} and {clashing[0]} do not go together.", "Give one.")

@@ -2,18 +2,17 @@
 
 from dataclasses import asdict
 
-from rich.table import Table
-
 from ...engine.diagnosis.examination import Examination, examine
 from ...engine.hardware.device import Device
 from ...engine.planning.advice.capacity_table import MOST_SEQUENCES, ceiling
 from ...engine.planning.advice.remedies import Remedy
-from ...engine.planning.plan import Plan
+from ...engine.planning.advice.verdict import short_placement
+from ...engine.planning.advice.wording import place_name, roughly
+from ...engine.planning.speed import PROMPT_TOKENS
 from ...engine.settings import Settings
 from ...engine.units import format_size
-from ...tui.memory_bar import MemoryBar, key
-from ...tui.text import counted
 from ..terminal import styled
+from .memory import show_memory
 from .quantisations import quantisations_section, show_quantisations
 from .report import Report, model_section, picked, report
 from .screen import Screen, grid, rate_text
@@ -25,8 +24,8 @@ _PLAN_KEYS = """
 """
 
 
-def look_at_model(settings: Settings, other_gpu: Device | None, screen: Screen | None) -> Report:
-    found = examine(settings, other_gpu)
+def look_at_model(settings: Settings, elsewhere: list[Device], screen: Screen | None) -> Report:
+    found = examine(settings, *elsewhere)
     if screen:
         _show(found, screen)
     no_command = {} if found.runnable else {"command": None}
@@ -35,7 +34,9 @@ def look_at_model(settings: Settings, other_gpu: Device | None, screen: Screen |
         [*found.findings, *filter(None, [found.shortfall or found.doubt])],
         model=model_section(found.problem.model),
         fits=found.fits,
-        plan=picked(found.plan, _PLAN_KEYS),
+        plan=picked(found.plan, _PLAN_KEYS)
+        | {"placements": [each.reported() for each in found.plan.placements]},
+        estimated_speed=asdict(found.speeds[0]) if found.speeds else None,
         recommended=_settings_section(found.recommended) if found.recommended and found.runnable else None,
         ways_out=[_remedy_section(remedy) | no_command for remedy in found.remedies],
         contexts=[asdict(option) for option in found.capacity_table],
@@ -59,12 +60,11 @@ def _show(found: Examination, screen: Screen) -> None:
         show_quantisations(found, screen)
     _verdict(found, screen)
     screen.subject(problem.model, problem.device)
-    screen.say()
-    screen.draw(bar := MemoryBar(plan, problem.device))
-    screen.draw(_memory_table(bar, screen.ascii_only))
+    show_memory(problem, plan, screen)
     if found.shortfall:
         _show_remedies(found, screen)
     else:
+        _show_speed(found, screen)
         _show_capacity_table(found, screen)
     screen.findings([*found.findings, *filter(None, [None if found.shortfall else found.doubt])])
     if (remedy := found.recommended) and found.runnable:
@@ -80,48 +80,19 @@ def _verdict(found: Examination, screen: Screen) -> None:
         )
     elif found.shortfall:
         asked = " as asked" * bool(found.remedies)
+        short = short_placement(found.problem, found.plan)
         if found.plan.max_model_len > (limit := found.problem.spec.max_model_len):
             asked += f": its own limit is {limit:,} tokens"
-        elif (short_bytes := found.plan.total_bytes - found.problem.budget_bytes) > 0:
-            asked += f": {format_size(short_bytes)} short"
+        elif (short_bytes := short.total_bytes - found.problem.budgets[short.device]) > 0:
+            asked += f": {format_size(short_bytes)} short" + f" ({place_name(short.device)})" * bool(
+                found.plan.capacity.stages
+            )
         screen.say(screen.mark("error"), " ", name, (" does not fit", "bold red"), asked)
     elif not found.runnable or any(each.severity == "error" for each in found.findings):
         screen.say(screen.mark("warning"), " ", name, (" would fit, but cannot run yet", "bold yellow"))
     else:
         verb = " should fit" if found.plan.estimated else " fits"
         screen.say(screen.mark("ok"), " ", name, (verb, "bold green"), f", with {context}")
-
-
-def _memory_table(bar: MemoryBar, ascii_only: bool) -> Table:
-    plan, sizes, limit = bar.plan, bar.sizes, bar.device.limited_by
-    step = f"{plan.max_num_batched_tokens:,} tokens a step, {counted(plan.max_num_seqs, 'sequence')}"
-    runtime = "measured here, with a margin" if plan.runtime_measured else "an estimate until the first start"
-    details = {
-        "Weights": plan.quantization or plan.dtype,
-        "KV cache": _kv_cache_detail(plan),
-        "Activations": step,
-        "Runtime": runtime,
-    }
-    if limit.startswith("ulimit"):
-        details["Other programs"] = f"and all that {limit} puts out of reach"
-    rows = [
-        (key(part, ascii_only) + f" {part}", format_size(size), (details.get(part, ""), "dim"))
-        for part, size in sizes.items()
-        if size or part in details
-    ]
-    sequence = f"with {format_size(plan.sequence_bytes)} for one sequence of {plan.max_model_len:,}"
-    total = (styled(("  Total planned", "bold")), (format_size(plan.total_bytes), "bold"), (sequence, "dim"))
-    after = len(rows) - bool(sizes["Free"])
-    return grid("lrw", [*rows[:after], total, *rows[after:]])
-
-
-def _kv_cache_detail(plan: Plan) -> str:
-    if not plan.kv_bytes_per_token:
-        return "none of it grows with the context"
-    fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * plan.kv_bytes_per_token
-    kind = "sliding windows" if plan.capacity.windows else "recurrent state"
-    fixed = f", and {format_size(fixed_bytes)} of {kind}" if fixed_bytes > 1 << 20 else ""
-    return f"{plan.kv_cache_tokens:,} tokens at {format_size(plan.kv_bytes_per_token)}{fixed}"
 
 
 def _show_remedies(found: Examination, screen: Screen) -> None:
@@ -138,10 +109,27 @@ def _show_remedies(found: Examination, screen: Screen) -> None:
     screen.draw(grid("rw", rows))
 
 
+def _show_speed(found: Examination, screen: Screen) -> None:
+    if not found.speeds:
+        return
+    usual, *extremes = found.speeds
+    least, most = (roughly(each.decode_tokens_per_second) for each in extremes)
+    spread = f"; {least} to {most}, by the expert cache's hit rate" * (least != most)
+    rows = (
+        ("Decode", usual.decode_tokens_per_second, f"bound by {usual.decode_bound}{spread}"),
+        ("Prefill", usual.prefill_tokens_per_second, f"bound by {usual.prefill_bound}"),
+    )
+    screen.say(
+        "\n", ("Estimated speed", "bold"), (f", for one reply to a prompt of {PROMPT_TOKENS:,} tokens", "dim")
+    )
+    screen.draw(grid("lrw", ((name, f"{roughly(rate)} tokens/s", (why, "dim")) for name, rate, why in rows)))
+
+
 def _show_capacity_table(found: Examination, screen: Screen) -> None:
     problem, options, rate = found.problem, found.capacity_table, found.bytes_a_second
-    spare = format_size(problem.budget_bytes)
+    spare, is_split = format_size(problem.budget_bytes), bool(found.plan.capacity.stages)
     room = "In this budget" if problem.options.budget_bytes else f"In the {spare} to spare"
+    room = "Split like this" if is_split else room
     rows = [
         ["Context", *(f"{each.max_model_len:,}" for each in options)],
         ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
@@ -155,7 +143,9 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
     while len(columns) > 2 and sum(2 + max(map(len, column)) for column in columns) > screen.width:
         del columns[1 + (len(columns) > 3 and columns[1][0] == asked)]
     screen.draw(grid("l" + "r" * (len(columns) - 1), zip(*columns, strict=True)))
-    if ceiling(found.plan, rate) and rate:
+    if is_split and rate:
+        screen.say(("  Tokens/s is an estimate for one reply, as above.", "dim"))
+    elif ceiling(found.plan, rate) and rate:
         measured = "as measured under load" if found.measured_under_load else "as measured here"
         source = measured if problem.device.kind == "cpu" else "as rated"
         bandwidth = f"{rate / 1e9:,.0f} GB/s {source}"

@@ -14,6 +14,7 @@ def quantisations_section(found: Examination) -> list[Report]:
             **picked(each, "longest_model_len obstacle"),
             "ceiling_tokens_per_second": _ceiling(each, found),
             "estimated": not each.problem,
+            "offloaded": bool(each.offloaded_tokens_per_second),
             "recommended": _is_recommended(each, found),
         }
         for each in found.quantisations
@@ -29,6 +30,7 @@ def show_quantisations(found: Examination, screen: Screen) -> None:
         about, ceiling = "" if each.problem else "~", _ceiling(each, found)
         is_best, lack = _is_recommended(each, found), "cannot run" if each.obstacle else "does not fit"
         remarks = ["recommended"] * is_best + ["downloaded"] * each.listed.downloaded + [each.obstacle]
+        remarks += ["offloaded"] * bool(each.offloaded_tokens_per_second)
         rows.append(
             [
                 screen.mark("ok") if is_best else "",
@@ -43,6 +45,8 @@ def show_quantisations(found: Examination, screen: Screen) -> None:
     is_estimated = any(each.longest_model_len and not each.problem for each in found.quantisations)
     notes = " ~ is estimated from the file's size." * is_estimated
     notes += speed and f" {speed} is a ceiling for one short reply."
+    if speed and any(each.offloaded_tokens_per_second for each in found.quantisations):
+        notes += " With offloading it is an estimate."
     screen.say((notes and f" {notes}\n", "dim"))
 
 
@@ -51,5 +55,7 @@ def _is_recommended(candidate: Candidate, found: Examination) -> bool:
 
 
 def _ceiling(candidate: Candidate, found: Examination) -> float | None:
+    if candidate.offloaded_tokens_per_second:
+        return candidate.offloaded_tokens_per_second if found.bytes_a_second else None
     rate, read_bytes = found.bytes_a_second, candidate.read_bytes_per_token
     return rate / read_bytes if rate and read_bytes and candidate.longest_model_len else None

@@ -6,8 +6,9 @@ from importlib import import_module
 
 from ...engine.diagnosis.examination import Finding
 from ...engine.hardware.processes import reset_peak_resident
+from ...engine.planning.advice.wording import place_name
 from ...engine.service.startup import Listener, Process, prepare
-from ...engine.service.verify import MeasuredPart, Verification, verify
+from ...engine.service.verify import MeasuredPart, MeasuredPlace, Verification, verify
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import ProgressLine, tell
@@ -24,12 +25,14 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
         listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
         with closing(prepare(settings, "serve", listener, Process(owned=True)).load()) as service:
             found = verify(service, progress)
-    faults = _faults(found.total)
+    faults = [fault for place in found.places.values() for fault in _faults(place.total)]
+    lines = {device: [*map(asdict, (*place.parts, place.total))] for device, place in found.places.items()}
     if screen:
         _show(found, faults, screen)
     return result | {
         "verified": {
-            "lines": [asdict(line) for line in (*found.parts, found.total)],
+            "lines": next(iter(lines.values())),
+            "placements": [{"device": device, "lines": lines[device]} for device in lines],
             "tokens_per_second": found.tokens_per_second,
         },
         "findings": [*result["findings"], *map(asdict, faults)],
@@ -50,7 +53,15 @@ def _faults(total: MeasuredPart) -> list[Finding]:
 def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
     verdict = "The worst case " + ("did not confirm the plan" if faults else "stayed inside the plan")
     screen.say("\n", screen.mark(faults[0].severity if faults else "ok"), (f" {verdict}", "bold"))
-    rows = [[(title, "dim") for title in ("", "Planned", "Measured", "Unused")]]
+    for device, place in found.places.items():
+        _show_place(place, place_name(device) * (len(found.places) > 1), screen)
+    if found.tokens_per_second:
+        screen.say(f"  A short reply decoded at {found.tokens_per_second:,.1f} tokens/s.")
+    screen.findings(faults)
+
+
+def _show_place(found: MeasuredPlace, name: str, screen: Screen) -> None:
+    rows = [[(title, "dim") for title in (name, "Planned", "Measured", "Unused")]]
     for line in (*found.parts, found.total):
         cells = [line.part.replace("Cache", "KV cache"), format_size(line.planned_bytes), "", ""]
         if line.measured_bytes is not None:
@@ -61,6 +72,3 @@ def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
             )
         rows.append([(cell, "bold" if line is found.total else "") for cell in cells])
     screen.draw(grid("lrrr", rows))
-    if found.tokens_per_second:
-        screen.say(f"  A short reply decoded at {found.tokens_per_second:,.1f} tokens/s.")
-    screen.findings(faults)

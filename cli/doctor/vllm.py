@@ -16,14 +16,15 @@ from .report import Report, model_section, picked, report
 from .screen import Screen, grid
 
 
-def look_for_vllm(name: str, options: Options, other_gpu: Device | None, screen: Screen | None) -> Report:
+def look_for_vllm(name: str, options: Options, others: list[Device], screen: Screen | None) -> Report:
     # Here `--device cuda:1 -tp 2` means two GPUs from cuda:1 on, which `Settings` would refuse.
     sizes = {key: value for key, value in options.items() if key.endswith("_parallel_size")}
     settings = Settings(name, **{key: value for key, value in options.items() if key not in sizes})
     listed = gpu_indices(settings)
     asked = replace(settings, **sizes, device=settings.device if listed[1:] else "auto")
-    gpus = asked.tensor_parallel_size or (1 if sizes else len(listed) or 1)
-    device, model = other_gpu or _own_gpu(settings, gpus), open_model(settings)
+    gpus = asked.tensor_parallel_size or (1 if sizes else len(listed or others) or 1)
+    device = min(others[:gpus], key=lambda gpu: gpu.free_bytes) if others else _own_gpu(settings, gpus)
+    model = open_model(settings)
     if model.checkpoint.is_gguf:
         cause = f"{model.checkpoint.name} is GGUF, and the estimate for vLLM is for safetensors."
         raise Unsupported(cause, "Give the original model, or leave --engine out.")

@@ -10,20 +10,20 @@ from ..events import Notice
 from ..hardware import bandwidth
 from ..hardware.device import Device
 from ..models.model import Model, open_model
-from ..planning.advice.capacity_table import CapacityOption, capacity_table
+from ..planning.advice.capacity_table import CapacityOption, capacity_table, split_capacity_table
 from ..planning.advice.certainty import doubt
 from ..planning.advice.remedies import Remedy, as_asked, find_remedies
 from ..planning.advice.verdict import at_once, refusal
+from ..planning.advice.wording import plan_notices
 from ..planning.plan import Plan
 from ..planning.problem import Problem, pose
-from ..planning.quantisations import USEFUL_CONTEXT, Candidate, compare
-from ..planning.solver import solve
+from ..planning.quantisations import Candidate, compare
+from ..planning.solver import SHORT_CONTEXT, USEFUL_CONTEXT, solve
+from ..planning.speed import LOCALITIES, Speed
 from ..settings import TEXT_SETTINGS, Settings
 from .machine.c_compiler import compiler_notice
 
 Severity = Literal["error", "warning", "info"]
-
-_SHORT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Examination:
     findings: list[Finding]  # besides the shortfall
     quantisations: Sequence[Candidate]  # if the model's name left the choice open
     doubt: Finding | None = None  # the plan is a guess. This is also the shortfall, if there is one
+    speeds: Sequence[Speed] = ()  # estimates for each of LOCALITIES, if the plan fits and its device is rated
 
     @property
     def fits(self) -> bool | None:
@@ -63,13 +64,24 @@ class Examination:
         return not any(finding.code == Unsupported.code for finding in self.findings)
 
 
-def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
+def examine(settings: Settings, *elsewhere: Device) -> Examination:
     model = open_model(settings)
     text_notices = _text_notices(model, settings)
-    compared = compare(model, lambda each: pose(each, settings, "serve", elsewhere), every=True)
+    compared = compare(model, lambda each: pose(each, settings, "serve", *elsewhere), every=True)
     problem = compared.problem
-    plan, rate = solve(problem), bandwidth.bytes_a_second(problem.device)
+    rate = bandwidth.bytes_a_second(problem.device)
+    plan = solve(problem := replace(problem))  # afresh, with what has just been measured
+    if problem.host and plan.capacity.stages and not bandwidth.known_bytes_a_second(problem.host):
+        bandwidth.bytes_a_second(problem.host)
+        plan = solve(problem := replace(problem))
     fits = problem.fits(plan)
+    notices = (*text_notices, *problem.notices, *(plan_notices(problem, plan) if fits else ()))
+    table = (
+        split_capacity_table(problem, plan)
+        if fits and plan.capacity.stages
+        else capacity_table(problem, rate)
+    )
+    is_timed = fits and rate and not plan.estimated and problem.backend in ("cpu", "cuda")
     remedies = [] if fits else find_remedies(problem)
     short_context = _short_context(problem, plan) if fits else ()
     guess = Finding.of(unknown, "warning") if (unknown := doubt(problem, plan)) else None
@@ -81,10 +93,11 @@ def examine(settings: Settings, elsewhere: Device | None = None) -> Examination:
         recommended=as_asked(problem, plan) if fits else at_once(remedies),
         bytes_a_second=rate,
         measured_under_load=bandwidth.measured_under_load(problem.device),
-        capacity_table=capacity_table(problem, rate),
-        findings=[*map(Finding.of, (*text_notices, *problem.notices)), *_obstacles(problem), *short_context],
+        capacity_table=table,
+        findings=[*map(Finding.of, notices), *_obstacles(problem), *short_context],
         quantisations=compared.candidates,
         doubt=guess,
+        speeds=[problem.speed(plan.capacity, locality) for locality in LOCALITIES] if is_timed else [],
     )
 
 
@@ -100,7 +113,7 @@ def _text_notices(model: Model, settings: Settings) -> Sequence[Notice]:
 def _short_context(problem: Problem, plan: Plan) -> Iterator[Finding]:
     """Warns if the model fits only because the planner chose a very short context."""
     limit = problem.spec.max_model_len
-    if problem.options.max_model_len or plan.max_model_len >= min(_SHORT_CONTEXT, limit):
+    if problem.options.max_model_len or plan.max_model_len >= min(SHORT_CONTEXT, limit):
         return
     tokens = min(USEFUL_CONTEXT, limit)
     remedies = find_remedies(replace(problem, settings=replace(problem.settings, max_model_len=tokens)))

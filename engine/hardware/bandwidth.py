@@ -9,28 +9,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import pynvml as nvml
-
 from ...kernels.host_memory import map_arena
 from ..home import note_path, recall, remember
 from ..units import MIB
 from .device import Device
 from .gpu_catalog import matches
-from .nvml import gpu_handle
 
 _PIECE_BYTES = 4 * MIB
 _QUICK_SECONDS, _THOROUGH_SECONDS = 0.06, 2.0  # for getting the pages, which a virtual machine makes slow
 
 
-def bytes_a_second(device: Device) -> int | None:
+def known_bytes_a_second(device: Device) -> int | None:
     """The maker's figure for a GPU. For RAM, the best that was ever measured here."""
-    if device.absent:
-        return device.listed_bytes_a_second
+    if device.bytes_a_second or device.absent:
+        return device.bytes_a_second
     if device.kind == "cuda":
-        listed = matches(device.name)
-        return _from_driver(device) or (listed[0].gigabytes_a_second * 10**9 if listed else None)
-    if device.kind != "cpu":
-        return None
+        return next((gpu.gigabytes_a_second * 10**9 for gpu in matches(device.name)), None)
+    return _remembered(device) or None
+
+
+def bytes_a_second(device: Device) -> int | None:
+    """As `known_bytes_a_second`, but RAM is measured if it has no good figure yet."""
+    if device.kind != "cpu" or device.absent:
+        return known_bytes_a_second(device)
     known = _remembered(device)
     if known and (_is_busy() or not measured_under_load(device)):
         return known
@@ -44,13 +45,6 @@ def measured_under_load(device: Device) -> bool:
 
 def _is_busy() -> bool:
     return hasattr(os, "getloadavg") and os.getloadavg()[0] > 0.75 * (os.cpu_count() or 1)
-
-
-def _from_driver(device: Device) -> int | None:
-    with suppress(nvml.NVMLError), gpu_handle(device.uuid) as handle:
-        megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
-        return int(2 * megahertz * 10**6 * nvml.nvmlDeviceGetMemoryBusWidth(handle) // 8)
-    return None
 
 
 def _note(device: Device) -> Path:

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,11 +15,15 @@ import psutil
 from ...kernels.layouts import Memory
 from ..units import GIB, MIB
 from . import cgroups
-from .nvml import GpuInfo, Survey, survey
+from .nvml import PCIE_4_BYTES_A_SECOND, GpuInfo, Survey, survey, under_windows
 from .reservations import untouched_bytes
 from .torch_build import torch_build
 
 _GPU_RESERVE_BYTES = 3 * GIB // 10
+_DESKTOP_BYTES = GIB  # of a GPU that drives a display
+_DISK_RESERVE_BYTES = GIB
+# What is assumed of another machine's host.
+_ABSENT_CORES, _ABSENT_USED_BYTES, _ABSENT_BYTES_A_SECOND = 8, 2 * GIB, 50 * 10**9
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,16 @@ class Device:
     cores: int
     index: int | None = None
     reserved_bytes: int = 0  # RAM that other engines have planned for and not yet touched; it is not free
+    absent: bool = False  # it is in another machine
+    bytes_a_second: int | None = None  # of its memory, as rated
+    can_pin: bool = True  # of RAM. Windows and WSL2 let a GPU pin little of it
     # The rest are a GPU's.
     uuid: str = ""
     driver: str = ""
     capability: tuple[int, int] | None = None
     unified: bool = False  # its memory is the host's
     one_of_several: bool = False
-    absent: bool = False  # it is in another machine
-    listed_bytes_a_second: int | None = None
+    link_bytes_a_second: int = PCIE_4_BYTES_A_SECOND
 
     @property
     def in_ram(self) -> bool:
@@ -63,8 +70,7 @@ def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Devic
     cores = _usable_cores()
     reserved_bytes = sum(untouched_bytes().values())
     ram = psutil.virtual_memory()
-    reserve = min(max(2 * GIB, ram.total * 15 // 100), ram.total // 4)
-    shared = [_Limit("RAM", ram.total, ram.available - reserved_bytes, reserve)]
+    shared = [_Limit("RAM", ram.total, ram.available - reserved_bytes, _ram_reserve_bytes(ram.total))]
     # A container's limit is all ours, so it needs only a margin.
     shared += [
         _Limit("the cgroup limit", total, free, min(GIB, total // 10))
@@ -81,7 +87,28 @@ def find_host(threads: int | None = None, *, needs_torch: bool = False) -> Devic
         limited_by=tightest.name,
         cores=cores,
         reserved_bytes=reserved_bytes if tightest in shared else 0,
+        can_pin=not under_windows(),
     )
+
+
+def _ram_reserve_bytes(total_bytes: int) -> int:
+    return min(max(2 * GIB, total_bytes * 15 // 100), total_bytes // 4)
+
+
+def absent_host(total_bytes: int) -> Device:
+    free_bytes = total_bytes - min(_ABSENT_USED_BYTES, total_bytes // 4)
+    sizes = (total_bytes, free_bytes, free_bytes - _ram_reserve_bytes(total_bytes))
+    return Device(
+        "cpu", "a CPU", *sizes, "RAM", _ABSENT_CORES, absent=True, bytes_a_second=_ABSENT_BYTES_A_SECOND
+    )
+
+
+def find_disk(folder: Path) -> Device:
+    """The disk of a folder whose files may all be replaced, and which need not exist yet."""
+    total_bytes, _, free_bytes = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents))))
+    free_bytes += sum(path.stat().st_size for path in folder.glob("*"))
+    spare_bytes = max(0, free_bytes - _DISK_RESERVE_BYTES)
+    return Device("disk", str(folder), total_bytes, free_bytes, spare_bytes, "the cache folder's disk", 0)
 
 
 def gpu_device(gpu: GpuInfo, found: Survey) -> Device:
@@ -94,6 +121,8 @@ def gpu_device(gpu: GpuInfo, found: Survey) -> Device:
         driver=found.driver,
         capability=gpu.capability,
         one_of_several=len(found.gpus) > 1,
+        bytes_a_second=gpu.bytes_a_second,
+        link_bytes_a_second=gpu.link_bytes_a_second,
     )
     if gpu.total_bytes is None or gpu.free_bytes is None:
         return replace(device, unified=True)
@@ -106,9 +135,18 @@ def absent_gpu(
 ) -> Device:
     """Idle, and with no display."""
     device = Device(
-        "cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, listed_bytes_a_second=bytes_a_second
+        "cuda", name, 0, 0, 0, "", 1, capability=capability, absent=True, bytes_a_second=bytes_a_second
     )
     return _with_own_memory(device, total_bytes, total_bytes, _GPU_RESERVE_BYTES)
+
+
+def with_desktop(gpu: Device) -> Device:
+    """An absent GPU, as it is while it drives a display."""
+    return _with_own_memory(gpu, gpu.total_bytes, gpu.total_bytes - _DESKTOP_BYTES, _GPU_RESERVE_BYTES)
+
+
+def without_desktop(gpu: Device) -> Device:
+    return _with_own_memory(gpu, gpu.total_bytes, gpu.total_bytes, _GPU_RESERVE_BYTES)
 
 
 def plug_in_device(kind: str, index: int, memory: Memory) -> Device:

@@ -1,12 +1,12 @@
-"""GPUs that are not in this machine: common ones by name, or any by its memory."""
+"""Another machine: common GPUs by name, any GPU by its memory, and RAM by its size."""
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import BadSetting, brief
 from ..units import GIB, parse_size
-from .device import Device, absent_gpu
+from .device import Device, absent_gpu, absent_host, with_desktop
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,8 @@ LISTINGS = tuple(
 _NOISE = r"nvidia|geforce|tesla|[rg]tx|gpu|generation|blackwell|workstation|server|edition|sxm\d?|hbm\de?"
 _SIZE = r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])"
 _LARGEST_BYTES = 4096 * GIB
+_MOST_GPUS = 16
+_CONSUMER = re.compile(r"[GR]TX \d{4}\b(?! Ada)|Titan")
 
 
 def _words(name: str) -> set[str]:
@@ -121,6 +123,20 @@ def matches(typed: str) -> list[Listing]:
         if partly:
             return [gpu for gpu in partly if _words(gpu.model) <= wanted] or partly
     return []
+
+
+def other_machine(names: str | None, sizes: str | None, ram: str | None, *, display: bool) -> list[Device]:
+    """From --gpu or --gpu-memory, which are lists, and --ram. A first consumer GPU drives the `display`."""
+    typed, read = (sizes, sized_gpu) if names is None else (names, named_gpu)
+    entries = [] if typed is None else typed.split(",", _MOST_GPUS)
+    if len(entries) > _MOST_GPUS:
+        raise BadSetting(f"{brief(typed)} is more than {_MOST_GPUS} GPUs.", "Name fewer.")
+    gpus = [read(entry.strip()) for entry in entries]
+    if gpus and display and _CONSUMER.match(gpus[0].name):
+        gpus[0] = with_desktop(gpus[0])
+    if gpus[1:]:
+        gpus = [replace(gpu, index=index, limited_by=f"cuda:{index}") for index, gpu in enumerate(gpus)]
+    return gpus if ram is None else [*gpus, absent_host(_size_bytes("--ram", ram))]
 
 
 def named_gpu(typed: str) -> Device:
@@ -142,12 +158,14 @@ def named_gpu(typed: str) -> Device:
 
 
 def sized_gpu(typed: str) -> Device:
+    return absent_gpu("a GPU", _size_bytes("--gpu-memory", typed))
+
+
+def _size_bytes(flag: str, typed: str) -> int:
     try:
         size_bytes = parse_size(typed)
     except BadSetting as error:
-        raise BadSetting(f"--gpu-memory: {error.message}", error.fix) from None
+        raise BadSetting(f"{flag}: {error.message}", error.fix) from None
     if not GIB // 4 <= size_bytes <= _LARGEST_BYTES:
-        raise BadSetting(
-            f"--gpu-memory is {brief(typed)}.", "Give 256MiB to 4TiB, with its unit, as in 24GiB."
-        )
-    return absent_gpu("a GPU", size_bytes)
+        raise BadSetting(f"{flag} is {brief(typed)}.", "Give 256MiB to 4TiB, with its unit, as in 24GiB.")
+    return size_bytes

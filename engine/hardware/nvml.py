@@ -18,6 +18,7 @@ from ..events import Notice
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _AMD = "0x10de", "0x1002"
+PCIE_4_BYTES_A_SECOND = 25 * 10**9  # what 16 lanes really carry; each generation doubles it
 _Answer = TypeVar("_Answer")
 
 
@@ -30,6 +31,8 @@ class GpuInfo:
     total_bytes: int | None  # None where it shares the host's memory
     free_bytes: int | None
     drives_display: bool
+    bytes_a_second: int | None = None  # of its memory
+    link_bytes_a_second: int = PCIE_4_BYTES_A_SECOND
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Survey:
 
 def unusable(message: str, fix: str) -> Notice:
     return Notice("gpu_unusable", "warning", message, fix)
+
+
+def under_windows() -> bool:
+    """Natively, or in WSL2."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 @contextmanager
@@ -128,10 +136,10 @@ def _gpu(index: int, uuid: str, handle: Any) -> GpuInfo:
         handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, 0)  # CUDA takes the first instance
     whole = _if_known(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
     # Under Windows, the desktop's use of the GPU cannot be seen from here.
-    on_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
-    display = on_windows or bool(_if_known(nvml.nvmlDeviceGetDisplayActive, whole))
+    display = under_windows() or bool(_if_known(nvml.nvmlDeviceGetDisplayActive, whole))
     capability = nvml.nvmlDeviceGetCudaComputeCapability(whole)
     gpu = GpuInfo(index, uuid, nvml.nvmlDeviceGetName(handle), capability, None, None, display)
+    gpu = replace(gpu, bytes_a_second=_memory_rate(handle), link_bytes_a_second=_link_rate(whole))
     if memory := _if_known(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2):
         # CUDA's total, of which vLLM's utilization is a share, leaves out what the driver reserves.
         return replace(gpu, total_bytes=memory.total - memory.reserved, free_bytes=memory.free)
@@ -140,6 +148,19 @@ def _gpu(index: int, uuid: str, handle: Any) -> GpuInfo:
     except nvml.NVMLError_NotSupported:
         return gpu
     return replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
+
+
+def _memory_rate(handle: Any) -> int | None:
+    megahertz = _if_known(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+    bits = _if_known(nvml.nvmlDeviceGetMemoryBusWidth, handle)
+    return int(2 * megahertz * 10**6 * bits // 8) if megahertz and bits else None
+
+
+def _link_rate(handle: Any) -> int:
+    """An idle link drops to a lower generation, but keeps its lanes."""
+    generation = _if_known(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle) or 4
+    lanes = _if_known(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or 16
+    return int(PCIE_4_BYTES_A_SECOND * 2.0 ** (generation - 4) * lanes / 16)
 
 
 def _if_known(ask: Callable[..., _Answer], *arguments: object) -> _Answer | None:

@@ -266,6 +266,11 @@ class ModelSpec:
         return Counter(layer.mixer for layer in self.layers)
 
     @cached_property
+    def mixer_kinds(self) -> list[int]:
+        """For each layer, its mixer's index among `mixers`."""
+        return [[*self.mixers].index(layer.mixer) for layer in self.layers]
+
+    @cached_property
     def attentions(self) -> list[Attention | MLA]:
         return [mixer for mixer in self.mixers if not isinstance(mixer, GatedDeltaNet)]
 
@@ -297,6 +302,17 @@ class ModelSpec:
         for buffer, width, rows, dtype in self.views:
             numbers[buffer, dtype] = max(numbers.get((buffer, dtype), 0), rows * width)
         return numbers
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """The layers at which another device may take over. Layers that share a KV cache stay together."""
+        cuts, owner = [], len(self.layers)
+        for index, layer in reversed([*enumerate(self.layers)]):
+            if isinstance(layer.mixer, Attention) and layer.mixer.kv_shared_with is not None:
+                owner = min(owner, layer.mixer.kv_shared_with)
+            if index <= owner:
+                cuts.append(index)
+        return cuts[::-1]
 
     @property
     def features(self) -> set[str]:

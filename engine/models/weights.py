@@ -61,6 +61,12 @@ class Weight:
         return self.name.partition("#")[0]
 
     @property
+    def layer(self) -> int | None:
+        """None for what comes before or after the layers."""
+        first = self.name.partition(".")[0]
+        return int(first) if first.isdecimal() else None
+
+    @property
     def copies(self) -> int:
         """How many stored modules each source stands for."""
         return self.stack if self.experts_per_token else 1

@@ -1,6 +1,7 @@
 """Which device, backend and type the settings come to on this machine, and what was passed over."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -9,12 +10,12 @@ from ...kernels.layouts import Layout
 from ...kernels.registry import backend_names, find_layout
 from ..errors import BadSetting, Unsupported
 from ..events import Notice
-from ..hardware.device import Device, find_host, gpu_device, plug_in_device
+from ..hardware.device import Device, find_host, gpu_device, plug_in_device, without_desktop
 from ..hardware.nvml import GpuInfo, Survey, survey, unusable
 from ..hardware.torch_build import torch_build
 from ..installation import package_fix
 from ..models.model import Model
-from ..settings import Settings
+from ..settings import Settings, gpu_count, gpu_indices
 
 REFERENCE_COST = (
     "Plain torch takes the place of the tuned kernels and of CUDA graphs, at a fraction of the speed."
@@ -26,6 +27,12 @@ class BackendChoice:
     device: Device
     backend: str
     notices: tuple[Notice, ...] = ()
+    more_gpus: tuple[Device, ...] = ()  # those asked for, or else all that could help
+    host: Device | None = None  # if the decoder can be split
+
+
+def oldest(gpus: Sequence[Device]) -> Device:
+    return min(gpus, key=lambda gpu: gpu.capability or (8, 0))
 
 
 def layout_of(backend: str) -> Layout:
@@ -35,9 +42,24 @@ def layout_of(backend: str) -> Layout:
         raise BadSetting(failure.cause, failure.fix) from None
 
 
-def choose(settings: Settings, elsewhere: Device | None = None) -> BackendChoice:
-    if elsewhere:
-        return _on_absent_gpu(settings, elsewhere)
+def choose(settings: Settings, elsewhere: Sequence[Device] = (), *, splits: bool = True) -> BackendChoice:
+    choice = _on_other_machine(settings, elsewhere) if elsewhere else _on_this_machine(settings)
+    if not splits:
+        choice = replace(choice, more_gpus=(), host=None)
+    asked, count = gpu_count(settings) or 1, 1 + len(choice.more_gpus)
+    if asked > count:
+        found = "no GPU" if choice.device.kind == "cpu" else f"only {count}"
+        fewer = f"{asked} GPUs were asked for, but {found} can be used for this model."
+        return replace(choice, notices=(*choice.notices, Notice("too_few_gpus", "warning", fewer)))
+    if (settings.tensor_parallel_size or 1) > 1:
+        by_layers = (
+            f"The model is split over {count} GPUs by layers, not by tensors: that adds room, not speed."
+        )
+        return replace(choice, notices=(*choice.notices, Notice("split_by_layers", "info", by_layers)))
+    return choice
+
+
+def _on_this_machine(settings: Settings) -> BackendChoice:
     kind, _, number = settings.device.partition(":")
     kinds = ("cuda", "cpu") if settings.backend == "auto" else layout_of(settings.backend).devices
     if kind == "auto":  # whatever else a backend can use, it prefers to the CPU
@@ -51,9 +73,8 @@ def choose(settings: Settings, elsewhere: Device | None = None) -> BackendChoice
         )
     if kind == "cpu":
         return on_host(settings)
-    index = int(number) if number else None
     try:
-        return _on_gpu(settings, index) if kind == "cuda" else _on_other(settings, kind, index or 0)
+        return _on_gpus(settings) if kind == "cuda" else _on_other(settings, kind, int(number or 0))
     except _NoDevice as absence:
         if may_fall_back:
             host, moved = on_host(settings), budget_moves(settings)
@@ -76,11 +97,11 @@ class _NoDevice(Exception):
         self.notices, self.otherwise = notices, unusable(message, fix)
 
 
-def on_host(settings: Settings) -> BackendChoice:
+def on_host(settings: Settings, absent: Device | None = None) -> BackendChoice:
     backend = "cpu" if settings.backend == "auto" else settings.backend
     layout = layout_of(backend)
     unused = Notice("unused_option", "info", "--enforce-eager has no effect on the CPU.")
-    host = find_host(settings.threads, needs_torch=layout.needs_torch)
+    host = absent or find_host(settings.threads, needs_torch=layout.needs_torch)
     return BackendChoice(host, backend, (unused,) * (settings.enforce_eager and not layout.captures))
 
 
@@ -101,42 +122,76 @@ def _on_other(settings: Settings, kind: str, index: int) -> BackendChoice:
     raise broken or BadSetting(f"--device is {kind!r}, which no backend knows.", fix)
 
 
-def _on_gpu(settings: Settings, index: int | None) -> BackendChoice:
-    found = survey()
-    gpus = [gpu for gpu in found.gpus if index in (None, gpu.index)]
-    if found.gpus and not gpus:
+def _on_gpus(settings: Settings) -> BackendChoice:
+    found, indices = survey(), gpu_indices(settings)
+    by_index = {gpu.index: gpu for gpu in found.gpus}
+    if found.gpus and (missing := [index for index in indices if index not in by_index]):
         listed = ", ".join(f"cuda:{gpu.index} ({gpu.name})" for gpu in found.gpus)
-        raise BadSetting(f"There is no cuda:{index}.", f"Choose from {listed}.")
+        raise BadSetting(f"There is no cuda:{missing[0]}.", f"Choose from {listed}.")
+    gpus = [by_index[index] for index in indices] if found.gpus and indices else found.gpus
     obstacles = {gpu: obstacle(gpu, found) for gpu in gpus}
     notices = tuple(dict.fromkeys((*filter(None, obstacles.values()), *found.notices)))
     devices = [gpu_device(gpu, found) for gpu in gpus if not obstacles[gpu]]
-    if not devices:
+    if len(devices) < max(1, len(indices)):
         fix = "Check that `nvidia-smi` lists it, or leave --device and --backend unset."
         raise _NoDevice(notices, "No NVIDIA GPU was found.", fix)
-    device = max(devices, key=lambda device: (not why_no_triton(device), device.spare_bytes))
-    notices = notices if index is None else ()
-    return _with_backend(settings, device, notices)
+    host = find_host(settings.threads, needs_torch=True)
+    return _with_backend(settings, _ranked(settings, devices), host, () if indices else notices)
 
 
-def _on_absent_gpu(settings: Settings, device: Device) -> BackendChoice:
-    runs_on = ("cuda",) if settings.backend == "auto" else layout_of(settings.backend).devices
-    if settings.device.partition(":")[0] not in ("auto", "cuda") or "cuda" not in runs_on:
-        raise BadSetting("The plan is for another machine's GPU.", "Leave --device and --backend unset.")
-    kind = "that the GPU is idle" if device.capability else "an idle GPU, RTX 30 or later"
-    assumed = Notice("other_machine", "info", f"This assumes {kind}. A desktop takes about 1 GiB.")
-    return _with_backend(settings, device, (assumed,))
+def _on_other_machine(settings: Settings, devices: Sequence[Device]) -> BackendChoice:
+    gpus, host = [d for d in devices if d.kind != "cpu"], next((d for d in devices if d.kind == "cpu"), None)
+    kind, place = ("cuda", "GPU") if gpus else ("cpu", "CPU")
+    runs_on = (kind,) if settings.backend == "auto" else layout_of(settings.backend).devices
+    if settings.device.partition(":")[0] not in ("auto", kind) or kind not in runs_on:
+        raise BadSetting(f"The plan is for another machine's {place}.", "Leave --device and --backend unset.")
+    if not gpus:
+        return on_host(settings, host)
+    first, indices = gpus[0], gpu_indices(settings)
+    if not gpus[1:] and (count := gpu_count(settings) or 1) > 1:  # one name stands for them all
+        idle = without_desktop(first)
+        labels = enumerate(indices or range(count))
+        gpus = [replace(idle if at else first, index=n, limited_by=f"cuda:{n}") for at, n in labels]
+    elif gpus[1:] and indices:
+        if max(indices) >= len(gpus):
+            raise BadSetting(f"There is no cuda:{max(indices)}.", f"The list has only {len(gpus)} GPUs.")
+        gpus = [gpus[index] for index in indices]
+    if first.free_bytes < first.total_bytes:
+        assumed = f"This assumes that the {first.name} drives a display, which takes 1 GiB."
+        notice = Notice("other_machine", "info", assumed, "If it does not, add --no-display.")
+    else:
+        state = "that the GPU is idle" if first.capability else "an idle GPU, RTX 30 or later"
+        notice = Notice("other_machine", "info", f"This assumes {state}. A desktop takes about 1 GiB.")
+    host = host or find_host(settings.threads, needs_torch=True)
+    return _with_backend(settings, _ranked(settings, gpus), host, (notice,))
 
 
-def _with_backend(settings: Settings, device: Device, notices: tuple[Notice, ...]) -> BackendChoice:
-    if settings.threads:
+def _ranked(settings: Settings, gpus: list[Device]) -> list[Device]:
+    """The GPUs to use, in their order. If no number was asked for, the first and those that could join it."""
+    if gpu_indices(settings):
+        return gpus
+    first, *others = sorted(gpus, key=lambda gpu: (bool(why_no_triton(gpu)), -gpu.spare_bytes))
+    if count := gpu_count(settings):
+        return sorted([first, *others][:count], key=lambda gpu: gpu.index or 0)
+    least = min((8, 0), first.capability or (8, 0))  # an older one may lack its type or its kernels
+    return [first, *(gpu for gpu in others if (gpu.capability or least) >= least)]
+
+
+def _with_backend(
+    settings: Settings, gpus: list[Device], host: Device, notices: tuple[Notice, ...]
+) -> BackendChoice:
+    device = gpus[0]
+    if settings.threads and host.can_pin and not (settings.offload or settings.cpu_offload_gb):
         notices += (Notice("unused_option", "info", f"--threads has no effect on {device.label}."),)
-    lack = why_no_triton(device) if settings.backend in ("auto", "cuda") else None
+    splits = settings.backend in ("auto", "cuda", "reference") and not device.unified
+    others = (tuple(gpus[1:]), host) if splits else ((), None)
+    lack = why_no_triton(oldest(gpus)) if settings.backend in ("auto", "cuda") else None
     if lack and settings.backend == "cuda":
         raise Unsupported(lack.message, f"{lack.fix} Or use --backend reference.".strip())
     if lack:
         slower = replace(lack, message=f"{lack.message} {REFERENCE_COST}")
-        return BackendChoice(device, "reference", (*notices, slower))
-    return BackendChoice(device, "cuda" if settings.backend == "auto" else settings.backend, notices)
+        return BackendChoice(device, "reference", (*notices, slower), *others)
+    return BackendChoice(device, "cuda" if settings.backend == "auto" else settings.backend, notices, *others)
 
 
 def obstacle(gpu: GpuInfo, found: Survey) -> Notice | None:
@@ -204,16 +259,17 @@ def checked_types(
             f"The {choice.backend} backend reads {' and '.join(layout.formats)} weights, not {missing[0]}.",
             "Choose another --backend or model.",
         )
-    usable = usable_dtypes(choice.device, layout)
+    device = oldest((choice.device, *choice.more_gpus)) if gpu_count(settings) else choice.device
+    usable = usable_dtypes(device, layout)
 
     def lacks(dtype: str) -> str:
-        owner = choice.device.name if dtype in layout.dtypes else f"{choice.backend} backend"
+        owner = device.name if dtype in layout.dtypes else f"{choice.backend} backend"
         return f"The {owner} has no {dtype}"
 
     for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):
         if dtype not in ("auto", *usable) and not (dtype == "fp8" and layout.fp8_cache):
             raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
-    stored, dtype = model.stored_dtype, automatic_dtype(model, choice.device, layout)
+    stored, dtype = model.stored_dtype, automatic_dtype(model, device, layout)
     overflow = f"The activations of {model.spec.architecture} overflow float16"
     if settings.dtype != "auto" and overflows(settings.dtype, model, choice.device, layout):
         fix = f"Use --dtype {dtype}."

@@ -1,6 +1,7 @@
 """Every buffer: weights, KV cache, activations, inputs and outputs. The runtime allocates nothing else."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ...kernels.layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Layout, Work, mask_words, round_up
 from ..models.spec import Attention, GatedDeltaNet, Mixer, ModelSpec
@@ -10,6 +11,9 @@ from ..units import MIB
 from .plan import Arena, Buffer, Capacity, pages_for
 
 _STAGING_BYTES = 4 * MIB
+ROUTE_BUFFERS = ("route_experts", "route_weights", "route_pairs", "route_starts")
+PASSED_BUFFERS = ("residual", "passed_inputs")  # from one stage to the next
+EXPERT_VIEWS = ("gate_up", "gated", "results")
 
 
 def weight_buffers(
@@ -109,13 +113,17 @@ def workspace_buffers(
     )
 
 
+def _staging(work: Work) -> Buffer:
+    """Weights are read from disk through this, at least a row at a time."""
+    return Buffer("staging", "staging", (max(_STAGING_BYTES, 8 * work.input_width),), "uint8")
+
+
 def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
     """Those that Python itself writes or reads."""
     sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
     rows, edits = capacity.rows, min(spec.vocab_size, capacity.context_tokens + MAX_LOGIT_BIASES)
     edits_per_mask = -(-mask_words(spec.vocab_size) // 3)
-    # Weights are read from disk through this, at least a row at a time.
-    yield Buffer("staging", "staging", (max(_STAGING_BYTES, 8 * work.input_width),), "uint8")
+    yield _staging(work)
     yield from _listed(
         "inputs",
         int32={
@@ -134,3 +142,40 @@ def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buff
     )
     sampled = (rows, 1 + MAX_TOP_LOGPROBS)
     yield from _listed("outputs", int32={"sampled_ids": sampled}, float32={"sampled_logprobs": sampled})
+
+
+def expert_cache_buffers(layers: int, experts: int, slots: int, slot_bytes: int) -> Iterator[Buffer]:
+    """The fields of an `ExpertCache`, and those of `StoredExperts` for experts in a file."""
+    yield Buffer("expert_slots", "experts", (slots, slot_bytes), "uint8")
+    yield from _listed(
+        "experts",
+        int32={
+            **dict.fromkeys(("expert_owners", "expert_last_used"), (slots,)),
+            **dict.fromkeys(("expert_table", "expert_checksums"), (layers, experts)),
+            "expert_misses": (1 + experts,),
+            "expert_descriptor": (1,),
+        },
+    )
+
+
+def stage_buffers(
+    spec: ModelSpec, whole: Iterable[Buffer], tokens: int, *, hands_over: bool
+) -> Iterator[Buffer]:
+    """The buffers of a step on a stage, from those of a `whole` decoder. Devices exchange only float32."""
+    for buffer in whole:
+        yield replace(buffer, arena="handover") if hands_over and buffer.name in ROUTE_BUFFERS else buffer
+    if hands_over:  # last, because a step sends only the rows in use
+        yield Buffer("handed", "handover", (tokens, spec.hidden_size), "float32")
+    if spec.layer_inputs:
+        yield Buffer("passed_inputs", "workspace", (tokens, spec.layer_inputs.width), "float32")
+    yield Buffer("expert_counters", "outputs", (4,), "int32")
+
+
+def cpu_expert_buffers(spec: ModelSpec, layout: Layout, work: Work) -> Iterator[Buffer]:
+    """For experts that run on the CPU while the rest of their layers is on a GPU."""
+    views = [kind.activations(spec.hidden_size)[name] for kind in spec.moes for name in EXPERT_VIEWS]
+    for name in ("wide", "narrow"):
+        numbers = max(view.rows * view.width for view in views if view.buffer == name)
+        yield Buffer(name, "workspace", (work.tokens * numbers,), "float32")
+    yield Buffer("scratch", "workspace", (round_up(layout.scratch_bytes(work), 4),), "uint8")
+    yield _staging(work)

@@ -1,7 +1,7 @@
 """How our own engine holds and runs a model. `fallback_execution.py` has the other ways to run one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from ...kernels.layouts import QUANT_BITS, Layout, Work
 from ..errors import BadSetting, Unsupported
@@ -26,6 +26,7 @@ class WeightFootprint:
     work: Work  # for one token
     unshared: float = 0.0  # what a second token adds to the bytes read, as a share: its other experts
     kind: str | None = None  # among QUANT_BITS, where `quantization` is a name such as Q4_K
+    by_weight: dict[str, list[Buffer]] = field(default_factory=dict)  # `buffers`, by their weight's name
 
 
 class Execution:
@@ -35,7 +36,7 @@ class Execution:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
+    def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
         formats = {weight.quant.family if weight.quant else "float" for weight in weights}
         choice = checked_types(settings, choose(settings, elsewhere), self.model, formats)
@@ -65,14 +66,14 @@ class Execution:
 
     def footprint(self, layout: Layout, dtype: str, quantization: str | None) -> WeightFootprint:
         spec, weights = self.model.spec, self.model.weights(quantization)
-        buffers, read_bytes, unshared_bytes = list[Buffer](), 0, 0.0
+        by_weight, read_bytes, unshared_bytes = dict[str, list[Buffer]](), 0, 0.0
         for weight in weights:
             parts, share = [*weight_buffers(spec, [weight], layout, dtype)], weight.share_read(spec)
-            buffers += parts
+            by_weight[weight.name] = parts
             size_bytes = sum(part.size_bytes for part in parts) * share.numerator // share.denominator
             read_bytes += size_bytes
             unshared_bytes += size_bytes * (1 - share.numerator / share.denominator)
-        scheme = self.model.mostly
+        scheme, buffers = self.model.mostly, [buffer for parts in by_weight.values() for buffer in parts]
         kinds = {weight.quant.kind for weight in weights if weight.quant}
         narrowest = min(kinds, default=None, key=lambda kind: (QUANT_BITS[kind], kind))
         return WeightFootprint(
@@ -84,6 +85,7 @@ class Execution:
             largest_work(spec, weights, 1),
             unshared_bytes / read_bytes,
             scheme.kind if scheme else None,
+            by_weight,
         )
 
     def more_buffers(self, capacity: Capacity, work: Work, dtype: str) -> Iterator[Buffer]:

@@ -1,7 +1,7 @@
 """What differs in planning for a model that runs through transformers, or that nothing here can run."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...kernels.layouts import DTYPE_BYTES, Layout, ReferenceLayout, Work
@@ -35,12 +35,12 @@ class EstimateOnly(Execution):
         super().__init__(model)
         self.fallback = fallback
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
+    def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         asked = settings.quantization
         if asked not in (None, self.model.method) and not self.model.overrules(asked):
             state = f"{self.model.checkpoint.name} can only be planned as it is stored"
             raise BadSetting(f"{state}, so --quantization cannot apply.", "Leave it unset.")
-        return checked_types(settings, choose(settings, elsewhere), self.model, {"float"})
+        return checked_types(settings, choose(settings, elsewhere, splits=False), self.model, {"float"})
 
     def label(self, backend: str) -> str:
         return "none"
@@ -75,7 +75,7 @@ class _TransformersLayout(ReferenceLayout):
 class ThroughTransformers(EstimateOnly):
     one_sequence = True
 
-    def choose(self, settings: Settings, elsewhere: Device | None) -> BackendChoice:
+    def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         state = f"{self.model.checkpoint.name} has {self.fallback.reason}, so it runs through transformers"
         for name, refused in {
             "backend": settings.backend != "auto",

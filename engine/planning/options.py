@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from ...kernels.layouts import Layout
 from ..hardware.device import Device
 from ..settings import Settings
+from ..units import GIB
 from .backend_selection import automatic_dtype, nearest_dtype, usable_dtypes
 from .execution import Execution
 
 _USUAL_CONTEXT = 32_768
+_NO_LIMIT = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class PlanOptions:
     cuda_graphs: bool
     prefix_caching: bool
     speculation: bool
+    offloads_layers: bool  # it was asked for; if not, only a GPU's experts may be offloaded
+    most_offloaded_bytes: int
 
 
 def resolve(settings: Settings, execution: Execution, device: Device, layout: Layout) -> PlanOptions:
@@ -34,9 +38,10 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
         dtype = automatic_dtype(execution.model, device, layout)
     else:
         dtype = nearest_dtype(settings.dtype, usable_dtypes(device, layout))
-    share, limit = settings.gpu_memory_utilization, execution.model.spec.max_model_len
+    limit, gib = execution.model.spec.max_model_len, settings.cpu_offload_gb
+    most_offloaded_bytes = _NO_LIMIT if gib is None or (gib and device.kind == "cpu") else int(gib * GIB)
     return PlanOptions(
-        budget_bytes=int(share * device.total_bytes) if share else _number(settings.memory_limit),
+        budget_bytes=set_budget_bytes(settings, device),
         max_model_len=_number(settings.max_model_len),
         longest_model_len=limit if settings.max_model_len == "auto" else min(limit, _USUAL_CONTEXT),
         max_num_seqs=settings.max_num_seqs,
@@ -48,7 +53,14 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
         cuda_graphs=layout.captures and not settings.enforce_eager,
         prefix_caching=settings.enable_prefix_caching and not execution.one_sequence,
         speculation=execution.speculates(settings, layout),
+        offloads_layers=bool(settings.offload or gib),
+        most_offloaded_bytes=0 if settings.offload is False else most_offloaded_bytes,
     )
+
+
+def set_budget_bytes(settings: Settings, device: Device) -> int | None:
+    share = settings.gpu_memory_utilization
+    return int(share * device.total_bytes) if share else _number(settings.memory_limit)
 
 
 def _number(value: int | str | None) -> int | None:

@@ -38,7 +38,7 @@ _CONTEXT_BYTES = (320 * MIB, 800 * MIB)
 _GRAPH_BYTES_PER_LAYER = 256 << 10
 # The engine's thread gets its own cuBLAS workspace, and cuBLAS loads more code as it meets new sizes.
 _LATE_CUBLAS_BYTES = 128 * MIB
-# What the host's side of CUDA, cuBLAS and Triton adds to torch. It counts where the GPU's memory is RAM.
+# What the host's side of CUDA, cuBLAS and Triton adds to torch. It counts wherever RAM is planned.
 _CUDA_LIBRARIES_BYTES = GIB
 
 
@@ -115,6 +115,10 @@ class OverheadEstimator:
             estimate += min(most, least + self.device.total_bytes // 64)
             estimate += _CUDA_LIBRARIES_BYTES * self.device.unified
         return Overhead(estimate, measured=False)
+
+    def beside_gpus(self, more_bytes: int) -> Overhead:
+        """That of the host, in a process that drives GPUs."""
+        return Overhead(self.estimated().resting_bytes + _CUDA_LIBRARIES_BYTES + more_bytes, measured=False)
 
     def remember(self, resting_bytes: int) -> None:
         if self._plausible(resting_bytes):

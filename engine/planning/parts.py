@@ -1,9 +1,8 @@
-"""What each part of a plan needs, for a given capacity. Another kind of part goes beside the decoder's."""
+"""What a whole decoder needs on one device, for a given capacity. `stages.py` splits one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from ...kernels.layouts import DTYPE_BYTES, Layout, Work
@@ -12,25 +11,15 @@ from ..models.model import Model
 from ..models.spec import ModelSpec
 from .buffers import io_buffers, kv_cache_buffers, state_buffers, workspace_buffers
 from .execution import Execution, WeightFootprint
+from .layer_sizes import LayerSizes, layer_sizes
 from .options import PlanOptions
 from .overhead import Overhead, OverheadEstimator
-from .plan import Buffer, Capacity, Part, StepCost, arena_sizes
+from .plan import Buffer, Capacity, Part, Stage, StepCost, arena_sizes
 
 _LARGEST_GRAPH = 256
 # By backend, type and quantisation. Advice solves many problems that differ in none of those.
-_FOOTPRINTS: WeakKeyDictionary[Model, dict[tuple[str, str, str | None], WeightFootprint]] = (
-    WeakKeyDictionary()
-)
-
-
-class PartPlanner(Protocol):
-    @property
-    def device(self) -> Device: ...
-
-    def part(self, capacity: Capacity) -> Part: ...
-
-    def total_bytes(self, capacity: Capacity) -> int:
-        """That of its part, quickly: the solver asks for many capacities."""
+_FOOTPRINTS: WeakKeyDictionary[Model, dict[object, WeightFootprint]] = WeakKeyDictionary()
+_SIZES: WeakKeyDictionary[Model, dict[object, LayerSizes]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,9 +33,10 @@ class DecoderPlanner:
     layout: Layout
     estimator: OverheadEstimator
     overhead: Overhead
+    weight_scale: float = 1.0  # as in `Problem`
 
     @property
-    def _spec(self) -> ModelSpec:
+    def spec(self) -> ModelSpec:
         return self.execution.model.spec
 
     @cached_property
@@ -56,40 +46,58 @@ class DecoderPlanner:
             known[key] = self.execution.footprint(self.layout, options.dtype, options.quantization)
         return known[key]
 
-    def part(self, capacity: Capacity) -> Part:
+    @cached_property
+    def sizes(self) -> LayerSizes:
+        known, options = _SIZES.setdefault(self.execution.model, {}), self.options
+        if (key := (self.backend, options.dtype, options.quantization, self.weight_scale)) not in known:
+            held = ((weight, self.footprint.by_weight[weight.name]) for weight in self.footprint.weights)
+            known[key] = layer_sizes(self.spec, held, self.weight_scale)
+        return known[key]
+
+    @property
+    def weights_bytes(self) -> int:
+        return round(self.weight_scale * self.footprint.size_bytes)
+
+    @property
+    def whole(self) -> Stage:
+        return Stage(self.device.label, 0, len(self.spec.layers))
+
+    def kv_cache(self, capacity: Capacity, layers: range) -> Iterator[Buffer]:
         dtypes = self.options.dtype, self.options.kv_cache_dtype
-        kv_cache = (
-            buffer
-            for index, layer in enumerate(self._spec.layers)
-            for buffer in kv_cache_buffers(layer.mixer, capacity, *dtypes, f"{index}.")
-        )
+        for index in layers:
+            yield from kv_cache_buffers(self.spec.layers[index].mixer, capacity, *dtypes, f"{index}.")
+
+    def part(self, capacity: Capacity) -> Part:
+        kv_cache = self.kv_cache(capacity, self.whole.layers)
         return Part(
             name="decoder",
             device=self.device.label,
             device_uuid=self.device.uuid,
             backend=self.execution.label(self.backend),
-            runtime_bytes=self._runtime_bytes(capacity),
+            runtime_bytes=self.runtime_bytes(capacity),
             weights=self.footprint.weights,
-            buffers=(*self.footprint.buffers, *kv_cache, *self._step_buffers(capacity)),
+            buffers=(*self.footprint.buffers, *kv_cache, *self.step_buffers(capacity)),
+            stage=self.whole,
         )
 
     def total_bytes(self, capacity: Capacity) -> int:
+        """That of its part, quickly: the solver asks for many capacities."""
         dtypes = self.options.dtype, self.options.kv_cache_dtype
-        counted = [(buffer, 1) for buffer in self._step_buffers(capacity)]
-        for mixer, layers in self._spec.mixers.items():
+        counted = [(buffer, 1) for buffer in self.step_buffers(capacity)]
+        for mixer, layers in self.spec.mixers.items():
             counted += ((buffer, layers) for buffer in kv_cache_buffers(mixer, capacity, *dtypes))
-        return self.footprint.size_bytes + sum(arena_sizes(counted).values()) + self._runtime_bytes(capacity)
+        return self.weights_bytes + sum(arena_sizes(counted).values()) + self.runtime_bytes(capacity)
 
     def kv_bytes_per_token(self, *, windowed: bool) -> int:
         """Of the sliding-window layers, or of the others."""
-        mixers = self._spec.mixers.items()
+        mixers = self.spec.mixers.items()
         width = sum(x.kv_cache_width * layers for x, layers in mixers if bool(x.sliding_window) == windowed)
         return width * DTYPE_BYTES[self.options.kv_cache_dtype]
 
     def state_bytes_per_sequence(self) -> int:
         return sum(
             buffer.size_bytes * layers
-            for mixer, layers in self._spec.mixers.items()
+            for mixer, layers in self.spec.mixers.items()
             for buffer in state_buffers(mixer, 1, self.options.dtype)
         )
 
@@ -103,7 +111,7 @@ class DecoderPlanner:
             row=row + (1 - row) * footprint.unshared,
             cached=self.kv_bytes_per_token(windowed=False) / read_bytes,
             windowed=self.kv_bytes_per_token(windowed=True) / read_bytes,
-            window_tokens=self._spec.sliding_window,
+            window_tokens=self.spec.sliding_window,
         )
 
     def graph_sizes(self, capacity: Capacity) -> tuple[int, ...]:
@@ -114,12 +122,12 @@ class DecoderPlanner:
 
     def transient_bytes(self, capacity: Capacity) -> int:
         """What the backend takes for a moment, during a step."""
-        return self.layout.transient_bytes(self._work(capacity))
+        return self.layout.transient_bytes(self.work(capacity))
 
-    def _work(self, capacity: Capacity) -> Work:
+    def work(self, capacity: Capacity) -> Work:
         return replace(self.footprint.work, tokens=capacity.step_tokens)
 
-    def _runtime_bytes(self, capacity: Capacity) -> int:
+    def runtime_bytes(self, capacity: Capacity) -> int:
         unmeasured_graphs = 0 if self.overhead.measured else len(self.graph_sizes(capacity))
         return (
             self.overhead.resting_bytes
@@ -129,9 +137,9 @@ class DecoderPlanner:
             + self.transient_bytes(capacity)
         )
 
-    def _step_buffers(self, capacity: Capacity) -> Iterator[Buffer]:
-        work, dtype = self._work(capacity), self.options.dtype
+    def step_buffers(self, capacity: Capacity) -> Iterator[Buffer]:
+        work, dtype = self.work(capacity), self.options.dtype
         activation_dtype = self.layout.activation_dtype(dtype, self.device.kind)
-        yield from workspace_buffers(self._spec, self.layout, capacity, work, activation_dtype)
+        yield from workspace_buffers(self.spec, self.layout, capacity, work, activation_dtype)
         yield from self.execution.more_buffers(capacity, work, dtype)
-        yield from io_buffers(self._spec, capacity, work)
+        yield from io_buffers(self.spec, capacity, work)

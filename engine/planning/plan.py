@@ -10,11 +10,11 @@ from ...kernels.layouts import DTYPE_BYTES, PAGE_TOKENS, round_up
 from ..codec import JsonData
 from ..models.weights import Weight
 
-# `cache` is the KV cache. Only the backend touches the first three.
-# Python writes or reads the others, each in one piece.
-Arena = Literal["weights", "cache", "workspace", "staging", "inputs", "outputs"]
+# `cache` is the KV cache, and `experts` is the expert cache. Only the backend touches the first four.
+# Python writes or reads the others, each in one piece. `handover` goes to experts that run on the CPU.
+Arena = Literal["weights", "cache", "experts", "workspace", "staging", "inputs", "outputs", "handover"]
 _ARENAS: tuple[Arena, ...] = get_args(Arena)
-_ARENA_ALIGNMENT = 4096
+ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
@@ -40,6 +40,35 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A run of layers on one device, as in pipeline parallelism. The last stage also samples.
+
+    The layers before `offloaded_end` keep their experts elsewhere. With `expert_slots`, an expert cache
+    brings in those that are used. With none, the experts run on the CPU.
+    """
+
+    device: str
+    first_layer: int
+    end_layer: int
+    embeds: bool = True  # only the first stage does, and it may have no layers
+    offloaded_end: int = 0
+    expert_slots: int = 0
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.end_layer)
+
+    @property
+    def offloaded(self) -> range:
+        return range(self.first_layer, self.offloaded_end)
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether its offloaded experts run on the CPU."""
+        return bool(self.offloaded and not self.expert_slots)
+
+
+@dataclass(frozen=True)
 class Capacity:
     """What the solver trades against each other, and what the scheduler must know of the model."""
 
@@ -53,6 +82,7 @@ class Capacity:
     prefix_caching: bool = True
     draft_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
     snapshots: int | None = None  # of linear-attention states, for prefix caching; None without such layers
+    stages: tuple[Stage, ...] = ()  # in the order that they run; none if all is on one device
 
     @property
     def states(self) -> int:
@@ -117,6 +147,8 @@ class Part:
     runtime_bytes: int  # the overhead that it adds on its device, which is no buffer
     weights: tuple[Weight, ...] = field(repr=False)
     buffers: tuple[Buffer, ...] = field(repr=False)
+    stage: Stage | None = None  # the layers that it runs, if any
+    slot_buffers: tuple[Buffer, ...] = field(default=(), repr=False)  # of one expert of each cached layer
 
     @cached_property
     def arena_bytes(self) -> dict[Arena, int]:
@@ -136,11 +168,39 @@ class Part:
         return sum(self.arena_bytes.values())
 
 
+@dataclass(frozen=True)
+class Placement:
+    """What a plan keeps on one device: a GPU, `cpu` or `disk`. An expert cache counts among the weights."""
+
+    device: str
+    weights_bytes: int
+    kv_cache_bytes: int
+    activation_bytes: int
+    runtime_bytes: int
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.weights_bytes + self.kv_cache_bytes + self.activation_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.buffer_bytes + self.runtime_bytes
+
+    def reported(self) -> dict[str, str | int]:
+        """As the doctor and `/plan` show it. Another machine's only GPU has no number of its own."""
+        sizes = ("weights_bytes", "kv_cache_bytes", "activation_bytes", "runtime_bytes", "total_bytes")
+        return {
+            "device": self.device + ":0" * (self.device == "cuda"),
+            **{name: getattr(self, name) for name in sizes},
+        }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan(JsonData):
     """A list of parts, and what they share. The attributes that the manual lists are public.
 
-    The first part is the decoder. `device` is the decoder's, and the totals are of the parts on that device.
+    The first part is the decoder, or its stage on the first GPU. `device` is that part's, and the totals are
+    of the parts on that device.
     """
 
     model: str
@@ -163,11 +223,20 @@ class Plan(JsonData):
     def decoder(self) -> Part:
         return self.parts[0]
 
-    def parts_on(self, device: str) -> list[Part]:
-        return [part for part in self.parts if part.device == device]
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        """One for each device that has a part, `device` first."""
+        return tuple(map(self.placement, dict.fromkeys(part.device for part in self.parts)))
+
+    def placement(self, device: str) -> Placement:
+        parts = [part for part in self.parts if part.device == device]
+        weights = sum(part.arena_bytes["weights"] + part.arena_bytes["experts"] for part in parts)
+        kv_cache = sum(part.arena_bytes["cache"] for part in parts)
+        activations = sum(part.buffer_bytes for part in parts) - weights - kv_cache
+        return Placement(device, weights, kv_cache, activations, sum(p.runtime_bytes for p in parts))
 
     def bytes_on(self, device: str) -> int:
-        return sum(part.buffer_bytes + part.runtime_bytes for part in self.parts_on(device))
+        return self.placement(device).total_bytes
 
     @property
     def device(self) -> str:
@@ -179,27 +248,27 @@ class Plan(JsonData):
 
     @property
     def buffer_bytes(self) -> int:
-        return sum(part.buffer_bytes for part in self.parts_on(self.device))
+        return self.placements[0].buffer_bytes
 
     @property
     def weights_bytes(self) -> int:
-        return sum(part.arena_bytes["weights"] for part in self.parts_on(self.device))
+        return self.placements[0].weights_bytes
 
     @property
     def kv_cache_bytes(self) -> int:
-        return sum(part.arena_bytes["cache"] for part in self.parts_on(self.device))
+        return self.placements[0].kv_cache_bytes
 
     @property
     def runtime_bytes(self) -> int:
-        return sum(part.runtime_bytes for part in self.parts_on(self.device))
+        return self.placements[0].runtime_bytes
 
     @property
     def activation_bytes(self) -> int:
-        return self.buffer_bytes - self.weights_bytes - self.kv_cache_bytes
+        return self.placements[0].activation_bytes
 
     @property
     def total_bytes(self) -> int:
-        return self.bytes_on(self.device)
+        return self.placements[0].total_bytes
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -230,7 +299,7 @@ def arena_sizes(counted: Iterable[tuple[Buffer, int]]) -> dict[Arena, int]:
     sizes = dict.fromkeys(_ARENAS, 0)
     for buffer, count in counted:
         sizes[buffer.arena] += count * buffer.span_bytes
-    return {arena: round_up(size, _ARENA_ALIGNMENT) for arena, size in sizes.items()}
+    return {arena: round_up(size, ARENA_ALIGNMENT) for arena, size in sizes.items()}
 
 
 def pages_for(tokens: int) -> int:

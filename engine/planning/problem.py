@@ -1,22 +1,26 @@
 """All that a plan depends on: a model, the settings, and the devices with their budgets."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from ...kernels.layouts import Layout
 from ..events import Notice
-from ..hardware.device import Device
+from ..hardware.device import Device, find_disk
+from ..home import experts_folder
 from ..models.model import Model
 from ..models.spec import ModelSpec
-from ..settings import Settings
-from .backend_selection import on_host
+from ..settings import Settings, gpu_count
+from .backend_selection import layout_of, oldest, on_host
 from .execution import Execution
 from .fallback_execution import execution_of
-from .options import PlanOptions, resolve
+from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
-from .parts import DecoderPlanner, PartPlanner
+from .parts import DecoderPlanner
 from .plan import Capacity, Plan
+from .speed import USUAL_LOCALITY, Speed, StageTimer
+from .split import Split
 
 Purpose = Literal["chat", "serve"]
 
@@ -25,11 +29,18 @@ Purpose = Literal["chat", "serve"]
 class Problem:
     model: Model
     settings: Settings  # as the user gave them, for advice to change; planning reads `options`
-    device: Device  # the decoder's
+    device: Device  # the decoder's, or that of its first stage on a GPU
     backend: str
     purpose: Purpose
     overhead: Overhead
     notices: tuple[Notice, ...] = ()
+    # These three are for a GPU that may share the decoder with others.
+    more_gpus: tuple[Device, ...] = ()
+    host: Device | None = None
+    more_overheads: Mapping[str, Overhead] = field(default_factory=dict)  # those measured at this start
+    beside_bytes: int = 0  # of RAM, as in `beside`
+    keeps_batch: bool = False  # for advice: `auto` is then the longest context with the usual batch size
+    weight_scale: float = 1.0  # to estimate another quantisation by this one; no plan can be made then
 
     @property
     def name(self) -> str:
@@ -49,23 +60,78 @@ class Problem:
 
     @cached_property
     def options(self) -> PlanOptions:
-        return resolve(self.settings, self.execution, self.device, self.layout)
-
-    @cached_property
-    def estimator(self) -> OverheadEstimator:
-        return OverheadEstimator(
-            self.model, self.options, self.device, self.backend, self.layout, self.purpose
+        gpus = (self.device, *self.more_gpus) if gpu_count(self.settings) else (self.device,)
+        return resolve(
+            self.settings,
+            self.execution,
+            replace(self.device, capability=oldest(gpus).capability),
+            self.layout,
         )
 
     @cached_property
+    def estimator(self) -> OverheadEstimator:
+        return self._estimator(self.device)
+
+    @cached_property
     def decoder(self) -> DecoderPlanner:
-        place = (self.device, self.backend, self.layout)
-        return DecoderPlanner(self.execution, self.options, *place, self.estimator, self.overhead)
+        place = (self.device, self.backend, self.layout, self.estimator, self.overhead)
+        return DecoderPlanner(self.execution, self.options, *place, self.weight_scale)
+
+    @cached_property
+    def decoders(self) -> dict[str, DecoderPlanner]:
+        """For each device that may have a stage."""
+        decoders = {self.device.label: self.decoder}
+        for gpu in self.more_gpus:
+            estimator = self._estimator(gpu)
+            overhead = self.more_overheads.get(gpu.label) or estimator.expected()
+            decoders[gpu.label] = replace(self.decoder, device=gpu, estimator=estimator, overhead=overhead)
+        if self.host:
+            threads, estimator = self.settings.threads or self.host.cores, self._estimator(self.host)
+            options = replace(self.options, cuda_graphs=False, threads=threads)
+            place = (self.host, "cpu", layout_of("cpu"), estimator, estimator.beside_gpus(self.beside_bytes))
+            decoders["cpu"] = DecoderPlanner(self.execution, options, *place, self.weight_scale)
+        return decoders
+
+    @cached_property
+    def timers(self) -> dict[str, StageTimer]:
+        host = StageTimer(self.decoders["cpu"]) if self.host else None
+        return {
+            label: host if host and label == "cpu" else StageTimer(decoder, host)
+            for label, decoder in self.decoders.items()
+        }
+
+    @cached_property
+    def devices(self) -> dict[str, Device]:
+        """All that may hold a part, by their labels."""
+        disk = find_disk(experts_folder()) if self.device.kind == "cpu" and self.offloads else None
+        return {each.label: each for each in (self.device, *self.more_gpus, self.host, disk) if each}
 
     @property
-    def planners(self) -> tuple[PartPlanner, ...]:
-        """One for each part of the plan, the decoder's first."""
-        return (self.decoder,)
+    def device_sets(self) -> list[list[str]]:
+        """The devices to try the decoder on, fewest first. With a set budget, only those asked for."""
+        labels = [each.label for each in (self.device, *self.more_gpus)][: len(self.spec.cuts)]
+        if gpu_count(self.settings):
+            return [labels]
+        most = len(labels) if self.options.budget_bytes is None or self.device.absent else 1
+        return [labels[:count] for count in range(1, most + 1)]
+
+    @property
+    def caches_experts(self) -> bool:
+        """Whether the decoder's device can have an expert cache."""
+        if self.host:
+            return self.layout.expert_home == "cpu" and self.host.can_pin
+        return self.layout.expert_home == "disk" and not self.execution.estimated
+
+    @property
+    def offloads(self) -> bool:
+        """Whether weights may be kept off the decoder's devices, if they do not fit there."""
+        if self.host:
+            return self.options.offloads_layers or bool(self.spec.moes and self.options.most_offloaded_bytes)
+        return bool(self.options.offloads_layers and self.spec.moes and self.caches_experts)
+
+    @property
+    def splits(self) -> bool:
+        return self.offloads or len(self.device_sets[-1]) > 1
 
     @property
     def budget_bytes(self) -> int:
@@ -74,9 +140,11 @@ class Problem:
 
     @cached_property
     def budgets(self) -> dict[str, int]:
-        """For each device that has a part."""
-        spare = {planner.device.label: planner.device.spare_bytes for planner in self.planners}
-        return spare | {self.device.label: self.budget_bytes}
+        """For each of `devices`. A budget that was set is that of each GPU."""
+        budgets = {label: device.spare_bytes for label, device in self.devices.items()}
+        for gpu in self.more_gpus:
+            budgets[gpu.label] = set_budget_bytes(self.settings, gpu) or gpu.spare_bytes
+        return budgets | {self.device.label: self.budget_bytes}
 
     def plan(self, capacity: Capacity) -> Plan:
         decoder, options = self.decoder, self.options
@@ -95,29 +163,44 @@ class Problem:
             capacity=capacity,
             step_cost=decoder.step_cost(),
             graph_sizes=decoder.graph_sizes(capacity),
-            parts=tuple(planner.part(capacity) for planner in self.planners),
+            parts=self._split(capacity).parts(capacity.stages)
+            if capacity.stages
+            else (decoder.part(capacity),),
         )
 
     def needs(self, capacity: Capacity) -> dict[str, int]:
         """The bytes that its plan would take on each device, without listing the buffers."""
-        needs = dict.fromkeys(self.budgets, 0)
-        for planner in self.planners:
-            needs[planner.device.label] += planner.total_bytes(capacity)
-        return needs
-
-    def spare_bytes(self, capacity: Capacity) -> int:
-        """On the device that has least to spare."""
-        return min(self.budgets[device] - size for device, size in self.needs(capacity).items())
+        if capacity.stages:
+            return self._split(capacity).needs(capacity.stages)
+        return {self.device.label: self.decoder.total_bytes(capacity)}
 
     def has_room(self, needs: dict[str, int], context_tokens: int) -> bool:
-        return (
-            all(needs[device] <= budget for device, budget in self.budgets.items())
-            and self.budget_bytes <= self.device.free_bytes
-            and context_tokens <= self.spec.max_model_len
+        return context_tokens <= self.spec.max_model_len and all(
+            size_bytes <= self.budgets[device] <= self.devices[device].free_bytes
+            for device, size_bytes in needs.items()
+        )
+
+    def holds(self, capacity: Capacity) -> bool:
+        """Whether its plan would fit."""
+        return self.has_room(self.needs(capacity), capacity.context_tokens) and not self.excess_bytes(
+            capacity
         )
 
     def fits(self, plan: Plan) -> bool:
-        return self.has_room({device: plan.bytes_on(device) for device in self.budgets}, plan.max_model_len)
+        needs = {each.device: each.total_bytes for each in plan.placements}
+        return self.has_room(needs, plan.max_model_len) and not self.excess_bytes(plan.capacity)
+
+    def excess_bytes(self, capacity: Capacity) -> int:
+        """Of offloaded weights, beyond --cpu-offload-gb."""
+        offloaded_bytes = self._split(capacity).offloaded_bytes(capacity.stages)
+        return max(0, offloaded_bytes - self.options.most_offloaded_bytes)
+
+    def speed(self, capacity: Capacity, locality: float = USUAL_LOCALITY) -> Speed:
+        """An estimate. It needs a plan that is not `estimated` as a whole."""
+        stages, tokens = capacity.stages or (self.decoder.whole,), capacity.step_tokens
+        return Speed.of(
+            [cost for each in stages for cost in self.timers[each.device].costs(each, tokens, locality)]
+        )
 
     def changed(self, **changes: Any) -> "Problem":
         """With the overhead that such a start can expect."""
@@ -127,19 +210,36 @@ class Problem:
     def beside(self, ram_bytes: int) -> "Problem":
         """In a process that also holds this much of something else, such as a screen."""
         resting_bytes = self.overhead.resting_bytes + ram_bytes * self.device.in_ram
-        return replace(self, overhead=replace(self.overhead, resting_bytes=resting_bytes))
+        overhead = replace(self.overhead, resting_bytes=resting_bytes)
+        return replace(self, overhead=overhead, beside_bytes=ram_bytes)
+
+    def with_devices(self, devices: Mapping[str, Device]) -> "Problem":
+        """These replace those of the same labels."""
+        device, *more_gpus = (devices.get(each.label, each) for each in (self.device, *self.more_gpus))
+        host = self.host and devices.get("cpu", self.host)
+        return replace(self, device=device, more_gpus=tuple(more_gpus), host=host)
 
     def on_host(self) -> "Problem":
         choice = on_host(self.settings)
-        return self.changed(device=choice.device, backend=choice.backend)
+        return self.changed(device=choice.device, backend=choice.backend, more_gpus=(), host=None)
+
+    def _estimator(self, device: Device) -> OverheadEstimator:
+        return OverheadEstimator(self.model, self.options, device, self.backend, self.layout, self.purpose)
+
+    def _split(self, capacity: Capacity) -> Split:
+        return Split(self.decoders if capacity.stages else {self.device.label: self.decoder}, capacity)
 
 
-def pose(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
-    """The problem on this machine now, or on a GPU of another."""
+def pose(model: Model, settings: Settings, purpose: Purpose, *elsewhere: Device) -> Problem:
+    """The problem on this machine now, or on the GPUs or the RAM of another."""
     choice = execution_of(model).choose(settings, elsewhere)
     notices = (*choice.notices, *model.checkpoint.notices, *model.notices)
     if settings.trust_remote_code and not model.runs_own_code:
         unused = "--trust-remote-code is not needed: none of it will run."
         notices += (Notice("unused_option", "info", unused),)
-    unknown = Overhead(0, measured=False)
-    return Problem(model, settings, choice.device, choice.backend, purpose, unknown, notices).changed()
+    place, unknown = (choice.device, choice.backend, purpose), Overhead(0, measured=False)
+    problem = Problem(model, settings, *place, unknown, notices, choice.more_gpus, choice.host)
+    if problem.options.offloads_layers and not problem.offloads:
+        unused = "--offload has no effect: it needs snugllm's own kernels, and on the CPU a MoE model."
+        notices += (Notice("unused_option", "info", unused),)
+    return problem.changed(notices=notices)

@@ -4,6 +4,7 @@ A header is megabytes long, so one stands for all: the rest differ from it only 
 Only the one that is chosen has its own header read.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,15 +13,14 @@ from ..checkpoint.locate_gguf import open_listed
 from ..checkpoint.sources.gguf_models import GgufModel
 from ..errors import BadCheckpoint, Unsupported
 from ..events import Notice
-from ..hardware.device import Device
 from ..models.model import Model, model_of
+from ..models.weights import parameter_count
 from ..settings import Settings
-from ..units import MIB, format_size
-from .plan import Plan
+from ..units import format_size
 from .problem import Problem, Purpose, pose
-from .solver import solve
+from .solver import USEFUL_CONTEXT, best_capacity
 
-USEFUL_CONTEXT = 8192
+_GOOD_BITS = 4  # a weight. Below this, quality falls quickly
 _MOST_HEADERS = 4  # beside the first, if estimates turn out wrong
 
 
@@ -31,6 +31,7 @@ class Candidate:
     read_bytes_per_token: int
     problem: Problem | None = None  # None if the figures are estimates
     obstacle: str = ""  # why it cannot run
+    offloaded_tokens_per_second: float | None = None  # an estimate, if it fits only by offloading
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Comparison:
     candidates: Sequence[Candidate] = ()  # largest first; none if the name left no choice
 
 
-def pose_best(model: Model, settings: Settings, purpose: Purpose, elsewhere: Device | None = None) -> Problem:
+def pose_best(model: Model, settings: Settings, purpose: Purpose) -> Problem:
     """As `pose`, but if the model's name left its quantisation open, for the best that fits."""
-    return compare(model, lambda each: pose(each, settings, purpose, elsewhere)).problem
+    return compare(model, lambda each: pose(each, settings, purpose)).problem
 
 
 def compare(model: Model, posed: Callable[[Model], Problem], *, every: bool = False) -> Comparison:
@@ -70,7 +71,8 @@ class _Chooser:
     ) -> None:
         self._problem, self._posed = problem, posed
         listed = next(each for each in models if each.name == problem.name)
-        self._typical, self._plan = _exact(listed, problem), solve(_longest(problem))
+        self._typical = _exact(listed, problem)
+        self._parameters = parameter_count(problem.model.stored_weights)
         self._known = {listed.name: self._typical}
         self._asked = problem.options.max_model_len
         self._wanted = self._asked or min(USEFUL_CONTEXT, problem.spec.max_model_len)
@@ -78,7 +80,7 @@ class _Chooser:
     def candidate(self, listed: GgufModel) -> Candidate:
         if listed.name not in self._known:
             self._known[listed.name] = (
-                _estimate(listed, self._problem, self._plan, self._typical.listed.size_bytes)
+                _estimate(listed, self._problem, listed.size_bytes / max(1, self._typical.listed.size_bytes))
                 if listed.whole
                 else Candidate(listed, 0, 0, obstacle="Some of its parts are missing.")
             )
@@ -102,6 +104,8 @@ class _Chooser:
             return "it is the best that is downloaded and fits"
         if len(listed) == 1:
             return "it is the only one"
+        if best.offloaded_tokens_per_second and self._bits(best) == _GOOD_BITS:
+            return f"it is the fastest with {_GOOD_BITS} bits a weight or more, which all need offloading"
         return f"it is the best quantisation that leaves room for {self._room(best):,} tokens"
 
     def _room(self, candidate: Candidate) -> int:
@@ -109,13 +113,20 @@ class _Chooser:
         longest = candidate.longest_model_len
         return self._wanted if longest >= self._wanted else (1 << longest.bit_length()) // 2
 
-    def _merit(self, candidate: Candidate) -> tuple[int, ...]:
-        """Plain floats take twice the memory and time of Q8_0, for replies that are hardly different."""
+    def _bits(self, candidate: Candidate) -> float:
+        return min(_GOOD_BITS, 8 * candidate.listed.size_bytes / self._parameters)
+
+    def _merit(self, candidate: Candidate) -> tuple[float, ...]:
+        """Plain floats take twice the memory and time of Q8_0, for replies that are hardly different.
+
+        Offloading is worth its time to reach four bits a weight, but not to go further.
+        """
         listed, runs = candidate.listed, not candidate.obstacle
         if not self.fits(candidate):
             return runs, False, -listed.size_bytes
         quality = listed.size_bytes if listed.quantised else -listed.size_bytes
-        return runs, True, listed.downloaded, self._room(candidate), quality
+        speed = candidate.offloaded_tokens_per_second or math.inf
+        return runs, True, listed.downloaded, self._room(candidate), self._bits(candidate), speed, quality
 
     def _opened(self, listed: GgufModel) -> Candidate:
         settings = self._problem.settings
@@ -127,35 +138,24 @@ class _Chooser:
             return Candidate(listed, 0, 0, obstacle=error.message)
 
 
-def _longest(problem: Problem) -> Problem:
-    return replace(problem, settings=replace(problem.settings, max_model_len="auto"))
-
-
 def _exact(listed: GgufModel, problem: Problem) -> Candidate:
-    plan = solve(_longest(problem))
-    return Candidate(listed, plan.max_model_len * problem.fits(plan), plan.read_bytes_per_token, problem)
+    return replace(_estimate(listed, problem, 1.0), problem=problem)
 
 
-def _estimate(listed: GgufModel, problem: Problem, plan: Plan, typical_bytes: int) -> Candidate:
-    """Weights that are 1 GiB larger leave the same room as a device that is 1 GiB smaller."""
-    ratio, device = listed.size_bytes / max(1, typical_bytes), problem.device
-    extra_bytes, read_bytes = (
-        round(plan.weights_bytes * (ratio - 1)),
-        round(plan.read_bytes_per_token * ratio),
+def _estimate(listed: GgufModel, problem: Problem, scale: float) -> Candidate:
+    """As the problem's quantisation, if its weights were `scale` times as large."""
+    asked = replace(problem, weight_scale=scale)
+    unbounded = replace(asked, settings=replace(problem.settings, max_model_len="auto"), keeps_batch=True)
+    capacity, read_bytes = (
+        best_capacity(unbounded),
+        round(scale * problem.decoder.footprint.read_bytes_per_token),
     )
-    if (budget_bytes := problem.budget_bytes - extra_bytes) < MIB or device.free_bytes <= extra_bytes:
+    if problem.offloads and capacity.context_tokens < (problem.options.max_model_len or 0):
+        capacity = max(
+            capacity, best_capacity(asked), key=lambda each: asked.holds(each) * each.context_tokens
+        )
+    if not asked.holds(capacity):
         return Candidate(listed, 0, read_bytes)
-    shifted = replace(
-        problem,
-        settings=replace(
-            problem.settings, max_model_len="auto", memory_limit=budget_bytes, gpu_memory_utilization=None
-        ),
-        device=replace(
-            device,
-            total_bytes=device.total_bytes - min(0, extra_bytes),
-            free_bytes=device.free_bytes - extra_bytes,
-            spare_bytes=device.spare_bytes - extra_bytes,
-        ),
-    )
-    longest = solve(shifted)
-    return Candidate(listed, longest.max_model_len * shifted.fits(longest), read_bytes)
+    offloads = any(stage.offloaded or stage.device == "cpu" for stage in capacity.stages)
+    rate = asked.speed(capacity).decode_tokens_per_second if offloads else None
+    return Candidate(listed, capacity.context_tokens, read_bytes, offloaded_tokens_per_second=rate)

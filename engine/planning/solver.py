@@ -1,4 +1,4 @@
-"""Context, batch size and KV cache, solved together. A value that the user set is never changed here."""
+"""Context, batch size, KV cache and placement, solved together. A value that the user set never changes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,8 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ...kernels.layouts import PAGE_TOKENS
+from .placement import Placer
 from .plan import MOST_DRAFT_TOKENS, Capacity, Plan, pages_for
 from .problem import Problem
+
+_Spare = Callable[[Capacity], int]
 
 
 class Tier(NamedTuple):
@@ -23,6 +26,12 @@ _CPU_TIERS = (Tier(16, 256), *_LEAN_TIERS)
 _GPU_TIERS = (Tier(32, 1024), Tier(16, 512), *_LEAN_TIERS)
 _LEAST_CONTEXT = 256
 _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
+USEFUL_CONTEXT, SHORT_CONTEXT = (
+    8192,
+    4096,
+)  # below the first, more GPUs are used; below the second, offloading
+_CACHING_STEPS, _OFFLOADED_SEQUENCES = (4096, 2048, 1024, 512, 128, 32), 4
+_MOST_SLOWDOWN = 1.5
 _MOST_SNAPSHOTS = 3  # for the system prompt, the last turn and the one before it
 
 
@@ -38,18 +47,99 @@ def least_capacity(problem: Problem) -> Capacity:
 
 
 def solve(problem: Problem) -> Plan:
-    """The best plan under the settings. If none fits, the smallest: ask `problem.fits`."""
-    context = problem.options.max_model_len or _longest_context(problem)
-    candidates = [_one_sequence(problem, context, tier) for tier in tiers(problem)]
-    within_budget = (each for each in candidates if _weights_fit(problem) and problem.spare_bytes(each) >= 0)
-    capacity = next(within_budget, candidates[-1])
+    """The best plan under the settings. If none fits, the nearest: ask `problem.fits`."""
+    return problem.plan(best_capacity(problem))
+
+
+def best_capacity(problem: Problem) -> Capacity:
+    """One device if that is enough, then several GPUs, and only then offloading."""
+    fitting: list[Capacity] = []
+    for devices in problem.device_sets:
+        if problem.holds(capacity := _resident(problem, devices)):
+            if capacity.context_tokens >= _wanted_context(problem, USEFUL_CONTEXT):
+                return capacity
+            fitting.append(capacity)
+    longest = max(fitting, key=lambda each: each.context_tokens, default=capacity)
+    if not problem.offloads or (
+        fitting and longest.context_tokens >= _wanted_context(problem, SHORT_CONTEXT)
+    ):
+        return longest
+    offloaded = _offloaded(problem)
+    is_better = problem.holds(offloaded) and offloaded.context_tokens > longest.context_tokens
+    return offloaded if is_better or not fitting else longest
+
+
+def could_fit(problem: Problem) -> bool:
+    """Whether `solve` would find a plan that fits, quickly."""
+    least = least_capacity(problem)
+    for devices in problem.device_sets:
+        if not devices[1:] and problem.holds(least):
+            return True
+        placer = Placer(problem, devices, least)
+        if problem.offloads and problem.holds(placer.leanest()):
+            return True
+        if devices[1:] and placer.resident_spare_bytes() >= 0 and problem.holds(placer.resident()):
+            return True
+    return False
+
+
+def _wanted_context(problem: Problem, otherwise: int) -> int:
+    return problem.options.max_model_len or min(otherwise, problem.spec.max_model_len)
+
+
+def _resident(problem: Problem, devices: list[str]) -> Capacity:
+    """With nothing offloaded."""
+
+    def spare(capacity: Capacity) -> int:
+        if devices[1:]:
+            return Placer(problem, devices, capacity).resident_spare_bytes()
+        return problem.budget_bytes - problem.decoder.total_bytes(capacity)
+
+    worth_trying = tiers(problem) * (problem.decoder.weights_bytes < sum(problem.budgets[d] for d in devices))
+    context = problem.options.max_model_len or _longest_context(problem, worth_trying, spare)
+    candidates = (_one_sequence(problem, context, tier) for tier in worth_trying)
+    capacity = next((each for each in candidates if spare(each) >= 0), None)
+    capacity = capacity or _one_sequence(problem, context, _LEAN_TIERS[-1])
     if not problem.execution.one_sequence:
-        capacity = _with_more_kv_cache(problem, _with_more_snapshots(problem, capacity))
-    return problem.plan(capacity)
+        capacity = _with_more_kv_cache(problem, _with_more_snapshots(capacity, spare), spare)
+    return Placer(problem, devices, capacity).resident() if devices[1:] else capacity
 
 
-def _weights_fit(problem: Problem) -> bool:
-    return problem.decoder.footprint.size_bytes < problem.budget_bytes
+def _offloaded(problem: Problem) -> Capacity:
+    """With a KV cache for one sequence, since all other memory buys speed.
+
+    A longer context than the useful one is taken only if it costs little. For experts on a GPU it is usual.
+    """
+    context, limit = _wanted_context(problem, USEFUL_CONTEXT), problem.options.longest_model_len
+    while not (found := _fastest(problem, context)):
+        if problem.options.max_model_len or context <= _LEAST_CONTEXT:
+            return Placer(problem, problem.device_sets[-1], least_capacity(problem)).leanest()
+        context //= 2
+    grows = problem.settings.max_model_len == "auto" or (problem.spec.moes and problem.host)
+    while grows and not problem.options.max_model_len and limit > context:
+        if (longer := _fastest(problem, limit)) and longer[0] <= _MOST_SLOWDOWN * found[0]:
+            return longer[1]
+        limit = 1 << (limit - 1).bit_length() - 1
+    return found[1]
+
+
+def _fastest(problem: Problem, context: int) -> tuple[float, Capacity] | None:
+    """A longer step shares each copy of the experts among more tokens, but takes room from their cache."""
+    caches = bool(problem.spec.moes and problem.caches_experts)
+    steps = (_CACHING_STEPS if problem.host else _CACHING_STEPS[2:]) if caches else _CACHING_STEPS[3:]
+    for sequences in (_OFFLOADED_SEQUENCES, 1):
+        best: tuple[float, Capacity] | None = None
+        for capacity in dict.fromkeys(
+            _one_sequence(problem, context, Tier(sequences, step)) for step in steps
+        ):
+            placed = (Placer(problem, devices, capacity).fastest() for devices in problem.device_sets)
+            found = min(filter(None, placed), key=lambda each: each[0], default=None)
+            if best and found and found[0] >= best[0]:
+                break
+            best = found or best
+        if best:
+            return best
+    return None
 
 
 def _largest(least: int, most: int, spare: Callable[[int], int]) -> int:
@@ -92,38 +182,38 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
     )
 
 
-def _longest_context(problem: Problem) -> int:
-    limit = problem.options.longest_model_len
+def _longest_context(problem: Problem, among: tuple[Tier, ...], spare: _Spare) -> int:
+    """Unless `auto` asks for the longest, the batch shrinks only to gain a short context."""
+    limit, at_any_cost = problem.options.longest_model_len, problem.settings.max_model_len == "auto"
 
     def tokens(pages: int) -> int:
         return min(pages * PAGE_TOKENS, limit)
 
-    def spare(tier: Tier, pages: int) -> int:
-        return problem.spare_bytes(_one_sequence(problem, tokens(pages), tier))
+    def spare_with(tier: Tier, pages: int) -> int:
+        return spare(_one_sequence(problem, tokens(pages), tier))
 
     pages = pages_for(_LEAST_CONTEXT)
-    for tier in tiers(problem) if _weights_fit(problem) else ():
-        pages = _largest(pages, pages_for(min(limit, tier.most_context_tokens)), partial(spare, tier))
+    for tier in among:
+        most = limit if at_any_cost and not problem.keeps_batch else min(limit, tier.most_context_tokens)
+        pages = _largest(pages, pages_for(most), partial(spare_with, tier))
     return tokens(pages)
 
 
-def _with_more_snapshots(problem: Problem, least: Capacity) -> Capacity:
+def _with_more_snapshots(least: Capacity, spare: _Spare) -> Capacity:
     """Linear-attention states for prefix caching may take half of what is to spare."""
     if not least.snapshots:
         return least
-    kept_bytes = max(0, problem.spare_bytes(least) // 2)
-    count = _largest(
-        1, _MOST_SNAPSHOTS, lambda n: problem.spare_bytes(replace(least, snapshots=n)) - kept_bytes
-    )
+    kept_bytes = max(0, spare(least) // 2)
+    count = _largest(1, _MOST_SNAPSHOTS, lambda n: spare(replace(least, snapshots=n)) - kept_bytes)
     return replace(least, snapshots=count)
 
 
-def _with_more_kv_cache(problem: Problem, least: Capacity) -> Capacity:
+def _with_more_kv_cache(problem: Problem, least: Capacity, spare: _Spare) -> Capacity:
     """Sizes the KV cache. It fills a budget that was set; sliding windows may take half of what is spare."""
     page_bytes = problem.decoder.kv_bytes_per_token(windowed=False) * PAGE_TOKENS
-    unset, extra_bytes = problem.options.budget_bytes is None, problem.spare_bytes(least)
+    unset, extra_bytes = problem.options.budget_bytes is None, spare(least)
     most_pages = min(_CACHED_SEQUENCES[problem.purpose], least.sequences) * least.pages if unset else 1 << 40
-    extra_bytes = min(extra_bytes, problem.decoder.footprint.size_bytes) if unset else extra_bytes
+    extra_bytes = min(extra_bytes, problem.decoder.weights_bytes) if unset else extra_bytes
     capacity = least
     if (
         window_bytes := problem.decoder.kv_bytes_per_token(windowed=True)
@@ -137,10 +227,10 @@ def _with_more_kv_cache(problem: Problem, least: Capacity) -> Capacity:
         # One more than the sequences keeps the end of a prompt, for a next turn that changes the reply.
         affordable = 1 + extra_bytes // (2 if page_bytes else 1) // window_bytes
         most = min(affordable, least.sequences + 1, -(-most_pages // least.pages_per_window))
-        capacity = with_windows(_largest(1, most, lambda count: problem.spare_bytes(with_windows(count))))
+        capacity = with_windows(_largest(1, most, lambda count: spare(with_windows(count))))
         extra_bytes -= (capacity.windows - 1) * window_bytes
     if not page_bytes:
         return capacity
     most = min(most_pages, least.pages + extra_bytes // page_bytes)
-    pages = _largest(least.pages, most, lambda pages: problem.spare_bytes(replace(capacity, pages=pages)))
+    pages = _largest(least.pages, most, lambda pages: spare(replace(capacity, pages=pages)))
     return replace(capacity, pages=pages)

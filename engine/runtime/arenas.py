@@ -11,7 +11,8 @@ from ..units import format_size
 def allocate(part: Part, backend: Backend[Any]) -> tuple[dict[Arena, Array], dict[str, Array]]:
     """The arenas and the buffers, by name."""
     arenas = {}
-    for arena, size_bytes in part.arena_bytes.items():
+    for arena in dict.fromkeys(buffer.arena for buffer in part.buffers):
+        size_bytes = part.arena_bytes[arena]
         try:
             arenas[arena] = backend.allocate(size_bytes, sparse=arena == "cache")
         except MemoryError as error:

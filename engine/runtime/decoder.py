@@ -1,79 +1,143 @@
-"""The one decoder: a spec's layers as calls to a backend, over the plan's buffers."""
+"""The one decoder: a stage's layers as calls to a backend, over the plan's buffers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from ...kernels.interface import Array, Backend, Norm, SamplerOutput, SamplingBatch
 from ..models.spec import MLA, Attention, GatedDeltaNet, ModelSpec, MoE
 from ..models.weights import Weight
+from ..planning.plan import Stage
+from .expert_cache import CachedExperts
 from .layers.attention import attention
 from .layers.gated_delta import gated_delta
 from .layers.layer_inputs import embed_layer_inputs, layer_input
 from .layers.mla import mla
 from .layers.mlp import mlp
-from .layers.moe import moe
+from .layers.moe import Fetch, moe
 from .sampler import SAMPLING_FIELDS
-from .views import Activations, Block, WeightViews
+from .views import Activations, Block, Handover, WeightViews
+
+_Operations = list[Block | Handover]
 
 
-def _blocks(spec: ModelSpec, index: int, weights: WeightViews) -> Iterator[tuple[str, Block]]:
+def _blocks(
+    spec: ModelSpec, index: int, weights: WeightViews, offloaded: Fetch | Handover | None
+) -> Iterator[tuple[str, _Operations]]:
     """Of one layer, each with the name that its norms go under."""
     layer = spec.layers[index]
     match layer.mixer:
         case Attention():
-            yield "mixer", attention(layer.mixer, spec, index, weights.within("mixer"))
+            yield "mixer", [attention(layer.mixer, spec, index, weights.within("mixer"))]
         case MLA():
-            yield "mixer", mla(layer.mixer, spec, index, weights.within("mixer"))
+            yield "mixer", [mla(layer.mixer, spec, index, weights.within("mixer"))]
         case GatedDeltaNet():
-            yield "mixer", gated_delta(layer.mixer, spec, index, weights.within("mixer"))
+            yield "mixer", [gated_delta(layer.mixer, spec, index, weights.within("mixer"))]
     kind = layer.feed_forward
-    yield "mlp", moe(kind, spec, weights) if isinstance(kind, MoE) else mlp(kind, spec, weights)
+    yield "mlp", moe(kind, spec, weights, offloaded) if isinstance(kind, MoE) else [mlp(kind, spec, weights)]
     if spec.layer_inputs:
-        yield "input", layer_input(spec.layer_inputs, spec, index, weights)
+        yield "input", [layer_input(spec.layer_inputs, spec, index, weights)]
+
+
+def _in_turn(blocks: list[Block], step: Activations) -> None:
+    for block in blocks:
+        block(step)
 
 
 class Decoder:
+    """A block leaves its update in `hidden`, and the next norm adds that to the residual."""
+
     def __init__(
-        self, spec: ModelSpec, listed: Iterable[Weight], buffers: dict[str, Array], backend: Backend[Any]
+        self,
+        spec: ModelSpec,
+        stage: Stage,
+        listed: Iterable[Weight],
+        buffers: dict[str, Array],
+        backend: Backend[Any],
+        cached: CachedExperts | None = None,
     ) -> None:
-        self._spec, self._buffers, self._backend = spec, buffers, backend
+        self._spec, self._stage, self._buffers, self._backend, self._cached = (
+            spec,
+            stage,
+            buffers,
+            backend,
+            cached,
+        )
         edits = buffers["edits"]
         self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
-        weights, epsilon = WeightViews(listed, buffers, backend), spec.norm_epsilon
-        self._embedding, self._norm = weights.table("embedding"), Norm(buffers["norm"], epsilon)
-        self._lm_head = weights.projection("embedding" if spec.tied_embeddings else "lm_head")
-        self._layer_inputs = spec.layer_inputs and embed_layer_inputs(spec.layer_inputs, spec, weights)
-        self._layers = []
-        for index in range(len(spec.layers)):
-            own = weights.within(index)
-            blocks = [
-                (own.norm(f"{name}.norm", epsilon), block, own.norm(f"{name}.output_norm", epsilon))
-                for name, block in _blocks(spec, index, own)
-            ]
-            self._layers.append((blocks, own.get("scale")))
+        self._weights = weights = WeightViews(listed, buffers, backend)
+        self.samples = stage.end_layer == len(spec.layers)
+        if self.samples:
+            self._lm_head = weights.projection("lm_head" if weights.has("lm_head") else "embedding")
+        self._layers = [[*self._layer(index)] for index in stage.layers]
 
-    def forward(self, tokens: int, depth: int | None = None) -> None:
-        """From `ids` to each token's final state in `hidden`, through the first `depth` layers or all."""
-        backend, step = self._backend, Activations(self._buffers, tokens)
-        residual, hidden, update = step.residual, step.hidden, None
-        backend.embed(step.ids, self._embedding, self._spec.embedding_scale, out=residual)
-        if self._layer_inputs:
-            self._layer_inputs(step)
-        for blocks, scale in self._layers[:depth]:
-            for norm, block, output_norm in blocks:
-                if norm:
-                    backend.add_norm(residual, update, norm, out=hidden)
-                else:
-                    backend.add(residual, update, out=residual)
-                    backend.add(residual, None, out=hidden)
-                block(step)
-                if output_norm:
-                    backend.add_norm(hidden, None, output_norm, out=hidden)
-                update = hidden
-            if scale is not None:
-                backend.add(residual, update, scale, out=residual)
-                update = None
-        backend.add_norm(residual, update, self._norm, out=hidden)
+    def segments(
+        self, tokens: int, depth: int | None = None
+    ) -> tuple[list[Callable[[], None]], list[Handover]]:
+        """A step through the stage's first `depth` layers or all. A handover comes between each two segments.
+
+        It starts from `ids` or the residual, and ends in the residual or the final states in `hidden`.
+        """
+        layers, runs, handovers = self._layers[:depth], [list[Block]([self._enter])], []
+        for operation in (operation for layer in layers for operation in layer):
+            if isinstance(operation, Handover):
+                handovers.append(operation)
+                runs.append([])
+            else:
+                runs[-1].append(operation)
+        runs[-1].append(partial(self._leave, self._has_update(self._stage.first_layer + len(layers))))
+        step = Activations(self._buffers, tokens)
+        return [partial(_in_turn, blocks, step) for blocks in runs], handovers
+
+    def _layer(self, index: int) -> Iterator[Block | Handover]:
+        own, epsilon, updates = self._weights.within(index), self._spec.norm_epsilon, self._has_update(index)
+        offloaded: Fetch | Handover | None = None
+        if index in self._stage.offloaded:
+            offloaded = partial(self._cached.fetch, index) if self._cached else Handover(index)
+        for name, operations in _blocks(self._spec, index, own, offloaded):
+            yield partial(self._add_norm, updates, own.norm(f"{name}.norm", epsilon))
+            yield from operations
+            if output_norm := own.norm(f"{name}.output_norm", epsilon):
+                yield partial(self._normalise, output_norm)
+            updates = True
+        if (scale := own.get("scale")) is not None:
+            yield lambda step: self._backend.add(step.residual, step.hidden, scale, out=step.residual)
+
+    def _has_update(self, layer: int) -> bool:
+        """Whether one is waiting in `hidden` before that layer."""
+        return layer > self._stage.first_layer and not self._spec.layer_scales
+
+    def _add_norm(self, updates: bool, norm: Norm | None, step: Activations) -> None:
+        update = step.hidden if updates else None
+        if norm:
+            self._backend.add_norm(step.residual, update, norm, out=step.hidden)
+        else:
+            self._backend.add(step.residual, update, out=step.residual)
+            self._backend.add(step.residual, None, out=step.hidden)
+
+    def _normalise(self, norm: Norm, step: Activations) -> None:
+        self._backend.add_norm(step.hidden, None, norm, out=step.hidden)
+
+    def _enter(self, step: Activations) -> None:
+        spec, backend = self._spec, self._backend
+        if self._stage.embeds:
+            backend.embed(step.ids, self._weights.table("embedding"), spec.embedding_scale, out=step.residual)
+        if spec.layer_inputs:
+            inputs = step.bind(spec.layer_inputs.activations(spec.hidden_size)).inputs
+            if not self._stage.embeds:
+                backend.add(step.rows_of("passed_inputs"), None, out=inputs)
+                return
+            embed_layer_inputs(spec.layer_inputs, spec, self._weights)(step)
+            if not self.samples:
+                backend.add(inputs, None, out=step.rows_of("passed_inputs"))
+
+    def _leave(self, updates: bool, step: Activations) -> None:
+        if self._cached:
+            self._cached.end_step(step.tokens)
+        if self.samples:
+            self._add_norm(updates, self._weights.norm("norm", self._spec.norm_epsilon), step)
+        elif updates:
+            self._backend.add(step.residual, step.hidden, out=step.residual)
 
     def sample(self, count: int) -> None:
         """Sample from the first `count` of `last_rows`, a bounded number of rows of logits at a time."""

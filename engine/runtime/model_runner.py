@@ -1,26 +1,25 @@
-"""The model runner. A step sends its inputs, replays a recording or a CUDA graph, and receives tokens."""
+"""The model runner. A step goes through the plan's stages, and the last gives its tokens."""
 
-from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from contextlib import ExitStack
+from typing import Any, Protocol
 
-from ...kernels.interface import Array, Resources
+from ...kernels.interface import Array, Backend, Resources
 from ...kernels.registry import open_backend
 from ..checkpoint.schemes import Tensors
 from ..checkpoint.sources.source import Folder
+from ..errors import DoesNotFit
 from ..events import OnProgress, Progress, SampledToken, ignore
 from ..home import cache_folder
 from ..models.spec import ModelSpec
 from ..models.tensors import text_tensors
-from ..planning.plan import Plan
+from ..planning.plan import Part, Plan
 from ..scheduling.sequence import Chunk
-from .arenas import allocate, open_mirror
-from .decoder import Decoder
+from .arenas import allocate
+from .expert_homes import PinnedExperts
 from .sampler import Sampler
-from .step_io import StepIO, given_tokens
-
-_MOST_RECORDINGS = 96
+from .stage_runner import StageRunner
+from .step_io import given_tokens
+from .views import WeightViews
 
 
 class ModelRunner(Protocol):
@@ -38,89 +37,113 @@ class ModelRunner(Protocol):
 
 
 class NativeRunner:
+    """`backend` and `buffers` are those of the last stage."""
+
     def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
         self._spec, self._plan, self._on_progress = spec, plan, on_progress
-        resources = Resources(
-            threads=plan.threads,
-            cache_folder=cache_folder() / "kernels",
-            on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
-            device=plan.device,
-            uuid=plan.decoder.device_uuid,
-            exact=plan.dtype == "float32",
-        )
-        self._recordings: OrderedDict[tuple[object, ...], object] = OrderedDict()
-        self._graphs: dict[int, object] = {}
-        self.buffers: dict[str, Array] = {}
-        self.backend = open_backend(plan.backend, resources)
-        try:
-            [part] = plan.parts  # it runs a decoder that is all on one device
-            arenas, self.buffers = allocate(part, self.backend)
-            mirrors = [open_mirror(self.backend, raw) for raw in (arenas["inputs"], arenas["outputs"])]
-            self._io = StepIO(plan, *mirrors)
-        except BaseException:
-            self.backend.close()
-            raise
-        self._decoder = Decoder(spec, plan.decoder.weights, self.buffers, self.backend)
+        self.backends: dict[str, Backend[Any]] = {}
+        self.stages: list[StageRunner] = []
+        self.expert_counts = (0, 0)  # the lookups and misses of decoding, in all the expert caches
+        with ExitStack() as self._closing:
+            self._offloaded = self._open_offloaded(plan.parts[-1])
+            by_stage = {part.stage: part for part in plan.parts}
+            for part in [by_stage[stage] for stage in plan.capacity.stages] or plan.parts:
+                self.stages.append(
+                    stage := StageRunner(spec, plan, part, self._backend(part), self._offloaded)
+                )
+                if stage.home:
+                    self._closing.callback(stage.home.close)
+            self._closing = self._closing.pop_all()
+        self.backend, self.buffers = self.stages[-1].backend, self.stages[-1].buffers
+
+    def buffers_of(self, part: Part) -> dict[str, Array]:
+        """Empty for a part on disk."""
+        if part.stage:
+            return next(stage.buffers for stage in self.stages if stage.part is part)
+        return self._offloaded.buffers if self._offloaded else {}
 
     def load(self, folder: Folder, stored: Tensors) -> None:
-        from .loader.weight_loader import Loader
+        from .loader.plan_loader import load_plan
 
-        loader = Loader(self._spec, self._plan, self.buffers, self.backend)
-        loader.fill_rope_tables()
-        loader.load_weights(folder, text_tensors(stored, tied=self._spec.tied_embeddings), self._on_progress)
+        tensors = text_tensors(stored, tied=self._spec.tied_embeddings)
+        on_cpu = self._offloaded if isinstance(self._offloaded, WeightViews) else None
+        load_plan(self._spec, self._plan, self.stages, on_cpu, folder, tensors, self._on_progress)
+        self.expert_counts = (0, 0)
 
     def capture(self, size: int) -> None:
         """From now on, smaller steps may be padded to this many tokens and rows. One must have run."""
-
-        def step() -> None:
-            self._decoder.forward(size)
-            self._decoder.sample(size)
-
-        self._graphs[size] = self.backend.capture(step)
+        for stage in self.stages:
+            if stage.part.device != "cpu" or not self.stages[1:]:
+                stage.capture(size)
 
     def drop_graphs(self) -> None:
-        self._graphs.clear()
+        for stage in self.stages:
+            stage.graphs.clear()
 
     def run(
         self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None
     ) -> list[SampledToken]:
-        tokens, rows = sum(chunk.size for chunk in chunks), len(samplers)
-        if sizes := [size for size in self._graphs if size >= tokens]:
-            tokens = rows = min(sizes)
-            recordings = [self._graphs[tokens]]
-        else:
-            recordings = [
-                self._recording(self._decoder.forward, tokens, depth),
-                self._recording(self._decoder.sample, rows),
-            ]
-        self._io.send(chunks, samplers, tokens, rows)
-        self.backend.replay(*recordings)
-        return self._io.receive(samplers) + self._score(chunks)
+        """`depth` limits the layers of each stage."""
+        for earlier, stage in zip((None, *self.stages), self.stages, strict=False):
+            stage.run(chunks, samplers, depth, earlier)
+        sampled = stage.io.receive(samplers)
+        self._count_experts()
+        return sampled + self._score(chunks)
+
+    def close(self) -> None:
+        self._closing.close()
+        for stage in self.stages:
+            stage.buffers.clear()
+        self.stages.clear()
+        self.backends.clear()
+        del self.backend, self._offloaded
+
+    def _count_experts(self) -> None:
+        caches = [(stage, stage.cached) for stage in self.stages if stage.cached]
+        for stage, cached in caches:
+            if stage is not self.stages[-1]:
+                stage.io.receive([])
+            lookups, misses = cached.count(stage.io.expert_counters())
+            self.expert_counts = (self.expert_counts[0] + lookups, self.expert_counts[1] + misses)
 
     def _score(self, chunks: list[Chunk]) -> list[SampledToken]:
         """The step has left each token's final state behind. They go through the sampler's rows in turns."""
         if not any(chunk.scored for chunk in chunks):
             return []
         given, most, sampled = given_tokens(chunks, self._spec.vocab_size), self._plan.capacity.rows, []
+        last = self.stages[-1]
         for first in range(0, len(given), most):
             turn = given[first : first + most]
-            self._io.send_given(turn)
-            self.backend.replay(self._recording(self._decoder.sample, len(turn)))
-            sampled += self._io.receive(turn)
+            last.io.send_given(turn)
+            last.backend.replay(last.sampling(len(turn)))
+            sampled += last.io.receive(turn)
         return sampled
 
-    def close(self) -> None:
-        self.backend.close()
-        self._recordings.clear()
-        self._graphs.clear()
-        self.buffers.clear()
-        del self._decoder, self._io, self.backend
+    def _backend(self, part: Part) -> Backend[Any]:
+        if part.device not in self.backends:
+            on_progress = self._on_progress
+            resources = Resources(
+                threads=self._plan.threads,
+                cache_folder=cache_folder() / "kernels",
+                on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
+                device=part.device,
+                uuid=part.device_uuid,
+                exact=self._plan.dtype == "float32",
+            )
+            self.backends[part.device] = open_backend(part.backend, resources)
+            self._closing.callback(self.backends[part.device].close)
+        return self.backends[part.device]
 
-    def _recording(self, part: Callable[..., None], *shape: int | None) -> object:
-        key = (part.__name__, *shape)
-        if key not in self._recordings:
-            self._recordings[key] = self.backend.record(partial(part, *shape))
-            if len(self._recordings) > _MOST_RECORDINGS:
-                self._recordings.popitem(last=False)
-        self._recordings.move_to_end(key)
-        return self._recordings[key]
+    def _open_offloaded(self, part: Part) -> PinnedExperts | WeightViews | None:
+        if part.stage or not part.weights or part.device == "disk":
+            return None
+        if part.backend:
+            backend = self._backend(part)
+            return WeightViews(part.weights, allocate(part, backend)[1], backend)
+        backend = self._backend(self._plan.decoder)
+        try:
+            return PinnedExperts(part, backend)
+        except MemoryError as error:
+            raise DoesNotFit(
+                f"The system refused the RAM for the experts ({error}).", "Free some RAM."
+            ) from None

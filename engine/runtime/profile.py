@@ -60,12 +60,14 @@ def _run_full(runner: NativeRunner, spec: ModelSpec, plan: Plan, tokens: int) ->
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:
-    """How many layers come before all the rest are repeats, in their quantisation too."""
+    """How many layers of a stage come before all the rest are repeats, in quantisation and placement too."""
     kinds: list[list[object]] = [[layer] for layer in spec.layers]
-    for weight in plan.decoder.weights:
-        if (index := weight.name.partition(".")[0]).isdecimal():
-            kinds[int(index)].append(weight.quant)
-    return max(map(kinds.index, kinds)) + 1
+    for part in plan.parts:
+        for weight in part.weights:
+            if weight.layer is not None:
+                kinds[weight.layer].append((weight.quant, part.name))
+    runs = (kinds[stage.first_layer : stage.end_layer] for part in plan.parts if (stage := part.stage))
+    return max(run.index(kind) for run in runs for kind in run) + 1
 
 
 def full_step(plan: Plan, tokens: int) -> list[Chunk]:

@@ -19,10 +19,13 @@ def _host_spans(part: Part, buffers: dict[str, Array]) -> dict[Arena, int]:
     return starts
 
 
-def fill_kv_cache(part: Part, buffers: dict[str, Array]) -> None:
-    """In RAM a page is held only once it has been written. What the KV cache held is lost."""
-    if start := _host_spans(part, buffers).get("cache"):
-        ctypes.memset(start, 0, part.arena_bytes["cache"])
+def fill_caches(part: Part, buffers: dict[str, Array]) -> None:
+    """In RAM a page is held only once it has been written. What the KV cache and the slots held is lost."""
+    starts = _host_spans(part, buffers)
+    if "cache" in starts:
+        ctypes.memset(starts["cache"], 0, part.arena_bytes["cache"])
+    if "experts" in starts:
+        buffers["expert_slots"][...] = 0
 
 
 def held_bytes(part: Part, buffers: dict[str, Array]) -> dict[Arena, int]:

@@ -4,23 +4,23 @@ The shapes to compare are those that the decoder presents to a backend that only
 remembered, so that installing a compiler or a driver takes effect at the next start.
 """
 
-import hashlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, cast
 
-from ... import kernels
 from ...kernels import self_test as shapes
 from ...kernels.interface import AttentionLayer, DeltaNetLayer, Gating, Matrix, Routes, Routing
 from ..events import OnProgress, Progress
 from ..home import note_path, recall, remember
+from ..installation import source_digest
 from ..models.spec import ModelSpec
 from ..planning.overhead import gpu_versions
-from ..planning.plan import Plan
+from ..planning.plan import Part, Plan
 from ..planning.problem import Problem
 from .decoder import Decoder
+
+_FLOAT32 = ("residual", "passed_inputs", "handed")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class _Array:
 class _ShapeRecorder:
     """Stands in for a backend. `seen` has the distinct shapes, by the fields of `SelfTest`."""
 
-    def __init__(self) -> None:
+    def __init__(self, hands_over: bool) -> None:
+        self._hands_over = hands_over
         self.seen: defaultdict[str, dict[Any, None]] = defaultdict(dict)
 
     def _note(self, field: str, shape: object) -> None:
@@ -75,6 +76,8 @@ class _ShapeRecorder:
         self, logits: _Array, _: _Array, routing: Routing, gains: _Array | None, *, out: Routes, **__: object
     ) -> None:
         self._route = shapes.RouteShape(logits.shape[1], out.experts.shape[1], routing, False, bool(gains))
+        if self._hands_over:  # and so nothing is combined here
+            self._note("routes", self._route)
 
     def combine(self, x: _Array, routes: Routes, shared: _Array | None, *, out: _Array) -> None:
         self._note("routes", replace(self._route, shared=bool(shared)))
@@ -107,16 +110,26 @@ class _ShapeRecorder:
         self._note("gates", shapes.GateShape(activation, width, gates.shape[1] == 1, x.shape[1] // width))
 
     def add(self, x: _Array, update: _Array | None, gain: _Array | None = None, *, out: _Array) -> None:
-        residuals = (x.name == "residual", out.name == "residual")
+        residuals = (x.name in _FLOAT32, out.name in _FLOAT32)
         self._note("sums", shapes.SumShape(out.shape[1], *residuals, bool(update), bool(gain)))
 
 
-def self_test_for(spec: ModelSpec, plan: Plan) -> shapes.SelfTest:
-    part, recorder = plan.decoder, _ShapeRecorder()
+def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shapes.SelfTest:
+    """For the plan's first part, unless another stage is given."""
+    part = part or plan.decoder
+    assert part.stage
+    stage, weights, recorder = part.stage, part.weights, _ShapeRecorder(part.stage.hands_over)
     buffers = {buffer.name: _Array(buffer.name, buffer.shape) for buffer in part.buffers}
-    decoder = Decoder(spec, part.weights, buffers, cast(Any, recorder))
-    decoder.forward(1)
-    decoder.sample(1)
+    if stage.expert_slots:  # as if they were resident: the cache has a check of its own
+        weights += tuple(weight for weight in plan.parts[-1].weights if weight.layer in stage.offloaded)
+        count = buffers["expert_table"].shape[1]
+        buffers |= {buffer.name: _Array(buffer.name, (count, *buffer.shape)) for buffer in part.slot_buffers}
+        stage = replace(stage, offloaded_end=0)
+    decoder = Decoder(spec, stage, weights, buffers, cast(Any, recorder))
+    for segment in decoder.segments(1)[0]:
+        segment()
+    if decoder.samples:
+        decoder.sample(1)
     return shapes.SelfTest(
         device=part.device,
         uuid=part.device_uuid,
@@ -128,6 +141,7 @@ def self_test_for(spec: ModelSpec, plan: Plan) -> shapes.SelfTest:
         activation=spec.activation,
         norm_dtype="float32" if spec.float32_norms else None,
         logit_softcap=spec.logit_softcap,
+        caches_experts=bool(part.slot_buffers),
         **{field: tuple(seen) for field, seen in recorder.seen.items()},
     )
 
@@ -136,11 +150,13 @@ def check_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None
     module = problem.layout.self_test_module
     if not module:
         return
-    self_test, source = self_test_for(problem.spec, plan), hashlib.sha256()
-    for path in sorted(Path(kernels.__file__).parent.rglob("*.py")):
-        source.update(path.read_bytes())
-    note = note_path("self-tests", module, self_test, gpu_versions(problem.device), source.hexdigest())
-    if recall(note).get("passed") is not True:
-        on_progress(Progress("Compiling and checking kernels for this GPU, once"))
-        shapes.run_self_test(module, self_test)
-        remember(note, {"passed": True})
+    for part in (part for part in plan.parts if part.stage and part.backend == problem.backend):
+        self_test, versions = (
+            self_test_for(problem.spec, plan, part),
+            gpu_versions(problem.devices[part.device]),
+        )
+        note = note_path("self-tests", module, self_test, versions, source_digest("kernels"))
+        if recall(note).get("passed") is not True:
+            on_progress(Progress("Compiling and checking kernels for this GPU, once"))
+            shapes.run_self_test(module, self_test)
+            remember(note, {"passed": True})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...kernels.interface import HostMirror
 from ...kernels.layouts import MAX_TOP_LOGPROBS
 from ..events import SampledToken
-from ..planning.plan import Plan, pages_for
+from ..planning.plan import Part, Plan, pages_for
 from ..scheduling.sequence import Chunk
 from .sampler import SAMPLING_FIELDS, Sampler
 
@@ -42,16 +42,17 @@ def _repeated(value: int, count: int) -> "array[int]":
 
 
 class StepIO:
-    def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror) -> None:
-        self._inputs, self._outputs = inputs, outputs
-        self._table_width, self._edits_at = pages_for(plan.max_model_len), plan.decoder.offsets["edits"].start
+    def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror, part: Part | None = None) -> None:
+        """For the plan's first part, unless another is given."""
+        self._inputs, self._outputs, part = inputs, outputs, part or plan.decoder
+        self._table_width, self._edits_at = pages_for(plan.max_model_len), part.offsets["edits"].start
         self._short_rope_at = plan.max_model_len
         self._host: dict[str, Any] = {}
-        for buffer in plan.decoder.buffers:
+        for buffer in part.buffers:
             if mirror := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
-                raw = mirror.host[plan.decoder.offsets[buffer.name]]
+                raw = mirror.host[part.offsets[buffer.name]]
                 self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
-        self._mask_bytes = inputs.host[plan.decoder.offsets["edits"]]
+        self._mask_bytes = inputs.host[part.offsets["edits"]]
 
     def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
         """Padded to that many tokens and that many rows of logits."""
@@ -71,6 +72,10 @@ class StepIO:
     def receive(self, rows: Sequence[Sampler | PromptToken]) -> list[SampledToken]:
         self._outputs.receive()
         return [self._read_sampled(row, each.top_count) for row, each in enumerate(rows)]
+
+    def expert_counters(self) -> list[int]:
+        """As last received."""
+        return [*self._host["expert_counters"]]
 
     def _write_batch(self, chunks: list[Chunk], tokens: int) -> None:
         host, end, sampled = self._host, 0, 0

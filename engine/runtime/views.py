@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -41,6 +41,9 @@ class WeightViews:
     def norm(self, name: str, epsilon: float) -> Norm | None:
         return None if (weight := self.get(name)) is None else Norm(weight, epsilon)
 
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._matrices
+
     def table(self, name: str) -> Matrix:
         [matrix] = self._matrices[self._prefix + name]
         return matrix
@@ -65,19 +68,15 @@ class WeightViews:
         return project
 
 
-class Activations:
-    """The buffers of a step of so many tokens."""
+class Workspace:
+    """The workspace buffers of a step of so many tokens."""
 
     def __init__(self, buffers: dict[str, Array], tokens: int) -> None:
-        self._buffers, self._tokens = buffers, tokens
+        self._buffers, self.tokens = buffers, tokens
         self._arrays: dict[View, Array] = {}
-        self.hidden, self.residual, self.ids, self.positions, sequence_ids, rope_positions = (
-            buffers[name][:tokens]
-            for name in ("hidden", "residual", "ids", "positions", "sequence_ids", "rope_positions")
-        )
-        starts, slots = buffers["query_starts"], buffers.get("slots")
-        self.batch = Batch(self.positions, sequence_ids, starts, buffers["page_table"], rope_positions, slots)
-        self.sliding_window_batch = replace(self.batch, page_table=buffers.get("window_table"))
+
+    def rows_of(self, name: str) -> Array:
+        return self._buffers[name][: self.tokens]
 
     def bind(self, views: Views) -> SimpleNamespace:
         """An array for each of the activations that a layer declares, under its name."""
@@ -85,9 +84,31 @@ class Activations:
 
     def _array(self, view: View) -> Array:
         if view not in self._arrays:
-            rows = self._tokens * view.rows
+            rows = self.tokens * view.rows
             self._arrays[view] = self._buffers[view.buffer][: rows * view.width].reshape(rows, view.width)
         return self._arrays[view]
 
 
-Block = Callable[[Activations], None]  # replaces the step's `hidden` by its update to the residual
+class Activations(Workspace):
+    """With the step's inputs."""
+
+    def __init__(self, buffers: dict[str, Array], tokens: int) -> None:
+        super().__init__(buffers, tokens)
+        self.hidden, self.residual, self.ids, self.positions, sequence_ids, rope_positions = map(
+            self.rows_of, ("hidden", "residual", "ids", "positions", "sequence_ids", "rope_positions")
+        )
+        starts, slots = buffers["query_starts"], buffers.get("slots")
+        self.batch = Batch(self.positions, sequence_ids, starts, buffers["page_table"], rope_positions, slots)
+        self.sliding_window_batch = replace(self.batch, page_table=buffers.get("window_table"))
+
+
+Block = Callable[
+    [Activations], None
+]  # attention, an MLP or a MoE replaces `hidden` by its update to the residual
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A pause in a GPU's step, while the CPU replaces `handed` by the output of this layer's experts."""
+
+    layer: int

@@ -81,6 +81,8 @@ class Metrics(Collector):
             ("vllm:prefix_cache_hits_total", "Prefix cache hits, in tokens", stats.cached_tokens),
             ("vllm:spec_decode_num_draft_tokens_total", "Draft tokens proposed", stats.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted", stats.accepted_tokens),
+            ("snugllm:expert_cache_queries_total", "Experts looked up while decoding", stats.expert_lookups),
+            ("snugllm:expert_cache_hits_total", "Experts found in the expert cache", stats.expert_hits),
             ("snugllm:planned_bytes", "The plan's total, on its device", self._slot.plan.total_bytes),
             ("snugllm:resident_bytes", "The process's RAM", resident_bytes()),
             ("snugllm:request_bytes", "RAM held by requests in flight", self._admission.held_bytes),

@@ -19,12 +19,19 @@ def memory_report(service: Service) -> Json:
         "model": plan.model,
         "device": plan.device,
         "backend": plan.backend,
-        "plan": {name: getattr(plan, name) for name in _PLANNED},
+        "plan": {name: getattr(plan, name) for name in _PLANNED}
+        | {"placements": [each.reported() for each in plan.placements]},
         "measured": {
             "total_bytes": memory.now_bytes(),
             "resident_bytes": resident_bytes(),
             "peak_resident_bytes": peak_resident_bytes(),
             "runtime_bytes": memory.runtime_bytes,
             "kv_cache_tokens": stats.held_pages * plan.kv_cache_tokens // stats.pages if stats.pages else 0,
+            "placements": [
+                {"device": device, "total_bytes": use.now_bytes()} for device, use in service.memory.items()
+            ],
+            "expert_cache_hit_rate": stats.expert_hits / stats.expert_lookups
+            if stats.expert_lookups
+            else None,
         },
     }

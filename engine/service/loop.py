@@ -11,10 +11,10 @@ from functools import cached_property, partial
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, TypeVar
 
-from ..errors import BadRequest, EngineFailure, Error, NotReady
+from ..errors import BadRequest, EngineFailure, Error, NotReady, StepFailure
 from ..events import Delta, SampledToken
 from ..planning.plan import Plan
-from ..runtime.model_runner import ModelRunner
+from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.scheduler import Scheduler
@@ -117,6 +117,8 @@ class EngineStats:
     generated_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0  # of the draft tokens; each saved its sequence a step
+    expert_lookups: int = 0  # in an expert cache, while decoding
+    expert_hits: int = 0
 
 
 class EngineLoop:
@@ -167,7 +169,11 @@ class EngineLoop:
         if not batch:
             return
         chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
-        sampled = self.runner.run(chunks, samplers)
+        try:
+            sampled = self.runner.run(chunks, samplers)
+        except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
+            self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
+            return
         drawn, scores = iter(sampled), iter(sampled[len(samplers) :])
         results = [([*islice(drawn, c.rows)], [*islice(scores, len(c.scored))]) for c in chunks]
         self.scheduler.commit(chunks)
@@ -260,7 +266,8 @@ class EngineLoop:
                 _alone(job.emit, failure)  # or its reader might wait for ever
 
     def _publish_stats(self) -> None:
-        scheduler = self.scheduler
+        scheduler, runner = self.scheduler, self.runner
+        lookups, misses = runner.expert_counts if isinstance(runner, NativeRunner) else (0, 0)
         with self._mail:
             self.stats = EngineStats(
                 running=len(scheduler.running),
@@ -273,6 +280,8 @@ class EngineLoop:
                 generated_tokens=self._generated_tokens,
                 draft_tokens=self._draft_tokens,
                 accepted_tokens=self._accepted_tokens,
+                expert_lookups=lookups,
+                expert_hits=lookups - misses,
             )
 
     def _run(self) -> None:

@@ -1,7 +1,7 @@
 """The plan during a start: it is measured before any weight is read, and made again if it does not hold.
 
-What fails is given up, with a notice: first CUDA graphs, then the tuned kernels, then the GPU. What the user
-asked for by name is never given up; it is refused.
+What fails is given up, with a notice: first CUDA graphs or pinned RAM, then the tuned kernels, then the GPU.
+What the user asked for by name is never given up; it is refused.
 """
 
 from collections.abc import Callable
@@ -40,17 +40,19 @@ class Replanner:
             problem = afresh if afresh.fits(solve(afresh)) else problem
         self._on_notice, self._on_plan = on_notice, on_plan
         self.problem, self.plan = problem, fitting_plan(problem)
-        self.measured: Profile | None = None
+        self._measured: dict[str, Profile] = {}  # by device
 
     def self_test(self, on_progress: OnProgress) -> None:
         self._with_fallbacks(lambda: check_kernels(self.problem, self.plan, on_progress))
 
     def look_again(self) -> None:
         """A download takes minutes, and what is free now is also what our own use is measured from."""
-        device = free_now(self.problem.device)
-        self.problem = replace(self.problem, device=device)
-        if self.plan.total_bytes > device.free_bytes:
-            taken = f"Another program has taken memory on {device.label}."
+        devices = {label: free_now(device) for label, device in self.problem.devices.items()}
+        self.problem = self.problem.with_devices(devices)
+        if short := [
+            label for label, device in devices.items() if self.plan.bytes_on(label) > device.free_bytes
+        ]:
+            taken = f"Another program has taken memory on {short[0]}."
             self._on_notice(Notice("planned_again", "warning", taken))
             self._adopt(self.problem)
 
@@ -61,12 +63,28 @@ class Replanner:
             pass
         return runner
 
-    def memory_use(self, runner: ModelRunner) -> MemoryUse:
-        runtime_bytes = self.measured.total_bytes if self.measured else None
-        use = MemoryUse(self.problem.device, self.plan.buffer_bytes, runtime_bytes)
-        if isinstance(runner, NativeRunner):
-            return replace(use, plug_in_free_bytes=lambda: runner.backend.free_bytes())
-        return use
+    def memory_use(self, runner: ModelRunner) -> dict[str, MemoryUse]:
+        """By device, but for the disk."""
+        uses = {}
+        for each in (each for each in self.plan.placements if each.device != "disk"):
+            measured = self._measured.get(each.device)
+            use = MemoryUse(
+                self.problem.devices[each.device],
+                each.buffer_bytes,
+                measured.total_bytes if measured else None,
+            )
+            if isinstance(runner, NativeRunner):
+                use = replace(use, plug_in_free_bytes=lambda: runner.backend.free_bytes())
+            uses[each.device] = use
+        return uses
+
+    def _gpu_overheads(self, runner: NativeRunner) -> dict[str, Profile]:
+        for backend in runner.backends.values():
+            backend.trim()
+        uses = ((device, use) for device, use in self.memory_use(runner).items() if device != "cpu")
+        sizes = {device: (use.now_bytes() or 0) - use.buffer_bytes for device, use in uses}
+        # Less than nothing means that another program let go of memory meanwhile.
+        return {device: Profile(size_bytes, 0) for device, size_bytes in sizes.items() if size_bytes > 0}
 
     def _adopt(self, problem: Problem, plan: Plan | None = None) -> None:
         self.problem, self.plan = problem, plan or fitting_plan(problem)
@@ -83,17 +101,14 @@ class Replanner:
         if problem.device.kind == "cpu":
             measured = profile(problem.spec, plan, on_progress)
             if owns_process:  # and once: measuring again would only find what the first attempt left
-                self._accept(measured, remember)
+                self._accept({"cpu": measured}, remember)
             return NativeRunner(problem.spec, self.plan, on_progress)
 
         # CUDA graphs hold addresses, so here the runner that is measured is the one that is kept.
         runner = NativeRunner(problem.spec, plan, on_progress)
         try:
             self._warm_up(runner)
-            runner.backend.trim()
-            overhead_bytes = (self.memory_use(runner).now_bytes() or 0) - plan.buffer_bytes
-            # Less than nothing means that another program let go of memory meanwhile.
-            if overhead_bytes <= 0 or self._accept(Profile(overhead_bytes, 0), remember):
+            if self._accept(self._gpu_overheads(runner), remember and not plan.capacity.stages):
                 return runner
         except RuntimeError as error:  # from CUDA or cuBLAS, on sizes that the self-test did not have
             runner.close()
@@ -116,20 +131,25 @@ class Replanner:
             eager = _without(failure, self.problem, self.plan, self._on_notice)
             self._adopt(eager, replace(self.plan, graph_sizes=()))
 
-    def _accept(self, measured: Profile, remember: bool) -> bool:
-        problem, capacity, size_bytes = self.problem, self.plan.capacity, measured.total_bytes
-        # A GPU keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
-        growth_bytes = max(0, size_bytes - (self.measured or measured).total_bytes)
-        self.measured, later_bytes = measured, problem.estimator.allowance_bytes(capacity)
-        if problem.device.kind != "cpu":  # where temporaries are gone by the time of measuring
-            later_bytes += problem.decoder.transient_bytes(capacity)
-        if remember:
-            problem.estimator.remember(measured.resting_bytes)
-        if size_bytes + later_bytes <= self.plan.runtime_bytes:
+    def _accept(self, profiles: dict[str, Profile], remember: bool) -> bool:
+        problem, capacity, larger = self.problem, self.plan.capacity, dict[str, Overhead]()
+        for device, measured in profiles.items():
+            decoder, size_bytes = problem.decoders[device], measured.total_bytes
+            # A GPU keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.
+            growth_bytes = max(0, size_bytes - self._measured.get(device, measured).total_bytes)
+            self._measured[device], later_bytes = measured, decoder.estimator.allowance_bytes(capacity)
+            if device != "cpu":  # where temporaries are gone by the time of measuring
+                later_bytes += decoder.transient_bytes(capacity)
+            if remember:
+                decoder.estimator.remember(measured.resting_bytes)
+            if size_bytes + later_bytes > self.plan.placement(device).runtime_bytes:
+                larger[device] = Overhead(size_bytes + growth_bytes, measured=True)
+                told = f"The runtime measured {format_size(size_bytes)}, which is more than expected."
+                self._on_notice(Notice("planned_again", "warning", told))
+        if not larger:
             return True
-        larger = f"The runtime measured {format_size(size_bytes)}, which is more than expected."
-        self._on_notice(Notice("planned_again", "warning", larger))
-        self._adopt(replace(problem, overhead=Overhead(size_bytes + growth_bytes, measured=True)))
+        overhead = larger.pop(problem.device.label, problem.overhead)
+        self._adopt(replace(problem, overhead=overhead, more_overheads={**problem.more_overheads, **larger}))
         return False
 
     def _with_fallbacks(self, action: Callable[[], _Result]) -> _Result:
@@ -156,6 +176,9 @@ def _without(failure: Unavailable, problem: Problem, plan: Plan, on_notice: OnNo
         return problem.changed(settings=replace(settings, enforce_eager=True))
     if problem.device.kind != "cuda":
         raise BadSetting(failure.cause, failure.fix)
+    if failure.part == "pinning" and problem.host and problem.host.can_pin:
+        tell("no_pinning", "The offloaded experts run on the CPU instead, which slows prompts most.")
+        return replace(problem, host=replace(problem.host, can_pin=False))
     if failure.part == "backend" and plan.backend == "cuda":
         if settings.backend != "auto":
             raise Unsupported(failure.cause, f"{failure.fix} Or use --backend reference.")

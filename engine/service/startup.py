@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
 from ..models.model import Model, open_model
+from ..planning.advice.wording import plan_notices
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
 from ..settings import Settings
@@ -54,6 +55,8 @@ def prepare(
             listener.on_notice(notice)
         planner = Replanner(problem, listener.on_notice, listener.on_plan)
         reservation.resize(planner.plan.bytes_on("cpu"))
+    for notice in plan_notices(planner.problem, planner.plan):
+        listener.on_notice(notice)
     model.check_runnable()
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
@@ -97,7 +100,7 @@ class Prepared:
             raise
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
         loop = EngineLoop(runner, planner.plan)
-        return Service(frontend, loop, {planner.plan.device: memory}, self._seed, self._reservation)
+        return Service(frontend, loop, memory, self._seed, self._reservation)
 
     @property
     def _typical(self) -> bool:

@@ -1,16 +1,17 @@
 """Puts a started model through the worst that its plan allows, and measures what it then holds."""
 
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ..errors import ContextExceeded
 from ..events import OnProgress, Progress
 from ..planning.overhead import most_prompt_bytes
-from ..planning.plan import Plan, pages_for
+from ..planning.plan import Placement, Plan, pages_for
 from ..runtime.model_runner import NativeRunner
 from ..runtime.profile import full_step
-from ..runtime.residency import fill_kv_cache, held_bytes
+from ..runtime.residency import fill_caches, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
@@ -18,6 +19,7 @@ from .service import Service
 
 _COSTLIEST = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
 _TIMED_TOKENS = 32
+_LINES = {"weights": "Weights", "experts": "Weights", "cache": "Cache"}
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,14 @@ class MeasuredPart:
 
 
 @dataclass(frozen=True)
-class Verification:
+class MeasuredPlace:
     parts: tuple[MeasuredPart, ...]
     total: MeasuredPart
+
+
+@dataclass(frozen=True)
+class Verification:
+    places: dict[str, MeasuredPlace]  # by device, the plan's first; not the disk
     tokens_per_second: float | None
 
 
@@ -40,28 +47,35 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     on_progress(Progress("Decoding"))
     rate = _decoding_rate(service)
     on_progress(Progress("Running the worst case"))
-    held: dict[str, int] = {}
+    held = {device: Counter[str]() for device in service.memory}
     if isinstance(runner, NativeRunner):
         _largest_steps(runner, plan, service.model.spec.vocab_size)
-        fill_kv_cache(plan.decoder, runner.buffers)
-        weights, kv_cache, *others = held_bytes(plan.decoder, runner.buffers).values()
-        held = {"Weights": weights, "Cache": kv_cache, "Activations": sum(others)}
+        for part in (part for part in plan.parts if part.device in held):
+            fill_caches(part, buffers := runner.buffers_of(part))
+            for arena, size_bytes in held_bytes(part, buffers).items():
+                held[part.device][_LINES.get(arena, "Activations")] += size_bytes
     else:  # transformers allocates as it goes, so only a real prompt fills its KV cache
         list(service.stream(service.completion_request([0] * (plan.max_model_len - 1), _COSTLIEST)))
     with suppress(ContextExceeded):  # a run of one character is the most text that gets tokenised whole
         service.completion_request(" " * most_prompt_bytes(plan.max_model_len), _COSTLIEST)
 
-    total = service.memory[plan.device].peak_bytes()
+    peaks = {device: use.peak_bytes() for device, use in service.memory.items()}
+    return Verification(
+        {device: _place(plan.placement(device), held[device], peaks[device]) for device in held}, rate
+    )
+
+
+def _place(placement: Placement, held: Counter[str], total: int | None) -> MeasuredPlace:
     if held and total is not None:
-        held["Runtime"] = total - sum(held.values())
+        held["Runtime"] = total - held.total()
     planned = {
-        "Weights": plan.weights_bytes,
-        "Cache": plan.kv_cache_bytes,
-        "Activations": plan.activation_bytes,
-        "Runtime": plan.runtime_bytes,
+        "Weights": placement.weights_bytes,
+        "Cache": placement.kv_cache_bytes,
+        "Activations": placement.activation_bytes,
+        "Runtime": placement.runtime_bytes,
     }
     parts = tuple(MeasuredPart(part, size, held.get(part)) for part, size in planned.items())
-    return Verification(parts, MeasuredPart("Total", plan.total_bytes, total), rate)
+    return MeasuredPlace(parts, MeasuredPart("Total", placement.total_bytes, total))
 
 
 def _decoding_rate(service: Service) -> float | None:

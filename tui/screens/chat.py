@@ -103,7 +103,7 @@ class ChatScreen(Screen[None]):
             return
         figures = self.transcript.entries[-1].message.details if self.transcript.entries else {}
         plan, used_bytes = service.plan, self._models.used_bytes(service)
-        self.query_one(StatusLine).show(figures, plan.max_model_len, used_bytes, plan.total_bytes)
+        self.query_one(StatusLine).show(figures, plan, used_bytes)
 
     def _show_state(self) -> None:
         state = [f"+ {one_line(attachment.name, 30)}" for attachment in self._attachments]

@@ -1,13 +1,17 @@
 """Widgets that show a plan as a memory bar, and the progress of loading the model."""
 
 import time
+from collections.abc import Iterator
 
+from rich.console import Group, RenderableType
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import Static
 
 from ...engine.events import Progress
+from ...engine.planning.advice.wording import holdings, place_name
 from ...engine.planning.plan import Plan
 from ...engine.planning.problem import Problem
 from ...engine.units import format_size
@@ -32,8 +36,17 @@ class PlanView(Vertical):
         where = f", in {plan.quantization or plan.dtype} on {place}"
         headline = Content.assemble("About " * plan.estimated, (size, "bold"), context, (where, "dim"))
         self.query_one(".headline", Static).update(headline)
-        self.query_one(".memory", Static).update(MemoryBar(plan, device, legend=True))
+        self.query_one(".memory", Static).update(Group(*_bars(problem, plan)))
         self.display = True
+
+
+def _bars(problem: Problem, plan: Plan) -> Iterator[RenderableType]:
+    for each in plan.placements:
+        if plan.capacity.stages:
+            held = f"{format_size(each.total_bytes)} for {holdings(problem, plan, each.device)}"
+            yield Text.assemble((place_name(each.device), "bold"), f": {held}")
+        if each.device != "disk":
+            yield MemoryBar(each, problem.devices[each.device], legend=True)
 
 
 class LoadPanel(Vertical):

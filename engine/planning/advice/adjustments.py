@@ -7,10 +7,12 @@ from typing import Any
 
 from ...hardware.device import Device
 from ...hardware.processes import MemoryHolder, stoppable
+from ...settings import gpu_count
 from ...units import MIB, format_size
 from ..backend_selection import nearest_dtype, overflows, usable_dtypes
 from ..plan import Plan
 from ..problem import Problem
+from .wording import offloading
 
 # Only the order matters. Halving the context costs 3, which is a little more than 8-bit numbers do.
 COSTS = {
@@ -23,6 +25,7 @@ COSTS = {
     "all_memory": 3.5,
     "stop_programs": 4.0,
     "int4": 8.0,
+    "offload": 9.0,
     "cpu": 30.0,
 }
 _HALVING_COST = 3.0
@@ -41,7 +44,10 @@ class Adjustment:
 def adjusted(problem: Problem, adjustments: tuple[Adjustment, ...]) -> Problem:
     changes = {name: value for adjustment in adjustments for name, value in adjustment.changes.items()}
     device = _without(problem.device, [holder for adjustment in adjustments for holder in adjustment.stopped])
-    return replace(problem, settings=replace(problem.settings, **changes), device=device)
+    keeps_batch = problem.keeps_batch or "max_model_len" in changes
+    return replace(
+        problem, settings=replace(problem.settings, **changes), device=device, keeps_batch=keeps_batch
+    )
 
 
 def _without(device: Device, stopped: list[MemoryHolder]) -> Device:
@@ -87,9 +93,8 @@ def more_room(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
         yield (Adjustment("higher_budget", NO_BUDGET),)
     # RAM's other users come and go, where a GPU's hardly do.
     margin_bytes = device.free_bytes // 20 if device.in_ram else 64 * MIB
-    if (most_bytes := device.free_bytes - margin_bytes) > max(
-        device.spare_bytes, device.total_bytes // 100, MIB
-    ):
+    most_bytes = min(each.free_bytes * device.total_bytes // each.total_bytes for each in _asked_for(problem))
+    if (most_bytes := most_bytes - margin_bytes) > max(device.spare_bytes, device.total_bytes // 100, MIB):
         share = {"gpu_memory_utilization": math.floor(1000 * most_bytes / device.total_bytes) / 1000}
         size = {"memory_limit": most_bytes // MIB * MIB}
         yield (Adjustment("all_memory", NO_BUDGET | (size if problem.settings.memory_limit else share)),)
@@ -98,6 +103,11 @@ def more_room(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
     raised = (Adjustment("higher_budget", NO_BUDGET),) * bool(set_bytes and set_bytes <= device.free_bytes)
     for count in range(1, len(programs) + 1):
         yield (Adjustment("stop_programs", stopped=tuple(programs[:count])), *raised)
+
+
+def _asked_for(problem: Problem) -> list[Device]:
+    """The devices that a budget would apply to."""
+    return [problem.device, *(problem.more_gpus if gpu_count(problem.settings) else ())]
 
 
 def adjustment_cost(adjustments: tuple[Adjustment, ...]) -> float:
@@ -118,6 +128,8 @@ def price(adjustment: Adjustment, asked: Problem, problem: Problem, plan: Plan) 
     """In the user's terms."""
     left = format_size(max(0, problem.device.free_bytes - plan.total_bytes))
     share = plan.max_model_len / wanted_context(asked)
+    if adjustment.code == "offload":
+        return offloading(problem, plan)
     return {
         "lower_budget": "no loss",
         "higher_budget": f"leaves {left} free",

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import fields, replace
 
 from ....kernels.layouts import round_up
-from ...settings import Settings, as_typed, flag
+from ...settings import Settings, as_typed, flag, gpu_count
 from ...units import MIB
 from ..plan import Plan
 from ..problem import Problem
@@ -16,6 +16,12 @@ _OPTIONS = [field.name for field in fields(Settings)[1:]]
 def pinned(asked: Settings, problem: Problem, plan: Plan) -> Settings:
     """The problem's settings, with the context and the budget spelled out in the unit that was asked in."""
     settings = replace(problem.settings, model=problem.name, max_model_len=plan.max_model_len)
+    if plan.capacity.stages:  # it takes all that is spare, which one share of several devices cannot say
+        used = [each.label for each in (problem.device, *problem.more_gpus) if plan.bytes_on(each.label)]
+        names_them = (used[1:] and not gpu_count(settings)) or (
+            problem.device.one_of_several and not used[1:]
+        )
+        return replace(settings, device=",".join(used)) if names_them else settings
     if problem.options.budget_bytes is None and asked.memory_limit is None:
         settings = replace(settings, gpu_memory_utilization=utilization(problem, plan))
     elif problem.options.budget_bytes is None:

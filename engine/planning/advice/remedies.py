@@ -8,7 +8,7 @@ from ...hardware.processes import MemoryHolder
 from ...settings import Settings
 from ..plan import Plan, pages_for
 from ..problem import Problem
-from ..solver import least_capacity, solve
+from ..solver import best_capacity, could_fit, least_capacity, solve
 from .adjustments import (
     COSTS,
     NO_BUDGET,
@@ -21,10 +21,13 @@ from .adjustments import (
     smaller_needs,
 )
 from .command import command, difference, pinned, utilization
+from .wording import offloading
 
 _MOST_REMEDIES = 6
 _MOST_SOLVED = 12
 _WORTHWHILE_GAIN = 1.25  # in context, for giving up something more
+_OFFLOAD = {"offload": True, "cpu_offload_gb": None}
+_ON_CPU = {"device": "cpu", "backend": "auto", "tensor_parallel_size": None, "pipeline_parallel_size": None}
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,15 @@ def find_remedies(problem: Problem) -> list[Remedy]:
     found = _search(problem, problem, ())
     if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
         return [_remedy(problem, found[0])]
+    if (
+        not problem.options.offloads_layers
+        and (allowed := adjusted(problem, move := (Adjustment("offload", _OFFLOAD),))).offloads
+    ):
+        found += [each for each in _search(problem, allowed, move) if each.plan.capacity.stages][:1]
+        found.sort(key=lambda each: each.cost)
     if problem.device.kind != "cpu" and not problem.device.absent:
         # A budget that was meant for a GPU says nothing of RAM.
-        move = (Adjustment("cpu", NO_BUDGET | {"device": "cpu", "backend": "auto"}),)
+        move = (Adjustment("cpu", NO_BUDGET | _ON_CPU),)
         on_host = _search(problem, adjusted(problem, move).on_host(), move)
         found += [each for each in on_host if "stop_programs" not in each.codes][:1]
     kept: list[_Found] = []
@@ -95,7 +104,7 @@ def find_remedies(problem: Problem) -> list[Remedy]:
             kept.append(each)
     remedies: dict[str, Remedy] = {}
     for each in kept:  # two budgets come to the same once each is cut down to the need
-        if len(remedies) < _MOST_REMEDIES:
+        if len(remedies) < _MOST_REMEDIES or "offload" in each.codes:
             remedy = _remedy(problem, each)
             remedies.setdefault(remedy.action, remedy)
     return [*remedies.values()]
@@ -121,7 +130,7 @@ def _search(asked: Problem, start: Problem, given: tuple[Adjustment, ...]) -> li
         problem = adjusted(start, adjustments)
         if problem.fits(plan := solve(problem)):
             found.append(_Found(cost + context_cost(asked, plan), given + adjustments, problem, plan))
-        if len(found) == (3 if given else _MOST_SOLVED):
+        if len(found) == (3 if given or start.splits else _MOST_SOLVED):
             break
     return sorted(found, key=lambda each: each.cost)
 
@@ -131,6 +140,9 @@ def _sufficient(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
     rooms = {adjustments: adjusted(problem, adjustments) for adjustments in more_room(problem)}
     for choice in product(*([None, *group] for group in smaller_needs(problem))):
         adjustments = tuple(filter(None, choice))
+        if problem.splits:  # then the needs depend on the room
+            yield from (room + adjustments for room in rooms if could_fit(adjusted(rooms[room], adjustments)))
+            continue
         least = least_capacity(smaller := adjusted(problem, adjustments))
         needs = smaller.needs(least), least.context_tokens
         yield from (room + adjustments for room, roomier in rooms.items() if roomier.has_room(*needs))
@@ -138,14 +150,17 @@ def _sufficient(problem: Problem) -> Iterator[tuple[Adjustment, ...]]:
 
 def _remedy(asked: Problem, found: _Found) -> Remedy:
     problem, plan, settings = found.problem, found.plan, found.problem.settings
-    longest = solve(replace(problem, settings=replace(settings, max_model_len="auto"))).max_model_len
+    unbounded = replace(problem, settings=replace(settings, max_model_len="auto"), keeps_batch=False)
+    longest = best_capacity(unbounded).context_tokens
     if "shorter_context" in found.codes:
         tokens = min(plan.max_model_len, asked.options.max_model_len or plan.max_model_len)
         if 1024 < tokens < problem.spec.max_model_len:  # a round figure, which survives a little less memory
             tokens -= tokens % (1024 if tokens > 16_384 else 256)
         problem = replace(problem, settings=replace(settings, max_model_len=tokens))
         plan = solve(problem)
-    if found.codes & {"higher_budget", "all_memory"}:  # raised no further than one sequence needs
+    if (
+        found.codes & {"higher_budget", "all_memory"} and not plan.capacity.stages
+    ):  # raised no further than one sequence needs
         windows = min(1, plan.capacity.windows)
         one = replace(plan.capacity, pages=pages_for(plan.max_model_len), windows=windows)
         problem = replace(problem, settings=replace(problem.settings, **NO_BUDGET))
@@ -153,6 +168,8 @@ def _remedy(asked: Problem, found: _Found) -> Remedy:
     spelled = replace(problem, settings=pinned(asked.settings, problem, plan))
     plan = solve(spelled)
     prices = [price(adjustment, asked, spelled, plan) for adjustment in found.adjustments]
+    if "offload" not in found.codes and plan.parts[-1].weights and plan.capacity.stages:
+        prices.append(offloading(spelled, plan))
     if not asked.options.max_model_len:
         prices.append(f"a context of {plan.max_model_len:,}")
     return Remedy(

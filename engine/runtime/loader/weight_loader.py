@@ -1,7 +1,7 @@
 """Weights from disk into their planned buffers, through one small staging buffer."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,6 @@ from ...checkpoint.formats.interface import FLOAT_TYPES, StoredTensor
 from ...checkpoint.schemes import Tensors
 from ...checkpoint.sources.source import Folder
 from ...errors import BadCheckpoint
-from ...events import OnProgress, Progress
 from ...models.spec import ModelSpec, Rope
 from ...models.weights import StoredModule, Weight
 from ...planning.plan import Plan
@@ -39,8 +38,13 @@ class _Piece:
     tensor: StoredTensor  # its largest
 
 
-def _pieces(plan: Plan, tensors: Tensors) -> Iterator[_Piece]:
-    for weight in plan.decoder.weights:
+def stored_bytes(weights: Iterable[Weight], tensors: Tensors) -> int:
+    """As `Loader.load_weights` counts them."""
+    return sum(piece.tensor.size_bytes for piece in _pieces(weights, tensors))
+
+
+def _pieces(weights: Iterable[Weight], tensors: Tensors) -> Iterator[_Piece]:
+    for weight in weights:
         first_row = 0
         for source in weight.sources:
             suffix = f".{source.scheme.names[0]}" if source.scheme else source.suffix
@@ -98,15 +102,18 @@ class Loader:
         for first, (rows,) in self._staged(numbers):
             self._backend.store(matrix, first_row + first, rows)
 
-    def load_weights(self, folder: Folder, tensors: Tensors, on_progress: OnProgress) -> None:
+    def load_weights(
+        self, weights: Iterable[Weight], folder: Folder, tensors: Tensors, *, only_biases: bool = False
+    ) -> Iterator[int]:
+        """Says from time to time how many more stored bytes are done."""
         # In the files' own order, for the sake of the disk.
-        pieces = sorted(_pieces(self._plan, tensors), key=lambda each: (each.tensor.file, each.tensor.offset))
-        done, total = 0, sum(piece.tensor.size_bytes for piece in pieces)
-        for piece in pieces:
-            for rows in self._load(piece, folder, tensors):
-                share = piece.tensor.size_bytes * rows // piece.source.rows
-                on_progress(Progress("Loading weights", done + share, total))
-            done += piece.tensor.size_bytes
+        for piece in sorted(
+            _pieces(weights, tensors), key=lambda each: (each.tensor.file, each.tensor.offset)
+        ):
+            done = 0
+            for rows in [piece.source.rows] if only_biases else self._load(piece, folder, tensors):
+                before, done = done, piece.tensor.size_bytes * rows // piece.source.rows
+                yield done - before
             if bias := tensors.get(f"{piece.module}.bias"):
                 self._load_bias(piece, TensorReader(folder, bias, 1))
 

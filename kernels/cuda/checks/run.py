@@ -5,6 +5,7 @@ from contextlib import closing
 from ...self_test import SelfTest, answer
 from .attention import check_attention
 from .comparer import Comparer
+from .expert_cache import check_expert_cache
 from .gated_delta import check_delta_net
 from .matmul import check_matrix, shrunk
 from .rowwise import check_cap, check_gates, check_routes, check_rows, check_sum
@@ -29,6 +30,8 @@ def check(self_test: SelfTest) -> dict[str, float]:
             check_sum(on, shape)
         if self_test.logit_softcap:
             check_cap(on)
+        if self_test.caches_experts:
+            check_expert_cache(on)
         check_sampling(on)
         return on.worst
 

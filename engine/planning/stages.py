@@ -1,0 +1,123 @@
+"""What a stage needs on its device, for a given capacity."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+
+from ...kernels.layouts import round_up
+from ..models.weights import Weight
+from .buffers import PASSED_BUFFERS, expert_cache_buffers, kv_cache_buffers, stage_buffers, weight_buffers
+from .layer_sizes import comes_first, slot_buffers, span_bytes, tied_lm_head
+from .parts import DecoderPlanner
+from .plan import ARENA_ALIGNMENT, Buffer, Capacity, Part, Stage, arena_sizes
+
+_BOOKKEEPING_BYTES_PER_SLOT = 8
+
+
+class StagePlanner:
+    """The solver asks about thousands of stages, so all but `part` take constant time."""
+
+    def __init__(self, decoder: DecoderPlanner, capacity: Capacity, runtime_bytes: int) -> None:
+        self.decoder, self.sizes, self.label = decoder, decoder.sizes, decoder.device.label
+        self._spec, self._capacity, self._runtime_bytes = decoder.spec, capacity, runtime_bytes
+        self.least_slots = decoder.footprint.work.experts  # a step may use all of a layer's
+        dtypes = decoder.options.dtype, decoder.options.kv_cache_dtype
+        each = [span_bytes(kv_cache_buffers(mixer, capacity, *dtypes)) for mixer in self._spec.mixers]
+        self._kv_cache_bytes = [*accumulate((each[kind] for kind in self._spec.mixer_kinds), initial=0)]
+        whole = [*decoder.step_buffers(capacity)]
+        self._step_buffers = {
+            hands_over: [*stage_buffers(self._spec, whole, capacity.step_tokens, hands_over=hands_over)]
+            for hands_over in (False, True)
+        }
+        self._step_bytes = {mode: _size_bytes(buffers) for mode, buffers in self._step_buffers.items()}
+
+    def weights_bytes(self, stage: Stage) -> int:
+        """Without the expert cache."""
+        sizes, first, end = self.sizes, stage.first_layer, stage.end_layer
+        size_bytes = sizes.held_bytes[end] - sizes.held_bytes[first] + sizes.first_bytes * stage.embeds
+        if end == len(self._spec.layers):
+            size_bytes += sizes.last_bytes + sizes.tied_bytes * (not stage.embeds)
+        if stage.offloaded_end > first:
+            away = sizes.cached_bytes if stage.expert_slots else sizes.expert_bytes
+            size_bytes -= away[stage.offloaded_end] - away[first]
+        return round_up(size_bytes, ARENA_ALIGNMENT)
+
+    def total_bytes(self, stage: Stage) -> int:
+        return self._uncached_bytes(stage) + (stage.expert_slots and _size_bytes([*self._cache(stage)]))
+
+    def most_slots(self, stage: Stage, budget_bytes: int) -> int:
+        """For a stage that has an expert cache."""
+        spare_bytes = budget_bytes - self._uncached_bytes(stage) - self._empty_cache_bytes
+        experts = self.sizes.experts[stage.offloaded_end] - self.sizes.experts[stage.first_layer]
+        return min(experts, spare_bytes // (self.sizes.slot_bytes + _BOOKKEEPING_BYTES_PER_SLOT))
+
+    @cached_property
+    def mirrored_bytes(self) -> dict[bool, int]:
+        """The pinned RAM through which a stage is reached, by whether it hands experts over.
+
+        torch rounds each piece up to a power of two.
+        """
+        return {
+            mode: 2 * _size_bytes([b for b in buffers if b.arena != "workspace" or b.name in PASSED_BUFFERS])
+            for mode, buffers in self._step_buffers.items()
+        }
+
+    def offloaded_weights(self, stage: Stage) -> list[Weight]:
+        weights, layers = self.decoder.footprint.weights, stage.offloaded
+        return [weight for weight in weights if weight.experts_per_token and weight.layer in layers]
+
+    def part(self, stage: Stage, name: str) -> Part:
+        decoder, samples = self.decoder, stage.end_layer == len(self._spec.layers)
+        every, by_weight = decoder.footprint.weights, decoder.footprint.by_weight
+        offloaded = {weight.name for weight in self.offloaded_weights(stage)}
+
+        def is_here(weight: Weight) -> bool:
+            if weight.layer is None:
+                return stage.embeds if comes_first(weight) else samples
+            return weight.layer in stage.layers and weight.name not in offloaded
+
+        weights = [*filter(is_here, every)]
+        buffers = [buffer for weight in weights for buffer in by_weight[weight.name]]
+        if samples and not stage.embeds:
+            weights += (copies := tied_lm_head(self._spec, every))
+            buffers += weight_buffers(self._spec, copies, decoder.layout, decoder.options.dtype)
+        slots: list[Buffer] = []
+        if stage.expert_slots:
+            stacks = [
+                buffer for weight in every if weight.name in offloaded for buffer in by_weight[weight.name]
+            ]
+            slots = slot_buffers(stacks)
+            cached = {buffer.name for buffer in slots}
+            buffers += (*(buffer for buffer in stacks if buffer.name not in cached), *self._cache(stage))
+        buffers += (*decoder.kv_cache(self._capacity, stage.layers), *self._step_buffers[stage.hands_over])
+        return Part(
+            name=name,
+            device=self.label,
+            device_uuid=decoder.device.uuid,
+            backend=decoder.backend,
+            runtime_bytes=self._runtime_bytes,
+            weights=tuple(weights),
+            buffers=tuple(buffers),
+            stage=stage,
+            slot_buffers=tuple(slots),
+        )
+
+    def _uncached_bytes(self, stage: Stage) -> int:
+        kv_cache_bytes = self._kv_cache_bytes[stage.end_layer] - self._kv_cache_bytes[stage.first_layer]
+        fixed_bytes = self._step_bytes[stage.hands_over] + self._runtime_bytes
+        return self.weights_bytes(stage) + round_up(kv_cache_bytes, ARENA_ALIGNMENT) + fixed_bytes
+
+    @cached_property
+    def _empty_cache_bytes(self) -> int:
+        """With all that alignment can add."""
+        every_layer = replace(self.decoder.whole, offloaded_end=len(self._spec.layers))
+        return _size_bytes([*self._cache(every_layer)]) + 2 * ARENA_ALIGNMENT
+
+    def _cache(self, stage: Stage) -> Iterator[Buffer]:
+        sizes = (len(stage.offloaded), self.least_slots, stage.expert_slots, self.sizes.slot_bytes)
+        return expert_cache_buffers(*sizes)
+
+
+def _size_bytes(buffers: list[Buffer]) -> int:
+    return sum(arena_sizes((buffer, 1) for buffer in buffers).values())

@@ -1,0 +1,117 @@
+"""One stage of a step: it sends its inputs, and replays recordings or CUDA graphs on its device."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...kernels.interface import Array, Backend
+from ..models.spec import ModelSpec
+from ..planning.buffers import PASSED_BUFFERS
+from ..planning.plan import Part, Plan
+from ..scheduling.sequence import Chunk
+from .arenas import allocate, open_mirror
+from .cpu_experts import CpuExperts
+from .decoder import Decoder
+from .expert_cache import CachedExperts
+from .expert_homes import ExpertFile, ExpertHome, PinnedExperts
+from .recordings import Recordings
+from .sampler import Sampler
+from .step_io import StepIO
+from .views import Handover, WeightViews
+
+
+class _Step(NamedTuple):
+    segments: list[object]
+    handovers: list[Handover]
+
+
+class StageRunner:
+    """`offloaded` has the plan's offloaded experts, if they are in RAM."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        plan: Plan,
+        part: Part,
+        backend: Backend[Any],
+        offloaded: PinnedExperts | WeightViews | None,
+    ) -> None:
+        assert part.stage
+        self.part, self.backend, stage = part, backend, part.stage
+        arenas, self.buffers = allocate(part, backend)
+        inputs, outputs = open_mirror(backend, arenas["inputs"]), open_mirror(backend, arenas["outputs"])
+        self.io = StepIO(plan, inputs, outputs, part)
+        passed = [name for name in PASSED_BUFFERS if name in self.buffers and plan.capacity.stages[1:]]
+        self._passed = [
+            (open_mirror(backend, self._bytes_of(name)), self.buffers[name][0].nbytes) for name in passed
+        ]
+        self.home: ExpertHome | None = None
+        self.cached: CachedExperts | None = None
+        self.offloaded_weights = [
+            weight for weight in plan.parts[-1].weights if weight.layer in stage.offloaded
+        ]
+        if stage.hands_over:
+            assert isinstance(offloaded, WeightViews)
+            self._cpu_experts = CpuExperts(spec, part, open_mirror(backend, arenas["handover"]), offloaded)
+        elif stage.expert_slots:
+            self.home = (
+                offloaded
+                if isinstance(offloaded, PinnedExperts)
+                else ExpertFile(plan.parts[-1], self.buffers)
+            )
+            self.cached = CachedExperts(spec, part, self.buffers, backend, self.home, plan.capacity.rows)
+        weights = (*part.weights, *(self.offloaded_weights if self.cached else ()))
+        self.stacks: dict[str, Array] = self.cached.stacks if self.cached else {}
+        self._decoder = Decoder(spec, stage, weights, self.buffers | self.stacks, backend, self.cached)
+        self._steps, self._samples, self.graphs = (
+            Recordings[_Step](),
+            Recordings[object](),
+            dict[int, _Step](),
+        )
+
+    def capture(self, size: int) -> None:
+        (*earlier, last), handovers = self._decoder.segments(size)
+
+        def finish() -> None:
+            last()
+            if self._decoder.samples:
+                self._decoder.sample(size)
+
+        self.graphs[size] = _Step([*map(self.backend.capture, (*earlier, finish))], handovers)
+
+    def run(
+        self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None, earlier: "StageRunner | None"
+    ) -> None:
+        """It goes on from the `earlier` stage, and may still be running on return."""
+        samplers = samplers if self._decoder.samples else []
+        tokens = real_tokens = sum(chunk.size for chunk in chunks)
+        if sizes := [size for size in self.graphs if size >= tokens]:
+            tokens = rows = min(sizes)
+            step, sampling = self.graphs[tokens], []
+        else:
+            step, rows = self._steps.get((tokens, depth), partial(self._record, tokens, depth)), len(samplers)
+            sampling = [self.sampling(rows)]
+        self.io.send(chunks, samplers, tokens, rows)
+        if earlier:
+            self._take_over(earlier, real_tokens, tokens)
+        for segment, handover in zip(step.segments, step.handovers, strict=False):
+            self.backend.replay(segment)
+            self._cpu_experts.run(handover.layer, real_tokens)
+        self.backend.replay(step.segments[-1], *sampling)
+
+    def sampling(self, rows: int) -> object:
+        return self._samples.get(rows, partial(self.backend.record, partial(self._decoder.sample, rows)))
+
+    def _record(self, tokens: int, depth: int | None) -> _Step:
+        segments, handovers = self._decoder.segments(tokens, depth)
+        return _Step([*map(self.backend.record, segments)], handovers)
+
+    def _take_over(self, earlier: "StageRunner", tokens: int, padded_tokens: int) -> None:
+        """Through the host, so GPUs need no access to each other."""
+        for (source, row_bytes), (target, _) in zip(earlier._passed, self._passed, strict=True):
+            end, padded_end = tokens * row_bytes, padded_tokens * row_bytes
+            source.receive_first(end)
+            target.host[:end], target.host[end:padded_end] = source.host[:end], bytes(padded_end - end)
+            target.send(padded_end)
+
+    def _bytes_of(self, name: str) -> Array:
+        return self.backend.view(self.buffers[name], "uint8", (-1,))
