@@ -144,7 +144,7 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
         del columns[1 + (len(columns) > 3 and columns[1][0] == asked)]
     screen.draw(grid("l" + "r" * (len(columns) - 1), zip(*columns, strict=True)))
     if is_split and rate:
-        screen.say(("  Tokens/s is an estimate for one reply, as above.", "dim"))
+        screen.say(("  Tokens/s is an estimate for one reply, at the end of that context.", "dim"))
     elif ceiling(found.plan, rate) and rate:
         measured = "as measured under load" if found.measured_under_load else "as measured here"
         source = measured if problem.device.kind == "cpu" else "as rated"

@@ -170,7 +170,10 @@ def _ranked(settings: Settings, gpus: list[Device]) -> list[Device]:
     """The GPUs to use, in their order. If no number was asked for, the first and those that could join it."""
     if gpu_indices(settings):
         return gpus
-    first, *others = sorted(gpus, key=lambda gpu: (bool(why_no_triton(gpu)), -gpu.spare_bytes))
+    first, *others = sorted(
+        gpus,
+        key=lambda gpu: (bool(why_no_triton(gpu)), -(gpu.total_bytes if gpu.absent else gpu.spare_bytes)),
+    )
     if count := gpu_count(settings):
         return sorted([first, *others][:count], key=lambda gpu: gpu.index or 0)
     least = min((8, 0), first.capability or (8, 0))  # an older one may lack its type or its kernels

@@ -7,13 +7,14 @@ are offloaded are the first of each stage.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from .plan import ARENA_ALIGNMENT, Capacity, Stage
 from .problem import Problem
 from .speed import request_seconds
-from .split import Split
+
+_MOST_CUTS = 16  # that are tried with offloaded experts on more than two GPUs, where all would take seconds
 
 
 class Placed(NamedTuple):
@@ -42,7 +43,7 @@ class Placer:
 
     def __init__(self, problem: Problem, devices: Sequence[str], capacity: Capacity) -> None:
         self._problem, self._devices, self._capacity = problem, devices, capacity
-        self._split, self._budgets = Split(problem.decoders, capacity), problem.budgets
+        self._split, self._budgets = problem.split(capacity), problem.budgets
         self._layers, self._cuts = len(problem.spec.layers), problem.spec.cuts
         self._fastest_from = cache(self._fastest_from)  # type: ignore[method-assign]
 
@@ -75,7 +76,9 @@ class Placer:
     def leanest(self) -> Capacity:
         """With the least offloaded that lets the stages fit, or else with the most."""
         options = [replace(self._capacity, stages=self._leanest(mode)) for mode in self._expert_modes()]
-        return max(options, key=lambda each: self._least_spare_bytes(each.stages))
+        return max(
+            options, key=lambda each: (min(0, *self._spare_bytes(each.stages)), self._problem.holds(each))
+        )
 
     def _expert_modes(self) -> list[bool]:
         """Whether offloaded experts run on the CPU, for each way that is open."""
@@ -107,11 +110,12 @@ class Placer:
         """For that device and those after it, from that layer on."""
         if index == len(self._devices) - 1:
             return self._fastest_stage(index, first, self._layers, offload)
-        options = []
-        for end in self._cuts[bisect_right(self._cuts, first) :]:
-            if (rest := self._fastest_from(index + 1, end, offload._replace(embeds=False))) and (
-                own := self._fastest_stage(index, first, end, offload)
-            ):
+        options, later = [], offload._replace(embeds=False)
+        stride = -(-len(self._cuts) // _MOST_CUTS) if offload.end_layer and len(self._devices) > 2 else 1
+        for end in (cut for cut in self._cuts[::stride] if cut > first):
+            if rest := self._fastest_from(index + 1, end, later):
+                if not (own := self._fastest_stage(index, first, end, offload)):
+                    break
                 options.append(own.then(rest))
         return min(options, key=lambda each: each.rank, default=None)
 
@@ -121,20 +125,21 @@ class Placer:
         whole = Stage(device, first, end, offload.embeds)
         if (size_bytes := planner.total_bytes(whole)) <= budget_bytes:
             return Placed(self._seconds(whole), size_bytes / budget_bytes, (whole,))
-        options, experts = [], planner.sizes.experts
-        for offloaded_end in range(min(end, offload.end_layer), first, -1):
-            if experts[offloaded_end] == experts[first]:
-                break
-            stage = Stage(device, first, end, offload.embeds, offloaded_end, int(not offload.hands_over))
-            if offload.hands_over:
-                if planner.total_bytes(stage) > budget_bytes:
-                    break
-                options = [stage]
-            elif (slots := planner.most_slots(stage, budget_bytes)) >= planner.least_slots:
-                options.append(Stage(device, first, end, offload.embeds, offloaded_end, slots))
-            else:
-                break
-        return min((Placed(self._seconds(each), 1, (each,)) for each in options), key=_seconds, default=None)
+
+        def stage(offloaded_end: int, slots: int) -> Stage:
+            return Stage(device, first, end, offload.embeds, offloaded_end, slots)
+
+        sizes = planner.sizes
+        ends = range(bisect_right(sizes.experts, sizes.experts[first]), min(end, offload.end_layer) + 1)
+        if offload.hands_over:  # as few as will do
+            fewest = bisect_left(ends, True, key=lambda at: planner.total_bytes(stage(at, 0)) <= budget_bytes)
+            options = [stage(at, 0) for at in ends[fewest:][:1]]
+        else:  # a cache of more layers hits more often, unless their experts leave its slots part empty
+            is_even = sizes.home_bytes[-1] == sizes.experts[-1] * sizes.slot_bytes
+            ends = ends[-1:] if is_even or len(self._devices) > 2 else ends
+            slots = {at: planner.most_slots(stage(at, 1), budget_bytes) for at in ends}
+            options = [stage(at, count) for at, count in slots.items() if count >= planner.least_slots]
+        return min((Placed(self._seconds(each), 1, (each,)) for each in options), default=None, key=_seconds)
 
     def _seconds(self, stage: Stage) -> float:
         return request_seconds(self._problem.timers[stage.device].costs(stage, self._capacity.step_tokens))
@@ -146,10 +151,9 @@ class Placer:
             def packed(end: int, first: int = first, offload: _Offload = offload) -> tuple[Stage, ...]:
                 return self._packed(first, offload._replace(end_layer=end))
 
-            if min(self._spare_bytes(stages := packed(self._layers))) >= 0:
-                ends = range(self._layers)
+            if self._fits(stages := packed(self._layers)):
                 stages = packed(
-                    bisect_left(ends, True, key=lambda end: min(self._spare_bytes(packed(end))) >= 0)
+                    bisect_left(range(self._layers), True, key=lambda end: self._fits(packed(end)))
                 )
                 break
         return on_cpu + stages
@@ -159,14 +163,9 @@ class Placer:
         stages, end, cuts = list[Stage](), self._layers, self._cuts[bisect_left(self._cuts, first) :]
         for index in range(len(self._devices) - 1, 0, -1):
             starts = [cut for cut in cuts[index:] if cut < end]
-            options = (
-                self._least_stage(index, start, end, offload._replace(embeds=False)) for start in starts
-            )
-            for stage in options:
-                if self._spare_bytes([stage])[0] >= 0:
-                    break
-            stages.insert(0, stage)
-            end = stage.first_layer
+            stage = partial(self._least_stage, index, end=end, offload=offload._replace(embeds=False))
+            at = bisect_left(starts[:-1], True, key=lambda start, stage=stage: self._fits([stage(start)]))
+            stages.insert(0, stage(end := starts[at]))
         return (self._least_stage(0, first, end, offload), *stages)
 
     def _least_stage(self, index: int, first: int, end: int, offload: _Offload) -> Stage:
@@ -177,18 +176,13 @@ class Placer:
         slots = 0 if offload.hands_over else planner.least_slots
         return min(whole, replace(whole, offloaded_end=away, expert_slots=slots), key=planner.total_bytes)
 
+    def _fits(self, stages: Sequence[Stage]) -> bool:
+        return min(self._spare_bytes(stages)) >= 0
+
     def _spare_bytes(self, stages: Sequence[Stage]) -> list[int]:
         return [
             self._budgets[stage.device] - self._split.on(stage.device).total_bytes(stage) for stage in stages
         ]
-
-    def _least_spare_bytes(self, stages: Sequence[Stage]) -> tuple[int, int]:
-        """First on the devices, if they are short, and then at the experts' home."""
-        spare = {device: self._budgets[device] - size for device, size in self._split.needs(stages).items()}
-        allowed_bytes = self._problem.options.most_offloaded_bytes - self._split.offloaded_bytes(stages)
-        return min(0, *(spare[device] for device in self._devices)), min(
-            spare[self._split.home], allowed_bytes
-        )
 
 
 def _seconds(placed: Placed) -> float:

@@ -65,7 +65,7 @@ class Stage:
     @property
     def hands_over(self) -> bool:
         """Whether its offloaded experts run on the CPU."""
-        return bool(self.offloaded and not self.expert_slots)
+        return self.offloaded_end > self.first_layer and not self.expert_slots
 
 
 @dataclass(frozen=True)

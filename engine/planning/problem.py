@@ -19,7 +19,7 @@ from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
 from .parts import DecoderPlanner
 from .plan import Capacity, Plan
-from .speed import USUAL_LOCALITY, Speed, StageTimer
+from .speed import PROMPT_TOKENS, USUAL_LOCALITY, Speed, StageTimer
 from .split import Split
 
 Purpose = Literal["chat", "serve"]
@@ -41,6 +41,7 @@ class Problem:
     beside_bytes: int = 0  # of RAM, as in `beside`
     keeps_batch: bool = False  # for advice: `auto` is then the longest context with the usual batch size
     weight_scale: float = 1.0  # to estimate another quantisation by this one; no plan can be made then
+    _splits: dict[Capacity, Split] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -94,11 +95,7 @@ class Problem:
 
     @cached_property
     def timers(self) -> dict[str, StageTimer]:
-        host = StageTimer(self.decoders["cpu"]) if self.host else None
-        return {
-            label: host if host and label == "cpu" else StageTimer(decoder, host)
-            for label, decoder in self.decoders.items()
-        }
+        return self._timers(PROMPT_TOKENS)
 
     @cached_property
     def devices(self) -> dict[str, Device]:
@@ -163,15 +160,21 @@ class Problem:
             capacity=capacity,
             step_cost=decoder.step_cost(),
             graph_sizes=decoder.graph_sizes(capacity),
-            parts=self._split(capacity).parts(capacity.stages)
+            parts=self.split(capacity).parts(capacity.stages)
             if capacity.stages
             else (decoder.part(capacity),),
         )
 
+    def split(self, capacity: Capacity) -> Split:
+        """For any stages at that capacity."""
+        if (key := replace(capacity, stages=())) not in self._splits:
+            self._splits[key] = Split(self.decoders, key)
+        return self._splits[key]
+
     def needs(self, capacity: Capacity) -> dict[str, int]:
         """The bytes that its plan would take on each device, without listing the buffers."""
         if capacity.stages:
-            return self._split(capacity).needs(capacity.stages)
+            return self.split(capacity).needs(capacity.stages)
         return {self.device.label: self.decoder.total_bytes(capacity)}
 
     def has_room(self, needs: dict[str, int], context_tokens: int) -> bool:
@@ -192,14 +195,15 @@ class Problem:
 
     def excess_bytes(self, capacity: Capacity) -> int:
         """Of offloaded weights, beyond --cpu-offload-gb."""
-        offloaded_bytes = self._split(capacity).offloaded_bytes(capacity.stages)
+        offloaded_bytes = self.split(capacity).offloaded_bytes(capacity.stages) if capacity.stages else 0
         return max(0, offloaded_bytes - self.options.most_offloaded_bytes)
 
-    def speed(self, capacity: Capacity, locality: float = USUAL_LOCALITY) -> Speed:
-        """An estimate. It needs a plan that is not `estimated` as a whole."""
+    def speed(self, capacity: Capacity, locality: float = USUAL_LOCALITY, *, at_end: bool = False) -> Speed:
+        """An estimate, after a typical prompt or `at_end` of the context, for a model that we run."""
         stages, tokens = capacity.stages or (self.decoder.whole,), capacity.step_tokens
+        timers = self._timers(capacity.context_tokens) if at_end else self.timers
         return Speed.of(
-            [cost for each in stages for cost in self.timers[each.device].costs(each, tokens, locality)]
+            [cost for each in stages for cost in timers[each.device].costs(each, tokens, locality)]
         )
 
     def changed(self, **changes: Any) -> "Problem":
@@ -226,8 +230,10 @@ class Problem:
     def _estimator(self, device: Device) -> OverheadEstimator:
         return OverheadEstimator(self.model, self.options, device, self.backend, self.layout, self.purpose)
 
-    def _split(self, capacity: Capacity) -> Split:
-        return Split(self.decoders if capacity.stages else {self.device.label: self.decoder}, capacity)
+    def _timers(self, context_tokens: int) -> dict[str, StageTimer]:
+        host = StageTimer(self.decoders["cpu"], None, context_tokens) if self.host else None
+        timers = {label: StageTimer(each, host, context_tokens) for label, each in self.decoders.items()}
+        return timers | ({"cpu": host} if host else {})
 
 
 def pose(model: Model, settings: Settings, purpose: Purpose, *elsewhere: Device) -> Problem:

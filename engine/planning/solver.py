@@ -72,6 +72,8 @@ def best_capacity(problem: Problem) -> Capacity:
 def could_fit(problem: Problem) -> bool:
     """Whether `solve` would find a plan that fits, quickly."""
     least = least_capacity(problem)
+    if problem.decoder.weights_bytes > sum(problem.budgets.values()):
+        return False
     for devices in problem.device_sets:
         if not devices[1:] and problem.holds(least):
             return True
@@ -112,7 +114,7 @@ def _offloaded(problem: Problem) -> Capacity:
     """
     context, limit = _wanted_context(problem, USEFUL_CONTEXT), problem.options.longest_model_len
     while not (found := _fastest(problem, context)):
-        if problem.options.max_model_len or context <= _LEAST_CONTEXT:
+        if problem.options.max_model_len or context <= _LEAST_CONTEXT or not could_fit(problem):
             return Placer(problem, problem.device_sets[-1], least_capacity(problem)).leanest()
         context //= 2
     grows = problem.settings.max_model_len == "auto" or (problem.spec.moes and problem.host)

@@ -60,7 +60,7 @@ class Speed:
 class StageTimer:
     """For the stages of one device. `host` runs a GPU's experts, if they are handed over."""
 
-    def __init__(self, decoder: DecoderPlanner, host: "StageTimer | None" = None) -> None:
+    def __init__(self, decoder: DecoderPlanner, host: "StageTimer | None", context_tokens: int) -> None:
         device, spec, self._sizes, self._host = decoder.device, decoder.spec, decoder.sizes, host
         rate, work, self._layers = known_bytes_a_second(device), decoder.footprint.work, len(spec.layers)
         self.rated = bool(rate)  # if not, its memory's bandwidth is a guess
@@ -76,7 +76,9 @@ class StageTimer:
             self._layer_seconds, self._link_rate = _GPU_LAYER_SECONDS, float(device.link_bytes_a_second)
             self._memory, self._arithmetic, self._link = "VRAM", "GPU", "PCIe"
         number_bytes = DTYPE_BYTES[decoder.options.kv_cache_dtype]
-        each = [min(PROMPT_TOKENS, x.sliding_window or PROMPT_TOKENS) * x.kv_cache_width for x in spec.mixers]
+        each = [
+            min(context_tokens, x.sliding_window or context_tokens) * x.kv_cache_width for x in spec.mixers
+        ]
         self._kv_bytes = [*accumulate((number_bytes * each[kind] for kind in spec.mixer_kinds), initial=0)]
 
     def costs(self, stage: Stage, step_tokens: int, locality: float = USUAL_LOCALITY) -> list[Cost]:

@@ -38,7 +38,7 @@ class Split:
     def offloaded_bytes(self, stages: Sequence[Stage]) -> int:
         """The weights at `home`."""
         layers = (self.on(self.home).weights_bytes(stage) for stage in stages if stage.device == self.home)
-        return self._experts_bytes(stages) + sum(layers)
+        return self._experts_bytes(stages) + round_up(sum(layers), ARENA_ALIGNMENT)
 
     def beside_bytes(self, devices: Sequence[str], *, hands_over: bool) -> int:
         """What `home` holds for stages on these devices, beside weights and a stage of its own."""

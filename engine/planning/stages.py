@@ -1,8 +1,6 @@
 """What a stage needs on its device, for a given capacity."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from ...kernels.layouts import round_up
@@ -11,8 +9,6 @@ from .buffers import PASSED_BUFFERS, expert_cache_buffers, kv_cache_buffers, sta
 from .layer_sizes import comes_first, slot_buffers, span_bytes, tied_lm_head
 from .parts import DecoderPlanner
 from .plan import ARENA_ALIGNMENT, Buffer, Capacity, Part, Stage, arena_sizes
-
-_BOOKKEEPING_BYTES_PER_SLOT = 8
 
 
 class StagePlanner:
@@ -33,7 +29,7 @@ class StagePlanner:
         self._step_bytes = {mode: _size_bytes(buffers) for mode, buffers in self._step_buffers.items()}
 
     def weights_bytes(self, stage: Stage) -> int:
-        """Without the expert cache."""
+        """Without the expert cache, or the arena's alignment."""
         sizes, first, end = self.sizes, stage.first_layer, stage.end_layer
         size_bytes = sizes.held_bytes[end] - sizes.held_bytes[first] + sizes.first_bytes * stage.embeds
         if end == len(self._spec.layers):
@@ -41,16 +37,17 @@ class StagePlanner:
         if stage.offloaded_end > first:
             away = sizes.cached_bytes if stage.expert_slots else sizes.expert_bytes
             size_bytes -= away[stage.offloaded_end] - away[first]
-        return round_up(size_bytes, ARENA_ALIGNMENT)
+        return size_bytes
 
     def total_bytes(self, stage: Stage) -> int:
-        return self._uncached_bytes(stage) + (stage.expert_slots and _size_bytes([*self._cache(stage)]))
+        cache_bytes = stage.expert_slots and _cache_bytes(*self._cache_sizes(stage))
+        return round_up(self.weights_bytes(stage), ARENA_ALIGNMENT) + cache_bytes + self._other_bytes(stage)
 
     def most_slots(self, stage: Stage, budget_bytes: int) -> int:
         """For a stage that has an expert cache."""
-        spare_bytes = budget_bytes - self._uncached_bytes(stage) - self._empty_cache_bytes
+        spare_bytes = budget_bytes - self.weights_bytes(stage) - self._other_bytes(stage)
         experts = self.sizes.experts[stage.offloaded_end] - self.sizes.experts[stage.first_layer]
-        return min(experts, spare_bytes // (self.sizes.slot_bytes + _BOOKKEEPING_BYTES_PER_SLOT))
+        return min(experts, (spare_bytes - self._bookkeeping_bytes) // self.sizes.slot_bytes)
 
     @cached_property
     def mirrored_bytes(self) -> dict[bool, int]:
@@ -89,7 +86,10 @@ class StagePlanner:
             ]
             slots = slot_buffers(stacks)
             cached = {buffer.name for buffer in slots}
-            buffers += (*(buffer for buffer in stacks if buffer.name not in cached), *self._cache(stage))
+            buffers += (
+                *(buffer for buffer in stacks if buffer.name not in cached),
+                *expert_cache_buffers(*self._cache_sizes(stage)),
+            )
         buffers += (*decoder.kv_cache(self._capacity, stage.layers), *self._step_buffers[stage.hands_over])
         return Part(
             name=name,
@@ -103,20 +103,24 @@ class StagePlanner:
             slot_buffers=tuple(slots),
         )
 
-    def _uncached_bytes(self, stage: Stage) -> int:
+    def _other_bytes(self, stage: Stage) -> int:
         kv_cache_bytes = self._kv_cache_bytes[stage.end_layer] - self._kv_cache_bytes[stage.first_layer]
         fixed_bytes = self._step_bytes[stage.hands_over] + self._runtime_bytes
-        return self.weights_bytes(stage) + round_up(kv_cache_bytes, ARENA_ALIGNMENT) + fixed_bytes
+        return round_up(kv_cache_bytes, ARENA_ALIGNMENT) + fixed_bytes
 
     @cached_property
-    def _empty_cache_bytes(self) -> int:
-        """With all that alignment can add."""
-        every_layer = replace(self.decoder.whole, offloaded_end=len(self._spec.layers))
-        return _size_bytes([*self._cache(every_layer)]) + 2 * ARENA_ALIGNMENT
+    def _bookkeeping_bytes(self) -> int:
+        """The most that an expert cache adds to its slots, with the alignment of two arenas."""
+        sizes = (len(self._spec.layers), self.least_slots, self.sizes.experts[-1])
+        return _cache_bytes(*sizes, 0) + 2 * ARENA_ALIGNMENT
 
-    def _cache(self, stage: Stage) -> Iterator[Buffer]:
-        sizes = (len(stage.offloaded), self.least_slots, stage.expert_slots, self.sizes.slot_bytes)
-        return expert_cache_buffers(*sizes)
+    def _cache_sizes(self, stage: Stage) -> tuple[int, int, int, int]:
+        return len(stage.offloaded), self.least_slots, stage.expert_slots, self.sizes.slot_bytes
+
+
+@lru_cache(1024)
+def _cache_bytes(layers: int, experts: int, slots: int, slot_bytes: int) -> int:
+    return _size_bytes([*expert_cache_buffers(layers, experts, slots, slot_bytes)])
 
 
 def _size_bytes(buffers: list[Buffer]) -> int:

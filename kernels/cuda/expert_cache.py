@@ -72,7 +72,7 @@ def assign(
         tl.debug_barrier()
     tl.debug_barrier()
     use = tl.where(prompt == 0, clock + 1, _PROMPT_USE)
-    tl.store(last_used + slot, tl.zeros_like(slot) + use, missing | (wanted & (prompt == 0)))
+    tl.store(last_used + slot, tl.zeros_like(slot) + use, missing | (tl.where(wanted, decoding, 0) > 0))
     tl.store(table + first + expert, slot, missing)
     tl.store(misses + rank, expert, missing)
     tl.store(misses, count)

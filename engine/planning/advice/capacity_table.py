@@ -53,7 +53,11 @@ def split_capacity_table(problem: Problem, plan: Plan) -> list[CapacityOption]:
         else:
             more = range(2, plan.max_num_seqs + 1)
             sequences, capacity = 1 + bisect_left(more, True, key=partial(overflows, tokens)), plan.capacity
-        rate = problem.speed(capacity).decode_tokens_per_second if problem.timers[plan.device].rated else None
+        rate = (
+            problem.speed(replace(capacity, context_tokens=tokens), at_end=True).decode_tokens_per_second
+            if problem.timers[plan.device].rated
+            else None
+        )
         return CapacityOption(tokens, sequences, rate)
 
     longer = range(problem.spec.max_model_len, plan.max_model_len, -1024)[::-1]

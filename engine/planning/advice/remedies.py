@@ -79,12 +79,7 @@ def find_remedies(problem: Problem) -> list[Remedy]:
     found = _search(problem, problem, ())
     if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
         return [_remedy(problem, found[0])]
-    if (
-        not problem.options.offloads_layers
-        and (allowed := adjusted(problem, move := (Adjustment("offload", _OFFLOAD),))).offloads
-    ):
-        found += [each for each in _search(problem, allowed, move) if each.plan.capacity.stages][:1]
-        found.sort(key=lambda each: each.cost)
+    found = sorted(found + _by_offloading(problem, found), key=lambda each: each.cost)
     if problem.device.kind != "cpu" and not problem.device.absent:
         # A budget that was meant for a GPU says nothing of RAM.
         move = (Adjustment("cpu", NO_BUDGET | _ON_CPU),)
@@ -108,6 +103,15 @@ def find_remedies(problem: Problem) -> list[Remedy]:
             remedy = _remedy(problem, each)
             remedies.setdefault(remedy.action, remedy)
     return [*remedies.values()]
+
+
+def _by_offloading(problem: Problem, others: list[_Found]) -> list[_Found]:
+    """The cheapest, unless it gives up all that another does."""
+    move = (Adjustment("offload", _OFFLOAD),)
+    if problem.options.offloads_layers or not (allowed := adjusted(problem, move)).offloads:
+        return []
+    found = (each for each in _search(problem, allowed, move) if each.plan.capacity.stages)
+    return [each for each in found if not any(other.codes < each.codes for other in others)][:1]
 
 
 def _adds_little(remedy: _Found, cheaper: _Found) -> bool:

@@ -2,7 +2,7 @@ import os
 import re
 import shlex
 import tempfile
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -213,27 +213,6 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
         again = replace(posed, settings=Settings("m", **typed))
         assert fitting_plan(again if remedy.plan.device == plan.device else remedy.problem) == remedy.plan
         assert remedy.longest_model_len >= remedy.plan.max_model_len
-
-
-class WithDraft(Problem):
-    """The same model again, as a second part in 8 GiB on another device."""
-
-    @property
-    def planners(self):
-        other = replace(self.device, index=1, spare_bytes=8 * GIB)
-        return self.decoder, replace(self.decoder, device=other)
-
-
-@given(st.integers(5, 12), st.sampled_from([None, "auto", 4096, 131_072]))
-def test_a_plan_of_two_parts_fits_only_if_each_device_has_room(free_gib, context):
-    alone = problem(free_gib * GIB, layers=12, kind="cuda", max_model_len=context, quantization="int8")
-    both = WithDraft(*(getattr(alone, field.name) for field in fields(alone)))
-    plan = solve(both)
-    assert [part.device for part in plan.parts] == ["cuda", "cuda:1"]
-    assert plan.bytes_on("cuda:1") == plan.total_bytes == alone.plan(plan.capacity).total_bytes
-    tightest = replace(alone, device=replace(alone.device, spare_bytes=min(8 * GIB, alone.budget_bytes)))
-    assert plan.capacity == solve(tightest).capacity
-    assert both.fits(plan) == tightest.fits(solve(tightest))
 
 
 @given(

@@ -244,4 +244,6 @@ def test_an_engine_made_in_inference_mode_runs_on_the_second_gpu_and_remembers_n
         engine = Engine(Settings(tiny, backend="reference", **SMALL))
     with engine:
         assert len([*engine.complete(PROMPT, Sampling(max_tokens=2, ignore_eos=True))]) == 2
-    assert gpu.cuda.index == 1 and not plan(Settings(tiny, backend="reference", **SMALL)).runtime_measured
+    assert (
+        gpu.cuda.contexts == [1] and not plan(Settings(tiny, backend="reference", **SMALL)).runtime_measured
+    )
