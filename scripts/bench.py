@@ -22,6 +22,7 @@ TASKS = {
     "load": "under_load",
     "scheduler": "scheduler_overhead",
     "screen": "screen_overhead",
+    "offload": "experts_on_disk",
     "memory": "peak_memory",
     "accuracy": "logprob_accuracy",
     "quality": "quantisation_quality",

@@ -5,7 +5,7 @@
     python scripts/gpu_check.py --no-gpu --quick    a selection of that, which the tests run
 
 It runs from a checkout, installed or not. It needs torch, Triton, transformers, psutil and nvidia-ml-py,
-and on a GPU up to 16 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
+and on a GPU up to 20 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
 """
 
 import argparse

@@ -53,9 +53,10 @@ class Placer:
         return replace(self._capacity, stages=placed.stages if placed else self._packed(0, _Offload()))
 
     def resident_spare_bytes(self) -> int:
-        """On all the GPUs together, or the worst shortfall."""
+        """On all the GPUs together, or the worst shortfall, which may be of RAM."""
         spare = self._spare_bytes(self._packed(0, _Offload()))
-        return sum(spare) if min(spare) >= 0 else min(spare)
+        least = min(*spare, self._budgets["cpu"] - self._split.beside_bytes(self._devices, hands_over=False))
+        return sum(spare) if least >= 0 else least
 
     def fastest(self) -> tuple[float, Capacity] | None:
         """With the seconds of a typical request."""

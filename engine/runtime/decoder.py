@@ -44,6 +44,23 @@ def _in_turn(blocks: list[Block], step: Activations) -> None:
         block(step)
 
 
+def _add_norm(backend: Backend[Any], updates: bool, norm: Norm | None, step: Activations) -> None:
+    update = step.hidden if updates else None
+    if norm:
+        backend.add_norm(step.residual, update, norm, out=step.hidden)
+    else:
+        backend.add(step.residual, update, out=step.residual)
+        backend.add(step.residual, None, out=step.hidden)
+
+
+def _normalise(backend: Backend[Any], norm: Norm, step: Activations) -> None:
+    backend.add_norm(step.hidden, None, norm, out=step.hidden)
+
+
+def _add_and_scale(backend: Backend[Any], scale: Array, step: Activations) -> None:
+    backend.add(step.residual, step.hidden, scale, out=step.residual)
+
+
 class Decoder:
     """A block leaves its update in `hidden`, and the next norm adds that to the residual."""
 
@@ -95,28 +112,17 @@ class Decoder:
         if index in self._stage.offloaded:
             offloaded = partial(self._cached.fetch, index) if self._cached else Handover(index)
         for name, operations in _blocks(self._spec, index, own, offloaded):
-            yield partial(self._add_norm, updates, own.norm(f"{name}.norm", epsilon))
+            yield partial(_add_norm, self._backend, updates, own.norm(f"{name}.norm", epsilon))
             yield from operations
             if output_norm := own.norm(f"{name}.output_norm", epsilon):
-                yield partial(self._normalise, output_norm)
+                yield partial(_normalise, self._backend, output_norm)
             updates = True
         if (scale := own.get("scale")) is not None:
-            yield lambda step: self._backend.add(step.residual, step.hidden, scale, out=step.residual)
+            yield partial(_add_and_scale, self._backend, scale)
 
     def _has_update(self, layer: int) -> bool:
         """Whether one is waiting in `hidden` before that layer."""
         return layer > self._stage.first_layer and not self._spec.layer_scales
-
-    def _add_norm(self, updates: bool, norm: Norm | None, step: Activations) -> None:
-        update = step.hidden if updates else None
-        if norm:
-            self._backend.add_norm(step.residual, update, norm, out=step.hidden)
-        else:
-            self._backend.add(step.residual, update, out=step.residual)
-            self._backend.add(step.residual, None, out=step.hidden)
-
-    def _normalise(self, norm: Norm, step: Activations) -> None:
-        self._backend.add_norm(step.hidden, None, norm, out=step.hidden)
 
     def _enter(self, step: Activations) -> None:
         spec, backend = self._spec, self._backend
@@ -135,7 +141,7 @@ class Decoder:
         if self._cached:
             self._cached.end_step(step.tokens)
         if self.samples:
-            self._add_norm(updates, self._weights.norm("norm", self._spec.norm_epsilon), step)
+            _add_norm(self._backend, updates, self._weights.norm("norm", self._spec.norm_epsilon), step)
         elif updates:
             self._backend.add(step.residual, step.hidden, out=step.residual)
 

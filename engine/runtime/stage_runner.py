@@ -69,12 +69,13 @@ class StageRunner:
         )
 
     def capture(self, size: int) -> None:
-        (*earlier, last), handovers = self._decoder.segments(size)
+        decoder = self._decoder  # a graph that held the stage would keep its memory from being freed at once
+        (*earlier, last), handovers = decoder.segments(size)
 
         def finish() -> None:
             last()
-            if self._decoder.samples:
-                self._decoder.sample(size)
+            if decoder.samples:
+                decoder.sample(size)
 
         self.graphs[size] = _Step([*map(self.backend.capture, (*earlier, finish))], handovers)
 

@@ -15,6 +15,7 @@ from snugllm.kernels.registry import BUILT_IN
 from . import checkpoints
 from .children import Children, Failed
 from .measuring import STREAMS, Load
+from .offloading import offloaded_moe
 from .report import Row, checked, goal
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -72,6 +73,8 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     read_bytes = checkpoints.size_bytes(values) - 2 * values["vocab_size"] * values["hidden_size"]
     share = Runs(run["one"] for run in runs["snugllm"]).median * read_bytes / copy_rate
     yield goal("Decode at 80% of the bandwidth limit", f"{share:.0%}", share >= 0.8)
+    shutil.rmtree(folder)
+    yield from offloaded_moe(device, children, scratch, rehearsal=rehearsal)
 
 
 def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:

@@ -105,7 +105,12 @@ def size_bytes(values: dict[str, Any]) -> int:
     return 2 * sum(map(math.prod, tensor_shapes(values).values()))
 
 
-def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) -> Path:
+def write_random(
+    folder: Path,
+    values: dict[str, Any],
+    deviation: float = 0.02,
+    shapes: dict[str, tuple[int, ...]] | None = None,
+) -> Path:
     """In bfloat16. Tensors are cut from one random block, since drawing 8 billion numbers takes minutes."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -116,7 +121,7 @@ def write_random(folder: Path, values: dict[str, Any], deviation: float = 0.02) 
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
 
-    shapes, header, end = tensor_shapes(values), {"__metadata__": {"format": "pt"}}, 0
+    shapes, header, end = shapes or tensor_shapes(values), {"__metadata__": {"format": "pt"}}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}

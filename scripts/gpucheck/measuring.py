@@ -33,11 +33,11 @@ class Load(NamedTuple):
         return Settings(Path(folder), device="cuda", backend="cuda", dtype=dtype, **sizes)
 
 
-def _gpu() -> Device:
+def the_gpu() -> Device:
     return choose(Settings("any", device="cuda")).device
 
 
-def _prompts(count: int, tokens: int) -> list[list[int]]:
+def random_prompts(count: int, tokens: int) -> list[list[int]]:
     """Never the same twice, so that nothing is served from a prefix cache."""
     return [[random.randrange(2, 1000) for _ in range(tokens)] for _ in range(count)]
 
@@ -66,7 +66,7 @@ def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Gene
 
     from snugllm.kernels.gpu import Gpu
 
-    gpu = Gpu((device := _gpu()).label, device.uuid)
+    gpu = Gpu((device := the_gpu()).label, device.uuid)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     stack.enter_context(gpu.active())
     model.to(gpu.device)
@@ -80,7 +80,7 @@ def _transformers(stack: ExitStack, folder: str, dtype: str, load: Load) -> Gene
 
 
 def _vllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
-    device = _gpu()
+    device = the_gpu()
     os.environ |= (
         {"CUDA_VISIBLE_DEVICES": str(device.index)} if "CUDA_VISIBLE_DEVICES" not in os.environ else {}
     )
@@ -101,14 +101,14 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
     with ExitStack() as stack:
         start = {"snugllm": _snugllm, "transformers": _transformers, "vllm": _vllm}[side]
         generate = start(stack, folder, dtype, load)
-        generate(_prompts(1, load.prompt), 1)
+        generate(random_prompts(1, load.prompt), 1)
         ready = time.time() - launched_at
 
         def seconds(streams: int, prompt: int, tokens: int) -> float:
-            generate(_prompts(streams, prompt), 1 + (tokens > 1))
+            generate(random_prompts(streams, prompt), 1 + (tokens > 1))
             times = []
             for _ in range(load.repeats):
-                prompts, began = _prompts(streams, prompt), time.perf_counter()
+                prompts, began = random_prompts(streams, prompt), time.perf_counter()
                 generate(prompts, tokens)
                 times.append(time.perf_counter() - began)
             return statistics.median(times)
@@ -125,7 +125,7 @@ def bandwidth(size_bytes: int) -> float:
     """Bytes a second in a copy within the GPU, counting both the reads and the writes."""
     from snugllm.kernels.gpu import Gpu
 
-    with closing(Gpu((device := _gpu()).label, device.uuid)) as gpu, gpu.active():
+    with closing(Gpu((device := the_gpu()).label, device.uuid)) as gpu, gpu.active():
         source, target, times = gpu.allocate(size_bytes).random_(), gpu.allocate(size_bytes), []
         for _ in range(7):
             gpu.wait()
@@ -141,7 +141,7 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
     """The plan of `llm serve`, and the most that NVML saw go, from the start through the worst load."""
     from snugllm.engine.service.startup import Process, prepare
 
-    load, before, done = Load(*sizes), _gpu(), threading.Event()
+    load, before, done = Load(*sizes), the_gpu(), threading.Event()
     readings = [before.free_bytes]
 
     def watch() -> None:
@@ -160,10 +160,10 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
                 pass
 
         async def worst() -> None:
-            await reply(_prompts(1, load.context - 2)[0], 2)
+            await reply(random_prompts(1, load.context - 2)[0], 2)
             for _ in range(10 * load.repeats):  # cuBLAS loads code for each new size of step
-                await reply(_prompts(1, random.randrange(1, load.prefill))[0], 1)
-            prompts = _prompts(announced.max_num_seqs, load.prompt)
+                await reply(random_prompts(1, random.randrange(1, load.prefill))[0], 1)
+            prompts = random_prompts(announced.max_num_seqs, load.prompt)
             await asyncio.gather(*(reply(p, 1 + at % load.decode) for at, p in enumerate(prompts)))
 
         asyncio.run(worst())

@@ -110,7 +110,7 @@ def test_the_machine(hub, tmp_path, monkeypatch):
         ({}, "--engine vllm --gpu 4090", "estimate kv_cache_too_small"),
         ({}, "--engine vllm --gpu 4090 -tp 2 --max-model-len 200k", "assumed context_above_limit"),
         ({}, "--engine vllm --gpu 4090 --gpu-memory-utilization 1", "gpu_memory_in_use"),
-        ({}, "--engine vllm --gpu 4090 --gpu-memory-utilization .96", "graph_out_of_memory"),
+        ({}, "--engine vllm --gpu A5000 --gpu-memory-utilization .96", "graph_out_of_memory"),
         (
             {},
             "--engine vllm --gpu T4 --dtype bfloat16",

@@ -255,7 +255,7 @@ def test_a_bandwidth_measured_under_load_says_so_and_is_measured_again(copy, mon
 
 def test_nothing_is_called_safe_on_a_gpu_that_vllm_does_not_run_on(llama):
     edit_json(llama / "config.json", num_hidden_layers=2)
-    asked = (llama, "--engine", "vllm", "--max-model-len", 1024, "--gpu")
+    asked = (llama, "--engine", "vllm", "--max-model-len", 1024, "--no-display", "--gpu")
     old, newer = report(*asked, "GTX 1080 Ti"), report(*asked, "2080 Ti")
     assert (old["fits"], old["recommended"], old["findings"][0]["code"]) == (False, None, "old_card")
     assert newer["fits"]

@@ -129,11 +129,12 @@ def test_a_model_too_large_for_the_gpu_is_offered_fewer_bits_or_else_the_cpu(mac
     monkeypatch.setattr(cgroups, "memory_limits", list)
     machine(FakeGpu(total_bytes=8 * GIB))
     with refused(
-        "does_not_fit", r"free on cuda:0\)\. .*\n  --quantization int4 .*\n  --device cpu .much slower"
+        "does_not_fit",
+        r"free on cuda:0\)\. .*\n  --quantization int4 .*\n  --offload .*\n  --device cpu .much slower",
     ):
         plan(Settings(llama))
     machine(FakeGpu(total_bytes=4 * GIB))
-    with refused("does_not_fit", r"free on cuda:0\)\. This makes it fit:\n  --device cpu "):
+    with refused("does_not_fit", r"free on cuda:0\)\. .*\n  --offload .*\n  --device cpu "):
         plan(Settings(llama))
 
 
