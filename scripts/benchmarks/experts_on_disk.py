@@ -1,8 +1,8 @@
 """A MoE with its experts on disk, beside the same GGUF file resident, and beside llama.cpp.
 
-The model has Qwen3-30B-A3B's layers, random weights and SmolLM2's tokenizer. `--llama-cpp` is a built checkout.
-`--cgroup` is the folder of an empty memory cgroup that you may write to. With it, both engines also run under
-a cap that counts the page cache. Without it, "disk" is whatever the system has cached.
+The model has Qwen3-30B-A3B's layers, random weights and SmolLM2's tokenizer.
+`--llama-cpp` is a checkout that was built in build/. `--cgroup` is the folder of an empty memory cgroup that
+you may write to. With it, both engines also run under a cap that counts the page cache.
 """
 
 import json

@@ -97,3 +97,6 @@ def test_the_measurements_run_through_on_the_stand_in():
     assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 450 MiB when ready")
     assert "transformers" in rows["Decode, 16 streams, tokens/s"][0]
     assert rows["Decode at 80% of the bandwidth limit"][1] == "missed"
+    assert (
+        rows["Offloaded: inside the limit"][1] == "pass" and "hit" in rows["Offloaded: decode, tokens/s"][0]
+    )
