@@ -163,11 +163,16 @@ class Placer:
         """From the last device back, each takes as many layers as it can. The first takes the rest."""
         stages, end, cuts = list[Stage](), self._layers, self._cuts[bisect_left(self._cuts, first) :]
         for index in range(len(self._devices) - 1, 0, -1):
-            starts = [cut for cut in cuts[index:] if cut < end]
-            stage = partial(self._least_stage, index, end=end, offload=offload._replace(embeds=False))
-            at = bisect_left(starts[:-1], True, key=lambda start, stage=stage: self._fits([stage(start)]))
-            stages.insert(0, stage(end := starts[at]))
+            stages.insert(
+                0, self._longest_stage(index, [cut for cut in cuts[index:] if cut < end], end, offload)
+            )
+            end = stages[0].first_layer
         return (self._least_stage(0, first, end, offload), *stages)
+
+    def _longest_stage(self, index: int, starts: list[int], end: int, offload: _Offload) -> Stage:
+        """From the earliest of `starts` that fits, or else from the last."""
+        stage = partial(self._least_stage, index, end=end, offload=offload._replace(embeds=False))
+        return stage(starts[bisect_left(starts[:-1], True, key=lambda start: self._fits([stage(start)]))])
 
     def _least_stage(self, index: int, first: int, end: int, offload: _Offload) -> Stage:
         planner, away = self._split.on(self._devices[index]), min(end, offload.end_layer)
