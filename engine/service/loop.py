@@ -1,105 +1,25 @@
 """The engine's thread: submit, cancel, step."""
 
 import logging
-import math
 import threading
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 
-from ..errors import BadRequest, EngineFailure, Error, NotReady, StepFailure
+from ..errors import EngineFailure, Error, NotReady, StepFailure
 from ..events import Delta, SampledToken
 from ..planning.plan import Plan
 from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.sampler import Sampler
-from ..sampling import Sampling
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
 from ..speculation.proposer import Proposer
-from ..text.output import OutputProcessor
 from .grammar_work import GrammarWork
+from .job import Job, accept, alone
 
-if TYPE_CHECKING:
-    from ..text.structured.compiler import Grammar
-
-_Result = TypeVar("_Result")
 _Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
 _log = logging.getLogger("snugllm")
-
-
-@dataclass(frozen=True)
-class Job:
-    """One reply under way. `emit` is called on the engine's thread, and must not block."""
-
-    sequence: Sequence
-    make_sampler: Callable[[], Sampler]
-    make_output: Callable[[], OutputProcessor]
-    max_tokens: int  # with 0, one delta without a token follows the prompt
-    wants_logprobs: bool
-    emit: Callable[[Delta | Error], None]
-    prompt_logprobs: int | None = None  # if the prompt is to be scored, with this many of the likeliest
-    grammar: "Grammar | None" = None  # if there is one, `make_output` is called on another thread
-    _prompt_logprobs: list[SampledToken] = field(default_factory=list, init=False, repr=False, compare=False)
-
-    @cached_property
-    def reply(self) -> OutputProcessor:
-        return self.make_output()
-
-    @cached_property
-    def sampler(self) -> Sampler:
-        """Made at the first token: with a penalty it is as large as the prompt, and the queue may be long."""
-        return self.make_sampler()
-
-    def prepare(self) -> Sampler:
-        """For the next token."""
-        if not self.max_tokens:
-            return Sampler(Sampling(temperature=0), (), 1)  # its token is thrown away
-        self.sampler.restrict(self.reply.allowed())
-        return self.sampler
-
-    def prepare_after(self, drafts: list[int]) -> list[Sampler]:
-        """The samplers that would follow these tokens one by one, as far as the reply could hold them."""
-        samplers = []
-        with suppress(BadRequest):  # a dead end, which matters only if the reply gets there
-            for allowed, sampler in zip(
-                self.reply.allowed_after(drafts), self.sampler.after(drafts), strict=False
-            ):
-                sampler.restrict(allowed)
-                samplers.append(sampler)
-        return samplers
-
-    def advance(self, sampled: SampledToken | None, scores: list[SampledToken]) -> Delta | None:
-        """Takes what a step gave it. There is no token, and no delta, until the prompt has ended."""
-        if any(math.isnan(each.logprob) for each in (sampled, *scores) if each):
-            raise _overflow()
-        self._prompt_logprobs.extend(scores)
-        if sampled is None:
-            return None
-        delta = partial(
-            Delta,
-            prompt_tokens=self.sequence.prompt_length,
-            cached_tokens=self.sequence.cached_tokens or 0,
-            prompt_logprobs=tuple(self._prompt_logprobs),
-        )
-        self._prompt_logprobs.clear()
-        if not self.max_tokens:
-            return delta(text="", token_ids=(), finish_reason="length")
-        self.sequence.tokens.append(sampled.token)
-        self.sampler.observe(sampled.token)
-        last = self.sequence.generated >= self.max_tokens
-        piece = self.reply.read(sampled.token, last=last)
-        if last and not piece.finish_reason:  # outgrowing the context would stop the whole engine
-            piece = replace(piece, finish_reason="length")
-        return delta(
-            **vars(piece),
-            token_ids=(sampled.token,),
-            logprobs=(sampled.logprob,) if self.wants_logprobs else (),
-            top_logprobs=(sampled.likeliest,) if self.wants_logprobs else (),
-        )
 
 
 @dataclass(frozen=True)
@@ -181,7 +101,7 @@ class EngineLoop:
         for chunk, result in zip(chunks, results, strict=True):
             job = self._jobs[chunk.sequence]
             if not self._hold_for_mask(job, *result):
-                events += [(job, event) for event in _accept(job, chunk.drafts, *result)]
+                events += [(job, event) for event in accept(job, chunk.drafts, *result)]
             if chunk.drafts:
                 self._draft_tokens += len(chunk.drafts)
                 self._accepted_tokens += self.scheduler.settle(chunk)
@@ -195,7 +115,7 @@ class EngineLoop:
             job = self._jobs[chunk.sequence]
             if not chunk.samples:
                 batch[chunk] = []
-            elif isinstance(sampler := _alone(job.prepare), Error):
+            elif isinstance(sampler := alone(job.prepare), Error):
                 self._deliver([(job, sampler)])
             else:
                 batch[chunk] = [sampler]
@@ -213,7 +133,7 @@ class EngineLoop:
         for chunk, job in jobs.items():
             if not (drafts := proposed.get(job.sequence)):
                 longer[chunk] = batch[chunk]
-            elif isinstance(later := _alone(job.prepare_after, drafts), Error):
+            elif isinstance(later := alone(job.prepare_after, drafts), Error):
                 self._deliver([(job, later)])
             else:
                 extended = self.scheduler.extend(chunk, drafts[: len(later)])
@@ -222,7 +142,7 @@ class EngineLoop:
 
     def _make_matcher(self, job: Job) -> Callable[[], None]:
         """A `Task`. A job with a grammar comes to the scheduler only after it, so it keeps no place idle."""
-        reply = _alone(job.make_output)
+        reply = alone(job.make_output)
         if isinstance(reply, Error):
             return partial(self._deliver, [(job, reply)])
         return partial(self._schedule, replace(job, make_output=lambda: reply))
@@ -238,12 +158,12 @@ class EngineLoop:
 
         def resume(failure: Error | None) -> None:
             job.sequence.paused = False
-            events = [failure] if failure else _accept(job, (), tokens, scores)
+            events = [failure] if failure else accept(job, (), tokens, scores)
             self._deliver([(job, event) for event in events])
 
         job.sequence.paused = True
         self._grammars.compute_mask(
-            job.sequence, lambda: partial(resume, _alone(matcher.work_ahead, tokens[0].token))
+            job.sequence, lambda: partial(resume, alone(matcher.work_ahead, tokens[0].token))
         )
         return True
 
@@ -259,11 +179,11 @@ class EngineLoop:
         self._publish_stats()
         deaf = set[Sequence]()
         for job, event in events:
-            if job.sequence not in deaf and isinstance(failure := _alone(job.emit, event), Error):
+            if job.sequence not in deaf and isinstance(failure := alone(job.emit, event), Error):
                 deaf.add(job.sequence)
                 self._drop(job)
                 self._publish_stats()
-                _alone(job.emit, failure)  # or its reader might wait for ever
+                alone(job.emit, failure)  # or its reader might wait for ever
 
     def _publish_stats(self) -> None:
         scheduler, runner = self.scheduler, self.runner
@@ -307,7 +227,7 @@ class EngineLoop:
         self.stats = replace(self.stats, running=0, waiting=0, held_pages=0)
         for job in jobs:
             self._proposer.forget(job.sequence)
-            _alone(job.emit, self.ended)
+            alone(job.emit, self.ended)
         self.runner.close()
 
     def _read_mail(self) -> bool:
@@ -339,36 +259,3 @@ class EngineLoop:
             self.scheduler.remove(job.sequence)
             self._grammars.drop(job.sequence)
             self._proposer.forget(job.sequence)
-
-
-def _accept(
-    job: Job, drafts: tuple[int, ...], tokens: list[SampledToken], scores: list[SampledToken]
-) -> list[Delta | Error]:
-    """A token counts if those before it were the draft tokens, for then plain decoding would sample it."""
-    events: list[Delta | Error] = []
-    for sampled, draft in zip_longest(tokens, (*drafts, None)):
-        if event := _alone(job.advance, sampled, scores):
-            events.append(event)
-        if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (draft,):
-            break
-    return events
-
-
-def _alone(action: Callable[..., _Result], *arguments: object) -> _Result | Error:
-    """Runs one job's own code. What it raises is returned, to end that job and no other."""
-    try:
-        return action(*arguments)
-    except Error as error:
-        return error
-    except BaseException as error:
-        # Its message may quote the prompt or the reply, so only its kind and its place are told.
-        kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-        _log.error("A reply failed with %s, at:\n%s", kind, frames.rstrip())
-        return EngineFailure(f"This reply failed inside the engine, with {kind}.", "Please report this.")
-
-
-def _overflow() -> Error:
-    return EngineFailure(
-        "The model computed values that are not numbers.",
-        "If its type is float16, try --dtype bfloat16; otherwise its weights may be damaged.",
-    )

@@ -17,7 +17,8 @@ from ..hardware.reservations import Reservation
 from ..runtime.sampler import Sampler
 from ..scheduling.sequence import Sequence as TokenSequence
 from .frontend import Frontend, Request
-from .loop import EngineLoop, Job
+from .job import Job
+from .loop import EngineLoop
 from .memory import MemoryUse
 
 
