@@ -92,6 +92,12 @@ class Gpu:
     def wait(self) -> None:
         self._stream.synchronize()
 
+    def mark(self) -> Callable[[], None]:
+        """What waits for the work that is queued now."""
+        with self.active():
+            event: torch.cuda.Event = self._stream.record_event()
+        return event.synchronize
+
     def trim(self) -> None:
         with self.active():
             self.wait()
@@ -155,6 +161,11 @@ class _Mirror(HostMirror):
         with self._gpu.active():
             self._pinned[:size_bytes].copy_(self._raw[:size_bytes], non_blocking=True)
         self.wait()
+
+    def receive_later(self) -> Callable[[], None]:
+        with self._gpu.active():
+            self._pinned.copy_(self._raw, non_blocking=True)
+        return self._gpu.mark()
 
     def wait(self) -> None:
         self._gpu.wait()

@@ -241,6 +241,11 @@ class HostMirror:
         """As `receive`, where only so many bytes are wanted."""
         self.receive()
 
+    def receive_later(self) -> Callable[[], None]:
+        """Start `receive`. The result waits for that, and not for work that is queued after it."""
+        self.receive()
+        return lambda: None
+
     def wait(self) -> None:
         """Block until all of the backend's queued work is done."""
 

@@ -139,7 +139,7 @@ class Layout(FormerMembers):
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
     logit_rows = 16
-    speculates = False  # whether speculative decoding is on by default: only where it was measured to win
+    speculates = False  # whether speculative decoding is on by default: only where its cost is measured
     expert_home = ""  # the device that fills its expert cache, if it has one: see `expert_cache.py`
 
     def __init_subclass__(cls) -> None:

@@ -53,10 +53,11 @@ class StagePlanner:
     def mirrored_bytes(self) -> dict[bool, int]:
         """The pinned RAM through which a stage is reached, by whether it hands experts over.
 
-        torch rounds each piece up to a power of two.
+        torch rounds each piece up to a power of two, and the inputs and outputs may be there twice.
         """
         return {
             mode: 2 * _size_bytes([b for b in buffers if b.arena != "workspace" or b.name in PASSED_BUFFERS])
+            + 2 * _size_bytes([b for b in buffers if b.arena in ("inputs", "outputs")])
             for mode, buffers in self._step_buffers.items()
         }
 

@@ -1,5 +1,6 @@
 """The model runner. A step goes through the plan's stages, and the last gives its tokens."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from .arenas import allocate
 from .expert_homes import PinnedExperts
 from .sampler import Sampler
 from .stage_runner import StageRunner
-from .step_io import given_tokens
+from .step_io import StepIO, given_tokens
 from .views import WeightViews
 
 
@@ -87,8 +88,36 @@ class NativeRunner:
         for earlier, stage in zip((None, *self.stages), self.stages, strict=False):
             stage.run(chunks, samplers, depth, earlier)
         sampled = stage.io.receive(samplers)
-        self._count_experts()
+        for each in self.stages:
+            if each.cached and each is not stage:
+                each.io.receive([])
+            self._count_experts(each, each.io)
         return sampled + self._score(chunks)
+
+    def runs_ahead(self, sequences: int) -> bool:
+        """Whether `start` can decode so many."""
+        return self.stages[0].runs_ahead and sequences <= max(self.stages[0].graphs, default=0)
+
+    def start(
+        self, chunks: list[Chunk], samplers: list[Sampler], *, follows: bool = False
+    ) -> Callable[[], list[SampledToken]]:
+        """Queues a step of decoding. The result waits for it, and gives its tokens.
+
+        If it `follows` the step before, it decodes what that one samples, whatever the chunks hold.
+        """
+        [stage] = self.stages
+        if follows:
+            stage.run_behind(chunks, samplers)
+        else:
+            stage.run(chunks, samplers, None, None)
+        io, wait = stage.io, stage.io.receive_later()
+
+        def read() -> list[SampledToken]:
+            wait()
+            self._count_experts(stage, io)
+            return io.read(samplers)
+
+        return read
 
     def close(self) -> None:
         self._closing.close()
@@ -98,12 +127,9 @@ class NativeRunner:
         self.backends.clear()
         del self.backend, self._offloaded
 
-    def _count_experts(self) -> None:
-        caches = [(stage, stage.cached) for stage in self.stages if stage.cached]
-        for stage, cached in caches:
-            if stage is not self.stages[-1]:
-                stage.io.receive([])
-            lookups, misses = cached.count(stage.io.expert_counters())
+    def _count_experts(self, stage: StageRunner, io: StepIO) -> None:
+        if stage.cached:
+            lookups, misses = stage.cached.count(io.expert_counters())
             self.expert_counts = (self.expert_counts[0] + lookups, self.expert_counts[1] + misses)
 
     def _score(self, chunks: list[Chunk]) -> list[SampledToken]:

@@ -3,16 +3,21 @@
 One layer of each kind is enough. That also compiles the kernels, before any weight is read.
 """
 
-from dataclasses import dataclass
+import random
+import statistics
+import time
+from dataclasses import dataclass, replace
 
 from ..events import OnProgress
 from ..hardware.processes import peak_resident_bytes, resident_bytes
 from ..models.spec import ModelSpec
-from ..planning.plan import Plan, pages_for
+from ..planning.plan import Plan, StepCost, pages_for
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
 from .model_runner import NativeRunner
 from .sampler import Sampler
+
+_TIMED_PAIRS, _MOST_TIMING_SECONDS, _LEAST_ROW_COST = 5, 0.25, 0.01
 
 
 @dataclass(frozen=True)
@@ -80,3 +85,24 @@ def full_step(plan: Plan, tokens: int) -> list[Chunk]:
         sequence.pages.extend([0] * pages_for(len(sequence.tokens)))
         chunks.append(Chunk(sequence, 0, len(sequence.tokens)))
     return chunks
+
+
+def measured_step_cost(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> StepCost:
+    """With the time that a draft token adds to a step of the loaded model. It writes to page 0.
+
+    The tokens are random, so that a MoE's experts differ from row to row and from step to step.
+    """
+    rng, most = random.Random(0), plan.capacity.draft_tokens
+
+    def seconds(drafts: int) -> float:
+        first, *others = (rng.randrange(spec.vocab_size) for _ in range(1 + drafts))
+        sequence, sampler = Sequence([first]), Sampler(Sampling(temperature=0), (), spec.vocab_size)
+        sequence.pages.append(0)
+        began = time.perf_counter()
+        runner.run([Chunk(sequence, 0, 1, tuple(others))], [sampler] * (1 + drafts))
+        return time.perf_counter() - began
+
+    ratios, deadline = list[float](), time.monotonic() + _MOST_TIMING_SECONDS
+    while not ratios or (len(ratios) < _TIMED_PAIRS and time.monotonic() < deadline):
+        ratios.append(seconds(most) / seconds(0))
+    return replace(plan.step_cost, row=max(_LEAST_ROW_COST, (statistics.median(ratios) - 1) / most))

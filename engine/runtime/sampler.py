@@ -39,7 +39,7 @@ class Sampler:
         self._places: MutableMapping[int, int] = {}
         self._counts: MutableMapping[int, int] = Counter()
         self._penalty = sampling.repetition_penalty or 1.0
-        self._penalises = bool(sampling.presence_penalty or sampling.frequency_penalty or self._penalty != 1)
+        self.penalises = bool(sampling.presence_penalty or sampling.frequency_penalty or self._penalty != 1)
         for token, bias in (sampling.logit_bias or {}).items():
             self.edits[self._place(token) + _OFFSET] = bias
         # As in transformers and vLLM, the repetition penalty covers the prompt; the other two do not.
@@ -73,7 +73,7 @@ class Sampler:
 
     def observe(self, token: int) -> None:
         self.uniform = self._drawn_ahead.popleft() if self._drawn_ahead else self._draw()
-        if self._penalises:
+        if self.penalises:
             self._penalise(token)
 
     def after(self, tokens: Iterable[int]) -> Iterator["Sampler"]:
@@ -85,7 +85,7 @@ class Sampler:
                 self._drawn_ahead.append(self._draw())
             later = copy.copy(later)
             later.uniform = self._drawn_ahead[index]
-            if self._penalises:
+            if self.penalises:
                 later.edits = later.edits[:]
                 later._penalise(token)
             yield later

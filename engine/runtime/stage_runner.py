@@ -1,5 +1,6 @@
 """One stage of a step: it sends its inputs, and replays recordings or CUDA graphs on its device."""
 
+from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,8 +39,14 @@ class StageRunner:
         assert part.stage
         self.part, self.backend, stage = part, backend, part.stage
         arenas, self.buffers = allocate(part, backend)
-        inputs, outputs = open_mirror(backend, arenas["inputs"]), open_mirror(backend, arenas["outputs"])
-        self.io = StepIO(plan, inputs, outputs, part)
+        # A step that is queued behind another needs host memory of its own, so there may be two of these.
+        self.runs_ahead = bool(plan.graph_sizes and not plan.capacity.stages[1:] and not stage.hands_over)
+        self._ios = deque(
+            StepIO(
+                plan, open_mirror(backend, arenas["inputs"]), open_mirror(backend, arenas["outputs"]), part
+            )
+            for _ in range(1 + self.runs_ahead)
+        )
         passed = [name for name in PASSED_BUFFERS if name in self.buffers and plan.capacity.stages[1:]]
         self._passed = [
             (open_mirror(backend, self._bytes_of(name)), self.buffers[name][0].nbytes) for name in passed
@@ -67,6 +74,11 @@ class StageRunner:
             Recordings[object](),
             dict[int, _Step](),
         )
+
+    @property
+    def io(self) -> StepIO:
+        """That of the latest step."""
+        return self._ios[0]
 
     def capture(self, size: int) -> None:
         decoder = self._decoder  # a graph that held the stage would keep its memory from being freed at once
@@ -98,6 +110,14 @@ class StageRunner:
             self.backend.replay(segment)
             self._cpu_experts.run(handover.layer, real_tokens)
         self.backend.replay(step.segments[-1], *sampling)
+
+    def run_behind(self, chunks: list[Chunk], samplers: list[Sampler]) -> None:
+        """A step on the tokens that the latest samples, row for row. That one may still be running."""
+        size, count = min(size for size in self.graphs if size >= len(chunks)), len(chunks)
+        self._ios.rotate()
+        self.io.send(chunks, samplers, size, size)
+        self.backend.copy(self.buffers["sampled_ids"][:count, 0], out=self.buffers["ids"][:count])
+        self.backend.replay(*self.graphs[size].segments)
 
     def sampling(self, rows: int) -> object:
         return self._samples.get(rows, partial(self.backend.record, partial(self._decoder.sample, rows)))

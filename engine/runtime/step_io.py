@@ -1,7 +1,7 @@
 """Python's side of a step: one piece of memory goes to the device, and one comes back."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...kernels.interface import HostMirror
@@ -71,6 +71,13 @@ class StepIO:
 
     def receive(self, rows: Sequence[Sampler | PromptToken]) -> list[SampledToken]:
         self._outputs.receive()
+        return self.read(rows)
+
+    def receive_later(self) -> Callable[[], None]:
+        return self._outputs.receive_later()
+
+    def read(self, rows: Sequence[Sampler | PromptToken]) -> list[SampledToken]:
+        """As last received."""
         return [self._read_sampled(row, each.top_count) for row, each in enumerate(rows)]
 
     def expert_counters(self) -> list[int]:

@@ -1,6 +1,8 @@
 """Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 
@@ -76,6 +78,26 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
             budget, scores = budget - count, scores - len(chunks[-1].scored)
         return chunks
+
+    @contextmanager
+    def batch_ahead(self) -> Iterator[list[Chunk]]:
+        """The next batch, while every running sequence waits for a token. Meanwhile a 0 stands for each.
+
+        It is empty if a sequence might have to start or be preempted, which takes its real tokens.
+        """
+        running = [*self.running]
+        for sequence in running:
+            sequence.tokens.append(0)
+        try:
+            new_pages = sum(len(each.pages) < pages_for(len(each.tokens)) for each in running)
+            has_room = self.pool.can_supply(new_pages) and (
+                not self.windows or self.windows.have_room(running)
+            )
+            outgrown = any(each.short and len(each.tokens) > self._capacity.short_tokens for each in running)
+            yield self.next_batch() if has_room and not (self.waiting or outgrown) else []
+        finally:
+            for sequence in running:
+                sequence.tokens.pop()
 
     def _most_scores(self) -> int:
         """A prompt token with a logprob costs more than others, so beside a stream a step takes fewer."""

@@ -47,6 +47,12 @@ class Job:
         """Made at the first token: with a penalty it is as large as the prompt, and the queue may be long."""
         return self.make_sampler()
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the token after the next can be sampled without knowing the next."""
+        is_last = self.sequence.generated + 1 >= self.max_tokens
+        return not (is_last or self.grammar or self.sampler.penalises)
+
     def prepare(self) -> Sampler:
         """For the next token."""
         if not self.max_tokens:

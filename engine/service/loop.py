@@ -2,14 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 from ..errors import EngineFailure, Error, NotReady, StepFailure
 from ..events import Delta, SampledToken
-from ..planning.plan import Plan
+from ..planning.plan import Plan, StepCost
 from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.sampler import Sampler
 from ..scheduling.scheduler import Scheduler
@@ -44,12 +45,12 @@ class EngineStats:
 class EngineLoop:
     """Owns the runner. Other threads only leave messages, which it reads between steps."""
 
-    def __init__(self, runner: ModelRunner, plan: Plan) -> None:
+    def __init__(self, runner: ModelRunner, plan: Plan, measured_cost: StepCost | None = None) -> None:
         self.runner, self.scheduler = runner, Scheduler(plan.capacity)
         self.ended: Error | None = None
         self.stats = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
-        self._proposer = Proposer(plan.capacity, plan.step_cost)
+        self._proposer = Proposer(plan.capacity, measured_cost or plan.step_cost)
         self._draft_tokens = self._accepted_tokens = 0
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
@@ -89,8 +90,16 @@ class EngineLoop:
         if not batch:
             return
         chunks, samplers = list(batch), [sampler for each in batch.values() for sampler in each]
+        runner = self.runner
+        if (
+            isinstance(runner, NativeRunner)
+            and runner.runs_ahead(len(chunks))
+            and self._can_run_ahead(chunks)
+        ):
+            self._decode_ahead(runner, chunks, samplers)
+            return
         try:
-            sampled = self.runner.run(chunks, samplers)
+            sampled = runner.run(chunks, samplers)
         except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
             self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
             return
@@ -106,6 +115,44 @@ class EngineLoop:
                 self._draft_tokens += len(chunk.drafts)
                 self._accepted_tokens += self.scheduler.settle(chunk)
         self._deliver(events)
+
+    def _can_run_ahead(self, chunks: list[Chunk]) -> bool:
+        with self._mail:
+            if self._has_mail():
+                return False
+        is_plain = all(chunk.decodes and not chunk.drafts for chunk in chunks)
+        is_all = [chunk.sequence for chunk in chunks] == self.scheduler.running
+        return is_plain and is_all and all(self._jobs[chunk.sequence].can_run_ahead for chunk in chunks)
+
+    def _decode_ahead(self, runner: NativeRunner, chunks: list[Chunk], samplers: list[Sampler]) -> None:
+        """Queues each step before the tokens of the one before are read, for as long as nothing changes.
+
+        A reply that stops has then run one token too many, which is never committed or delivered.
+        """
+        read, goes_on = runner.start(chunks, samplers), True
+        while chunks:
+            jobs = [self._jobs.get(chunk.sequence) for chunk in chunks]
+            self.scheduler.commit([chunk for chunk, job in zip(chunks, jobs, strict=True) if job])
+            later = self._samplers_ahead(jobs) if goes_on else []
+            with self.scheduler.batch_ahead() if later else nullcontext([]) as chunks:
+                read_next = runner.start(chunks, later, follows=True) if chunks else read
+            sampled, read = zip(jobs, read(), strict=True), read_next
+            self._deliver(
+                [(job, event) for job, token in sampled if job for event in accept(job, (), [token], [])]
+            )
+            goes_on = bool(chunks) and self._can_run_ahead(chunks) and not self._proposals(chunks)
+
+    def _samplers_ahead(self, jobs: list[Job | None]) -> list[Sampler]:
+        """For the tokens after the next. Empty if any job cannot say, which the next plain step reports."""
+        found = [alone(job.prepare_after, [0]) for job in jobs if job]
+        samplers = [each[0] for each in found if each and not isinstance(each, Error)]
+        return samplers if len(samplers) == len(jobs) else []
+
+    def _proposals(self, chunks: Iterable[Chunk]) -> dict[Sequence, list[int]]:
+        jobs = (self._jobs[chunk.sequence] for chunk in chunks)
+        return self._proposer.propose(
+            {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs}
+        )
 
     def _prepare(self, chunks: list[Chunk]) -> _Batch:
         """A job that cannot say how to choose its token leaves the batch."""
@@ -125,10 +172,7 @@ class EngineLoop:
         """Not beside a prompt, which has a better use for every row."""
         if not all(chunk.decodes for chunk in batch):
             return batch
-        jobs = {chunk: self._jobs[chunk.sequence] for chunk in batch}
-        proposed = self._proposer.propose(
-            {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs.values()}
-        )
+        jobs, proposed = {chunk: self._jobs[chunk.sequence] for chunk in batch}, self._proposals(batch)
         longer: _Batch = {}
         for chunk, job in jobs.items():
             if not (drafts := proposed.get(job.sequence)):
@@ -250,9 +294,11 @@ class EngineLoop:
             self._publish_stats()
         return not self.ended
 
+    def _has_mail(self) -> bool:
+        return bool(self._arrived or self._cancelled or self._grammars.done or self.ended)
+
     def _has_work(self) -> bool:
-        mail = self._arrived or self._cancelled or self._grammars.done or self.ended
-        return bool(mail or (self._jobs and not self._stalled))
+        return self._has_mail() or bool(self._jobs and not self._stalled)
 
     def _drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):

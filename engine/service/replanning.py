@@ -17,11 +17,11 @@ from ..hardware.device import free_now
 from ..planning.advice.verdict import fitting_plan
 from ..planning.backend_selection import REFERENCE_COST, budget_moves
 from ..planning.overhead import Overhead
-from ..planning.plan import Plan
+from ..planning.plan import Plan, StepCost
 from ..planning.problem import Problem
 from ..planning.solver import solve
 from ..runtime.model_runner import ModelRunner, NativeRunner
-from ..runtime.profile import Profile, profile, warm_up
+from ..runtime.profile import Profile, measured_step_cost, profile, warm_up
 from ..runtime.self_test import check_kernels
 from ..units import format_size
 from .memory import MemoryUse
@@ -62,6 +62,16 @@ class Replanner:
         while not (runner := self._with_fallbacks(attempt)):
             pass
         return runner
+
+    def step_cost(self, runner: ModelRunner) -> StepCost:
+        """For a loaded model. A GPU's is measured, and the CPU kernels' is known."""
+        if (
+            self.problem.device.kind == "cuda"
+            and self.plan.capacity.draft_tokens
+            and isinstance(runner, NativeRunner)
+        ):
+            return measured_step_cost(runner, self.problem.spec, self.plan)
+        return self.plan.step_cost
 
     def memory_use(self, runner: ModelRunner) -> dict[str, MemoryUse]:
         """By device, but for the disk."""

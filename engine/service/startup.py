@@ -94,12 +94,13 @@ class Prepared:
         self._reservation.resize(planner.plan.bytes_on("cpu"))
         try:
             runner.load(folder, checkpoint.tensors)
+            cost = planner.step_cost(runner)
         except BaseException:
             runner.close()
             self._reservation.release()
             raise
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
-        loop = EngineLoop(runner, planner.plan)
+        loop = EngineLoop(runner, planner.plan, cost)
         return Service(frontend, loop, memory, self._seed, self._reservation)
 
     @property

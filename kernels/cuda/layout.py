@@ -16,6 +16,7 @@ class CudaLayout(Layout):
     fp8_cache = True
     needs_torch = True
     captures = True
+    speculates = True
     self_test_module = f"{__package__}.checks.run"
     logit_rows = 32
     expert_home = "cpu"

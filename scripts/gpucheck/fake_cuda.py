@@ -159,8 +159,14 @@ class Stream:
     def synchronize(self, why: str = "a wait") -> None:
         if self.captured is not None:
             raise RuntimeError(f"operation not permitted when stream is capturing: {why}")
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            self._run_until(self._done + len(self._queue))
+        self.record_event().synchronize()
+
+    def record_event(self) -> SimpleNamespace:
+        def synchronize(count: int = self._done + len(self._queue)) -> None:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._run_until(count)
+
+        return SimpleNamespace(synchronize=synchronize)
 
     def _run_until(self, count: int) -> None:
         while self._done < count:
