@@ -90,7 +90,7 @@ def test_the_stand_in_refuses_to_capture_a_host_read_or_an_allocation(machine, u
 def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
     machine()
     with loaded_runner(tiny, **SIZES) as (runner, planned):
-        inputs, sent = runner._io._inputs, []
+        inputs, sent = runner.stages[0].io._inputs, []
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         next(steps(runner))
         assert (
@@ -102,7 +102,7 @@ def test_a_step_sends_only_the_edits_in_use(machine, tiny, monkeypatch):
 def test_a_step_sends_a_mask_straight_after_the_edits_in_use(machine, tiny, monkeypatch):
     machine()
     with loaded_runner(tiny, **SIZES) as (runner, planned):
-        inputs, sent = runner._io._inputs, []
+        inputs, sent = runner.stages[0].io._inputs, []
         monkeypatch.setattr(inputs, "send", lambda size, send=inputs.send: sent.append(size) or send(size))
         samplers = [Sampler(Sampling(logit_bias={7: 100}), [], VOCABULARY) for _ in range(2)]
         samplers[1].restrict(memoryview((1 << 330).to_bytes(44, "little")))
