@@ -31,7 +31,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "threads": (int, "N", "CPU threads. By default, one for each usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
     "enable_prefix_caching": (bool, "", "Turn off prefix caching."),
-    "speculation": (bool, "", "N-gram speculative decoding (prompt lookup). On by default on the CPU."),
+    "speculation": (bool, "", "N-gram speculative decoding (prompt lookup). On by default, where it pays."),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
     "tokenizer_mode": (str, "FORMAT", "auto, hf (tokenizer.json) or mistral (tekken.json, *.model.v*)."),
