@@ -185,6 +185,8 @@ def as_typed(settings: Settings, name: str) -> list[str]:
         return [_switch_to(name, value)]
     if name == "memory_limit" and value % MIB == 0:
         value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
+    if name == "cpu_offload_gb" and value == int(value):
+        value = int(value)
     return [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
 
 

@@ -134,6 +134,8 @@ def _show_capacity_table(found: Examination, screen: Screen) -> None:
         ["Context", *(f"{each.max_model_len:,}" for each in options)],
         ["At once", *(f"{each.sequences}{'+' * (each.sequences == MOST_SEQUENCES)}" for each in options)],
     ]
+    if is_split and found.plan.parts[-1].weights:  # each column's KV cache would hold one context
+        del rows[1]
     if rate:
         rows.append(["Tokens/s", *(rate_text(each.ceiling_tokens_per_second or 0) for each in options)])
     screen.say("\n", (room, "bold"), (", from a short context to the longest that fits", "dim"))

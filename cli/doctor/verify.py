@@ -62,7 +62,7 @@ def _show(found: Verification, faults: list[Finding], screen: Screen) -> None:
 
 def _show_place(found: MeasuredPlace, name: str, screen: Screen) -> None:
     rows = [[(title, "dim") for title in (name, "Planned", "Measured", "Unused")]]
-    for line in (*found.parts, found.total):
+    for line in (*(each for each in found.parts if each.planned_bytes), found.total):
         cells = [line.part.replace("Cache", "KV cache"), format_size(line.planned_bytes), "", ""]
         if line.measured_bytes is not None:
             unused = line.planned_bytes - line.measured_bytes

@@ -104,7 +104,7 @@ LISTINGS = tuple(
 _NOISE = r"nvidia|geforce|tesla|[rg]tx|gpu|generation|blackwell|workstation|server|edition|sxm\d?|hbm\de?"
 _SIZE = r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])"
 _LARGEST_BYTES = 4096 * GIB
-_MOST_GPUS = 16
+MOST_GPUS = 16
 _CONSUMER = re.compile(r"[GR]TX \d{4}\b(?! Ada)|Titan")
 
 
@@ -128,9 +128,9 @@ def matches(typed: str) -> list[Listing]:
 def other_machine(names: str | None, sizes: str | None, ram: str | None, *, display: bool) -> list[Device]:
     """From --gpu or --gpu-memory, which are lists, and --ram. A first consumer GPU drives the `display`."""
     typed, read = (sizes, sized_gpu) if names is None else (names, named_gpu)
-    entries = [] if typed is None else typed.split(",", _MOST_GPUS)
-    if len(entries) > _MOST_GPUS:
-        raise BadSetting(f"{brief(typed)} is more than {_MOST_GPUS} GPUs.", "Name fewer.")
+    entries = [] if typed is None else typed.split(",", MOST_GPUS)
+    if len(entries) > MOST_GPUS:
+        raise BadSetting(f"{brief(typed)} is more than {MOST_GPUS} GPUs.", "Name fewer.")
     gpus = [read(entry.strip()) for entry in entries]
     if gpus and display and _CONSUMER.match(gpus[0].name):
         gpus[0] = with_desktop(gpus[0])

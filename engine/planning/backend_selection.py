@@ -11,6 +11,7 @@ from ...kernels.registry import backend_names, find_layout
 from ..errors import BadSetting, Unsupported
 from ..events import Notice
 from ..hardware.device import Device, find_host, gpu_device, plug_in_device, without_desktop
+from ..hardware.gpu_catalog import MOST_GPUS
 from ..hardware.nvml import GpuInfo, Survey, survey, unusable
 from ..hardware.torch_build import torch_build
 from ..installation import package_fix
@@ -148,7 +149,9 @@ def _on_other_machine(settings: Settings, devices: Sequence[Device]) -> BackendC
     if not gpus:
         return on_host(settings, host)
     first, indices = gpus[0], gpu_indices(settings)
-    if not gpus[1:] and (count := gpu_count(settings) or 1) > 1:  # one name stands for them all
+    if (
+        not gpus[1:] and (count := min(MOST_GPUS, gpu_count(settings) or 1)) > 1
+    ):  # one name stands for them all
         idle = without_desktop(first)
         labels = enumerate(indices or range(count))
         gpus = [replace(idle if at else first, index=n, limited_by=f"cuda:{n}") for at, n in labels]
@@ -176,8 +179,7 @@ def _ranked(settings: Settings, gpus: list[Device]) -> list[Device]:
     )
     if count := gpu_count(settings):
         return sorted([first, *others][:count], key=lambda gpu: gpu.index or 0)
-    least = min((8, 0), first.capability or (8, 0))  # an older one may lack its type or its kernels
-    return [first, *(gpu for gpu in others if (gpu.capability or least) >= least)]
+    return [first, *(gpu for gpu in others if bool(why_no_triton(gpu)) <= bool(why_no_triton(first)))]
 
 
 def _with_backend(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...kernels.layouts import Layout
 from ..hardware.device import Device
-from ..settings import Settings
+from ..settings import Settings, gpu_count
 from ..units import GIB
 from .backend_selection import automatic_dtype, nearest_dtype, usable_dtypes
 from .execution import Execution
@@ -39,7 +39,11 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
     else:
         dtype = nearest_dtype(settings.dtype, usable_dtypes(device, layout))
     limit, gib = execution.model.spec.max_model_len, settings.cpu_offload_gb
-    most_offloaded_bytes = _NO_LIMIT if gib is None or (gib and device.kind == "cpu") else int(gib * GIB)
+    most_offloaded_bytes = (
+        _NO_LIMIT
+        if gib is None or (gib and device.kind == "cpu")
+        else int(gib * GIB) * (gpu_count(settings) or 1)
+    )
     return PlanOptions(
         budget_bytes=set_budget_bytes(settings, device),
         max_model_len=_number(settings.max_model_len),

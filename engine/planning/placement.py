@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 from .plan import ARENA_ALIGNMENT, Capacity, Stage
 from .problem import Problem
-from .speed import request_seconds
-
-_MOST_CUTS = 16  # that are tried with offloaded experts on more than two GPUs, where all would take seconds
+from .speed import AMPLE_SHARE, request_seconds
 
 
 class Placed(NamedTuple):
@@ -70,6 +68,8 @@ class Placer:
                     rest = self._fastest_from(0, sum(stage.end_layer for stage in on_cpu), offload)
                     if rest and (not best or head.then(rest).rank < best.rank):
                         best = head.then(rest)
+                if best and len(self._devices) > 2:  # trying the CPU's way too would double a long search
+                    break
             if best and not self._problem.spec.moes:  # of a dense model, the fewest layers leave the GPUs
                 break
         return best and (best.seconds, replace(self._capacity, stages=best.stages))
@@ -112,8 +112,7 @@ class Placer:
         if index == len(self._devices) - 1:
             return self._fastest_stage(index, first, self._layers, offload)
         options, later = [], offload._replace(embeds=False)
-        stride = -(-len(self._cuts) // _MOST_CUTS) if offload.end_layer and len(self._devices) > 2 else 1
-        for end in (cut for cut in self._cuts[::stride] if cut > first):
+        for end in self._cuts[bisect_right(self._cuts, first) :]:
             if rest := self._fastest_from(index + 1, end, later):
                 if not (own := self._fastest_stage(index, first, end, offload)):
                     break
@@ -135,12 +134,23 @@ class Placer:
         if offload.hands_over:  # as few as will do
             fewest = bisect_left(ends, True, key=lambda at: planner.total_bytes(stage(at, 0)) <= budget_bytes)
             options = [stage(at, 0) for at in ends[fewest:][:1]]
-        else:  # a cache of more layers hits more often, unless their experts leave its slots part empty
-            is_even = sizes.home_bytes[-1] == sizes.experts[-1] * sizes.slot_bytes
-            ends = ends[-1:] if is_even or len(self._devices) > 2 else ends
-            slots = {at: planner.most_slots(stage(at, 1), budget_bytes) for at in ends}
-            options = [stage(at, count) for at, count in slots.items() if count >= planner.least_slots]
-        return min((Placed(self._seconds(each), 1, (each,)) for each in options), default=None, key=_seconds)
+        else:
+
+            def cached(at: int) -> Stage:
+                return stage(at, planner.most_slots(stage(at, 1), budget_bytes))
+
+            def is_ample(at: int) -> bool:
+                enough = max(
+                    2 * planner.least_slots, AMPLE_SHARE * (sizes.experts[at] - sizes.experts[first])
+                )
+                return cached(at).expert_slots >= enough
+
+            # A cache of more layers hits more often, unless smaller experts leave its slots part empty.
+            if sizes.home_bytes[-1] == sizes.experts[-1] * sizes.slot_bytes or len(self._devices) > 2:
+                ends = ends[bisect_left(ends[:-1], True, key=is_ample) :][:1]
+            options = [each for each in map(cached, ends) if each.expert_slots >= planner.least_slots]
+        timed = (Placed(self._seconds(each), 1, (each,)) for each in options)
+        return min(timed, key=lambda each: each.rank, default=None)
 
     def _seconds(self, stage: Stage) -> float:
         return request_seconds(self._problem.timers[stage.device].costs(stage, self._capacity.step_tokens))
@@ -189,7 +199,3 @@ class Placer:
         return [
             self._budgets[stage.device] - self._split.on(stage.device).total_bytes(stage) for stage in stages
         ]
-
-
-def _seconds(placed: Placed) -> float:
-    return placed.seconds

@@ -12,7 +12,7 @@ from ..home import experts_folder
 from ..models.model import Model
 from ..models.spec import ModelSpec
 from ..settings import Settings, gpu_count
-from .backend_selection import layout_of, oldest, on_host
+from .backend_selection import layout_of, oldest, on_host, usable_dtypes
 from .execution import Execution
 from .fallback_execution import execution_of
 from .options import PlanOptions, resolve, set_budget_bytes
@@ -105,12 +105,18 @@ class Problem:
 
     @property
     def device_sets(self) -> list[list[str]]:
-        """The devices to try the decoder on, fewest first. With a set budget, only those asked for."""
-        labels = [each.label for each in (self.device, *self.more_gpus)][: len(self.spec.cuts)]
+        """The devices to try the decoder on, fewest first.
+
+        A GPU that was not asked for is left out if a budget was set, or if it lacks the first one's type.
+        """
+        gpus = [self.device, *self.more_gpus][: len(self.spec.cuts)]
         if gpu_count(self.settings):
-            return [labels]
-        most = len(labels) if self.options.budget_bytes is None or self.device.absent else 1
-        return [labels[:count] for count in range(1, most + 1)]
+            return [[gpu.label for gpu in gpus]]
+        helps = self.options.budget_bytes is None or self.device.absent
+        others = [
+            gpu.label for gpu in gpus[1:] if helps and self.options.dtype in usable_dtypes(gpu, self.layout)
+        ]
+        return [[self.device.label, *others[:count]] for count in range(len(others) + 1)]
 
     @property
     def caches_experts(self) -> bool:

@@ -70,7 +70,7 @@ def best_capacity(problem: Problem) -> Capacity:
 
 
 def could_fit(problem: Problem) -> bool:
-    """Whether `solve` would find a plan that fits, quickly."""
+    """Whether `solve` would find a plan that fits. With over two GPUs, it may miss one that barely does."""
     least = least_capacity(problem)
     if problem.decoder.weights_bytes > sum(problem.budgets.values()):
         return False
@@ -78,7 +78,7 @@ def could_fit(problem: Problem) -> bool:
         if not devices[1:] and problem.holds(least):
             return True
         placer = Placer(problem, devices, least)
-        if problem.offloads and problem.holds(placer.leanest()):
+        if problem.offloads and (problem.holds(placer.leanest()) or (len(devices) <= 2 and placer.fastest())):
             return True
         if devices[1:] and placer.resident_spare_bytes() >= 0 and problem.holds(placer.resident()):
             return True
@@ -110,15 +110,16 @@ def _resident(problem: Problem, devices: list[str]) -> Capacity:
 def _offloaded(problem: Problem) -> Capacity:
     """With a KV cache for one sequence, since all other memory buys speed.
 
-    A longer context than the useful one is taken only if it costs little. For experts on a GPU it is usual.
+    A longer context is taken only if it costs little. Only `auto` or experts on a GPU pass the useful one.
     """
-    context, limit = _wanted_context(problem, USEFUL_CONTEXT), problem.options.longest_model_len
+    context, limit = _wanted_context(problem, SHORT_CONTEXT), problem.options.longest_model_len
     while not (found := _fastest(problem, context)):
         if problem.options.max_model_len or context <= _LEAST_CONTEXT or not could_fit(problem):
             return Placer(problem, problem.device_sets[-1], least_capacity(problem)).leanest()
         context //= 2
-    grows = problem.settings.max_model_len == "auto" or (problem.spec.moes and problem.host)
-    while grows and not problem.options.max_model_len and limit > context:
+    if not (problem.settings.max_model_len == "auto" or (problem.spec.moes and problem.host)):
+        limit = min(limit, USEFUL_CONTEXT)
+    while not problem.options.max_model_len and limit > context:
         if (longer := _fastest(problem, limit)) and longer[0] <= _MOST_SLOWDOWN * found[0]:
             return longer[1]
         limit = 1 << (limit - 1).bit_length() - 1
@@ -134,14 +135,23 @@ def _fastest(problem: Problem, context: int) -> tuple[float, Capacity] | None:
         for capacity in dict.fromkeys(
             _one_sequence(problem, context, Tier(sequences, step)) for step in steps
         ):
-            placed = (Placer(problem, devices, capacity).fastest() for devices in problem.device_sets)
-            found = min(filter(None, placed), key=lambda each: each[0], default=None)
+            found = _on_the_best_devices(problem, capacity)
             if best and found and found[0] >= best[0]:
                 break
             best = found or best
         if best:
             return best
     return None
+
+
+def _on_the_best_devices(problem: Problem, capacity: Capacity) -> tuple[float, Capacity] | None:
+    """A slow second GPU may be no help. Of more than two, as many are used as can be."""
+    found: list[tuple[float, Capacity]] = []
+    for devices in reversed(problem.device_sets):
+        found += filter(None, [Placer(problem, devices, capacity).fastest()])
+        if found and len(devices) > 2:
+            break
+    return min(found[::-1], key=lambda each: each[0], default=None)
 
 
 def _largest(least: int, most: int, spare: Callable[[int], int]) -> int:

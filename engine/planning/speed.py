@@ -23,6 +23,13 @@ _CROSSING_SECONDS = 50e-6  # for the host to wait for a GPU, and start it again
 # The hit rate is the cached share of the experts to this power: 1 for random routes, 0.2 in the best reports.
 USUAL_LOCALITY = 0.5
 LOCALITIES = (USUAL_LOCALITY, 1.0, 0.2)
+# Beyond this share the misses fall in a straight line, so offloading yet more layers only takes RAM.
+AMPLE_SHARE = 0.5
+
+
+def _miss_rate(cached_share: float, locality: float) -> float:
+    share = min(cached_share, AMPLE_SHARE)
+    return float(1 - share**locality) * (1 - cached_share) / (1 - share)
 
 
 class Cost(NamedTuple):
@@ -105,7 +112,7 @@ class StageTimer:
             ]
         count, slots = sizes.experts[away] - sizes.experts[first], stage.expert_slots
         all_seconds = (sizes.home_bytes[away] - sizes.home_bytes[first]) / self._link_rate
-        missed = all_seconds * self._used_share(1) * (1 - (slots / count) ** locality)
+        missed = all_seconds * self._used_share(1) * _miss_rate(slots / count, locality)
         # A prompt's misses take turns in two layers' worth of slots.
         uncached = 1 - max(0, slots - 2 * self._experts) / count
         copied = all_seconds * self._used_share(tokens) * uncached / tokens

@@ -71,6 +71,10 @@ class ExpertFile:
         self._path: Path | None = None
         self._unfinished: Path | None = None
 
+    @property
+    def is_being_written(self) -> bool:
+        return self._unfinished is not None
+
     def of(self, layer: int) -> StoredExperts:
         return self._layers[f"{layer}.experts"]
 
@@ -107,12 +111,14 @@ class ExpertFile:
                 file.write(self._checksums)
             with suppress(FileNotFoundError):  # another start has removed it
                 self._unfinished.replace(self._path)
+            self._unfinished = None
 
     def failed(self) -> None:
         """Before it is opened every read fails, in steps that only measure memory."""
         if self._path:
             with suppress(OSError):
-                self._path.unlink()
+                if os.path.samestat(self._path.stat(), os.fstat(self._descriptor[0])):  # not another start's
+                    self._path.unlink()
             raise StepFailure(
                 f"The experts in {self._path} can no longer be read as they were written.",
                 "Start again, which writes them afresh. If this goes on, check the disk.",

@@ -172,6 +172,7 @@ class EngineLoop:
         try:
             sampled = self.runner.run(chunks, samplers)
         except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
+            _log.error("%s", failure)
             self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
             return
         drawn, scores = iter(sampled), iter(sampled[len(samplers) :])

@@ -19,6 +19,7 @@ COSTS = {
     "lower_budget": 0.1,
     "higher_budget": 0.5,
     "narrower": 1.0,
+    "more_gpus": 1.2,
     "smaller_step": 1.5,
     "int8": 2.4,
     "fp8_cache": 2.8,
@@ -143,5 +144,6 @@ def price(adjustment: Adjustment, asked: Problem, problem: Problem, plan: Plan) 
         if share < 1
         else "the model's own limit",
         "stop_programs": f"frees {format_size(sum(each.size_bytes for each in adjustment.stopped))}",
+        "more_gpus": f"split by layers, in {plan.quantization or plan.dtype}",
         "cpu": "much slower",
     }[adjustment.code]

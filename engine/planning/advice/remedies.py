@@ -79,6 +79,7 @@ def find_remedies(problem: Problem) -> list[Remedy]:
     found = _search(problem, problem, ())
     if found and found[0].cost <= COSTS["lower_budget"]:  # which gives up nothing
         return [_remedy(problem, found[0])]
+    found += _by_more_gpus(problem)
     found = sorted(found + _by_offloading(problem, found), key=lambda each: each.cost)
     if problem.device.kind != "cpu" and not problem.device.absent:
         # A budget that was meant for a GPU says nothing of RAM.
@@ -94,6 +95,7 @@ def find_remedies(problem: Problem) -> list[Remedy]:
         if (
             len(each.adjustments) == 1
             or news
+            or "offload" in each.codes
             or all("stop_programs" in cheaper.codes - each.codes for cheaper in kept)
         ):
             kept.append(each)
@@ -105,13 +107,25 @@ def find_remedies(problem: Problem) -> list[Remedy]:
     return [*remedies.values()]
 
 
-def _by_offloading(problem: Problem, others: list[_Found]) -> list[_Found]:
-    """The cheapest, unless it gives up all that another does."""
-    move = (Adjustment("offload", _OFFLOAD),)
-    if problem.options.offloads_layers or not (allowed := adjusted(problem, move)).offloads:
+def _by_more_gpus(problem: Problem) -> list[_Found]:
+    """With those that are not used unless they are asked for."""
+    labels = [gpu.label for gpu in (problem.device, *problem.more_gpus)]
+    if len(problem.device_sets[-1]) >= min(len(labels), len(problem.spec.cuts)):
         return []
-    found = (each for each in _search(problem, allowed, move) if each.plan.capacity.stages)
-    return [each for each in found if not any(other.codes < each.codes for other in others)][:1]
+    move = (Adjustment("more_gpus", {"device": ",".join(labels)}),)
+    return _search(problem, adjusted(problem, move), move)[:1]
+
+
+def _by_offloading(problem: Problem, others: list[_Found]) -> list[_Found]:
+    """The cheapest, and the fastest if that is much faster. Neither may give up all that another does."""
+    move = (Adjustment("offload", _OFFLOAD),)
+    if (allowed := adjusted(problem, move)).options == problem.options or not allowed.offloads:
+        return []
+    found = [each for each in _search(problem, allowed, move) if each.plan.capacity.stages]
+    if not (found := [each for each in found if not any(other.codes < each.codes for other in others)]):
+        return []
+    rates = [each.problem.speed(each.plan.capacity).decode_tokens_per_second for each in found]
+    return [found[0], *[found[rates.index(max(rates))]] * (max(rates) > 2 * rates[0])]
 
 
 def _adds_little(remedy: _Found, cheaper: _Found) -> bool:

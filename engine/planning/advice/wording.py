@@ -61,6 +61,11 @@ def plan_notices(problem: Problem, plan: Plan) -> Iterator[Notice]:
     ):
         cause = "RAM cannot be pinned here, as under Windows and WSL2, so offloaded experts run on the CPU."
         yield Notice("experts_on_cpu", "info", cause)
+    if problem.host and problem.host.absent and any(stage.expert_slots for stage in plan.capacity.stages):
+        assumed = (
+            "This assumes Linux. Under Windows and WSL2 the experts run on the CPU, which slows prompts most."
+        )
+        yield Notice("other_machine", "info", assumed)
     if (
         problem.settings.max_model_len == "auto"
         and plan.max_num_batched_tokens < tiers(problem)[0].step_tokens

@@ -9,6 +9,7 @@ from ...events import OnProgress, Progress
 from ...installation import source_digest
 from ...models.spec import ModelSpec
 from ...planning.plan import Plan
+from ..expert_homes import ExpertFile
 from ..stage_runner import StageRunner
 from ..views import WeightViews
 from .weight_loader import Loader, stored_bytes
@@ -35,7 +36,8 @@ def load_plan(
 
     total = sum(stored_bytes(part.weights, tensors) for part in plan.parts)
     for done in accumulate(load()):
-        on_progress(Progress("Loading weights", done, total))
+        writes = any(isinstance(stage.home, ExpertFile) and stage.home.is_being_written for stage in stages)
+        on_progress(Progress("Writing experts to disk, once" if writes else "Loading weights", done, total))
 
 
 def _load_cached(

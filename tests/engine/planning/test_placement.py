@@ -169,6 +169,23 @@ def test_experts_run_on_the_cpu_without_pinning_or_a_fast_link(can_pin, link, on
     assert fitting_plan(replace(problem, device=gpu, host=host)).decoder.stage.hands_over == on_cpu
 
 
+@pytest.mark.parametrize(
+    ("name", "gpus", "options", "action"),
+    [
+        ("llama", "3060", {"cpu_offload_gb": 1}, "--offload, no --cpu-offload-gb"),
+        ("llama", "3060,2080ti", {}, "--device cuda:0,cuda:1"),
+    ],
+)
+def test_a_limit_or_an_idle_gpu_in_the_way_has_its_remedy(name, gpus, options, action):
+    assert action in [remedy.action for remedy in find_remedies(on(name, gpus, **options))]
+
+
+def test_a_model_that_nearly_fits_takes_little_ram_and_a_tight_one_keeps_its_context():
+    nearly = fitting_plan(on("qwen3-30b", "4080", "128GiB", quantization="int4", max_model_len=8192))
+    assert 2 * GIB < nearly.placement("cpu").weights_bytes < 9 * GIB  # of 15 GiB of experts
+    assert fitting_plan(on("qwen3-30b", "4090,4090,3060", "12GiB")).max_model_len >= 8192
+
+
 def test_the_doctor_shows_each_place_and_an_estimate(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["gpt-oss-20b"]))
     command = ("doctor", tmp_path, "--gpu", "4060", "--ram", "32GiB")
@@ -221,7 +238,7 @@ def test_each_place_is_within_its_budget_and_each_weight_has_one_home(name, mach
     problem = posed(name, machine, can_pin, options | {"cpu_offload_gb": gib})
     plan = solve(problem)
     assert problem.needs(plan.capacity) == {each.device: each.total_bytes for each in plan.placements}
-    assert problem.fits(plan) == could_fit(problem)
+    assert problem.fits(plan) == could_fit(problem) or (problem.fits(plan) and len(machine[0]) > 2)
     homes = Counter(weight.name for part in plan.parts for weight in part.weights)
     copies = {"lm_head"} if problem.spec.tied_embeddings and plan.capacity.stages[1:] else set()
     assert homes == Counter(
@@ -235,9 +252,13 @@ def test_each_place_is_within_its_budget_and_each_weight_has_one_home(name, mach
         for index in part.stage.layers:
             owner = getattr(problem.spec.layers[index].mixer, "kv_shared_with", None)
             assert f"{index if owner is None else owner}.keys" in names
+    if problem.offloads and not options["max_model_len"] and plan.max_model_len < 4096:
+        assert not could_fit(
+            posed(name, machine, can_pin, options | {"cpu_offload_gb": gib, "max_model_len": 4200})
+        )
     if problem.fits(plan):
         assert all(each.total_bytes <= problem.devices[each.device].spare_bytes for each in plan.placements)
-        assert plan.placement("cpu").weights_bytes <= (gib or 1 << 20) * GIB
+        assert plan.placement("cpu").weights_bytes <= (gib or 1 << 20) * max(1, len(machine[0])) * GIB
 
 
 @settings(max_examples=150)

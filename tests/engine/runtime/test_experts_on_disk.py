@@ -142,7 +142,7 @@ def fail_to_read(path, service):
 
 
 @pytest.mark.parametrize("damage", [shrink, flip_bits, fail_to_read])
-def test_a_damaged_file_ends_replies_with_an_error_and_poisons_no_later_one(qwen, damage):
+def test_a_damaged_file_ends_replies_with_an_error_and_poisons_no_later_one(qwen, damage, caplog):
     with started(qwen, **SIZES) as service:
         prompt, sampling = random_tokens(40), Sampling(temperature=0, max_tokens=4, logprobs=0)
         expected = [delta.logprobs for delta in service.stream(service.completion_request(prompt, sampling))]
@@ -154,7 +154,8 @@ def test_a_damaged_file_ends_replies_with_an_error_and_poisons_no_later_one(qwen
             damage(path, service)
             with refused("engine_failure", "can no longer be read as they were written. Start again"):
                 next(service.stream(service.completion_request(prompt, sampling)))
-            assert not path.exists()
+            assert path.exists() == (damage is fail_to_read)  # only the file that failed is removed
+            assert "no longer be read" in caplog.text
             os.pwrite(file.fileno(), whole, 0)
             os.dup2(file.fileno(), descriptor)
         assert [d.logprobs for d in service.stream(service.completion_request(prompt, sampling))] == expected
