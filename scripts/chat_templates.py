@@ -62,7 +62,8 @@ def tokenizer_for(source: str) -> HuggingFaceTokenizer:
     inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.decoder = decoders.ByteLevel()
-    markers = {each for each in MARKERS if each in source} | {*re.findall(r"<\|\w+\|>", source)}
+    markers = {each for each in MARKERS - {ANALYSIS.opener} if each in source}  # that is a token and a word
+    markers |= {*re.findall(r"<\|\w+\|>", source)}
     inner.add_special_tokens(["<s>", "</s>", *sorted(markers)])
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     return HuggingFaceTokenizer("model", inner, named, {}, TextOptions(ChatTemplate(source, "The template")))

@@ -59,8 +59,8 @@ def _end(page: Page, line: Line) -> float:
 
 
 def _failure_level(line: Line) -> str:
-    """Ollama reports a failure at any level."""
-    return "error" if " error=" in line.text else line.level
+    """Ollama reports a failure at any level. A row that was wrapped there may have lost the space."""
+    return "error" if re.search(r'[ "]error=', line.text) else line.level
 
 
 def _values(page: Page, found: Match) -> phrases.Values:

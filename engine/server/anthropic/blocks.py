@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from ...errors import BadRequest, brief
 from ...text.chat.messages import UNSEEN
@@ -62,21 +62,32 @@ class ToolUse(Fields):
     input: Object = {}
 
 
+class ResultBlock(Fields):
+    """A block of any type, which keeps its other keys."""
+
+    model_config = ConfigDict(extra="allow")
+    type: str = ""
+    text: str = ""
+
+
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Items[Object], AS_BLOCKS] = []
+    content: Annotated[Items[ResultBlock], AS_BLOCKS] = []
     is_error: bool = False
     hosted: bool = False  # the tool ran at Anthropic, and so its result is in the assistant's turn
 
     def references(self) -> list[str]:
         """The tools that this result loads."""
-        return [name for block in self.content for name in _references(block)]
+        return [name for block in self._blocks() for name in _references(block)]
 
     def message(self) -> Object:
-        texts = (_readable(block) or self._unread(block) for block in self.content)
+        texts = (_readable(block) or self._unread(block) for block in self._blocks())
         text = "Error: " * self.is_error + "\n".join(texts)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+    def _blocks(self) -> list[Object]:
+        return [block.model_dump(exclude_unset=True) for block in self.content]
 
     def _unread(self, block: Object) -> str:
         if block.get("type") == "text":

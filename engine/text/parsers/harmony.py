@@ -1,10 +1,9 @@
 """Parses a reply in gpt-oss's harmony format, where each message's header says what its body is."""
 
 import re
-from collections.abc import Sequence
 
 from ..tokenizer.interface import Tokenizer
-from .cursor import Mismatch, Sink, Waits
+from .cursor import Mismatch, Waits
 from .formats import (
     CHANNEL,
     CONSTRAIN,
@@ -114,10 +113,3 @@ class HarmonyParser(ReplyParser):
             if not parser.abandon(cut_off=cursor.cut_off):
                 rest(cursor.taken())
         yield from self._text(self._ends, rest if parser.count == count else len)
-
-    def _text(self, ends: Sequence[str], sink: Sink) -> Waits[str | None]:
-        """Reads up to one of `ends`. What may be the start of one is dropped if the reply was cut off."""
-        end = yield from self._cursor.until(ends, sink, to_end=False)
-        if not end:
-            yield from self._cursor.until((), len if self._cursor.cut_off else sink)
-        return end

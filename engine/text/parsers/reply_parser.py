@@ -1,6 +1,6 @@
 """Splits a streaming reply into reasoning, content and tool calls. This is the reasoning parser."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -145,8 +145,15 @@ class ReplyParser:
             yield from self._calls(parser, opened=False)
         if self._expected.only_json and not parser.count and not (yield from cursor.sees(openers[0])):
             openers = []
-        while (yield from cursor.until(openers, self._add_content)):
+        while (yield from self._text(openers, self._add_content)):
             yield from self._calls(parser, opened=True)
+
+    def _text(self, ends: Sequence[str], sink: Sink) -> Waits[str | None]:
+        """Reads up to one of `ends`. What may be the start of one is dropped if the reply was cut off."""
+        end = yield from self._cursor.until(ends, sink, to_end=False)
+        if not end:
+            yield from self._cursor.until((), len if self._cursor.cut_off else sink)
+        return end
 
     def _calls(self, parser: ToolCallParser, *, opened: bool) -> Waits[None]:
         self._cursor.taken()

@@ -20,7 +20,8 @@ class DigitLimit:
     recent: bytes = b""
 
     def advance(self, text: bytes) -> None:
-        self.recent = (self.recent + text)[-_KEPT_BYTES:]
+        """A token with no text, such as the marker that closes a thought, ends any run of digits."""
+        self.recent = (self.recent + text)[-_KEPT_BYTES:] if text else b""
 
     def narrowed(self, mask: memoryview) -> memoryview:
         if not (self.recent[-1:].isdigit() and (full := _FULL.search(self.recent))):

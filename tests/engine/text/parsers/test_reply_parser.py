@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from text_support import STOCK, TEMPLATES, Answer, in_pieces
+from tokenizers import Tokenizer
 
 from snugllm.engine.text.chat.messages import ToolCall
 from snugllm.engine.text.parsers.formats import ANALYSIS, REASONING_PARSERS
@@ -15,12 +16,15 @@ THINKING = {each: name for name, each in REASONING_PARSERS.items() if each != AN
 
 
 @pytest.mark.parametrize(
-    ("name", "thinking"), product(sorted(TEMPLATES.keys() - {"plain", "thinker"}), THINKING)
+    ("name", "thinking"), [*product(sorted(TEMPLATES.keys() - {"plain", "thinker"}), THINKING)]
 )
-def test_calls_in_a_thought_count_only_if_the_model_ends_its_turn_there(layer_of, name, thinking):
+def test_calls_in_a_thought_count_only_if_the_model_ends_its_turn_there(layer_of, marked, name, thinking):
     layer = layer_of(name, reasoning_parser=THINKING[thinking])
     written = layer.tokenizer.call_format.write(CALLS)
-    said, thought = f"{thinking.opener}{thinking.label}I will look.\n{written}", f"I will look.\n{written}"
+    said = f"{thinking.opener}{thinking.label}I will look.\n{written}"
+    # Special tokens are shown in no text, and Gemma's and Mistral's markers are special.
+    shown = Tokenizer.from_file(str(marked / "tokenizer.json")).decode(layer.tokens(written))
+    thought = f"I will look.\n{shown}"
     meant = layer.says(said, tools=[STOCK])
     assert (meant.reasoning, meant.text, meant.finish_reason) == ("I will look.", "", "tool_calls")
     assert meant.parsed == [(call.name, call.arguments) for call in CALLS]
