@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,10 @@ from .parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, ThinkingForma
 
 _AUTO_TOOL_CALLS = "the model's tool call format is detected, or else it is taught one"
 _AUTO_REASONING = "the model's markers, such as <think>, are detected"
+_PARSERS: dict[str, tuple[Collection[str], str]] = {
+    "tool_call_parser": (TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
+    "reasoning_parser": ((*REASONING_PARSERS, "none"), _AUTO_REASONING),
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,12 @@ class TextOptions:
 def _checked(settings: Settings) -> tuple[dict[str, Any], list[BadSetting]]:
     checked: dict[str, Any] = {}
     errors = []
-    checks = {"template": _template, "template_kwargs": _template_kwargs, "generation": generation_options}
+    checks: dict[str, Callable[[Settings], Any]] = {
+        "template": _template,
+        "template_kwargs": _template_kwargs,
+        "generation": generation_options,
+        **{setting: partial(_parser_name, setting) for setting in _PARSERS},
+    }
     for name, check in checks.items():
         try:
             checked[name] = check(settings)
@@ -61,15 +72,9 @@ def text_options(settings: Settings) -> TextOptions:
     checked, errors = _checked(settings)
     refuse_all(errors)
     notices = []
-    for setting, known, if_unset in (
-        ("tool_call_parser", TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
-        ("reasoning_parser", (*REASONING_PARSERS, "none"), _AUTO_REASONING),
-    ):
-        name = getattr(settings, setting).replace("-", "_")
-        if name in known:
-            checked[setting] = name
-        elif name != "auto":
-            notices.append(_lacked_parser(setting, name, known, if_unset))
+    for setting, (known, if_unset) in _PARSERS.items():
+        if checked[setting] not in ("auto", *known):
+            notices.append(_lacked_parser(setting, checked.pop(setting), known, if_unset))
     return TextOptions(**checked, notices=(*notices, *checked["generation"].notices))
 
 
@@ -85,6 +90,15 @@ def text_options_for(model: Model, settings: Settings) -> TextOptions:
         unused = Notice("unused_option", "warning", message)
         return replace(options, notices=(*options.notices, unused))
     return options
+
+
+def _parser_name(setting: str, settings: Settings) -> str:
+    """Any name is taken. What cannot be one, such as `?`, is answered with the list."""
+    name: str = getattr(settings, setting).replace("-", "_")
+    if not re.fullmatch(r"\w[\w.]*", name):
+        names = ", ".join(("auto", *_PARSERS[setting][0]))
+        raise BadSetting(f"{flag(setting)} is {brief(name)}, which is not a name.", f"Give one of {names}.")
+    return name
 
 
 def _lacked_parser(setting: str, name: str, known: Collection[str], if_unset: str) -> Notice:
