@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from .sides import heading, row
+from .under_load import ENUM_STRINGS, stream, word
 from .workload import LLM, MIB, MODEL, flags, output_of, random_prompt, serving
+
+GRAMMARS = 8
 
 
 def worst_case(url: str, plan: dict[str, int]) -> None:
-    """Full steps, a full KV cache and all sequences sampling; then the costliest requests."""
+    """Full steps, a full KV cache and all sequences sampling; then grammars and the costliest prompts."""
     rules = {"temperature": 1, "top_k": 100, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.1}
     context, sequences = plan["max_model_len"], plan["max_num_seqs"]
 
-    def complete(prompt: str | list[int], **changes: int) -> None:
+    def complete(prompt: str | list[int], **changes: object) -> None:
         body = rules | {"prompt": prompt, "max_tokens": 24, "ignore_eos": True, "logprobs": 20} | changes
         urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode(), timeout=7200).read()
 
@@ -32,6 +35,9 @@ def worst_case(url: str, plan: dict[str, int]) -> None:
     with ThreadPoolExecutor(sequences) as clients:
         list(clients.map(complete, others))
     complete(random_prompt(8), n=sequences, max_tokens=each // 2)
+    with ThreadPoolExecutor(GRAMMARS) as clients:  # more than their share of the plan holds at once
+        enums = ({"enum": [word(24) for _ in range(ENUM_STRINGS)]} for _ in range(GRAMMARS))
+        list(clients.map(lambda schema: list(stream(url, guided_json=schema, max_tokens=24)), enums))
     for text in ("word " * 700_000, "#" * 32 * context, "#" * 16 * context):
         with contextlib.suppress(urllib.error.HTTPError):  # the first two are too long
             complete(text, max_tokens=1)
