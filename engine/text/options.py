@@ -25,6 +25,8 @@ _PARSERS: dict[str, tuple[Collection[str], str]] = {
     "tool_call_parser": (TOOL_CALL_PARSERS, _AUTO_TOOL_CALLS),
     "reasoning_parser": ((*REASONING_PARSERS, "none"), _AUTO_REASONING),
 }
+# Formats made of one family's own tokens, which a prompt cannot teach another. Detection still finds them.
+_OWNERS = {"openai": "gpt_oss", "openai_gptoss": "gpt_oss", "lfm2": "lfm2"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def text_options(settings: Settings) -> TextOptions:
 
 
 def text_options_for(model: Model, settings: Settings) -> TextOptions:
-    options = text_options(settings)
+    options = _without_foreign_parsers(text_options(settings), model.spec.architecture)
     if model.checkpoint.selection.tokenizer is not MISTRAL:
         return options
     cause = "Mistral's tokenizer builds its prompts without a template"
@@ -89,6 +91,19 @@ def text_options_for(model: Model, settings: Settings) -> TextOptions:
         message = f"{cause}, so {brief(unread[0])} in --default-chat-template-kwargs has no effect."
         unused = Notice("unused_option", "warning", message)
         return replace(options, notices=(*options.notices, unused))
+    return options
+
+
+def _without_foreign_parsers(options: TextOptions, architecture: str) -> TextOptions:
+    for setting, (_, if_unset) in _PARSERS.items():
+        name = getattr(options, setting)
+        if not architecture.startswith(owner := _OWNERS.get(name, "")):
+            message = (
+                f"{flag(setting)} {name} is for {owner} models and this is {architecture}, so {if_unset}."
+            )
+            notices = (*options.notices, Notice("unused_option", "warning", message))
+            unset: dict[str, Any] = {setting: "auto"}
+            options = replace(options, notices=notices, **unset)
     return options
 
 

@@ -69,6 +69,18 @@ def test_a_parser_that_we_lack_gets_a_warning_and_changes_nothing(tiny, setting)
 
 
 @pytest.mark.parametrize(
+    "option",
+    [{"tool_call_parser": "openai"}, {"tool_call_parser": "lfm2"}, {"reasoning_parser": "openai_gptoss"}],
+)
+def test_a_format_of_another_familys_tokens_gets_a_warning_and_changes_nothing(tiny, option):
+    (plain, usual), (named, notices) = opened(tiny), opened(tiny, **option)
+    [warning] = [notice for notice in notices if notice not in usual]
+    assert "models and this is llama" in warning.message
+    plain, named = plain.prompts.tokenizer, named.prompts.tokenizer
+    assert (named.call_format, named.thinking) == (plain.call_format, plain.thinking)
+
+
+@pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"override_generation_config": {"temperature": -1}}, "--override-generation-config.*temperature"),
