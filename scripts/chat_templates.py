@@ -116,7 +116,7 @@ class Trial:
     def _check_reply(self, chat: Chat) -> None:
         tokenizer, prompt = self.tokenizer, self._prompts.chat(chat, 1 << 16)
         made = CALLS[:1] if tokenizer.call_format == HARMONY else CALLS  # its turn ends with its first call
-        thinking, written = tokenizer.thinking, tokenizer.call_format.write(made)
+        thinking, written = prompt.thinking, tokenizer.call_format.write(made)
         thought = THOUGHT if thinking and prompt.stage != "answering" else ""
         if thinking == ANALYSIS:
             final = "" if tokenizer.call_format == HARMONY else f"<|channel|>final{MESSAGE}"

@@ -47,8 +47,8 @@ class OutputFactory:
         tools, prefix = prompt.conversation.tools, prompt.conversation.reply_prefix
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Tool) else None
         must_call = bool(named) or chat.tool_choice == "required"
-        analysis = self._tokenizer.thinking == ANALYSIS
-        thinking = None if analysis else self._tokenizer.thinking
+        analysis = prompt.thinking == ANALYSIS
+        thinking = None if analysis else prompt.thinking
         expected = Expected(
             thinking=None if prompt.stage == "answering" else thinking,
             in_reasoning=prompt.stage == "thinking",

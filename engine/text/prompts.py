@@ -9,9 +9,11 @@ from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
 from .chat.conversation import CheckedChat, ThinkingStage, checked
 from .chat.request import Chat
+from .parsers.formats import ThinkingFormat
 from .tokenizer.interface import Tokenizer
 
 _PIECE_CHARACTERS = 1 << 14
+_TAG_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class ChatPrompt:
     ids: list[int]
     stage: ThinkingStage
     conversation: CheckedChat
+    thinking: ThinkingFormat | None
 
 
 class Prompts:
@@ -39,7 +42,12 @@ class Prompts:
         _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it
         admit = partial(self._admit, context_tokens=context_tokens, parameter="messages")
         ids, stage = self.tokenizer.encode_chat(conversation, admit)
-        return ChatPrompt(self._checked(ids, context_tokens, "messages"), stage, conversation)
+        ids, thinking = self._checked(ids, context_tokens, "messages"), self.tokenizer.thinking
+        if thinking and stage == "undecided":
+            ending = b"".join(map(self.tokenizer.bytes_of, ids[-_TAG_TOKENS:])).decode(errors="replace")
+            if variant := thinking.variant_ending(ending):
+                return ChatPrompt(ids, "thinking", conversation, variant)
+        return ChatPrompt(ids, stage, conversation, thinking)
 
     def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:
         if isinstance(prompt, str):

@@ -1,5 +1,6 @@
 """The tool call and reasoning formats, under the names of --tool-call-parser and --reasoning-parser."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -122,6 +123,11 @@ class ThinkingFormat:
     def sign(self) -> str:
         """The text by which a template or a vocabulary is known to use this format."""
         return self.opener if self == ANALYSIS else self.closer
+
+    def variant_ending(self, prompt: str) -> "ThinkingFormat | None":
+        """Some templates have a tag for each effort: a prompt may end in `<think_fast>` for `<think>`."""
+        found = re.search(rf"{re.escape(self.opener[:-1])}(_\w+>)\s*\Z", prompt)
+        return found and replace(self, opener=self.opener[:-1] + found[1], closer=self.closer[:-1] + found[1])
 
 
 THINK, MISTRAL_THINK = ThinkingFormat("<think>", "</think>"), ThinkingFormat("[THINK]", "[/THINK]")

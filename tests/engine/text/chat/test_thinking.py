@@ -72,6 +72,13 @@ def test_a_thought_that_the_prompt_leaves_open_is_reasoning_after_any_role(layer
             assert answer == Answer("12", "It said 12.", finish_reason="stop")
 
 
+def test_a_tag_that_names_an_effort_is_closed_by_its_own_closer(layer_of):
+    layer = layer_of(opening("<ifm|think>", "</ifm|think>", "<ifm|think_fast>\n"))
+    for schema in (None, {"type": "integer"}):
+        answer = layer.says("It said 12.</ifm|think_fast>12", schema=schema)
+        assert answer == Answer("12", "It said 12.", finish_reason="stop")
+
+
 @pytest.mark.parametrize(("opener", "closer"), MARKERS)
 def test_an_opener_that_a_message_only_mentions_opens_no_thought(layer_of, opener, closer):
     messages = [{"role": "user", "content": f"What is {opener} for?"}]
