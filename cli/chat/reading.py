@@ -49,7 +49,6 @@ def argument_text(argument: str | None) -> str | None:
 def typed_messages(commands: Collection[str]) -> Iterator[str]:
     """Yields messages until Ctrl-D. A paste of several lines is one message. Tab completes `commands`."""
     from prompt_toolkit import PromptSession
-    from prompt_toolkit.application import run_in_terminal
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
     from prompt_toolkit.output import create_output
 
@@ -74,7 +73,9 @@ def typed_messages(commands: Collection[str]) -> Iterator[str]:
         typed = buffer.text.lower() if buffer.document.is_cursor_at_the_end else ""
         found = [name for name in commands if typed and name.startswith(typed)]
         if len(found) > 1:
-            run_in_terminal(lambda: note(("  ".join(found), "dim")))
+            # `run_in_terminal` would leave raw mode, and the terminal would swallow a Ctrl-U typed then.
+            event.app.renderer.erase()
+            note(("  ".join(found), "dim"))
         else:
             buffer.insert_text(f"{found[0][len(typed) :]} " if found else "\t")
 
