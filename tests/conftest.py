@@ -1,6 +1,9 @@
+import faulthandler
 import gc
 import os
 import shutil
+import signal
+import sys
 from contextlib import ExitStack
 
 import hypothesis
@@ -20,6 +23,24 @@ def pytest_collection_modifyitems(items):
     # The collector would walk torch and transformers again and again, most of all while kernels are traced.
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """No test hangs. It fails at its limit, and again in any clean-up that waits. Then its process ends."""
+    seconds = 7200 if item.get_closest_marker("slow") else 600
+
+    def expire(*_):
+        pytest.fail(f"The test took over {seconds} s.")
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 20)
+    faulthandler.dump_traceback_later(seconds + 120, exit=True, file=sys.__stderr__)  # in native code
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(scope="session")

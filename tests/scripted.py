@@ -122,8 +122,18 @@ class User:
         await self._taken()
 
     async def _taken(self):
+        """An app that has crashed answers nothing, so it is watched meanwhile."""
+        draining = asyncio.create_task(self._drain())
+        try:
+            async with asyncio.timeout(120):
+                while not draining.done() and self.app.return_code is None:
+                    await asyncio.wait([draining], timeout=0.1)
+        finally:
+            draining.cancel()
+
+    async def _drain(self):
         await self.app.keys.settle()
-        while len(self.app.keys) and self.app.return_code is None:
+        while len(self.app.keys):
             await asyncio.sleep(0.005)
         await self.app.keys.settle()
 
