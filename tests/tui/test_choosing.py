@@ -9,7 +9,7 @@ from gguf_files import tiny_llama, write_gguf
 from scripted import chatting, synchronous
 
 from snugllm import Sampling
-from snugllm.engine.checkpoint.sources.hub import _progress_bar
+from snugllm.engine.checkpoint.sources.hub_download import _progress_bar
 from snugllm.engine.events import ignore
 from snugllm.engine.home import cache_folder
 from snugllm.engine.models.model import Model
@@ -131,14 +131,14 @@ async def test_a_base_model_is_refused_before_loading(script, copy):
 
 
 def test_a_cancelled_download_does_not_block_the_next():
-    def cancel(progress):
-        if progress.done:
+    def cancel(done):
+        if done:
             raise model_manager.Cancelled
 
-    bar = _progress_bar("First", cancel)(total=9, mininterval=0)
+    bar = _progress_bar(cancel)(total=9, mininterval=0)
     with pytest.raises(model_manager.Cancelled):
         bar.update(1)
-    following = threading.Thread(target=lambda: _progress_bar("Next", ignore)(total=9).close(), daemon=True)
+    following = threading.Thread(target=lambda: _progress_bar(ignore)(total=9).close(), daemon=True)
     following.start()
     following.join(30)
     assert not following.is_alive()

@@ -67,3 +67,7 @@ async def test_a_paste_without_brackets_is_one_edit_and_keeps_its_tabs_and_lines
         assert user.draft == "a\n" + "\tcafé 都市\n" * 200 and not script.chats
         await user.press("ctrl+z")
         assert user.draft == "a"
+        await user.burst(f"{CTRL['s']}\x1b[200~" + "line\n" * 50 + "\x1b[201~")
+        await user.sees("line")
+        await user.press("ctrl+z")
+        await user.sees("The model's own")

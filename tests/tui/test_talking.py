@@ -340,7 +340,8 @@ async def test_a_damaged_history_is_reported_and_no_save_keeps_nothing(script, m
         await user.say("Secret")
         await user.sees("not saved")
         user.app.theme = "snug-light"
-    assert not home.exists()
+    kept = {str(path.relative_to(home)): path.read_bytes() for path in home.rglob("*") if path.is_file()}
+    assert kept.items() <= {("cache/reservations/lock", b"")} and not (home / "data").exists()
 
     (home / "data").mkdir(parents=True)
     (home / "data" / "history.db").write_bytes(b"junk" * 999)

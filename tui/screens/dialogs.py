@@ -29,6 +29,13 @@ class Dialog(ModalScreen[_T | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave")]
     _has_left = False
 
+    def on_resize(self) -> None:
+        self.show_focus()  # keys may have moved it before the layout for a small terminal was applied
+
+    def show_focus(self) -> None:
+        """Scrolls to the focused widget once a change of layout has taken effect."""
+        self.call_after_refresh(lambda: self.focused and self.focused.scroll_visible(animate=False))
+
     def action_leave(self) -> None:
         self.leave(None)
 

@@ -13,6 +13,7 @@ from ...engine.sampling import Sampling
 from .. import thinking
 from ..history.records import SAMPLING_FIELDS, sampling_values
 from ..text import printable
+from ..widgets.editor import TextBox
 from ..widgets.stepper import Stepper
 from .dialogs import Dialog
 
@@ -24,6 +25,13 @@ class ChatSettings(NamedTuple):
     system: str | None
     sampling: Sampling
     thinking: bool | None
+
+
+class _Complaint(Static):
+    def on_resize(self) -> None:
+        """On a small terminal it may have covered the field that it is about."""
+        if isinstance(self.screen, Dialog):
+            self.screen.show_focus()
 
 
 class SettingsDialog(Dialog[ChatSettings]):
@@ -39,7 +47,7 @@ class SettingsDialog(Dialog[ChatSettings]):
         with self.frame("Settings of this conversation", {"Tab": "next", "Ctrl+S": "save", "Esc": "cancel"}):
             yield Label("System prompt")
             system = printable(self._system or "")
-            yield TextArea(system, placeholder="The model's own", compact=True, highlight_cursor_line=False)
+            yield TextBox(system, placeholder="The model's own", compact=True, highlight_cursor_line=False)
             with Grid():
                 for name, label in zip(SAMPLING_FIELDS, _LABELS, strict=True):
                     default = str(defaults.get(name, "off" if self._defaults else "default"))
@@ -48,7 +56,7 @@ class SettingsDialog(Dialog[ChatSettings]):
                 yield Label("Thinking")
                 yield Stepper("thinking", "")
             yield Static("An empty field takes the default that it shows.", classes="hint")
-            yield Static(classes="complaint")
+            yield _Complaint(classes="complaint")
 
     def on_mount(self) -> None:
         self.query_one(Stepper).offer(thinking.LABELS, self._thinking)

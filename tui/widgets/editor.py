@@ -2,6 +2,7 @@
 
 from textual import events
 from textual.content import Content
+from textual.geometry import Offset
 from textual.message import Message
 from textual.widgets import OptionList, TextArea
 
@@ -30,7 +31,15 @@ class CommandMenu(OptionList, can_focus=False):
             self.highlighted = 0 if found else None
 
 
-class Editor(TextArea):
+class TextBox(TextArea):
+    def scroll_cursor_visible(self, center: bool = False, animate: bool = False) -> Offset:
+        """When undoing removes the scroll bar, Textual comes here with the cursor still on a removed line."""
+        if self.cursor_location != self.clamp_visitable(self.cursor_location):
+            return Offset()
+        return super().scroll_cursor_visible(center, animate)
+
+
+class Editor(TextBox):
     class Submitted(Message):
         pass
 
