@@ -42,7 +42,7 @@ class KeyQueue:
         self._events = deque[Key | Paste]()
         self._arrived = asyncio.Event()
         self._last: Key | Paste | None = None
-        self._is_pasting = self._is_typing = self._is_stuck = False  # of the current burst
+        self._is_pasting = self._is_typing = self._is_stuck = self._has_letters = False  # of this burst
 
     def __len__(self) -> int:
         return len(self._events)
@@ -61,8 +61,9 @@ class KeyQueue:
     async def _next(self) -> Key | Paste:
         event, last = self._events[0], self._last
         if last is None or event.time - last.time >= _BURST_SECONDS:
-            self._is_pasting = self._is_typing = self._is_stuck = False
+            self._is_pasting = self._is_typing = self._is_stuck = self._has_letters = False
         self._is_typing |= _is_command(event)
+        self._has_letters |= _is_letter(event)
         if _is_letter(last) and _is_letter(event) and isinstance(self._app.focused, Input | TextArea):
             return event  # letters go through one queue, and so keep their order
         key = event.key if isinstance(event, Key) else "paste"
@@ -89,6 +90,8 @@ class KeyQueue:
     def _starts_paste(self) -> bool:
         """Whether the Enter at the head of the queue is a pasted line break, and so must not send."""
         rest = list(self._rest_of_burst())
+        if not (self._has_letters or any(map(_is_letter, rest))):  # a key that repeats
+            return False
         return (
             bool(rest) and isinstance(rest[0], Key) and not (self._is_typing or any(map(_is_command, rest)))
         )

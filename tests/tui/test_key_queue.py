@@ -71,3 +71,14 @@ async def test_a_paste_without_brackets_is_one_edit_and_keeps_its_tabs_and_lines
         await user.sees("line")
         await user.press("ctrl+z")
         await user.sees("The model's own")
+
+
+@synchronous
+async def test_a_repeating_enter_is_not_a_paste(script, tiny):
+    async with chatting(tiny) as user:
+        await user.paste("hello")
+        await user.burst("\r\r\r")
+        await user.until(lambda: script.chats or "\n" in user.draft)
+        assert (user.draft, script.chats[0][-1]["content"]) == ("", "hello")
+        await user.burst("\r\rtext")
+        assert user.draft == "\n\ntext"

@@ -34,7 +34,11 @@ class Dialog(ModalScreen[_T | None]):
 
     def show_focus(self) -> None:
         """Scrolls to the focused widget once a change of layout has taken effect."""
-        self.call_after_refresh(lambda: self.focused and self.focused.scroll_visible(animate=False))
+        self.call_after_refresh(self._scroll_to_focus)
+
+    def _scroll_to_focus(self) -> None:
+        if self.focused:
+            self.focused.scroll_visible(animate=False)
 
     def action_leave(self) -> None:
         self.leave(None)
