@@ -11,6 +11,7 @@ from ...engine.errors import BadSetting, brief
 from ...engine.events import Notice
 from ...engine.settings import JSON_SETTINGS, TEXT_SETTINGS, Settings, checked_setting, refuse_all
 from ...engine.settings import flag as flag_of
+from .pasted import only_starts_vllm
 from .vllm_flags import LLAMA_CPP_ONLY, MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
 from .words import GivenOption, KnownOptions
 
@@ -40,9 +41,9 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
     if "--help" in rest or rest[-1:] == ["-h"]:  # even if the rest of the line is invalid
         return Translation([name, "--help"])
     known, own = _known_options(name, commands), _flags(commands[name])
-    loose, options = known.split(rest[2:] if rest[:2] == ["vllm", "serve"] else rest)
-    options = [*(GivenOption("--model", [word]) for word in loose), *options]
-    result = Translation([name])
+    line, result = known.split(rest), Translation([name])
+    _judge_launcher(line.launcher, result)
+    options = [*(GivenOption("--model", [word]) for word in line.positional), *line.options]
     options = _with_config(options, known, result)
     for setting in JSON_SETTINGS:
         options = _with_parts_merged(options, flag_of(setting))
@@ -96,6 +97,18 @@ def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
     own = [flag.replace("--no-", "--", 1) for command in commands.values() for flag in _flags(command)]
     return KnownOptions(name, positive, short | {"-h": "--help"}, elsewhere, own)
+
+
+def _judge_launcher(launcher: list[str], result: Translation) -> None:
+    """The words are not quoted, since they often hold a token."""
+    if only_starts_vllm(launcher):
+        return
+    what = "the variables and options that come before vLLM's own arguments"
+    if result.words[0] == "doctor":
+        result.note(f"The plan leaves out {what}.")
+    else:
+        fix = f"Set any variable before `llm {result.words[0]}`, and leave out the rest."
+        result.refusals.append(BadSetting(f"`llm {result.words[0]}` cannot honour {what}.", fix))
 
 
 def _check_models(options: list[GivenOption]) -> None:

@@ -38,6 +38,7 @@ def _rows(reason: str, flags: str, *, refused: bool, fix: str = VllmFlag.fix) ->
 
 _NO_EFFECT = {
     "tool calls are always recognised": "enable-auto-tool-choice",
+    "a tool_choice of none always hides the tools": "exclude-tools-when-tool-choice-none",
     "reasoning is always split from the answer": "enable-reasoning",
     "chunked prefill is always on": """enable-chunked-prefill max-num-partial-prefills=
         max-long-partial-prefills= long-prefill-token-threshold= disable-chunked-mm-input""",
@@ -118,7 +119,7 @@ _REFUSED = {
         "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
         "Put the files in one folder, and serve that.",
     ),
-    "requests are served in the order in which they come": ("scheduling-policy=fcfs", VllmFlag.fix),
+    "requests share the engine, and have no priorities": ("scheduling-policy=fcfs", VllmFlag.fix),
     "a model keeps its sliding windows": ("disable-sliding-window", VllmFlag.fix),
     "the engine cannot sleep": ("enable-sleep-mode", "Leave it out; stop the server to free its memory."),
     "responses keep to the protocol's standard format": (
@@ -197,6 +198,9 @@ SHORT = {
     "-dcp": "--decode-context-parallel-size",
     "-ep": "--enable-expert-parallel",
     "-asc": "--api-server-count",
+    "-dpl": "--data-parallel-size-local",
+    "-pcp": "--prefill-context-parallel-size",
+    "-ac": "--attention-config",
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
     "-O": "--optimization-level",

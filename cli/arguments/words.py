@@ -4,9 +4,10 @@ import difflib
 import re
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...engine.errors import BadSetting
+from .pasted import launcher, unquoted
 from .vllm_flags import SHORT, Arity, only_tunes
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -26,6 +27,13 @@ class GivenOption:
         return BadSetting(f"{self.place}: {message}" if self.place else message, fix)
 
 
+@dataclass
+class CommandLine:
+    positional: list[str] = field(default_factory=list)
+    options: list[GivenOption] = field(default_factory=list)
+    launcher: list[str] = field(default_factory=list)  # such as `vllm serve`
+
+
 @dataclass(frozen=True)
 class KnownOptions:
     command: str
@@ -34,20 +42,28 @@ class KnownOptions:
     elsewhere: Mapping[str, str]  # for the options of other commands, which command has each
     own: Collection[str]  # those that have an effect
 
-    def split(self, words: Sequence[str]) -> tuple[list[str], list[GivenOption]]:
-        """Returns the positional arguments and the options."""
-        loose: list[str] = []
-        options: list[GivenOption] = []
-        rest = deque(words)
+    def split(self, words: Sequence[str]) -> CommandLine:
+        line, rest = CommandLine(), deque(map(self._with_hyphens, words))
         while rest:
             word = rest.popleft()
             if word == "--":
-                return [*loose, *rest], options
+                line.positional += rest
+                break
             if word.startswith("-") and word != "-":
-                options.append(self._take(word, rest, after_model=bool(loose)))
-            elif not re.fullmatch(r"[\s\\]+", word):  # skips the backslashes of a pasted multi-line command
-                loose.append(word)
-        return loose, options
+                line.options.append(self._take(word, rest, after_model=bool(line.positional)))
+            elif re.fullmatch(r"[\s\\]+", word):  # the backslashes of a pasted multi-line command
+                continue
+            elif not line.positional and (found := launcher(pasted := [*unquoted(word), *rest])):
+                line.launcher += found
+                rest = deque(pasted[len(found) :])
+            else:
+                line.positional.append(word)
+        return line
+
+    def _with_hyphens(self, word: str) -> str:
+        """Blogs and word processors turn the two hyphens of a flag into a dash."""
+        mended = re.sub(r"^[\N{EN DASH}\N{EM DASH}]-?", "--", word)
+        return mended if self._resolve(mended.partition("=")[0])[0] in self.arities else word
 
     def _take(self, word: str, rest: deque[str], *, after_model: bool) -> GivenOption:
         name, equals, attached = word.partition("=")

@@ -163,3 +163,28 @@ def test_the_checkpoints_config_decides_over_another_engines_method(tmp_path, me
     model = open_model(asked)
     assert model.weights(asked.quantization) == model.stored_weights
     assert f"--quantization {method} has no effect" in model.notices[0].message
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--gpu 4090 vllm serve m --max-model-len 9",
+        "--gpu 4090 'vllm serve m \\\n --max-model-len 9'",
+        "--gpu 4090 uv run .venv/bin/vllm serve m \N{EN DASH}max-model-len 9",
+        "--gpu 4090 python3 -m vllm.entrypoints.openai.api_server --model m \N{EM DASH}max_model_len=9",
+        "--gpu 4090 HF_TOKEN=secret vllm serve m --max-model-len 9 -ac.backend FLASHINFER",
+        "--gpu 4090 docker run --name vllm-openai -p 1:1 vllm/vllm-openai:v1 --model m --max-model-len 9",
+        "--gpu 4090 docker run -e HF_TOKEN=secret vllm/vllm-openai vllm serve m --max-model-len 9",
+        "--gpu 4090 m --max-model-len 9 --exclude-tools-when-tool-choice-none",
+    ],
+)
+def test_the_doctor_takes_a_vllm_command_however_it_is_started(line):
+    result = translated(f"doctor {line}")
+    assert result.words == ["doctor", "--gpu=4090", "--max-model-len=9", "--", "m"]
+    assert "secret" not in str(result.notices)
+
+
+@pytest.mark.parametrize("start", ["VLLM_API_KEY=k vllm serve", "docker run -p 1:1 vllm/vllm-openai"])
+def test_serve_does_not_drop_a_launchers_settings(start):
+    with refused("bad_setting", "before `llm serve`"):
+        translated(f"serve {start} m")
