@@ -103,6 +103,8 @@ LISTINGS = tuple(
 )
 _NOISE = r"nvidia|geforce|tesla|[rg]tx|gpu|generation|blackwell|workstation|server|edition|sxm\d?|hbm\de?"
 _SIZE = r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])"
+_TIMES = r" ?(?<![rt])[x*\N{MULTIPLICATION SIGN}] ?"  # not the x of RTX or RX
+_COUNTED = (rf"(?P<count>[1-9]\d?){_TIMES}(?P<gpu>.+)", rf"(?P<gpu>.+?){_TIMES}(?P<count>[1-9]\d?)")
 _LARGEST_BYTES = 4096 * GIB
 MOST_GPUS = 16
 _CONSUMER = re.compile(r"[GR]TX \d{4}\b(?! Ada)|Titan")
@@ -128,15 +130,24 @@ def matches(typed: str) -> list[Listing]:
 def other_machine(names: str | None, sizes: str | None, ram: str | None, *, display: bool) -> list[Device]:
     """From --gpu or --gpu-memory, which are lists, and --ram. A first consumer GPU drives the `display`."""
     typed, read = (sizes, sized_gpu) if names is None else (names, named_gpu)
-    entries = [] if typed is None else typed.split(",", MOST_GPUS)
+    listed = [] if typed is None else typed.split(",", MOST_GPUS)
+    entries = [each for entry in listed for each in _repeated(entry.strip())]
     if len(entries) > MOST_GPUS:
         raise BadSetting(f"{brief(typed)} is more than {MOST_GPUS} GPUs.", "Name fewer.")
-    gpus = [read(entry.strip()) for entry in entries]
+    gpus = [read(entry) for entry in entries]
     if gpus and display and _CONSUMER.match(gpus[0].name):
         gpus[0] = with_desktop(gpus[0])
     if gpus[1:]:
         gpus = [replace(gpu, index=index, limited_by=f"cuda:{index}") for index, gpu in enumerate(gpus)]
     return gpus if ram is None else [*gpus, absent_host(_size_bytes("--ram", ram))]
+
+
+def _repeated(entry: str) -> list[str]:
+    """`2x3090` and `3090 x 2` are both two of them."""
+    for form in _COUNTED:
+        if found := re.fullmatch(form, entry, re.IGNORECASE):
+            return [found["gpu"]] * int(found["count"])
+    return [entry]
 
 
 def named_gpu(typed: str) -> Device:

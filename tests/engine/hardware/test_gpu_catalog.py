@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugllm import Error
-from snugllm.engine.hardware.gpu_catalog import LISTINGS, named_gpu, sized_gpu
+from snugllm.engine.hardware.gpu_catalog import LISTINGS, named_gpu, other_machine, sized_gpu
 from support import GIB, refused
 
 
@@ -55,3 +55,10 @@ def test_any_text_is_a_gpu_or_an_error(typed):
             assert GIB // 4 <= find(typed).total_bytes <= 4096 * GIB
         except Error as error:
             assert error.code == "bad_setting" and "--gpu" in error.message
+
+
+@pytest.mark.parametrize("typed", ["2x RTX 3090", "2X3090", "3090x2", "rtx 3090 * 2", "1x3090, RTX 3090"])
+def test_a_count_is_that_many_gpus(typed):
+    assert other_machine(typed, None, None, display=True) == other_machine(
+        "3090,3090", None, None, display=True
+    )
