@@ -1,5 +1,6 @@
 """Reads a JSON schema as its client meant it, and prepares it for llguidance to enforce."""
 
+import re
 from typing import Any
 
 from ...errors import BadRequest, brief
@@ -13,13 +14,25 @@ _OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf
 _ONE_SCHEMA = ("items", "additionalProperties", "additionalItems", "contains", "propertyNames", "not")
 _SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _LISTS = ("required", "enum", "examples", *_SCHEMA_LISTS)
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_PYTHON_TYPES = {
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+}
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]")
 
 
 def as_meant(schema: Any) -> Any:
     """Mends what serialisers do to a schema. One that is already valid keeps its meaning and its order.
 
     PHP and Lua have one type for lists and objects, so they write either empty one as the other. Go and Java
-    write null for a keyword that is not set. Gemini's clients write types in capitals.
+    write null for a keyword that is not set. Gemini's clients write types in capitals and counts as text,
+    and schemas made from Python signatures often keep Python's names for types.
     """
     if not isinstance(schema, dict):
         return {} if schema == [] else schema
@@ -35,10 +48,16 @@ def as_meant(schema: Any) -> Any:
             value = [as_meant(each) for each in value]
         elif key in _ONE_SCHEMA:
             value = as_meant(value)
-        elif key == "type" and isinstance(value, str):
-            value = value.lower()
+        elif key == "type":
+            value = [*map(_type_name, value)] if isinstance(value, list) else _type_name(value)
+        elif key in _COUNTS and isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
+            value = int(value)
         meant[key] = value
     return _with_required_listed(meant)
+
+
+def _type_name(written: object) -> object:
+    return _PYTHON_TYPES.get(written.lower(), written.lower()) if isinstance(written, str) else written
 
 
 def _with_required_listed(schema: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +100,7 @@ def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
         if not isinstance(schema, dict):
             return schema
         check_reference(schema.get("$ref"))
-        kept = {}
+        kept: dict[str, Any] = {}
         for key, value in schema.items():
             if key in _BY_NAME and isinstance(value, dict):
                 kept[key] = {name: prepared(each) for name, each in value.items()}
@@ -89,9 +108,24 @@ def enforceable(root: dict[str, Any], parameter: str) -> dict[str, Any]:
                 kept[key] = value if key in _DATA else prepared(value)
         if "anyOf" not in kept and _are_distinct_constants(kept.get("oneOf")):
             kept["anyOf"] = kept.pop("oneOf")  # the same, and llguidance can enforce it
+        if isinstance(kept.get("anyOf"), list):
+            kept["anyOf"] = _without_look_around(kept["anyOf"])
         return kept
 
     return dict(prepared(root))
+
+
+def _without_look_around(branches: list[Any]) -> list[Any]:
+    """pydantic's Decimal is a number, or a string whose pattern llguidance lacks. The number alone is valid.
+
+    If only null would be left, the branches stay and are refused: the field could never be filled.
+    """
+    kept = [
+        each
+        for each in branches
+        if not (isinstance(each, dict) and _LOOKS_AROUND.search(str(each.get("pattern"))))
+    ]
+    return branches if all(each == {"type": "null"} for each in kept) else kept
 
 
 def _constrains_nothing(key: str, value: object) -> bool:

@@ -29,6 +29,12 @@ def test_schemas_are_read_as_their_writers_meant_them(scripted):
         ({"properties": {"a": EMPTY | {"properties": [], "required": {}}, "b": []}}, {"a": {}, "b": 1}),
         ({"properties": {"a": {"type": "array", "items": []}}, "$defs": []}, {"a": [1]}),
         ({"type": "OBJECT", "properties": {"a": {"type": "STRING", "enum": None}}}, {"a": "x"}),
+        ({"type": "dict", "properties": {"a": {"type": ["float", "NULL"]}}}, {"a": 1.5}),
+        ({"properties": {"a": {"type": "ARRAY", "maxItems": "3"}}}, {"a": [1]}),
+        (
+            {"properties": {"a": {"anyOf": [{"type": "number"}, text | {"pattern": "^(?!-$).+$"}]}}},
+            {"a": 1.5},
+        ),
         ({"properties": {"a": text | {"required": True}}}, {"a": "x"}),
         ({"properties": {"required": {"const": []}, "properties": {"const": {}}}}, {"required": []}),
     ]:

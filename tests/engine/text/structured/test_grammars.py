@@ -168,6 +168,7 @@ def nested(depth):
         ([], "Give an object"),
         ({"type": "word"}, "word"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"anyOf": [{"type": "string", "pattern": "^(?!a).$"}, {"type": "null"}]}, "look-around"),
         ({"type": "string", "pattern": "("}, "cannot be enforced"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#/$defs/absent"}, "absent"),
