@@ -18,6 +18,12 @@ _ASKED = (
 _LOWER = "lower [{sglang:if}--mem-fraction-static|--gpu-memory-utilization][ from {share} to {lower_share}]"
 _SMALLER = "a quantised or smaller model, or more GPUs"
 
+KILLED = FailurePattern(
+    "killed",
+    (),
+    "The process was killed from outside, and the log cannot say by what.",
+    "`dmesg` shows whether the kernel did it for want of RAM. Check the container's limits too.",
+)
 OUT_OF_MEMORY = FailurePattern(
     "out_of_memory",
     (
@@ -211,6 +217,14 @@ PATTERNS = (
         ("allocating {asked:size} on device",),
         explains=("context_not_created", "out_of_memory"),
     ),
+    FailurePattern(
+        "allocation_failed",
+        ("kIOGPUCommandBufferCallbackErrorOutOfMemory",),
+        "Metal ran out of the memory that macOS lets the GPU use.",
+        _GGML_FIX,
+        explains=("context_not_created",),
+    ),
+    replace(KILLED, signs=("process has terminated: signal: killed",), vague=True),
     FailurePattern(
         "context_not_created",
         ("failed to create context with model",),

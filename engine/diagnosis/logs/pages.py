@@ -40,7 +40,7 @@ _FRAME_END = re.compile(r", line \d+, in \S+$")
 _OPENING = re.compile(
     r"\s\s|Traceback \(|[\w.]{0,120}(?:Error|Exception|Warning)(?::|$)|\w{1,60}_\w{1,60}: "
     r"|(?:/|[A-Z]:\\)\S{1,120}: |Aborted |\[[A-Z]{1,8}\]"
-    r"|CUDA error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
+    r"|(?:CUDA|ROCm|HIP|rocBLAS) error|Killed|Segmentation|panic: |terminate called|\S{0,80}\$ "
     r"|main: |(?:srv|slot|cmn) {1,24}\w{1,60}: |[\w.-]{1,60}(?: [a-z]{1,20})?: error: "
 )
 

@@ -192,7 +192,7 @@ class _Reader:
             return
         elif line.rows.start not in self._wrapper_rows:
             killed = re.search(r"(?:^|\d )Killed\b", line.text)
-            self.attempt.add_unknown(Sighting(verdict.KILLED if killed else verdict.UNKNOWN, line))
+            self.attempt.add_unknown(Sighting(memory_patterns.KILLED if killed else verdict.UNKNOWN, line))
 
     def _fault(self, pattern: FailurePattern, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)

@@ -26,6 +26,20 @@ _INSTALLATION = (
         explains=_IMPORT_SYMPTOMS,
     ),
     FailurePattern(
+        "illegal_instruction",
+        (
+            "Illegal instruction (core dumped)",
+            "Fatal Python error: Illegal instruction",
+            "signal: illegal instruction",
+            "SIGILL: illegal instruction",
+            "exit status 0xc000001d",  # Windows' STATUS_ILLEGAL_INSTRUCTION
+        ),
+        "The program ran an instruction that this CPU lacks, most often of AVX2 or AVX-512.",
+        "[{ollama:if}Upgrade Ollama|Install a build for this CPU, or compile one on this machine]. In a "
+        "virtual machine, pass the host's CPU type through.",
+        vague=True,  # an abort can also end this way, after an error that says more
+    ),
+    FailurePattern(
         "no_c_compiler",
         ("Failed to find C compiler",),
         "Triton compiles a helper at first use, and there is no C compiler.",
@@ -124,6 +138,12 @@ _MODEL = (
         ("OSError: {missing:text} is not a local folder", "failed to open GGUF file '{missing:text}'"),
     ),
     FailurePattern(
+        "model_not_found",
+        ("pull model manifest: file does not exist",),
+        "The registry has no model with that name and tag.",
+        "Check both at ollama.com/library. A GGUF repository on Hugging Face is named hf.co/OWNER/NAME.",
+    ),
+    FailurePattern(
         "corrupt_weights",
         ("Error while deserializing header",),
         "A safetensors file is damaged[{pointer:if}: it is probably a Git LFS pointer, not the weights|"
@@ -220,6 +240,23 @@ _LAUNCH = (
         ),
         "The command line has an option or a value that this release does not take.",
         "Check it against the program's --help: options are renamed and removed between releases.",
+    ),
+    FailurePattern(
+        "options_conflict",
+        (
+            "--enable-auto-tool-choice requires --tool-call-parser{parser:if}",
+            "max_num_batched_tokens ({batched}) is smaller than max_model_len ({context})",
+        ),
+        "[{parser:if}--enable-auto-tool-choice was given without a parser|Without chunked prefill, one step "
+        "must hold the whole context].",
+        "[{parser:if}Add the --tool-call-parser that the model's card names|Add --enable-chunked-prefill, or "
+        "make --max-num-batched-tokens at least --max-model-len].",
+    ),
+    FailurePattern(
+        "float16_unsupported",
+        ("does not support float16. Reason:",),
+        "The model overflows in float16, so the engine refuses that dtype.",
+        "Use --dtype bfloat16, or --dtype float32 on a GPU older than Ampere.",
     ),
     FailurePattern(
         "unknown_parser",

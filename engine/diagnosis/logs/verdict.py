@@ -28,12 +28,6 @@ UNKNOWN = FailurePattern(
     "An error that matches no known failure pattern.",
     "Search [{program}'s|the program's] issues for this line. The lines above it show where it arose.",
 )
-KILLED = FailurePattern(
-    "killed",
-    (),
-    "The process was killed from outside, and the log cannot say by what.",
-    "`dmesg` shows whether the kernel did it for want of RAM. Check the container's limits too.",
-)
 CAUSE_NOT_SHOWN = FailurePattern(
     "cause_not_shown",
     (),

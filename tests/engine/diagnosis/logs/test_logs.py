@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugllm.engine.diagnosis.logs import decoding, read_log, verdict
-from snugllm.engine.diagnosis.logs.memory_patterns import BY_STAGE
+from snugllm.engine.diagnosis.logs.memory_patterns import BY_STAGE, KILLED
 from snugllm.engine.diagnosis.logs.reader import PATTERNS
 from support import refused
 
@@ -170,6 +170,15 @@ FAILURES = [
     ("device_unsupported", raised("NotImplementedError: VLLM_USE_V1=1 is not supported with device type=cpu."), ["VLLM_USE_V1"]),
     ("remote_code_needed", raised("ValueError: The repository acme/x contains custom code which must be executed to correctly load the model."), ["--trust-remote-code"]),
     ("disk_full", raised("OSError: [Errno 28] No space left on device"), ["HF_HOME"]),
+    ("killed", "Error: llama runner process has terminated: signal: killed\n", ["dmesg"]),
+    ("illegal_instruction", "Error: llama runner process has terminated: exit status 0xc000001d\n", ["CPU lacks", "Upgrade Ollama"]),
+    ("illegal_instruction", "Error: llama runner process has terminated: signal: illegal instruction (core dumped)\n", []),
+    ("illegal_instruction", LLAMA_CPP + "Illegal instruction (core dumped)\n", ["compile one"]),
+    ("model_not_found", "pulling manifest\nError: pull model manifest: file does not exist\n", ["name and tag"]),
+    ("allocation_failed", LLAMA_CPP + "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)\n", ["Metal", "-c from 32768"]),
+    ("options_conflict", raised("TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser"), ["Add the --tool-call-parser"]),
+    ("options_conflict", raised("ValueError: max_num_batched_tokens (2048) is smaller than max_model_len (32768)."), ["--enable-chunked-prefill"]),
+    ("float16_unsupported", raised("ValueError: The model type 'gemma3' does not support float16. Reason: Numerical instability."), ["--dtype bfloat16"]),
     ("killed", VLLM + "Killed\n", ["dmesg"]),
     ("cause_not_shown", LOADED + raised(WRAPPER), ["whole log"]),
     ("host_out_of_memory", VLLM + raised("RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes."), ["RAM", "64.00 GiB"]),
@@ -293,7 +302,7 @@ def test_wrapping_changes_no_cause_or_fix(wrap, width):
 
 
 def test_every_rule_is_tried_and_documented():
-    codes = {rule.code for rule in (*PATTERNS, *BY_STAGE.values(), verdict.KILLED, verdict.CAUSE_NOT_SHOWN)}
+    codes = {rule.code for rule in (*PATTERNS, *BY_STAGE.values(), KILLED, verdict.CAUSE_NOT_SHOWN)}
     page = (Path(__file__).parents[4] / "docs/reference/doctor.md").read_text()
     assert codes <= {case[0] for case in FAILURES} <= set(re.findall(r"`(\w+)`", page))
 
