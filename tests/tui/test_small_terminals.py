@@ -14,3 +14,10 @@ async def test_the_settings_and_the_plan_can_be_seen(script, tiny, size):
         await user.sees("Seed", "seed is 'x'")
         await user.burst("\x1b\x0c")
         await user.sees("Context ‹", "KV cache ‹", "Quantisation ‹", "It fits")
+
+
+@synchronous
+async def test_a_narrow_picker_tells_models_apart(script, tiny):
+    async with chatting(tiny, size=(50, 24)) as user:
+        await user.burst("\x0c")
+        await user.sees("SmolLM2-360M-Instruct", "Qwen/Qwen3-1.7B")

@@ -36,6 +36,8 @@ STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "KV cache", "quantizati
 
 _TYPING_SECONDS = 0.5  # so that the hub is not asked about every prefix of a name
 _FACTS_CELLS = 40
+_VERDICT_CELLS = 18
+_LEAST_NAME_CELLS = 22  # SmolLM2-135M-Instruct, which fewer would not tell from its siblings
 
 
 def _matches(name: str, typed: str) -> bool:
@@ -116,14 +118,20 @@ class Picker(ListDialog[ModelChoice]):
         self._list.highlighted = 0
 
     def _relabel(self) -> None:
-        heading = f"{set_cell_size('Model', self._name_cells)}{'Weights':>10}  {'Fits up to':<16}"
+        weights = "" if self._is_narrow else f"{'Weights':>10}"
+        heading = f"{set_cell_size('Model', self._name_cells)}{weights}  {'Fits up to':<16}"
         self._columns.update(heading)
         for at, name in enumerate(self._names):
             self._list.replace_option_prompt_at_index(at, self._label(name))
 
     @property
+    def _is_narrow(self) -> bool:
+        """If so, a row has only the model's name and whether it fits."""
+        return self._list.size.width - _FACTS_CELLS - 1 < _LEAST_NAME_CELLS
+
+    @property
     def _name_cells(self) -> int:
-        return max(10, self._list.size.width - _FACTS_CELLS - 1)
+        return max(10, self._list.size.width - (_VERDICT_CELLS if self._is_narrow else _FACTS_CELLS) - 1)
 
     def _label(self, name: str) -> Content:
         found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
@@ -137,6 +145,8 @@ class Picker(ListDialog[ModelChoice]):
         shown = one_line(name, 4096)
         while cell_len(shown) > self._name_cells:  # keep a path's end, which says most
             shown = "…" + shown[2:]
+        if self._is_narrow:
+            return Content.assemble(f"{set_cell_size(shown, self._name_cells)}  ", verdict)
         name_and_size = f"{set_cell_size(shown, self._name_cells)}{size:>10}  "
         return Content.assemble(name_and_size, (f"{verdict[0]:<18}", verdict[1]), (where, "dim"))
 
