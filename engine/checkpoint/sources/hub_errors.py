@@ -1,6 +1,7 @@
 """Why the hub refused, in its own words where it gives any, and another try where the trouble may pass."""
 
 import errno
+import json
 import os
 import re
 import time
@@ -120,7 +121,8 @@ def _refusal(repository: str, revision: str, error: errors.HfHubHTTPError) -> Er
             "If HF_ENDPOINT names a mirror, try another.",
         )
     # So as not to reveal private models, the hub answers a missing one as if the login had failed.
-    if status == 404 or isinstance(error, errors.RepositoryNotFoundError) or (status == 401 and not reason):
+    is_hidden = status == 401 and (not reason or reason.lower().startswith("invalid username"))
+    if status == 404 or isinstance(error, errors.RepositoryNotFoundError) or is_hidden:
         says *= code != "RepoNotFound" and not re.match("invalid username|.*not found", reason.lower())
         return ModelNotFound(
             f"There is no folder {repository}, and the hub shows no such model (HTTP {status}).{says}",
@@ -144,6 +146,11 @@ def _failure(repository: str, error: BaseException) -> Error:
     if isinstance(error, OSError) and error.filename:
         return HubFailure(
             f"Cannot write {error.filename}: {error.strerror}.", "Set HF_HOME to a folder that you can write."
+        )
+    if isinstance(error, json.JSONDecodeError):
+        return HubFailure(
+            f"{_endpoint()} answered for {repository} with something other than the hub's JSON.",
+            "If this network or a proxy has a login page, log in there. Otherwise check HF_ENDPOINT.",
         )
     cause = _plain(str(error)) or type(error).__name__
     return HubFailure(

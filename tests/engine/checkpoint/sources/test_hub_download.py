@@ -283,3 +283,15 @@ def test_what_xet_began_is_finished_over_http(hub, monkeypatch):
     fetch(planned())
     assert (shown[-1].done, ranges(hub, WEIGHTS)[-1]) == (700, "bytes=700-")
     check_cache(hub, WEIGHTS)
+
+
+def test_a_login_page_is_not_called_an_unreachable_hub(hub):
+    hub.interfere = lambda request: (200, b"<html>Log in</html>")
+    with refused("hub_failure", "login page"):
+        planned()
+
+
+def test_a_mirror_may_hide_a_missing_model_without_the_hubs_error_code(hub):
+    hub.interfere = lambda request: (401, b"", {"X-Error-Message": "Invalid username or password."})
+    with refused("model_not_found", "Check the spelling"):
+        planned()
