@@ -1,6 +1,7 @@
 """Rewrites a command line with vLLM's spellings, flags and config file into one that Typer parses."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -62,6 +63,9 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
         refuse_all([*result.refusals, *_bad_values(commands[name], result.words[1:])])
     _check_models(options)
     _check_lists(options, known)
+    if name == "chat" and "--model" in last and _is_sentence(last["--model"].values[0]):
+        fix = "To ask that, put -p before it. Otherwise check the path."
+        raise BadSetting(f"{brief(last['--model'].values[0])} is not a model.", fix)
     serving = _flags(commands["serve"]).keys() - own.keys() - {"--config"}
     if unused := [flag for flag in last if flag in serving]:
         result.note(f"The plan does not depend on {', '.join(unused)}.")
@@ -96,7 +100,7 @@ def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     elsewhere |= {flag: other for other in reversed(list(commands)) for flag in _flags(commands[other])}
     positive = {flag.replace("--no-", "--", 1): arity for flag, arity in arities.items()}
     own = [flag.replace("--no-", "--", 1) for command in commands.values() for flag in _flags(command)]
-    return KnownOptions(name, positive, short | {"-h": "--help"}, elsewhere, own)
+    return KnownOptions(name, positive, short | {"-h": "--help", "-hf": "--model"}, elsewhere, own)
 
 
 def _judge_launcher(launcher: list[str], result: Translation) -> None:
@@ -117,6 +121,12 @@ def _check_models(options: list[GivenOption]) -> None:
         fix = "Give one MODEL, and put quotes around a value that has spaces."
         first, second = map(brief, models[:2])
         raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)
+
+
+def _is_sentence(model: str) -> bool:
+    """Other tools take the prompt where `llm chat` takes the model."""
+    is_path = "/" in model or "\\" in model or model.strip().lower().endswith(".gguf")
+    return len(model.split()) > 2 and not is_path and not os.path.exists(model)
 
 
 def _check_lists(options: list[GivenOption], known: KnownOptions) -> None:

@@ -53,12 +53,16 @@ class KnownOptions:
                 line.options.append(self._take(word, rest, after_model=bool(line.positional)))
             elif re.fullmatch(r"[\s\\]+", word):  # the backslashes of a pasted multi-line command
                 continue
-            elif not line.positional and (found := launcher(pasted := [*unquoted(word), *rest])):
+            elif not line.positional and (found := launcher(pasted := [*self._unquoted(word), *rest])):
                 line.launcher += found
                 rest = deque(pasted[len(found) :])
             else:
                 line.positional.append(word)
         return line
+
+    def _unquoted(self, word: str) -> list[str]:
+        """For `chat`, words in quotes are more likely a question about vLLM than a command."""
+        return [word] if self.command == "chat" else unquoted(word)
 
     def _with_hyphens(self, word: str) -> str:
         """Blogs and word processors turn the two hyphens of a flag into a dash."""
@@ -67,9 +71,8 @@ class KnownOptions:
 
     def _take(self, word: str, rest: deque[str], *, after_model: bool) -> GivenOption:
         name, equals, attached = word.partition("=")
-        shorts = {*SHORT, *self.short}
-        if word[:2] in shorts and name.partition(".")[0] not in shorts:
-            name, equals, attached = word[:2], "=", word[2:]  # -O3
+        if self._has_attached_value(name):
+            name, equals, attached = word[:2], "=", word[2:]
         if equals:
             return self.option(name, [attached])
         if not (arity := self.arities.get(flag := self._resolve(name)[0])):
@@ -83,6 +86,13 @@ class KnownOptions:
         while name == "--device" and rest and re.fullmatch(r"(cuda:)?[0-9]+,?", rest[0]):  # cuda:0, cuda:1
             values.append(rest.popleft())
         return self.option(name, values)
+
+    def _has_attached_value(self, name: str) -> bool:
+        """True of `-O3` and `-qint4`. Not of `-host`, since `-h` takes no value, nor of `-quantization`."""
+        shorts = {*SHORT, *self.short}
+        if name[:2] not in shorts or name.partition(".")[0] in shorts or self._is_long(f"-{name}"):
+            return False
+        return self.arities.get(self._resolve(name[:2])[0]) != "switch"
 
     def _is_long(self, word: str) -> bool:
         """Whether it is an option of ours, rather than a value that begins with dashes."""

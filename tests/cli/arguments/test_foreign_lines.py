@@ -188,3 +188,21 @@ def test_the_doctor_takes_a_vllm_command_however_it_is_started(line):
 def test_serve_does_not_drop_a_launchers_settings(start):
     with refused("bad_setting", "before `llm serve`"):
         translated(f"serve {start} m")
+
+
+@pytest.mark.parametrize("flag", ["-host", "-quantization", "-port"])
+def test_a_flag_with_one_hyphen_is_not_a_short_flag_and_its_value(flag):
+    with refused("bad_setting", f"Did you mean -{flag}"):
+        translated(f"serve m {flag} 1")
+
+
+def test_llama_cpps_hub_flag_names_the_model():
+    assert translated("serve -hf a/b:Q8_0 -qint4").words == ["serve", "--quantization=int4", "--", "a/b:Q8_0"]
+
+
+def test_a_prompt_in_the_models_place_is_pointed_to_its_flag(tmp_path, monkeypatch):
+    with refused("bad_setting", "put -p before it"):
+        translated("chat 'Why does vllm serve fail?'")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my tuned model").mkdir()
+    assert translated("chat 'my tuned model'").words[-1] == "my tuned model"
