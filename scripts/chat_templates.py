@@ -62,7 +62,8 @@ def tokenizer_for(source: str) -> HuggingFaceTokenizer:
     inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.decoder = decoders.ByteLevel()
-    markers = {each for each in MARKERS if each in source} | {*re.findall(r"<\|\w+\|>", source)}
+    markers = {each for each in MARKERS - {ANALYSIS.opener} if each in source}  # that is a token and a word
+    markers |= {*re.findall(r"<\|\w+\|>", source)}
     inner.add_special_tokens(["<s>", "</s>", *sorted(markers)])
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     return HuggingFaceTokenizer("model", inner, named, {}, TextOptions(ChatTemplate(source, "The template")))
@@ -115,7 +116,7 @@ class Trial:
     def _check_reply(self, chat: Chat) -> None:
         tokenizer, prompt = self.tokenizer, self._prompts.chat(chat, 1 << 16)
         made = CALLS[:1] if tokenizer.call_format == HARMONY else CALLS  # its turn ends with its first call
-        thinking, written = tokenizer.thinking, tokenizer.call_format.write(made)
+        thinking, written = prompt.thinking, tokenizer.call_format.write(made)
         thought = THOUGHT if thinking and prompt.stage != "answering" else ""
         if thinking == ANALYSIS:
             final = "" if tokenizer.call_format == HARMONY else f"<|channel|>final{MESSAGE}"

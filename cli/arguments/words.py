@@ -4,9 +4,10 @@ import difflib
 import re
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...engine.errors import BadSetting
+from .pasted import launcher, unquoted
 from .vllm_flags import SHORT, Arity, only_tunes
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -26,6 +27,13 @@ class GivenOption:
         return BadSetting(f"{self.place}: {message}" if self.place else message, fix)
 
 
+@dataclass
+class CommandLine:
+    positional: list[str] = field(default_factory=list)
+    options: list[GivenOption] = field(default_factory=list)
+    launcher: list[str] = field(default_factory=list)  # such as `vllm serve`
+
+
 @dataclass(frozen=True)
 class KnownOptions:
     command: str
@@ -34,26 +42,37 @@ class KnownOptions:
     elsewhere: Mapping[str, str]  # for the options of other commands, which command has each
     own: Collection[str]  # those that have an effect
 
-    def split(self, words: Sequence[str]) -> tuple[list[str], list[GivenOption]]:
-        """Returns the positional arguments and the options."""
-        loose: list[str] = []
-        options: list[GivenOption] = []
-        rest = deque(words)
+    def split(self, words: Sequence[str]) -> CommandLine:
+        line, rest = CommandLine(), deque(map(self._with_hyphens, words))
         while rest:
             word = rest.popleft()
             if word == "--":
-                return [*loose, *rest], options
+                line.positional += rest
+                break
             if word.startswith("-") and word != "-":
-                options.append(self._take(word, rest, after_model=bool(loose)))
-            elif not re.fullmatch(r"[\s\\]+", word):  # skips the backslashes of a pasted multi-line command
-                loose.append(word)
-        return loose, options
+                line.options.append(self._take(word, rest, after_model=bool(line.positional)))
+            elif re.fullmatch(r"[\s\\]+", word):  # the backslashes of a pasted multi-line command
+                continue
+            elif not line.positional and (found := launcher(pasted := [*self._unquoted(word), *rest])):
+                line.launcher += found
+                rest = deque(pasted[len(found) :])
+            else:
+                line.positional.append(word)
+        return line
+
+    def _unquoted(self, word: str) -> list[str]:
+        """For `chat`, words in quotes are more likely a question about vLLM than a command."""
+        return [word] if self.command == "chat" else unquoted(word)
+
+    def _with_hyphens(self, word: str) -> str:
+        """Blogs and word processors turn the two hyphens of a flag into a dash."""
+        mended = re.sub(r"^[\N{EN DASH}\N{EM DASH}]-?", "--", word)
+        return mended if self._resolve(mended.partition("=")[0])[0] in self.arities else word
 
     def _take(self, word: str, rest: deque[str], *, after_model: bool) -> GivenOption:
         name, equals, attached = word.partition("=")
-        shorts = {*SHORT, *self.short}
-        if word[:2] in shorts and name.partition(".")[0] not in shorts:
-            name, equals, attached = word[:2], "=", word[2:]  # -O3
+        if self._has_attached_value(name):
+            name, equals, attached = word[:2], "=", word[2:]
         if equals:
             return self.option(name, [attached])
         if not (arity := self.arities.get(flag := self._resolve(name)[0])):
@@ -67,6 +86,13 @@ class KnownOptions:
         while name == "--device" and rest and re.fullmatch(r"(cuda:)?[0-9]+,?", rest[0]):  # cuda:0, cuda:1
             values.append(rest.popleft())
         return self.option(name, values)
+
+    def _has_attached_value(self, name: str) -> bool:
+        """True of `-O3` and `-qint4`. Not of `-host`, since `-h` takes no value, nor of `-quantization`."""
+        shorts = {*SHORT, *self.short}
+        if name[:2] not in shorts or name.partition(".")[0] in shorts or self._is_long(f"-{name}"):
+            return False
+        return self.arities.get(self._resolve(name[:2])[0]) != "switch"
 
     def _is_long(self, word: str) -> bool:
         """Whether it is an option of ours, rather than a value that begins with dashes."""

@@ -59,8 +59,8 @@ def _end(page: Page, line: Line) -> float:
 
 
 def _failure_level(line: Line) -> str:
-    """Ollama reports a failure at any level."""
-    return "error" if " error=" in line.text else line.level
+    """Ollama reports a failure at any level. A row that was wrapped there may have lost the space."""
+    return "error" if re.search(r'[ "]error=', line.text) else line.level
 
 
 def _values(page: Page, found: Match) -> phrases.Values:
@@ -192,7 +192,7 @@ class _Reader:
             return
         elif line.rows.start not in self._wrapper_rows:
             killed = re.search(r"(?:^|\d )Killed\b", line.text)
-            self.attempt.add_unknown(Sighting(verdict.KILLED if killed else verdict.UNKNOWN, line))
+            self.attempt.add_unknown(Sighting(memory_patterns.KILLED if killed else verdict.UNKNOWN, line))
 
     def _fault(self, pattern: FailurePattern, page: Page, found: Match) -> None:
         attempt, line = self.attempt, _line(page, found)
