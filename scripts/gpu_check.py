@@ -90,6 +90,9 @@ def without_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
                 environment,
             )
         )
+    if "compile" in options.only:
+        environment = StandIn([FakeGpu(capability=(8, 9))], processors=128, triton="compile").environment()
+        jobs.append(("Instructions a weight", "counting.instructions", (options.quick,), environment))
     yield from run_jobs(jobs, Children(MOST_SECONDS["none"]), scratch, min(8, len(os.sched_getaffinity(0))))
 
 

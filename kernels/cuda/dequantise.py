@@ -46,7 +46,7 @@ def _raised(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_runs(
+def load_runs(
     values: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -115,10 +115,10 @@ def load_weights(
         if zeros is None:
             weights -= 2.0**exact.fp_mantissa_width + (8 if KIND == "int4" else 128)
         else:
-            zero = _load_runs(zeros, rows, columns, row, real, step, GROUP, COLUMNS)
+            zero = load_runs(zeros, rows, columns, row, real, step, GROUP, COLUMNS)
             weights -= spread(_raised(zero, exact), COLUMNS)
         weights = weights.to(dtype)
     if scales is not None:
-        scale = _load_runs(scales, rows, columns, row, real, step, GROUP, COLUMNS)
+        scale = load_runs(scales, rows, columns, row, real, step, GROUP, COLUMNS)
         weights *= spread(scale.to(tl.float32).to(dtype), COLUMNS)
     return weights

@@ -1,7 +1,7 @@
-"""Dequantising the block formats inside other kernels, from the layout of `packing.py`.
+"""Dequantising the block formats, and int4 for tensor cores, from the layout of `packing.py`.
 
 It works on 32-bit words: of packed codes, then of four one-byte codes, then of a pair of 16-bit numbers.
-Triton has no operation that picks bytes or that computes on a pair, so those two are inline PTX.
+Triton has no operation that picks bytes or that computes on a pair, so those are inline PTX.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..layouts import QuantFormat
-from .dequantise import from_fp8, spread
+from .dequantise import from_fp8, load_runs, spread
 
 
 @cache
@@ -230,6 +230,51 @@ def load_block_weights(
         middle = 0 if mins is None else spread(_twice(scale - least, half), COLUMNS // 2)
         weights = _halves(_fma_pairs(pairs, spread(_twice(scale, half), COLUMNS // 2), middle, half), half)
     return weights
+
+
+@triton.jit
+def _pair(words: tl.tensor, BYTE: tl.constexpr, RAISED: tl.constexpr) -> tl.tensor:
+    """A byte's two nibbles, each as the low end of a mantissa."""
+    operands = [_pick(words, words >> 4, BYTE * 0x101 + 0x400), 0x000F000F, RAISED * 0x10001]
+    # This is `a & b | c`, of which the compiler makes two instructions when both are literals.
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def load_int4_weights(
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    step: tl.tensor,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """What `load_weights` gives for int4 in a 16-bit type, to the bit, but decoded two at a time."""
+    ONE: tl.constexpr = dtype.exponent_bias << dtype.fp_mantissa_width
+    RAISED: tl.constexpr = ONE + (dtype.fp_mantissa_width << dtype.fp_mantissa_width)
+    at = step * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
+    first = (data + row.to(tl.int64)[:, None] * stride).to(tl.pointer_type(tl.uint32))
+    words = tl.load(first + at, real[:, None] & (at < stride // 16 * 4), 0)
+    even = tl.interleave(_pair(words, 0, RAISED), _pair(words, 2, RAISED))
+    pairs = tl.interleave(even, tl.interleave(_pair(words, 1, RAISED), _pair(words, 3, RAISED)))
+    if zeros is None:
+        less = (0x8008 | RAISED) * 0x10001
+    else:
+        zero = load_runs(zeros, rows, columns, row, real, step, GROUP, COLUMNS).to(tl.uint32)
+        less = spread(zero * 0x10001 + (0x8000 | RAISED) * 0x10001, COLUMNS // 2)
+    pairs = _fma_pairs(pairs, ONE * 0x10001, less, dtype)
+    if scales is not None:
+        scale = load_runs(scales, rows, columns, row, real, step, GROUP, COLUMNS).to(tl.float32)
+        pairs = _fma_pairs(pairs, spread(_twice(scale, dtype), COLUMNS // 2), 0x80008000, dtype)
+    return _halves(pairs, dtype)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..expert_cache import SLOT_ALIGNMENT
 from .dequantise import load_weights
-from .dequantise_blocks import dealt, load_block_weights
+from .dequantise_blocks import dealt, load_block_weights, load_int4_weights
 
 _LINE_BITS = tl.constexpr(8 * SLOT_ALIGNMENT)
 
@@ -117,6 +117,12 @@ def multiply(
             )  # fmt: skip
             # Triton deals by the narrowest type that was loaded. A wrong guess is slow, but not wrong.
             weights, column = dealt(weights, 4 if scale_codes is None else 8)
+        elif KIND == "int4" and x.dtype.element_ty != tl.float32:
+            weights = load_int4_weights(
+                data, scales if GROUP != 0 else None, zeros, rows, columns, stride, row, real, step,
+                GROUP, COLUMNS, x.dtype.element_ty,
+            )  # fmt: skip
+            weights, column = dealt(weights, 4 if zeros is None else 8)
         else:  # a whole row's scale waits until the end
             weights = load_weights(
                 data, scales if GROUP != 0 else None, zeros, rows, columns, stride, row, real, step,

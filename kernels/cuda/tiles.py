@@ -87,13 +87,15 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
     quant = weight.quant
     if wide or capability < (8, 0):
         return MatmulTile(64, 32, 16, 4, 2)
+    # A wide tile shares the loop's own instructions among more weights.
+    by_words = quant and (quant.family == "blocks" or (quant.family == "int4" and weight.order is None))
+    if by_words and tokens <= 16:
+        return MatmulTile(32, 256, 16, 2, 3) if capability[0] in (9, 10) else MatmulTile(64, 256, 16, 4, 3)
     # Two warps are too few for sm_90's wgmma, whose registers ptxas before 13.3 may overwrite.
     if quant and quant.family != "blocks" and capability[0] == 9:
         return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, 3)
-    if quant and quant.family == "blocks":
-        if tokens > 16:  # with 64 tokens, two warps would decode each weight
-            return MatmulTile(64, 128, 32, 2, 3)
-        return MatmulTile(32, 256, 16, 2, 3) if capability[0] in (9, 10) else MatmulTile(64, 256, 16, 4, 3)
+    if quant and quant.family == "blocks":  # with 64 tokens, two warps would decode each weight
+        return MatmulTile(64, 128, 32, 2, 3)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
         return MatmulTile(64, 128 if quant else 64, 16, 4, 4 if quant and quant.bits == 4 else 3)
     # Wide weights and a gather each take more registers than four warps have.

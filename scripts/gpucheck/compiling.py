@@ -1,15 +1,13 @@
 """Builds, for a GPU that is not here, whatever the engine launches on the shapes of real models."""
 
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from snugllm import Sampling, Settings, plan
 from snugllm.engine.checkpoint.block_types import BY_NAME
@@ -18,12 +16,14 @@ from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
+from snugllm.kernels.expert_cache import SLOT_ALIGNMENT, ExpertCache
 from snugllm.kernels.interface import Matrix, Resources, Routes
+from snugllm.kernels.layouts import DTYPE_BYTES, QuantFormat, round_up
 from snugllm.kernels.registry import open_backend
 from snugllm.kernels.self_test import MatrixShape
 from snugllm.kernels.torch_backend import torch_dtype
 
-from . import fake_triton
+from . import fake_triton, sass
 from .checkpoints import config, write_config
 from .fake_triton import Build
 from .operations import gpu
@@ -137,31 +137,71 @@ MORE_BLOCK_MATRICES = (
     *(MatrixShape("linear", 4096, 4096, quant) for quant in _FORMATS),
 )
 
+# In an expert cache with a slot for each of Qwen3.5-35B-A3B's 40 x 256 experts. `--quick` takes the first.
+# They are small, so that the cache is, but select the same variants as real ones.
+CACHE_SLOTS = 10_240
+CACHED_EXPERTS = tuple(
+    MatrixShape("linear_by_expert", 64, 512, quant, stack=256)
+    for quant in (_Q4_K, None, QuantFormat("int4", 128, "float16", True), QuantFormat("fp8", 128, "float32"))
+)
 
-def _launch_matrix(shape: MatrixShape, dtype: str) -> None:
-    """With as many tokens as take each tile, and cuBLAS."""
-    device, stack = gpu()[0], (shape.stack,) * bool(shape.stack)
+
+@contextmanager
+def _backend() -> Iterator[Any]:
+    device = gpu()[0]
     backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-
-    def empty(kind: str, *size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch_dtype(kind), device=backend.gpu.device)
-
     with closing(backend), backend.gpu.active():
+        yield backend
+
+
+def _empty(kind: str, *size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch_dtype(kind), device="cuda")
+
+
+def launch_matrix(shape: MatrixShape, dtype: str, counts: tuple[int, ...] = ()) -> None:
+    """With each of `counts` tokens. By default, with as many as take each tile, and cuBLAS."""
+    stack = (shape.stack,) * bool(shape.stack)
+    with _backend() as backend:
         parts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant)
         parts |= {"bias": ((shape.rows,), dtype)} if shape.bias else {}
-        arrays = {name: empty(kind, *stack, *size) for name, (size, kind) in parts.items()}
+        arrays = {name: _empty(kind, *stack, *size) for name, (size, kind) in parts.items()}
         matrix = Matrix(rows=shape.rows, columns=shape.columns, quant=shape.quant, **arrays)
-        scratch = empty("uint8", 32 << 20)
-        for count in (1, 64, 8192) if shape.use.startswith("linear") else (1, 32):
-            x, ids = empty(dtype, count, shape.columns), empty("int32", count)
-            out = empty("float32" if shape.use == "logits" else dtype, count, shape.rows)
+        scratch = _empty("uint8", 32 << 20)
+        for count in counts or ((1, 64, 8192) if shape.use.startswith("linear") else (1, 32)):
+            x, ids = _empty(dtype, count, shape.columns), _empty("int32", count)
+            out = _empty("float32" if shape.use == "logits" else dtype, count, shape.rows)
             if shape.use == "embed":
                 backend.embed(ids, matrix, out=x.float())
             elif stack:
-                routes = Routes(ids, None, ids, empty("int32", shape.stack + 1))
+                routes = Routes(ids, None, ids, _empty("int32", shape.stack + 1))
                 backend.linear_by_expert(x, matrix, routes, scratch=scratch, out=out)
             else:
                 backend.linear(x, matrix, scratch=scratch, out=out)
+
+
+def _launch_cached(shape: MatrixShape, dtype: str) -> None:
+    """Fetches a layer's experts in both ways, and multiplies by them in their slots with each tile."""
+    parts, experts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant), shape.stack
+    sizes = {name: prod(size) * DTYPE_BYTES[kind] for name, (size, kind) in parts.items()}
+    slot_bytes = sum(round_up(size, SLOT_ALIGNMENT) for size in sizes.values())
+    with _backend() as backend:
+        slots = _empty("uint8", CACHE_SLOTS, slot_bytes)
+        lists = ((CACHE_SLOTS,), (CACHE_SLOTS,), (CACHE_SLOTS // experts, experts), (1 + experts,), (4,))
+        cache = ExpertCache(slots, *(_empty("int32", *size) for size in lists))
+        home, starts = _empty("uint8", experts, slot_bytes), _empty("int32", experts + 1)
+        backend.fetch_experts(cache, 1, home, starts, prompt=False)
+        backend.prefetch_experts(cache, 2, home)
+
+        arrays, first = {}, 0
+        for name, (size, kind) in parts.items():
+            arrays[name] = slots[:, first : first + sizes[name]].view(torch_dtype(kind)).unflatten(1, size)
+            first += round_up(sizes[name], SLOT_ALIGNMENT)
+        stack = Matrix(rows=shape.rows, columns=shape.columns, quant=shape.quant, **arrays)
+        for count in (8, 64 * experts):
+            ids = _empty("int32", count)
+            x, out = _empty(dtype, count, shape.columns), _empty(dtype, count, shape.rows)
+            routes = Routes(ids, None, ids, starts, cache.table[1])
+            backend.linear_by_expert(x, stack, routes, scratch=_empty("uint8", 32 << 20), out=out)
 
 
 def _launch_all(folder: Path, **options: str) -> int:
@@ -177,11 +217,7 @@ def _launch_all(folder: Path, **options: str) -> int:
 
 
 def _registers_and_stack(kernel: Any) -> tuple[int, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+    usage = sass.dump(kernel.asm["cubin"], "-res-usage")
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[-1]
     return int(registers), int(stack)
 
@@ -192,6 +228,9 @@ def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
         yield f"takes {kernel.metadata.shared:,} bytes of shared memory"
     if registers * 32 * kernel.metadata.num_warps > 65_536:
         yield f"takes {registers} registers a thread"
+    if "wgmma" in kernel.asm["ptx"]:
+        for reader, writer in sass.hazards(sass.parse(sass.dump(kernel.asm["cubin"], "-sass")))[:1]:
+            yield f"overwrites the registers of `{reader}` with `{writer}`"
     if narrow and capability >= 80:
         if stack:
             yield f"spills {stack} bytes"
@@ -222,14 +261,16 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
     for shape in BLOCK_MATRICES + MORE_BLOCK_MATRICES * (shares == 1):
         for dtype in dtypes if everything else dtypes[:1]:
-            _launch_matrix(shape, dtype)
+            launch_matrix(shape, dtype)
+    for shape in CACHED_EXPERTS[: None if shares == 1 else 1]:
+        _launch_cached(shape, dtypes[0])
     narrow = set(fake_triton.builds)
     # These take the path without tensor cores, which is the same on every GPU, and need only fit.
     if everything or shares > 1 or capability == 86:
         late += _launch_all(folders["Llama-3.1-8B"], dtype="float32")
         late += _launch_all(folders["Llama-3.2-1B"], dtype=dtypes[0], kv_cache_dtype="float32")
     if shares == 1:
-        _launch_matrix(BLOCK_MATRICES[0], "float32")
+        launch_matrix(BLOCK_MATRICES[0], "float32")
 
     kernels = {build: build.make() for build in share_of([*fake_triton.builds], index, shares)}
     found = [

@@ -30,6 +30,7 @@ def _fma_pairs(dtype: torch.dtype, *operands: Words) -> Words:
 
 _INSTRUCTIONS = {
     "prmt.b32 $0, $1, $2, $3;": _permute,
+    "lop3.b32 $0, $1, $2, $3, 0xEA;": lambda a, b, c: a & b | c,  # its table is 0xF0 & 0xCC | 0xAA
     "fma.rn.f16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.float16),
     "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_fma_pairs, torch.bfloat16),
 }
