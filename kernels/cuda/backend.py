@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ from ..interface import (
 )
 from ..torch_backend import Operations, TorchBackend
 from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
-from .layout import PARTIAL_TOKENS
+from .graphs import CapturingGpu
+from .layout import OWN_BYTES, PARTIAL_TOKENS
 from .matmul_dispatch import Matmuls
 from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
@@ -36,7 +38,7 @@ from .tiles import ROW_BLOCK, blocks, power_of_two
 _NO_WINDOW = 1 << 30
 _ROPE_HEADS = 8
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
-_SAMPLER = {"BLOCK": 8192, "num_warps": 16}
+_SURVEYED_TOKENS, _SAMPLER = 4096, {"BLOCK": 4096, "num_warps": 16}
 # 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
 _COPIERS, _COPIED_WORDS = 32, 4096
 
@@ -45,15 +47,20 @@ class CudaBackend(TorchBackend):
     gpu: Gpu
 
     def __init__(self, resources: Resources) -> None:
-        super().__init__(resources)
+        super().__init__(replace(resources, device="cpu"))  # which opens no GPU
+        self.gpu = CapturingGpu(resources.device, resources.uuid)
         self._on_compile = resources.on_compile
         self._launched: set[str] = set()
-        self._matmuls = Matmuls(self.gpu, self._launch)
+        own, counters = self.allocate(OWN_BYTES, sparse=False), tiles.most_split_tiles(self.gpu.processors)
+        with self.active():
+            words = self.view(own, "int32", (-1,))
+            self._matmuls = Matmuls(self.gpu, self._launch, words[:counters])
+            self._notes = words[counters:]
 
     def capture(self, operations: Operations) -> Operations:
         return self.gpu.capture(operations)
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int | str) -> None:
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         name = kernel.__name__
         if name not in self._launched:
             self._launched.add(name)
@@ -62,6 +69,13 @@ class CudaBackend(TorchBackend):
             kernel[grid](*arguments, **constants, enable_fp_fusion=True)
         except Exception as error:
             raise _cannot_launch(name, error) from error
+
+    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        if matrix.quant is None:
+            super().store(matrix, first_row, rows)
+            return
+        with self.active():
+            self._matmuls.quantise(rows, matrix, first_row)
 
     def store_codes(
         self,
@@ -187,11 +201,13 @@ class CudaBackend(TorchBackend):
             moe.choose,
             (tokens,),
             *(logits, positions, count, top_k, *rules, gains, offsets, out.experts, out.weights),
+            *(out.pairs, out.starts),
             EXPERTS=tiles.expert_lanes(count),
             num_warps=1,  # its many reductions then need no shared memory
         )
-        arguments = (out.experts, tokens * top_k, out.pairs, out.starts)
-        self._launch(moe.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
+        if tokens > 1:
+            arguments = (out.experts, tokens * top_k, out.pairs, out.starts)
+            self._launch(moe.sort_pairs, (count + 1,), *arguments, BLOCK=ROW_BLOCK)
 
     def combine(self, x: Tensor, routes: Routes, shared: Tensor | None, *, out: Tensor) -> None:
         arguments = (x, routes.weights, routes.weights.shape[1], shared, out, out.shape[1])
@@ -254,9 +270,19 @@ class CudaBackend(TorchBackend):
 
     def sample(self, logits: Tensor, batch: SamplingBatch, *, scratch: Tensor, out: SamplerOutput) -> None:
         rows, vocab_size = logits.shape
-        rules = vars(batch).values()  # the kernel takes them in the order of the fields
-        arguments = (logits, scratch, vocab_size, *rules, out.ids, out.logprobs)
-        self._launch(sampling.sample, (rows,), *arguments, **_SAMPLER)
+        chunks, runs = blocks(vocab_size, _SURVEYED_TOKENS), blocks(vocab_size, sampling.RUN_TOKENS)
+        most = len(self._notes) // (2 * runs + sampling.CHUNK_NOTES * chunks)
+        listed, notes = self._notes[: most * runs], self._notes[most * runs :].view(torch.float32)
+        starts = (batch.edit_starts, batch.mask_starts)
+        shared = (logits, scratch, vocab_size, notes, chunks, batch.temperature, *starts)
+        rules = (batch.top_k, batch.top_p, batch.min_p, batch.uniform, batch.top_count)
+        for first in range(0, rows, most):
+            count = min(most, rows - first)
+            arguments = (first, *shared, batch.edits, batch.masks)
+            self._launch(sampling.survey, (count, chunks), *arguments, BLOCK=_SURVEYED_TOKENS, num_warps=8)
+            self._launch(
+                sampling.sample, (count,), first, *shared, *rules, listed, out.ids, out.logprobs, **_SAMPLER
+            )
 
 
 def _by_rows(out: Tensor) -> tuple[int, int]:

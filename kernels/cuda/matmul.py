@@ -8,6 +8,7 @@ from .dequantise import load_weights
 from .dequantise_blocks import dealt, load_block_weights, load_int4_weights
 
 _LINE_BITS = tl.constexpr(8 * SLOT_ALIGNMENT)
+_GATHERED = tl.constexpr(2048)
 
 
 @triton.jit
@@ -26,6 +27,39 @@ def _expert_tile(
     return expert, first, tl.load(starts + tl.minimum(expert + 1, experts))
 
 
+@triton.jit
+def _put_in_order(
+    x: tl.tensor, order: tl.tensor, ordered: tl.tensor, first: tl.tensor, end: tl.tensor
+) -> None:
+    """Every program of a split writes the same numbers, so none waits for another."""
+    for start in range(first, end, _GATHERED):
+        column = start + tl.arange(0, _GATHERED)
+        tl.store(ordered + column, tl.load(x + tl.load(order + column, column < end, 0)), column < end)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _is_last(arrivals: tl.tensor) -> tl.tensor:
+    """Whether the tile's other splits have all been stored. If so, its counter is 0 again."""
+    counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    tl.debug_barrier()  # one thread counts, and so releases, the stores of all
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == tl.num_programs(2) - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def _sum_of_splits(first: tl.tensor, rows: tl.tensor, written: tl.tensor) -> tl.tensor:
+    """In a fixed order, whichever program does it. Other multiprocessors wrote them, so L1 is passed by."""
+    AT_ONCE: tl.constexpr = 4 if first.shape[1] <= 16 else 1  # a long tile has no registers for more
+    sums, splits = tl.zeros(first.shape, tl.float32), tl.num_programs(2)
+    for start in range(0, splits, AT_ONCE):
+        for ahead in tl.static_range(AT_ONCE):
+            split = start + ahead
+            sums += tl.load(first + split * rows, written & (split < splits), 0.0, cache_modifier=".cg")
+    return sums
+
+
 @triton.jit(do_not_specialize=["count", "slot_lines", "experts", "sharing"])
 def multiply(
     x: tl.tensor,
@@ -39,6 +73,7 @@ def multiply(
     columns: tl.tensor,
     stride: tl.tensor,
     order: tl.tensor,
+    ordered: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
@@ -47,6 +82,7 @@ def multiply(
     experts: tl.tensor,
     sharing: tl.tensor,
     partials: tl.tensor,
+    arrivals: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     out_width: tl.tensor,
@@ -67,6 +103,7 @@ def multiply(
 
     With `pairs`, the weight is a stack, and `sharing` results in a row have the same input. With `slots`
     too, it is in an expert cache, whose slots are `slot_lines` times `SLOT_ALIGNMENT` bytes apart.
+    With `ordered`, there is one token, whose inputs are first copied there in the weight's `order`.
     The weights are the left operand, which tensor cores take from registers on every GPU.
     """
     tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
@@ -105,11 +142,15 @@ def multiply(
         if order is not None:
             order += expert * columns
 
+    steps = tl.cdiv(columns, COLUMNS)
+    first_step, end_step = split * steps // splits, (split + 1) * steps // splits
+    if ordered is not None:
+        _put_in_order(x, order, ordered, first_step * COLUMNS, tl.minimum(end_step * COLUMNS, columns))
+        x = ordered
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     real, inputs = row < rows, x + source.to(tl.int64)[None, :] * columns
-    steps = tl.cdiv(columns, COLUMNS)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
+    for step in range(first_step, end_step):
         if KIND == "blocks":
             weights = load_block_weights(
                 data, scales, mins, scale_codes, min_codes, rows, columns, row, real, step,
@@ -131,7 +172,7 @@ def multiply(
             column = tl.arange(0, COLUMNS)
         column = step * COLUMNS + column[:, None]
         inside = column < columns
-        if order is not None:
+        if order is not None and ordered is None:
             column = tl.load(order + column, inside, 0)
         sums = tl.dot(weights, tl.load(inputs + column, inside & live[None, :], 0.0), sums, "ieee")
 
@@ -140,32 +181,13 @@ def multiply(
     if bias is not None:
         sums += tl.where(split == 0, tl.load(bias + row, real, 0.0).to(tl.float32), 0.0)[:, None]
     result, written = result.to(tl.int64)[None, :], real[:, None] & live[None, :]
-    if splits == 1:
-        tl.store(out + result * out_width + first_output + row[:, None], sums, written)
-    else:
-        tl.store(partials + (result * splits + split) * rows + row[:, None], sums, written)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def add_splits(
-    partials: tl.tensor,
-    splits: tl.tensor,
-    rows: tl.tensor,
-    expert_ids: tl.tensor,
-    out: tl.tensor,
-    out_width: tl.tensor,
-    first_output: tl.tensor,
-    BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    """Sum split-K partials in a fixed order, unlike atomics. `expert_ids` is each result's, or None."""
-    result, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    split, real = tl.arange(0, SPLITS)[:, None], row < rows
-    if expert_ids is not None:
-        real = row < tl.where(tl.load(expert_ids + result) >= 0, rows, 0)
-    at = partials + (result * splits + split) * rows + row[None, :]
-    parts = tl.load(at, real[None, :] & (split < splits), 0.0)
-    tl.store(out + result * out_width + first_output + row, tl.sum(parts, 0), real)
+    if splits > 1:
+        first_split = partials + (result * splits * rows + row[:, None])
+        tl.store(first_split + split * rows, sums, written)
+        if not _is_last(arrivals):
+            return
+        sums = _sum_of_splits(first_split, rows, written)
+    tl.store(out + result * out_width + first_output + row[:, None], sums, written)
 
 
 @triton.jit(do_not_specialize=["first_row", "count"])

@@ -9,19 +9,28 @@ from torch import Tensor
 from ..expert_cache import SLOT_ALIGNMENT
 from ..gpu import Gpu
 from ..interface import Matrix, Routes
-from . import matmul
+from ..layouts import GROUP_MULTIPLE, TRIED_STEPS
+from . import matmul, quantise
 from .dequantise_blocks import block_constants
-from .tiles import MOST_MATMUL_SPLITS, ROW_BLOCK, blocks, expert_lanes, matmul_splits, matmul_tile
+from .tiles import (
+    ROW_BLOCK,
+    blocks,
+    expert_lanes,
+    matmul_splits,
+    matmul_tile,
+    power_of_two,
+)
 
 # From this many tokens, dequantising the weights for cuBLAS costs less than its faster matmul saves.
 UNPACKED_TOKENS = 512
 _UNPACK_ROWS, _UNPACK_COLUMNS = 8, 256
-_SUM_BLOCK = 256
+_QUANTISED_WEIGHTS = 2048
 
 
 class Matmuls:
-    def __init__(self, gpu: Gpu, launch: Callable[..., None]) -> None:
-        self._gpu, self._launch = gpu, launch
+    def __init__(self, gpu: Gpu, launch: Callable[..., None], arrivals: Tensor) -> None:
+        """`arrivals` has `most_split_tiles` counters, which are 0 between launches."""
+        self._gpu, self._launch, self._arrivals = gpu, launch, arrivals
 
     def linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         if weight.bias is not None and out.dtype != x.dtype:  # a router's logits, which addmm cannot widen
@@ -41,10 +50,19 @@ class Matmuls:
         # cuBLAS takes these strides as they are, so nothing is copied.
         torch.bmm(x.unflatten(1, (heads, -1)).transpose(0, 1), stack.data.mT, out=parts.transpose(0, 1))
 
-    def fused(self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor) -> None:
+    def fused(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        routes: Routes | None,
+        scratch: Tensor,
+        out: Tensor,
+        ordered: Tensor | None = None,
+    ) -> None:
         count, width = out.shape
         experts = len(routes.starts) - 1 if routes else 1
-        tile = matmul_tile(self._gpu.capability, weight, count // experts, wide=x.dtype == torch.float32)
+        as_read = weight if ordered is None else replace(weight, order=None)
+        tile = matmul_tile(self._gpu.capability, as_read, count // experts, wide=x.dtype == torch.float32)
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
         room = len(scratch) // (4 * count * weight.rows)
@@ -53,10 +71,10 @@ class Matmuls:
         self._launch(
             matmul.multiply,
             (tiles, blocks(weight.rows, tile.rows), splits),
-            *(x, *_held(weight), weight.order, weight.bias),
+            *(x, *_held(weight), weight.order, ordered, weight.bias),
             *((routes.pairs, routes.starts, routes.slots) if routes else (None, None, None)),
             weight.data.stride(0) * weight.data.itemsize // SLOT_ALIGNMENT,
-            *(experts, count // len(x), partials, out, count, *place),
+            *(experts, count // len(x), partials, self._arrivals, out, count, *place),
             **_format(weight, x.dtype),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
@@ -65,14 +83,23 @@ class Matmuls:
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        if splits > 1:
-            self._launch(
-                matmul.add_splits,
-                (count, blocks(weight.rows, _SUM_BLOCK)),
-                *(partials, splits, weight.rows, routes and routes.experts, out, *place),
-                BLOCK=_SUM_BLOCK,
-                SPLITS=MOST_MATMUL_SPLITS,
-            )
+
+    def quantise(self, rows: Tensor, weight: Matrix, first_row: int) -> None:
+        quant = weight.quant
+        assert quant is not None
+        size = quant.group or weight.columns
+        groups = max(1, _QUANTISED_WEIGHTS // power_of_two(size, GROUP_MULTIPLE))
+        self._launch(
+            quantise.quantise,
+            (blocks(len(rows) * quant.groups(weight.columns), groups),),
+            *(rows, len(rows), weight.data, weight.scales, weight.rows, weight.columns, weight.data.shape[1]),
+            *(first_row, size),
+            BITS=quant.bits,
+            STEPS=TRIED_STEPS[quant.kind],
+            GROUPS=groups,
+            BLOCK=power_of_two(size, GROUP_MULTIPLE),
+            num_warps=8,
+        )
 
     def unpack(self, weight: Matrix, ids: Tensor | None, first_row: int, gain: float, out: Tensor) -> None:
         self._launch(
@@ -96,6 +123,9 @@ class Matmuls:
         """The inputs are put in order once, since every program of the matmul reads them."""
         half = len(scratch) // 512 * 256
         room = _rows_in(scratch[half : 2 * half], x)
+        if len(x) == 1:  # so few that each program can do it for itself, which saves a launch
+            self.fused(x, weight, None, scratch[:half], out, room)
+            return
         for first in range(0, len(x), len(room)):
             chunk, ordered = slice(first, first + len(room)), room[: len(x) - first]
             grid = (len(ordered), blocks(weight.columns, ROW_BLOCK))

@@ -28,9 +28,11 @@ def choose(
     offsets: tl.tensor,
     out_experts: tl.tensor,
     out_weights: tl.tensor,
+    pairs: tl.tensor,
+    starts: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
-    """With `offsets`, the scores are sigmoids."""
+    """With `offsets`, the scores are sigmoids. A lone token's pairs are sorted too."""
     token, expert = tl.program_id(0), tl.arange(0, EXPERTS)
     real = expert < experts
     raw = tl.load(logits + token * experts + expert, real, -float("inf")).to(tl.float32)
@@ -64,7 +66,14 @@ def choose(
     if gains is not None:
         shares *= tl.load(gains + expert, real, 0.0)
     tl.store(out_weights + pair, shares / total * scale, rank >= 0)
-    tl.store(out_experts + pair, tl.where(tl.load(positions + token) >= 0, expert, -1), rank >= 0)
+    live = tl.load(positions + token) >= 0
+    tl.store(out_experts + pair, tl.where(live, expert, -1), rank >= 0)
+    if tl.num_programs(0) == 1:
+        chosen = (rank >= 0) & live
+        ends = tl.cumsum(chosen.to(tl.int32), 0)
+        tl.store(starts, 0)
+        tl.store(starts + 1 + expert, ends, real)
+        tl.store(pairs + ends - 1, pair, chosen)
 
 
 @triton.jit(do_not_specialize=["count"])

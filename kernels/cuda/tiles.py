@@ -88,13 +88,13 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
     if wide or capability < (8, 0):
         return MatmulTile(64, 32, 16, 4, 2)
     # A wide tile shares the loop's own instructions among more weights.
-    by_words = quant and (quant.family == "blocks" or (quant.family == "int4" and weight.order is None))
-    if by_words and tokens <= 16:
+    family = quant.family if quant and weight.order is None else ""
+    if (family == "blocks" and tokens <= 16) or (family == "int4" and tokens <= 32):
         return MatmulTile(32, 256, 16, 2, 3) if capability[0] in (9, 10) else MatmulTile(64, 256, 16, 4, 3)
     # Two warps are too few for sm_90's wgmma, whose registers ptxas before 13.3 may overwrite.
     if quant and quant.family != "blocks" and capability[0] == 9:
         return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, 3)
-    if quant and quant.family == "blocks":  # with 64 tokens, two warps would decode each weight
+    if family == "blocks":  # with 64 tokens, two warps would decode each weight
         return MatmulTile(64, 128, 32, 2, 3)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
         return MatmulTile(64, 128 if quant else 64, 16, 4, 4 if quant and quant.bits == 4 else 3)
@@ -105,8 +105,12 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
 def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, room: int) -> int:
     """Split-K: into how many parts to cut the columns, so that a small batch still fills the GPU.
 
-    There is `room` for so many partial results. The tile has no say, so that more tokens never mean more
-    splits, and a warm-up with one token finds every matrix that is ever split.
+    There is `room` for so many partial results. The tile has no say, so more tokens never mean more splits.
     """
     wanted = 4 * processors // (token_tiles * blocks(rows, 64))
     return max(1, min(wanted, columns // 256, room, MOST_MATMUL_SPLITS))
+
+
+def most_split_tiles(processors: int) -> int:
+    """`matmul_splits` splits at most two tiles of 64 rows for each multiprocessor, and a tile may have 32."""
+    return 4 * processors

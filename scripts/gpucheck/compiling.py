@@ -12,6 +12,7 @@ import torch
 from snugllm import Sampling, Settings, plan
 from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.models.model import open_model
+from snugllm.engine.models.quantised import CONVERSIONS
 from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
@@ -179,6 +180,13 @@ def launch_matrix(shape: MatrixShape, dtype: str, counts: tuple[int, ...] = ()) 
                 backend.linear(x, matrix, scratch=scratch, out=out)
 
 
+def _launch_store(quant: QuantFormat, dtype: str) -> None:
+    with _backend() as backend:
+        parts = CudaLayout().matrix_parts(64, 4096, dtype, quant)
+        arrays = {name: _empty(kind, *size) for name, (size, kind) in parts.items()}
+        backend.store(Matrix(rows=64, columns=4096, quant=quant, **arrays), 0, _empty(dtype, 64, 4096))
+
+
 def _launch_cached(shape: MatrixShape, dtype: str) -> None:
     """Fetches a layer's experts in both ways, and multiplies by them in their slots with each tile."""
     parts, experts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant), shape.stack
@@ -264,6 +272,9 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
             launch_matrix(shape, dtype)
     for shape in CACHED_EXPERTS[: None if shares == 1 else 1]:
         _launch_cached(shape, dtypes[0])
+    for quant in CONVERSIONS.values():
+        for dtype in dtypes if shares == 1 else dtypes[:1]:
+            _launch_store(quant, dtype)
     narrow = set(fake_triton.builds)
     # These take the path without tensor cores, which is the same on every GPU, and need only fit.
     if everything or shares > 1 or capability == 86:

@@ -3,6 +3,7 @@
 - Work is queued on a stream, and runs only when something waits for it. With `early_copies`, the second
   stream's runs as soon as it may. Between them, any missing wait gives wrong numbers.
 - A capture keeps the launches with their arguments and runs nothing. It refuses to wait or to allocate.
+  It also refuses a matmul on a stream whose cuBLAS workspace was made outside any capture.
 - Tensors are on one GPU or on the host, and an operation may not mix them.
 """
 
@@ -127,7 +128,10 @@ class FakeCuda:
             "cudart": lambda: SimpleNamespace(
                 cudaHostRegister=self._register, cudaHostUnregister=self.registered.pop
             ),
-            "mem_get_info": lambda index: (self.free_bytes(), self.machine.gpus[index].total_bytes),
+            "mem_get_info": lambda index: (
+                self.free_bytes() + self.machine.cuda_offset_bytes,
+                self.machine.gpus[index].total_bytes,
+            ),
         }.items():
             stack.enter_context(patch.object(torch.cuda, name, autospec=True, side_effect=function))
         stack.enter_context(patch.object(torch.cuda, "device", self._device))
@@ -144,6 +148,13 @@ class Stream:
         self.index, self._queue, self._done = self.cuda.index, deque[Work](), 0
         self._hurries = priority < 0 and self.cuda.machine.early_copies
         self.captured: list[Work] | None = None
+        self._workspace_is_eager: bool | None = None  # it is made at the first matmul
+
+    def use_workspace(self) -> None:
+        if self._workspace_is_eager is None:
+            self._workspace_is_eager = self.captured is None
+        if self._workspace_is_eager and self.captured is not None:
+            raise RuntimeError("A graph would hold a cuBLAS workspace that is outside its pool.")
 
     def put(self, name: str, work: Work) -> None:
         self.cuda.log.append(name)
@@ -259,6 +270,7 @@ class _Queueing(TorchDispatchMode):
         if any(tensor.dim() and not placed for tensor, placed in zip(tensors, places, strict=True)):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
         if operation in _MATMULS:
+            cuda.stream.use_workspace()
             cuda.stream.put("matmul", lambda: self._multiply(operation, arguments, named["out"]))
             return named["out"]
         cuda.stream.synchronize(f"{operation}, which allocates, reads, or is unknown to the stand-in")

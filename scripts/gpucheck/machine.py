@@ -13,6 +13,7 @@ class Machine:
     nvml_error: int = 0
     has_memory_v2: bool = True
     context_bytes: int = 450 * MIB
+    cuda_offset_bytes: int = 0  # how much more CUDA says is free than NVML does
     processors: int = 4  # few, because the interpreter runs programs one by one
     triton: str = "interpret"  # or compile, or real
     early_copies: bool = False

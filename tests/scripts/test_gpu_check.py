@@ -48,7 +48,7 @@ def test_the_quick_check_passes(part):
     code, rows = check("--no-gpu", "--quick", "--only", part)
     assert code == 0 and {rows[name][1] for name in EXPECTED[part]} == {"pass"}
     if part == "compile":
-        assert all("builds of 20 kernels" in rows[name][0] for name in EXPECTED[part])
+        assert all("builds of 21 kernels" in rows[name][0] for name in EXPECTED[part])
         assert rows["Instructions a weight, sm_89"][1] == "pass"
 
 
@@ -95,6 +95,6 @@ def test_attention_that_writes_nothing_fails_every_check_of_it():
 @pytest.mark.slow
 def test_the_measurements_run_through_on_the_stand_in():
     code, rows = check("--only", "speed", "--rehearsal", environment=StandIn().environment())
-    assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 450 MiB when ready")
+    assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 451 MiB when ready")
     assert "transformers" in rows["Decode, 16 streams, tokens/s"][0]
     assert rows["Decode at 80% of the bandwidth limit"][1] == "missed"

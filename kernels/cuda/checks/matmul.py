@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...interface import Matrix, Routing
-from ...layouts import Layout, QuantFormat, round_up
+from ...layouts import TRIED_STEPS, Layout, QuantFormat, round_up
+from ...quantising import packed
 from ...self_test import MatrixShape
 from ...torch_backend import torch_dtype
 from ..layout import CudaLayout
@@ -50,6 +51,8 @@ def shrunk(shape: MatrixShape) -> MatrixShape:
 def check_matrix(on: Comparer, shape: MatrixShape) -> None:
     """`shape` has its `output_width`, as one from `shrunk` does."""
     ours, theirs = _stored(on, shape)
+    if (quant := shape.quant) and quant.family in TRIED_STEPS and not (quant.has_zeros or quant.reordered):
+        _quantising(on, quant)  # it may have been asked for, rather than stored
     if shape.use == "embed":
         ids = torch.tensor([shape.rows - 1, 0, 3, 3], dtype=torch.int32) % shape.rows
         out = poison(len(ids), shape.columns)
@@ -63,6 +66,23 @@ def check_matrix(on: Comparer, shape: MatrixShape) -> None:
 
 def _scratch(size_bytes: int) -> Tensor:
     return torch.full((size_bytes,), 255, dtype=torch.uint8)
+
+
+def _quantising(on: Comparer, quant: QuantFormat) -> None:
+    """Weights that the format holds exactly, so that rounding cannot change which scale fits best."""
+    rows, size, zero = 3, quant.group or 64, 1 << quant.bits - 1
+    columns, most = size * (2 if quant.group else 1), min(zero, int(max(TRIED_STEPS[quant.kind])))
+    codes = torch.randint(1 - most, most, (rows, columns // size, size), generator=on.generator)
+    codes[..., 5] = -most
+    scales = on.random(*codes.shape[:2], dtype=torch.float32).sign() / 64
+    data = torch.zeros(1 + rows, columns * quant.bits // 8, dtype=torch.uint8)
+    held = poison(columns // size, 1 + rows, dtype=torch_dtype(quant.scale_dtype))
+
+    def oracle() -> None:
+        data[1:], held[:, 1:] = packed((codes + zero).flatten(1).byte(), quant, data.shape[1]), scales.T
+
+    matrix, weights = Matrix(data, 1 + rows, columns, None, quant, held), codes * scales[..., None]
+    on.compare("store", 1e-9, oracle, matrix=matrix, first_row=1, rows=weights.flatten(1).to(on.dtype))
 
 
 def _dense(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -> None:

@@ -63,5 +63,9 @@ def check_routes(on: Comparer, shape: RouteShape) -> None:
     if shape.routing.sigmoid:
         inputs["offsets"] = on.random(shape.num_experts, dtype=torch.float32) / 4
     on.compare("route", TOLERANCES[torch.float32], None, **inputs, out=routes)
+    for lone in (slice(0, 1), slice(-1, None)):  # one token is sorted by other code
+        alone = inputs | {"logits": logits[lone].clone(), "positions": positions[lone].clone()}
+        own = empty_routes(1, shape.num_experts, shape.experts_per_token)
+        on.compare("route", TOLERANCES[torch.float32], None, **alone, out=own)
     x, out = on.random(tokens * shape.experts_per_token, width), on.random(tokens, width)
     on.compare("combine", on.tolerance, x=x, routes=routes, shared=out if shape.shared else None, out=out)

@@ -14,6 +14,7 @@ from snugllm.engine.home import note_path
 from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.service.startup import Listener, Process, prepare
 from snugllm.kernels import self_test
+from snugllm.kernels.cuda.layout import OWN_BYTES
 from support import GIB, MIB, llm, random_tokens, their_logits
 
 SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 2}
@@ -52,7 +53,7 @@ def test_the_first_start_checks_and_measures_and_the_next_remembers_both(machine
     first, said = started(tiny)
     assert (first.backend, first.runtime_measured, said, len(self_tests)) == ("cuda", False, "", 1)
     assert gpu.cuda.used_bytes() == 400 * MIB  # closing gave back all but the context
-    assert plan(Settings(tiny, **SMALL)).runtime_bytes == (400 + 160) * MIB < first.runtime_bytes
+    assert plan(Settings(tiny, **SMALL)).runtime_bytes == (400 + 160) * MIB + OWN_BYTES < first.runtime_bytes
     started(tiny)
     assert len(self_tests) == 1
 
@@ -72,10 +73,10 @@ def test_a_larger_context_shrinks_the_cache_and_the_gpu_stays_within_the_budget(
         announced, memory = prepared.frontend.plan, service.memory["cuda:0"]
         assert memory.now_bytes() == memory.peak_bytes() == memory.when_full_bytes == gpu.cuda.used_bytes()
         assert service.plan.kv_cache_bytes < announced.kv_cache_bytes
-        assert gpu.cuda.used_bytes() == service.plan.buffer_bytes + 900 * MIB
+        assert gpu.cuda.used_bytes() == service.plan.buffer_bytes + 900 * MIB + OWN_BYTES
         assert gpu.cuda.used_bytes() < service.plan.total_bytes <= 1100 * MIB
     assert [notice.message for notice in notices] == [
-        "The runtime measured 900 MiB, which is more than expected."
+        "The runtime measured 901 MiB, which is more than expected."
     ]
 
 

@@ -12,7 +12,7 @@ from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
 from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.sampling import check_sample
-from snugllm.kernels.cuda.layout import PARTIAL_TOKENS
+from snugllm.kernels.cuda.layout import OWN_BYTES, PARTIAL_TOKENS
 from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits, matmul_splits
 from snugllm.kernels.gpu import Gpu
 from snugllm.kernels.interface import Unavailable
@@ -72,7 +72,9 @@ def test_a_captured_step_replays_with_other_inputs_as_one_copy_in_one_graph_and_
         assert logs[2:] == [["copy in", "graph", "copy out"]] * 4
         # An eager step is launches alone too: any other of torch's operations would be logged by its name.
         assert not [name for log in logs for name in log if name.startswith("aten")]
-        assert cuda.used_bytes() == used_bytes == cuda.machine.context_bytes + planned.buffer_bytes
+        assert (
+            cuda.used_bytes() == used_bytes == cuda.machine.context_bytes + OWN_BYTES + planned.buffer_bytes
+        )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,9 @@ def test_refused_pinned_memory_is_not_blamed_on_the_gpu(machine, tiny, allocatio
 
 def test_sampling_matches_the_reference_on_flat_and_tied_rows(machine, monkeypatch):
     machine()
-    monkeypatch.setattr("snugllm.kernels.cuda.backend._SAMPLER", {"BLOCK": 512})
+    monkeypatch.setattr("snugllm.kernels.cuda.backend._SAMPLER", {"BLOCK": 128})
+    monkeypatch.setattr("snugllm.kernels.cuda.backend._SURVEYED_TOKENS", 512)
+    monkeypatch.setattr("snugllm.kernels.cuda.backend.OWN_BYTES", 8192)  # so that the rows take two turns
     torch.manual_seed(0)
     with closing(Comparer(SELF_TEST)) as on:
         check_sample(on, *random_draws(48, 1003))

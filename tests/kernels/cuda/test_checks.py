@@ -65,17 +65,17 @@ def test_the_check_launches_every_variant_that_the_engine_does(machine, tmp_path
     seen.clear()
     selfcheck.check(self_test_for(spec, planned))
     # It cannot know whether a step will be long enough, or a matrix small enough, for every variant.
-    assert launched <= seen and {extra[0] for extra in seen - launched} <= {"multiply", "add_splits"}
+    assert launched <= seen and {extra[0] for extra in seen - launched} <= {"multiply", "quantise"}
 
 
 SELF_TEST = SelfTest("cuda:0", "", "float16", "float16", False, 8, 64, (8,), ())
 INT8 = QuantFormat("int8", 32, "float16")
 USERS = {
-    ("gather", "add_norm", "modulate", "sample"): {},
+    ("gather", "add_norm", "modulate", "survey", "sample"): {},
     ("add", "cap"): {"sums": (SumShape(8),), "logit_softcap": 3.0},
     ("convolve", "recur"): {"delta_nets": (DeltaNetShape(1, 1, 8, 8, 2),)},
     ("rope_and_cache", "attend", "merge"): {"attentions": (AttentionShape(1, 1, 16, False),)},
-    ("multiply", "add_splits", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
+    ("multiply", "quantise", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
     ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},
     ("choose", "sort_pairs", "combine"): {"routes": (RouteShape(4, 2, Routing(True), True),)},
 }

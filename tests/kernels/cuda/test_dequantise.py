@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from snugllm.kernels.cuda import matmul
 from snugllm.kernels.cuda.checks.comparer import Comparer, poison
 from snugllm.kernels.cuda.checks.rowwise import check_routes
+from snugllm.kernels.cuda.dequantise import load_weights
 from snugllm.kernels.interface import AttentionLayer, Batch, Matrix, Routing
 from snugllm.kernels.layouts import QuantFormat
 from snugllm.kernels.self_test import RouteShape, SelfTest
@@ -57,3 +59,29 @@ def test_pairs_are_sorted_across_blocks(machine, monkeypatch):
     with closing(Comparer(SELF_TEST)) as on:
         check_routes(on, RouteShape(5, 3, Routing(renormalise=True), shared=False))
         assert on.worst["route"] < 0.1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_int4_in_pairs_is_its_plain_twin_to_the_bit(machine, monkeypatch, dtype, has_zeros):
+    machine()
+    rows, columns, quant = 16, 288, QuantFormat("int4", 32, "float16", has_zeros)
+    with closing(Comparer(replace(SELF_TEST, dtype=dtype))) as on:
+        data = torch.randint(256, (rows, columns // 2), generator=on.generator).byte()
+        zeros = torch.randint(16, (9, rows), generator=on.generator).byte() if has_zeros else None
+        weight = Matrix(data, rows, columns, None, quant, on.random(9, rows, dtype=torch.float16), zeros)
+        x, scratch = torch.eye(columns, dtype=on.dtype)[::9].contiguous(), torch.zeros(16, dtype=torch.uint8)
+        with on.backend.gpu.active():
+            moved = {
+                part: getattr(weight, part).to("cuda:0")
+                for part in ("data", "scales", "zeros")[: 2 + has_zeros]
+            }
+            inputs, plain = x.to("cuda:0"), poison(len(x), rows).to("cuda:0")
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    matmul, "load_int4_weights", lambda *given: load_weights(*given[:9], "int4", *given[9:])
+                )
+                on.backend.linear(inputs, replace(weight, **moved), scratch=scratch.to("cuda:0"), out=plain)
+                expected = plain.cpu()
+        out = poison(len(x), rows)
+        on.compare("linear", 1e-9, lambda: out.copy_(expected), x=x, weight=weight, scratch=scratch, out=out)
