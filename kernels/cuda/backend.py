@@ -138,17 +138,22 @@ class CudaBackend(TorchBackend):
 
     def recur(self, x: Tensor, rates: Tensor, layer: DeltaNetLayer, batch: Batch, *, out: Tensor) -> None:
         heads, key_dim, value_dim = layer.state.shape[1:]
-        self._launch(
-            gated_delta.recur,
-            (batch.most_sequences(len(x)), heads, blocks(value_dim, _STATE_COLUMNS)),
-            *(x, rates, layer.log_decay, layer.decay_bias, layer.state, batch.query_starts, batch.slots, out),
-            *(layer.key_heads, heads),
-            KEY_DIM=key_dim,
-            VALUE_DIM=value_dim,
-            KEYS=power_of_two(key_dim),
-            TILED=layer.tiled,
-            BLOCK=_STATE_COLUMNS,
-        )
+        # A sequence with a whole chunk goes to tensor cores. A step that may have one launches both kernels.
+        # In float16 its operands would need splitting, for which there are too few registers.
+        chunked = len(x) >= gated_delta.CHUNK_TOKENS and x.dtype == torch.bfloat16
+        for kernel in (gated_delta.recur, gated_delta.recur_chunks)[: 1 + chunked]:
+            self._launch(
+                kernel,
+                (batch.most_sequences(len(x)), heads, blocks(value_dim, _STATE_COLUMNS)),
+                *(x, rates, layer.log_decay, layer.decay_bias, layer.state, batch.query_starts, batch.slots),
+                *(out, layer.key_heads, heads, gated_delta.CHUNK_TOKENS - 1 if chunked else len(x)),
+                KEY_DIM=key_dim,
+                VALUE_DIM=value_dim,
+                KEYS=power_of_two(key_dim),
+                TILED=layer.tiled,
+                BLOCK=_STATE_COLUMNS,
+                num_stages=1,
+            )
 
     def linear(self, x: Tensor, weight: Matrix, *, scratch: Tensor, out: Tensor) -> None:
         self._matmuls.linear(x, weight, scratch, out)

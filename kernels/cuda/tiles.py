@@ -88,11 +88,11 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
     if wide or capability < (8, 0):
         return MatmulTile(64, 32, 16, 4, 2)
     # A wide tile shares the loop's own instructions among more weights.
-    family = quant.family if quant and weight.order is None else ""
-    if (family == "blocks" and tokens <= 16) or (family == "int4" and tokens <= 32):
+    family = quant.family if quant else "float"
+    if (family == "blocks" and tokens <= 16) or (family == "int4" and weight.order is None and tokens <= 32):
         return MatmulTile(32, 256, 16, 2, 3) if capability[0] in (9, 10) else MatmulTile(64, 256, 16, 4, 3)
     # Two warps are too few for sm_90's wgmma, whose registers ptxas before 13.3 may overwrite.
-    if quant and quant.family != "blocks" and capability[0] == 9:
+    if quant and family != "blocks" and capability[0] == 9:
         return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, 3)
     if family == "blocks":  # with 64 tokens, two warps would decode each weight
         return MatmulTile(64, 128, 32, 2, 3)

@@ -74,6 +74,7 @@ USERS = {
     ("gather", "add_norm", "modulate", "survey", "sample"): {},
     ("add", "cap"): {"sums": (SumShape(8),), "logit_softcap": 3.0},
     ("convolve", "recur"): {"delta_nets": (DeltaNetShape(1, 1, 8, 8, 2),)},
+    ("recur_chunks",): {"delta_nets": (DeltaNetShape(1, 1, 8, 8, 2),), "dtype": "bfloat16"},
     ("rope_and_cache", "attend", "merge"): {"attentions": (AttentionShape(1, 1, 16, False),)},
     ("multiply", "quantise", "unpack"): {"matrices": (MatrixShape("linear", 16, 512, INT8),)},
     ("reorder",): {"matrices": (MatrixShape("linear", 16, 64, replace(INT8, reordered=True)),)},
