@@ -49,14 +49,16 @@ def _is_last(arrivals: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sum_of_splits(first: tl.tensor, rows: tl.tensor, written: tl.tensor) -> tl.tensor:
+def _sum_of_splits(partials: tl.tensor, size: tl.tensor, at: tl.tensor, written: tl.tensor) -> tl.tensor:
     """In a fixed order, whichever program does it. Other multiprocessors wrote them, so L1 is passed by."""
-    AT_ONCE: tl.constexpr = 4 if first.shape[1] <= 16 else 1  # a long tile has no registers for more
-    sums, splits = tl.zeros(first.shape, tl.float32), tl.num_programs(2)
+    AT_ONCE: tl.constexpr = 4 if at.shape[1] <= 16 else 1  # a long tile has no registers for more
+    sums, splits = tl.zeros(at.shape, tl.float32), tl.num_programs(2)
     for start in range(0, splits, AT_ONCE):
         for ahead in tl.static_range(AT_ONCE):
             split = start + ahead
-            sums += tl.load(first + split * rows, written & (split < splits), 0.0, cache_modifier=".cg")
+            sums += tl.load(
+                partials + split * size + at, written & (split < splits), 0.0, cache_modifier=".cg"
+            )
     return sums
 
 
@@ -180,14 +182,14 @@ def multiply(
         sums *= tl.load(scales + row, real, 0.0).to(tl.float32)[:, None]
     if bias is not None:
         sums += tl.where(split == 0, tl.load(bias + row, real, 0.0).to(tl.float32), 0.0)[:, None]
-    result, written = result.to(tl.int64)[None, :], real[:, None] & live[None, :]
+    written = real[:, None] & live[None, :]
     if splits > 1:
-        first_split = partials + (result * splits * rows + row[:, None])
-        tl.store(first_split + split * rows, sums, written)
+        at = result[None, :] * rows + row[:, None]  # in 32 bits, which saves registers
+        tl.store(partials + split * count * rows + at, sums, written)
         if not _is_last(arrivals):
             return
-        sums = _sum_of_splits(first_split, rows, written)
-    tl.store(out + result * out_width + first_output + row[:, None], sums, written)
+        sums = _sum_of_splits(partials, count * rows, at, written)
+    tl.store(out + result.to(tl.int64)[None, :] * out_width + first_output + row[:, None], sums, written)
 
 
 @triton.jit(do_not_specialize=["first_row", "count"])
