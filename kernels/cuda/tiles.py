@@ -95,7 +95,8 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
     if quant and family != "blocks" and capability[0] == 9:
         return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, 3)
     if family == "blocks":  # with 64 tokens, two warps would decode each weight
-        return MatmulTile(64, 128, 32, 2, 3)
+        spills = quant and quant.bits == 2 and capability[0] == 12  # with three stages
+        return MatmulTile(64, 128, 32, 2, 2 if spills else 3)
     if tokens <= 32:  # waits on memory: small, so that many programs are resident, each reading far ahead
         return MatmulTile(64, 128 if quant else 64, 16, 4, 4 if quant and quant.bits == 4 else 3)
     if not quant and capability[0] == 12:  # with 64 columns, ptxas spills to stay within 128 registers
