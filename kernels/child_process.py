@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +45,18 @@ class ChildProcess:
             told, failure = late.stdout or b"", f"had not ended after {self._most_seconds:g} seconds"
         finally:
             self.close()
-        facts: dict[str, Any] = {}
-        for line in told.decode(errors="replace").splitlines():
-            if line.startswith(_MARK):
-                with suppress(ValueError):  # cut short
-                    facts |= json.loads(line.removeprefix(_MARK))
-        return Outcome(facts, failure)
+        return Outcome(_facts(told), failure)
+
+    def follow(self, on_facts: Callable[[dict[str, Any]], None]) -> Outcome:
+        """As `outcome`, and meanwhile passes on all that the child has told so far."""
+        with closing(self):
+            while time.monotonic() < self._deadline:
+                try:
+                    self._process.communicate(timeout=0.2)
+                    break
+                except subprocess.TimeoutExpired as early:
+                    on_facts(_facts(early.stdout or b""))
+            return self.outcome()
 
     def close(self) -> None:
         self._process.kill()
@@ -57,6 +64,15 @@ class ChildProcess:
             self._process.wait(1)
         for pipe in filter(None, (self._process.stdout, self._process.stderr)):
             pipe.close()
+
+
+def _facts(told: bytes) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for line in told.decode(errors="replace").splitlines():
+        if line.startswith(_MARK):
+            with suppress(ValueError):  # cut short
+                facts |= json.loads(line.removeprefix(_MARK))
+    return facts
 
 
 def _last_words(status: int, errors: bytes) -> str:

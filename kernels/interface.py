@@ -7,8 +7,8 @@ type that the backend's layout asks for.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -51,6 +51,9 @@ class Resources:
     device: str = "cpu"  # or a kind and a number, as in cuda:0
     uuid: str = ""
     exact: bool = True  # if not, a quantised matmul may round its inputs too
+    tuning: Mapping[str, object] = field(
+        default_factory=dict
+    )  # what the backend's tuner found on this device
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ class Layout(FormerMembers):
     needs_torch = False
     captures = False  # whether small steps are padded to a few sizes, and given to `Backend.capture`
     self_test_module = ""  # checks the kernels on their first use: see `self_test.py`
+    tuning_module = ""  # times its candidates for `llm doctor --tune`, in the same way
     logit_rows = 16
     speculates = False  # whether speculative decoding is on by default: only where its cost is measured
     expert_home = ""  # the device that fills its expert cache, if it has one: see `expert_cache.py`
@@ -147,8 +148,9 @@ class Layout(FormerMembers):
         super().__init_subclass__()
         if "backend_class" in vars(cls) and "features" not in vars(cls):
             cls.features = ()
-        if "backend_class" in vars(cls) and "expert_home" not in vars(cls):
-            cls.expert_home = ""
+        for name in ("expert_home", "tuning_module"):
+            if "backend_class" in vars(cls) and name not in vars(cls):
+                setattr(cls, name, "")
 
     def find_device(self, kind: str, index: int) -> Memory | None:
         """Asked only for kinds other than cpu and cuda."""

@@ -111,6 +111,15 @@ class SelfTest:
     caches_experts: bool = False
 
 
+@dataclass(frozen=True)
+class TuningRequest:
+    shapes: SelfTest
+    step_tokens: int
+    context_tokens: int
+    copied_bytes: int  # to measure the bandwidth
+    most_seconds: float  # after which nothing more is begun
+
+
 def run_self_test(module: str, self_test: SelfTest) -> None:
     """Returns if `module`, which calls `answer`, finds nothing wrong. Raises Unavailable or MemoryError."""
     try:

@@ -1,11 +1,11 @@
-"""Checks snugllm on an NVIDIA GPU, and measures it. Offline, in under eight minutes, with one table.
+"""Checks snugllm on an NVIDIA GPU, and measures it. Offline, in under ten minutes, with one table.
 
-    python scripts/gpu_check.py                     on a GPU
+    python scripts/gpu_check.py --results FOLDER    on a GPU
     python scripts/gpu_check.py --no-gpu            in Triton's interpreter, and compiling for several GPUs
     python scripts/gpu_check.py --no-gpu --quick    a selection of that, which the tests run
 
 It runs from a checkout, installed or not. It needs torch, Triton, transformers, psutil and nvidia-ml-py,
-and on a GPU up to 20 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
+and on a GPU up to 36 GB in the temporary folder (TMPDIR). The exit code is 1 if a check fails.
 """
 
 import argparse
@@ -23,12 +23,13 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "scripts"))
 
 from gpucheck.children import Children, Failed  # noqa: E402
-from gpucheck.report import Row, table  # noqa: E402
+from gpucheck.report import Results, Row, table  # noqa: E402
 
 NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} | {"pynvml": "nvidia-ml-py"}
-PARTS = ("kernels", "models", "compile", "speed")
+PARTS = ("kernels", "models", "compile", "sizes", "speed")
 CAPABILITIES, RARER_CAPABILITIES = (80, 86, 89, 90, 120), (75, 100)
-MOST_SECONDS = {"gpu": 465, "none": 3600}
+MOST_SECONDS = {"gpu": 570, "none": 3600}
+LATER_SECONDS = {"compile": 0, "sizes": 130, "speed": 290}  # that are kept for a part on a GPU
 # What it is called, the function, its arguments, and the variables that it runs under.
 Job = tuple[str, str, tuple[object, ...], dict[str, str]]
 
@@ -54,28 +55,28 @@ def correctness_jobs(options: argparse.Namespace, environment: dict[str, str]) -
         yield "64-bit offsets", "operations.far_offsets", (), environment
 
 
-def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int) -> Iterator[Row]:
-    def run(job: Job) -> list[Row]:
+def run_jobs(jobs: list[Job], children: Children, scratch: Path, workers: int, results: Results) -> None:
+    def run(job: Job) -> None:
         label, name, arguments, environment = job
-        print(f"{label}...\n", end="", file=sys.stderr, flush=True)
         try:
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            return [Row(*row) for row in children.call(name, *arguments, folder, environment=environment)]
+            for row in children.stream(
+                name, *arguments, Path(tempfile.mkdtemp(dir=scratch)), environment=environment
+            ):
+                results.add(Row(*row))
         except Failed as failure:
-            return [Row(label, str(failure), "FAIL")]
+            results.add(Row(label, str(failure), "FAIL"))
 
     with ThreadPoolExecutor(workers) as pool:
         try:
-            for rows in pool.map(run, jobs):
-                yield from rows
+            list(pool.map(run, jobs))
         finally:
             children.stop()
 
 
-def without_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+def without_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) -> None:
     from gpucheck.stand_in import FakeGpu, StandIn
 
-    yield Row("GPU", "None: kernels are interpreted on the CPU, or compiled and not run")
+    results.add(Row("GPU", "None: kernels are interpreted on the CPU, or compiled and not run"))
     jobs = [*correctness_jobs(options, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
     capabilities = sorted(CAPABILITIES + RARER_CAPABILITIES * options.all_builds)
     for index, capability in enumerate(capabilities if "compile" in options.only else ()):
@@ -93,10 +94,16 @@ def without_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     if "compile" in options.only:
         environment = StandIn([FakeGpu(capability=(8, 9))], processors=128, triton="compile").environment()
         jobs.append(("Instructions a weight", "counting.instructions", (options.quick,), environment))
-    yield from run_jobs(jobs, Children(MOST_SECONDS["none"]), scratch, min(8, len(os.sched_getaffinity(0))))
+    run_jobs(
+        jobs,
+        Children(MOST_SECONDS["none"], results.folder),
+        scratch,
+        min(8, len(os.sched_getaffinity(0))),
+        results,
+    )
 
 
-def on_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+def on_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) -> None:
     from gpucheck.benchmark import benchmark
     from snugllm import Error, Settings
     from snugllm.engine.planning.backend_selection import choose
@@ -105,23 +112,38 @@ def on_a_gpu(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     try:
         device = choose(Settings("any", device="cuda", backend="cuda")).device
     except Error as error:
-        yield Row("GPU", f"{error.message} Without a GPU, use --no-gpu.", "FAIL")
+        results.add(Row("GPU", f"{error.message} Without a GPU, use --no-gpu.", "FAIL"))
         return
     memory = f"{format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
-    yield Row(
-        "GPU", "{}, sm_{}{}, driver {}, {}".format(device.name, *device.capability, device.driver, memory)
-    )
-    began = time.monotonic()
+    facts = "{}, sm_{}{}, driver {}, {}".format(device.name, *device.capability, device.driver, memory)
+    results.add(Row("GPU", facts))
+    deadline = time.monotonic() + MOST_SECONDS["gpu"]
+
+    def children(part: str) -> Children:
+        """No part may take the time of those after it."""
+        later = sum(LATER_SECONDS[each] for each in options.only if PARTS.index(each) > PARTS.index(part))
+        return Children(deadline - time.monotonic() - later, results.folder)
+
     # Most of this is compiling. Each process takes a context, and one of them 4 GiB more.
-    workers = max(1, min(4, device.cores // 2, (device.spare_bytes >> 30) - 5))
-    yield from run_jobs([*correctness_jobs(options, {})], Children(MOST_SECONDS["gpu"]), scratch, workers)
+    workers = max(1, min(8, device.cores // 2, (device.spare_bytes >> 30) - 5))
+    run_jobs([*correctness_jobs(options, {})], children("models"), scratch, workers, results)
+    if "sizes" in options.only:
+        from gpucheck.real_sizes import FORMATS
+
+        jobs: list[Job] = [(name, "real_sizes.matmuls", (name, options.rehearsal), {}) for name in FORMATS]
+        jobs.insert(2, ("Attention and sampling", "real_sizes.others", (options.rehearsal,), {}))
+        timed = children("sizes")
+        for job in jobs:  # one at a time, since they are timed
+            if timed.seconds_left < 20:
+                results.add(Row(job[0], "Not run: there was no time left for it"))
+                continue
+            run_jobs([job], Children(timed.seconds_left, results.folder), scratch, 1, results)
     if "speed" in options.only:
-        print("Speed and memory...", file=sys.stderr, flush=True)
-        children = Children(MOST_SECONDS["gpu"] - (time.monotonic() - began))
         try:
-            yield from benchmark(device, children, scratch, rehearsal=options.rehearsal)
+            for row in benchmark(device, children("speed"), scratch, rehearsal=options.rehearsal):
+                results.add(row)
         except Failed as failure:
-            yield Row("Speed and memory", str(failure), "FAIL")
+            results.add(Row("Speed and memory", str(failure), "FAIL"))
 
 
 def main() -> int:
@@ -130,7 +152,7 @@ def main() -> int:
     )
     parser.add_argument("--no-gpu", action="store_true", help="all that can be checked without a GPU")
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and speed for a GPU"
+        "--only", nargs="+", choices=PARTS, help="compile is for --no-gpu, and sizes and speed for a GPU"
     )
     parser.add_argument(
         "--all-builds",
@@ -141,9 +163,11 @@ def main() -> int:
         "--quick", action="store_true", help="fewer shapes and models, and each variant for one GPU"
     )
     parser.add_argument("--rehearsal", action="store_true", help="measure a tiny model, to try this script")
+    parser.add_argument(
+        "--results", type=Path, metavar="FOLDER", help="keep each row there as it comes, and the logs"
+    )
     options = parser.parse_args()
-    unavailable = "speed" if options.no_gpu else "compile"
-    if unavailable in (options.only or ()):
+    for unavailable in {*(options.only or ())} & ({"sizes", "speed"} if options.no_gpu else {"compile"}):
         parser.error(f"{unavailable} does not run {'with' if options.no_gpu else 'without'} --no-gpu")
     options.only = options.only or PARTS
     if options.all_builds and not (options.no_gpu and "compile" in options.only):
@@ -154,15 +178,17 @@ def main() -> int:
         parser.error("Triton needs Linux or WSL2")
 
     began, missing = time.monotonic(), [package for name, package in NEEDED.items() if not find_spec(name)]
+    results = Results(options.results)
     if missing:
-        rows = [Row("Packages", f"Missing: run `pip install {' '.join(missing)}`", "FAIL")]
+        results.add(Row("Packages", f"Missing: run `pip install {' '.join(missing)}`", "FAIL"))
     else:
-        rows = [Row("Packages", ", ".join(f"{name} {version(name)}" for name in [*NEEDED][:3]))]
+        results.add(Row("Packages", ", ".join(f"{name} {version(name)}" for name in [*NEEDED][:3])))
         with tempfile.TemporaryDirectory(prefix="snugllm-gpu-check-") as scratch:
             use_checkout(Path(scratch))
-            rows += (without_a_gpu if options.no_gpu else on_a_gpu)(options, Path(scratch))
-    print(table([*rows, Row("Time", f"{time.monotonic() - began:.0f} s")]))
-    return any(row.verdict == "FAIL" for row in rows)
+            (without_a_gpu if options.no_gpu else on_a_gpu)(options, Path(scratch), results)
+    results.add(Row("Time", f"{time.monotonic() - began:.0f} s"))
+    print(table(results.rows))
+    return any(row.verdict == "FAIL" for row in results.rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from ..options import ModelArgument, Options, with_shared_options
 _INCOMPATIBLE = {
     "--gpu": ["--gpu-memory"],
     "--verify": ["--gpu", "--gpu-memory", "--ram", "--engine"],
+    "--tune": ["--gpu", "--gpu-memory", "--ram", "--engine", "--verify"],
     "--engine": ["--ram"],
 }
 
@@ -35,6 +36,9 @@ def doctor(
     verify: Annotated[
         bool, typer.Option("--verify", help="Load the model, run the worst case, and measure it.")
     ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Tune the GPU's kernels for the model, then load and time it.")
+    ] = False,
     log: Annotated[
         str | None, typer.Option(metavar="FILE", help="Explain another engine's start-up log; - is stdin.")
     ] = None,
@@ -58,6 +62,7 @@ def doctor(
             "--ram": ram is not None,
             "--no-display": no_display,
             "--verify": verify,
+            "--tune": tune,
             "--engine": engine == "vllm",
         }
         _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
@@ -77,11 +82,12 @@ def doctor(
             result = look_for_vllm(model, options, elsewhere, screen)
         else:
             result = look_at_model(Settings(model, **options), elsewhere, screen)
-            if verify and _worth_loading(result):
+            if (verify or tune) and _worth_loading(result):
+                from ..doctor.tune import tuned
                 from ..doctor.verify import verified
 
                 chosen = result["model"]["name"] if result["quantisations"] else model
-                result = verified(Settings(chosen, **options), result, screen)
+                result = (verified if verify else tuned)(Settings(chosen, **options), result, screen)
     conclude(result, as_json)
 
 

@@ -1,6 +1,6 @@
 """The model runner. A step goes through the plan's stages, and the last gives its tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -40,7 +40,15 @@ class ModelRunner(Protocol):
 class NativeRunner:
     """`backend` and `buffers` are those of the last stage."""
 
-    def __init__(self, spec: ModelSpec, plan: Plan, on_progress: OnProgress = ignore) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        plan: Plan,
+        on_progress: OnProgress = ignore,
+        tuning: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        """`tuning` is by device."""
+        self._tuning = tuning or {}
         self._spec, self._plan, self._on_progress = spec, plan, on_progress
         self.backends: dict[str, Backend[Any]] = {}
         self.stages: list[StageRunner] = []
@@ -155,6 +163,7 @@ class NativeRunner:
                 device=part.device,
                 uuid=part.device_uuid,
                 exact=self._plan.dtype == "float32",
+                tuning=self._tuning.get(part.device, {}),
             )
             self.backends[part.device] = open_backend(part.backend, resources)
             self._closing.callback(self.backends[part.device].close)

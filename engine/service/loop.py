@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -135,8 +134,10 @@ class EngineLoop:
             jobs = [self._jobs.get(chunk.sequence) for chunk in chunks]
             self.scheduler.commit([chunk for chunk, job in zip(chunks, jobs, strict=True) if job])
             later = self._samplers_ahead(jobs) if goes_on else []
-            with self.scheduler.batch_ahead() if later else nullcontext([]) as chunks:
-                read_next = runner.start(chunks, later, follows=True) if chunks else read
+            chunks, read_next = [], read
+            if later:
+                with self.scheduler.batch_ahead() as chunks:
+                    read_next = runner.start(chunks, later, follows=True) if chunks else read
             sampled, read = zip(jobs, read(), strict=True), read_next
             self._deliver(
                 [(job, event) for job, token in sampled if job for event in accept(job, (), [token], [])]

@@ -23,6 +23,7 @@ from ..planning.solver import solve
 from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.profile import Profile, measured_step_cost, profile, warm_up
 from ..runtime.self_test import check_kernels
+from ..runtime.tuning import remembered_tuning
 from ..units import format_size
 from .memory import MemoryUse
 
@@ -115,7 +116,7 @@ class Replanner:
             return NativeRunner(problem.spec, self.plan, on_progress)
 
         # CUDA graphs hold addresses, so here the runner that is measured is the one that is kept.
-        runner = NativeRunner(problem.spec, plan, on_progress)
+        runner = NativeRunner(problem.spec, plan, on_progress, remembered_tuning(problem, plan))
         try:
             self._warm_up(runner)
             if self._accept(self._gpu_overheads(runner), remember and not plan.capacity.stages):

@@ -13,6 +13,7 @@ from ..models.model import Model, open_model
 from ..planning.advice.wording import plan_notices
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
+from ..runtime.tuning import TunedGpu, tune
 from ..settings import Settings
 from ..text.options import TextOptions, text_options_for
 from .frontend import Frontend, open_frontend
@@ -75,6 +76,11 @@ class Prepared:
     _download_bytes: int
     _seed: int | None
     _reservation: Reservation
+
+    def tune(self) -> list[TunedGpu]:
+        """Before `load`, which then uses the winners. It needs no weights."""
+        self._planner.self_test(self._listener.on_progress)
+        return tune(self._planner.problem, self._planner.plan, self._listener.on_progress)
 
     def load(self) -> Service:
         """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""

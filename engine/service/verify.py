@@ -1,6 +1,5 @@
 """Puts a started model through the worst that its plan allows, and measures what it then holds."""
 
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,10 +14,10 @@ from ..runtime.residency import fill_caches, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
+from .rates import decoding_rate
 from .service import Service
 
 _COSTLIEST = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
-_TIMED_TOKENS = 32
 _LINES = {"weights": "Weights", "experts": "Weights", "cache": "Cache"}
 
 
@@ -45,7 +44,7 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     """The service can serve nothing afterwards: its KV cache has been overwritten."""
     plan, runner = service.plan, service.check_ready().runner
     on_progress(Progress("Decoding"))
-    rate = _decoding_rate(service)
+    rate = decoding_rate(service)
     on_progress(Progress("Running the worst case"))
     held = {device: Counter[str]() for device in service.memory}
     if isinstance(runner, NativeRunner):
@@ -76,13 +75,6 @@ def _place(placement: Placement, held: Counter[str], total: int | None) -> Measu
     }
     parts = tuple(MeasuredPart(part, size, held.get(part)) for part, size in planned.items())
     return MeasuredPlace(parts, MeasuredPart("Total", placement.total_bytes, total))
-
-
-def _decoding_rate(service: Service) -> float | None:
-    # With no repeats there is nothing to speculate on.
-    sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True, repetition_penalty=100)
-    times = [time.perf_counter() for _ in service.stream(service.completion_request([0], sampling))]
-    return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
 
 
 def _largest_steps(runner: NativeRunner, plan: Plan, vocab_size: int) -> None:

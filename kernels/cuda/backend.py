@@ -34,6 +34,7 @@ from .layout import OWN_BYTES, PARTIAL_TOKENS
 from .matmul_dispatch import Matmuls
 from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
+from .tuning import Tuning
 
 _NO_WINDOW = 1 << 30
 _ROPE_HEADS = 8
@@ -51,10 +52,11 @@ class CudaBackend(TorchBackend):
         self.gpu = CapturingGpu(resources.device, resources.uuid)
         self._on_compile = resources.on_compile
         self._launched: set[str] = set()
+        self.tuning = Tuning(resources.tuning)
         own, counters = self.allocate(OWN_BYTES, sparse=False), tiles.most_split_tiles(self.gpu.processors)
         with self.active():
             words = self.view(own, "int32", (-1,))
-            self._matmuls = Matmuls(self.gpu, self._launch, words[:counters])
+            self._matmuls = Matmuls(self.gpu, self._launch, words[:counters], self.tuning)
             self._notes = words[counters:]
 
     def capture(self, operations: Operations) -> Operations:
@@ -246,10 +248,12 @@ class CudaBackend(TorchBackend):
         decoding = tokens == sequences
         wide = torch.float32 in (qkv.dtype, layer.keys.dtype)
         tile = tiles.attention_tile(self.gpu.capability, value_dim, wide=wide, decoding=decoding)
+        variation = self.tuning.for_attention(layer.query_heads, layer.kv_heads, layer.head_dim, tile)
+        tile, processors = variation.of_attention(tile), int(self.gpu.processors * variation.splits)
         group = tiles.attention_group(layer.query_heads // layer.kv_heads, tile)
         cuts = blocks(tokens, tile.rows // group)
         programs = (tokens if decoding else cuts) * layer.query_heads // group
-        splits = tiles.attention_splits(self.gpu.processors, programs, tokens, decoding=decoding)
+        splits = tiles.attention_splits(processors, programs, tokens, decoding=decoding)
 
         partials = scratch.view(torch.float32)
         log_weights = partials[PARTIAL_TOKENS * layer.query_heads * value_dim :]

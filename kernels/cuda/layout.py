@@ -21,6 +21,7 @@ class CudaLayout(Layout):
     captures = True
     speculates = True
     self_test_module = f"{__package__}.checks.run"
+    tuning_module = f"{__package__}.tuner"
     logit_rows = 32
     expert_home = "cpu"
 

@@ -20,6 +20,7 @@ from .tiles import (
     matmul_tile,
     power_of_two,
 )
+from .tuning import Tuning
 
 # From this many tokens, dequantising the weights for cuBLAS costs less than its faster matmul saves.
 UNPACKED_TOKENS = 512
@@ -28,9 +29,10 @@ _QUANTISED_WEIGHTS = 2048
 
 
 class Matmuls:
-    def __init__(self, gpu: Gpu, launch: Callable[..., None], arrivals: Tensor) -> None:
+    def __init__(self, gpu: Gpu, launch: Callable[..., None], arrivals: Tensor, tuning: Tuning) -> None:
         """`arrivals` has `most_split_tiles` counters, which are 0 between launches."""
         self._gpu, self._launch, self._arrivals = gpu, launch, arrivals
+        self._tuning = tuning
 
     def linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         if weight.bias is not None and out.dtype != x.dtype:  # a router's logits, which addmm cannot widen
@@ -63,10 +65,15 @@ class Matmuls:
         experts = len(routes.starts) - 1 if routes else 1
         as_read = weight if ordered is None else replace(weight, order=None)
         tile = matmul_tile(self._gpu.capability, as_read, count // experts, wide=x.dtype == torch.float32)
+        variation = self._tuning.for_matmul(weight.rows, weight.columns, weight.quant, tile)
+        # Four warps would make a wgmma, which `matmul_tile` avoids.
+        tile = variation.of_matmul(tile, may_add_warps=self._gpu.capability[0] != 9 or not weight.quant)
         # An expert's last tile may be nearly empty, but each tile has a pair.
         tiles = min(count, blocks(count, tile.tokens) + experts - 1)
         room = len(scratch) // (4 * count * weight.rows)
-        splits = matmul_splits(self._gpu.processors, tiles, weight.rows, weight.columns, room)
+        splits = matmul_splits(
+            int(self._gpu.processors * variation.splits), tiles, weight.rows, weight.columns, room
+        )
         partials, place = scratch.view(torch.float32), (width, weight.first_output)
         self._launch(
             matmul.multiply,

@@ -1,4 +1,4 @@
-"""Tile sizes, by GPU. Tables, so that no start waits for tuning."""
+"""Tile sizes, by GPU. Tables, so that no start waits for tuning. `tuning.py` may vary them."""
 
 from typing import NamedTuple
 
@@ -115,5 +115,8 @@ def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, ro
 
 
 def most_split_tiles(processors: int) -> int:
-    """`matmul_splits` splits at most two tiles of 64 rows for each multiprocessor, and a tile may have 32."""
-    return 4 * processors
+    """`matmul_splits` splits at most two tiles of 64 rows for each multiprocessor, and a tile may have 32.
+
+    Tuning may double the splits.
+    """
+    return 8 * processors

@@ -21,7 +21,8 @@ from .report import Row, checked, goal
 MIB, GIB = 1 << 20, 1 << 30
 _LOAD = Load(context=8192, prefill=2048, prompt=128, decode=64, repeats=3)
 _REHEARSAL = Load(context=24, prefill=8, prompt=2, decode=2, repeats=1, step=4)
-_ROUNDS = 3
+_ROUNDS, _ROUND_SECONDS = 3, 50
+_GOALS = {"snugllm": 0.85, "int4": 0.75}  # one stream's share of the copy bandwidth
 _FIGURES = {
     "one": "Decode, 1 stream, tokens/s",
     "many": f"Decode, {STREAMS} streams, tokens/s",
@@ -55,26 +56,40 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
 
     copy_rate = children.call("measuring.bandwidth", MIB if rehearsal else GIB // 2)
     yield Row("Copy bandwidth", f"{copy_rate / 1e9:,.0f} GB/s, reads and writes")
-    runs: dict[str, list[dict[str, float]]] = {"snugllm": [], "transformers": [], "vllm": []}
-    order = turns(("snugllm", "transformers"), 1 if rehearsal else _ROUNDS)
-    order[2:2] = ["vllm"] * bool(find_spec("vllm"))  # once: it takes a minute or more to start
-    for side in order:
-        if runs[side] and children.seconds_left < 60:
-            break
-        try:
-            runs[side].append(children.call("measuring.speed", side, folder, dtype, load, time.time()))
-        except Failed as failure:
-            if side == "snugllm":
-                raise
-            yield Row(side, f"Not measured: {failure}")
-    yield from _speed_rows({side: found for side, found in runs.items() if found})
+    runs: dict[str, list[dict[str, float]]] = {"snugllm": [], "int4": [], "transformers": [], "vllm": []}
 
-    # A step reads every weight but the embedding's.
-    read_bytes = checkpoints.size_bytes(values) - 2 * values["vocab_size"] * values["hidden_size"]
-    share = Runs(run["one"] for run in runs["snugllm"]).median * read_bytes / copy_rate
-    yield goal("Decode at 80% of the bandwidth limit", f"{share:.0%}", share >= 0.8)
-    shutil.rmtree(folder)
-    yield from offloaded_moe(device, children, scratch, rehearsal=rehearsal)
+    def measure(side: str) -> Iterator[Row]:
+        try:
+            runs[side].append(
+                found := children.call("measuring.speed", side, folder, dtype, load, time.time())
+            )
+        except Failed as failure:
+            yield Row(side, f"Not measured: {failure}", "FAIL" if side in _GOALS and not runs[side] else "")
+            return
+        yield Row(
+            f"{side}, round {len(runs[side])}", "; ".join(f"{key} {found[key]:,.1f}" for key in _FIGURES)
+        )
+
+    for side, share in _GOALS.items():
+        yield from measure(side)
+        for found in runs[side]:
+            reached = found["one"] * found["read_bytes"] / copy_rate
+            yield goal(
+                f"Decode at {share:.0%} of the bandwidth limit, {side}", f"{reached:.0%}", reached >= share
+            )
+    try:
+        yield from offloaded_moe(device, children, scratch, rehearsal=rehearsal)
+    except Failed as failure:
+        yield Row("Offloaded MoE", str(failure), "FAIL")
+    # vLLM comes last and once: it takes a minute or more to start.
+    order = turns(("snugllm", "transformers"), 1 if rehearsal else _ROUNDS)[1:] + ["vllm"] * bool(
+        find_spec("vllm")
+    )
+    for side in order:
+        if children.seconds_left > _ROUND_SECONDS:
+            yield from measure(side)
+    if runs["snugllm"]:
+        yield from _speed_rows({side: found for side, found in runs.items() if found and side != "int4"})
 
 
 def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:

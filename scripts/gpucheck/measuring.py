@@ -8,10 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from snugllm import Engine, Sampling, Settings
+from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.hardware.device import Device, free_now
 from snugllm.engine.planning.backend_selection import choose
 
@@ -53,8 +54,8 @@ def _together(engine: Engine, prompts: list[list[int]], sampling: Sampling) -> N
     asyncio.run(every())
 
 
-def _snugllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
-    engine = stack.enter_context(Engine(load.settings(folder, dtype)))
+def _snugllm(stack: ExitStack, settings: Settings) -> Generate:
+    engine = stack.enter_context(Engine(settings))
     return lambda prompts, tokens: _together(
         engine, prompts, Sampling(temperature=0, max_tokens=tokens, ignore_eos=True)
     )
@@ -99,8 +100,15 @@ def _vllm(stack: ExitStack, folder: str, dtype: str, load: Load) -> Generate:
 def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: float) -> dict[str, float]:
     load = Load(*sizes)
     with ExitStack() as stack:
-        start = {"snugllm": _snugllm, "transformers": _transformers, "vllm": _vllm}[side]
-        generate = start(stack, folder, dtype, load)
+        # Random weights repeat themselves, which speculation would turn into speed.
+        settings = replace(
+            load.settings(folder, dtype), speculation=False, quantization="int4" if side == "int4" else None
+        )
+        peer, read_bytes = (
+            {"transformers": _transformers, "vllm": _vllm}.get(side),
+            plan(settings).read_bytes_per_token,
+        )
+        generate = peer(stack, folder, dtype, load) if peer else _snugllm(stack, settings)
         generate(random_prompts(1, load.prompt), 1)
         ready = time.time() - launched_at
 
@@ -118,23 +126,23 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
             return streams * load.decode / (whole - first)
 
         prefill = load.prefill / seconds(1, load.prefill, 1)
-        return {"one": decode(1), "many": decode(STREAMS), "prefill": prefill, "ready": ready}
+        return {
+            "one": decode(1),
+            "many": decode(STREAMS),
+            "prefill": prefill,
+            "ready": ready,
+            "read_bytes": read_bytes,
+        }
 
 
 def bandwidth(size_bytes: int) -> float:
     """Bytes a second in a copy within the GPU, counting both the reads and the writes."""
-    from snugllm.kernels.gpu import Gpu
+    from snugllm.kernels.cuda.timing import copy_bytes_a_second
 
-    with closing(Gpu((device := the_gpu()).label, device.uuid)) as gpu, gpu.active():
-        source, target, times = gpu.allocate(size_bytes).random_(), gpu.allocate(size_bytes), []
-        for _ in range(7):
-            gpu.wait()
-            began = time.perf_counter()
-            for _ in range(10):
-                target.copy_(source)
-            gpu.wait()
-            times.append((time.perf_counter() - began) / 10)
-    return 2 * size_bytes / statistics.median(times)
+    from .real_sizes import open_gpu
+
+    with open_gpu() as backend:
+        return copy_bytes_a_second(backend, size_bytes)
 
 
 def memory(folder: str, sizes: list[int]) -> dict[str, int]:

@@ -58,7 +58,7 @@ def offloaded_moe(device: Device, children: Children, scratch: Path, *, rehearsa
 def speed(folder: str, sizes: list[int], limit_bytes: int | None) -> dict[str, float]:
     """With no limit, it takes one that is a little too small for the whole model."""
     load, before = Load(*sizes), the_gpu()
-    options = vars(load.settings(folder)) | {"max_num_seqs": 1}
+    options = vars(load.settings(folder)) | {"max_num_seqs": 1, "speculation": False}
     limit_bytes = limit_bytes or plan(Settings(**options)).total_bytes - MIB // 16
     settings = Settings(**options | {"memory_limit": limit_bytes})
     problem = pose(open_model(settings), settings, "serve")

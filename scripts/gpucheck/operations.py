@@ -13,9 +13,8 @@ from snugllm import Settings
 from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.hardware.device import Device
 from snugllm.engine.planning.backend_selection import choose, usable_dtypes
-from snugllm.kernels.cuda.checks.attention import check_attention
 from snugllm.kernels.cuda.checks.comparer import Comparer
-from snugllm.kernels.cuda.checks.run import check
+from snugllm.kernels.cuda.checks.run import checks
 from snugllm.kernels.interface import AttentionLayer, Batch, Matrix, Resources, Routes, Routing, Unavailable
 from snugllm.kernels.layouts import QuantFormat
 from snugllm.kernels.registry import BUILT_IN, open_backend
@@ -137,17 +136,25 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
     others = [(name, BLOCK_USES[dtype]) for name, each in BY_NAME.items() if each.quant and not quick]
     blocks = dict.fromkeys(block_matrix(*each) for each in (*QUICK_BLOCKS[dtype], *others))
     self_test = replace(self_test, matrices=(*self_test.matrices, *blocks))
-    try:
-        worst = check(self_test)
-        with closing(Comparer(replace(self_test, cache_dtype="fp8"))) as on:
-            check_attention(on, PARTIAL if dtype == "bfloat16" else LATENT)
-    except Unavailable as failure:
-        yield Row(f"Kernels, {dtype}", failure.cause, "FAIL")
-        return
-    name, share = max((*worst.items(), *on.worst.items()), key=lambda item: item[1])
+    worst, failures = dict[str, float](), 0
+    in_fp8 = replace(self_test, cache_dtype="fp8", attentions=(PARTIAL if dtype == "bfloat16" else LATENT,))
+    for asked in (self_test, in_fp8):
+        with closing(Comparer(asked)) as on:
+            for subject, run in (
+                each for each in checks(on) if asked is self_test or each[0] in asked.attentions
+            ):
+                try:
+                    run()
+                except Unavailable as failure:
+                    failures += 1
+                    yield Row(
+                        f"Kernels, {dtype}: failure {failures}", f"{failure.cause} For {subject}", "FAIL"
+                    )
+            worst |= {name: max(share, worst.get(name, 0)) for name, share in on.worst.items()}
+    name, share = max(worst.items(), key=lambda item: item[1])
     shapes = f"{len(self_test.attentions) + 1} head shapes, {len(self_test.matrices)} matrices"
-    tried = f"{len(worst)} operations, {shapes}"
-    yield Row(f"Kernels, {dtype}", f"{tried}; worst: {name}, {share:.0%} of its tolerance", "pass")
+    result = f"{failures} checks failed" if failures else f"worst: {name}, {share:.0%} of its tolerance"
+    yield checked(f"Kernels, {dtype}", f"{len(worst)} operations, {shapes}; {result}", not failures)
 
 
 def far_offsets(_: Path) -> Iterator[Row]:

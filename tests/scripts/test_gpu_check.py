@@ -89,6 +89,7 @@ def test_a_wrong_kernel_fails():
 @pytest.mark.slow
 def test_attention_that_writes_nothing_fails_every_check_of_it():
     code, rows = check("--only", "kernels", environment=StandIn(fault="skip attend").environment())
+    assert rows["Kernels, bfloat16: failure 6"][1] == "FAIL"  # it went on after the first
     assert code == 1 and rows["Kernels, bfloat16"][1] == rows["64-bit offsets"][1] == "FAIL"
 
 
@@ -97,7 +98,18 @@ def test_the_measurements_run_through_on_the_stand_in():
     code, rows = check("--only", "speed", "--rehearsal", environment=StandIn().environment())
     assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 451 MiB when ready")
     assert "transformers" in rows["Decode, 16 streams, tokens/s"][0]
-    assert rows["Decode at 80% of the bandwidth limit"][1] == "missed"
+    assert rows["Decode at 75% of the bandwidth limit, int4"][1] == "missed"
     assert (
         rows["Offloaded: inside the limit"][1] == "pass" and "hit" in rows["Offloaded: decode, tokens/s"][0]
     )
+
+
+@pytest.mark.slow
+def test_the_kernels_at_real_sizes_run_through_on_the_stand_in(tmp_path):
+    code, rows = check(
+        "--only", "sizes", "--rehearsal", "--results", tmp_path, environment=StandIn().environment()
+    )
+    assert (
+        code == 0 and rows["Q4_K experts, 16 at once"][1] == "pass" and "GB/s" in rows["Sampling, top-p"][0]
+    )
+    assert len((tmp_path / "results.jsonl").read_text().splitlines()) == len(rows)

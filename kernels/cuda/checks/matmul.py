@@ -20,7 +20,7 @@ from .rowwise import empty_routes
 
 _ROOMY_BYTES = 1 << 20
 # The range of bytes that is tried, and about how large a number they then stand for.
-_SCALE_CODES = {
+SCALE_CODES = {
     "": (0, 0, 1),
     "int8": (0, 256, 64),
     "nibbles": (0, 256, 8),
@@ -175,7 +175,7 @@ def _values(on: Comparer, shape: MatrixShape) -> dict[str, Any]:
 
 def _block_parts(on: Comparer, shape: MatrixShape, quant: QuantFormat) -> dict[str, Tensor]:
     """Scales are alike in size, since every row's error is measured against the largest output."""
-    least, end, usual = _SCALE_CODES[quant.scale_codes]
+    least, end, usual = SCALE_CODES[quant.scale_codes]
     spans = {"scales": 2 * max(quant.table) if quant.table else 1 << quant.bits, "mins": 2}
     parts = {}
     for name, (count, _) in quant.row_parts(shape.columns).items():

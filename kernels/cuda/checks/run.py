@@ -1,6 +1,9 @@
 """Compares every kernel that a model will use with the reference, in a child process."""
 
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 from ...self_test import SelfTest, answer
 from .attention import check_attention
@@ -12,27 +15,32 @@ from .rowwise import check_cap, check_gates, check_routes, check_rows, check_sum
 from .sampling import check_sampling
 
 
+def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
+    """Each with what it is about."""
+    asked = on.self_test
+    yield "norms", partial(check_rows, on)
+    by_shape: list[tuple[Callable[[Comparer, Any], None], Iterable[object]]] = [
+        (check_matrix, dict.fromkeys(map(shrunk, asked.matrices))),
+        (check_routes, asked.routes),
+        (check_attention, asked.attentions),
+        (check_delta_net, asked.delta_nets),
+        (check_gates, asked.gates),
+        (check_sum, asked.sums),
+    ]
+    for check_one, shapes in by_shape:
+        yield from ((shape, partial(check_one, on, shape)) for shape in shapes)
+    if asked.logit_softcap:
+        yield "soft-capping", partial(check_cap, on)
+    if asked.caches_experts:
+        yield "the expert cache", partial(check_expert_cache, on)
+    yield "sampling", partial(check_sampling, on)
+
+
 def check(self_test: SelfTest) -> dict[str, float]:
     """Each operation's worst error, as a share of its tolerance."""
     with closing(Comparer(self_test)) as on:
-        check_rows(on)
-        for matrix in dict.fromkeys(map(shrunk, self_test.matrices)):
-            check_matrix(on, matrix)
-        for route in self_test.routes:
-            check_routes(on, route)
-        for attention in self_test.attentions:
-            check_attention(on, attention)
-        for layer in self_test.delta_nets:
-            check_delta_net(on, layer)
-        for gates in self_test.gates:
-            check_gates(on, gates)
-        for shape in self_test.sums:
-            check_sum(on, shape)
-        if self_test.logit_softcap:
-            check_cap(on)
-        if self_test.caches_experts:
-            check_expert_cache(on)
-        check_sampling(on)
+        for _, run in checks(on):
+            run()
         return on.worst
 
 

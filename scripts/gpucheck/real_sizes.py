@@ -1,0 +1,130 @@
+"""Kernels at the sizes of real models: right, the same every time, and how fast."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugllm.engine.checkpoint.block_types import BY_NAME
+from snugllm.kernels.cuda.checks.comparer import TOLERANCES
+from snugllm.kernels.cuda.timing import Timed, timed_attention, timed_matmul
+from snugllm.kernels.interface import Matrix, Resources, SamplerOutput, SamplingBatch, Unavailable
+from snugllm.kernels.layouts import MAX_TOP_LOGPROBS, QuantFormat
+from snugllm.kernels.registry import open_backend
+from snugllm.kernels.self_test import AttentionShape, MatrixShape
+
+from .operations import gpu
+from .report import Row, checked
+
+FORMATS = {
+    "AWQ": QuantFormat("int4", 128, "float16", has_zeros=True),
+    **{name: BY_NAME[name].quant for name in ("Q4_K", "Q6_K", "MXFP4", "Q8_0", "Q4_0", "Q5_K", "IQ4_XS")},
+    "act-order GPTQ": QuantFormat("int4", 128, "float16", reordered=True),
+    "FP8": QuantFormat("fp8", 128, "float32"),
+    "16 bits": None,
+}
+# The first matmul of Llama-3.1-8B's MLP, and that of Qwen3-30B-A3B's experts, of which a token uses 8.
+_SHAPES = (MatrixShape("linear", 28_672, 4096), MatrixShape("linear_by_expert", 1536, 2048, stack=128))
+_TOKENS, _TOP_K, _REPEATS = (1, 16, 64, 511), 8, 200
+
+
+def open_gpu() -> Any:
+    device = gpu()[0]
+    return closing(open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid)))
+
+
+def _speed(timed: Timed) -> str:
+    seconds = timed.seconds()
+    return f"{1e6 * seconds:,.1f} us, {timed.read_bytes / seconds / 1e9:,.0f} GB/s"
+
+
+def _exact(backend: Any, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """By the dequantising kernel, which small sizes compare with the reference, and cuBLAS in float32."""
+    weights = torch.empty(matrix.rows, matrix.columns, device=backend.gpu.device)
+    backend.embed(torch.arange(matrix.rows, dtype=torch.int32).to(backend.gpu.device), matrix, out=weights)
+    return (x if matrix.order is None else x[:, matrix.order.long()]).float() @ weights.T
+
+
+def _matmul(backend: Any, label: str, shape: MatrixShape, tokens: int, repeats: int) -> Row:
+    top_k = min(_TOP_K, shape.stack) or 1
+    timed = timed_matmul(backend, shape, gpu()[1][0], tokens, top_k)
+    call: Any = timed.calls[0]
+    (x, matrix, *routed), out = call.args, call.keywords["out"]
+    with backend.gpu.active():
+        call()
+        first, changed = out.clone(), torch.zeros((), dtype=torch.bool, device=backend.gpu.device)
+        for _ in range(repeats):
+            call()
+            changed |= (out != first).any()
+        if routed:
+            chosen, exact = routed[0].experts.cpu().flatten(), torch.empty(out.shape)
+            for expert in chosen.unique().tolist():
+                exact[chosen == expert] = (
+                    _exact(backend, x, matrix.at(expert)).cpu().repeat_interleave(top_k, 0)[chosen == expert]
+                )
+        else:
+            exact = _exact(backend, x, matrix).cpu()
+        error, is_steady = (
+            float(((first.cpu() - exact).abs() / exact.abs().amax(1, keepdim=True)).max()),
+            not changed.cpu(),
+        )
+    result = f"{_speed(timed)}; error {error:.0e}" + "; repeats differ" * (not is_steady)
+    return checked(f"{label}, {tokens} at once", result, is_steady and error <= TOLERANCES[x.dtype])
+
+
+def matmuls(name: str, rehearsal: bool, _: Path) -> Iterator[Row]:
+    for shape in _SHAPES:
+        shape, kind = replace(shape, quant=FORMATS[name]), "experts" if shape.stack else "matmul"
+        shape = replace(shape, rows=32, columns=512, stack=min(3, shape.stack)) if rehearsal else shape
+        for tokens in _TOKENS[:2] if rehearsal else _TOKENS:
+            with open_gpu() as backend:
+                try:
+                    yield _matmul(backend, f"{name} {kind}", shape, tokens, 1 if rehearsal else _REPEATS)
+                except Unavailable as failure:
+                    yield Row(f"{name} {kind}, {tokens} at once", failure.cause, "FAIL")
+
+
+def others(rehearsal: bool, _: Path) -> Iterator[Row]:
+    """Times alone: smaller checks compare these with the reference."""
+    dtype, (context, step, vocab_size) = gpu()[1][0], (32, 4, 1003) if rehearsal else (8192, 1024, 151_936)
+    with open_gpu() as backend:
+        for tokens in (1, step):
+            timed = timed_attention(
+                backend, AttentionShape(32, 8, 128, False), (dtype, dtype), tokens, context
+            )
+            yield Row(f"Attention over {context:,} tokens, {tokens:,} at once", _speed(timed))
+
+        def on_gpu(*values: object) -> torch.Tensor:
+            tensor = torch.tensor(values)
+            return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int32).to(
+                backend.gpu.device
+            )
+
+        for rule, (temperature, top_k, top_p) in {
+            "greedy": (0.0, 0, 1.0),
+            "top-k and top-p": (0.7, 40, 0.9),
+            "top-p": (1.0, 0, 0.95),
+        }.items():
+            with backend.gpu.active():
+                logits, scratch = (on_gpu((3 * torch.randn(vocab_size)).tolist()) for _ in range(2))
+                rules = map(on_gpu, (temperature, top_k, top_p, 0.0, 0.5, 0))
+                batch = SamplingBatch(
+                    *rules,
+                    edit_starts=on_gpu(0, 0),
+                    edits=on_gpu([0.0] * 3),
+                    mask_starts=on_gpu(-1),
+                    masks=on_gpu(0),
+                )
+                out = SamplerOutput(*(on_gpu([zero] * (1 + MAX_TOP_LOGPROBS)) for zero in (0, 0.0)))
+            timed = Timed(
+                backend, [partial(backend.sample, logits, batch, scratch=scratch, out=out)], 4 * vocab_size
+            )
+            yield Row(f"Sampling, {rule}", _speed(timed))
+        yield Row(
+            "The least kernel",
+            f"{1e6 * Timed(backend, [partial(backend.cap, logits[:, :16], 30)], 0).seconds():,.1f} us",
+        )
