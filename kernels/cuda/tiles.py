@@ -93,7 +93,8 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
         return MatmulTile(32, 256, 16, 2, 3) if capability[0] in (9, 10) else MatmulTile(64, 256, 16, 4, 3)
     # Two warps are too few for sm_90's wgmma, whose registers ptxas before 13.3 may overwrite.
     if quant and family != "blocks" and capability[0] == 9:
-        return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, 3)
+        stages = 2 if family == "int4" and quant.has_zeros else 3  # or their experts spill
+        return MatmulTile(32, 128, 16, 2, 4) if tokens <= 32 else MatmulTile(64, 64, 64, 2, stages)
     if family == "blocks":  # with 64 tokens, two warps would decode each weight
         spills = quant and quant.bits == 2 and capability[0] == 12  # with three stages
         return MatmulTile(64, 128, 32, 2, 2 if spills else 3)
