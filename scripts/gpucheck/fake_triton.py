@@ -133,11 +133,9 @@ def _mend_interpreter(stack: ExitStack) -> None:
 
     def combined(left: Any, right: Any, operation: Any) -> Any:
         result = binary(_widened(left), _widened(right), operation)
-        return (
-            converted(result, tl.bfloat16)
-            if left.dtype.scalar.name == "bf16" and result.data.dtype != bool
-            else result
-        )
+        if result.data.dtype == bool:  # 3.9 gives a comparison its operands' type, which a broadcast adopts
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return converted(result, tl.bfloat16) if left.dtype.scalar.name == "bf16" else result
 
     for name, function in {
         "create_masked_load": lambda at, mask, *rest: _check_bounds(at, mask) or load(at, mask, *rest),
