@@ -65,6 +65,8 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
 
 
 def _place(placement: Placement, held: Counter[str], total: int | None) -> MeasuredPlace:
+    if placement.device != "cpu" and total is not None and total < placement.buffer_bytes:
+        total = None  # another program let go of memory meanwhile
     if held and total is not None:
         held["Runtime"] = total - held.total()
     planned = {
