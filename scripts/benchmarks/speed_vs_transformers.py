@@ -55,12 +55,16 @@ def their_first_token(model: str, dtype: str, threads: int) -> None:
     their_generator(model, dtype, threads)(prompt["input_ids"], 1)
 
 
-def launch(model: str = MODEL, dtype: str = "bfloat16", threads: int | None = None, rounds: int = 5) -> None:
+def launch(
+    model: str = MODEL, dtype: str = "bfloat16", threads: int | None = None, rounds: int = 5, gguf: str = ""
+) -> None:
+    """`gguf` is a file of the same model, to start beside it."""
     threads = threads or snugllm.plan(snugllm.Settings(model)).threads
     ours = [*LLM, "chat", model, "-p", QUESTION]
     ours += flags(dtype=dtype, threads=threads, temperature=0, max_tokens=1)
     commands = {"transformers": child(their_first_token, model, dtype, threads), "snugllm": ours}
     commands |= {f"snugllm, {kind}": [*ours, "--quantization", kind] for kind in ("int8", "int4")}
+    commands |= {"snugllm, GGUF": [gguf if word == model else word for word in ours]} if gguf else {}
 
     def measure(side: str) -> list[float]:
         start, quiet = time.perf_counter(), {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
