@@ -29,7 +29,7 @@ NEEDED = {name: name for name in ("torch", "triton", "transformers", "psutil")} 
 PARTS = ("kernels", "models", "compile", "sizes", "speed")
 CAPABILITIES, RARER_CAPABILITIES = (80, 86, 89, 90, 120), (75, 100)
 MOST_SECONDS = {"gpu": 570, "none": 3600}
-LATER_SECONDS = {"compile": 0, "sizes": 130, "speed": 290}  # that are kept for a part on a GPU
+LATER_SECONDS = {"compile": 0, "sizes": 130, "speed": 240}  # that are kept for a part on a GPU
 # What it is called, the function, its arguments, and the variables that it runs under.
 Job = tuple[str, str, tuple[object, ...], dict[str, str]]
 
@@ -131,13 +131,14 @@ def on_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) -> No
         from gpucheck.real_sizes import FORMATS
 
         jobs: list[Job] = [(name, "real_sizes.matmuls", (name, options.rehearsal), {}) for name in FORMATS]
-        jobs.insert(2, ("Attention and sampling", "real_sizes.others", (options.rehearsal,), {}))
-        timed = children("sizes")
-        for job in jobs:  # one at a time, since they are timed
-            if timed.seconds_left < 20:
-                results.add(Row(job[0], "Not run: there was no time left for it"))
-                continue
-            run_jobs([job], Children(timed.seconds_left, results.folder), scratch, 1, results)
+        run_jobs(jobs, children("sizes"), scratch, min(workers, max(1, device.spare_bytes >> 32)), results)
+        run_jobs(
+            [("Kernels' times", "real_sizes.times", (options.rehearsal,), {})],
+            children("sizes"),
+            scratch,
+            1,
+            results,
+        )
     if "speed" in options.only:
         try:
             for row in benchmark(device, children("speed"), scratch, rehearsal=options.rehearsal):

@@ -1,7 +1,10 @@
 """`llm doctor MODEL --tune`: tunes the GPU's kernels, then times the model, for a bug report."""
 
+import statistics
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 
 from ...engine.diagnosis.examination import Finding
@@ -22,14 +25,12 @@ def tuned(settings: Settings, result: Report, screen: Screen | None) -> Report:
     told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
         listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
-        prepared = prepare(
-            replace(settings, speculation=False), "serve", listener, Process(owned=True, fresh=False)
-        )
+        prepared = prepare(settings, "serve", listener, Process(owned=True, fresh=False))
         gpus = prepared.tune()
         with closing(prepared.load()) as service:
             progress(Progress("Timing the model"))
             plan, device = service.plan, service.memory[service.plan.device].device
-            decode, prefill = decoding_rate(service), prefill_rate(service)
+            decode, prefill = (_warm(partial(rate, service)) for rate in (decoding_rate, prefill_rate))
     bandwidth = gpus[0].bytes_a_second if gpus else measure_host(device) if device.kind == "cpu" else None
     is_whole = not plan.capacity.stages
     found = {
@@ -60,6 +61,11 @@ def tuned(settings: Settings, result: Report, screen: Screen | None) -> Report:
         _show(plan.model, found, gpus, screen)
         screen.findings(findings)
     return result | {"tuned": found, "findings": [*result["findings"], *map(asdict, findings)]}
+
+
+def _warm(measure: Callable[[], float]) -> float:
+    """A thread's first steps also set up cuBLAS."""
+    return statistics.median([measure() for _ in range(4)][1:])
 
 
 def _machine(device: Device, backend: str) -> str:

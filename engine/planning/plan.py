@@ -124,6 +124,7 @@ class StepCost:
     cached: float  # to read one token of context
     windowed: float  # as `cached`, for the layers that see only `window_tokens`
     window_tokens: int
+    drafting: float = 0.0  # once for a step with draft tokens, which cannot be queued ahead
 
     def of_step(self, contexts: list[int]) -> float:
         return 1 + self.row * (len(contexts) - 1) + sum(map(self._of_context, contexts))

@@ -17,7 +17,7 @@ from ..scheduling.sequence import Chunk, Sequence
 from .model_runner import NativeRunner
 from .sampler import Sampler
 
-_TIMED_PAIRS, _MOST_TIMING_SECONDS, _LEAST_ROW_COST = 5, 0.25, 0.01
+_TIMED_ROUNDS, _MOST_TIMING_SECONDS, _LEAST_ROW_COST = 5, 0.25, 0.01
 
 
 @dataclass(frozen=True)
@@ -92,17 +92,36 @@ def measured_step_cost(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> Ste
 
     The tokens are random, so that a MoE's experts differ from row to row and from step to step.
     """
-    rng, most = random.Random(0), plan.capacity.draft_tokens
+    rng, most, counts = random.Random(0), plan.capacity.draft_tokens, runner.expert_counts
+    sampler = Sampler(Sampling(temperature=0), (), spec.vocab_size)
 
-    def seconds(drafts: int) -> float:
+    def step(drafts: int) -> list[Chunk]:
         first, *others = (rng.randrange(spec.vocab_size) for _ in range(1 + drafts))
-        sequence, sampler = Sequence([first]), Sampler(Sampling(temperature=0), (), spec.vocab_size)
-        sequence.pages.append(0)
-        began = time.perf_counter()
-        runner.run([Chunk(sequence, 0, 1, tuple(others))], [sampler] * (1 + drafts))
+        (sequence := Sequence([first])).pages.append(0)
+        return [Chunk(sequence, 0, 1, tuple(others))]
+
+    def in_turn(drafts: int) -> float:
+        chunks, began = step(drafts), time.perf_counter()
+        runner.run(chunks, [sampler] * (1 + drafts))
         return time.perf_counter() - began
 
-    ratios, deadline = list[float](), time.monotonic() + _MOST_TIMING_SECONDS
-    while not ratios or (len(ratios) < _TIMED_PAIRS and time.monotonic() < deadline):
-        ratios.append(seconds(most) / seconds(0))
-    return replace(plan.step_cost, row=max(_LEAST_ROW_COST, (statistics.median(ratios) - 1) / most))
+    def ahead() -> float:
+        """From one step's tokens to those of the next, which was queued behind it."""
+        first, second = runner.start(step(0), [sampler]), runner.start(step(0), [sampler], follows=True)
+        first()
+        began = time.perf_counter()
+        second()
+        return time.perf_counter() - began
+
+    rounds, deadline = list[tuple[float, float]](), time.monotonic() + _MOST_TIMING_SECONDS
+    while not rounds or (len(rounds) < _TIMED_ROUNDS and time.monotonic() < deadline):
+        rounds.append((in_turn(0), in_turn(most)))
+    plain, drafted = map(statistics.median, zip(*rounds, strict=True))
+    queued = plain
+    if (
+        runner.runs_ahead(1) and time.monotonic() < deadline
+    ):  # beside slower steps, the host's time is nothing
+        queued = min(plain, max(plain / 2, statistics.median(ahead() for _ in range(_TIMED_ROUNDS))))
+    runner.expert_counts = counts
+    row = max(_LEAST_ROW_COST, (drafted - plain) / most / queued)
+    return replace(plan.step_cost, row=row, drafting=plain / queued - 1)

@@ -75,7 +75,8 @@ def _tune(problem: Problem, plan: Plan, part: Part, time_share: float, on_progre
         problem.layout.tuning_module, request, most_seconds=_MOST_SECONDS * time_share
     ).follow(show)
     found, note = outcome.facts.get("kernels", []), _note(problem, problem.devices[part.device])
-    remember(note, recall(note) | {each.pop("key"): each.pop("variation") for each in found})
+    # Decoding comes first, and keeps its winner if a short prefill has the same key.
+    remember(note, recall(note) | {each.pop("key"): each.pop("variation") for each in reversed(found)})
     left_out = "the time ran out" * (len(found) < outcome.facts.get("count", 0))
     left_out = left_out if outcome.facts.get("finished") else f"the tuner {outcome.failure}"
     kernels = tuple(TunedKernel(**each) for each in found)

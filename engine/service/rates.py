@@ -9,18 +9,22 @@ from .service import Service
 _TIMED_TOKENS = 32
 
 
-def decoding_rate(service: Service) -> float | None:
-    """Of a short reply. The penalty leaves no repeats to speculate on."""
-    penalty = 100 if service.plan.capacity.draft_tokens else None
-    sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True, repetition_penalty=penalty)
-    times = [time.perf_counter() for _ in service.stream(service.completion_request([0], sampling))]
-    return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
+def decoding_rate(service: Service) -> float:
+    """Of a short reply to one token. At this temperature there are no repeats to speculate on."""
+    return _rate(service, 1, min(_TIMED_TOKENS, service.plan.max_model_len - 1))
 
 
 def prefill_rate(service: Service) -> float:
     """Of one full step."""
-    count = min(service.plan.max_num_batched_tokens, service.plan.max_model_len - 1)
-    prompt = random.choices(range(service.model.spec.vocab_size), k=count)
-    request, began = service.completion_request(prompt, Sampling(max_tokens=1)), time.perf_counter()
+    return _rate(service, min(service.plan.max_num_batched_tokens, service.plan.max_model_len - 1), 1)
+
+
+def _rate(service: Service, prompt_tokens: int, reply_tokens: int) -> float:
+    """The whole request is timed, because its tokens may reach this thread in bursts."""
+    prompt = random.choices(range(service.model.spec.vocab_size), k=prompt_tokens)
+    request = service.completion_request(
+        prompt, Sampling(temperature=2, top_k=0, top_p=1, max_tokens=reply_tokens, ignore_eos=True)
+    )
+    began = time.perf_counter()
     list(service.stream(request))
-    return count / (time.perf_counter() - began)
+    return max(prompt_tokens, reply_tokens) / (time.perf_counter() - began)

@@ -42,7 +42,7 @@ class Proposer:
         expected, cost = float(len(limits)), self._cost.of_step([len(each.tokens) for each in limits])
         chosen: dict[Sequence, list[int]] = {}
         for chance, sequence, token in drafts[:spare_rows]:
-            more = self._cost.of_row(len(sequence.tokens))
+            more = self._cost.of_row(len(sequence.tokens)) + self._cost.drafting * (not chosen)
             if chance * cost < _MARGIN * more * expected:
                 break
             expected, cost = expected + chance, cost + more

@@ -34,7 +34,7 @@ from .layout import OWN_BYTES, PARTIAL_TOKENS
 from .matmul_dispatch import Matmuls
 from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
-from .tuning import Tuning
+from .tuning import Tuning, Variation
 
 _NO_WINDOW = 1 << 30
 _ROPE_HEADS = 8
@@ -68,9 +68,11 @@ class CudaBackend(TorchBackend):
             self._launched.add(name)
             self._on_compile(name)
         try:
-            kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+            built = kernel[grid](*arguments, **constants, enable_fp_fusion=True)
         except Exception as error:
             raise _cannot_launch(name, error) from error
+        if self.tuning.trial not in (None, Variation()) and getattr(built, "n_spills", 0):
+            raise Unavailable(f"This variation of the {name} kernel spills registers.", "")
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         if matrix.quant is None:

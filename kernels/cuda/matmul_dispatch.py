@@ -65,7 +65,7 @@ class Matmuls:
         experts = len(routes.starts) - 1 if routes else 1
         as_read = weight if ordered is None else replace(weight, order=None)
         tile = matmul_tile(self._gpu.capability, as_read, count // experts, wide=x.dtype == torch.float32)
-        variation = self._tuning.for_matmul(weight.rows, weight.columns, weight.quant, tile)
+        variation = self._tuning.for_matmul(weight.rows, weight.columns, weight.quant, count // experts, tile)
         # Four warps would make a wgmma, which `matmul_tile` avoids.
         tile = variation.of_matmul(tile, may_add_warps=self._gpu.capability[0] != 9 or not weight.quant)
         # An expert's last tile may be nearly empty, but each tile has a pair.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ from .checks.matmul import SCALE_CODES
 from .layout import CudaLayout
 
 _ROTATED_BYTES, _MOST_CALLS = 256 << 20, 64  # more than any L2 cache holds
-_LONG_SECONDS, _REPLAYS = 0.005, 5
+_LONG_SECONDS, _WARMING_SECONDS, _REPLAYS = 0.005, 0.03, 5
 _SCRATCH_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class Timed:
-    """Calls that do the same work on different memory, so that none finds its data in the L2 cache."""
+    """Calls that do the same work on different memory, so that few find their data in the L2 cache."""
 
     backend: Any
     calls: list[Callable[[], None]]
@@ -38,6 +39,9 @@ class Timed:
             return once
         calls = calls * (_MOST_CALLS // len(calls))
         graph = backend.capture(lambda: [call() for call in calls])
+        warm_at = time.perf_counter() + _WARMING_SECONDS  # a GPU slows its clocks while a kernel is compiled
+        while time.perf_counter() < warm_at:
+            self._run(graph)
         return statistics.median(self._run(graph) for _ in range(_REPLAYS)) / len(calls)
 
     def _run(self, recording: Callable[[], None]) -> float:
@@ -49,7 +53,7 @@ class Timed:
 
 
 def _copies(size_bytes: int) -> int:
-    return max(1, min(_MOST_CALLS, _ROTATED_BYTES // size_bytes))
+    return min(_MOST_CALLS, -(-_ROTATED_BYTES // size_bytes))
 
 
 def _integers(backend: Any, values: object) -> Tensor:
@@ -94,20 +98,17 @@ def timed_matmul(backend: Any, shape: MatrixShape, dtype: str, tokens: int, top_
             empty(_SCRATCH_BYTES, dtype=torch.uint8),
         )
         out = empty(tokens * top_k, shape.rows, dtype=torch.float32 if shape.use == "logits" else x.dtype)
+        matrices = [first, *(random_matrix(backend, shape, dtype) for _ in range(_copies(size_bytes) - 1))]
         if not shape.stack:
-            matrices = [
-                first,
-                *(random_matrix(backend, shape, dtype) for _ in range(_copies(size_bytes) - 1)),
-            ]
             return Timed(
                 backend,
                 [partial(backend.linear, x, each, scratch=scratch, out=out) for each in matrices],
                 size_bytes,
             )
         read_bytes = round(size_bytes * (1 - (1 - top_k / shape.stack) ** tokens))
-        routes = (random_routes(backend, tokens, shape.stack, top_k) for _ in range(_copies(read_bytes)))
-        multiply = partial(backend.linear_by_expert, x, first, scratch=scratch, out=out)
-        return Timed(backend, [partial(multiply, each) for each in routes], read_bytes)
+        routes = [random_routes(backend, tokens, shape.stack, top_k) for _ in range(_copies(read_bytes))]
+        multiply = partial(backend.linear_by_expert, x, scratch=scratch, out=out)
+        return Timed(backend, [partial(multiply, *pair) for pair in zip(cycle(matrices), routes)], read_bytes)
 
 
 def timed_attention(

@@ -50,20 +50,28 @@ def _subjects(on: Comparer, request: TuningRequest) -> Iterator[_Subject]:
             )
 
 
-def _tuned(on: Comparer, subject: _Subject, deadline: float) -> dict[str, object]:
-    """One choice at a time. A variation wins only if it also matches the reference."""
+def _tuned(on: Comparer, subject: _Subject, deadline: float) -> dict[str, object] | None:
+    """One choice at a time. A winner is faster twice, and matches the reference. None if time runs out."""
     tuning, timed = on.backend.tuning, subject.make()
-    best = tuning.trial = Variation()
-    usual_seconds = seconds = timed.seconds()
+
+    def seconds(variation: Variation) -> float:
+        tuning.trial = variation
+        return timed.seconds()
+
+    best = Variation()
+    usual_seconds = least = seconds(best)
     key = tuning.last_key
     for name, values in CHOICES.items():
-        for trial in [best._replace(**{name: value}) for value in values if time.monotonic() < deadline]:
-            tuning.trial = trial
-            with suppress(Unavailable):  # it needs more shared memory than there is, or it is wrong
-                if (found := timed.seconds()) * _LEAST_GAIN < seconds:
+        for trial in [best._replace(**{name: value}) for value in values]:
+            if time.monotonic() >= deadline:
+                return None
+            with suppress(Unavailable):  # it spills, needs more shared memory than there is, or is wrong
+                if seconds(trial) * _LEAST_GAIN < least and seconds(best) > _LEAST_GAIN * (
+                    found := seconds(trial)
+                ):
                     subject.check()
-                    best, seconds = trial, found
-    times = {"usual_seconds": usual_seconds, "seconds": seconds, "read_bytes": timed.read_bytes}
+                    best, least = trial, found
+    times = {"usual_seconds": usual_seconds, "seconds": least, "read_bytes": timed.read_bytes}
     return {"label": subject.label, "key": key, "variation": best, **times}
 
 
@@ -73,8 +81,8 @@ def tune(request: TuningRequest, report: Callable[..., None] = tell) -> None:
         subjects, kernels = [*_subjects(on, request)], []
         report(bytes_a_second=copy_bytes_a_second(on.backend, request.copied_bytes), count=len(subjects))
         for subject in subjects:
-            if time.monotonic() < deadline:
-                kernels.append(_tuned(on, subject, deadline))
+            if time.monotonic() < deadline and (found := _tuned(on, subject, deadline)):
+                kernels.append(found)
                 report(kernels=kernels)
     report(finished=True)
 

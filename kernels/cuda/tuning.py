@@ -34,8 +34,11 @@ class Tuning:
         self.trial: Variation | None = None
         self.last_key = ""
 
-    def for_matmul(self, rows: int, columns: int, quant: QuantFormat | None, usual: MatmulTile) -> Variation:
-        return self._find(f"matmul {rows} {columns} {quant} {usual}")
+    def for_matmul(
+        self, rows: int, columns: int, quant: QuantFormat | None, tokens: int, usual: MatmulTile
+    ) -> Variation:
+        """`tokens` is how many meet one matrix."""
+        return self._find(f"matmul {rows} {columns} {quant} {usual} {tokens < usual.tokens}")
 
     def for_attention(self, query_heads: int, kv_heads: int, head_dim: int, usual: Tile) -> Variation:
         return self._find(f"attention {query_heads} {kv_heads} {head_dim} {usual}")

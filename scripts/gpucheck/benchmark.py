@@ -49,11 +49,6 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     yield Row("Model", f"{shape}, random weights, {dtype}; prefill of {load.prefill:,} tokens")
     folder = children.call("checkpoints.write_random", scratch / "model", values)
 
-    if device.unified:
-        yield Row("Memory", "Not measured: the GPU shares the host's")
-    for start in () if device.unified else ("first start", "second start"):
-        yield from _memory_rows(start, children.call("measuring.memory", folder, load))
-
     copy_rate = children.call("measuring.bandwidth", MIB if rehearsal else GIB // 2)
     yield Row("Copy bandwidth", f"{copy_rate / 1e9:,.0f} GB/s, reads and writes")
     runs: dict[str, list[dict[str, float]]] = {"snugllm": [], "int4": [], "transformers": [], "vllm": []}
@@ -77,6 +72,13 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
             yield goal(
                 f"Decode at {share:.0%} of the bandwidth limit, {side}", f"{reached:.0%}", reached >= share
             )
+    if device.unified:
+        yield Row("Memory", "Not measured: the GPU shares the host's")
+    for start in () if device.unified else ("first start", "second start"):
+        try:
+            yield from _memory_rows(start, children.call("measuring.memory", folder, load))
+        except Failed as failure:
+            yield Row(f"Peak inside the plan, {start}", str(failure), "FAIL")
     try:
         yield from offloaded_moe(device, children, scratch, rehearsal=rehearsal)
     except Failed as failure:

@@ -20,15 +20,20 @@ from snugllm.kernels.self_test import AttentionShape, MatrixShape
 from .operations import gpu
 from .report import Row, checked
 
+# The likeliest to go wrong come first.
 FORMATS = {
-    "AWQ": QuantFormat("int4", 128, "float16", has_zeros=True),
-    **{name: BY_NAME[name].quant for name in ("Q4_K", "Q6_K", "MXFP4", "Q8_0", "Q4_0", "Q5_K", "IQ4_XS")},
     "act-order GPTQ": QuantFormat("int4", 128, "float16", reordered=True),
     "FP8": QuantFormat("fp8", 128, "float32"),
+    "AWQ": QuantFormat("int4", 128, "float16", has_zeros=True),
+    **{name: BY_NAME[name].quant for name in ("Q4_K", "Q6_K", "MXFP4", "Q8_0", "Q4_0", "Q5_K", "IQ4_XS")},
     "16 bits": None,
 }
-# The first matmul of Llama-3.1-8B's MLP, and that of Qwen3-30B-A3B's experts, of which a token uses 8.
-_SHAPES = (MatrixShape("linear", 28_672, 4096), MatrixShape("linear_by_expert", 1536, 2048, stack=128))
+# Llama-3.1-8B's MLP, whose second matmul is split by columns, and Qwen3-30B-A3B's experts, of which a token uses 8.
+_SHAPES = {
+    "gate_up": MatrixShape("linear", 28_672, 4096),
+    "down": MatrixShape("linear", 4096, 14_336),
+    "experts": MatrixShape("linear_by_expert", 1536, 2048, stack=128),
+}
 _TOKENS, _TOP_K, _REPEATS = (1, 16, 64, 511), 8, 200
 
 
@@ -49,47 +54,56 @@ def _exact(backend: Any, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     return (x if matrix.order is None else x[:, matrix.order.long()]).float() @ weights.T
 
 
-def _matmul(backend: Any, label: str, shape: MatrixShape, tokens: int, repeats: int) -> Row:
-    top_k = min(_TOP_K, shape.stack) or 1
-    timed = timed_matmul(backend, shape, gpu()[1][0], tokens, top_k)
+def _cases(name: str, rehearsal: bool) -> Iterator[tuple[str, Timed]]:
+    for kind, shape in _SHAPES.items():
+        shape = replace(shape, quant=FORMATS[name])
+        shape = replace(shape, rows=32, columns=512, stack=min(3, shape.stack)) if rehearsal else shape
+        for tokens in _TOKENS[:2] if rehearsal else _TOKENS:
+            with open_gpu() as backend:
+                timed = timed_matmul(backend, shape, gpu()[1][0], tokens, min(_TOP_K, shape.stack) or 1)
+                yield f"{name} {kind}, {tokens} at once", timed
+
+
+def _check(label: str, timed: Timed, repeats: int) -> Row:
+    """Each repeat starts from NaN, so that a partial sum that is read too early shows."""
     call: Any = timed.calls[0]
-    (x, matrix, *routed), out = call.args, call.keywords["out"]
+    backend, (x, matrix, *routed), out = timed.backend, call.args, call.keywords["out"]
     with backend.gpu.active():
         call()
         first, changed = out.clone(), torch.zeros((), dtype=torch.bool, device=backend.gpu.device)
         for _ in range(repeats):
+            out.fill_(torch.nan)
+            call.keywords["scratch"].fill_(255)
             call()
             changed |= (out != first).any()
-        if routed:
-            chosen, exact = routed[0].experts.cpu().flatten(), torch.empty(out.shape)
+        exact = first.float() * torch.nan if routed else _exact(backend, x, matrix)
+        for routes in routed:
+            chosen = routes.experts.cpu()
             for expert in chosen.unique().tolist():
-                exact[chosen == expert] = (
-                    _exact(backend, x, matrix.at(expert)).cpu().repeat_interleave(top_k, 0)[chosen == expert]
-                )
-        else:
-            exact = _exact(backend, x, matrix).cpu()
-        error, is_steady = (
-            float(((first.cpu() - exact).abs() / exact.abs().amax(1, keepdim=True)).max()),
-            not changed.cpu(),
-        )
-    result = f"{_speed(timed)}; error {error:.0e}" + "; repeats differ" * (not is_steady)
-    return checked(f"{label}, {tokens} at once", result, is_steady and error <= TOLERANCES[x.dtype])
+                pairs = (chosen.flatten() == expert).nonzero().flatten().to(backend.gpu.device)
+                exact[pairs] = _exact(backend, x[pairs // chosen.shape[1]], matrix.at(expert))
+        error = float(((first - exact).abs() / exact.abs().amax(1, keepdim=True)).max().cpu())
+        is_steady = not changed.cpu()
+    result = f"Error {error:.0e}; {repeats} repeats {'give the same bits' if is_steady else 'differ'}"
+    return checked(label, result, is_steady and error <= TOLERANCES[x.dtype])
 
 
 def matmuls(name: str, rehearsal: bool, _: Path) -> Iterator[Row]:
-    for shape in _SHAPES:
-        shape, kind = replace(shape, quant=FORMATS[name]), "experts" if shape.stack else "matmul"
-        shape = replace(shape, rows=32, columns=512, stack=min(3, shape.stack)) if rehearsal else shape
-        for tokens in _TOKENS[:2] if rehearsal else _TOKENS:
-            with open_gpu() as backend:
-                try:
-                    yield _matmul(backend, f"{name} {kind}", shape, tokens, 1 if rehearsal else _REPEATS)
-                except Unavailable as failure:
-                    yield Row(f"{name} {kind}, {tokens} at once", failure.cause, "FAIL")
+    for label, timed in _cases(name, rehearsal):
+        try:
+            yield _check(label, timed, 1 if rehearsal else _REPEATS)
+        except Unavailable as failure:
+            yield Row(label, failure.cause, "FAIL")
 
 
-def others(rehearsal: bool, _: Path) -> Iterator[Row]:
-    """Times alone: smaller checks compare these with the reference."""
+def times(rehearsal: bool, _: Path) -> Iterator[Row]:
+    """With the GPU to itself, and the matmuls already compiled."""
+    yield from _other_times(rehearsal)
+    for name in FORMATS:
+        yield from (Row(f"Time of {label}", _speed(timed)) for label, timed in _cases(name, rehearsal))
+
+
+def _other_times(rehearsal: bool) -> Iterator[Row]:
     dtype, (context, step, vocab_size) = gpu()[1][0], (32, 4, 1003) if rehearsal else (8192, 1024, 151_936)
     with open_gpu() as backend:
         for tokens in (1, step):

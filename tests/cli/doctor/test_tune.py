@@ -76,6 +76,7 @@ def test_the_largest_variations_match_the_reference_and_a_short_kernel_is_timed_
         tuner.check_attention(on, AttentionShape(2, 1, 16, False))
         monkeypatch.setattr(timing, "_LONG_SECONDS", 1000)
         monkeypatch.setattr(timing, "_MOST_CALLS", 2)
+        monkeypatch.setattr(timing, "_WARMING_SECONDS", 0)
         log.clear()
         assert timing.timed_matmul(on.backend, shape, "float16", 1).seconds() > 0 and log.count("graph") == 5
 

@@ -147,13 +147,21 @@ def test_a_gpu_speculates_only_if_a_draft_token_is_measured_to_be_cheap(
         clock[0] += 1 + seconds_a_draft * len(chunks[0].drafts)
         return run(runner, chunks, *rest, **named)
 
+    def queued(runner, *arguments, **named):
+        read = start(runner, *arguments, **named)
+        return lambda: (clock.append(clock.pop() + 0.9), read())[1]
+
     machine()
+    start = NativeRunner.start
+    monkeypatch.setattr(profile, "_TIMED_ROUNDS", 1)
+    monkeypatch.setattr(NativeRunner, "start", queued)
     monkeypatch.setattr(self_test, "run_self_test", lambda *_: None)
     monkeypatch.setattr(NativeRunner, "run", timed)
     monkeypatch.setattr(
-        profile, "time", SimpleNamespace(perf_counter=lambda: clock[0], monotonic=lambda: clock[0])
+        profile, "time", SimpleNamespace(perf_counter=lambda: clock[0], monotonic=lambda: clock[0] / 1000)
     )
     with started(folder, max_num_seqs=1, max_num_batched_tokens=4) as service:
         sampling = Sampling(temperature=0, max_tokens=7, logit_bias={7: 100})
         assert len(replies(service, [service.completion_request([7] * 8, sampling)])[0]) == 7
         assert bool(service.loop.stats.accepted_tokens) == speculates
+        assert service.loop._proposer._cost.drafting == pytest.approx(1 / 0.9 - 1)
