@@ -28,7 +28,7 @@ FORMATS = {
     **{name: BY_NAME[name].quant for name in ("Q4_K", "Q6_K", "MXFP4", "Q8_0", "Q4_0", "Q5_K", "IQ4_XS")},
     "16 bits": None,
 }
-# Llama-3.1-8B's MLP, whose second matmul is split by columns, and Qwen3-30B-A3B's experts, of which a token uses 8.
+# Llama-3.1-8B's MLP, whose second matmul uses split-K, and Qwen3-30B-A3B's experts. A token uses 8.
 _SHAPES = {
     "gate_up": MatrixShape("linear", 28_672, 4096),
     "down": MatrixShape("linear", 4096, 14_336),

@@ -110,6 +110,8 @@ def test_the_kernels_at_real_sizes_run_through_on_the_stand_in(tmp_path):
         "--only", "sizes", "--rehearsal", "--results", tmp_path, environment=StandIn().environment()
     )
     assert (
-        code == 0 and rows["Q4_K experts, 16 at once"][1] == "pass" and "GB/s" in rows["Sampling, top-p"][0]
+        code == 0
+        and rows["Q4_K experts, 16 at once"][1] == "pass"
+        and "GB/s" in rows["Time of FP8 down, 1 at once"][0]
     )
     assert len((tmp_path / "results.jsonl").read_text().splitlines()) == len(rows)
