@@ -8,6 +8,7 @@ import triton.language as tl
 
 from .dequantise import from_fp8
 from .kv_cache import PAGE, slot
+from .matmul import is_last
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -18,6 +19,45 @@ def _cached(at: tl.tensor, held: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if numbers.dtype == tl.uint8:
         numbers = from_fp8(numbers, dtype)
     return numbers.to(dtype)
+
+
+@triton.jit
+def _merge_rows(
+    partials: tl.tensor,
+    log_weights: tl.tensor,
+    out: tl.tensor,
+    first_result: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    query_heads: tl.tensor,
+    used: tl.tensor,
+    V_DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """`merge` for a tile's rows, over the `used` splits, in a fixed order whichever program does it.
+
+    A turn reads up to 32 KiB at once, and passes by L1, since other multiprocessors wrote them.
+    """
+    ROWS: tl.constexpr = 4
+    SPLITS: tl.constexpr = min(16, 2048 // CHANNELS)
+    channel = tl.arange(0, CHANNELS)[None, None, :]
+    for first_row in range(0, rows, ROWS):
+        row = first_row + tl.arange(0, ROWS)[:, None, None]
+        result = first_result + row // group * query_heads + row % group
+        top, total = tl.full((ROWS, 1, 1), -1e30, tl.float32), tl.zeros((ROWS, 1, 1), tl.float32)
+        mixed = tl.zeros((ROWS, 1, CHANNELS), tl.float32)
+        for first_split in range(0, used, SPLITS):
+            split = first_split + tl.arange(0, SPLITS)[None, :, None]
+            at, held = result * tl.num_programs(2) + split, (row < rows) & (split < used)
+            logs = tl.load(log_weights + at, held, -float("inf"), cache_modifier=".cg")
+            means = tl.load(
+                partials + (at * V_DIM + channel), held & (channel < V_DIM), 0.0, cache_modifier=".cg"
+            )
+            new_top = tl.maximum(top, tl.max(logs, 1, keep_dims=True))
+            weights, rescale = tl.exp2(logs - new_top), tl.exp2(top - new_top)
+            total, top = total * rescale + tl.sum(weights, 1, keep_dims=True), new_top
+            mixed = mixed * rescale + tl.sum(means * weights, 1, keep_dims=True)
+        tl.store(out + (result * V_DIM + channel), mixed / total, (row < rows) & (channel < V_DIM))
 
 
 @triton.jit(
@@ -43,6 +83,7 @@ def attend(
     out: tl.tensor,
     partials: tl.tensor,
     log_weights: tl.tensor,
+    arrivals: tl.tensor,
     V_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     EXTRA: tl.constexpr,
@@ -53,6 +94,7 @@ def attend(
     """A program takes a tile of one sequence's tokens, `group` queries of one KV head, and one split.
 
     Values have `V_DIM` channels. With MLA, a key is its value and `EXTRA` more, which have RoPE.
+    With `arrivals`, the last of a tile's splits to finish merges them. Otherwise `merge` must follow.
 
     The batch is cut at every multiple of a tile's tokens, and again where each sequence starts. With tiles
     of 4 and sequences starting at 0, 1 and 8 of 10 tokens, programs 0 to 2 begin at 0, 4 and 8, program 3
@@ -131,7 +173,17 @@ def attend(
     else:
         result = result * splits + split
         tl.store(log_weights + result, tl.where(saw, top + tl.log2(total), -float("inf")), live)
-        tl.store(partials + result[:, None] * V_DIM + channel, mixed, real & saw[:, None])
+        if arrivals is None:
+            tl.store(partials + result[:, None] * V_DIM + channel, mixed, real & saw[:, None])
+        else:  # a row that saw nothing stores zeros, so that reading them need not wait for its weight
+            used = tl.cdiv(end - oldest // BLOCK * BLOCK, share)
+            if split < used:
+                tl.store(partials + result[:, None] * V_DIM + channel, mixed, real)
+            if is_last(arrivals):
+                _merge_rows(
+                    partials, log_weights, out, first * query_heads + first_head, count * group,
+                    group, query_heads, used, V_DIM, CHANNELS,
+                )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -56,8 +56,8 @@ class CudaBackend(TorchBackend):
         own, counters = self.allocate(OWN_BYTES, sparse=False), tiles.most_split_tiles(self.gpu.processors)
         with self.active():
             words = self.view(own, "int32", (-1,))
-            self._matmuls = Matmuls(self.gpu, self._launch, words[:counters], self.tuning)
-            self._notes = words[counters:]
+            self._arrivals, self._notes = words[:counters], words[counters:]
+            self._matmuls = Matmuls(self.gpu, self._launch, self._arrivals, self.tuning)
 
     def capture(self, operations: Operations) -> Operations:
         return self.gpu.capture(operations)
@@ -254,6 +254,7 @@ class CudaBackend(TorchBackend):
         cuts = blocks(tokens, tile.rows // group)
         programs = (tokens if decoding else cuts) * layer.query_heads // group
         splits = tiles.attention_splits(processors, programs, tokens, decoding=decoding)
+        merges = tiles.merges_splits(group, value_dim, decoding=decoding)
 
         partials = scratch.view(torch.float32)
         log_weights = partials[PARTIAL_TOKENS * layer.query_heads * value_dim :]
@@ -263,7 +264,7 @@ class CudaBackend(TorchBackend):
             attention.attend,
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
-            *(layer.scale, layer.sinks, out, partials, log_weights),
+            *(layer.scale, layer.sinks, out, partials, log_weights, self._arrivals if merges else None),
             **sizes,
             EXTRA=layer.head_dim - value_dim,
             EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),
@@ -271,8 +272,9 @@ class CudaBackend(TorchBackend):
             BLOCK=tile.block,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255 if merges else None,  # or ptxas spills a few, to stay within 168
         )
-        if splits > 1:
+        if splits > 1 and not merges:
             arguments = (partials, log_weights, batch.positions, out, splits)
             sizes |= {"SPLITS": tiles.MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
             self._launch(attention.merge, (tokens, layer.query_heads), *arguments, **sizes)

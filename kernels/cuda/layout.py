@@ -4,7 +4,7 @@ from ..layouts import FEATURES, GROUP_MULTIPLE, QUANT_FAMILIES, Layout, Parts, Q
 
 # A token whose attention is split in n has n partial results. This many are held.
 PARTIAL_TOKENS = 512
-# The backend's own workspace, for split-K's counters and the sampler's notes. Like that of cuBLAS, it is
+# The backend's own workspace, for the counters of splits and the sampler's notes. Like that of cuBLAS, it is
 # measured as part of the runtime. torch would reserve 20 MiB for anything larger.
 OWN_BYTES = 1 << 20
 # A long step dequantises a matrix for cuBLAS in chunks. This holds 1,024 rows of Llama-3.1-8B's widest.

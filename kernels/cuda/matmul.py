@@ -39,7 +39,7 @@ def _put_in_order(
 
 
 @triton.jit
-def _is_last(arrivals: tl.tensor) -> tl.tensor:
+def is_last(arrivals: tl.tensor) -> tl.tensor:
     """Whether the tile's other splits have all been stored. If so, its counter is 0 again."""
     counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     tl.debug_barrier()  # one thread counts, and so releases, the stores of all
@@ -186,7 +186,7 @@ def multiply(
     if splits > 1:
         at = result[None, :] * rows + row[:, None]  # in 32 bits, which saves registers
         tl.store(partials + split * count * rows + at, sums, written)
-        if not _is_last(arrivals):
+        if not is_last(arrivals):
             return
         sums = _sum_of_splits(partials, count * rows, at, written)
     tl.store(out + result.to(tl.int64)[None, :] * out_width + first_output + row[:, None], sums, written)

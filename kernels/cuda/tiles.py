@@ -74,6 +74,14 @@ def attention_splits(processors: int, programs: int, tokens: int, *, decoding: b
     return max(1, min(wanted, MOST_SPLITS, PARTIAL_TOKENS // tokens))
 
 
+def merges_splits(group: int, value_dim: int, *, decoding: bool) -> bool:
+    """Whether attention's last program merges a tile's splits, rather than a kernel with one for each head.
+
+    It then reads up to 256 KiB, which should take about as long as a launch.
+    """
+    return decoding and group * value_dim <= 1024
+
+
 class MatmulTile(NamedTuple):
     rows: int  # of the weight
     columns: int
@@ -118,6 +126,6 @@ def matmul_splits(processors: int, token_tiles: int, rows: int, columns: int, ro
 def most_split_tiles(processors: int) -> int:
     """`matmul_splits` splits at most two tiles of 64 rows for each multiprocessor, and a tile may have 32.
 
-    Tuning may double the splits.
+    `attention_splits` splits as many, in a grid of up to twice that size. Tuning may double the splits.
     """
     return 8 * processors
