@@ -365,6 +365,13 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
     def attend(self, qkv: Array, layer: AttentionLayer, batch: Batch, *, scratch: Array, out: Array) -> None:
         """Causal paged attention. A row of `out` has `value_dim` channels for each query head."""
 
+    def rope_and_attend(
+        self, qkv: Array, layer: AttentionLayer, batch: Batch, *, scratch: Array, out: Array
+    ) -> None:
+        """`rope_and_cache` and then `attend`, which a backend may fuse. It need not update `qkv`."""
+        self.rope_and_cache(qkv, layer, batch)
+        self.attend(qkv, layer, batch, scratch=scratch, out=out)
+
     @abstractmethod
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
         """SwiGLU or GeGLU: the activation of the first half of each row, times the second half."""

@@ -50,7 +50,7 @@ class _ShapeRecorder:
     def _ignore(self, *_: object, **__: object) -> None:
         """For operations that every self-test covers, or that come with another."""
 
-    view = rope_and_cache = convolve = select = cap = sample = _ignore
+    view = convolve = select = cap = sample = _ignore
 
     def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0) -> None:
         facts = (matrix.rows, matrix.columns, matrix.quant, matrix.bias is not None, matrix.first_output)
@@ -82,7 +82,7 @@ class _ShapeRecorder:
     def combine(self, x: _Array, routes: Routes, shared: _Array | None, *, out: _Array) -> None:
         self._note("routes", replace(self._route, shared=bool(shared)))
 
-    def attend(self, qkv: _Array, layer: AttentionLayer, *_: object, **__: object) -> None:
+    def rope_and_attend(self, qkv: _Array, layer: AttentionLayer, *_: object, **__: object) -> None:
         shape = shapes.AttentionShape(
             layer.query_heads,
             layer.kv_heads,

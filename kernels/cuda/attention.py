@@ -5,12 +5,27 @@ Sizes that vary between steps or plans are not specialised on, so all is compile
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..interface import AttentionLayer
 from .dequantise import from_fp8
-from .kv_cache import PAGE, slot
+from .kv_cache import PAGE, rotate_heads, slot
 from .matmul import is_last
+from .tiles import MOST_SPLITS
 
+_ROTATED_HEADS = tl.constexpr(16)  # by one program of `attend`: its queries, a key and a value
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def can_rotate(layer: AttentionLayer) -> bool:
+    """Whether `attend` can do a lone token's `rope_and_cache`."""
+    return not layer.kv_lora_rank and layer.query_heads // layer.kv_heads + 2 <= _ROTATED_HEADS.value
+
+
+def rotated_row(scratch: Tensor, qkv: Tensor) -> Tensor:
+    """Where it then puts the token's heads: past the partial results, of which one token has few."""
+    first = 4 * MOST_SPLITS * qkv.shape[1]
+    return scratch[first : first + qkv.nbytes].view(qkv.dtype).view(qkv.shape)
 
 
 @triton.jit
@@ -84,17 +99,33 @@ def attend(
     partials: tl.tensor,
     log_weights: tl.tensor,
     arrivals: tl.tensor,
+    rotated: tl.tensor,
+    rope_positions: tl.tensor,
+    rope: tl.tensor,
+    query_gains: tl.tensor,
+    query_norm: tl.tensor,
+    query_epsilon: tl.tensor,
+    key_norm: tl.tensor,
+    key_epsilon: tl.tensor,
+    value_epsilon: tl.tensor,
     V_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     EXTRA: tl.constexpr,
     EXTRA_CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    SHARES_KV: tl.constexpr = False,
+    HALF: tl.constexpr = 0,
+    HALF_CHANNELS: tl.constexpr = 0,
+    NOPE_DIM: tl.constexpr = 0,
+    NOPE_CHANNELS: tl.constexpr = 0,
 ) -> None:
     """A program takes a tile of one sequence's tokens, `group` queries of one KV head, and one split.
 
     Values have `V_DIM` channels. With MLA, a key is its value and `EXTRA` more, which have RoPE.
     With `arrivals`, the last of a tile's splits to finish merges them. Otherwise `merge` must follow.
+    With `rotated`, there is one token, and each program first does `rope_and_cache` for the heads that it
+    reads. Programs that share a head write the same numbers there, so none waits for another.
 
     The batch is cut at every multiple of a tile's tokens, and again where each sequence starts. With tiles
     of 4 and sequences starting at 0, 1 and 8 of 10 tokens, programs 0 to 2 begin at 0, 4 and 8, program 3
@@ -113,6 +144,25 @@ def attend(
     sequence_id = tl.load(sequence_ids + first)
     count = tl.minimum(tile_tokens - first % tile_tokens, tl.load(query_starts + sequence_id + 1) - first)
 
+    # Only what some row can see is ever loaded: the rest may be anything, and 0 * NaN is NaN.
+    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    share = tl.cdiv(tl.cdiv(end, BLOCK) - oldest // BLOCK, splits) * BLOCK
+    begin = oldest // BLOCK * BLOCK + split * share
+
+    if rotated is not None:
+        if begin < end:  # a later split sees nothing, so its queries may be anything
+            own = tl.arange(0, _ROTATED_HEADS)[:, None]
+            # Only the split that sees the token takes its key and value. The rest are past the last head.
+            cached = query_heads + kv + tl.where(end <= begin + share, own - group, 2) * kv_heads
+            rotate_heads(
+                qkv, rotated, first, first_position, tl.where(own < group, first_head + own, cached), keys,
+                values, sequence_ids, page_table, table_width, pages, query_heads, kv_heads, rope_positions,
+                rope, query_gains, query_norm, query_epsilon, key_norm, key_epsilon, value_epsilon,
+                SHARES_KV, HALF, HALF_CHANNELS, NOPE_DIM, NOPE_CHANNELS,
+            )  # fmt: skip
+        tl.debug_barrier()
+        qkv = rotated
+
     row, channel = tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
     token, head = (first + row // group).to(tl.int64), first_head + row % group
     position, live = first_position + row // group, row < count * group
@@ -124,10 +174,6 @@ def attend(
         extra = tl.arange(0, EXTRA_CHANNELS)[None, :]
         extra_query = tl.load(asking + V_DIM + extra, live[:, None] & (extra < EXTRA), 0.0)
 
-    # Only what some row can see is ever loaded: the rest may be anything, and 0 * NaN is NaN.
-    oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
-    share = tl.cdiv(tl.cdiv(end, BLOCK) - oldest // BLOCK, splits) * BLOCK
-    begin = oldest // BLOCK * BLOCK + split * share
     table = page_table + sequence_id.to(tl.int64) * table_width
 
     top = tl.full((ROWS,), -1e30, tl.float32)

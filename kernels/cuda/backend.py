@@ -37,7 +37,7 @@ from .tiles import ROW_BLOCK, blocks, power_of_two
 from .tuning import Tuning
 
 _NO_WINDOW = 1 << 30
-_ROPE_HEADS = 8
+_ROPE_HEADS, _NO_ROTATION = 8, (None,) * 9
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SURVEYED_TOKENS, _SAMPLER = 4096, {"BLOCK": 4096, "num_warps": 16}
 # 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
@@ -221,26 +221,37 @@ class CudaBackend(TorchBackend):
         self._launch(moe.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
     def rope_and_cache(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> None:
-        norms: list[object] = []
-        for norm in (layer.query_norm, layer.key_norm):
-            norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-        rotary_dim = layer.rope.shape[1]
         self._launch(
             kv_cache.rope_and_cache,
             (qkv.shape[0], blocks(qkv.shape[1] // layer.head_dim, _ROPE_HEADS)),
-            *(*_paged(qkv, layer, batch), batch.rope_positions, layer.rope, layer.query_gains, *norms),
-            layer.value_epsilon,
-            SHARES_KV=layer.shares_kv,
-            HALF=rotary_dim // 2,
-            CHANNELS=power_of_two(rotary_dim // 2),
-            NOPE_DIM=layer.head_dim - rotary_dim,
-            NOPE_CHANNELS=power_of_two(layer.head_dim - rotary_dim),
+            *(*_paged(qkv, layer, batch), *_rotation(layer, batch)),
+            **_rotated_sizes(layer),
             HEADS=_ROPE_HEADS,
             num_warps=4 if layer.head_dim <= 256 else 8,
         )
 
     def attend(
         self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        self._attend(qkv, layer, batch, scratch, out, None)
+
+    def rope_and_attend(
+        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        # Of several tokens, one may need a key that another's program has yet to write.
+        if len(qkv) == 1 and attention.can_rotate(layer):
+            self._attend(qkv, layer, batch, scratch, out, attention.rotated_row(scratch, qkv))
+        else:
+            super().rope_and_attend(qkv, layer, batch, scratch=scratch, out=out)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        layer: AttentionLayer,
+        batch: Batch,
+        scratch: Tensor,
+        out: Tensor,
+        rotated: Tensor | None,
     ) -> None:
         tokens, value_dim = qkv.shape[0], layer.value_dim
         sequences = batch.most_sequences(tokens)
@@ -265,14 +276,17 @@ class CudaBackend(TorchBackend):
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
             *(layer.scale, layer.sinks, out, partials, log_weights, self._arrivals if merges else None),
+            *(_NO_ROTATION if rotated is None else (rotated, *_rotation(layer, batch))),
             **sizes,
+            **({} if rotated is None else _rotated_sizes(layer)),
             EXTRA=layer.head_dim - value_dim,
             EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),
             ROWS=tile.rows,
             BLOCK=tile.block,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            maxnreg=255 if merges else None,  # or ptxas spills a few, to stay within 168
+            # Left to itself, ptxas would spill a few registers to stay within 168.
+            maxnreg=255 if merges or rotated is not None else None,
         )
         if splits > 1 and not merges:
             arguments = (partials, log_weights, batch.positions, out, splits)
@@ -306,6 +320,24 @@ def _paged(qkv: Tensor, layer: AttentionLayer, batch: Batch) -> tuple[object, ..
         caches = [cache if cache is None else cache.view(torch.uint8) for cache in caches]
     arrays = (qkv, *caches, batch.positions, batch.sequence_ids, batch.page_table)
     return (*arrays, batch.page_table.shape[1], layer.keys.shape[1], layer.query_heads, layer.kv_heads)
+
+
+def _rotation(layer: AttentionLayer, batch: Batch) -> tuple[object, ...]:
+    norms: list[object] = []
+    for norm in (layer.query_norm, layer.key_norm):
+        norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
+    return batch.rope_positions, layer.rope, layer.query_gains, *norms, layer.value_epsilon
+
+
+def _rotated_sizes(layer: AttentionLayer) -> dict[str, int]:
+    half, nope_dim = layer.rope.shape[1] // 2, layer.head_dim - layer.rope.shape[1]
+    return {
+        "SHARES_KV": layer.shares_kv,
+        "HALF": half,
+        "HALF_CHANNELS": power_of_two(half),
+        "NOPE_DIM": nope_dim,
+        "NOPE_CHANNELS": power_of_two(nope_dim),
+    }
 
 
 def _cannot_launch(kernel: str, error: Exception) -> Exception:

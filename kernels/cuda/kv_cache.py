@@ -37,28 +37,65 @@ def rope_and_cache(
     value_epsilon: tl.tensor,
     SHARES_KV: tl.constexpr,
     HALF: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    HALF_CHANNELS: tl.constexpr,
     NOPE_DIM: tl.constexpr,
     NOPE_CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """A program takes `HEADS` heads of one token, whether they are queries, keys or values.
-
-    A head is two halves that RoPE rotates, and `NOPE_DIM` other channels: its last, or with MLA its first.
-    """
+    """A program takes `HEADS` heads of one token, whether they are queries, keys or values."""
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     if position < 0:
         return
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    rotate_heads(
+        qkv, qkv, token, position, head, keys, values, sequence_ids, page_table, table_width, pages,
+        query_heads, kv_heads, rope_positions, rope, query_gains, query_norm, query_epsilon, key_norm,
+        key_epsilon, value_epsilon, SHARES_KV, HALF, HALF_CHANNELS, NOPE_DIM, NOPE_CHANNELS,
+    )  # fmt: skip
+
+
+@triton.jit
+def rotate_heads(
+    qkv: tl.tensor,
+    rotated: tl.tensor,
+    token: tl.tensor,
+    position: tl.tensor,
+    head: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    sequence_ids: tl.tensor,
+    page_table: tl.tensor,
+    table_width: tl.tensor,
+    pages: tl.tensor,
+    query_heads: tl.tensor,
+    kv_heads: tl.tensor,
+    rope_positions: tl.tensor,
+    rope: tl.tensor,
+    query_gains: tl.tensor,
+    query_norm: tl.tensor,
+    query_epsilon: tl.tensor,
+    key_norm: tl.tensor,
+    key_epsilon: tl.tensor,
+    value_epsilon: tl.tensor,
+    SHARES_KV: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_CHANNELS: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    NOPE_CHANNELS: tl.constexpr,
+) -> None:
+    """From `qkv` to `rotated` and the KV cache, for a column of heads. Those past the last are left out.
+
+    A head is two halves that RoPE rotates, and `NOPE_DIM` other channels: its last, or with MLA its first.
+    """
     MLA: tl.constexpr = values is None
     HEAD_DIM: tl.constexpr = 2 * HALF + NOPE_DIM
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     heads = query_heads + (1 if MLA else 2) * kv_heads
     wanted = head < (query_heads if SHARES_KV else heads)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
     is_key = ~is_query & ~is_value
 
-    at, pair = qkv + (token * heads + head) * HEAD_DIM, tl.arange(0, CHANNELS)[None, :]
+    at, pair = qkv + (token * heads + head) * HEAD_DIM, tl.arange(0, HALF_CHANNELS)[None, :]
     channel, real = pair + (NOPE_DIM if MLA else 0), (pair < HALF) & wanted
     low = tl.load(at + channel, real, 0.0).to(tl.float32)
     high = tl.load(at + channel + HALF, real, 0.0).to(tl.float32)
@@ -86,6 +123,7 @@ def rope_and_cache(
     page = tl.load(page_table + tl.load(sequence_ids + token).to(tl.int64) * table_width + position // PAGE)
     cached = slot(head - query_heads - tl.where(is_key, 0, kv_heads), pages, page, position) * HEAD_DIM
 
+    at = rotated + (token * heads + head) * HEAD_DIM
     tl.debug_barrier()  # the thread that writes a number need not be the only one that read it
     _write(new_low, at, keys, values, cached, channel, real, is_key, is_value)
     _write(new_high, at, keys, values, cached, channel + HALF, real, is_key, is_value)

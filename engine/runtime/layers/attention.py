@@ -28,8 +28,7 @@ def paged_attention(
 
     def attend(step: Activations, qkv: Array, out: Array) -> None:
         batch = step.sliding_window_batch if kind.sliding_window else step.batch
-        backend.rope_and_cache(qkv, layer, batch)
-        backend.attend(qkv, layer, batch, scratch=buffers["scratch"], out=out)
+        backend.rope_and_attend(qkv, layer, batch, scratch=buffers["scratch"], out=out)
 
     return attend
 

@@ -11,17 +11,20 @@ from ...interface import AttentionLayer, Batch, Norm
 from ...layouts import PAGE_TOKENS, Work
 from ...self_test import AttentionShape
 from ...torch_backend import torch_dtype
+from ..attention import can_rotate, rotated_row
 from ..layout import CudaLayout
-from .comparer import TOLERANCES, Comparer, poison
+from .comparer import TOLERANCES, Comparer, poison, require_close
 
 # (sequence, start, end) spans, tokens of padding, and the window. The first is too long to be split, and
-# the rest read what it cached: a mixed batch, decoding, a lone stream, and a small prompt as it is captured.
+# the rest read what it cached: a mixed batch, decoding, a lone stream, a small prompt as it is captured,
+# and the lone stream in a window.
 _STEPS = [
     ([(0, 0, 230), (1, 0, 1), (2, 0, 33)], 0, None),
     ([(2, 33, 34), (0, 230, 249), (1, 1, 6)], 0, 100),
     ([(1, 6, 7), (0, 249, 250), (2, 34, 35)], 1, 37),
     ([(0, 250, 251)], 0, None),
     ([(2, 35, 38)], 1, None),
+    ([(0, 251, 252)], 0, 37),
 ]
 _SEQUENCES, _LONGEST = 4, 256
 
@@ -79,17 +82,37 @@ def _step(
     def rotate() -> None:
         on.reference.rope_and_cache(qkv[real], layer, unpadded)
 
-    def rotate_as_rounded() -> None:
+    def cache_as_rounded(rotated: Tensor) -> None:
         """A last bit can decide between two fp8 values, so the KV cache is made from the GPU's own keys."""
-        rotate()
         no_rotation = torch.tensor([1.0, 0.0]).repeat(_LONGEST, 1)
         plain = replace(layer, rope=no_rotation, query_norm=None, key_norm=None, value_epsilon=None)
-        on.reference.rope_and_cache(on.found(qkv)[real], plain, unpadded)
+        on.reference.rope_and_cache(rotated[real], plain, unpadded)
 
+    def rotate_as_rounded() -> None:
+        rotate()
+        cache_as_rounded(on.found(qkv))
+
+    def fused() -> None:
+        """It leaves `qkv` alone, and has its rotated heads in the scratch."""
+        before, rotated = qkv.clone(), rotated_row(on.found(scratch), qkv)
+        rotate()
+        read = slice(layer.query_heads * layer.head_dim if layer.shares_kv else None)
+        require_close("rope_and_attend", rotated[:, read], qkv[:, read], tolerance)
+        if in_fp8:
+            cache_as_rounded(rotated.clone())
+        qkv[:, read] = rotated[:, read]
+        attend()
+        qkv.copy_(before)
+
+    in_fp8 = layer.keys.dtype.itemsize == 1
+    attend = partial(on.reference.attend, qkv[real], layer, unpadded, scratch=scratch, out=out[real])
+    if len(qkv) == 1 and can_rotate(layer):
+        arguments = {"qkv": qkv, "layer": layer, "batch": batch, "scratch": scratch, "out": out}
+        on.compare("rope_and_attend", tolerance, fused, **arguments)
+        return
     if len(qkv) > _LONGEST:  # it takes each token by itself, so a long step shows nothing more
         rotate()
     else:
-        oracle = rotate_as_rounded if layer.keys.dtype.itemsize == 1 else rotate
+        oracle = rotate_as_rounded if in_fp8 else rotate
         on.compare("rope_and_cache", tolerance, oracle, qkv=qkv, layer=layer, batch=batch)
-    attend = partial(on.reference.attend, qkv[real], layer, unpadded, scratch=scratch, out=out[real])
     on.compare("attend", tolerance, attend, qkv=qkv, layer=layer, batch=batch, scratch=scratch, out=out)

@@ -39,6 +39,17 @@ def _error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).abs() / expected.abs().amax(-1, keepdim=True).clamp(min=1e-3)).max())
 
 
+def _require_within(operation: str, error: float, tolerance: float) -> None:
+    if error > tolerance:
+        how_far = f" by {error:.2g} of a row's largest value" * (error < torch.inf)
+        raise Unavailable(f"The {operation} kernel differs from the reference{how_far}.", REPORT)
+
+
+def require_close(operation: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
+    """For what a fused operation leaves in its scratch."""
+    _require_within(operation, _error(found, expected), tolerance)
+
+
 class Comparer:
     def __init__(self, self_test: SelfTest) -> None:
         self.self_test, self.dtype = self_test, torch_dtype(self_test.dtype)
@@ -85,9 +96,7 @@ class Comparer:
             moved = {name: _mapped(value, self._upload) for name, value in arguments.items()}
         backend.replay(call)
         oracle() if oracle else getattr(self.reference, operation)(**arguments)
-        if (found := error()) > tolerance:
-            how_far = f" by {found:.2g} of a row's largest value" * (found < torch.inf)
-            raise Unavailable(f"The {operation} kernel differs from the reference{how_far}.", REPORT)
+        _require_within(operation, found := error(), tolerance)
         self.worst[operation] = max(self.worst.get(operation, 0), found / tolerance)
         if self.self_test.graphs:
             graph = backend.capture(call)

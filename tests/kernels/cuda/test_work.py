@@ -38,11 +38,11 @@ FORMATS = {
 }
 # The launches of each layer in turn, for each of FORMATS. A call to cuBLAS counts as one.
 LAUNCHES = {
-    "Llama-3.1-8B": (LLAMA, ([9], [9], [12])),
-    "Qwen3-30B-A3B": (QWEN3_30B, ([12], [12], [15])),
+    "Llama-3.1-8B": (LLAMA, ([8], [8], [11])),
+    "Qwen3-30B-A3B": (QWEN3_30B, ([11], [11], [14])),
     "Qwen3.5-27B": (
         QWEN3_5_27B | {"layer_types": ["linear_attention", "full_attention"]},
-        ([13, 12], [13, 12], [15, 15]),
+        ([13, 11], [13, 11], [15, 14]),
     ),
 }
 
