@@ -7,7 +7,7 @@ type that the backend's layout asks for.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
@@ -75,6 +75,12 @@ class Matrix:
     mins: Array | None = None
     scale_codes: Array | None = None
     min_codes: Array | None = None
+
+    def halves(self, width: int) -> Literal["", "both", "up"]:
+        """Which it gives of a row of gates and then ups, each that wide, if it gives all of the ups."""
+        if self.first_output + self.rows != 2 * width:
+            return ""
+        return "both" if self.first_output == 0 else "up" if self.first_output == width else ""
 
     def at(self, index: int) -> "Matrix":
         """One matrix of a stack."""
@@ -375,6 +381,25 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
     @abstractmethod
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
         """SwiGLU or GeGLU: the activation of the first half of each row, times the second half."""
+
+    def linear_and_gate(
+        self,
+        x: Array,
+        weights: Sequence[Matrix],
+        routes: Routes | None,
+        activation: Activation,
+        *,
+        scratch: Array,
+        gate_up: Array,
+        out: Array,
+    ) -> None:
+        """Fill `gate_up` by `linear`, or with `routes` by `linear_by_expert`, and `gate` it. May be fused."""
+        for weight in weights:
+            if routes is None:
+                self.linear(x, weight, scratch=scratch, out=gate_up)
+            else:
+                self.linear_by_expert(x, weight, routes, scratch=scratch, out=gate_up)
+        self.gate(gate_up, activation, out=out)
 
     @abstractmethod
     def modulate(self, x: Array, gates: Array, activation: Gating, first: int = 0, *, out: Array) -> None:

@@ -54,6 +54,7 @@ class MatrixShape:
     first_output: int = 0
     output_width: int = 0  # of a row of `out`, which may be more than this matrix or stack fills
     stack: int = 0
+    gated: Literal["", "both", "up"] = ""  # which halves it gives, if it is the last of a `linear_and_gate`
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,9 @@ class _ShapeRecorder:
 
     view = convolve = select = cap = sample = _ignore
 
-    def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0) -> None:
+    def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0, gated: Any = "") -> None:
         facts = (matrix.rows, matrix.columns, matrix.quant, matrix.bias is not None, matrix.first_output)
-        self._note("matrices", shapes.MatrixShape(use, *facts, out.shape[1], stack))
+        self._note("matrices", shapes.MatrixShape(use, *facts, out.shape[1], stack, gated))
 
     def embed(self, ids: _Array, table: Matrix, scale: float, *, out: _Array) -> None:
         self._matrix("embed", table, out)
@@ -102,7 +102,21 @@ class _ShapeRecorder:
         sizes = (layer.key_heads, heads, key_dim, value_dim, layer.conv_weight.shape[0])
         self._note("delta_nets", shapes.DeltaNetShape(*sizes, layer.tiled))
 
-    def gate(self, *_: object, out: _Array) -> None:
+    def linear_and_gate(
+        self,
+        x: _Array,
+        weights: list[Matrix],
+        routes: Routes | None,
+        *_: object,
+        gate_up: _Array,
+        out: _Array,
+        **__: object,
+    ) -> None:
+        for weight in weights:
+            use, stack = ("linear_by_expert", weight.data.shape[0]) if routes else ("linear", 0)
+            self._matrix(
+                use, weight, gate_up, stack, weight.halves(out.shape[1]) if weight is weights[-1] else ""
+            )
         self._note("gate_widths", out.shape[1])
 
     def modulate(self, x: _Array, gates: _Array, activation: Gating, *_: object, out: _Array) -> None:

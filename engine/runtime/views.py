@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
-from ...kernels.interface import MATRIX_PARTS, Array, Backend, Batch, Matrix, Norm
+from ...kernels.interface import MATRIX_PARTS, Activation, Array, Backend, Batch, Matrix, Norm, Routes
 from ..models.spec import View, Views
 from ..models.weights import Weight
 
@@ -64,6 +64,17 @@ class WeightViews:
         def project(x: Array, *arguments: object, out: Array) -> None:
             for matrix in matrices:
                 multiply(x, matrix, *arguments, scratch=scratch, out=out)
+
+        return project
+
+    def gated_projection(self, name: str, activation: Activation) -> Callable[..., None]:
+        """A projection to `gate_up`, by experts if there are `routes`, and then its gate."""
+        matrices, scratch = self._matrices[self._prefix + name], self.buffers["scratch"]
+
+        def project(x: Array, routes: Routes | None = None, *, gate_up: Array, out: Array) -> None:
+            self.backend.linear_and_gate(
+                x, matrices, routes, activation, scratch=scratch, gate_up=gate_up, out=out
+            )
 
         return project
 

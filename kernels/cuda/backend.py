@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ from ..torch_backend import Operations, TorchBackend
 from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .graphs import CapturingGpu
 from .layout import OWN_BYTES, PARTIAL_TOKENS
-from .matmul_dispatch import Matmuls
+from .matmul_dispatch import Gate, Matmuls
 from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
 from .tuning import Tuning
@@ -167,6 +168,34 @@ class CudaBackend(TorchBackend):
         self, x: Tensor, stack: Matrix, routes: Routes, *, scratch: Tensor, out: Tensor
     ) -> None:
         self._matmuls.fused(x, stack, routes, scratch, out)
+
+    def gates_in_matmul(self, x: Tensor, weight: Matrix, routes: Routes | None, out: Tensor) -> bool:
+        """Only for one token. A plain matrix leaves cuBLAS for it only where it would have tensor cores."""
+        if routes and weight.quant and weight.quant.family == "blocks":
+            return False  # they would take a quarter more registers, or spill
+        suits = weight.quant or routes or (x.dtype != torch.float32 and self.gpu.capability >= (8, 0))
+        return len(x) == 1 and bool(suits and weight.halves(out.shape[1]))
+
+    def linear_and_gate(
+        self,
+        x: Tensor,
+        weights: Sequence[Matrix],
+        routes: Routes | None,
+        activation: Activation,
+        *,
+        scratch: Tensor,
+        gate_up: Tensor,
+        out: Tensor,
+    ) -> None:
+        if not self.gates_in_matmul(x, weights[-1], routes, out):
+            super().linear_and_gate(x, weights, routes, activation, scratch=scratch, gate_up=gate_up, out=out)
+            return
+        for weight in weights[:-1]:
+            if routes is None:
+                self._matmuls.linear(x, weight, scratch, gate_up)
+            else:
+                self._matmuls.fused(x, weight, routes, scratch, gate_up)
+        self._matmuls.gated(x, weights[-1], routes, scratch, gate_up, Gate(activation, out))
 
     def fetch_experts(
         self, cache: ExpertCache, layer: int, home: Tensor, starts: Tensor | None, prompt: bool

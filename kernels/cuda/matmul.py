@@ -6,6 +6,7 @@ import triton.language as tl
 from ..expert_cache import SLOT_ALIGNMENT
 from .dequantise import load_weights
 from .dequantise_blocks import dealt, load_block_weights, load_int4_weights
+from .rowwise import modulated
 
 _LINE_BITS = tl.constexpr(8 * SLOT_ALIGNMENT)
 _GATHERED = tl.constexpr(2048)
@@ -89,6 +90,8 @@ def multiply(
     count: tl.tensor,
     out_width: tl.tensor,
     first_output: tl.tensor,
+    gated: tl.tensor,
+    gated_width: tl.tensor,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -100,12 +103,16 @@ def multiply(
     UNIT: tl.constexpr,
     SCALE_CODES: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr = "",
+    HALVES: tl.constexpr = "",
 ) -> None:
     """A program takes a tile of the `count` results, `ROWS` of the weight, and one split of its columns.
 
     With `pairs`, the weight is a stack, and `sharing` results in a row have the same input. With `slots`
     too, it is in an expert cache, whose slots are `slot_lines` times `SLOT_ALIGNMENT` bytes apart.
     With `ordered`, there is one token, whose inputs are first copied there in the weight's `order`.
+    With `gated`, there is one token, so a tile has one result: gates and then ups. A program also gates those
+    that it finishes. If the weight gives "both" `HALVES`, half of its rows are gates and half are their ups.
     The weights are the left operand, which tensor cores take from registers on every GPU.
     """
     tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
@@ -149,8 +156,14 @@ def multiply(
     if ordered is not None:
         _put_in_order(x, order, ordered, first_step * COLUMNS, tl.minimum(end_step * COLUMNS, columns))
         x = ordered
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    real, inputs = row < rows, x + source.to(tl.int64)[None, :] * columns
+    GATES: tl.constexpr = ROWS // 2 if HALVES == "both" else ROWS
+    if HALVES == "both":
+        row = tl.program_id(1) * GATES + tl.arange(0, ROWS) % GATES
+        real, row = row < gated_width, row + tl.arange(0, ROWS) // GATES * gated_width
+    else:
+        row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+        real = row < rows
+    inputs = x + source.to(tl.int64)[None, :] * columns
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for step in range(first_step, end_step):
         if KIND == "blocks":
@@ -190,6 +203,14 @@ def multiply(
             return
         sums = _sum_of_splits(partials, count * rows, at, written)
     tl.store(out + result.to(tl.int64)[None, :] * out_width + first_output + row[:, None], sums, written)
+    if gated is not None:
+        tl.debug_barrier()  # other threads stored them
+        lone = 0 if pairs is None else tl.load(pairs + first)
+        channel = tl.program_id(1) * GATES + tl.arange(0, GATES)
+        gates, kept = out + lone * out_width + channel, channel < gated_width
+        gate, up = tl.load(gates, kept, 0.0), tl.load(gates + gated_width, kept, 0.0)
+        product = modulated(up.to(tl.float32), gate.to(tl.float32), ACTIVATION)
+        tl.store(gated + lone * gated_width + channel, product, kept)
 
 
 @triton.jit(do_not_specialize=["first_row", "count"])

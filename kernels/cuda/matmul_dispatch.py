@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..expert_cache import SLOT_ALIGNMENT
 from ..gpu import Gpu
-from ..interface import Matrix, Routes
+from ..interface import Activation, Matrix, Routes
 from ..layouts import GROUP_MULTIPLE, TRIED_STEPS
 from . import matmul, quantise
 from .dequantise_blocks import block_constants
@@ -26,6 +27,13 @@ from .tuning import Tuning
 UNPACKED_TOKENS = 512
 _UNPACK_ROWS, _UNPACK_COLUMNS = 8, 256
 _QUANTISED_WEIGHTS = 2048
+
+
+class Gate(NamedTuple):
+    """What a matmul does with its results, besides storing them."""
+
+    activation: Activation
+    out: Tensor
 
 
 class Matmuls:
@@ -46,6 +54,14 @@ class Matmuls:
         else:
             self.fused(x, weight, None, scratch, out)
 
+    def gated(
+        self, x: Tensor, weight: Matrix, routes: Routes | None, scratch: Tensor, out: Tensor, gate: Gate
+    ) -> None:
+        if weight.order is not None and routes is None:
+            self._reordered(x, weight, scratch, out, gate)
+        else:
+            self.fused(x, weight, routes, scratch, out, gate=gate)
+
     def by_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.data)
         parts = out.narrow(1, stack.first_output, heads * stack.rows).unflatten(1, (heads, -1))
@@ -60,6 +76,7 @@ class Matmuls:
         scratch: Tensor,
         out: Tensor,
         ordered: Tensor | None = None,
+        gate: Gate | None = None,
     ) -> None:
         count, width = out.shape
         experts = len(routes.starts) - 1 if routes else 1
@@ -82,7 +99,9 @@ class Matmuls:
             *((routes.pairs, routes.starts, routes.slots) if routes else (None, None, None)),
             weight.data.stride(0) * weight.data.itemsize // SLOT_ALIGNMENT,
             *(experts, count // len(x), partials, self._arrivals, out, count, *place),
+            *((gate.out, width // 2) if gate else (None, None)),
             **_format(weight, x.dtype),
+            **({"ACTIVATION": gate.activation, "HALVES": weight.halves(width // 2)} if gate else {}),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             TOKENS=tile.tokens,
@@ -126,12 +145,14 @@ class Matmuls:
             bias = None if weight.bias is None else weight.bias[first : first + len(tile)]
             _cublas(x, tile, bias, out.narrow(1, weight.first_output + first, len(tile)))
 
-    def _reordered(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+    def _reordered(
+        self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gate: Gate | None = None
+    ) -> None:
         """The inputs are put in order once, since every program of the matmul reads them."""
         half = len(scratch) // 512 * 256
         room = _rows_in(scratch[half : 2 * half], x)
         if len(x) == 1:  # so few that each program can do it for itself, which saves a launch
-            self.fused(x, weight, None, scratch[:half], out, room)
+            self.fused(x, weight, None, scratch[:half], out, room, gate)
             return
         for first in range(0, len(x), len(room)):
             chunk, ordered = slice(first, first + len(room)), room[: len(x) - first]

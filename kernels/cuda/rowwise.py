@@ -40,6 +40,17 @@ def add_norm(
 
 
 @triton.jit
+def modulated(values: tl.tensor, gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
+    odds = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if ACTIVATION == "gelu_tanh" else gate
+    if ACTIVATION == "clamped_swiglu":  # by comparisons, which keep NaN
+        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
+        values = tl.where(values > _LIMIT, _LIMIT, tl.where(values < -_LIMIT, -_LIMIT, values)) + 1
+        odds = gate * _ALPHA
+    return values * (tl.sigmoid(odds) if ACTIVATION == "sigmoid" else gate * tl.sigmoid(odds))
+
+
+@triton.jit
 def modulate(
     x: tl.tensor,
     stride: tl.tensor,
@@ -57,13 +68,7 @@ def modulate(
     at = gates + row * gate_stride + column * (0 if LONE else 1)
     gate = tl.load(at, column < width, 0.0).to(tl.float32)
     values = tl.load(x + row * stride + first + column, column < width, 0.0).to(tl.float32)
-    # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
-    odds = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if ACTIVATION == "gelu_tanh" else gate
-    if ACTIVATION == "clamped_swiglu":  # by comparisons, which keep NaN
-        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
-        values = tl.where(values > _LIMIT, _LIMIT, tl.where(values < -_LIMIT, -_LIMIT, values)) + 1
-        odds = gate * _ALPHA
-    values *= tl.sigmoid(odds) if ACTIVATION == "sigmoid" else gate * tl.sigmoid(odds)
+    values = modulated(values, gate, ACTIVATION)
     tl.debug_barrier()  # either may be `out`
     tl.store(out + row * width + column, values, column < width)
 

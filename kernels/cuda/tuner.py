@@ -31,10 +31,11 @@ def _subjects(on: Comparer, request: TuningRequest) -> Iterator[_Subject]:
     """Decoding first. cuBLAS takes dense matrices in 16 bits, and all of them in a long step."""
     shapes, dtype = request.shapes, request.shapes.dtype
     top_k = max((route.experts_per_token for route in shapes.routes), default=1)
+    # A gate's matrix and an up's are tuned as one. The later is kept, since its check includes the gate.
+    placed = (replace(each, first_output=0, output_width=0) for each in shapes.matrices)
+    matrices = {replace(each, gated=""): each for each in placed}
     for phase, tokens in (("decode", 1), ("prefill", request.step_tokens)):
-        for matrix in dict.fromkeys(
-            replace(each, first_output=0, output_width=0) for each in shapes.matrices
-        ):
+        for matrix in matrices.values():
             routed = matrix.use == "linear_by_expert"
             if routed or (matrix.quant and matrix.use != "embed" and phase == "decode"):
                 label = f"{'Experts' if routed else 'Matmul'} {matrix.rows} x {matrix.columns}, {phase}"

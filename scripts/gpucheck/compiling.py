@@ -121,7 +121,7 @@ RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
 # A file's own header gives each matrix its block format, so these are matrices and not configs.
 _Q4_K, _Q6_K = BY_NAME["Q4_K"].quant, BY_NAME["Q6_K"].quant
 BLOCK_MATRICES = (
-    MatrixShape("linear", 28_672, 4096, _Q4_K),  # Llama-3.1-8B in Q4_K_M
+    MatrixShape("linear", 28_672, 4096, _Q4_K, gated="both"),  # Llama-3.1-8B in Q4_K_M
     MatrixShape("linear", 4096, 14_336, _Q6_K),
     MatrixShape("linear_by_expert", 1536, 2048, _Q4_K, stack=128),  # Qwen3-30B-A3B
     MatrixShape("linear_by_expert", 5760, 2880, BY_NAME["MXFP4"].quant, bias=True, stack=32),  # gpt-oss-20b
@@ -135,7 +135,7 @@ MORE_BLOCK_MATRICES = (
     MatrixShape("embed", 128_256, 4096, _Q4_K),
     MatrixShape("logits", 128_256, 4096, _Q6_K),
     MatrixShape("linear_by_expert", 2048, 768, _Q6_K, stack=128),
-    *(MatrixShape("linear", 4096, 4096, quant) for quant in _FORMATS),
+    *(MatrixShape("linear", 4096, 4096, quant, gated="both") for quant in _FORMATS),
 )
 
 # In an expert cache with a slot for each of Qwen3.5-35B-A3B's 40 x 256 experts. `--quick` takes the first.
@@ -178,6 +178,15 @@ def launch_matrix(shape: MatrixShape, dtype: str, counts: tuple[int, ...] = ()) 
                 backend.linear_by_expert(x, matrix, routes, scratch=scratch, out=out)
             else:
                 backend.linear(x, matrix, scratch=scratch, out=out)
+        if shape.gated:
+            _launch_gated(backend, matrix, routes if stack else None, dtype)
+
+
+def _launch_gated(backend: Any, matrix: Matrix, routes: Routes | None, dtype: str) -> None:
+    count, scratch = 8 if routes else 1, _empty("uint8", 32 << 20)
+    x, gate_up = _empty(dtype, 1, matrix.columns), _empty(dtype, count, matrix.rows)
+    out = _empty(dtype, count, matrix.rows // 2)
+    backend.linear_and_gate(x, [matrix], routes, "silu", scratch=scratch, gate_up=gate_up, out=out)
 
 
 def _launch_store(quant: QuantFormat, dtype: str) -> None:
@@ -210,6 +219,7 @@ def _launch_cached(shape: MatrixShape, dtype: str) -> None:
             x, out = _empty(dtype, count, shape.columns), _empty(dtype, count, shape.rows)
             routes = Routes(ids, None, ids, starts, cache.table[1])
             backend.linear_by_expert(x, stack, routes, scratch=_empty("uint8", 32 << 20), out=out)
+        _launch_gated(backend, stack, routes, dtype)
 
 
 def _launch_all(folder: Path, **options: str) -> int:

@@ -57,6 +57,7 @@ MATRICES = (
     MatrixShape("logits", 80, 576, QuantFormat("fp8", 128, "float32")),
     MatrixShape("linear_by_head", 24, 40, first_output=3, output_width=91, stack=3),
     MatrixShape("linear_by_expert", 37, 290, bias=True, stack=5),
+    MatrixShape("linear", 74, 583, bias=True, gated="both"),
 )
 MORE_MATRICES = (
     MatrixShape("logits", 32, 96, bias=True),
@@ -67,10 +68,18 @@ MORE_MATRICES = (
     MatrixShape("linear", 17, 576, QuantFormat("fp8", 0, "bfloat16")),
     MatrixShape("linear_by_expert", 75, 583, QuantFormat("int4", 256, "float16", True, True), stack=5),
     MatrixShape("linear_by_expert", 32, 96, QuantFormat("int8", 0, "float16", True), True, 5, 64, stack=3),
+    MatrixShape("linear", 33, 544, QuantFormat("int4", 32, "float16", reordered=True), gated="up"),
+    MatrixShape("linear_by_expert", 74, 96, QuantFormat("fp8", 32, "float32"), True, stack=2, gated="both"),
 )
 # For a quick check, every plane, table and coding of scales once. float32 differs only in its last steps.
 QUICK_BLOCKS = {
-    "float16": (("Q5_K", "linear_by_expert"), ("Q3_K", "linear"), ("NVFP4", "logits"), ("Q4_0", "embed")),
+    "float16": (
+        ("Q5_K", "linear_by_expert"),
+        ("Q3_K", "linear"),
+        ("Q4_K", "gated"),
+        ("NVFP4", "logits"),
+        ("Q4_0", "embed"),
+    ),
     "bfloat16": (("MXFP4", "linear_by_expert"), ("Q2_K", "logits"), ("Q5_1", "logits"), ("IQ4_XS", "logits")),
     "float32": (("Q6_K", "logits"), ("Q4_K", "embed"), ("IQ4_NL", "embed"), ("Q8_0", "embed")),
 }
@@ -99,6 +108,8 @@ def block_matrix(name: str, use: Any) -> MatrixShape:
     shape = MatrixShape(use, 75, 768 if quant.block else 576, quant)
     if use == "linear_by_expert":  # with aligned rows, as real ones have, which are read in wider pieces
         return replace(shape, rows=48, bias=True, stack=3)
+    if use == "gated":
+        return replace(shape, use="linear", rows=74, gated="both")
     return replace(shape, **_ASIDE) if use == "linear" else shape
 
 

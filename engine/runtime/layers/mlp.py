@@ -9,12 +9,11 @@ from ..views import Activations, WeightViews
 
 def mlp(kind: MLP, spec: ModelSpec, weights: WeightViews) -> Callable[..., None]:
     views = kind.activations(spec.hidden_size)
-    gate_up, down = weights.projection("mlp.in"), weights.projection("mlp.out")
+    gate_up, down = weights.gated_projection("mlp.in", spec.activation), weights.projection("mlp.out")
 
     def run(step: Activations, out: Array | None = None) -> None:
         x = step.bind(views)
-        gate_up(step.hidden, out=x.gate_up)
-        weights.backend.gate(x.gate_up, spec.activation, out=x.gated)
+        gate_up(step.hidden, gate_up=x.gate_up, out=x.gated)
         down(x.gated, out=step.hidden if out is None else out)
 
     return run

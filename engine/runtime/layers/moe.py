@@ -13,14 +13,11 @@ Fetch = Callable[[Routes], Routes]  # brings the routed experts into an expert c
 
 def experts(spec: ModelSpec, weights: WeightViews) -> Callable[[Array, Routes, SimpleNamespace], None]:
     """From each token's input to the `results` of its experts."""
-    backend = weights.backend
-    gate_up, down = (
-        weights.projection(f"experts.{name}", backend.linear_by_expert) for name in ("in", "out")
-    )
+    gate_up = weights.gated_projection("experts.in", spec.activation)
+    down = weights.projection("experts.out", weights.backend.linear_by_expert)
 
     def run(hidden: Array, routes: Routes, x: SimpleNamespace) -> None:
-        gate_up(hidden, routes, out=x.gate_up)
-        backend.gate(x.gate_up, spec.activation, out=x.gated)
+        gate_up(hidden, routes, gate_up=x.gate_up, out=x.gated)
         down(x.gated, routes, out=x.results)
 
     return run

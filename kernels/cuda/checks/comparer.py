@@ -25,6 +25,8 @@ def poison(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if is_dataclass(value):
         return type(value)(*(_mapped(getattr(value, f.name), change) for f in fields(value)))  # type: ignore[misc]
+    if isinstance(value, list):
+        return [_mapped(each, change) for each in value]
     return change(value) if isinstance(value, Tensor) else value
 
 

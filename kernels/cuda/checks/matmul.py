@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...interface import Matrix, Routing
+from ...expert_cache import SLOT_ALIGNMENT
+from ...interface import MATRIX_PARTS, Matrix, Routing
 from ...layouts import TRIED_STEPS, Layout, QuantFormat, round_up
 from ...quantising import packed
 from ...self_test import MatrixShape
@@ -40,8 +41,13 @@ def shrunk(shape: MatrixShape) -> MatrixShape:
 
     stack = min(shape.stack, 5) if expert_lanes(shape.stack) == expert_lanes(1) else shape.stack
     rows, first = cut(shape.rows, 80), cut(shape.first_output, 16)
+    if shape.gated:
+        half = cut(shape.rows // (2 if shape.gated == "both" else 1), 48 if shape.gated == "both" else 80)
+        rows, first = (2 * half, 0) if shape.gated == "both" else (half, half)
     filled = first + rows * (stack if shape.use == "linear_by_head" else 1)
-    width = round_up(filled, 16) + shape.output_width % 16 if shape.output_width else filled
+    width = (
+        round_up(filled, 16) + shape.output_width % 16 if shape.output_width and not shape.gated else filled
+    )
     columns = cut(shape.columns, 576)
     if shape.quant and shape.quant.block:
         columns = round_up(columns, shape.quant.block)
@@ -62,6 +68,10 @@ def check_matrix(on: Comparer, shape: MatrixShape) -> None:
         _by_expert(on, shape, ours, theirs)
     else:
         _dense(on, shape, ours, theirs)
+    if shape.gated:
+        _gated(on, shape, ours, theirs)
+        if shape.stack and on.self_test.caches_experts:
+            _gated(on, shape, _in_slots(on, ours), theirs, torch.arange(shape.stack).flip(0).int())
 
 
 def _scratch(size_bytes: int) -> Tensor:
@@ -127,6 +137,59 @@ def _by_expert(on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix) -
 
         arguments = {"x": x, "stack": ours, "routes": routes, "scratch": _scratch(scratch_bytes)}
         on.compare("linear_by_expert", on.tolerance, exact, **arguments, out=out)
+
+
+def _in_slots(on: Comparer, stack: Matrix) -> Matrix:
+    """As an expert cache would hold it, with the last expert first."""
+    names = (name for name in MATRIX_PARTS if name not in ("bias", "order"))
+    parts = {name: part for name in names if (part := getattr(stack, name)) is not None}
+    with on.backend.gpu.active():
+        raw = [part.cpu().flatten(1).view(torch.uint8).flip(0) for part in parts.values()]
+        padded = [torch.nn.functional.pad(each, (0, -each.shape[1] % SLOT_ALIGNMENT)) for each in raw]
+        slots, first = torch.cat(padded, 1).to(on.backend.gpu.device), 0
+        for (name, part), each in zip([*parts.items()], padded, strict=True):
+            parts[name] = (
+                slots[:, first : first + part[0].nbytes].view(part.dtype).unflatten(1, part.shape[1:])
+            )
+            first += each.shape[1]
+    return replace(stack, **parts)
+
+
+def _gated(
+    on: Comparer, shape: MatrixShape, ours: Matrix, theirs: Matrix, slots: Tensor | None = None
+) -> None:
+    """One token, with split-K and without. The product is of the GPU's own gates and ups, as rounded."""
+    routes, top_k = None, min(2, max(1, shape.stack))
+    if shape.stack:
+        routes, logits = empty_routes(1, shape.stack, top_k), on.random(1, shape.stack, dtype=torch.float32)
+        on.reference.route(logits, torch.tensor([0]), Routing(renormalise=True), out=routes)
+    activation, row_bytes = on.self_test.activation, round_up(shape.columns * on.dtype.itemsize, 256)
+
+    def exact(x: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        wide, roomy = gate_up.float(), _scratch(_ROOMY_BYTES)
+        on.reference.linear_and_gate(
+            x.float(), [theirs], routes, activation, scratch=roomy, gate_up=wide, out=out.float()
+        )
+        gate_up.copy_(wide)
+        on.reference.gate(on.found(gate_up), activation, out=out)
+
+    for scratch_bytes in (_ROOMY_BYTES, 2 * row_bytes if ours.order is not None else 16):
+        x, gate_up = on.random(1, shape.columns), on.random(top_k, shape.output_width)
+        gate_up[:, shape.first_output :] = torch.nan
+        out = poison(top_k, shape.output_width // 2, dtype=on.dtype)
+        if not on.backend.gates_in_matmul(x, ours, routes, out):
+            return
+        arguments = {
+            "x": x,
+            "weights": [ours],
+            "routes": routes and replace(routes, slots=slots),
+            "activation": activation,
+            "gate_up": gate_up,
+        }
+        oracle = partial(exact, x, gate_up, out)
+        on.compare(
+            "linear_and_gate", on.tolerance, oracle, **arguments, scratch=_scratch(scratch_bytes), out=out
+        )
 
 
 def _stored(on: Comparer, shape: MatrixShape) -> tuple[Matrix, Matrix]:

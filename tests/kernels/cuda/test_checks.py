@@ -13,6 +13,8 @@ from snugllm.engine.runtime.profile import warm_up
 from snugllm.engine.runtime.self_test import self_test_for
 from snugllm.kernels.cuda.checks import comparer
 from snugllm.kernels.cuda.checks import run as selfcheck
+from snugllm.kernels.cuda.checks.matmul import check_matrix, shrunk
+from snugllm.kernels.cuda.matmul_dispatch import Gate
 from snugllm.kernels.interface import Routing, Unavailable
 from snugllm.kernels.layouts import QuantFormat
 from snugllm.kernels.self_test import (
@@ -87,3 +89,32 @@ def test_the_check_notices_any_kernel_that_does_nothing(machine, kernel, uses):
     machine(fault=f"skip {kernel}")
     with pytest.raises(Unavailable, match="differs from the reference"):
         selfcheck.check(replace(SELF_TEST, **uses))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        MatrixShape("linear", 16, 64, gated="up"),
+        MatrixShape("linear_by_expert", 32, 64, INT8, stack=3, gated="both"),
+    ],
+)
+def test_the_check_notices_a_wrong_gate_in_a_matmul(machine, monkeypatch, shape):
+    machine()
+    with closing(comparer.Comparer(replace(SELF_TEST, caches_experts=True))) as on:
+        check_matrix(on, shrunk(shape))
+        monkeypatch.setattr("snugllm.kernels.cuda.backend.Gate", lambda _, out: Gate("gelu_tanh", out))
+        with pytest.raises(Unavailable, match="linear_and_gate kernel differs"):
+            check_matrix(on, shrunk(shape))
+
+
+def test_the_check_notices_a_wrong_rotation_in_attention(machine, monkeypatch):
+    machine()
+    interpret = fake_triton._interpret
+
+    def uncached(kernel, grid, arguments, constants):
+        lone = kernel.__name__ == "attend" and "HALF" in constants
+        interpret(kernel, grid, arguments, constants | ({"SHARES_KV": True} if lone else {}))
+
+    monkeypatch.setattr(fake_triton, "_interpret", uncached)
+    with pytest.raises(Unavailable, match="rope_and_attend kernel differs"):
+        selfcheck.check(replace(SELF_TEST, attentions=(AttentionShape(1, 1, 16, False),)))

@@ -38,11 +38,11 @@ FORMATS = {
 }
 # The launches of each layer in turn, for each of FORMATS. A call to cuBLAS counts as one.
 LAUNCHES = {
-    "Llama-3.1-8B": (LLAMA, ([8], [8], [11])),
-    "Qwen3-30B-A3B": (QWEN3_30B, ([11], [11], [14])),
+    "Llama-3.1-8B": (LLAMA, ([7], [7], [10])),
+    "Qwen3-30B-A3B": (QWEN3_30B, ([10], [10], [13])),
     "Qwen3.5-27B": (
         QWEN3_5_27B | {"layer_types": ["linear_attention", "full_attention"]},
-        ([13, 11], [13, 11], [15, 14]),
+        ([12, 10], [12, 10], [14, 13]),
     ),
 }
 
