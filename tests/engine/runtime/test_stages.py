@@ -17,6 +17,7 @@ from snugllm.kernels import self_test
 from snugllm.kernels.cuda.backend import CudaBackend
 from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.expert_cache import check_expert_cache
+from snugllm.kernels.cuda.layout import OWN_BYTES
 from snugllm.kernels.interface import Unavailable
 from support import (
     GEMMA_4_EXPERTS,
@@ -99,7 +100,7 @@ def test_a_split_model_answers_as_a_whole_one_does(machine, tmp_path, name):
         assert cuda.log.count("graph") == 2 * segments
         for index in cuda.contexts:
             buffer_bytes = planned.placement(f"cuda:{index}").buffer_bytes
-            assert cuda.used_bytes(index) == cuda.machine.context_bytes + buffer_bytes
+            assert cuda.used_bytes(index) == cuda.machine.context_bytes + OWN_BYTES + buffer_bytes
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,14 @@ from snugllm.engine.models.model import open_model
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.engine.scheduling.sequence import Chunk, Sequence
+from snugllm.kernels.cuda.checks.attention import check_attention
 from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.sampling import check_sample
 from snugllm.kernels.cuda.layout import OWN_BYTES, PARTIAL_TOKENS
 from snugllm.kernels.cuda.tiles import MOST_SPLITS, attention_splits, matmul_splits
 from snugllm.kernels.gpu import Gpu
 from snugllm.kernels.interface import Unavailable
-from snugllm.kernels.self_test import SelfTest
+from snugllm.kernels.self_test import AttentionShape, SelfTest
 from support import VOCABULARY, loaded_runner, random_draws, random_tokens, refused
 
 SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 8}
@@ -154,3 +155,11 @@ def test_a_matmul_is_split_to_fill_the_gpu_and_never_more_for_more_tokens():
     assert matmul_splits(128, 1, 128_256, 4096, room=99) == 1
     splits = [matmul_splits(128, tiles, 1024, 4096, room=99) for tiles in range(1, 99)]
     assert splits == sorted(splits, reverse=True) and splits[-1] == 1
+
+
+def test_attention_merges_more_splits_than_it_reads_at_once(machine):
+    """In float32, the check's lone token has 16 splits, and heads of 256 channels are merged 8 at a time."""
+    cuda = machine(processors=8).cuda
+    with closing(Comparer(SELF_TEST)) as on:
+        check_attention(on, AttentionShape(2, 1, 256, False, sinks=True))
+    assert [name for name in cuda.log if name in ("attend", "merge")][-1] == "attend"
