@@ -108,6 +108,7 @@ class Matmuls:
             EXPERTS=expert_lanes(experts),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255 if gate and not weight.quant else None,  # or ptxas spills on sm_120, to keep to 48
         )
 
     def quantise(self, rows: Tensor, weight: Matrix, first_row: int) -> None:
