@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,13 +32,13 @@ from ..torch_backend import Operations, TorchBackend
 from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .graphs import CapturingGpu
 from .layout import OWN_BYTES, PARTIAL_TOKENS
-from .matmul_dispatch import Matmuls
+from .matmul_dispatch import Gate, Matmuls
 from .packing import store_packed
 from .tiles import ROW_BLOCK, blocks, power_of_two
 from .tuning import Tuning, Variation
 
 _NO_WINDOW = 1 << 30
-_ROPE_HEADS = 8
+_ROPE_HEADS, _NO_ROTATION = 8, (None,) * 9
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SURVEYED_TOKENS, _SAMPLER = 4096, {"BLOCK": 4096, "num_warps": 16}
 # 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
@@ -56,8 +57,8 @@ class CudaBackend(TorchBackend):
         own, counters = self.allocate(OWN_BYTES, sparse=False), tiles.most_split_tiles(self.gpu.processors)
         with self.active():
             words = self.view(own, "int32", (-1,))
-            self._matmuls = Matmuls(self.gpu, self._launch, words[:counters], self.tuning)
-            self._notes = words[counters:]
+            self._arrivals, self._notes = words[:counters], words[counters:]
+            self._matmuls = Matmuls(self.gpu, self._launch, self._arrivals, self.tuning)
 
     def capture(self, operations: Operations) -> Operations:
         return self.gpu.capture(operations)
@@ -170,6 +171,34 @@ class CudaBackend(TorchBackend):
     ) -> None:
         self._matmuls.fused(x, stack, routes, scratch, out)
 
+    def gates_in_matmul(self, x: Tensor, weight: Matrix, routes: Routes | None, out: Tensor) -> bool:
+        """Only for one token. A plain matrix leaves cuBLAS for it only where it would have tensor cores."""
+        if routes and weight.quant and weight.quant.family == "blocks":
+            return False  # they would take a quarter more registers, or spill
+        suits = weight.quant or routes or (x.dtype != torch.float32 and self.gpu.capability >= (8, 0))
+        return len(x) == 1 and bool(suits and weight.halves(out.shape[1]))
+
+    def linear_and_gate(
+        self,
+        x: Tensor,
+        weights: Sequence[Matrix],
+        routes: Routes | None,
+        activation: Activation,
+        *,
+        scratch: Tensor,
+        gate_up: Tensor,
+        out: Tensor,
+    ) -> None:
+        if not self.gates_in_matmul(x, weights[-1], routes, out):
+            super().linear_and_gate(x, weights, routes, activation, scratch=scratch, gate_up=gate_up, out=out)
+            return
+        for weight in weights[:-1]:
+            if routes is None:
+                self._matmuls.linear(x, weight, scratch, gate_up)
+            else:
+                self._matmuls.fused(x, weight, routes, scratch, gate_up)
+        self._matmuls.gated(x, weights[-1], routes, scratch, gate_up, Gate(activation, out))
+
     def fetch_experts(
         self, cache: ExpertCache, layer: int, home: Tensor, starts: Tensor | None, prompt: bool
     ) -> None:
@@ -223,26 +252,37 @@ class CudaBackend(TorchBackend):
         self._launch(moe.combine, _by_rows(out), *arguments, BLOCK=ROW_BLOCK)
 
     def rope_and_cache(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> None:
-        norms: list[object] = []
-        for norm in (layer.query_norm, layer.key_norm):
-            norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-        rotary_dim = layer.rope.shape[1]
         self._launch(
             kv_cache.rope_and_cache,
             (qkv.shape[0], blocks(qkv.shape[1] // layer.head_dim, _ROPE_HEADS)),
-            *(*_paged(qkv, layer, batch), batch.rope_positions, layer.rope, layer.query_gains, *norms),
-            layer.value_epsilon,
-            SHARES_KV=layer.shares_kv,
-            HALF=rotary_dim // 2,
-            CHANNELS=power_of_two(rotary_dim // 2),
-            NOPE_DIM=layer.head_dim - rotary_dim,
-            NOPE_CHANNELS=power_of_two(layer.head_dim - rotary_dim),
+            *(*_paged(qkv, layer, batch), *_rotation(layer, batch)),
+            **_rotated_sizes(layer),
             HEADS=_ROPE_HEADS,
             num_warps=4 if layer.head_dim <= 256 else 8,
         )
 
     def attend(
         self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        self._attend(qkv, layer, batch, scratch, out, None)
+
+    def rope_and_attend(
+        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, *, scratch: Tensor, out: Tensor
+    ) -> None:
+        # Of several tokens, one may need a key that another's program has yet to write.
+        if len(qkv) == 1 and attention.can_rotate(layer):
+            self._attend(qkv, layer, batch, scratch, out, attention.rotated_row(scratch, qkv))
+        else:
+            super().rope_and_attend(qkv, layer, batch, scratch=scratch, out=out)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        layer: AttentionLayer,
+        batch: Batch,
+        scratch: Tensor,
+        out: Tensor,
+        rotated: Tensor | None,
     ) -> None:
         tokens, value_dim = qkv.shape[0], layer.value_dim
         sequences = batch.most_sequences(tokens)
@@ -256,6 +296,7 @@ class CudaBackend(TorchBackend):
         cuts = blocks(tokens, tile.rows // group)
         programs = (tokens if decoding else cuts) * layer.query_heads // group
         splits = tiles.attention_splits(processors, programs, tokens, decoding=decoding)
+        merges = tiles.merges_splits(group, value_dim, decoding=decoding)
 
         partials = scratch.view(torch.float32)
         log_weights = partials[PARTIAL_TOKENS * layer.query_heads * value_dim :]
@@ -265,16 +306,20 @@ class CudaBackend(TorchBackend):
             attention.attend,
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
-            *(layer.scale, layer.sinks, out, partials, log_weights),
+            *(layer.scale, layer.sinks, out, partials, log_weights, self._arrivals if merges else None),
+            *(_NO_ROTATION if rotated is None else (rotated, *_rotation(layer, batch))),
             **sizes,
+            **({} if rotated is None else _rotated_sizes(layer)),
             EXTRA=layer.head_dim - value_dim,
             EXTRA_CHANNELS=power_of_two(layer.head_dim - value_dim),
             ROWS=tile.rows,
             BLOCK=tile.block,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            # Left to itself, ptxas would spill a few registers to stay within 168.
+            maxnreg=255 if merges or rotated is not None else None,
         )
-        if splits > 1:
+        if splits > 1 and not merges:
             arguments = (partials, log_weights, batch.positions, out, splits)
             sizes |= {"SPLITS": tiles.MOST_SPLITS, "num_warps": max(4, sizes["CHANNELS"] // 64)}
             self._launch(attention.merge, (tokens, layer.query_heads), *arguments, **sizes)
@@ -306,6 +351,24 @@ def _paged(qkv: Tensor, layer: AttentionLayer, batch: Batch) -> tuple[object, ..
         caches = [cache if cache is None else cache.view(torch.uint8) for cache in caches]
     arrays = (qkv, *caches, batch.positions, batch.sequence_ids, batch.page_table)
     return (*arrays, batch.page_table.shape[1], layer.keys.shape[1], layer.query_heads, layer.kv_heads)
+
+
+def _rotation(layer: AttentionLayer, batch: Batch) -> tuple[object, ...]:
+    norms: list[object] = []
+    for norm in (layer.query_norm, layer.key_norm):
+        norms += (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
+    return batch.rope_positions, layer.rope, layer.query_gains, *norms, layer.value_epsilon
+
+
+def _rotated_sizes(layer: AttentionLayer) -> dict[str, int]:
+    half, nope_dim = layer.rope.shape[1] // 2, layer.head_dim - layer.rope.shape[1]
+    return {
+        "SHARES_KV": layer.shares_kv,
+        "HALF": half,
+        "HALF_CHANNELS": power_of_two(half),
+        "NOPE_DIM": nope_dim,
+        "NOPE_CHANNELS": power_of_two(nope_dim),
+    }
 
 
 def _cannot_launch(kernel: str, error: Exception) -> Exception:
