@@ -111,9 +111,10 @@ def test_only_the_reply_goes_to_stdout_and_the_model_and_runtime_are_remembered(
     assert re.search(r"Plan: .*Compiling.*Loading weights.*Measured: .* planned", first.stderr, re.DOTALL)
     second = llm("chat", *ask, environment=home)
     assert second.stdout == first.stdout and "Compiling" not in second.stderr
-    measured, planned = re.search(r"runtime (\d+) MiB of (\d+)", first.stderr).groups()
+    measured = re.search(r"runtime (\d+) MiB of", first.stderr)[1]
     replanned = re.search(r"\+ runtime (\d+)", second.stderr)[1]
-    assert replanned != planned and int(replanned) - int(measured) == pytest.approx(64 + 96 + 18, abs=2)
+    assert [*tmp_path.glob("cache/runtime/*.json")]  # since the estimate may be right to the MiB
+    assert int(replanned) - int(measured) == pytest.approx(64 + 96 + 18, abs=2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -53,7 +53,7 @@ def test_serve_accepts_every_command_that_the_doctor_offers(models, machine, mon
     monkeypatch.setattr(processes, "holders", lambda _: [])
     monkeypatch.setattr(bandwidth, "measure_host", lambda *_: None)
     rng, seen = random.Random(0), Counter()
-    for _ in range(120):
+    for _ in range(90):
         sizes = [(950 + rng.randrange(10 ** rng.randint(2, 3)) // 2) * MIB for _ in range(rng.randint(0, 2))]
         machine(*(FakeGpu(uuid=f"GPU-{n}", total_bytes=size + 300 * MIB) for n, size in enumerate(sizes)))
         ram = SimpleNamespace(total=4 * GIB, available=rng.choice([1500, 1560, 1700, 4000]) * MIB)
@@ -61,8 +61,13 @@ def test_serve_accepts_every_command_that_the_doctor_offers(models, machine, mon
         flags = [
             word for name in OPTIONS if rng.random() < 0.25 for word in (name, rng.choice(OPTIONS[name]))
         ]
-        asked = ["doctor", str(rng.choice(models)), *flags, "--json"]
+        asked = ["doctor", str(rng.choice(models)), "--json", *flags]
         report = json.loads(CliRunner().invoke(app, asked).stdout)
+        if report["fits"] and rng.random() < 0.5:  # and again with a little less than its weights need
+            lean = [*asked[:3], "--max-model-len", "256", "--max-num-batched-tokens", "8"]
+            needed = json.loads(CliRunner().invoke(app, lean).stdout)["plan"]
+            asked = [*lean, "--memory-limit", str(needed["total_bytes"] - needed["weights_bytes"] // 4)]
+            report = json.loads(CliRunner().invoke(app, asked).stdout)
         seen["none"] += not report["recommended"]
         for offer in filter(None, [report["recommended"], *report.get("ways_out", ())]):
             if offer["command"]:

@@ -198,7 +198,10 @@ def test_a_plan_keeps_set_values_and_its_recommendation_fits(free_bytes, options
     assert plan.kv_cache_tokens >= plan.max_model_len and plan.max_num_batched_tokens >= plan.max_num_seqs
     for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
         assert options.get(name, "auto") in ("auto", getattr(plan, name))
-    assert plan.graph_sizes[-1:] == ((plan.max_num_seqs,) if plan.backend == "cuda" else ())
+    rows = max(
+        plan.max_num_seqs, min(8, plan.max_num_batched_tokens, plan.max_model_len)
+    )  # with draft tokens
+    assert plan.graph_sizes[-1:] == ((rows,) if plan.backend == "cuda" else ())
     assert posed.fits(plan) == posed.fits(posed.plan(least_capacity(posed)))
     remedies = [recommend(posed)] if posed.fits(plan) else find_remedies(posed)
     if posed.fits(plan):

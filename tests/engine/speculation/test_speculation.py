@@ -175,12 +175,12 @@ def test_the_reference_and_transformers_speculate_when_asked(tmp_path, family, o
         check_against_transformers(service, folder, 30)
 
 
-def test_on_a_gpu_it_is_off_unless_asked_for_and_then_its_steps_are_captured(machine, tmp_path, monkeypatch):
+def test_on_a_gpu_it_is_on_unless_turned_off_and_its_steps_are_captured(machine, tmp_path, monkeypatch):
     folder = write_model(tmp_path, num_hidden_layers=1)
     cuda, sizes = machine().cuda, {"max_num_seqs": 1, "max_num_batched_tokens": 8}
-    assert plan(Settings(folder, **sizes)).graph_sizes == (1,)
+    assert plan(Settings(folder, speculation=False, **sizes)).graph_sizes == (1,)
     monkeypatch.setattr("snugllm.engine.service.replanning.check_kernels", lambda *_: None)
-    with started(folder, speculation=True, threads=None, **sizes) as service:
+    with started(folder, threads=None, **sizes) as service:
         assert service.plan.graph_sizes == (1, 2, 4, 8)
         cuda.log.clear()
         check_against_transformers(service, folder, 9)
