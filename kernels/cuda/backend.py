@@ -72,7 +72,8 @@ class CudaBackend(TorchBackend):
             built = kernel[grid](*arguments, **constants, enable_fp_fusion=True)
         except Exception as error:
             raise _cannot_launch(name, error) from error
-        if self.tuning.trial not in (None, Variation()) and getattr(built, "n_spills", 0):
+        spills: int = getattr(built, "n_spills", 0)
+        if spills and self.tuning.trial not in (None, Variation()):
             raise Unavailable(f"This variation of the {name} kernel spills registers.", "")
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:

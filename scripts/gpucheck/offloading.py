@@ -72,7 +72,7 @@ def speed(folder: str, sizes: list[int], limit_bytes: int | None) -> dict[str, f
         def median(prompt: int, tokens: int) -> float:
             return statistics.median(seconds(prompt, tokens) for _ in range(load.repeats))
 
-        decode = load.decode / (median(load.prompt, 1 + load.decode) - median(load.prompt, 1))
+        decode = load.decode / median(1, load.decode)  # a prompt of one token is a step like the rest
         prefill, stats = load.prefill / median(load.prefill, 1), engine._service.loop.stats
         estimate = problem.speed(engine.plan.capacity, locality=1.0)
         return {
