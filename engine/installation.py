@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from functools import cache
 from pathlib import Path
 
 ANOTHER_BINARY = "Use a newer build of this file, or install snugllm as a Python package."
@@ -15,6 +16,7 @@ def binary_flavour() -> str | None:
         return None
 
 
+@cache
 def source_digest(*packages: str) -> str:
     """Of the code in these folders of snugllm, for what holds only until that changes."""
     digest = hashlib.sha256()

@@ -26,10 +26,8 @@ _CPU_TIERS = (Tier(16, 256), *_LEAN_TIERS)
 _GPU_TIERS = (Tier(32, 1024), Tier(16, 512), *_LEAN_TIERS)
 _LEAST_CONTEXT = 256
 _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
-USEFUL_CONTEXT, SHORT_CONTEXT = (
-    8192,
-    4096,
-)  # below the first, more GPUs are used; below the second, offloading
+USEFUL_CONTEXT = 8192  # below this, more GPUs are used
+SHORT_CONTEXT = 4096  # below this, weights are offloaded
 _CACHING_STEPS, _OFFLOADED_SEQUENCES = (4096, 2048, 1024, 512, 128, 32), 4
 _MOST_SLOWDOWN = 1.5
 _MOST_SNAPSHOTS = 3  # for the system prompt, the last turn and the one before it

@@ -86,6 +86,8 @@ class Decoder:
         self.samples = stage.end_layer == len(spec.layers)
         if self.samples:
             self._lm_head = weights.projection("lm_head" if weights.has("lm_head") else "embedding")
+        if spec.layer_inputs and stage.embeds:
+            self._embed_layer_inputs = embed_layer_inputs(spec.layer_inputs, spec, weights)
         self._layers = [[*self._layer(index)] for index in stage.layers]
 
     def segments(
@@ -133,7 +135,7 @@ class Decoder:
             if not self._stage.embeds:
                 backend.add(step.rows_of("passed_inputs"), None, out=inputs)
                 return
-            embed_layer_inputs(spec.layer_inputs, spec, self._weights)(step)
+            self._embed_layer_inputs(step)
             if not self.samples:
                 backend.add(inputs, None, out=step.rows_of("passed_inputs"))
 

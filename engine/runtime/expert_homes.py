@@ -29,10 +29,6 @@ class PinnedExperts:
     def of(self, layer: int) -> Array:
         return self.buffers[f"{layer}.experts"]
 
-    def open(self, identity: object) -> bool:
-        """Whether it holds the experts already."""
-        return False
-
     def zero(self, array: Array, backend: Any) -> None:
         with backend.active():
             array.zero_()

@@ -46,7 +46,7 @@ def _load_cached(
     cached, home, weights = stage.cached, stage.home, stage.offloaded_weights
     if not (cached and home):
         return
-    if home.open(_identity(plan, stage, folder, tensors)):
+    if isinstance(home, ExpertFile) and home.open(_identity(plan, stage, folder, tensors)):
         # Act-order's permutation stays out of the cache, and is read together with its matrix.
         unsaved = [weight for weight in weights if weight.quant and weight.quant.reordered]
         yield from loader.load_weights(unsaved, folder, tensors)
