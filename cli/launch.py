@@ -11,7 +11,7 @@ from ..engine.planning.advice.wording import holdings, place_name
 from ..engine.planning.plan import Placement, Plan
 from ..engine.planning.problem import Problem, Purpose
 from ..engine.service.service import Service
-from ..engine.service.startup import Listener, Prepared, Process, prepare
+from ..engine.service.startup import Listener, PreparedGenerator, Process, prepare
 from ..engine.settings import Settings
 from ..engine.units import format_size
 from ..tui.history.last_model import last_model, remember_model
@@ -56,10 +56,10 @@ class Launch:
             remember_model(plan.model)
         return service
 
-    def _prepare(self, model: str) -> Prepared:
+    def _prepare(self, model: str) -> PreparedGenerator:
         return prepare(Settings(model, **self._options), self._purpose, self._listener, Process(owned=True))
 
-    def _prepare_default(self) -> Prepared:
+    def _prepare_default(self) -> PreparedGenerator:
         if last := last_model():
             self._origin = " (the last used)"
             try:

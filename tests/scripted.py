@@ -15,7 +15,7 @@ from snugllm.engine.events import Delta, Progress
 from snugllm.engine.hardware.device import find_host
 from snugllm.engine.service.memory import MemoryUse
 from snugllm.engine.service.service import Service
-from snugllm.engine.service.startup import Prepared
+from snugllm.engine.service.startup import PreparedGenerator
 from snugllm.tui.app import ChatApp
 from snugllm.tui.history.records import Record
 from snugllm.tui.history.store import History
@@ -45,7 +45,7 @@ class Script:
             script.log.append(f"start {Path(frontend.plan.model).name}")
             try:
                 while script.loaded and not script.loaded.wait(0.005):
-                    prepared._listener.on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
+                    prepared.start.listener.on_progress(Progress("Loading weights", 1 << 20, 4 << 20))
             except Cancelled:
                 script.log.append(f"cancel {Path(frontend.plan.model).name}")
                 raise
@@ -80,7 +80,7 @@ class Script:
                     else:
                         yield piece
 
-        monkeypatch.setattr(Prepared, "load", load)
+        monkeypatch.setattr(PreparedGenerator, "load", load)
 
 
 class User:

@@ -19,6 +19,7 @@ from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
 from .quantised import CONVERSIONS, as_stored, converted, quantised_modules, widening_notices
 from .spec import ModelSpec
+from .tasks import Task
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
 
@@ -34,6 +35,7 @@ class Model:
     fallback: Fallback | None = None  # then its plan is an estimate
     notices: tuple[Notice, ...] = ()
     mostly: Scheme | None = None  # the block format that it is named after
+    task: Task = "generate"
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""

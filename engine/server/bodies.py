@@ -5,7 +5,7 @@ import codecs
 import re
 from collections.abc import Mapping
 from itertools import accumulate, islice
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -95,14 +95,26 @@ def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
     return values
 
 
-async def read_body(request: Request, content: bytearray, context_tokens: int, ticket: Ticket) -> None:
-    """Reads the body into `content`, whatever its content type says: `curl -d` calls JSON a form."""
-    most_bytes, size_bytes = most_body_bytes(context_tokens), 0
+class BodyLimit(NamedTuple):
+    most_bytes: int
+    refusal: BadRequest  # for a body that is larger
+
+
+def prompt_limit(context_tokens: int) -> BodyLimit:
+    most_bytes = most_body_bytes(context_tokens)
     found = (
         f"This model's maximum context length is {context_tokens} tokens,"
         f" but the request has over the {most_bytes:,} bytes allowed for that."
     )
-    fix = "Shorten the prompt, and leave out any picture or file."
+    return BodyLimit(
+        most_bytes, ContextExceeded(found, "Shorten the prompt, and leave out any picture or file.")
+    )
+
+
+async def read_body(request: Request, content: bytearray, limit: BodyLimit, ticket: Ticket) -> None:
+    """Reads the body into `content`."""
+    most_bytes, size_bytes = limit.most_bytes, 0
+    found, fix = limit.refusal.message, limit.refusal.fix
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > most_bytes + _DRAINED_BYTES:
         raise BodyTooLarge(found, fix)
@@ -120,7 +132,7 @@ async def read_body(request: Request, content: bytearray, context_tokens: int, t
     except TimeoutError:
         raise TooSlow(f"The body did not arrive within {UPLOAD_SECONDS} s.", "Send it again.") from None
     if size_bytes > most_bytes:
-        raise ContextExceeded(found, fix)
+        raise limit.refusal
 
 
 def _check_shape(content: bytes, most: int, subject: str) -> None:

@@ -1,120 +1,56 @@
-"""The base class of endpoints, which translate a body to engine requests, and their outputs to JSON."""
+"""The base classes of endpoints. One object is one HTTP request and its answer."""
 
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from pydantic_core import to_json
-
-from ..errors import BadRequest, ContextExceeded
-from ..planning.overhead import most_prompt_bytes
-from ..sampling import Sampling
-from ..service.frontend import Request
-from ..service.service import Service
-from ..text.chat.request import Chat
+from ..models.tasks import Task
 from .admission import parsed_bytes
-from .bodies import Body
-from .failures import Failure
-from .outputs import Reply, Usage
+from .bodies import Body, BodyLimit, prompt_limit
 from .wire import Json
 
-# Tokens and logprobs that an unstreamed response may have to hold: 32 MiB.
-MAX_HELD_ENTRIES = 1 << 22
-_CHOICE_BYTES = 8 << 10  # its tasks, its queue and its request in the engine
-_BYTES_PER_QUEUED_TOKEN = 8  # in the engine's sequence, with its pages' prefix-cache hashes
+
+class Parsed(Protocol):
+    @property
+    def model(self) -> str: ...
 
 
-class Endpoint(ABC):
-    """One HTTP request and its answer.
+class Endpoint:
+    """Construction checks everything, off the event loop and before any header is sent.
 
-    Construction checks everything, off the event loop and before any header is sent. It keeps no more of the
-    body than the answer needs, since the request may wait long.
+    It keeps no more of the body than the answer needs, since the request may wait long.
     """
 
+    tasks: ClassVar[tuple[Task, ...]]  # of the models that it can use
     body_type: ClassVar[type[Body]]
-    ping_event: ClassVar[str] = ": keep-alive\n\n"  # sent when a stream has been silent
-    done_event: ClassVar[str] = ""  # after a stream's last event
-    keeps_output: ClassVar[bool] = False  # whether a stream repeats its output at the end
 
-    def __init__(self, service: Service, model: str, body: Any) -> None:
-        self.service, self.model = service, model
-        self.stream: bool = getattr(body, "stream", False)
-        self.requests: list[Request] = []
-        self.usages: list[Usage] = []
-        self.size_bytes = 0
+    def __init__(self, service: Any, model: str, body: Any) -> None:
+        """`service` is a `LoadedModel` of one of `tasks`, and `model` is its name in the API."""
+        self.model, self.size_bytes = model, 0
 
-    def ask(self, request: Request, copies: int = 1) -> None:
-        """Adds `copies` of an engine request. Each gets its own seed, or all would give the same output."""
-        prompt, seed = array("i", request.prompt), request.sampling.seed
-        for index in range(copies):
-            sampling = replace(request.sampling, seed=None if seed is None else (seed + index) % 2**64)
-            self.requests.append(replace(request, prompt=prompt, sampling=sampling))
-            self.usages.append(Usage(len(prompt)))
-        self.size_bytes += 4 * len(prompt) + copies * (_BYTES_PER_QUEUED_TOKEN * len(prompt) + _CHOICE_BYTES)
-        self.keep(list(sampling.stop), *[sampling.logit_bias] * copies)
-        entries = sum(map(self._entries, self.requests))
-        if entries > MAX_HELD_ENTRIES:
-            raise BadRequest(
-                f"This could hold {entries:,} tokens and logprobs; the limit is {MAX_HELD_ENTRIES:,}.",
-                "Stream it, or ask for fewer tokens or logprobs.",
-                "max_tokens",
-            )
+    @classmethod
+    def limit(cls, context_tokens: int) -> BodyLimit:
+        return prompt_limit(context_tokens)
 
-    def _entries(self, request: Request) -> int:
-        scored = 0 if request.prompt_logprobs is None else len(request.prompt) * (1 + request.prompt_logprobs)
-        return 0 if self.stream else scored + request.max_tokens * (1 + (request.sampling.logprobs or 0))
+    @classmethod
+    def parse(cls, content: bytes, content_type: str, context_tokens: int) -> Parsed:
+        """As JSON, whatever the content type says: `curl -d` calls JSON a form."""
+        return cls.body_type.parse(content, context_tokens)
 
     def keep(self, *values: object) -> None:
         """Counts parsed JSON that will outlive the body."""
         self.size_bytes += sum(map(parsed_bytes, values))
 
-    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
-        # Past calls' arguments are JSON inside strings, which no limit on the body has looked into.
-        messages = (message for message in chat.messages if isinstance(message, dict))
-        calls = [message.get("tool_calls") or message.get("function_call") for message in messages]
-        check_size(self.service, len(to_json(calls)), "messages")
-        # The tools and schema are kept to parse the output, and so is the grammar that is made from them.
-        self.size_bytes += 2 * parsed_bytes([chat.schema, *(vars(tool) for tool in chat.tools)])
-        return self.service.chat_request(chat, sampling)
+
+class Text(NamedTuple):
+    content: str
+    media_type: str
+
+
+class DirectEndpoint(Endpoint, ABC):
+    """For a task that has no token loop to follow."""
+
+    input_tokens = 0  # for the request log
 
     @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json: ...
-
-
-class Streamable(Endpoint):
-    def opening(self) -> Iterable[Json]:
-        """The events that come before any token."""
-        return ()
-
-    @abstractmethod
-    def events(self, index: int, reply: Reply) -> Iterable[Json]:
-        """The events for what the request of that index has generated since its last events."""
-
-    def closing(self) -> Iterable[Json]:
-        return ()
-
-    @abstractmethod
-    def failing(self, failure: Failure) -> Iterable[Json]:
-        """The events that end a failed stream, in place of `closing`."""
-
-
-def check_size(service: Service, size_bytes: int, parameter: str) -> None:
-    """Refuses text, to be tokenised or just detokenised, that is too large for the context."""
-    context = service.plan.max_model_len
-    if size_bytes > (most_bytes := most_prompt_bytes(context)):
-        raise ContextExceeded(
-            f"This model's maximum context length is {context} tokens,"
-            f" but the text has over the {most_bytes:,} bytes allowed for that.",
-            "Shorten it.",
-            parameter,
-        )
-
-
-def token_str(piece: bytes) -> str:
-    """A token as a string. One that is only part of a character is written as its bytes."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+    async def answer(self) -> Json | Text:
+        """It is cancelled if the client leaves."""

@@ -13,8 +13,9 @@ from ..errors import Error, ModelNotFound, brief
 from ..text.structured.deferred_checks import deferring_checks
 from .admission import Admission, Ticket
 from .bodies import read_body
-from .endpoint import Endpoint, Streamable
+from .endpoint import DirectEndpoint, Endpoint, Text
 from .failures import Failure
+from .generating import GeneratingEndpoint, Streamable
 from .metrics import Metrics
 from .policy import Policy
 from .running import Run
@@ -49,8 +50,10 @@ class RequestHandler:
             self.slot.ready()
             with self.admission.ticket() as ticket, suppress(Gone):
                 try:
-                    await read_body(request, content, self.slot.plan.max_model_len, ticket)
-                    answering = self._answer(kind, content, ticket, writer)
+                    await read_body(request, content, kind.limit(self.slot.plan.max_model_len), ticket)
+                    answering = self._answer(
+                        kind, request.headers.get("content-type", ""), content, ticket, writer
+                    )
                     await while_connected(answering, request.receive, writer)
                     if not writer.started:
                         await writer.unanswered()
@@ -63,15 +66,25 @@ class RequestHandler:
             self.metrics.count_failure(response.status_code)
             await response(request.scope, request.receive, send)
 
-    async def _answer(self, kind: type[Endpoint], content: bytearray, ticket: Ticket, writer: Writer) -> None:
+    async def _answer(
+        self, kind: type[Endpoint], content_type: str, content: bytearray, ticket: Ticket, writer: Writer
+    ) -> None:
         arrived_at = time.monotonic()
         grammars: list[Grammar] = []
-        endpoint = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, content, grammars))
+        endpoint = await asyncio.wrap_future(
+            self._preparing.submit(self._prepare, kind, content_type, content, grammars)
+        )
         content.clear()
         if isinstance(endpoint, Error):
             raise endpoint
         self.slot.ready()
         ticket.admit(endpoint.size_bytes)
+        if isinstance(endpoint, DirectEndpoint):
+            answer = await endpoint.answer()
+            ticket.leave_queue()
+            await (writer.text(*answer) if isinstance(answer, Text) else writer.whole(answer))
+            return
+        assert isinstance(endpoint, GeneratingEndpoint)
         for grammar in grammars:
             if not grammar.checked:
                 await asyncio.wrap_future(self._checking.submit(grammar.check))
@@ -82,10 +95,10 @@ class RequestHandler:
                 await writer.whole(endpoint.whole(await run.finished()))
 
     def _prepare(
-        self, kind: type[Endpoint], content: bytearray, grammars: "list[Grammar]"
+        self, kind: type[Endpoint], content_type: str, content: bytearray, grammars: "list[Grammar]"
     ) -> Endpoint | Error:
         try:
-            body = kind.body_type.parse(bytes(content), self.slot.plan.max_model_len)
+            body = kind.parse(bytes(content), content_type, self.slot.plan.max_model_len)
             with deferring_checks(grammars):
                 return kind(self.slot.ready(), self.served(body.model), body)
         except Exception as error:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Self
 
 from .admission import Ticket
-from .endpoint import Endpoint
 from .failures import TooSlow
+from .generating import GeneratingEndpoint
 from .metrics import Metrics
 from .outputs import Reply
 
@@ -19,7 +19,9 @@ MAX_BACKLOG_BYTES = 256 << 10
 class Run:
     """Leaving its `async with` cancels whatever is unfinished."""
 
-    def __init__(self, endpoint: Endpoint, ticket: Ticket, metrics: Metrics, arrived_at: float) -> None:
+    def __init__(
+        self, endpoint: GeneratingEndpoint, ticket: Ticket, metrics: Metrics, arrived_at: float
+    ) -> None:
         self._endpoint, self._ticket, self._metrics, self._arrived_at = endpoint, ticket, metrics, arrived_at
         self._unread: dict[int, Reply] = {}
         self._held_bytes, self._unfinished = 0, len(endpoint.requests)

@@ -116,6 +116,11 @@ class Writer:
         await self.write(json_pieces(content))
         await self.end()
 
+    async def text(self, content: str, media_type: str) -> None:
+        await self._start({"content-type": f"{media_type}; charset=utf-8"})
+        await self.write([content])
+        await self.end()
+
     async def start_events(self) -> None:
         # The last asks nginx not to buffer.
         await self._start(

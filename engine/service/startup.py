@@ -6,17 +6,24 @@ read. Between the two halves, a chat checks its prompt, and a server begins to l
 
 import sys
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.sources.source import Folder
+from ..errors import Unsupported
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
 from ..models.model import Model, open_model
+from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
+from ..planning.plan import Plan
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
 from ..runtime.tuning import TunedGpu, tune
 from ..settings import Settings
 from ..text.options import TextOptions, text_options_for
 from .frontend import Frontend, open_frontend
+from .loaded import LoadedModel
 from .loop import EngineLoop
 from .replanning import OnPlan, Replanner
 from .service import Service
@@ -43,9 +50,23 @@ _QUIET, _GUEST = Listener(), Process()
 
 def prepare(
     settings: Settings, purpose: Purpose, listener: Listener = _QUIET, process: Process = _GUEST
-) -> "Prepared":
-    """Reads the config and the headers, plans, and opens the tokenizer."""
+) -> "PreparedGenerator":
+    """As `prepare_any`, for a caller that needs a model that generates."""
     model = open_model(settings)
+    if model.task != "generate":
+        raise Unsupported(
+            f"{model.checkpoint.name} {DOES[model.task]}, and cannot continue a text.",
+            "Choose a chat model, or give this one to `llm serve`.",
+        )
+    prepared = prepare_any(model, settings, purpose, listener, process)
+    assert isinstance(prepared, PreparedGenerator)
+    return prepared
+
+
+def prepare_any(
+    model: Model, settings: Settings, purpose: Purpose, listener: Listener = _QUIET, process: Process = _GUEST
+) -> "Prepared":
+    """Plans, and opens the tokenizer."""
     text = _checked_text_options(model, settings)
     with reserving(owns_process=process.owned) as reservation:
         problem = compare(
@@ -61,62 +82,89 @@ def prepare(
     model.check_runnable()
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
-    frontend = open_frontend(model, planner.plan, text, listener.on_progress)
-    return Prepared(frontend, planner, listener, process, download_bytes, settings.seed, reservation)
+    start = Start(planner, listener, process, download_bytes, reservation)
+    return PreparedGenerator(start, open_frontend(model, planner.plan, text, listener.on_progress))
+
+
+class Prepared(Protocol):
+    """A model that is known to fit, and of which no weight has been read."""
+
+    @property
+    def start(self) -> "Start": ...
+
+    def load(self) -> LoadedModel: ...
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A model that is known to fit. Its frontend can check a request; no weight has been read."""
+class Start:
+    """The steps of loading that every task shares."""
 
-    frontend: Frontend
-    _planner: Replanner
-    _listener: Listener
-    _process: Process
-    _download_bytes: int
-    _seed: int | None
-    _reservation: Reservation
+    planner: Replanner
+    listener: Listener
+    process: Process
+    download_bytes: int
+    reservation: Reservation
 
-    def tune(self) -> list[TunedGpu]:
-        """Before `load`, which then uses the winners. It needs no weights."""
-        self._planner.self_test(self._listener.on_progress)
-        return tune(self._planner.problem, self._planner.plan, self._listener.on_progress)
+    @property
+    def model(self) -> Model:
+        return self.planner.problem.model
 
-    def load(self) -> Service:
-        """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
-        model, planner, on_progress = self.frontend.model, self._planner, self._listener.on_progress
-        planner.self_test(on_progress)
+    @property
+    def plan(self) -> Plan:
+        """The one in force. Loading may replace it."""
+        return self.planner.plan
 
+    def download(self) -> tuple[Folder, Checkpoint]:
+        """Checks the kernels first."""
+        model, on_progress = self.model, self.listener.on_progress
+        self.planner.self_test(on_progress)
         checkpoint = model.checkpoint
         folder = checkpoint.source.fetch([*model.code_files, *checkpoint.shard_bytes], on_progress)
         if folder is not checkpoint.source:  # the repository may have moved on since it was planned
             checkpoint = checkpoint.read_again(folder)
         model.check_files(folder, checkpoint)
+        self.planner.look_again()
+        return folder, checkpoint
 
-        planner.look_again()
+    @property
+    def typical(self) -> bool:
+        """Whether the overhead of this start predicts that of the next."""
+        process, device = self.process, self.planner.problem.device
+        shares_ram = process.beside_bytes and device.in_ram
+        # A download and transformers' libraries leave RAM taken.
+        littered = device.kind == "cpu" and (self.download_bytes or "transformers" in sys.modules)
+        return process.owned and process.fresh and not (shares_ram or littered)
+
+
+@dataclass(frozen=True)
+class PreparedGenerator:
+    start: Start
+    frontend: Frontend  # it can check a request already
+
+    def tune(self) -> list[TunedGpu]:
+        """Before `load`, which then uses the winners. It needs no weights."""
+        planner, on_progress = self.start.planner, self.start.listener.on_progress
+        planner.self_test(on_progress)
+        return tune(planner.problem, planner.plan, on_progress)
+
+    def load(self) -> Service:
+        """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
+        start, planner = self.start, self.start.planner
+        folder, checkpoint = start.download()
         runner = planner.measured_runner(
-            on_progress, owns_process=self._process.owned, remember=self._typical
+            start.listener.on_progress, owns_process=start.process.owned, remember=start.typical
         )
-        self._reservation.resize(planner.plan.bytes_on("cpu"))
+        start.reservation.resize(planner.plan.bytes_on("cpu"))
         try:
             runner.load(folder, checkpoint.tensors)
             cost = planner.step_cost(runner)
         except BaseException:
             runner.close()
-            self._reservation.release()
+            start.reservation.release()
             raise
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
         loop = EngineLoop(runner, planner.plan, cost)
-        return Service(frontend, loop, memory, self._seed, self._reservation)
-
-    @property
-    def _typical(self) -> bool:
-        """Whether the overhead of this start predicts that of the next."""
-        process, device = self._process, self._planner.problem.device
-        shares_ram = process.beside_bytes and device.in_ram
-        # A download and transformers' libraries leave RAM taken.
-        littered = device.kind == "cpu" and (self._download_bytes or "transformers" in sys.modules)
-        return process.owned and process.fresh and not (shares_ram or littered)
+        return Service(frontend, loop, memory, planner.problem.settings.seed, start.reservation)
 
 
 def _checked_text_options(model: Model, settings: Settings) -> TextOptions:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from ...service.service import Service
-from ..endpoint import Endpoint, Streamable
 from ..failures import Failure
+from ..generating import GeneratingEndpoint, Streamable
 from ..openai.tokenize import chat_encoded
 from ..outputs import Part, Reply
 from ..wire import Json
@@ -26,7 +26,7 @@ _DELTAS = {
 _SIGNATURE = "unsigned"
 
 
-class CountTokensEndpoint(Endpoint):
+class CountTokensEndpoint(GeneratingEndpoint):
     body_type = CountBody
 
     def __init__(self, service: Service, model: str, body: CountBody) -> None:

@@ -16,9 +16,9 @@ from ...service.frontend import Request
 from ...service.service import Service
 from ...text.chat.request import ChoiceSchema, Schema
 from ..bodies import Fields, Items, parse_json
-from ..endpoint import Streamable, token_str
 from ..failures import Failure
 from ..fields import BY_TYPE, Object, PlainFormat, Sampled, shorthand
+from ..generating import Streamable, token_str
 from ..outputs import Reply
 from ..wire import Json
 from .stop_conditions import with_stop_conditions

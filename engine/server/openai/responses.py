@@ -12,8 +12,8 @@ from pydantic_core import from_json
 
 from ...service.service import Service
 from ...text.chat.request import Tool
-from ..endpoint import Streamable
 from ..failures import Failure
+from ..generating import Streamable
 from ..outputs import Part, Reply
 from ..wire import Json
 from .responses_body import ResponseBody

@@ -12,7 +12,7 @@ from ...errors import BadRequest, ContextExceeded, brief
 from ...service.service import Service
 from ...text.chat.request import Chat
 from ..bodies import Body, Items
-from ..endpoint import Endpoint, check_size, token_str
+from ..generating import GeneratingEndpoint, check_size, token_str
 from ..outputs import Reply
 from ..wire import Json
 from .chat_completions import Conversation
@@ -27,7 +27,7 @@ class TokenizeBody(Conversation, Body):
     return_token_strs: bool = False
 
 
-class TokenizeEndpoint(Endpoint):
+class TokenizeEndpoint(GeneratingEndpoint):
     body_type = TokenizeBody
 
     def __init__(self, service: Service, model: str, body: TokenizeBody) -> None:
@@ -58,7 +58,7 @@ class DetokenizeBody(Body):
     tokens: Items[int]
 
 
-class DetokenizeEndpoint(Endpoint):
+class DetokenizeEndpoint(GeneratingEndpoint):
     body_type = DetokenizeBody
 
     def __init__(self, service: Service, model: str, body: DetokenizeBody) -> None:

@@ -103,7 +103,7 @@ def test_each_protocols_effort_is_one_of_the_three_that_gpt_oss_knows(scripted):
 def test_the_python_api_splits_harmonys_reasoning_off(scripted, scripted_folder, monkeypatch):
     service = scripted("harmony").service
     service.loop.runner.say(ANSWERS["harmony"])
-    monkeypatch.setattr(startup.Prepared, "load", lambda _: service)
+    monkeypatch.setattr(startup.PreparedGenerator, "load", lambda _: service)
     with Engine(Settings(scripted_folder("harmony"), max_model_len=512)) as engine:
         deltas = list(engine.chat(user("Hi")))
     assert ("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)) == ("Hm.", "Four.")
@@ -112,7 +112,7 @@ def test_the_python_api_splits_harmonys_reasoning_off(scripted, scripted_folder,
 def test_llm_chat_prints_harmonys_reasoning_apart(scripted, scripted_folder, monkeypatch):
     service = scripted("harmony").service
     service.loop.runner.say(ANSWERS["harmony"])
-    monkeypatch.setattr(startup.Prepared, "load", lambda _: service)
+    monkeypatch.setattr(startup.PreparedGenerator, "load", lambda _: service)
     monkeypatch.setattr("snugllm.cli.launch.gc.freeze", lambda: None)
     monkeypatch.setattr("snugllm.cli.chat.reading.piped_text", str)
     done = CliRunner().invoke(app, ["chat", str(scripted_folder("harmony")), "-p", "Hi", "--no-save"])
