@@ -34,6 +34,7 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "speculation": (bool, "", "N-gram speculative decoding (prompt lookup). On by default, where it pays."),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
+    "task": (str, "NAME", "auto, generate, embed, score or transcribe. vLLM's --runner sets it too."),
     "tokenizer_mode": (str, "FORMAT", "auto, hf (tokenizer.json) or mistral (tekken.json, *.model.v*)."),
     "config_format": (str, "FORMAT", "auto, hf (config.json) or mistral (params.json)."),
     "load_format": (str, "FORMAT", "auto, hf (model*.safetensors), mistral (consolidated*) or gguf."),

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from .errors import BadSetting, brief
+from .errors import BadRequest, BadSetting, brief
 from .events import Delta, log_notice
 from .models.model import open_model
+from .models.tasks import DOES, Task
 from .planning.advice.verdict import fitting_plan
 from .planning.plan import Plan
 from .planning.quantisations import pose_best
@@ -18,7 +19,11 @@ from .text.chat.request import Chat
 
 if TYPE_CHECKING:
     from .service.frontend import Request
+    from .service.loaded import LoadedModel
+    from .service.pooling import PoolingService
+    from .service.service import Service
     from .text.chat.messages import Messages
+    from .text.pooling_inputs import Limit
 
 _DEFAULTS = Sampling()
 
@@ -44,9 +49,9 @@ class Engine:
     """
 
     def __init__(self, settings: Settings) -> None:
-        from .service.startup import prepare
+        from .service.startup import prepare_any
 
-        self._service = prepare(_checked(settings), "serve").load()
+        self._loaded = prepare_any(open_model(_checked(settings)), settings, "serve").load()
 
     @classmethod
     async def aopen(cls, settings: Settings) -> Self:
@@ -55,7 +60,17 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
-        return self._service.plan
+        return self._loaded.plan
+
+    @property
+    def _service(self) -> "Service":
+        return cast("Service", self._for("generate"))
+
+    def _for(self, *tasks: Task) -> "LoadedModel":
+        if (task := self._loaded.model.task) not in tasks:
+            fix = f"Open an Engine on a model that {DOES[tasks[0]]}."
+            raise BadRequest(f"{self.plan.model} {DOES[task]}.", fix, "model")
+        return self._loaded
 
     def chat(self, messages: "Messages", sampling: Sampling = _DEFAULTS) -> Generator[Delta, None, None]:
         return self._service.stream(self._service.chat_request(Chat(messages), sampling))
@@ -78,9 +93,28 @@ class Engine:
             async for delta in deltas:
                 yield delta
 
+    def embed(
+        self, texts: Sequence[str | Sequence[int]], *, dimensions: int | None = None, truncate: bool = False
+    ) -> list[list[float]]:
+        """A vector for each text, or for each list of token ids."""
+        service = cast("PoolingService", self._for("embed"))
+        request = service.embedding_request(texts, self._limit(truncate), "texts", dimensions=dimensions)
+        return cast(list[list[float]], service.run(request).tolist())
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[float]:
+        """A score for each document, in their order. Higher is more relevant."""
+        service = cast("PoolingService", self._for("score", "embed"))
+        request = service.scoring_request([query], documents, self._limit(truncate), ("query", "documents"))
+        return cast(list[float], service.run(request).tolist())
+
+    def _limit(self, truncate: bool) -> "Limit":
+        from .text.pooling_inputs import Limit
+
+        return Limit(self.plan.max_model_len, truncate, "pass truncate=True to cut it")
+
     def close(self) -> None:
         """End any replies under way with an error, and give the memory back."""
-        self._service.close()
+        self._loaded.close()
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
@@ -116,4 +150,4 @@ def create_app(
         raise BadSetting(f"engine is {brief(engine)}.", "Give Engine(settings).")
     keys = () if api_key is None else api_key
     policy = Policy(served_model_names, keys, allowed_hosts, allowed_origins, max_queue, keep_alive)
-    return build_app(ModelSlot(engine.plan, engine._service), policy)
+    return build_app(ModelSlot(engine.plan, engine._loaded), policy)

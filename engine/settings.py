@@ -23,7 +23,10 @@ _DTYPES = {
 }
 _CACHE_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "float8"), "fp8")
 _FORMATS = {name: name for name in ("auto", "hf", "mistral")}
+_TASKS = {name: name for name in ("auto", "generate", "embed", "score", "transcribe", "pooling")}
+_TASKS |= {"embedding": "embed", "classify": "score", "rerank": "score", "transcription": "transcribe"}
 _SPELLINGS = {
+    "task": _TASKS,
     "dtype": _DTYPES,
     "kv_cache_dtype": _CACHE_DTYPES,
     "tokenizer_mode": _FORMATS,
@@ -110,6 +113,7 @@ class Settings(JsonData):
     enable_prefix_caching: bool = True
     speculation: bool | None = None
     seed: int | None = None
+    task: str = "auto"
 
     def __post_init__(self) -> None:
         errors = []

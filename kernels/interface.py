@@ -20,6 +20,7 @@ from .layouts import QuantFormat
 Array: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 Gating: TypeAlias = Activation | Literal["sigmoid"]
+Ungated: TypeAlias = Literal["gelu", "gelu_tanh", "tanh"]
 # gpt-oss's clamped_swiglu is `(clamp(up, -LIMIT, LIMIT) + 1) * g * sigmoid(ALPHA * g)`, where g is
 # `min(gate, LIMIT)`.
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
@@ -91,6 +92,13 @@ class Matrix:
 @dataclass(frozen=True)
 class Norm:
     weight: Array  # of any real type
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Array  # float32, as is the bias
+    bias: Array
     epsilon: float
 
 
@@ -430,6 +438,28 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
     @abstractmethod
     def sample(self, logits: Array, batch: SamplingBatch, *, scratch: Array, out: SamplerOutput) -> None:
         """`scratch` has the shape of `logits`, which is left as it was."""
+
+    # The rest are the "encoders" of `FEATURES`, which a backend need not have.
+
+    def add_layer_norm(
+        self, residual: Array, update: Array | None, norm: LayerNorm, *, post: bool, out: Array
+    ) -> None:
+        """As `add_norm`. With `post`, as in BERT, the normalised sum also replaces the residual."""
+        raise NotImplementedError
+
+    def activate(self, x: Array, activation: Ungated) -> None:
+        """In place."""
+        raise NotImplementedError
+
+    def attend_both_ways(
+        self, qkv: Array, heads: int, scale: float, sequence_ids: Array, starts: Array, *, out: Array
+    ) -> None:
+        """Bidirectional attention within each sequence, with no KV cache. The arrays are as in `Batch`."""
+        raise NotImplementedError
+
+    def pool(self, x: Array, spans: Array, *, out: Array) -> None:
+        """Row i is the mean of the rows of `x` from `spans[i, 0]` up to `spans[i, 1]`."""
+        raise NotImplementedError
 
 
 # For plug-ins: see `former_names.py`.

@@ -13,7 +13,14 @@ QUANT_BITS = {"int2": 2, "int3": 3, "int4": 4, "int5": 5, "int6": 6, "int8": 8, 
 QUANT_FAMILIES = ("int4", "int8", "fp8", "blocks")
 # What a backend may support beyond the operations of the first release. A model that needs one is refused
 # by a backend that does not list it, which might otherwise ignore it.
-FEATURES = ("attention sinks", "clamped SwiGLU", "expert biases", "tiled value heads", "sigmoid routing")
+FEATURES = (
+    "attention sinks",
+    "clamped SwiGLU",
+    "expert biases",
+    "tiled value heads",
+    "sigmoid routing",
+    "encoders",
+)
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.
 TRIED_STEPS = {"int8": (127.0,), "int4": (7.0, 7.5, 8.0, 8.5, 9.0)}

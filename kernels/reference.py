@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu, softplus
+from torch.nn.functional import gelu, layer_norm, silu, softplus
 
 from .interface import (
     LEAST_TOTAL,
@@ -20,12 +20,14 @@ from .interface import (
     Batch,
     DeltaNetLayer,
     Gating,
+    LayerNorm,
     Matrix,
     Norm,
     Routes,
     Routing,
     SamplerOutput,
     SamplingBatch,
+    Ungated,
 )
 from .layouts import PAGE_TOKENS, REFERENCE_TILE_TOKENS, mask_words
 from .quantising import weights_of
@@ -185,6 +187,32 @@ class ReferenceBackend(TorchBackend):
             if count:
                 out.ids[row, 1 : 1 + count] = raw.argsort(descending=True, stable=True)[:count]
             out.logprobs[row, : 1 + count] = logprobs[out.ids[row, : 1 + count]]
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor | None, norm: LayerNorm, *, post: bool, out: Tensor
+    ) -> None:
+        if update is not None:
+            residual.add_(update)
+        out.copy_(normalised := layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.epsilon))
+        if post:
+            residual.copy_(normalised)
+
+    def activate(self, x: Tensor, activation: Ungated) -> None:
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        x.copy_(x.float().tanh() if activation == "tanh" else gelu(x.float(), approximate=approximate))
+
+    def attend_both_ways(
+        self, qkv: Tensor, heads: int, scale: float, sequence_ids: Tensor, starts: Tensor, *, out: Tensor
+    ) -> None:
+        for start, end in pairwise(starts[: int(sequence_ids[-1]) + 2].tolist()):
+            query, key, value = qkv[start:end].float().view(end - start, 3, heads, -1).permute(1, 2, 0, 3)
+            for first in range(0, end - start, tile := REFERENCE_TILE_TOKENS[0]):
+                weights = (query[:, first : first + tile] @ key.mT).mul_(scale).softmax(-1)
+                out[start:end][first : first + tile] = (weights @ value).transpose(0, 1).flatten(1)
+
+    def pool(self, x: Tensor, spans: Tensor, *, out: Tensor) -> None:
+        for row, (start, end) in enumerate(spans[: len(out)].tolist()):
+            out[row] = x[start:end].float().mean(0)
 
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:

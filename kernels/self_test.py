@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .child_process import ChildProcess, tell
-from .interface import Activation, Gating, Routing, Unavailable, first_line
+from .interface import Activation, Gating, Routing, Unavailable, Ungated, first_line
 from .layouts import QuantFormat
 
 _MOST_SECONDS = 600
@@ -85,6 +85,7 @@ class SumShape:
     into_residual: bool = False
     update: bool = True
     gain: bool = False
+    float32_update: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ class SelfTest:
     sums: tuple[SumShape, ...] = ()
     logit_softcap: float = 0.0
     caches_experts: bool = False
+    encoder_heads: tuple[tuple[int, int], ...] = ()  # their number and size
+    layer_norms: tuple[tuple[int, bool], ...] = ()  # the width, and `post`
+    ungated: tuple[tuple[int, Ungated], ...] = ()  # the width, and the activation
+    pools: tuple[tuple[int, bool], ...] = ()  # the width, and whether the result is float32
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,16 @@ from ...engine.events import Notice
 from ...engine.settings import JSON_SETTINGS, TEXT_SETTINGS, Settings, checked_setting, refuse_all
 from ...engine.settings import flag as flag_of
 from .pasted import only_starts_vllm
-from .vllm_flags import LLAMA_CPP_ONLY, MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
+from .vllm_flags import (
+    LLAMA_CPP_ONLY,
+    MAY_REPEAT,
+    OVERRIDES,
+    SAME_FILES,
+    TASK_FLAGS,
+    VARIABLES,
+    VLLM_ONLY,
+    Arity,
+)
 from .words import GivenOption, KnownOptions
 
 _JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
@@ -45,7 +54,7 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
     line, result = known.split(rest), Translation([name])
     _judge_launcher(line.launcher, result)
     options = [*(GivenOption("--model", [word]) for word in line.positional), *line.options]
-    options = _with_config(options, known, result)
+    options = _with_one_task(_with_config(options, known, result))
     for setting in JSON_SETTINGS:
         options = _with_parts_merged(options, flag_of(setting))
 
@@ -92,7 +101,7 @@ def _known_options(name: str, commands: Mapping[str, Any]) -> KnownOptions:
     arities |= {flag: row.arity for flag, row in LLAMA_CPP_ONLY.items()}
     if name in _TAKE_VLLMS_FLAGS:
         arities |= {flag: row.arity for flag, row in VLLM_ONLY.items()} | _flags(commands["serve"])
-        arities |= dict.fromkeys((*OVERRIDES, *VARIABLES), "one")
+        arities |= dict.fromkeys((*OVERRIDES, *VARIABLES, *TASK_FLAGS), "one")
     arities |= _flags(commands[name])
     spellings = [option.opts for option in commands[name].params]
     short = {flag: max(flags, key=len) for flags in spellings for flag in flags if len(flag) == 2}
@@ -162,6 +171,16 @@ def _with_config(options: list[GivenOption], known: KnownOptions, result: Transl
     typed = typed.union(*(group for group in _ALTERNATIVES if typed & group))
     kept = [given for given in saved.values() if given.flag not in typed]
     return kept + [given for given in options if given.flag != "--config"]
+
+
+def _with_one_task(options: list[GivenOption]) -> list[GivenOption]:
+    """Of vLLM's flags for the task, the most exact that says anything."""
+    said = [
+        each for each in options if each.flag in TASK_FLAGS and each.values[0].lower() not in ("auto", "none")
+    ]
+    chosen = sorted(said, key=lambda each: TASK_FLAGS.index(each.flag))[-1:]
+    others = [each for each in options if each.flag not in TASK_FLAGS]
+    return [*others, *(replace(each, flag="--task") for each in chosen)]
 
 
 def _with_parts_merged(options: list[GivenOption], flag: str) -> list[GivenOption]:

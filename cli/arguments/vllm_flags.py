@@ -111,9 +111,10 @@ _REFUSED = {
         "kv-cache-memory-bytes= kv-cache-memory= num-gpu-blocks-override=",
         "Set the budget with --memory-limit.",
     ),
-    "only text generation is served": (
-        "task=auto|generate runner=auto|generate convert=auto|none pooler-config= enable-prompt-embeds",
-        VllmFlag.fix,
+    "a prompt is text or token ids": ("enable-prompt-embeds", VllmFlag.fix),
+    "pooling follows the checkpoint's sentence-transformers files": (
+        "pooler-config= override-pooler-config=",
+        "Leave it out, or edit 1_Pooling/config.json in a copy of the model.",
     ),
     "the config and the tokenizer always come with the weights": (
         "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
@@ -216,6 +217,8 @@ SHORT = {
 }
 # Flags that are a key of --hf-overrides.
 OVERRIDES = {"--rope-scaling": "rope_scaling", "--rope-theta": "rope_theta"}
+# Flags that say what --task does, the vaguest first.
+TASK_FLAGS = ("--runner", "--convert", "--task")
 # Flags that huggingface_hub reads as environment variables.
 VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 # Flags that are accepted when their value equals that of another flag.

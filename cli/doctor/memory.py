@@ -36,11 +36,13 @@ def _table(plan: Plan, bar: MemoryBar, ascii_only: bool) -> Table:
             "Activations": step,
             "Runtime": runtime,
         }
+        if not plan.kv_cache_tokens:
+            del details["KV cache"]
     parts = (part for part in plan.parts if part.device == bar.placement.device)
     if cache_bytes := sum(part.arena_bytes["experts"] for part in parts):
         cache = f"{format_size(cache_bytes)} of it the expert cache"
         details["Weights"] = ", ".join(filter(None, (details.get("Weights"), cache)))
-    if not plan.capacity.stages:
+    if plan.kv_cache_tokens and not plan.capacity.stages:
         sequence = f"with {format_size(plan.sequence_bytes)} for one sequence of {plan.max_model_len:,}"
     if (limit := bar.device.limited_by).startswith("ulimit"):
         details["Other programs"] = f"and all that {limit} puts out of reach"

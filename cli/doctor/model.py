@@ -63,7 +63,7 @@ def _show(found: Examination, screen: Screen) -> None:
     show_memory(problem, plan, screen)
     if found.shortfall:
         _show_remedies(found, screen)
-    else:
+    elif problem.model.task == "generate":
         _show_speed(found, screen)
         _show_capacity_table(found, screen)
     screen.findings([*found.findings, *filter(None, [None if found.shortfall else found.doubt])])
@@ -74,6 +74,7 @@ def _show(found: Examination, screen: Screen) -> None:
 
 def _verdict(found: Examination, screen: Screen) -> None:
     name, context = (found.problem.name, "bold"), f"a context of {found.plan.max_model_len:,} tokens"
+    context = context.replace("a context of", "texts of up to") if found.problem.spec.pooling else context
     if found.doubt:
         screen.say(
             screen.mark("warning"), " ", name, (" may or may not fit", "bold yellow"), ": we do not know"

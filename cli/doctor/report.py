@@ -34,6 +34,7 @@ def model_section(model: Model) -> Report:
     return {
         "name": model.checkpoint.name,
         "parameters": model.parameters,
+        "task": model.task,
         **picked(model.spec, "architecture max_model_len"),
     }
 

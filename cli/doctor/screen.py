@@ -9,6 +9,7 @@ from rich.text import Text
 from ...engine.diagnosis.examination import Finding
 from ...engine.hardware.device import Device
 from ...engine.models.model import Model
+from ...engine.models.tasks import DOES
 from ...engine.units import format_size
 from ..terminal import LABELS, console, styled
 
@@ -57,6 +58,10 @@ class Screen:
         size = f"{count / 1e9:.1f}B" if count >= 9.995e8 else f"{count / 1e6:.{0 if count >= 1e7 else 2}f}M"
         limit = f"up to {model.spec.max_model_len:,} tokens"
         self.say((f"  {model.spec.architecture}, {size} parameters, {limit}", "dim"))
+        if pooling := model.spec.pooling:
+            how = {"first": "its first token", "mean": "the mean of its tokens", "last": "its last token"}
+            made = f": {model.spec.hidden_size:,} numbers for a text, from {how[pooling.mode]}"
+            self.say((f"  It {DOES[model.task]}{made * (not pooling.labels)}", "dim"))
         self.say((f"  on {described(device)}", "dim"))
 
 

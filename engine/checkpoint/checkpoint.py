@@ -1,5 +1,6 @@
 """A model's config and tensor headers, and which of its files are needed."""
 
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from .formats.interface import CheckpointFormat, StoredTensor
 from .formats.safetensors import USUAL_HEADER_BYTES
 from .formats.selection import FORMATS, AskedFormats, Selection, select
 from .overrides import idle_overrides, overridden
+from .sentence_transformers import MODULES_FILE, pipeline_files
 from .sources.gguf_models import Quantisations
 from .sources.source import Folder, Source, read_config
 
@@ -26,8 +28,10 @@ QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_con
 _COMPANIONS = (*(each.config_file for each in FORMATS), "generation_config.json", *QUANTISATION_FILES)
 # Files that a model may lack, but whose absence changes its replies or its context limit.
 OPTIONAL_FILES = frozenset(
-    ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+    ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja", MODULES_FILE)
 )
+# In the name or the type of a model that may have a modules.json. No other is worth asking the hub about.
+_MAY_POOL = re.compile("embed|rerank|bert", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Checkpoint:
             *chosen.weights.weights_companions,
             *chosen.tokenizer.tokenizer_companions,
         )
-        return [*(file for file in companions if file in self.source.files), *chosen.vocabulary_files]
+        present = (file for file in companions if file in self.source.files)
+        return [*present, *chosen.vocabulary_files, *pipeline_files(self.source)]
 
     def read_again(self, folder: Folder) -> "Checkpoint":
         """From where it was downloaded to, which may also hold the other format."""
@@ -118,6 +123,10 @@ def runnable_selection(source: Source, asked: AskedFormats) -> Selection | None:
 def absent_companions(source: Source, selection: Selection) -> frozenset[str]:
     """Those of the optional files that would be read if they were there."""
     absent = OPTIONAL_FILES - source.files
+    if not _MAY_POOL.search(
+        f"{source.describe('')} {read_config(source, HF.config_file).values.get('model_type')}"
+    ):
+        absent -= {MODULES_FILE}
     if selection.tokenizer is not HF:
         return absent.difference(HF.tokenizer_companions)
     if read_config(source, "tokenizer_config.json").has("chat_template"):

@@ -11,6 +11,7 @@ from .config import Config
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 _TEXT = "text_config"
+_RERANKER_KEYS = ("classifier_from_token", "is_original_qwen3_reranker")  # as vLLM takes them
 
 
 def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -24,13 +25,13 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 def idle_overrides(config: Config, overrides: Mapping[str, Any]) -> Iterator[Notice]:
     """`config` is the file's own."""
     placed = _placed(config, dict(overrides))
-    known = {*_ROPE_SECTIONS, *_ROPE_KEYS, *config.values, *_section(config.values, _TEXT)}
+    known = {*_ROPE_SECTIONS, *_ROPE_KEYS, *config.values, *_section(config.values, _TEXT), *_RERANKER_KEYS}
     if added := [key for key in placed | _section(placed, _TEXT) if key not in known]:
         message = f"--hf-overrides sets {', '.join(map(brief, added))}, which {config.file} does not have."
         yield Notice(
             "new_config_key", "warning", message, "Check the spelling: an unknown key has no effect."
         )
-    if "architectures" in overrides:
+    if "architectures" in overrides and "SequenceClassification" not in str(overrides["architectures"]):
         message = "architectures in --hf-overrides has no effect."
         yield Notice("unused_option", "info", message, "A model's architecture is its model_type.")
 

@@ -74,16 +74,18 @@ def examine(settings: Settings, *elsewhere: Device) -> Examination:
     if problem.host and plan.capacity.stages and not bandwidth.known_bytes_a_second(problem.host):
         bandwidth.bytes_a_second(problem.host)
         plan = solve(problem := replace(problem))
-    fits = problem.fits(plan)
+    fits, generates = problem.fits(plan), model.task == "generate"
     notices = (*text_notices, *problem.notices, *(plan_notices(problem, plan) if fits else ()))
     table = (
         split_capacity_table(problem, plan)
         if fits and plan.capacity.stages
         else capacity_table(problem, rate)
+        if generates
+        else []
     )
-    is_timed = fits and rate and not plan.estimated and problem.backend in ("cpu", "cuda")
+    is_timed = fits and generates and rate and not plan.estimated and problem.backend in ("cpu", "cuda")
     remedies = [] if fits else find_remedies(problem)
-    short_context = _short_context(problem, plan) if fits else ()
+    short_context = _short_context(problem, plan) if fits and generates else ()
     guess = Finding.of(unknown, "warning") if (unknown := doubt(problem, plan)) else None
     return Examination(
         problem=problem,
@@ -129,7 +131,12 @@ def _obstacles(problem: Problem) -> Iterator[Finding]:
     except Error as error:  # a config without weights can still be planned, so that is only a warning
         yield Finding.of(error, "error" if problem.model.checkpoint.tensors else "warning")
     keys = problem.model.checkpoint.gguf_keys
-    if keys and not problem.settings.chat_template and not chat_templates(keys):
+    if (
+        keys
+        and problem.model.task == "generate"
+        and not problem.settings.chat_template
+        and not chat_templates(keys)
+    ):
         yield Finding("no_chat_template", "warning", f"{problem.name} {NO_TEMPLATE[0]}", NO_TEMPLATE[1])
     if problem.device.absent:
         return

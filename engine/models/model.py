@@ -10,17 +10,18 @@ from ..checkpoint.locate import open_checkpoint
 from ..checkpoint.quantisation import Quantisation, read_quantisation
 from ..checkpoint.schemes import Scheme, Tensors
 from ..checkpoint.sources.source import Folder
-from ..errors import BadSetting, NotNative
+from ..errors import BadSetting, NotNative, Unsupported
 from ..events import Notice
 from ..settings import Settings, is_foreign_quantization
-from .architectures.registry import describe, known_shape
+from .architectures.registry import ENCODERS, describe, known_shape
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
+from .pooling import pooled, task_of
 from .quantised import CONVERSIONS, as_stored, converted, quantised_modules, widening_notices
 from .spec import ModelSpec
 from .tasks import Task
-from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
+from .tensors import check_tensors, check_tied_weights, model_tensors, text_name
 from .weights import Weight, parameter_count, weights
 
 
@@ -54,7 +55,7 @@ class Model:
 
     def check_files(self, folder: Folder, checkpoint: Checkpoint) -> None:
         """`checkpoint` is this one as it was downloaded."""
-        tensors = text_tensors(checkpoint.tensors, tied=self.spec.tied_embeddings)
+        tensors = model_tensors(self.spec, checkpoint.tensors)
         if not self.fallback and checkpoint is not self.checkpoint:
             check_tensors(checkpoint.name, self.stored_weights, tensors)
         if not self.fallback and self.spec.tied_embeddings:
@@ -98,7 +99,9 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
         spec = describe(checkpoint.config, checkpoint.tensors)
     except NotNative as lack:
         return _fallback_model(checkpoint, str(lack), quantisation, settings)
-    tensors = text_tensors(checkpoint.tensors, tied=spec.tied_embeddings)
+    task = task_of(checkpoint, spec, settings.task)
+    spec, notices = (spec, ()) if task == "generate" else pooled(checkpoint, spec, task)
+    tensors = model_tensors(spec, checkpoint.tensors)
     if quantisation:
         quantisation = quantisation.applied_to(quantised_modules(weights(spec), tensors))
     if quantisation and quantisation.unreadable:
@@ -109,9 +112,11 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
     stored = tuple(as_stored(weights(spec), quantisation, tensors, dtype) if quantisation else weights(spec))
     if tensors:
         check_tensors(checkpoint.name, stored, tensors)
-    notices = (*widening_notices(checkpoint.name, tensors), *_overruled(settings.quantization, quantisation))
+    notices += (*widening_notices(checkpoint.name, tensors), *_overruled(settings.quantization, quantisation))
     mostly = quantisation.block_scheme if quantisation else None
-    return Model(checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly)
+    return Model(
+        checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly, task
+    )
 
 
 def _overruled(asked: str | None, quantisation: Quantisation | None) -> tuple[Notice, ...]:
@@ -127,6 +132,9 @@ def _fallback_model(
     checkpoint: Checkpoint, reason: str, quantisation: Quantisation | None, settings: Settings
 ) -> Model:
     config, stored, assumed, guess = checkpoint.config, checkpoint.tensors, list[str](), ""
+    if settings.task in ("embed", "score", "pooling") or config.text("model_type") in ENCODERS:
+        fix = "For embeddings and reranking, choose a BERT, an XLM-RoBERTa or a Qwen3."
+        raise Unsupported(f"{checkpoint.name} has {reason}, which snugllm cannot pool.", fix)
     if known := known_shape(config, stored):
         spec, listed = known, tuple(weights(known))
     else:

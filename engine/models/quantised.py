@@ -73,7 +73,7 @@ def _scheme(
 def converted(weights: Iterable[Weight], kind: str) -> Iterator[Weight]:
     """Embeddings and lm_head suffer most from rounding, so they never go below 8 bits."""
     for weight in weights:
-        if weight.role in ("linear", "table"):
+        if weight.role in ("linear", "table") and weight.name not in ("positions", "token_types"):
             delicate = weight.role == "table" or weight.name == "lm_head"
             weight = replace(weight, quant=CONVERSIONS["int8" if delicate else kind])
         yield weight

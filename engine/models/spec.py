@@ -7,9 +7,9 @@ and the runtime binds the same names to it.
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ...kernels.interface import Activation, Routing
+from ...kernels.interface import Activation, Routing, Ungated
 
 
 class View(NamedTuple):
@@ -176,9 +176,12 @@ class MLP:
     intermediate_size: int
     bias: bool = False
     stored_fused: bool = False
+    gated: bool = True
 
     def activations(self, hidden_size: int) -> Views:
         size = self.intermediate_size
+        if not self.gated:
+            return {"up": View("wide", size)}
         return {"gate_up": View("wide", 2 * size), "gated": View("narrow", size)}
 
 
@@ -243,6 +246,31 @@ class LayerInputs:
 
 
 @dataclass(frozen=True)
+class Encoder:
+    """What makes a model a BERT. Attention is bidirectional, and its MLPs have no gate.
+
+    Positions are learned, and a LayerNorm follows each addition to the residual.
+    """
+
+    positions: int
+    first_position: int  # RoBERTa's begin after its padding token's
+    token_types: int
+    activation: Ungated
+    head_modules: tuple[str, str]  # of a cross-encoder: the dense layer, and the classifier after it
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a text's final hidden states become an embedding, or a score."""
+
+    mode: Literal["first", "mean", "last"]
+    normalises: bool = False
+    labels: int = 0  # logits for a score: one, or two of which the first is subtracted. 0 for an embedding
+    answers: tuple[int | str, ...] = ()  # if the labels are tokens of a language model, such as no and yes
+    sigmoid: bool = False  # of the score
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     vocab_size: int
@@ -259,6 +287,8 @@ class ModelSpec:
     logit_softcap: float = 0.0  # as an attention's `score_softcap`
     layer_inputs: LayerInputs | None = None
     layer_scales: bool = False  # the residual is multiplied by a stored number after each layer
+    encoder: Encoder | None = None
+    pooling: Pooling | None = None  # if it has this, it does not generate
 
     @cached_property
     def mixers(self) -> Counter[Mixer]:
@@ -276,7 +306,7 @@ class ModelSpec:
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(mixer.rope for mixer in self.attentions))
+        return list(dict.fromkeys(mixer.rope for mixer in self.attentions if not self.encoder))
 
     @cached_property
     def delta_nets(self) -> list[GatedDeltaNet]:
@@ -322,6 +352,7 @@ class ModelSpec:
             "clamped SwiGLU": self.activation == "clamped_swiglu",
             "expert biases": any(kind.bias for kind in self.moes),
             "tiled value heads": any(kind.tiled for kind in self.delta_nets),
+            "encoders": bool(self.encoder or self.pooling),
             "sigmoid routing": any(kind.routing.sigmoid for kind in self.moes),
         }
         return {feature for feature, needed in needs.items() if needed}

@@ -11,10 +11,12 @@ from ..checkpoint.schemes import FLOATS, Expected, Scheme, Tensors
 from ..checkpoint.sources.source import Folder
 from ..errors import BadCheckpoint, Error, Unsupported
 from .expert_stacks import experts_apart
+from .spec import ModelSpec
 from .weights import StoredModule, Weight
 
 # What wrappers, torch.compile and some releases of transformers put before a name, even several times.
 _PREFIX = re.compile(r"((model|language_model|_orig_mod|module)\.)*")
+_ENCODER_PREFIX = re.compile(r"^(bert|roberta|model)\.")
 _TEXT = re.compile(r"(layers|norm|embed_tokens\w*|per_layer_\w+)\.")
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
@@ -71,6 +73,28 @@ def text_tensors(stored: Tensors, *, tied: bool = False) -> dict[str, StoredTens
     if tied and "lm_head.weight" in tensors and not any(".embed_tokens." in name for name in tensors):
         tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")  # the name that its writer kept
     return experts_apart(tensors)
+
+
+def model_tensors(spec: ModelSpec, stored: Tensors) -> dict[str, StoredTensor]:
+    """Those that the spec may have a use for. A model that pools has none for the heads of other tasks."""
+    pooling = spec.pooling
+    if spec.encoder:
+        parts = (
+            "embeddings.",
+            "encoder.",
+            *(spec.encoder.head_modules if pooling and pooling.labels else ()),
+        )
+        names = {name: _ENCODER_PREFIX.sub("", name) for name in stored if not name.endswith("_ids")}
+        return {
+            name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): stored[whole_name]
+            for whole_name, name in names.items()
+            if name.startswith(parts)
+        }
+    tensors = text_tensors(stored, tied=spec.tied_embeddings)
+    if not pooling:
+        return tensors
+    idle = ("score.",) if pooling.answers else ("lm_head.",) if pooling.labels else ("score.", "lm_head.")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(idle)}
 
 
 def expected(module: str, source: StoredModule, scheme: Scheme | None, tensors: Tensors) -> Expected:

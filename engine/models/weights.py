@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...kernels.layouts import QuantFormat
 from ..checkpoint.schemes import Scheme
-from .spec import MLA, MLP, Attention, GatedDeltaNet, Layer, ModelSpec, MoE
+from .spec import MLA, MLP, Attention, Encoder, GatedDeltaNet, Layer, ModelSpec, MoE, Pooling
 
 # Only a `linear` stays quantised. A `plain` weight is small, and held transposed in float32. So is a
 # `constant`, which is no parameter. The last two are cut, head by head, from MLA's kv_b_proj.
@@ -226,8 +226,63 @@ def _layer(layer: Layer, spec: ModelSpec) -> Iterator[Weight]:
         yield _vector("scale", "layer_scalar", 1, "constant")
 
 
+def _layer_norm(name: str, module: str, size: int) -> Iterator[Weight]:
+    yield _vector(name, f"{module}.weight", size)
+    yield _vector(f"{name}.bias", f"{module}.bias", size)
+
+
+def _encoder(spec: ModelSpec, encoder: Encoder) -> Iterator[Weight]:
+    size = spec.hidden_size
+    tables = {
+        "embedding": ("word", spec.vocab_size),
+        "positions": ("position", encoder.positions),
+        "token_types": ("token_type", encoder.token_types),
+    }
+    for name, (kind, rows) in tables.items():
+        yield _matrix(name, f"embeddings.{kind}_embeddings", (rows, size), role="table")
+    yield from _layer_norm("norm", "embeddings.LayerNorm", size)
+    for index, layer in enumerate(spec.layers):
+        stored, inner = f"encoder.layer.{index}", layer.feed_forward.intermediate_size
+        parts = (
+            StoredModule(f"{stored}.attention.self.{part}", size, size) for part in ("query", "key", "value")
+        )
+        yield _fused(f"{index}.mixer.in", *parts, bias=True)
+        yield _matrix(f"{index}.mixer.out", f"{stored}.attention.output.dense", (size, size), True)
+        yield from _layer_norm(f"{index}.mixer.norm", f"{stored}.attention.output.LayerNorm", size)
+        yield _matrix(f"{index}.mlp.in", f"{stored}.intermediate.dense", (inner, size), True)
+        yield _matrix(f"{index}.mlp.out", f"{stored}.output.dense", (size, inner), True)
+        yield from _layer_norm(f"{index}.mlp.norm", f"{stored}.output.LayerNorm", size)
+
+
+def _score_head(spec: ModelSpec, pooling: Pooling) -> Iterator[Weight]:
+    """Like a router, it is small and decides much, so it is never quantised."""
+    size = spec.hidden_size
+    if spec.encoder:
+        dense, classifier = spec.encoder.head_modules
+        yield _matrix("head.dense", dense, (size, size), True, "router")
+        yield _matrix("head.out", classifier, (pooling.labels, size), True, "router")
+    elif pooling.answers:  # only their rows of lm_head. A word's id is known once the tokenizer is open
+        whole = StoredModule(
+            "model.embed_tokens" if spec.tied_embeddings else "lm_head", spec.vocab_size, size
+        )
+        ids = (answer if isinstance(answer, int) else 0 for answer in pooling.answers)
+        yield _fused(
+            "head.out", *(replace(whole, kept=(whole.rows, at, at + 1)) for at in ids), role="router"
+        )
+    else:
+        yield _matrix("head.out", "score", (pooling.labels, size), role="router")
+
+
 def weights(spec: ModelSpec) -> Iterator[Weight]:
     """As if nothing were quantised."""
+    yield from _encoder(spec, spec.encoder) if spec.encoder else _decoder(spec)
+    if spec.pooling and spec.pooling.labels:
+        yield from _score_head(spec, spec.pooling)
+    if not (spec.pooling or spec.encoder or spec.tied_embeddings):
+        yield _matrix("lm_head", "lm_head", (spec.vocab_size, spec.hidden_size))
+
+
+def _decoder(spec: ModelSpec) -> Iterator[Weight]:
     yield _matrix("embedding", "model.embed_tokens", (spec.vocab_size, spec.hidden_size), role="table")
     if inputs := spec.layer_inputs:
         shape = (inputs.vocab_size, inputs.width)
@@ -239,8 +294,6 @@ def weights(spec: ModelSpec) -> Iterator[Weight]:
             sources = tuple(replace(s, module=f"model.layers.{index}.{s.module}") for s in weight.sources)
             yield replace(weight, name=f"{index}.{weight.name}", sources=sources)
     yield _norm("norm", "model.norm", spec.hidden_size)
-    if not spec.tied_embeddings:
-        yield _matrix("lm_head", "lm_head", (spec.vocab_size, spec.hidden_size))
 
 
 def stored_sources(listed: Iterable[Weight]) -> Iterable[tuple[Weight, StoredModule]]:

@@ -247,7 +247,13 @@ def automatic_dtype(model: Model, device: Device, layout: Layout) -> str:
     """As stored, or the nearest that works."""
     usable = usable_dtypes(device, layout)
     safe = tuple(dtype for dtype in usable if not overflows(dtype, model, device, layout))
-    return nearest_dtype(model.stored_dtype, safe or usable)
+    return nearest_dtype(_preferred_dtype(model, device), safe or usable)
+
+
+def _preferred_dtype(model: Model, device: Device) -> str:
+    """Most encoders are stored in float32, which would leave a GPU's tensor cores idle."""
+    narrows = model.spec.encoder and model.stored_dtype == "float32" and device.kind == "cuda"
+    return "float16" if narrows else model.stored_dtype
 
 
 def overflows(dtype: str, model: Model, device: Device, layout: Layout) -> bool:
@@ -274,7 +280,7 @@ def checked_types(
     for name, dtype in (("--dtype", settings.dtype), ("--kv-cache-dtype", settings.kv_cache_dtype)):
         if dtype not in ("auto", *usable) and not (dtype == "fp8" and layout.fp8_cache):
             raise BadSetting(f"{lacks(dtype)}.", f"Use {name} {nearest_dtype(dtype, usable)}.")
-    stored, dtype = model.stored_dtype, automatic_dtype(model, device, layout)
+    stored, dtype = _preferred_dtype(model, device), automatic_dtype(model, device, layout)
     overflow = f"The activations of {model.spec.architecture} overflow float16"
     if settings.dtype != "auto" and overflows(settings.dtype, model, choice.device, layout):
         fix = f"Use --dtype {dtype}."

@@ -81,20 +81,19 @@ def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Wor
     )
 
 
-def _listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
+def listed(arena: Arena, **shapes_by_dtype: dict[str, tuple[int, ...]]) -> Iterator[Buffer]:
     for dtype, shapes in shapes_by_dtype.items():
         for name, shape in shapes.items():
             yield Buffer(name, arena, shape, dtype)
 
 
-def workspace_buffers(
-    spec: ModelSpec, layout: Layout, capacity: Capacity, work: Work, activation_dtype: str
+def activation_buffers(
+    spec: ModelSpec, capacity: Capacity, work: Work, activation_dtype: str
 ) -> Iterator[Buffer]:
+    """Those that the layers use."""
     tokens = capacity.step_tokens
-    # More rows than this are sampled in turns, each of which reads lm_head again.
-    logit_rows = min(capacity.rows, layout.logit_rows)
     yield Buffer("hidden", "workspace", (tokens, spec.hidden_size), activation_dtype)
-    yield Buffer("last_hidden", "workspace", (logit_rows, spec.hidden_size), activation_dtype)
+    yield Buffer("residual", "workspace", (tokens, spec.hidden_size), "float32")
     for (name, dtype), numbers in spec.numbers_per_token.items():
         yield Buffer(name, "workspace", (tokens * numbers,), dtype or activation_dtype)
     if spec.moes:
@@ -103,17 +102,23 @@ def workspace_buffers(
         yield Buffer(f"rope.{index}", "workspace", (capacity.rope_rows, rope.rotary_dim), "float32")
         if rope.query_gain:
             yield Buffer(f"query_gains.{index}", "workspace", (capacity.rope_rows,), "float32")
-    yield from _listed(
+
+
+def workspace_buffers(
+    spec: ModelSpec, layout: Layout, capacity: Capacity, work: Work, activation_dtype: str
+) -> Iterator[Buffer]:
+    yield from activation_buffers(spec, capacity, work, activation_dtype)
+    # More rows than this are sampled in turns, each of which reads lm_head again.
+    logit_rows = min(capacity.rows, layout.logit_rows)
+    yield Buffer("last_hidden", "workspace", (logit_rows, spec.hidden_size), activation_dtype)
+    yield from listed(
         "workspace",
-        float32={
-            "residual": (tokens, spec.hidden_size),
-            **dict.fromkeys(("logits", "sampler"), (logit_rows, spec.vocab_size)),
-        },
+        float32=dict.fromkeys(("logits", "sampler"), (logit_rows, spec.vocab_size)),
         uint8={"scratch": (round_up(layout.scratch_bytes(work), 4),)},
     )
 
 
-def _staging(work: Work) -> Buffer:
+def staging_buffer(work: Work) -> Buffer:
     """Weights are read from disk through this, at least a row at a time."""
     return Buffer("staging", "staging", (max(_STAGING_BYTES, 8 * work.input_width),), "uint8")
 
@@ -123,8 +128,8 @@ def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buff
     sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
     rows, edits = capacity.rows, min(spec.vocab_size, capacity.context_tokens + MAX_LOGIT_BIASES)
     edits_per_mask = -(-mask_words(spec.vocab_size) // 3)
-    yield _staging(work)
-    yield from _listed(
+    yield staging_buffer(work)
+    yield from listed(
         "inputs",
         int32={
             **dict.fromkeys(("ids", "positions", "rope_positions", "sequence_ids"), (capacity.step_tokens,)),
@@ -141,13 +146,13 @@ def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buff
         },
     )
     sampled = (rows, 1 + MAX_TOP_LOGPROBS)
-    yield from _listed("outputs", int32={"sampled_ids": sampled}, float32={"sampled_logprobs": sampled})
+    yield from listed("outputs", int32={"sampled_ids": sampled}, float32={"sampled_logprobs": sampled})
 
 
 def expert_cache_buffers(layers: int, experts: int, slots: int, slot_bytes: int) -> Iterator[Buffer]:
     """The fields of an `ExpertCache`, and those of `StoredExperts` for experts in a file."""
     yield Buffer("expert_slots", "experts", (slots, slot_bytes), "uint8")
-    yield from _listed(
+    yield from listed(
         "experts",
         int32={
             **dict.fromkeys(("expert_owners", "expert_last_used"), (slots,)),
@@ -178,4 +183,4 @@ def cpu_expert_buffers(spec: ModelSpec, layout: Layout, work: Work) -> Iterator[
         numbers = max(view.rows * view.width for view in views if view.buffer == name)
         yield Buffer(name, "workspace", (work.tokens * numbers,), "float32")
     yield Buffer("scratch", "workspace", (round_up(layout.scratch_bytes(work), 4),), "uint8")
-    yield _staging(work)
+    yield staging_buffer(work)

@@ -32,6 +32,8 @@ class WeightFootprint:
 class Execution:
     estimated = False
     one_sequence = False  # and then it keeps the last by itself
+    keeps_kv_cache = True  # from step to step. If not, it stays on one device
+    usual_context = 32_768  # the longest that is chosen unasked
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -39,7 +41,9 @@ class Execution:
     def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
         formats = {weight.quant.family if weight.quant else "float" for weight in weights}
-        choice = checked_types(settings, choose(settings, elsewhere), self.model, formats)
+        choice = checked_types(
+            settings, choose(settings, elsewhere, splits=self.keeps_kv_cache), self.model, formats
+        )
         if missing := sorted(self.model.spec.features.difference(layout_of(choice.backend).features)):
             raise Unsupported(
                 f"The {choice.backend} backend has no {' or '.join(missing)}, "
@@ -57,6 +61,15 @@ class Execution:
         if settings.speculation and not self.rewinds:
             raise cannot_speculate(self.model.checkpoint.name)
         return self.rewinds and (layout.speculates if settings.speculation is None else settings.speculation)
+
+    def longest_context(self, settings: Settings) -> int:
+        """That the solver may choose."""
+        limit = self.model.spec.max_model_len
+        return limit if settings.max_model_len == "auto" else min(limit, self.usual_context)
+
+    def fitted(self, usual: Capacity, settings: Settings) -> Capacity:
+        """What it would have in place of a capacity for generating."""
+        return usual
 
     def label(self, backend: str) -> str:
         return backend

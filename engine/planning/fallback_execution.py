@@ -17,11 +17,12 @@ from .backend_selection import BackendChoice, checked_types, choose
 from .buffers import largest_work
 from .execution import Execution, WeightFootprint
 from .plan import Buffer, Capacity, arena_sizes
+from .pooling import Pooled
 
 
 def execution_of(model: Model) -> Execution:
     if model.fallback is None:
-        return Execution(model)
+        return Pooled(model) if model.spec.pooling else Execution(model)
     kind = ThroughTransformers if model.fallback.through_transformers else EstimateOnly
     return kind(model, model.fallback)
 

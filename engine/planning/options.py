@@ -9,7 +9,6 @@ from ..units import GIB
 from .backend_selection import automatic_dtype, nearest_dtype, usable_dtypes
 from .execution import Execution
 
-_USUAL_CONTEXT = 32_768
 _NO_LIMIT = 1 << 60
 
 
@@ -38,7 +37,7 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
         dtype = automatic_dtype(execution.model, device, layout)
     else:
         dtype = nearest_dtype(settings.dtype, usable_dtypes(device, layout))
-    limit, gib = execution.model.spec.max_model_len, settings.cpu_offload_gb
+    gib = settings.cpu_offload_gb
     most_offloaded_bytes = (
         _NO_LIMIT
         if gib is None or (gib and device.kind == "cpu")
@@ -47,11 +46,13 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
     return PlanOptions(
         budget_bytes=set_budget_bytes(settings, device),
         max_model_len=_number(settings.max_model_len),
-        longest_model_len=limit if settings.max_model_len == "auto" else min(limit, _USUAL_CONTEXT),
+        longest_model_len=execution.longest_context(settings),
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=_number(settings.max_num_batched_tokens),
         dtype=dtype,
-        kv_cache_dtype=dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+        kv_cache_dtype=dtype
+        if settings.kv_cache_dtype == "auto" or not execution.keeps_kv_cache
+        else settings.kv_cache_dtype,
         quantization=settings.quantization,
         threads=settings.threads or device.cores,
         cuda_graphs=layout.captures and not settings.enforce_eager,

@@ -87,7 +87,7 @@ class OverheadEstimator:
         in_ram = (
             _REQUESTS_BYTES[self.purpose]
             + (GRAMMARS_BYTES + self.model.spec.vocab_size * _GRAMMAR_BYTES_PER_ENTRY)
-            * (self.purpose == "serve")
+            * (self.purpose == "serve" and self.model.task == "generate")
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
             + ngram_index_bytes(capacity)

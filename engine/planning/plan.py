@@ -209,6 +209,7 @@ class Plan(JsonData):
     threads: int
     dtype: str
     kv_cache_dtype: str
+    exact: bool = False  # if not, a quantised matmul may round its inputs too
     quantization: str | None
     kv_bytes_per_token: int
     window_bytes_per_token: int

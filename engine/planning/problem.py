@@ -19,6 +19,7 @@ from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
 from .parts import DecoderPlanner
 from .plan import Capacity, Plan
+from .pooling import PoolingPlanner
 from .speed import PROMPT_TOKENS, USUAL_LOCALITY, Speed, StageTimer
 from .split import Split
 
@@ -76,7 +77,8 @@ class Problem:
     @cached_property
     def decoder(self) -> DecoderPlanner:
         place = (self.device, self.backend, self.layout, self.estimator, self.overhead)
-        return DecoderPlanner(self.execution, self.options, *place, self.weight_scale)
+        planner = PoolingPlanner if self.spec.pooling else DecoderPlanner
+        return planner(self.execution, self.options, *place, self.weight_scale)
 
     @cached_property
     def decoders(self) -> dict[str, DecoderPlanner]:
@@ -123,7 +125,11 @@ class Problem:
         """Whether the decoder's device can have an expert cache."""
         if self.host:
             return self.layout.expert_home == "cpu" and self.host.can_pin
-        return self.layout.expert_home == "disk" and not self.execution.estimated
+        return (
+            self.layout.expert_home == "disk"
+            and not self.execution.estimated
+            and self.execution.keeps_kv_cache
+        )
 
     @property
     def offloads(self) -> bool:
@@ -157,6 +163,8 @@ class Problem:
             threads=options.threads,
             dtype=options.dtype,
             kv_cache_dtype=options.kv_cache_dtype,
+            # Most encoders are stored in float32, so for them it says nothing unless it was asked for.
+            exact=(self.settings.dtype if self.spec.encoder else options.dtype) == "float32",
             quantization=decoder.footprint.quantization,
             kv_bytes_per_token=decoder.kv_bytes_per_token(windowed=False),
             window_bytes_per_token=decoder.kv_bytes_per_token(windowed=True),

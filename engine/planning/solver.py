@@ -100,7 +100,7 @@ def _resident(problem: Problem, devices: list[str]) -> Capacity:
     candidates = (_one_sequence(problem, context, tier) for tier in worth_trying)
     capacity = next((each for each in candidates if spare(each) >= 0), None)
     capacity = capacity or _one_sequence(problem, context, _LEAN_TIERS[-1])
-    if not problem.execution.one_sequence:
+    if problem.execution.keeps_kv_cache and not problem.execution.one_sequence:
         capacity = _with_more_kv_cache(problem, _with_more_snapshots(capacity, spare), spare)
     return Placer(problem, devices, capacity).resident() if devices[1:] else capacity
 
@@ -178,7 +178,7 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
     step, alone = options.max_num_batched_tokens, problem.purpose == "chat" or problem.execution.one_sequence
     sequences = options.max_num_seqs or (1 if alone else min(tier.sequences, step or tier.sequences))
     step = step or max(sequences, tier.step_tokens)
-    return Capacity(
+    usual = Capacity(
         context,
         sequences,
         step,
@@ -190,6 +190,7 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
         prefix_caching=options.prefix_caching,
         snapshots=int(options.prefix_caching) if problem.spec.delta_nets else None,
     )
+    return problem.execution.fitted(usual, problem.settings)
 
 
 def _longest_context(problem: Problem, among: tuple[Tier, ...], spare: _Spare) -> int:

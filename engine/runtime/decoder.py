@@ -80,12 +80,12 @@ class Decoder:
             backend,
             cached,
         )
-        edits = buffers["edits"]
-        self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
         self._weights = weights = WeightViews(listed, buffers, backend)
         self.samples = stage.end_layer == len(spec.layers)
-        if self.samples:
+        if self.samples and not spec.pooling:
             self._lm_head = weights.projection("lm_head" if weights.has("lm_head") else "embedding")
+            edits = buffers["edits"]
+            self._masks = backend.view(edits, "int32", (3 * edits.shape[0],))  # they share one buffer
         if spec.layer_inputs and stage.embeds:
             self._embed_layer_inputs = embed_layer_inputs(spec.layer_inputs, spec, weights)
         self._layers = [[*self._layer(index)] for index in stage.layers]
@@ -107,6 +107,14 @@ class Decoder:
         runs[-1].append(partial(self._leave, self._has_update(self._stage.first_layer + len(layers))))
         step = Activations(self._buffers, tokens)
         return [partial(_in_turn, blocks, step) for blocks in runs], handovers
+
+    def by_layer(self, tokens: int) -> list[Callable[[], None]]:
+        """A whole step of a stage that hands nothing over, in pieces between which it can pause."""
+        step = Activations(self._buffers, tokens)
+        runs = [[each for each in layer if not isinstance(each, Handover)] for layer in self._layers]
+        runs[0].insert(0, self._enter)
+        runs[-1].append(partial(self._leave, self._has_update(self._stage.end_layer)))
+        return [partial(_in_turn, blocks, step) for blocks in runs]
 
     def _layer(self, index: int) -> Iterator[Block | Handover]:
         own, epsilon, updates = self._weights.within(index), self._spec.norm_epsilon, self._has_update(index)

@@ -37,6 +37,21 @@ class ModelRunner(Protocol):
     def close(self) -> None: ...
 
 
+def backend_for(
+    plan: Plan, part: Part, on_progress: OnProgress, tuning: Mapping[str, object] | None = None
+) -> Backend[Any]:
+    resources = Resources(
+        threads=plan.threads,
+        cache_folder=cache_folder() / "kernels",
+        on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
+        device=part.device,
+        uuid=part.device_uuid,
+        exact=plan.exact,
+        tuning=tuning or {},
+    )
+    return open_backend(part.backend, resources)
+
+
 class NativeRunner:
     """`backend` and `buffers` are those of the last stage."""
 
@@ -155,17 +170,8 @@ class NativeRunner:
 
     def _backend(self, part: Part) -> Backend[Any]:
         if part.device not in self.backends:
-            on_progress = self._on_progress
-            resources = Resources(
-                threads=self._plan.threads,
-                cache_folder=cache_folder() / "kernels",
-                on_compile=lambda kernel: on_progress(Progress("Compiling kernels", detail=kernel)),
-                device=part.device,
-                uuid=part.device_uuid,
-                exact=self._plan.dtype == "float32",
-                tuning=self._tuning.get(part.device, {}),
-            )
-            self.backends[part.device] = open_backend(part.backend, resources)
+            tuning = self._tuning.get(part.device, {})
+            self.backends[part.device] = backend_for(self._plan, part, self._on_progress, tuning)
             self._closing.callback(self.backends[part.device].close)
         return self.backends[part.device]
 

@@ -6,6 +6,7 @@ One layer of each kind is enough. That also compiles the kernels, before any wei
 import random
 import statistics
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..events import OnProgress
@@ -14,7 +15,8 @@ from ..models.spec import ModelSpec
 from ..planning.plan import Plan, StepCost, pages_for
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
-from .model_runner import NativeRunner
+from .model_runner import NativeRunner, backend_for
+from .pooling_runner import PoolingRunner
 from .sampler import Sampler
 
 _TIMED_ROUNDS, _MOST_TIMING_SECONDS, _LEAST_ROW_COST = 5, 0.25, 0.01
@@ -30,9 +32,23 @@ class Profile:
         return self.resting_bytes + self.transient_bytes
 
 
+Runner = NativeRunner | PoolingRunner
+
+
+def open_runner(
+    spec: ModelSpec,
+    plan: Plan,
+    on_progress: OnProgress,
+    tuning: Mapping[str, Mapping[str, object]] | None = None,
+) -> Runner:
+    if spec.pooling:
+        return PoolingRunner(spec, plan, backend_for(plan, plan.decoder, on_progress), on_progress)
+    return NativeRunner(spec, plan, on_progress, tuning)
+
+
 def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     """On the CPU, where the runner must be closed before the rest of the process can be measured."""
-    runner = NativeRunner(spec, plan, on_progress)
+    runner = open_runner(spec, plan, on_progress)
     try:
         earlier_peak = peak_resident_bytes()
         _run_full(runner, spec, plan, plan.max_num_batched_tokens)
@@ -43,17 +59,22 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     return Profile(resident_bytes(), transient)
 
 
-def warm_up(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> None:
+def warm_up(runner: Runner, spec: ModelSpec, plan: Plan) -> None:
     """Compiles, loads and captures all that serving will need. cuBLAS picks its code by size."""
     most = plan.max_num_batched_tokens
     for tokens in sorted({*plan.graph_sizes, *(most >> power for power in range(most.bit_length()))})[::-1]:
         _run_full(runner, spec, plan, tokens)
     for size in plan.graph_sizes:
+        assert isinstance(runner, NativeRunner)
         runner.capture(size)
 
 
-def _run_full(runner: NativeRunner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
+def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
     """With as many rows of logits as a step of that size can have."""
+    if isinstance(runner, PoolingRunner):
+        # The CPU kernels take no memory of their own, and a step of the longest text may take seconds.
+        runner.rehearse(min(tokens, 64) if plan.backend == "cpu" else tokens, varied_depth(spec, plan))
+        return
     rows = min(tokens, plan.capacity.rows)
     drafts = max(0, rows - plan.max_num_seqs)
     first, *others = full_step(plan, tokens - drafts)

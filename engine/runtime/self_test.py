@@ -6,11 +6,13 @@ remembered, so that installing a compiler or a driver takes effect at the next s
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from ...kernels import self_test as shapes
-from ...kernels.interface import AttentionLayer, DeltaNetLayer, Gating, Matrix, Routes, Routing
+from ...kernels.interface import AttentionLayer, DeltaNetLayer, Gating, Matrix, Routes, Routing, Ungated
 from ..events import OnProgress, Progress
 from ..home import note_path, recall, remember
 from ..installation import source_digest
@@ -19,8 +21,9 @@ from ..planning.overhead import gpu_versions
 from ..planning.plan import Part, Plan
 from ..planning.problem import Problem
 from .decoder import Decoder
+from .pooling_runner import PoolingNetwork
 
-_FLOAT32 = ("residual", "passed_inputs", "handed")
+_FLOAT32 = ("residual", "passed_inputs", "handed", "looked_up")
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class _ShapeRecorder:
         self._matrix("embed", table, out)
 
     def linear(self, x: _Array, weight: Matrix, *, scratch: _Array, out: _Array) -> None:
-        self._matrix("logits" if out.name.endswith("logits") else "linear", weight, out)
+        self._matrix("logits" if out.name.endswith(("logits", "results")) else "linear", weight, out)
 
     def linear_by_head(self, x: _Array, stack: Matrix, *, scratch: _Array, out: _Array) -> None:
         self._matrix("linear_by_head", stack, out, stack.data.shape[0])
@@ -124,8 +127,20 @@ class _ShapeRecorder:
         self._note("gates", shapes.GateShape(activation, width, gates.shape[1] == 1, x.shape[1] // width))
 
     def add(self, x: _Array, update: _Array | None, gain: _Array | None = None, *, out: _Array) -> None:
-        residuals = (x.name in _FLOAT32, out.name in _FLOAT32)
-        self._note("sums", shapes.SumShape(out.shape[1], *residuals, bool(update), bool(gain)))
+        residuals, wide = (x.name in _FLOAT32, out.name in _FLOAT32), bool(update and update.name in _FLOAT32)
+        self._note("sums", shapes.SumShape(out.shape[1], *residuals, bool(update), bool(gain), wide))
+
+    def add_layer_norm(self, *_: object, post: bool, out: _Array) -> None:
+        self._note("layer_norms", (out.shape[1], post))
+
+    def activate(self, x: _Array, activation: Ungated) -> None:
+        self._note("ungated", (x.shape[1], activation))
+
+    def attend_both_ways(self, qkv: _Array, heads: int, *_: object, out: _Array) -> None:
+        self._note("encoder_heads", (heads, out.shape[1] // heads))
+
+    def pool(self, *_: object, out: _Array) -> None:
+        self._note("pools", (out.shape[1], out.name == "results"))
 
 
 def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shapes.SelfTest:
@@ -139,11 +154,15 @@ def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shap
         count = buffers["expert_table"].shape[1]
         buffers |= {buffer.name: _Array(buffer.name, (count, *buffer.shape)) for buffer in part.slot_buffers}
         stage = replace(stage, offloaded_end=0)
-    decoder = Decoder(spec, stage, weights, buffers, cast(Any, recorder))
-    for segment in decoder.segments(1)[0]:
-        segment()
-    if decoder.samples:
-        decoder.sample(1)
+    operations: list[Callable[[], None]]
+    if spec.pooling:
+        network = PoolingNetwork(spec, part, buffers, cast(Any, recorder))
+        operations = [*network.by_layer(1), partial(network.pool, 1)]
+    else:
+        decoder = Decoder(spec, stage, weights, buffers, cast(Any, recorder))
+        operations = [*decoder.segments(1)[0], *[partial(decoder.sample, 1)] * decoder.samples]
+    for operation in operations:
+        operation()
     return shapes.SelfTest(
         device=part.device,
         uuid=part.device_uuid,

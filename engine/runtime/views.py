@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
-from ...kernels.interface import MATRIX_PARTS, Activation, Array, Backend, Batch, Matrix, Norm, Routes
+from ...kernels.interface import (
+    MATRIX_PARTS,
+    Activation,
+    Array,
+    Backend,
+    Batch,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Routes,
+)
 from ..models.spec import View, Views
 from ..models.weights import Weight
 
@@ -40,6 +50,9 @@ class WeightViews:
 
     def norm(self, name: str, epsilon: float) -> Norm | None:
         return None if (weight := self.get(name)) is None else Norm(weight, epsilon)
+
+    def layer_norm(self, name: str, epsilon: float) -> LayerNorm:
+        return LayerNorm(self.get(name), self.get(f"{name}.bias"), epsilon)
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._matrices

@@ -22,6 +22,8 @@ from .openai.responses import ResponsesEndpoint
 from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
 from .plan_report import memory_report
 from .policy import Policy
+from .pooling.embeddings import EmbeddingsEndpoint
+from .pooling.scoring import RerankEndpoint, ScoreEndpoint
 from .slot import ModelSlot
 from .wire import Deferred, Json, error_response, json_response
 
@@ -31,6 +33,9 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/responses": ResponsesEndpoint,
     "/v1/messages": MessagesEndpoint,
     "/v1/messages/count_tokens": CountTokensEndpoint,
+    "/v1/embeddings": EmbeddingsEndpoint,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankEndpoint),
+    **dict.fromkeys(("/v1/score", "/score"), ScoreEndpoint),
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
 }

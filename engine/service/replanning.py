@@ -21,7 +21,7 @@ from ..planning.plan import Plan, StepCost
 from ..planning.problem import Problem
 from ..planning.solver import solve
 from ..runtime.model_runner import ModelRunner, NativeRunner
-from ..runtime.profile import Profile, measured_step_cost, profile, warm_up
+from ..runtime.profile import Profile, Runner, measured_step_cost, open_runner, profile, warm_up
 from ..runtime.self_test import check_kernels
 from ..runtime.tuning import remembered_tuning
 from ..units import format_size
@@ -57,7 +57,9 @@ class Replanner:
             self._on_notice(Notice("planned_again", "warning", taken))
             self._adopt(self.problem)
 
-    def measured_runner(self, on_progress: OnProgress, *, owns_process: bool, remember: bool) -> ModelRunner:
+    def measured_runner(
+        self, on_progress: OnProgress, *, owns_process: bool, remember: bool
+    ) -> ModelRunner | Runner:
         """With its buffers allocated and empty. `remember` keeps the overhead for later plans."""
         attempt = partial(self._attempt, on_progress, owns_process, remember)
         while not (runner := self._with_fallbacks(attempt)):
@@ -74,7 +76,7 @@ class Replanner:
             return measured_step_cost(runner, self.problem.spec, self.plan)
         return self.plan.step_cost
 
-    def memory_use(self, runner: ModelRunner) -> dict[str, MemoryUse]:
+    def memory_use(self, runner: object) -> dict[str, MemoryUse]:
         """By device, but for the disk."""
         uses = {}
         for each in (each for each in self.plan.placements if each.device != "disk"):
@@ -84,12 +86,12 @@ class Replanner:
                 each.buffer_bytes,
                 measured.total_bytes if measured else None,
             )
-            if isinstance(runner, NativeRunner):
+            if isinstance(runner, Runner):
                 use = replace(use, plug_in_free_bytes=lambda: runner.backend.free_bytes())
             uses[each.device] = use
         return uses
 
-    def _gpu_overheads(self, runner: NativeRunner) -> dict[str, Profile]:
+    def _gpu_overheads(self, runner: Runner) -> dict[str, Profile]:
         for backend in runner.backends.values():
             backend.trim()
         uses = ((device, use) for device, use in self.memory_use(runner).items() if device != "cpu")
@@ -101,7 +103,9 @@ class Replanner:
         self.problem, self.plan = problem, plan or fitting_plan(problem)
         self._on_plan(self.problem, self.plan)
 
-    def _attempt(self, on_progress: OnProgress, owns_process: bool, remember: bool) -> ModelRunner | None:
+    def _attempt(
+        self, on_progress: OnProgress, owns_process: bool, remember: bool
+    ) -> ModelRunner | Runner | None:
         """None if the overhead is larger than planned for, and so the plan has been made again."""
         problem, plan = self.problem, self.plan
         if problem.model.fallback:
@@ -113,10 +117,10 @@ class Replanner:
             measured = profile(problem.spec, plan, on_progress)
             if owns_process:  # and once: measuring again would only find what the first attempt left
                 self._accept({"cpu": measured}, remember)
-            return NativeRunner(problem.spec, self.plan, on_progress)
+            return open_runner(problem.spec, self.plan, on_progress)
 
         # CUDA graphs hold addresses, so here the runner that is measured is the one that is kept.
-        runner = NativeRunner(problem.spec, plan, on_progress, remembered_tuning(problem, plan))
+        runner = open_runner(problem.spec, plan, on_progress, remembered_tuning(problem, plan))
         try:
             self._warm_up(runner)
             if self._accept(self._gpu_overheads(runner), remember and not plan.capacity.stages):
@@ -131,11 +135,11 @@ class Replanner:
         runner.close()
         return None
 
-    def _warm_up(self, runner: NativeRunner) -> None:
+    def _warm_up(self, runner: Runner) -> None:
         try:
             warm_up(runner, self.problem.spec, self.plan)
         except Unavailable as failure:
-            if failure.part != "graphs":
+            if failure.part != "graphs" or not isinstance(runner, NativeRunner):
                 raise
             # The same runner goes on: after a failed capture, torch 2.11 may not give its memory back.
             runner.drop_graphs()

@@ -5,6 +5,8 @@ read. Between the two halves, a chat checks its prompt, and a server begins to l
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -19,12 +21,18 @@ from ..planning.advice.wording import plan_notices
 from ..planning.plan import Plan
 from ..planning.problem import Purpose, pose
 from ..planning.quantisations import compare
+from ..runtime.model_runner import ModelRunner
+from ..runtime.pooling_runner import PoolingRunner
+from ..runtime.profile import Runner
 from ..runtime.tuning import TunedGpu, tune
 from ..settings import Settings
 from ..text.options import TextOptions, text_options_for
+from ..text.pooling_inputs import PoolingInputs
 from .frontend import Frontend, open_frontend
 from .loaded import LoadedModel
 from .loop import EngineLoop
+from .pooling import PoolingService, open_inputs
+from .pooling_loop import PoolingLoop
 from .replanning import OnPlan, Replanner
 from .service import Service
 
@@ -83,6 +91,8 @@ def prepare_any(
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
     start = Start(planner, listener, process, download_bytes, reservation)
+    if model.spec.pooling:
+        return PreparedPooler(start, open_inputs(model, listener.on_progress))
     return PreparedGenerator(start, open_frontend(model, planner.plan, text, listener.on_progress))
 
 
@@ -126,6 +136,20 @@ class Start:
         self.planner.look_again()
         return folder, checkpoint
 
+    @contextmanager
+    def measured_runner(self) -> Iterator[ModelRunner | Runner]:
+        """With its buffers empty. It is closed if filling them fails."""
+        runner = self.planner.measured_runner(
+            self.listener.on_progress, owns_process=self.process.owned, remember=self.typical
+        )
+        self.reservation.resize(self.plan.bytes_on("cpu"))
+        try:
+            yield runner
+        except BaseException:
+            runner.close()
+            self.reservation.release()
+            raise
+
     @property
     def typical(self) -> bool:
         """Whether the overhead of this start predicts that of the next."""
@@ -151,20 +175,29 @@ class PreparedGenerator:
         """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
         start, planner = self.start, self.start.planner
         folder, checkpoint = start.download()
-        runner = planner.measured_runner(
-            start.listener.on_progress, owns_process=start.process.owned, remember=start.typical
-        )
-        start.reservation.resize(planner.plan.bytes_on("cpu"))
-        try:
+        with start.measured_runner() as runner:
+            assert not isinstance(runner, PoolingRunner)
             runner.load(folder, checkpoint.tensors)
             cost = planner.step_cost(runner)
-        except BaseException:
-            runner.close()
-            start.reservation.release()
-            raise
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
         loop = EngineLoop(runner, planner.plan, cost)
         return Service(frontend, loop, memory, planner.problem.settings.seed, start.reservation)
+
+
+@dataclass(frozen=True)
+class PreparedPooler:
+    start: Start
+    inputs: PoolingInputs
+
+    def load(self) -> PoolingService:
+        start, spec = self.start, self.start.model.spec
+        folder, checkpoint = start.download()
+        with start.measured_runner() as runner:
+            assert isinstance(runner, PoolingRunner) and spec.pooling
+            runner.load(folder, checkpoint.tensors, self.inputs.answer_ids)
+        loop = PoolingLoop(runner, start.plan, spec.pooling.labels or spec.hidden_size)
+        memory = start.planner.memory_use(runner)
+        return PoolingService(start.model, start.plan, self.inputs, loop, memory, start.reservation)
 
 
 def _checked_text_options(model: Model, settings: Settings) -> TextOptions:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 
 from .jit.tracer import Span, Tracer
-from .jit.values import Pointer, Value, suffix
+from .jit.values import Pointer, Value, magnitude, suffix
 
 LOWEST, NEG_INF = -3.0e38, float("-inf")
 # Adding this rounds to the nearest integer, ties to even, and leaves it in the low bits.
 ROUNDER = 1.5 * 2**23
 # Of x, x**2 and so on, in the polynomial that comes closest to 2**x between -0.5 and 0.5.
 _POWERS_OF_TWO = (0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
+# Of x, x**2 and so on, in a polynomial for -log2 of the normal distribution's tail beyond x, up to the end.
+_TAIL_BITS = (1.15112185, 0.459041475, 0.0530277523, -7.82357821e-3, 6.89368343e-4, -2.38650757e-5)
+_TAIL_END = 6.0
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -59,6 +62,23 @@ def sigmoid(x: Value) -> Value:
     return x.code.value(1.0) / (exp(x * -1.0) + 1.0)
 
 
+def tanh(x: Value) -> Value:
+    # Near 0, subtracting from a sigmoid would lose the low digits, so the series serves there.
+    series = x.code.value(-17 / 315)
+    for coefficient in (2 / 15, -1 / 3, 1.0):
+        series = x.code.value(coefficient).plus_product(x * x, series)
+    return (x * series).where(magnitude(x) < 0.2, sigmoid(x * 2.0) * 2.0 - 1.0)
+
+
+def gelu(x: Value) -> Value:
+    """`x` times the normal distribution's CDF, within 3e-7 of `x`."""
+    size = magnitude(x)
+    bounded, series = size.at_most(_TAIL_END), x.code.value(_TAIL_BITS[-1])
+    for coefficient in (*_TAIL_BITS[-2::-1], 1.0):
+        series = x.code.value(coefficient).plus_product(bounded, series)
+    return x.at_least(0.0) - size * power_of_half(series).where(size < _TAIL_END, 0.0)
+
+
 def power_of_half(x: Value) -> Value:
     """`2 ** -x` for x of 0 or more, within 3e-7 and cheaper than `exp`. Exactly 1 at 0, and 0 from 127."""
     bounded = x.code.value(127.0).where(x > 127.0, x)  # which keeps NaN
@@ -84,3 +104,14 @@ def log(x: Value) -> Value:
 
 def sqrt(x: Value) -> Value:
     return Value(x.code, x.code.call(f"llvm.sqrt.{suffix(x.raw.type)}", x.raw.type, x.raw))
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """Interleaving the first half of the vectors with the second, once for each bit of an index."""
+    lanes, half = len(square), len(square) // 2
+    orders = [
+        [at + side * lanes for at in range(start, start + half) for side in (0, 1)] for start in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        square = [square[at].shuffle(order, square[at + half]) for at in range(half) for order in orders]
+    return square

@@ -19,6 +19,7 @@ from ..interface import (
     DeltaNetLayer,
     Gating,
     HostMirror,
+    LayerNorm,
     Matrix,
     Norm,
     Resources,
@@ -26,9 +27,10 @@ from ..interface import (
     Routing,
     SamplerOutput,
     SamplingBatch,
+    Ungated,
 )
 from ..layouts import TRIED_STEPS, round_up
-from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling
+from . import attention, encoder_attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling
 from .jit import isa
 from .jit.compiler import Compiler
 from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
@@ -256,6 +258,25 @@ class CpuBackend(Backend[Program]):
         rows, vocab_size = logits.shape
         rules = Together(SamplingBatch, *vars(batch).values())
         self._launch(sampling.sample, rows, logits, scratch, vocab_size, rules, out.ids, out.logprobs)
+
+    def add_layer_norm(
+        self, residual: Array, update: Array | None, norm: LayerNorm, *, post: bool, out: Array
+    ) -> None:
+        arguments = (residual, update, norm.weight, norm.bias, out, *out.shape, float(norm.epsilon))
+        self._launch(rowwise.add_layer_norm, -(-len(out) // rowwise.ITEM_ROWS), *arguments, post=post)
+
+    def activate(self, x: Array, activation: Ungated) -> None:
+        self._launch(rowwise.activate, -(-x.size // rowwise.ITEM_NUMBERS), x, x.size, activation=activation)
+
+    def attend_both_ways(
+        self, qkv: Array, heads: int, scale: float, sequence_ids: Array, starts: Array, *, out: Array
+    ) -> None:
+        items = -(-len(qkv) // encoder_attention.ITEM_TOKENS) * heads
+        arguments = (qkv, sequence_ids, starts, out, len(qkv), heads, float(scale))
+        self._launch(encoder_attention.attend, items, *arguments, head_dim=out.shape[1] // heads)
+
+    def pool(self, x: Array, spans: Array, *, out: Array) -> None:
+        self._launch(rowwise.pool, len(out), x, spans, out, out.shape[1])
 
 
 def _kind(matrix: Matrix) -> str:

@@ -1,11 +1,14 @@
-"""RMSNorm, gated activations, logit softcapping and other small operations. Each item is one row."""
+"""RMSNorm, gated activations, logit softcapping and other small operations. An item is usually a row."""
 
 import math
 
 from ..interface import SWIGLU_ALPHA, SWIGLU_LIMIT
-from .arithmetic import exp, row_fold, sigmoid, sqrt
+from .arithmetic import exp, gelu, row_fold, sigmoid, sqrt, tanh
 from .jit.tracer import Span, Tracer
-from .jit.values import Pointer, Value, magnitude
+from .jit.values import Pointer, Value
+
+# An encoder's rows are narrow, so claiming each as an item would cost as much as doing it.
+ITEM_ROWS, ITEM_NUMBERS = 16, 1 << 14
 
 
 def normalise(
@@ -35,12 +38,50 @@ def add_norm(
     normalise(k, total, weight, out + row * width, width, epsilon)
 
 
+def add_layer_norm(
+    k: Tracer,
+    item: Value,
+    residual: Pointer,
+    update: Pointer | None,
+    weight: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    rows: Value,
+    width: Value,
+    epsilon: Value,
+    *,
+    post: bool,
+) -> None:
+    with k.loop(item * ITEM_ROWS, (item * ITEM_ROWS + ITEM_ROWS).at_most(rows)) as row:
+        total = residual + row * width
+        if update is not None:
+            added = update + row * width
+            k.across(width, lambda span: span.store(total, span.load(total) + span.load(added)))
+        mean = row_fold(k, width, lambda span: span.load(total)) / width.real()
+
+        def centred(span: Span) -> Value:
+            values = span.load(total) - mean
+            return values if span.mask is None else values.where(span.mask, 0.0)
+
+        squares = row_fold(k, width, lambda span: centred(span) * centred(span))
+        scale = k.constant(1.0) / sqrt(squares / width.real() + epsilon)
+
+        def store(span: Span) -> None:
+            values = span.load(bias).plus_product(centred(span) * scale, span.load(weight))
+            for target in (out + row * width, total)[: 1 + post]:
+                span.store(target, values)
+
+        k.across(width, store)
+
+
 def _at_most_limit(x: Value) -> Value:
     """NaN stays NaN."""
     return x.code.value(SWIGLU_LIMIT).where(x > SWIGLU_LIMIT, x)
 
 
 def _activated(x: Value, activation: str) -> Value:
+    if activation in ("gelu", "tanh"):
+        return gelu(x) if activation == "gelu" else tanh(x)
     argument = x
     if activation == "clamped_swiglu":
         x = _at_most_limit(x)
@@ -48,6 +89,11 @@ def _activated(x: Value, activation: str) -> Value:
     if activation == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
         argument = x.plus_product(x * x * x, 0.044715) * math.sqrt(8 / math.pi)
     return sigmoid(x) if activation == "sigmoid" else x / (exp(argument * -1.0) + 1.0)
+
+
+def activate(k: Tracer, item: Value, x: Pointer, count: Value, *, activation: str) -> None:
+    x, size = x + item * ITEM_NUMBERS, (count - item * ITEM_NUMBERS).at_most(ITEM_NUMBERS)
+    k.across(size, lambda span: span.store(x, _activated(span.load(x), activation)), 4 * k.isa.lanes)
 
 
 def modulate(
@@ -92,16 +138,8 @@ def add(
 
 
 def cap(k: Tracer, row: Value, x: Pointer, width: Value, limit: Value) -> None:
-    def one(span: Span) -> None:
-        ratio = span.load(x + row * width) / limit
-        # Near 0, subtracting from a sigmoid would lose the low digits, so the series serves there.
-        series = k.constant(-17 / 315)
-        for coefficient in (2 / 15, -1 / 3, 1.0):
-            series = k.constant(coefficient).plus_product(ratio * ratio, series)
-        tanh = (ratio * series).where(magnitude(ratio) < 0.2, sigmoid(ratio * 2.0) * 2.0 - 1.0)
-        span.store(x + row * width, tanh * limit)
-
-    k.across(width, one)
+    x += row * width
+    k.across(width, lambda span: span.store(x, tanh(span.load(x) / limit) * limit))
 
 
 def copy(k: Tracer, _: Value, x: Pointer, out: Pointer, count: Value) -> None:
@@ -111,3 +149,15 @@ def copy(k: Tracer, _: Value, x: Pointer, out: Pointer, count: Value) -> None:
 def select(k: Tracer, row: Value, x: Pointer, rows: Pointer, out: Pointer, width: Value) -> None:
     source = x + rows[row] * width
     k.across(width, lambda span: span.store(out + row * width, span.load(source)))
+
+
+def pool(k: Tracer, row: Value, x: Pointer, spans: Pointer, out: Pointer, width: Value) -> None:
+    first, end = spans[row * 2], spans[row * 2 + 1]
+
+    def mean(span: Span) -> None:
+        total = k.variable(0.0, span.lanes)
+        with k.loop(first, end) as token:
+            total.add(span.load(x + token * width))
+        span.store(out + row * width, total.get() / (end - first).real())
+
+    k.across(width, mean, 4 * k.isa.lanes)

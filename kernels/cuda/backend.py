@@ -18,6 +18,7 @@ from ..interface import (
     Batch,
     DeltaNetLayer,
     Gating,
+    LayerNorm,
     Matrix,
     Norm,
     Resources,
@@ -26,10 +27,11 @@ from ..interface import (
     SamplerOutput,
     SamplingBatch,
     Unavailable,
+    Ungated,
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
+from . import attention, encoder, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
 from .graphs import CapturingGpu
 from .layout import OWN_BYTES, PARTIAL_TOKENS
 from .matmul_dispatch import Gate, Matmuls
@@ -340,6 +342,38 @@ class CudaBackend(TorchBackend):
             self._launch(
                 sampling.sample, (count,), first, *shared, *rules, listed, out.ids, out.logprobs, **_SAMPLER
             )
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor | None, norm: LayerNorm, *, post: bool, out: Tensor
+    ) -> None:
+        block = power_of_two(out.shape[1], ROW_BLOCK)
+        arguments = (residual, update, norm.weight, norm.bias, out, out.shape[1], float(norm.epsilon))
+        warps = min(16, block // 256)
+        self._launch(encoder.add_layer_norm, (len(out),), *arguments, POST=post, BLOCK=block, num_warps=warps)
+
+    def activate(self, x: Tensor, activation: Ungated) -> None:
+        self._launch(encoder.activate, _by_rows(x), x, x.shape[1], ACTIVATION=activation, BLOCK=ROW_BLOCK)
+
+    def attend_both_ways(
+        self, qkv: Tensor, heads: int, scale: float, sequence_ids: Tensor, starts: Tensor, *, out: Tensor
+    ) -> None:
+        tokens, head_dim, wide = len(qkv), out.shape[1] // heads, qkv.dtype == torch.float32
+        tile = tiles.attention_tile(self.gpu.capability, head_dim, wide=wide, decoding=False)
+        self._launch(
+            encoder.attend_both_ways,
+            (blocks(tokens, tile.rows) + min(tokens, len(starts) - 1) - 1, heads),
+            *(qkv, sequence_ids, starts, out, tokens, heads, float(scale)),
+            HEAD_DIM=head_dim,
+            CHANNELS=power_of_two(head_dim),
+            ROWS=tile.rows,
+            BLOCK=tile.block,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    def pool(self, x: Tensor, spans: Tensor, *, out: Tensor) -> None:
+        grid = (len(out), blocks(out.shape[1], 64))
+        self._launch(encoder.pool, grid, x, spans, out, out.shape[1], ROWS=32, BLOCK=64)
 
 
 def _by_rows(out: Tensor) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from ..sources.source import Source, read_config
 from .safetensors import SafetensorsFormat
 
 SENTENCEPIECE = ("tokenizer.model",)
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), SENTENCEPIECE)
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), SENTENCEPIECE, ("vocab.txt",))
 _AUTO_GPTQ = re.compile(r"gptq_model-\dbit-+\d+g\.safetensors")
 
 

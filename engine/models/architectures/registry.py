@@ -7,6 +7,7 @@ from ...checkpoint.config import Config
 from ...checkpoint.schemes import Tensors
 from ...errors import NotNative, brief
 from ..spec import ModelSpec
+from .bert import bert, roberta
 from .deepseek_v2 import deepseek_v2
 from .deepseek_v3 import deepseek_v3
 from .gemma2 import gemma2
@@ -23,6 +24,10 @@ from .qwen3_5 import qwen3_5, qwen3_5_moe
 from .qwen3_next import qwen3_next
 from .qwen3_vl import qwen3_vl, qwen3_vl_moe
 
+ENCODERS: dict[str, Callable[[Config], ModelSpec]] = {
+    "bert": bert,
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), roberta),
+}
 # A model_type in config.json, and what reads such a config. To add an architecture, add its file and a line.
 ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": llama,
@@ -49,6 +54,7 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
     "gemma4_text": gemma4,
     "gemma4_unified_text": gemma4_unified,
     "gpt_oss": gpt_oss,
+    **ENCODERS,
 }
 # These can be planned but not run: their specs have features that the runtime lacks.
 PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {"gemma2": gemma2}

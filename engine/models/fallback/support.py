@@ -75,7 +75,7 @@ def refuse_encoders(checkpoint: Checkpoint, reason: str) -> None:
         kind = "an encoder with a decoder" if config.boolean("is_encoder_decoder") else "an encoder"
         raise Unsupported(
             f"{checkpoint.name} has {reason}, which is {kind} and cannot continue a text.",
-            "Choose a causal language model.",
+            "Choose a causal language model, or for embeddings a BERT, an XLM-RoBERTa or a Qwen3.",
         )
 
 

@@ -56,6 +56,10 @@ def _pieces(weights: Iterable[Weight], tensors: Tensors) -> Iterator[_Piece]:
 def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
     """Runs of rows, each with those of them that are held, in their order."""
     period, kept = 1, np.r_[:1]
+    if source.kept and source.kept[0] == source.rows:  # one run, of which only the kept rows need be read
+        _, first, end = source.kept
+        yield first - first % 8, end, slice(first % 8, None)
+        return
     if source.interleaved:
         period, nope_dim = source.interleaved
         kept = np.r_[:nope_dim, nope_dim:period:2, nope_dim + 1 : period : 2]

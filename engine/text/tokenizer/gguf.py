@@ -44,6 +44,11 @@ class GgufTokenizer(HuggingFaceTokenizer):
         super().__init__(name, vocabulary.build(), vocabulary.named, templates, options)
 
 
+def gguf_vocabulary(source: Source, stored: GgufFormat, vocab_size: int) -> Any:
+    """A `tokenizers.Tokenizer`."""
+    return _Vocabulary(source, stored, vocab_size).build()
+
+
 class _Merges:
     """A sequence of pairs of pieces that takes 8 bytes a pair. A list would exceed the memory plan."""
 

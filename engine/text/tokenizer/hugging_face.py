@@ -131,11 +131,18 @@ def read_tokenizer(
     name: str, folder: Folder, files: tuple[str, ...], options: TextOptions
 ) -> HuggingFaceTokenizer:
     config = read_config(folder, "tokenizer_config.json")
-    inner = _load(folder, files, config)
-    _add_declared_tokens(inner, config)
+    inner = read_vocabulary(folder, files)
     named = named_tokens(folder, config)
     sources = {} if options.template else template_sources(folder, config)
     return HuggingFaceTokenizer(name, inner, named, sources, options)
+
+
+def read_vocabulary(folder: Folder, files: tuple[str, ...]) -> Any:
+    """A `tokenizers.Tokenizer`."""
+    config = read_config(folder, "tokenizer_config.json")
+    inner = _load(folder, files, config)
+    _add_declared_tokens(inner, config)
+    return inner
 
 
 def _is_control(token: Any, templates: str) -> bool:

@@ -3,7 +3,7 @@
 Each lane takes one row, as in a panel, so nothing is summed across lanes and results come out packed.
 """
 
-from ..arithmetic import ROUNDER
+from ..arithmetic import ROUNDER, transposed
 from ..jit.tracer import Span, Tracer
 from ..jit.values import Pointer, Value, magnitude
 from .inputs import BLOCK_COLUMNS
@@ -33,7 +33,7 @@ def quantise(
         sources = [rows + ((top + at).at_least(low).at_most(high - 1) - first) * width for at in range(lanes)]
 
         def gather(span: Span) -> None:
-            for index, values in enumerate(_transposed([span.load(source + start) for source in sources])):
+            for index, values in enumerate(transposed([span.load(source + start) for source in sources])):
                 (group + (span.start + index) * lanes).store(values)
 
         with k.loop(width - start, columns) as padding:
@@ -51,17 +51,6 @@ def quantise(
                 words |= (codes & (1 << bits) - 1) << bits * index
             target = matrix.unit(top, start + column - column % BLOCK_COLUMNS, column % BLOCK_COLUMNS)
             target.store(words.where(ours, target.load(lanes)))
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Interleaving the first half of the vectors with the second, once for each bit of an index."""
-    lanes, half = len(square), len(square) // 2
-    orders = [
-        [at + side * lanes for at in range(start, start + half) for side in (0, 1)] for start in (0, half)
-    ]
-    for _ in range(half.bit_length()):
-        square = [square[at].shuffle(order, square[at + half]) for at in range(half) for order in orders]
-    return square
 
 
 def _clamped(ratios: Value, zero: int) -> Value:

@@ -34,6 +34,7 @@ def check_gates(on: Comparer, shape: GateShape) -> None:
 def check_sum(on: Comparer, shape: SumShape) -> None:
     residual = on.random(3, shape.width, dtype=torch.float32)
     activation, update = on.random(3, shape.width), on.random(3, shape.width)
+    update = update.float() if shape.float32_update else update
     x = residual if shape.of_residual else activation
     out = residual if shape.into_residual else activation
     gain = torch.tensor([0.3]) if shape.gain else None

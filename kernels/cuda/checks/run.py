@@ -8,6 +8,7 @@ from typing import Any
 from ...self_test import SelfTest, answer
 from .attention import check_attention
 from .comparer import Comparer
+from .encoder import check_both_ways, check_layer_norm, check_pool, check_ungated
 from .expert_cache import check_expert_cache
 from .gated_delta import check_delta_net
 from .matmul import check_matrix, shrunk
@@ -26,6 +27,10 @@ def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
         (check_delta_net, asked.delta_nets),
         (check_gates, asked.gates),
         (check_sum, asked.sums),
+        (check_both_ways, asked.encoder_heads),
+        (check_layer_norm, asked.layer_norms),
+        (check_ungated, asked.ungated),
+        (check_pool, asked.pools),
     ]
     for check_one, shapes in by_shape:
         yield from ((shape, partial(check_one, on, shape)) for shape in shapes)
@@ -33,7 +38,8 @@ def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
         yield "soft-capping", partial(check_cap, on)
     if asked.caches_experts:
         yield "the expert cache", partial(check_expert_cache, on)
-    yield "sampling", partial(check_sampling, on)
+    if not asked.pools:
+        yield "sampling", partial(check_sampling, on)
 
 
 def check(self_test: SelfTest) -> dict[str, float]:

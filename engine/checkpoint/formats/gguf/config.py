@@ -41,6 +41,7 @@ _PLAIN_KEYS = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
     "full_attention_interval": "full_attention_interval",
+    "gguf_pooling_type": "pooling_type",
 }
 # What llama.cpp assumes where a key is absent. transformers would assume DeepSeek-V3's own values.
 _MOE_DEFAULTS = {

@@ -14,7 +14,6 @@ from .tensor_names import renamed_tensors
 
 PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _MOST_FACTORS = 4096
-_POOLING_TYPES = (1, 2, 3, 4)  # mean, first token, last token and rank
 
 
 class GgufFormat(CheckpointFormat):
@@ -81,9 +80,6 @@ class GgufFormat(CheckpointFormat):
             raise Unsupported(
                 found, "Merge it into its base model with llama-export-lora, and give the result."
             )
-        if keys.values.get(keys.text("general.architecture", "") + ".pooling_type") in _POOLING_TYPES:
-            found = f"{keys.file} is an embedding or reranking model, which cannot continue a text."
-            raise Unsupported(found, "Choose a causal language model.")
         if kind != "model":
             raise Unsupported(
                 f"{keys.file} holds {brief(kind)} data, not a model.", "Give a model's GGUF file."

@@ -1,0 +1,1 @@
+"""Routes for models that embed or score."""
