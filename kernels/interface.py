@@ -55,6 +55,7 @@ class Resources:
     tuning: Mapping[str, object] = field(
         default_factory=dict
     )  # what the backend's tuner found on this device
+    byte_inputs: bool = False  # an int8 matmul may round them to 8 bits, which a decoder's outliers forbid
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,11 @@ class ModelRunner(Protocol):
 
 
 def backend_for(
-    plan: Plan, part: Part, on_progress: OnProgress, tuning: Mapping[str, object] | None = None
+    spec: ModelSpec,
+    plan: Plan,
+    part: Part,
+    on_progress: OnProgress,
+    tuning: Mapping[str, object] | None = None,
 ) -> Backend[Any]:
     resources = Resources(
         threads=plan.threads,
@@ -48,6 +52,7 @@ def backend_for(
         uuid=part.device_uuid,
         exact=plan.exact,
         tuning=tuning or {},
+        byte_inputs=bool(spec.encoder),
     )
     return open_backend(part.backend, resources)
 
@@ -171,7 +176,7 @@ class NativeRunner:
     def _backend(self, part: Part) -> Backend[Any]:
         if part.device not in self.backends:
             tuning = self._tuning.get(part.device, {})
-            self.backends[part.device] = backend_for(self._plan, part, self._on_progress, tuning)
+            self.backends[part.device] = backend_for(self._spec, self._plan, part, self._on_progress, tuning)
             self._closing.callback(self.backends[part.device].close)
         return self.backends[part.device]
 

@@ -42,7 +42,7 @@ def open_runner(
     tuning: Mapping[str, Mapping[str, object]] | None = None,
 ) -> Runner:
     if spec.pooling:
-        return PoolingRunner(spec, plan, backend_for(plan, plan.decoder, on_progress), on_progress)
+        return PoolingRunner(spec, plan, backend_for(spec, plan, plan.decoder, on_progress), on_progress)
     return NativeRunner(spec, plan, on_progress, tuning)
 
 

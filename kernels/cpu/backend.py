@@ -47,6 +47,7 @@ class CpuBackend(Backend[Program]):
         self.strip_rows = self._isa.tile_lanes  # on which the order of packed weights depends
         self._compiler = Compiler(self._isa, resources.cache_folder, resources.on_compile)
         self._threads, self._exact = resources.threads, resources.exact
+        self._byte_inputs = resources.byte_inputs
         self._pool = ThreadPool(self._compiler, resources.threads)
         self._program = Program(self._compiler)
 
@@ -182,7 +183,11 @@ class CpuBackend(Backend[Program]):
             scales,
         )
         return Together(
-            inputs.Tiles, *arrays, places, depth, **form | multiply.integer_inputs(quant, self._isa)
+            inputs.Tiles,
+            *arrays,
+            places,
+            depth,
+            **form | multiply.integer_inputs(quant, self._isa, self._byte_inputs),
         )
 
     def route(

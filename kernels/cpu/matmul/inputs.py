@@ -79,7 +79,7 @@ class Tiles:
     tiles of `[block, row]`, and a span's entry is that of its first block.
 
     For a block format (`of_blocks`), a span is one block. Its offsets are the negated sums of the inputs, as
-    reals, with one for each of its `sums` groups side by side. Bytes then lie in the order of their columns.
+    reals, with one for each of its `sums` groups side by side.
     """
 
     words: Pointer
@@ -91,6 +91,7 @@ class Tiles:
     span: int = BLOCK_COLUMNS
     of_blocks: bool = False
     sums: int = 1
+    in_order: bool = False  # if not, a word's integers are in the order that masks unpack the weights
 
     @property
     def chunk(self) -> int:
@@ -170,7 +171,7 @@ def _round(
     starts = range(0, BLOCK_COLUMNS, step)
     order = [at + odd + even for at in starts for odd in (0, 1) for even in range(0, step, 2)]
 
-    order = list(range(BLOCK_COLUMNS)) if out.of_blocks and out.per_word == 4 else order
+    order = list(range(BLOCK_COLUMNS)) if out.in_order else order
 
     def convert(span: Span) -> None:
         shifted = span.load(values) * gain + ROUNDER

@@ -27,12 +27,15 @@ _Weights = Panel | BlockPanel | Slab
 _BAND_ROWS = 300  # at most this many share a slab
 
 
-def integer_inputs(quant: QuantFormat, isa: Isa) -> dict[str, Any]:
+def integer_inputs(quant: QuantFormat, isa: Isa, byte_inputs: bool = False) -> dict[str, Any]:
     """The form of `Tiles` for integer weights. int8 inputs need a scale per block, because of outliers."""
     if quant.family == "blocks":
-        return {"per_word": 4 if dots.products_that_fit(isa, 4, largest_code(quant)) else 2}
+        as_bytes = bool(dots.products_that_fit(isa, 4, largest_code(quant)))
+        return {"per_word": 4 if as_bytes else 2, "in_order": as_bytes}
     if quant.kind == "int4":
         return {"per_word": 4, "span": BLOCK_COLUMNS}
+    if byte_inputs and isa.fused_dot:  # without VNNI, two products of bytes would overflow their int16
+        return {"per_word": 4, "span": math.gcd(quant.group, 128), "in_order": True}
     return {"per_word": 2, "span": math.gcd(quant.group, 128)}  # a sum has at most 8 + 15 + 7 bits
 
 

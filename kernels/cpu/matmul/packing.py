@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from ...layouts import DTYPE_BYTES, QUANT_BITS
 from ..jit.tracer import Span, Tracer
-from ..jit.values import I8, I16, Pointer, Value, shaped
+from ..jit.values import I8, I16, I32, Pointer, Value, shaped
 from ..layout import PANEL
 from .inputs import BLOCK_COLUMNS
 
@@ -125,13 +125,21 @@ def pack(
 def embed(
     k: Tracer, row: Value, ids: Pointer, out: Pointer, width: Value, scale: Value, table: Packed
 ) -> None:
-    step, token = columns_per_step(table.kind), ids[row]
-    with k.loop(0, width) as column:
-        within = column % BLOCK_COLUMNS
-        unit = table.unit(token, column - within, within - within % step)
-        if table.scales is None:
-            value = unit.viewed_as(table.data.dtype)[column % step]
-        else:
-            code = unit.load() >> column % step * table.bits & (1 << table.bits) - 1
-            value = (code - (1 << table.bits - 1)).real() * table.scales[table.group_at(token, column)]
-        out[row * width + column] = value * scale
+    step, token, gathered = columns_per_step(table.kind), ids[row], k.array(BLOCK_COLUMNS, table.data.dtype)
+
+    def block(span: Span) -> None:
+        for index in range(BLOCK_COLUMNS // step):
+            unit = table.unit(token, span.start, index * step)
+            (gathered.viewed_as(unit.dtype) + index).copy_item(unit)
+        values = gathered.load(BLOCK_COLUMNS // (2 if table.kind == "int4" else 1))
+        if table.scales is not None:
+            if table.kind == "int4":
+                half = BLOCK_COLUMNS // 2
+                values = (values & 15).shuffle(
+                    [at + side for at in range(half) for side in (0, half)], values >> 4
+                )
+            codes = values.convert("zext", I32) - (1 << table.bits - 1)
+            values = codes.real() * table.scales[table.group_at(token, span.start)]
+        span.store(out + row * width, values * scale)
+
+    k.across(width, block, BLOCK_COLUMNS)
