@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenizers import Regex, models, pre_tokenizers
+
 from ..checkpoint.sentence_transformers import Pipeline
 from ..errors import BadCheckpoint, BadRequest, ContextExceeded, brief, check_unicode
 from ..models.spec import ModelSpec
@@ -45,7 +47,7 @@ class PoolingInputs:
             found = f"{name} is a reranker that needs a prompt, and snugllm knows only Qwen3-Reranker's."
             raise BadCheckpoint(found, "Choose a cross-encoder, or Qwen3-Reranker.")
         self._around = [inner.encode(each, add_special_tokens=False).ids for each in (_JUDGE, _ANSWER)]
-        inner.encode_special_tokens = True  # from here on, text that looks like one stays text
+        _keep_text_as_text(inner)
         self._lowers = pipeline.transformer.boolean("do_lower_case")
         self._lock = threading.Lock()  # one text at a time, since the plan budgets memory for one
 
@@ -164,6 +166,16 @@ def check_count(inputs: Sequence[object], parameter: str) -> None:
     if len(inputs) > MOST_TEXTS:
         found = f"{parameter} has {len(inputs):,} texts, and the limit is {MOST_TEXTS:,}."
         raise BadRequest(found, "Send them in several requests.", parameter)
+
+
+def _keep_text_as_text(inner: Any) -> None:
+    """Even where it looks like a special token. To a Unigram model those are pieces too, unless they are cut."""
+    inner.encode_special_tokens = True
+    specials = [token.content for token in inner.get_added_tokens_decoder().values() if token.special]
+    if isinstance(inner.model, models.Unigram) and specials:
+        firsts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)
+        split = pre_tokenizers.Split(Regex(firsts), "merged_with_previous")
+        inner.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [inner.pre_tokenizer]), split])
 
 
 def _check_text(text: object, place: str) -> str:

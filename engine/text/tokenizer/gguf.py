@@ -14,6 +14,7 @@ from ...checkpoint.formats.gguf.vocabulary import PREFIX, checked_scheme, damage
 from ...checkpoint.sources.source import Source
 from ...errors import brief
 from ..options import TextOptions
+from .gguf_encoders import unigram, word_piece
 from .hugging_face import HuggingFaceTokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # the values of token_type
@@ -120,6 +121,12 @@ class _Vocabulary:
 
     def build(self) -> Any:
         scheme, byte_level = self._scheme, self._scheme.kind == "byte_level"
+        if scheme.kind in ("word_piece", "unigram"):
+            controls = {text for text, kind in zip(self._tokens, self._types, strict=True) if kind != _NORMAL}
+            known = (self.keys, self._tokens, controls)
+            inner = word_piece(*known) if scheme.kind == "word_piece" else unigram(*known, self._array)
+            inner.add_tokens(list(self._added_tokens()))
+            return inner
         merges = _Merges(
             self._tokens, self._scored_merges() if scheme.kind == "scores" else self._listed_merges()
         )

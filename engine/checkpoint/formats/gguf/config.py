@@ -10,6 +10,7 @@ from ....errors import BadCheckpoint, Unsupported, brief
 from ...block_types import BY_NAME
 from ...config import Config
 from ..interface import StoredTensor
+from .bert import bert_config
 
 Values = dict[str, Any]
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -302,6 +303,7 @@ _ARCHITECTURES: dict[str, Callable[[_File], Values]] = {
     "glm4moelite": partial(_deepseek2, head_suffix=""),  # Ollama's
     "gpt-oss": _gpt_oss,
     "gptoss": _gpt_oss,  # Ollama's
+    "bert": lambda file: bert_config(file.keys, file.tensors),
 }
 
 

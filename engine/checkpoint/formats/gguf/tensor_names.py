@@ -7,11 +7,12 @@ from itertools import product
 
 from ...config import Config
 from ..interface import StoredTensor
+from .bert import bert_tensors
 
 _Named = Iterator[tuple[str, StoredTensor]]
 _IN_LAYER = re.compile(r"blk\.(\d{1,4})\.(.+?)(\.weight|\.bias|\.scale)?")
-# Encoders for images and audio, Ollama's MTP head, and what went into the config.
-_UNUSED = re.compile(r"(v|a|mm|mtp)\.|rope_freqs\.|rope_factors_")
+# Encoders for images and audio, Ollama's MTP head, a reranker's rows of lm_head, and what is in the config.
+_UNUSED = re.compile(r"(v|a|mm|mtp|cls)\.|rope_freqs\.|rope_factors_")
 _OUTER = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -86,6 +87,8 @@ _NORMS_PLUS_ONE = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_nex
 def renamed_tensors(config: Config, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """One that is not known keeps its name, and is refused under it."""
     model_type, renamed = config.text("model_type"), dict[str, StoredTensor]()
+    if model_type == "bert":
+        return bert_tensors(stored)
     for name, tensor in stored.items():
         if layer := _IN_LAYER.fullmatch(name):
             used = int(layer[1]) < config.integer("num_hidden_layers")  # the rest are an MTP head

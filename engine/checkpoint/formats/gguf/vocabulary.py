@@ -22,7 +22,7 @@ class Scheme:
     """How text becomes tokens. `byte_level` and `merges` rank by a list of merges, `scores` by scores."""
 
     name: str
-    kind: Literal["byte_level", "merges", "scores"] = "byte_level"
+    kind: Literal["byte_level", "merges", "scores", "word_piece", "unigram"] = "byte_level"
     patterns: tuple[str, ...] = ()  # each splits the words that the one before it left
     ignore_merges: bool = False  # a word that is a token is taken whole
     adds_bos: bool = False
@@ -89,12 +89,12 @@ def checked_scheme(keys: Config) -> Scheme:
     """Raises if the tokenizer is unknown, or if the header shows that the vocabulary is damaged."""
     scheme = _scheme(keys)
     count = _length(keys, "tokens", "strings", _STRINGS, (str,))
-    if scheme.kind != "scores":
+    if scheme.kind in ("byte_level", "merges"):
         _length(keys, "merges", "strings", _STRINGS, (str,))
     lengths = {}
     if keys.has(PREFIX + "token_type"):
         lengths["token_type"] = _length(keys, "token_type", "whole numbers", _INTEGERS, (int,))
-    if scheme.kind == "scores":
+    if scheme.kind in ("scores", "unigram"):
         lengths["scores"] = _length(keys, "scores", "numbers", _INTEGERS + _FLOATS, (int, float))
     for key, length in lengths.items():
         if length != count:
@@ -115,6 +115,8 @@ def _scheme(keys: Config) -> Scheme:
         return GEMMA4
     if model == "llama":
         return SENTENCEPIECE
+    if architecture == "bert" and model in ("bert", "t5"):
+        return Scheme(model, "word_piece" if model == "bert" else "unigram")
     if model != "gpt2":
         found = f"{keys.file} has a tokenizer of the type {brief(model)}, which snugllm does not know."
         raise Unsupported(found, f"{_ORIGINAL}.")
