@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from ..engine.errors import BadRequest, ContextExceeded
 from ..engine.events import Delta
 from ..engine.sampling import Sampling, with_defaults
+from ..engine.server_notes import lasting_name
 from ..engine.text.chat.request import Chat
 from .history.database import HistoryError
 from .history.files import with_attachments
-from .history.last_model import lasting_name
 from .history.records import Attachment, Message, Record, sampling_values
 from .history.store import History
 from .text import one_line, printable

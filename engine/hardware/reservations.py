@@ -26,7 +26,7 @@ class Reservation:
         self._path = _folder() / f"{process.pid}-{uuid.uuid4().hex}.json"
         # What a host program holds is no part of the plan.
         host_bytes = 0 if owns_process else process.memory_info().rss
-        self._note = {"process_id": process.pid, "started": _started(process), "host_bytes": host_bytes}
+        self._note = {"process_id": process.pid, "started": started_at(process), "host_bytes": host_bytes}
         weakref.finalize(self, _remove, self._path)
 
     def resize(self, planned_bytes: int) -> None:
@@ -62,7 +62,7 @@ def untouched_bytes() -> dict[int, int]:
                     "started": float(started),
                     "host_bytes": int(host_bytes),
                     "planned_bytes": int(planned_bytes),
-                } if _is_running(process_id, started):
+                } if is_running(process_id, started):
                     notes[process_id].append((host_bytes, planned_bytes))
                 case _:
                     _remove(path)
@@ -75,14 +75,14 @@ def untouched_bytes() -> dict[int, int]:
     return untouched
 
 
-def _is_running(process_id: int, started: float) -> bool:
+def is_running(process_id: int, started: float) -> bool:
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(process_id)
-        return abs(_started(process) - started) < 1 and process.status() != psutil.STATUS_ZOMBIE
+        return abs(started_at(process) - started) < 1 and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def _started(process: psutil.Process) -> float:
+def started_at(process: psutil.Process) -> float:
     """Since the boot, because the time of day may be set meanwhile."""
     return process.create_time() - psutil.boot_time()
 
