@@ -76,7 +76,7 @@ def _dispatch(words: list[str]) -> None:
     if not words or {"-h", "--help"}.intersection(translation.words[:2]):
         for shown in (group, *group.commands.values()):
             _tidy_help(shown, typer.Context(shown, **group.context_settings))
-    group(translation.words)
+    group(translation.words, obj=translation.config)
 
 
 def run() -> None:

@@ -51,12 +51,22 @@ _REPLIES: dict[str, tuple[type, str, str]] = {
     "seed": (int, "N", "Makes sampling repeatable."),
 }
 _PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES, "Prompts and replies": _REPLIES}
+TYPES = {name: kind for panel in _PANELS.values() for name, (kind, _, _) in panel.items()}
 
 ModelArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="MODEL",
         help="A hub id (org/repo or org/repo:QUANT), a hub URL, a folder, a GGUF file or Ollama's name.",
+        show_default=False,
+        autocompletion=completion.models,
+    ),
+]
+MoreModels = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[MODEL]...",
+        help="More models, all in one plan and one budget.",
         show_default=False,
         autocompletion=completion.models,
     ),

@@ -15,11 +15,12 @@ from textual.widgets import Input
 
 from ..engine.errors import Error
 from ..engine.sampling import Sampling
+from ..engine.server_notes import lasting_name
 from . import background, themes, thinking
 from .clipboard import copy_with_tool
 from .commands import COMMANDS
 from .conversation import ChatSession, sampling_for
-from .history.last_model import last_model, lasting_name, remember_model
+from .history.last_model import last_model, remember_model
 from .history.records import Record
 from .history.store import History
 from .key_queue import KeyQueue
@@ -204,7 +205,7 @@ class ChatApp(App[None]):
             service = self.models.service
             if choice:
                 self._preferences.keep_choice(choice, self._flags(choice.model))
-            if choice and (choice != self._in_use() or (service and service.loop.ended)):
+            if choice and (choice != self._in_use() or (service and service.ended)):
                 self._load(choice)
 
         if not any(isinstance(screen, Picker) for screen in self.screen_stack):

@@ -22,7 +22,7 @@ from .thinking import with_thinking
 
 if TYPE_CHECKING:
     from ..engine.service.frontend import Frontend, Request
-    from ..engine.service.service import Service
+    from ..engine.service.remote import ChatService
 
 _RESERVED_REPLY_TOKENS = 512
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -109,7 +109,7 @@ class ChatSession:
             dropped = bisect_left(range(earlier), True, key=lambda count: within(count, context // 2))
         return FittedPrompt(question, request(dropped), messages[starts[dropped]], dropped)
 
-    def begin(self, service: "Service", prompt: FittedPrompt) -> "ReplyRecorder":
+    def begin(self, service: "ChatService", prompt: FittedPrompt) -> "ReplyRecorder":
         """Adds the question and an empty reply, and saves both before generation starts."""
         record, question, request = self.record, prompt.question, prompt.request
         model = printable(lasting_name(service.plan.model))

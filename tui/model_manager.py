@@ -1,7 +1,5 @@
 """Plans, loads and frees the chat screen's model. These calls block, so they run in the background."""
 
-import contextlib
-import ctypes
 import gc
 import sys
 import threading
@@ -19,12 +17,13 @@ from ..engine.planning.plan import Plan
 from ..engine.planning.problem import Problem, pose
 from ..engine.planning.quantisations import compare
 from ..engine.planning.solver import solve
+from ..engine.service.memory import release_memory
 from ..engine.settings import Settings
 from ..engine.text.chat.request import Chat
 from ..engine.units import MIB
 
 if TYPE_CHECKING:
-    from ..engine.service.service import Service
+    from ..engine.service.remote import ChatService
 
 # Memory for Textual, Pygments and a long transcript, which `-p` and the doctor do not need.
 SCREEN_BYTES = 64 * MIB
@@ -101,11 +100,11 @@ class Loading:
 
 class ModelManager:
     def __init__(self) -> None:
-        self.service: Service | None = None
+        self.service: ChatService | None = None
         self.choice: ModelChoice | None = None  # what the service was loaded from
         self._one_at_a_time = threading.Lock()
         self._has_started = False
-        self._retired: list[Service] = []
+        self._retired: list[ChatService] = []
         self._opened: dict[str, Model] = {}
 
     def preview(self, choice: ModelChoice, folder: str | None, *, with_remedies: bool) -> PlanPreview:
@@ -135,13 +134,13 @@ class ModelManager:
     def forget_models(self) -> None:
         self._opened = {}
 
-    def load(self, loading: Loading) -> "Service":
+    def load(self, loading: Loading) -> "ChatService":
         if self._one_at_a_time.locked():
             loading.report(Progress("Waiting for the last attempt to stop"))
         with self._one_at_a_time:
             if self.service or self._retired:
                 self.close()
-                _release_memory()
+                release_memory()
             try:
                 service = self._started(loading)
             except (Error, Cancelled) as error:
@@ -154,10 +153,10 @@ class ModelManager:
                 gc.freeze()
                 return service
             if loading.planned:
-                _release_memory()
+                release_memory()
             raise failure
 
-    def used_bytes(self, service: "Service") -> dict[str, int]:
+    def used_bytes(self, service: "ChatService") -> dict[str, int]:
         """By device. On a GPU it is the figure from start-up, as asking the driver is slow."""
         return {
             device: (use.now_bytes() if device == "cpu" else use.when_full_bytes)
@@ -176,14 +175,20 @@ class ModelManager:
         self._retired += [self.service] if self.service else []
         self.service = self.choice = None
 
-    def _started(self, loading: Loading) -> "Service":
+    def _started(self, loading: Loading) -> "ChatService":
+        from ..engine.service.remote import find_remote
         from ..engine.service.startup import Listener, Process, prepare  # slow to import
 
         loading.report(Progress("Planning"))
+        chat = Chat([{"role": "user", "content": "?"}])
+        if remote := find_remote(loading.choice.settings, loading.notices.append):
+            remote.prompts.chat(chat, remote.model.spec.max_model_len)
+            loading.report(Progress("Ready"))
+            return remote
         listener = Listener(loading.report, loading.notices.append, loading.take_plan)
         process = Process(owned=True, beside_bytes=SCREEN_BYTES, fresh=not self._has_started)
         prepared = prepare(loading.choice.settings, "chat", listener, process)
-        frontend, chat = prepared.frontend, Chat([{"role": "user", "content": "?"}])
+        frontend = prepared.frontend
         frontend.prompts.chat(chat, frontend.model.spec.max_model_len)  # refuses a base model
         self._has_started = True
         service = prepared.load()
@@ -214,11 +219,3 @@ class ModelManager:
 def _options(settings: Settings) -> dict[str, Any]:
     unset = vars(Settings(settings.model))
     return {name: value for name, value in vars(settings).items() if value != unset[name]}
-
-
-def _release_memory() -> None:
-    """Returns freed memory to the OS. glibc would keep it, and it would count against the next model."""
-    gc.collect()
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)

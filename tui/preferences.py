@@ -7,8 +7,8 @@ from typing import Any
 
 from ..engine.errors import Error
 from ..engine.home import data_folder, recall, remember
+from ..engine.server_notes import lasting_name
 from ..engine.settings import Settings
-from .history.last_model import lasting_name
 from .model_manager import ModelChoice, Options
 
 REMEMBERED = ("max_model_len", "kv_cache_dtype", "quantization")

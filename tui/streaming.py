@@ -11,7 +11,7 @@ from . import background
 from .conversation import ReplyRecorder
 
 if TYPE_CHECKING:
-    from ..engine.service.service import Service
+    from ..engine.service.remote import ChatService
 
 # While the engine's threads use every core, drawing slows decoding. So the frame rate drops when drawing
 # would take more than this fraction of a core.
@@ -20,7 +20,7 @@ _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.08, 0.25
 
 
 async def stream(
-    service: "Service", turn: ReplyRecorder, stop: asyncio.Event, draw: Callable[[int], None]
+    service: "ChatService", turn: ReplyRecorder, stop: asyncio.Event, draw: Callable[[int], None]
 ) -> None:
     """Returns once the reply has ended and is saved. `draw` is called with each frame's number."""
 

@@ -22,6 +22,7 @@ class ConfigEntry:
     key: str
     values: list[str]  # as they would be typed
     place: str
+    models: tuple[list["ConfigEntry"], ...] = ()  # the entries of each, if the key is `models`
 
 
 class _Loader(yaml.SafeLoader):
@@ -100,6 +101,10 @@ def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: st
     if not isinstance(key, yaml.ScalarNode):
         raise BadSetting(f"{place}: this is not the name of an option.", _EXAMPLE)
 
+    if key.value == "models":
+        yield ConfigEntry(key.value, [], place, tuple(_models(loader, value, path, place)))
+        return
+
     def typed(node: yaml.Node) -> str:
         # A scalar stays as it was written, or the commit 0123456 would become an octal number.
         if isinstance(node, yaml.ScalarNode):
@@ -113,3 +118,21 @@ def _entries(loader: yaml.SafeLoader, key: yaml.Node, value: yaml.Node, path: st
     items = value.value if isinstance(value, yaml.SequenceNode) else [value]
     if values := [typed(item) for item in items if not item.tag.endswith(":null")]:
         yield ConfigEntry(key.value, values, place)
+
+
+def _models(loader: yaml.SafeLoader, value: yaml.Node, path: str, place: str) -> Iterator[list[ConfigEntry]]:
+    fix = "Write each as `- model: MODEL`, with its options on the lines below."
+    if not isinstance(value, yaml.SequenceNode):
+        raise BadSetting(f"{place}: models is not a list.", fix)
+    for item in value.value:
+        place = f"{path}, line {item.start_mark.line + 1}"
+        if isinstance(item, yaml.ScalarNode):
+            yield [ConfigEntry("model", [item.value], place)]
+            continue
+        entries = []
+        if isinstance(item, yaml.MappingNode):
+            loader.flatten_mapping(item)
+            entries = [entry for key, inner in item.value for entry in _entries(loader, key, inner, path)]
+        if not entries:
+            raise BadSetting(f"{place}: this is not a model.", fix)
+        yield entries

@@ -6,15 +6,27 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...engine.errors import BadSetting, brief
 from ...engine.events import Notice
 from ...engine.settings import JSON_SETTINGS, TEXT_SETTINGS, Settings, checked_setting, refuse_all
 from ...engine.settings import flag as flag_of
 from .pasted import only_starts_vllm
-from .vllm_flags import LLAMA_CPP_ONLY, MAY_REPEAT, OVERRIDES, SAME_FILES, VARIABLES, VLLM_ONLY, Arity
+from .vllm_flags import (
+    LLAMA_CPP_ONLY,
+    MAY_REPEAT,
+    OVERRIDES,
+    SAME_FILES,
+    SILENCERS,
+    VARIABLES,
+    VLLM_ONLY,
+    Arity,
+)
 from .words import GivenOption, KnownOptions
+
+if TYPE_CHECKING:
+    from ...engine.planning.lineup import Listed
 
 _JSON_LISTS = ("--allowed-origins", "--allowed-hosts")
 # Flags that say one thing in different ways. Typing either replaces both in a config file.
@@ -23,12 +35,21 @@ _FOREIGN = VLLM_ONLY | LLAMA_CPP_ONLY
 _TAKE_VLLMS_FLAGS = ("serve", "doctor")
 
 
+@dataclass(frozen=True)
+class ConfigModels:
+    """The config file's `models` list, which the command gets as its context's `obj`."""
+
+    path: str
+    listed: "list[Listed]"
+
+
 @dataclass
 class Translation:
     words: list[str]
     notices: list[Notice] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)  # for the environment
     refusals: list[BadSetting] = field(default_factory=list)
+    config: ConfigModels | None = None
 
     def note(self, message: str) -> None:
         self.notices.append(Notice("unused_option", "info", message))
@@ -61,16 +82,19 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
                 _ignore_or_refuse(given, last, result)
     if result.refusals:
         refuse_all([*result.refusals, *_bad_values(commands[name], result.words[1:])])
-    _check_models(options)
-    _check_lists(options, known)
+    models = list(dict.fromkeys(given.values[0] for given in options if given.flag == "--model"))
+    if name not in _TAKE_VLLMS_FLAGS or line.scattered or not set(models) <= set(line.positional):
+        _check_one(models, takes_several=name in _TAKE_VLLMS_FLAGS)
+    if not (result.config or "--on-demand" in last):
+        _check_lists(options, known)
     if name == "chat" and "--model" in last and _is_sentence(last["--model"].values[0]):
         fix = "To ask that, put -p before it. Otherwise check the path."
         raise BadSetting(f"{brief(last['--model'].values[0])} is not a model.", fix)
     serving = _flags(commands["serve"]).keys() - own.keys() - {"--config"}
     if unused := [flag for flag in last if flag in serving]:
         result.note(f"The plan does not depend on {', '.join(unused)}.")
-    if "--model" in last:
-        result.words += ["--", *last["--model"].values]
+    if models:
+        result.words += ["--", *models]
     return result
 
 
@@ -115,10 +139,11 @@ def _judge_launcher(launcher: list[str], result: Translation) -> None:
         result.refusals.append(BadSetting(f"`llm {result.words[0]}` cannot honour {what}.", fix))
 
 
-def _check_models(options: list[GivenOption]) -> None:
-    models = list(dict.fromkeys(given.values[0] for given in options if given.flag == "--model"))
+def _check_one(models: list[str], *, takes_several: bool) -> None:
+    """Several must stand side by side. A word after an option is more likely the rest of its value."""
     if len(models) > 1:
-        fix = "Give one MODEL, and put quotes around a value that has spaces."
+        lead = "Put the models side by side" if takes_several else "Give one MODEL"
+        fix = f"{lead}, and put quotes around a value that has spaces."
         first, second = map(brief, models[:2])
         raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)
 
@@ -151,6 +176,12 @@ def _with_config(options: list[GivenOption], known: KnownOptions, result: Transl
 
     saved: dict[tuple[str, ...], GivenOption] = {}
     for entry in read_config(files[0]):
+        if entry.key == "models":
+            from .model_list import listed_model
+
+            listed = [listed_model(each, known) for each in entry.models]
+            result.config = ConfigModels(files[0], listed) if listed else None
+            continue
         key = entry.key.strip().removeprefix("--")
         given = known.option(f"--{key}", entry.values, entry.place)
         if given.flag in ("--config", "--help"):
@@ -225,6 +256,9 @@ def _ignore_or_refuse(given: GivenOption, last: Mapping[str, GivenOption], resul
     flag = given.flag
     if flag in VARIABLES:
         result.variables[VARIABLES[flag]] = given.values[0]
+        return
+    if given.values[0].lower() in SILENCERS.get(flag, ()) and result.words[0] == "serve":
+        result.words.append("--disable-log-requests")
         return
     row, repeated = _FOREIGN[flag], last.get(MAY_REPEAT.get(flag, ""))
     shown = _negative(flag) if row.arity == "switch" and given.values == ["false"] else flag

@@ -42,7 +42,7 @@ _NO_EFFECT = {
     "reasoning is always split from the answer": "enable-reasoning",
     "chunked prefill is always on": """enable-chunked-prefill max-num-partial-prefills=
         max-long-partial-prefills= long-prefill-token-threshold= disable-chunked-mm-input""",
-    "requests are never logged": """disable-log-requests enable-log-requests enable-log-outputs max-log-len=
+    "a request's log line never has its text": """enable-log-requests enable-log-outputs max-log-len=
         disable-uvicorn-access-log disable-access-log-for-endpoints= uvicorn-log-level= log-error-stack""",
     "statistics are at /metrics, not in the log": """disable-log-stats enable-server-load-tracking
         enable-mfu-metrics kv-cache-metrics""",
@@ -224,4 +224,12 @@ MAY_REPEAT = {"--tokenizer": "--model", "--tokenizer-revision": "--revision", "-
 SAME_FILES = {
     "--load-format": ("fastsafetensors", "runai_streamer", "instanttensor"),
     "--tokenizer-mode": ("slow",),
+}
+
+
+# With these values, they do what --disable-log-requests does.
+SILENCERS = {
+    "--enable-log-requests": ("false",),
+    "--disable-uvicorn-access-log": ("true",),
+    "--uvicorn-log-level": ("warning", "error", "critical"),
 }

@@ -32,6 +32,7 @@ class CommandLine:
     positional: list[str] = field(default_factory=list)
     options: list[GivenOption] = field(default_factory=list)
     launcher: list[str] = field(default_factory=list)  # such as `vllm serve`
+    scattered: bool = False  # an option stands between two positional words
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,12 @@ class KnownOptions:
 
     def split(self, words: Sequence[str]) -> CommandLine:
         line, rest = CommandLine(), deque(map(self._with_hyphens, words))
+        options_before = 0  # the first positional word
         while rest:
             word = rest.popleft()
+            options_before = options_before if line.positional else len(line.options)
             if word == "--":
+                line.scattered |= bool(rest) and len(line.options) > options_before
                 line.positional += rest
                 break
             if word.startswith("-") and word != "-":
@@ -57,6 +61,7 @@ class KnownOptions:
                 line.launcher += found
                 rest = deque(pasted[len(found) :])
             else:
+                line.scattered |= len(line.options) > options_before
                 line.positional.append(word)
         return line
 

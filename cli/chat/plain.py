@@ -6,7 +6,7 @@ from contextlib import closing
 
 from ...engine.errors import BadRequest, Error
 from ...engine.events import Delta
-from ...engine.service.service import Service
+from ...engine.service.remote import ChatService
 from ...tui import slashes, thinking
 from ...tui.conversation import ChatSession
 from ...tui.history.database import HistoryError
@@ -44,7 +44,7 @@ def report_unsaved(error: HistoryError) -> None:
     note(LABELS["warning"], f"This conversation is not being saved. {error}")
 
 
-def answer(service: Service, conversation: ChatSession, question: Message) -> None:
+def answer(service: ChatService, conversation: ChatSession, question: Message) -> None:
     """Prints the reply as it comes. What was printed is kept, even if this is interrupted."""
     prompt = conversation.prompt(service, question)
     if dropped := prompt.dropped_turns:
@@ -93,7 +93,7 @@ class _Printer:
 
 
 class Dialogue:
-    def __init__(self, service: Service, conversation: ChatSession, history: History) -> None:
+    def __init__(self, service: ChatService, conversation: ChatSession, history: History) -> None:
         self._service, self._conversation, self._history = service, conversation, history
         self._attachments: list[Attachment] = []
         self._bare: dict[str, Callable[[], None]] = {

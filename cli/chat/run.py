@@ -4,15 +4,16 @@ import os
 import sys
 from contextlib import closing, suppress
 
+from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling, with_defaults
-from ...engine.settings import flag
+from ...engine.settings import Settings, flag
 from ...tui.conversation import ChatSession
-from ...tui.history.last_model import last_model
+from ...tui.history.last_model import last_model, remember_model
 from ...tui.history.records import Record
 from ...tui.history.store import History
 from ..options import Options
-from ..terminal import note
+from ..terminal import note, tell
 from . import reading
 
 
@@ -46,6 +47,7 @@ def run_chat(
             run_screen(model, options, record, history)
             return
 
+        from ...engine.service.remote import find_remote
         from ..launch import Launch
         from .plain import Dialogue, answer, report_unsaved
 
@@ -53,13 +55,20 @@ def run_chat(
             model = record.model
         if conversing and (name := model or last_model()):
             options = _as_picked(name, options)
-        launch = Launch(model, options, "chat")
+        wanted = model if model is not None else last_model() or DEFAULT_MODELS[0]
+        remote = find_remote(Settings(wanted, **options), tell)
+        source = remote or Launch(model, options, "chat")
         conversation = ChatSession(record, history if conversing or resume else None, report_unsaved)
         # Refuses an over-long prompt or a base model before the weights are read. The request is made
         # again afterwards, because loading may shorten the context.
-        conversation.prompt(launch.frontend, conversation.question(question))
+        conversation.prompt(
+            source.frontend if isinstance(source, Launch) else source, conversation.question(question)
+        )
+        if remote and saves:
+            remember_model(remote.plan.model)
+        service = source.load(remembers=saves) if isinstance(source, Launch) else source
         # A pipe that closes early, as with `head`, is not a failure.
-        with suppress(BrokenPipeError), closing(launch.load(remembers=saves)) as service:
+        with suppress(BrokenPipeError), closing(service):
             if conversing:
                 Dialogue(service, conversation, history).run()
             else:

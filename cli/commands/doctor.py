@@ -6,7 +6,7 @@ import typer
 
 from ...engine.errors import BadSetting
 from ...engine.settings import Settings, flag
-from ..options import ModelArgument, Options, with_shared_options
+from ..options import ModelArgument, MoreModels, Options, with_shared_options
 
 _INCOMPATIBLE = {
     "--gpu": ["--gpu-memory"],
@@ -18,8 +18,10 @@ _INCOMPATIBLE = {
 
 @with_shared_options
 def doctor(
+    context: typer.Context,
     options: Options,
     model: ModelArgument = None,
+    more: MoreModels = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     gpu: Annotated[
         str | None, typer.Option(metavar="NAME", help='Plan for other GPUs: 4090, "A100 80GB" or 3090,3060.')
@@ -65,13 +67,24 @@ def doctor(
             "--tune": tune,
             "--engine": engine == "vllm",
         }
-        _check([*(name for name in given if given[name]), *map(flag, options)], model, log)
+        _check(
+            [*(name for name in given if given[name]), *map(flag, options)],
+            model if model is not None else context.obj and context.obj.path,
+            log,
+        )
         screen = None if as_json else Screen()
         elsewhere = other_machine(gpu, gpu_memory, ram, display=not no_display)
         if log is not None:
             from ..doctor.log import look_at_log
 
             result = look_at_log(log, screen)
+        elif more or context.obj:
+            from ..doctor.several import look_at_models
+
+            if alone := [name for name in ("--verify", "--tune", "--engine") if given[name]]:
+                raise BadSetting(f"{alone[0]} is for one model at a time.", "Give one MODEL, and no list.")
+            typed = [] if model is None else [model, *(more or ())]
+            result = look_at_models(typed, context.obj, options, elsewhere, screen)
         elif model is None:
             from ..doctor.machine import look_at_machine
 

@@ -1,17 +1,21 @@
 """The options of `llm serve`."""
 
 import os
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ...engine.errors import BadSetting
 from ...engine.server.policy import Policy
-from ..options import ModelArgument, Options, with_shared_options
+from ...engine.server_notes import KEY_VARIABLES
+from ...tui.history.last_model import last_model
+from ..options import ModelArgument, MoreModels, Options, with_shared_options
 from ..terminal import LABELS, note
 
-_KEY_VARIABLES = ("SNUGLLM_API_KEY", "VLLM_API_KEY")
 _SECONDS_TO_END_REPLIES = 5
+_MOST_IDLE_SECONDS = 365 * 86_400
 _Several = list[str] | None
 
 
@@ -21,16 +25,32 @@ def _client(placeholder: str, text: str) -> Any:
 
 @with_shared_options
 def serve(
+    context: typer.Context,
     options: Options,
     model: ModelArgument = None,
+    more: MoreModels = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
-        _Several, typer.Option(metavar="NAME...", help="The model's name in the API.")
+        _Several,
+        typer.Option(metavar="NAME...", help="The model's names in the API, or a name for each model."),
     ] = None,
     config: Annotated[  # only for --help: `translate` has already consumed it
-        str | None, typer.Option(metavar="FILE", help="Options in YAML, as vLLM takes them.")
+        str | None,
+        typer.Option(metavar="FILE", help="Options in YAML, as vLLM takes them, and a list of models."),
     ] = None,
+    on_demand: Annotated[
+        bool,
+        typer.Option(
+            "--on-demand", help="Load any downloaded model that a request names, evicting idle ones."
+        ),
+    ] = False,
+    idle_unload: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Unload a model that has been idle this long.")
+    ] = None,
+    disable_log_requests: Annotated[
+        bool, typer.Option("--disable-log-requests", help="Do not log a line for each request.")
+    ] = False,
     api_key: Annotated[_Several, _client("KEY...", "Require one of these. Or set SNUGLLM_API_KEY.")] = None,
     allowed_hosts: Annotated[_Several, _client("NAME...", "More names to accept in the Host header.")] = None,
     allowed_origins: Annotated[_Several, _client("URL...", "CORS origins to allow.")] = None,
@@ -40,9 +60,9 @@ def serve(
     ] = Policy.keep_alive_seconds,
     shutdown_timeout: Annotated[float, _client("SECONDS", "Time for requests to finish at shutdown.")] = 5,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's HTTP APIs. It takes the command lines of `vllm serve`.
+    """Serve models over OpenAI's and Anthropic's HTTP APIs. It takes the command lines of `vllm serve`.
 
-    With no MODEL: the last one used, or else SmolLM2.
+    With no MODEL, and without --on-demand: the last one used, or else SmolLM2.
     """
     from ..serve.signals import ending_on_signals
 
@@ -50,18 +70,36 @@ def serve(
         raise BadSetting(f"--port is {port}.", "Give a number from 0 to 65535.")
     if not 0 <= shutdown_timeout <= 86_400:
         raise BadSetting(f"--shutdown-timeout is {shutdown_timeout}.", "Give seconds, from 0 to 86,400.")
+    if idle_unload is not None and not 0 < idle_unload <= _MOST_IDLE_SECONDS:
+        raise BadSetting(f"--idle-unload is {idle_unload:g}.", "Give seconds, above 0 and up to a year's.")
     keys = api_key or _key_in_environment()
     policy = Policy(
         served_model_name or (), keys, allowed_hosts or (), allowed_origins or (), max_queue, keep_alive
     )
     with ending_on_signals(shutdown_timeout + _SECONDS_TO_END_REPLIES):
-        from ..serve.run import run_server
+        from ..serve.logs import logging_requests
+        from ..serve.run import run_pool, run_server
 
-        run_server(model, options, host, port, policy, shutdown_timeout)
+        with logging_requests(enabled=not disable_log_requests):
+            if not (more or context.obj or on_demand or idle_unload):
+                run_server(model, options, host, port, policy, shutdown_timeout)
+                return
+            from ..lineup import lineup
+            from ..serve.several import Lineup
+
+            typed, in_file = (
+                [model, *(more or ())] if model is not None else [],
+                context.obj.listed if context.obj else [],
+            )
+            if not (typed or in_file or on_demand):
+                typed = [last_model() or DEFAULT_MODELS[0]]
+            listed = lineup(typed, in_file, policy.model_names, on_demand=on_demand)
+            start = partial(Lineup, listed, options, idle_unload, on_demand=on_demand)
+            run_pool(start, host, port, policy, shutdown_timeout)
 
 
 def _key_in_environment() -> list[str]:
-    for name in _KEY_VARIABLES:
+    for name in KEY_VARIABLES:
         if key := os.environ.get(name):
             note(LABELS["info"], f"Clients must send the key that is in {name}.")
             return [key]

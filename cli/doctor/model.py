@@ -17,7 +17,7 @@ from .quantisations import quantisations_section, show_quantisations
 from .report import Report, model_section, picked, report
 from .screen import Screen, grid, rate_text
 
-_PLAN_KEYS = """
+PLAN_KEYS = """
     weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes
     kv_bytes_per_token kv_cache_tokens sequence_bytes max_model_len max_num_seqs max_num_batched_tokens
     backend dtype kv_cache_dtype quantization runtime_measured estimated
@@ -34,7 +34,7 @@ def look_at_model(settings: Settings, elsewhere: list[Device], screen: Screen | 
         [*found.findings, *filter(None, [found.shortfall or found.doubt])],
         model=model_section(found.problem.model),
         fits=found.fits,
-        plan=picked(found.plan, _PLAN_KEYS)
+        plan=picked(found.plan, PLAN_KEYS)
         | {"placements": [each.reported() for each in found.plan.placements]},
         estimated_speed=asdict(found.speeds[0]) if found.speeds else None,
         recommended=_settings_section(found.recommended) if found.recommended and found.runnable else None,

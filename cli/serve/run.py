@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,11 +14,14 @@ from ...engine.errors import BadSetting, EngineFailure, NotReady
 from ...engine.server.app import build_app
 from ...engine.server.policy import Policy
 from ...engine.server.slot import ModelSlot
-from ...engine.service.service import Service
+from ...engine.server_notes import NotedModel, RunningServer, announce, withdraw
+from ...engine.service.catalogue import Catalogue
+from ...engine.settings import Settings
 from ..launch import Launch
 from ..options import Options
 from ..terminal import LABELS, note
 from .connections import PATIENCE_SECONDS, bounded_protocol, room_for_connections
+from .several import Lineup
 
 _SPARE_CONNECTIONS = 768
 _MOST_HEADER_BYTES = 32 << 10
@@ -33,31 +36,49 @@ def run_server(
         if model and not policy.model_names and (checkpoint := launch.frontend.model.checkpoint).is_gguf:
             policy = replace(policy, model_names=(checkpoint.name, model))  # clients may use either
         slot = ModelSlot(launch.frontend.plan)
-        address, port = listener.getsockname()[:2]
-        if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
-            exposed = f"Anyone who can reach {address} can use this server. Consider --api-key."
-            note(LABELS["warning"], exposed)
-        with _serving(_server(slot, policy), listener, slot, grace_seconds) as stopped:
+        with _serving(slot, policy, listener, grace_seconds) as stopped:
             slot.service = service = launch.load()
-            host = host or address
-            note(("Ready", "bold green"), f" at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            while not stopped.wait(0.5):  # Python handles a signal sent to another thread only between waits
-                _check_engine(service)
-            raise EngineFailure("The HTTP server stopped.", "Start it again, and report this.")
+            name = policy.model_names[0] if policy.model_names else service.plan.model
+            noted = NotedModel.of(name, service.plan.model, Settings(name, **options), loaded=True)
+            announce(RunningServer(*_reachable(listener), (noted,)))
+            _run_until(stopped, service.check_ready, host, listener)
 
 
-def _check_engine(service: Service) -> None:
-    """A server without its engine exits, so that whatever supervises it can start another."""
-    try:
-        service.check_ready()
-    except NotReady as ended:
-        raise EngineFailure(ended.message, ended.fix) from None
+def run_pool(start: Callable[[], Lineup], host: str, port: int, policy: Policy, grace_seconds: float) -> None:
+    with _listener(host, port) as listener:
+        lineup = start()
+        with _serving(lineup.catalogue, policy, listener, grace_seconds) as stopped:
+            address = _reachable(listener)
+            lineup.on_change = lambda: announce(lineup.running(*address))
+            lineup.load()
+            _run_until(stopped, lineup.catalogue.pool.check_ready, host, listener)
 
 
-def _server(slot: ModelSlot, policy: Policy) -> uvicorn.Server:
-    connections = room_for_connections(slot.plan.max_num_seqs + policy.max_queue + _SPARE_CONNECTIONS)
+def _reachable(listener: socket.socket) -> tuple[str, int]:
+    """From this machine."""
+    address, port = listener.getsockname()[:2]
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port
+
+
+def _run_until(
+    stopped: threading.Event, check_ready: Callable[[], object], host: str, listener: socket.socket
+) -> None:
+    address, port = listener.getsockname()[:2]
+    note(("Ready", "bold green"), f" at {RunningServer(host or address, port, ()).url}/v1")
+    while not stopped.wait(0.5):  # Python handles a signal sent to another thread only between waits
+        try:
+            check_ready()
+        except NotReady as ended:  # a server without its engine exits, so that a supervisor can start another
+            raise EngineFailure(ended.message, ended.fix) from None
+    raise EngineFailure("The HTTP server stopped.", "Start it again, and report this.")
+
+
+def _server(served: ModelSlot | Catalogue, policy: Policy) -> uvicorn.Server:
+    plans = [served.plan] if isinstance(served, ModelSlot) else [entry.plan for entry in served.listed]
+    running = sum(plan.max_num_seqs for plan in plans)
+    connections = room_for_connections(running + policy.max_queue + _SPARE_CONNECTIONS)
     config = uvicorn.Config(
-        build_app(slot, policy),
+        build_app(served, policy),
         log_level="error",
         ws="none",
         http=bounded_protocol(connections),
@@ -71,9 +92,12 @@ def _server(slot: ModelSlot, policy: Policy) -> uvicorn.Server:
 
 @contextmanager
 def _serving(
-    server: uvicorn.Server, listener: socket.socket, slot: ModelSlot, grace_seconds: float
+    served: ModelSlot | Catalogue, policy: Policy, listener: socket.socket, grace_seconds: float
 ) -> Iterator[threading.Event]:
-    stopped = threading.Event()
+    address = listener.getsockname()[0]
+    if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
+        note(LABELS["warning"], f"Anyone who can reach {address} can use this server. Consider --api-key.")
+    server, stopped = _server(served, policy), threading.Event()
 
     def serve() -> None:
         try:
@@ -90,8 +114,9 @@ def _serving(
         try:
             stopped.wait(grace_seconds)
         finally:  # a second signal only cuts the wait short
-            if slot.service:
-                slot.service.close()
+            if models := served.service if isinstance(served, ModelSlot) else served.pool:
+                models.close()
+            withdraw()
             stopped.wait(_SECONDS_TO_SEND_ERRORS)
 
 

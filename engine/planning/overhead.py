@@ -104,9 +104,19 @@ class OverheadEstimator:
         return self.estimated()
 
     def estimated(self) -> Overhead:
+        tokenizer_bytes = self.model.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
+        return Overhead(self.idle_process_bytes() + tokenizer_bytes * self.device.in_ram, measured=False)
+
+    def process_bytes(self, *, beside_gpus: bool) -> int:
+        """What several models in one process need only once."""
+        in_ram = _REQUESTS_BYTES[self.purpose] + _CUDA_LIBRARIES_BYTES * beside_gpus
+        return self.idle_process_bytes() + self.drift_bytes + in_ram * self.device.in_ram
+
+    def idle_process_bytes(self) -> int:
+        """The libraries, or the CUDA context."""
         estimate = 0
         if self.device.in_ram:
-            estimate += _LIBRARIES_BYTES + self.model.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
+            estimate += _LIBRARIES_BYTES
             estimate += _MISTRAL_COMMON_BYTES * (self.model.checkpoint.selection.tokenizer is MISTRAL)
             estimate += _TRANSFORMERS_BYTES * bool(self.model.fallback)
             estimate += torch_build().resident_bytes if self.layout.needs_torch else 0
@@ -114,7 +124,7 @@ class OverheadEstimator:
             least, most = _CONTEXT_BYTES
             estimate += min(most, least + self.device.total_bytes // 64)
             estimate += _CUDA_LIBRARIES_BYTES * self.device.unified
-        return Overhead(estimate, measured=False)
+        return estimate
 
     def beside_gpus(self, more_bytes: int) -> Overhead:
         """That of the host, in a process that drives GPUs."""

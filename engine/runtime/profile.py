@@ -6,6 +6,8 @@ One layer of each kind is enough. That also compiles the kernels, before any wei
 import random
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from ..events import OnProgress
@@ -18,6 +20,7 @@ from .model_runner import NativeRunner
 from .sampler import Sampler
 
 _TIMED_ROUNDS, _MOST_TIMING_SECONDS, _LEAST_ROW_COST = 5, 0.25, 0.01
+Turn = Callable[[], AbstractContextManager[None]]  # held for each step, on a device that has other models
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,13 @@ class Profile:
         return self.resting_bytes + self.transient_bytes
 
 
-def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
+def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress, turn: Turn = nullcontext) -> Profile:
     """On the CPU, where the runner must be closed before the rest of the process can be measured."""
     runner = NativeRunner(spec, plan, on_progress)
     try:
         earlier_peak = peak_resident_bytes()
-        _run_full(runner, spec, plan, plan.max_num_batched_tokens)
+        with turn():
+            _run_full(runner, spec, plan, plan.max_num_batched_tokens)
         peak = peak_resident_bytes()
         transient = max(0, peak - resident_bytes()) if peak > earlier_peak else 0
     finally:
@@ -43,13 +47,15 @@ def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress) -> Profile:
     return Profile(resident_bytes(), transient)
 
 
-def warm_up(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> None:
+def warm_up(runner: NativeRunner, spec: ModelSpec, plan: Plan, turn: Turn = nullcontext) -> None:
     """Compiles, loads and captures all that serving will need. cuBLAS picks its code by size."""
     most = plan.max_num_batched_tokens
     for tokens in sorted({*plan.graph_sizes, *(most >> power for power in range(most.bit_length()))})[::-1]:
-        _run_full(runner, spec, plan, tokens)
+        with turn():
+            _run_full(runner, spec, plan, tokens)
     for size in plan.graph_sizes:
-        runner.capture(size)
+        with turn():
+            runner.capture(size)
 
 
 def _run_full(runner: NativeRunner, spec: ModelSpec, plan: Plan, tokens: int) -> None:

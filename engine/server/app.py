@@ -10,18 +10,20 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..errors import Error, brief
+from ..service.catalogue import Catalogue
 from .anthropic.messages import CountTokensEndpoint, MessagesEndpoint
 from .endpoint import Endpoint
 from .failures import NoRoute, WrongMethod, route_path, speaks_anthropic
 from .guards import HEALTH_PATHS, Guards
 from .handler import RequestHandler
 from .metrics import CONTENT_TYPE
+from .models import OneModel, Served, SeveralModels
 from .openai.chat_completions import ChatCompletionsEndpoint
 from .openai.completions import CompletionsEndpoint
 from .openai.responses import ResponsesEndpoint
 from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
-from .plan_report import memory_report
 from .policy import Policy
+from .request_log import RequestLog
 from .slot import ModelSlot
 from .wire import Deferred, Json, error_response, json_response
 
@@ -36,9 +38,15 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
 }
 
 
-def build_app(slot: ModelSlot, policy: Policy) -> FastAPI:
-    app, handler = FastAPI(title="snugllm", openapi_url=None), RequestHandler(slot, policy)
+def build_app(served: ModelSlot | Catalogue, policy: Policy) -> FastAPI:
+    models = (
+        OneModel(ENDPOINTS, served, policy.model_names)
+        if isinstance(served, ModelSlot)
+        else SeveralModels(ENDPOINTS, served)
+    )
+    app, handler = FastAPI(title="snugllm", openapi_url=None), RequestHandler(models, policy)
     app.add_middleware(Guards, policy=policy)
+    app.add_middleware(RequestLog, unlogged_paths=HEALTH_PATHS)
 
     @app.exception_handler(Error)
     async def explain(request: Request, error: Error) -> Response:
@@ -68,28 +76,29 @@ def build_app(slot: ModelSlot, policy: Policy) -> FastAPI:
 def _add_models(app: FastAPI, handler: RequestHandler) -> None:
     created = int(time.time())
 
-    def entry(name: str, request: Request) -> Json:
-        context = handler.slot.plan.max_model_len
+    def entry(served: Served, request: Request) -> Json:
+        name, context = served.name, served.plan and served.plan.max_model_len
         if speaks_anthropic(request.scope):
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
-        extras = {"owned_by": "snugllm", "max_model_len": context}
+        extras: Json = {"owned_by": "snugllm", "max_model_len": context}
+        extras |= {"loaded": served.service is not None} if isinstance(handler.models, SeveralModels) else {}
         return {"id": name, "object": "model", "created": created, **extras}
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
     async def models(request: Request) -> Response:
-        entries = [entry(name, request) for name in handler.names]
+        entries = [entry(each, request) for each in await asyncio.to_thread(handler.models.offered)]
         return json_response({"object": "list", "data": entries, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
-        return json_response(entry(handler.served(name), request))
+        return json_response(entry(await asyncio.to_thread(handler.models.describe, name), request))
 
 
 def _add_status(app: FastAPI, handler: RequestHandler) -> None:
     async def health() -> Response:
-        handler.slot.ready()
+        handler.models.check_ready()
         return json_response({"status": "ok"})
 
     for path in HEALTH_PATHS:
@@ -105,4 +114,4 @@ def _add_status(app: FastAPI, handler: RequestHandler) -> None:
 
     @app.get("/plan")
     async def plan() -> Response:
-        return json_response(await asyncio.to_thread(memory_report, handler.slot.ready()))
+        return json_response(await asyncio.to_thread(handler.models.report))

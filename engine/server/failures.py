@@ -36,6 +36,14 @@ class BodyTooLarge(BadRequest):
     code = "request_too_large"
 
 
+class WrongTask(BadRequest):
+    code = "wrong_task"
+
+
+class CannotLoad(BadRequest):
+    """It takes the code of the error that the load raised."""
+
+
 class Busy(Error):
     code = "rate_limit_exceeded"
 

@@ -2,59 +2,81 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import Request
 from starlette.types import Send
 
-from ..errors import Error, ModelNotFound, brief
+from ..errors import Error
+from ..service.loaded import LoadedModel
 from ..text.structured.deferred_checks import deferring_checks
 from .admission import Admission, Ticket
 from .bodies import read_body
-from .endpoint import DirectEndpoint, Endpoint, Text
+from .endpoint import DirectEndpoint, Endpoint, Parsed, Text
 from .failures import Failure
 from .generating import GeneratingEndpoint, Streamable
 from .metrics import Metrics
+from .models import Models
 from .policy import Policy
+from .request_log import RequestRecord, record_of
 from .running import Run
-from .slot import ModelSlot
 from .wire import Gone, Writer, error_response, event_pieces, while_connected
 
 if TYPE_CHECKING:
     from ..text.structured.compiler import Grammar
 
 
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """One request that has been admitted and read."""
+
+    kind: type[Endpoint]
+    content_type: str
+    content: bytearray
+    ticket: Ticket
+    writer: Writer
+    record: RequestRecord
+
+    def parse(self, context_tokens: int) -> Parsed:
+        if len(self.content) > (limit := self.kind.limit(context_tokens)).most_bytes:
+            raise limit.refusal  # it was read under another model's limit
+        return self.kind.parse(bytes(self.content), self.content_type, context_tokens)
+
+
 class RequestHandler:
-    def __init__(self, slot: ModelSlot, policy: Policy) -> None:
-        self.slot, self._policy = slot, policy
-        self.names = policy.model_names or (slot.plan.model,)
-        self.admission = Admission(lambda: slot.plan.max_num_seqs + policy.max_queue)
-        self.metrics = Metrics(slot, self.names[0], self.admission)
+    def __init__(self, models: Models, policy: Policy) -> None:
+        self.models, self._policy = models, policy
+        self.admission = Admission(self._most_requests)
+        self.metrics = Metrics(models, self.admission)
         # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
         self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
         # Checking a costly schema takes up to a second, for which other requests need not wait.
         self._checking = ThreadPoolExecutor(1, "snugllm-schemas")
 
-    def served(self, name: str) -> str:
-        for known in self.names:
-            if not name or name.lower() == known.lower():
-                return known
-        fix = f"Ask for {' or '.join(self.names)}, or add the name to --served-model-name."
-        raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
+    def _most_requests(self) -> int:
+        running = sum(each.plan.max_num_seqs for each in self.models.planned() if each.plan)
+        return max(1, running) + self._policy.max_queue
 
     async def handle(self, kind: type[Endpoint], request: Request, send: Send) -> None:
-        content, writer = bytearray(), Writer(send)
+        content, writer, record = bytearray(), Writer(send), record_of(request.scope)
         try:
-            self.slot.ready()
+            self.models.check_ready()
             with self.admission.ticket() as ticket, suppress(Gone):
                 try:
-                    await read_body(request, content, kind.limit(self.slot.plan.max_model_len), ticket)
-                    answering = self._answer(
-                        kind, request.headers.get("content-type", ""), content, ticket, writer
+                    await read_body(request, content, kind.limit(self.models.most_context_tokens), ticket)
+                    content_type = request.headers.get("content-type", "")
+                    answering = self._with_model(
+                        _Exchange(kind, content_type, content, ticket, writer, record)
                     )
                     await while_connected(answering, request.receive, writer)
+                    record.left = not writer.ended
                     if not writer.started:
                         await writer.unanswered()
                 finally:
@@ -63,51 +85,71 @@ class RequestHandler:
             if writer.started:
                 raise
             response = error_response(error, request.scope)
-            self.metrics.count_failure(response.status_code)
+            self.metrics.count_failure(record.model, response.status_code)
             await response(request.scope, request.receive, send)
 
-    async def _answer(
-        self, kind: type[Endpoint], content_type: str, content: bytearray, ticket: Ticket, writer: Writer
-    ) -> None:
-        arrived_at = time.monotonic()
+    async def _with_model(self, exchange: _Exchange) -> None:
+        record = exchange.record
+        record.arrived_at = named_at = time.monotonic()
+
+        async def read_name() -> str:
+            """The parsed body is not kept: it is many times larger, and a load may take long."""
+            return await self._off_the_loop(lambda: exchange.parse(self.models.most_context_tokens).model)
+
+        def take_name(name: str) -> None:
+            nonlocal named_at
+            record.model, named_at = name, time.monotonic()
+
+        async with self.models.using(exchange.kind, read_name, take_name) as service:
+            record.waited_seconds = time.monotonic() - named_at
+            await self._answer(exchange, service)
+
+    async def _answer(self, exchange: _Exchange, service: LoadedModel) -> None:
+        ticket, writer, record = exchange.ticket, exchange.writer, exchange.record
         grammars: list[Grammar] = []
-        endpoint = await asyncio.wrap_future(
-            self._preparing.submit(self._prepare, kind, content_type, content, grammars)
-        )
-        content.clear()
-        if isinstance(endpoint, Error):
-            raise endpoint
-        self.slot.ready()
+
+        def prepare() -> Endpoint:
+            body = exchange.parse(service.plan.max_model_len)
+            with deferring_checks(grammars):
+                return exchange.kind(service, self.models.answers_as(body.model, record.model), body)
+
+        endpoint = await self._off_the_loop(prepare)
+        exchange.content.clear()
+        service.check_ready()
         ticket.admit(endpoint.size_bytes)
         if isinstance(endpoint, DirectEndpoint):
             answer = await endpoint.answer()
+            record.input_tokens = endpoint.input_tokens
             ticket.leave_queue()
             await (writer.text(*answer) if isinstance(answer, Text) else writer.whole(answer))
             return
         assert isinstance(endpoint, GeneratingEndpoint)
+        record.usages, record.choices = endpoint.usages, getattr(endpoint, "n", 1)
         for grammar in grammars:
             if not grammar.checked:
                 await asyncio.wrap_future(self._checking.submit(grammar.check))
-        async with Run(endpoint, ticket, self.metrics, arrived_at) as run:
+        async with Run(endpoint, ticket, self.metrics, record) as run:
             if endpoint.stream and isinstance(endpoint, Streamable):
-                await self._stream(endpoint, run, writer)
+                await self._stream(endpoint, run, writer, record)
             else:
                 await writer.whole(endpoint.whole(await run.finished()))
 
-    def _prepare(
-        self, kind: type[Endpoint], content_type: str, content: bytearray, grammars: "list[Grammar]"
-    ) -> Endpoint | Error:
-        try:
-            body = kind.parse(bytes(content), content_type, self.slot.plan.max_model_len)
-            with deferring_checks(grammars):
-                return kind(self.slot.ready(), self.served(body.model), body)
-        except Exception as error:
-            # Raised, its traceback would keep the parsed body alive while the next is being parsed.
-            refusal = Failure.of(error).error.with_traceback(None)
-            refusal.__context__ = refusal.__cause__ = None
-            return refusal
+    async def _off_the_loop(self, work: Callable[[], _Result]) -> _Result:
+        def attempt() -> _Result | Error:
+            try:
+                return work()
+            except Exception as error:
+                # Raised, its traceback would keep the parsed body alive while the next is being parsed.
+                refusal = Failure.of(error).error.with_traceback(None)
+                refusal.__context__ = refusal.__cause__ = None
+                return refusal
 
-    async def _stream(self, endpoint: Streamable, run: Run, writer: Writer) -> None:
+        result = await asyncio.wrap_future(self._preparing.submit(attempt))
+        if isinstance(result, Error):
+            raise result
+        return result
+
+    async def _stream(self, endpoint: Streamable, run: Run, writer: Writer, record: RequestRecord) -> None:
         await writer.start_events()
         await writer.write(event_pieces(endpoint.opening()))
         pings = asyncio.create_task(writer.keep_alive(endpoint.ping_event, self._policy.keep_alive_seconds))
@@ -118,8 +160,8 @@ class RequestHandler:
         except Gone:
             raise
         except Exception as error:
-            failure = Failure.of(error)
-            self.metrics.count_failure(failure.status)
+            failure = record.failure = Failure.of(error)
+            self.metrics.count_failure(record.model, failure.status)
             last = endpoint.failing(failure)
         finally:
             pings.cancel()

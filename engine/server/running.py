@@ -11,6 +11,7 @@ from .failures import TooSlow
 from .generating import GeneratingEndpoint
 from .metrics import Metrics
 from .outputs import Reply
+from .request_log import RequestRecord
 
 # For each choice, beyond what the socket holds: some 25,000 tokens, or 1,400 with 20 logprobs each.
 MAX_BACKLOG_BYTES = 256 << 10
@@ -20,9 +21,9 @@ class Run:
     """Leaving its `async with` cancels whatever is unfinished."""
 
     def __init__(
-        self, endpoint: GeneratingEndpoint, ticket: Ticket, metrics: Metrics, arrived_at: float
+        self, endpoint: GeneratingEndpoint, ticket: Ticket, metrics: Metrics, record: RequestRecord
     ) -> None:
-        self._endpoint, self._ticket, self._metrics, self._arrived_at = endpoint, ticket, metrics, arrived_at
+        self._endpoint, self._ticket, self._metrics, self._record = endpoint, ticket, metrics, record
         self._unread: dict[int, Reply] = {}
         self._held_bytes, self._unfinished = 0, len(endpoint.requests)
         self._error: Exception | None = None
@@ -60,7 +61,7 @@ class Run:
 
     async def _follow(self, index: int) -> None:
         endpoint = self._endpoint
-        usage, observe = endpoint.usages[index], self._metrics.observer(self._arrived_at)
+        usage, observe = endpoint.usages[index], self._metrics.observer(self._record)
         request = replace(endpoint.requests[index], group=self._group)
         try:
             async with aclosing(endpoint.service.astream(request)) as deltas:

@@ -2,19 +2,21 @@
 
 from ..errors import NotReady
 from ..planning.plan import Plan
-from ..service.service import Service
+from ..service.loaded import LoadedModel
+
+LOADING = ("The model is still loading.", "Wait until /health answers 200.")
 
 
 class ModelSlot:
-    def __init__(self, announced: Plan, service: Service | None = None) -> None:
+    def __init__(self, announced: Plan, service: LoadedModel | None = None) -> None:
         self._announced, self.service = announced, service
 
     @property
     def plan(self) -> Plan:
         return self.service.plan if self.service else self._announced
 
-    def ready(self) -> Service:
+    def ready(self) -> LoadedModel:
         if self.service is None:
-            raise NotReady("The model is still loading.", "Wait until /health answers 200.")
+            raise NotReady(*LOADING)
         self.service.check_ready()
         return self.service

@@ -11,6 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from .failures import Failure, speaks_anthropic
+from .request_log import record_of
 
 Json = dict[str, Any]
 
@@ -26,7 +27,7 @@ def json_response(content: Json) -> Response:
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
-    failure = Failure.of(error)
+    failure = record_of(scope).failure = Failure.of(error)
     body = failure.for_anthropic() if speaks_anthropic(scope) else failure.for_openai()
     return Response(_dump(body), failure.status, failure.headers, "application/json")
 
@@ -109,7 +110,7 @@ class Writer:
     def __init__(self, send: Send) -> None:
         self._send, self._clock = send, asyncio.get_running_loop().time
         self._turn, self._written_at = asyncio.Lock(), self._clock()
-        self._sending_since, self.started = math.inf, False
+        self._sending_since, self.started, self.ended = math.inf, False, False
 
     async def whole(self, content: Json) -> None:
         await self._start({"content-type": "application/json"})
@@ -148,6 +149,7 @@ class Writer:
             await asyncio.sleep(min(left, STALLED_SECONDS))
 
     async def end(self) -> None:
+        self.ended = True
         await self._body(b"", more=False)
 
     async def unanswered(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from ..scheduling.sequence import Chunk, Sequence
 from ..speculation.proposer import Proposer
 from .grammar_work import GrammarWork
 from .job import Job, accept, alone
+from .turns import turn_for
 
 _Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
 _log = logging.getLogger("snugllm")
@@ -49,6 +51,7 @@ class EngineLoop:
         self.ended: Error | None = None
         self.stats = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
+        self._turn, self._on_cpu = partial(turn_for, plan), plan.device == "cpu"
         self._proposer = Proposer(plan.capacity, measured_cost or plan.step_cost)
         self._draft_tokens = self._accepted_tokens = 0
         self._jobs: dict[Sequence, Job] = {}
@@ -98,7 +101,8 @@ class EngineLoop:
             self._decode_ahead(runner, chunks, samplers)
             return
         try:
-            sampled = runner.run(chunks, samplers)
+            with self._turn():
+                sampled = runner.run(chunks, samplers)
         except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
             _log.error("%s", failure)
             self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
@@ -129,16 +133,18 @@ class EngineLoop:
 
         A reply that stops has then run one token too many, which is never committed or delivered.
         """
-        read, goes_on = runner.start(chunks, samplers), True
+        with self._turn():
+            read, goes_on = runner.start(chunks, samplers), True
         while chunks:
             jobs = [self._jobs.get(chunk.sequence) for chunk in chunks]
             self.scheduler.commit([chunk for chunk, job in zip(chunks, jobs, strict=True) if job])
             later = self._samplers_ahead(jobs) if goes_on else []
             chunks, read_next = [], read
-            if later:
-                with self.scheduler.batch_ahead() as chunks:
-                    read_next = runner.start(chunks, later, follows=True) if chunks else read
-            sampled, read = zip(jobs, read(), strict=True), read_next
+            with self._turn():
+                if later:
+                    with self.scheduler.batch_ahead() as chunks:
+                        read_next = runner.start(chunks, later, follows=True) if chunks else read
+                sampled, read = zip(jobs, read(), strict=True), read_next
             self._deliver(
                 [(job, event) for job, token in sampled if job for event in accept(job, (), [token], [])]
             )
@@ -274,7 +280,9 @@ class EngineLoop:
         for job in jobs:
             self._proposer.forget(job.sequence)
             alone(job.emit, self.ended)
-        self.runner.close()
+        # Emptying torch's cache would spoil another model's capture of a CUDA graph.
+        with nullcontext() if self._on_cpu else self._turn():
+            self.runner.close()
 
     def _read_mail(self) -> bool:
         """Sleeps while there is nothing to do. False once the engine is to stop."""

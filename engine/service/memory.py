@@ -4,6 +4,10 @@ In RAM, memory in use is the process's resident set. On a device with memory of 
 free memory since before the start. Both readings of a GPU are NVML's, because CUDA's can differ from them.
 """
 
+import contextlib
+import ctypes
+import gc
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,3 +41,11 @@ class MemoryUse:
     def when_full_bytes(self) -> int | None:
         """Once the KV cache is full. In RAM its pages are taken as they are written, and on a GPU at once."""
         return None if self.runtime_bytes is None else self.buffer_bytes + self.runtime_bytes
+
+
+def release_memory() -> None:
+    """Returns freed memory to the OS. glibc would keep it, and it would count against the next model."""
+    gc.collect()
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -26,6 +26,8 @@ from ..runtime.self_test import check_kernels
 from ..runtime.tuning import remembered_tuning
 from ..units import format_size
 from .memory import MemoryUse
+from .share import Share
+from .turns import turn_for
 
 _Result = TypeVar("_Result")
 OnPlan = Callable[[Problem, Plan], None]
@@ -34,12 +36,14 @@ OnPlan = Callable[[Problem, Plan], None]
 class Replanner:
     """Holds the plan in force. `on_plan` hears of each that replaces it."""
 
-    def __init__(self, problem: Problem, on_notice: OnNotice, on_plan: OnPlan) -> None:
+    def __init__(
+        self, problem: Problem, on_notice: OnNotice, on_plan: OnPlan, share: Share | None = None
+    ) -> None:
         if problem.device.kind != "cpu" and problem.overhead.measured and not problem.fits(solve(problem)):
             # The figure remembered may hold what another program took meanwhile: it must not bar a new one.
             afresh = replace(problem, overhead=problem.estimator.estimated())
             problem = afresh if afresh.fits(solve(afresh)) else problem
-        self._on_notice, self._on_plan = on_notice, on_plan
+        self._on_notice, self._on_plan, self._share = on_notice, on_plan, share
         self.problem, self.plan = problem, fitting_plan(problem)
         self._measured: dict[str, Profile] = {}  # by device
 
@@ -49,6 +53,8 @@ class Replanner:
     def look_again(self) -> None:
         """A download takes minutes, and what is free now is also what our own use is measured from."""
         devices = {label: free_now(device) for label, device in self.problem.devices.items()}
+        if self._share:
+            devices = {label: self._share.widened(self.problem, each) for label, each in devices.items()}
         self.problem = self.problem.with_devices(devices)
         if short := [
             label for label, device in devices.items() if self.plan.bytes_on(label) > device.free_bytes
@@ -71,7 +77,8 @@ class Replanner:
             and self.plan.capacity.draft_tokens
             and isinstance(runner, NativeRunner)
         ):
-            return measured_step_cost(runner, self.problem.spec, self.plan)
+            with turn_for(self.plan):
+                return measured_step_cost(runner, self.problem.spec, self.plan)
         return self.plan.step_cost
 
     def memory_use(self, runner: ModelRunner) -> dict[str, MemoryUse]:
@@ -110,7 +117,7 @@ class Replanner:
             return TransformersRunner(problem.model, plan, on_progress)
         on_progress(Progress("Measuring memory"))
         if problem.device.kind == "cpu":
-            measured = profile(problem.spec, plan, on_progress)
+            measured = profile(problem.spec, plan, on_progress, partial(turn_for, plan))
             if owns_process:  # and once: measuring again would only find what the first attempt left
                 self._accept({"cpu": measured}, remember)
             return NativeRunner(problem.spec, self.plan, on_progress)
@@ -133,7 +140,7 @@ class Replanner:
 
     def _warm_up(self, runner: NativeRunner) -> None:
         try:
-            warm_up(runner, self.problem.spec, self.plan)
+            warm_up(runner, self.problem.spec, self.plan, partial(turn_for, self.plan))
         except Unavailable as failure:
             if failure.part != "graphs":
                 raise
@@ -144,6 +151,9 @@ class Replanner:
 
     def _accept(self, profiles: dict[str, Profile], remember: bool) -> bool:
         problem, capacity, larger = self.problem, self.plan.capacity, dict[str, Overhead]()
+        if self._share and (whole := profiles.get("cpu")):
+            resting_bytes = max(0, whole.resting_bytes - self._share.others_bytes(problem))
+            profiles = {"cpu": replace(whole, resting_bytes=resting_bytes)}
         for device, measured in profiles.items():
             decoder, size_bytes = problem.decoders[device], measured.total_bytes
             # A GPU keeps a cuBLAS workspace for each attempt, so the next will be larger again by as much.

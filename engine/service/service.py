@@ -41,6 +41,10 @@ class Service(Frontend):
         # Also at exit: the interpreter must not unmap the arenas under a running step.
         weakref.finalize(self, loop.close)
 
+    @property
+    def ended(self) -> Error | None:
+        return self.loop.ended
+
     def check_ready(self) -> EngineLoop:
         if os.getpid() != self._process_id:
             raise NotReady("An engine's threads do not survive a fork.", "Make the engine in this process.")

@@ -17,7 +17,7 @@ from ..models.model import Model, open_model
 from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
 from ..planning.plan import Plan
-from ..planning.problem import Purpose, pose
+from ..planning.problem import Problem, Purpose, pose
 from ..planning.quantisations import compare
 from ..runtime.tuning import TunedGpu, tune
 from ..settings import Settings
@@ -27,6 +27,7 @@ from .loaded import LoadedModel
 from .loop import EngineLoop
 from .replanning import OnPlan, Replanner
 from .service import Service
+from .share import Share
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Process:
     owned: bool = False  # it is one of our commands, not another program
     beside_bytes: int = 0  # the RAM of whatever else it holds, such as the chat screen
     fresh: bool = True  # no model has been loaded in it
+    share: Share | None = None  # if it has other models
+
+    def posed(self, model: Model, settings: Settings, purpose: Purpose) -> Problem:
+        problem = pose(model, settings, purpose).beside(self.beside_bytes)
+        return self.share.as_planned(problem) if self.share else problem
 
 
 _QUIET, _GUEST = Listener(), Process()
@@ -69,13 +75,11 @@ def prepare_any(
     """Plans, and opens the tokenizer."""
     text = _checked_text_options(model, settings)
     with reserving(owns_process=process.owned) as reservation:
-        problem = compare(
-            model, lambda each: pose(each, settings, purpose).beside(process.beside_bytes)
-        ).problem
+        problem = compare(model, lambda each: process.posed(each, settings, purpose)).problem
         model = problem.model
         for notice in (*text.notices, *problem.notices):
             listener.on_notice(notice)
-        planner = Replanner(problem, listener.on_notice, listener.on_plan)
+        planner = Replanner(problem, listener.on_notice, listener.on_plan, process.share)
         reservation.resize(planner.plan.bytes_on("cpu"))
     for notice in plan_notices(planner.problem, planner.plan):
         listener.on_notice(notice)

@@ -26,7 +26,7 @@ from ..widgets.transcript import Transcript
 from .dialogs import Ask, Choose
 
 if TYPE_CHECKING:
-    from ...engine.service.service import Service
+    from ...engine.service.remote import ChatService
 
 _FRAMES_A_STATUS = 4
 
@@ -189,7 +189,7 @@ class ChatScreen(Screen[None]):
         self.run_worker(asyncio.shield(self._replying))  # so that Textual reports an unexpected exception
         self._show_state()
 
-    async def _converse(self, service: "Service", question: Message, typed: str | None) -> None:
+    async def _converse(self, service: "ChatService", question: Message, typed: str | None) -> None:
         conversation = self.conversation
         try:
             turn = await background.run(
@@ -216,7 +216,7 @@ class ChatScreen(Screen[None]):
             self._waiting = None
         await self.send_waiting()
 
-    async def _stream(self, service: "Service", turn: ReplyRecorder) -> None:
+    async def _stream(self, service: "ChatService", turn: ReplyRecorder) -> None:
         self._live = turn.reply
         if self._is_up:
             self._hide_plan()

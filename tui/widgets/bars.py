@@ -69,6 +69,8 @@ class StatusLine(_Bar):
                 *(context, f"{tokens:,}", (f"/{context_tokens:,}  ", "dim")),
                 *(rate, (f" tok/s  {first}", "dim"), wait, (after, "dim")),
             )
+            if not places:
+                return left, Content.styled("On a running server" if label else "", "dim")
             return left, named if label is None else Content.styled(label, "dim") + places[0]
 
         context = Content.styled("Context ", "dim")

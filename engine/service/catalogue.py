@@ -1,0 +1,95 @@
+"""The models that a request may name: those that were listed and, on demand, any that is downloaded."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from ..checkpoint.sources.source import Folder
+from ..diagnosis.cached_models import cached_models
+from ..errors import ModelNotFound, brief
+from ..planning.lineup import Listed, Member, Options
+from ..settings import Settings
+from .pool import Entry, ModelPool
+from .pool_loader import PoolLoader, entries_of
+
+# These describe one checkpoint, so a model that only a request has named does not get them.
+_OF_ONE_CHECKPOINT = (
+    *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
+    *("chat_template", "tool_call_parser", "reasoning_parser"),
+)
+_MOST_NAMED = 12
+
+
+def unlisted_options() -> Options:
+    return {name: getattr(Settings, name) for name in _OF_ONE_CHECKPOINT}
+
+
+class Catalogue:
+    def __init__(
+        self, listed: Sequence[Entry], pool: ModelPool, loader: PoolLoader, *, on_demand: bool
+    ) -> None:
+        self.listed, self.pool, self.loader, self.on_demand = listed, pool, loader, on_demand
+        self.settings = Settings("any", **loader.general)
+        self.is_open = False  # the models that load at the start have
+        # By what opens each, and only while one is loaded or waited for, since its files may change.
+        self._found = WeakValueDictionary[str, Entry]()
+        self._finding = threading.Lock()
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The listed, and any others that are loaded."""
+        return list(dict.fromkeys((*self.listed, *self.pool.loaded)))
+
+    def at_hand(self, name: str) -> Entry | None:
+        """Without a look at the disk."""
+        return next(
+            (each for each in self.entries if name.lower() in map(str.lower, each.member.names)), None
+        )
+
+    def downloaded(self) -> dict[str, str]:
+        """The names of the other models that a request may load, with what opens each."""
+        taken = {name.lower() for entry in self.listed for name in (*entry.member.names, entry.plan.model)}
+        models = cached_models() if self.on_demand else {}
+        return {name: source for name, source in models.items() if name.lower() not in taken}
+
+    def find(self, name: str) -> Entry:
+        """It may read the disk. The name is only ever compared with known ones, and is never opened."""
+        if entry := self.at_hand(name):
+            return entry
+        for entry in self.listed if self.on_demand else ():  # or it would be loaded a second time
+            if name.lower() == entry.plan.model.lower() and entry.plan.model in cached_models():
+                return entry
+        downloaded = self.downloaded()
+        for known, source in downloaded.items():
+            if known.lower() in (name.lower(), f"{name.lower()}:latest"):
+                with self._finding:
+                    entry = self._found[source] = self._found.get(source) or self._open(known, source)
+                return entry
+        names = [*(entry.name for entry in self.listed), *downloaded]
+        fix = (
+            f"Ask for {' or '.join(names)}."
+            if 0 < len(names) <= _MOST_NAMED
+            else "GET /v1/models lists them."
+        )
+        if self.on_demand:
+            raise ModelNotFound(
+                f"The model {brief(name)} is not downloaded.", f"{fix} Or `llm pull` it first."
+            )
+        raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
+
+    def _open(self, name: str, source: str) -> Entry:
+        general = self.loader.general
+        model = Member.open(Listed(source, options=unlisted_options()), general).model
+        if not isinstance(model.checkpoint.source, Folder):
+            raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
+        model = replace(model, checkpoint=replace(model.checkpoint, name=name))
+        # The server's options were not chosen for this model, so they apply as far as it can take them.
+        options = {**unlisted_options()}
+        asked = Member(Listed(source), model).settings(general)
+        if isinstance(asked.max_model_len, int):
+            options["max_model_len"] = min(asked.max_model_len, model.spec.max_model_len)
+        if asked.quantization not in model.conversions:
+            options["quantization"] = None
+        members = [Member(Listed(source, (name,), options, at_start=False), model)]
+        return entries_of(members, self.loader.plan(members, self.pool.loaded))[0]
