@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from ..engine.errors import BadRequest, ContextExceeded
 from ..engine.events import Delta
 from ..engine.sampling import Sampling, with_defaults
+from ..engine.server_notes import lasting_name
 from ..engine.text.chat.request import Chat
 from .history.database import HistoryError
 from .history.files import with_attachments
-from .history.last_model import lasting_name
 from .history.records import Attachment, Message, Record, sampling_values
 from .history.store import History
 from .text import one_line, printable
@@ -22,7 +22,7 @@ from .thinking import with_thinking
 
 if TYPE_CHECKING:
     from ..engine.service.frontend import Frontend, Request
-    from ..engine.service.service import Service
+    from ..engine.service.remote import ChatService
 
 _RESERVED_REPLY_TOKENS = 512
 _SECONDS_BETWEEN_SAVES = 0.5
@@ -109,7 +109,7 @@ class ChatSession:
             dropped = bisect_left(range(earlier), True, key=lambda count: within(count, context // 2))
         return FittedPrompt(question, request(dropped), messages[starts[dropped]], dropped)
 
-    def begin(self, service: "Service", prompt: FittedPrompt) -> "ReplyRecorder":
+    def begin(self, service: "ChatService", prompt: FittedPrompt) -> "ReplyRecorder":
         """Adds the question and an empty reply, and saves both before generation starts."""
         record, question, request = self.record, prompt.question, prompt.request
         model = printable(lasting_name(service.plan.model))

@@ -169,7 +169,7 @@ def check_count(inputs: Sequence[object], parameter: str) -> None:
 
 
 def _keep_text_as_text(inner: Any) -> None:
-    """Even where it looks like a special token. To a Unigram model those are pieces too, unless they are cut."""
+    """Even where it looks like a special token. A Unigram model has those as pieces too, so they are cut."""
     inner.encode_special_tokens = True
     specials = [token.content for token in inner.get_added_tokens_decoder().values() if token.special]
     if isinstance(inner.model, models.Unigram) and specials:
