@@ -15,6 +15,7 @@ TASKS = {
     "speed": "speed_vs_transformers",
     "llama.cpp": "speed_vs_llama_cpp",
     "against": "speed_vs_checkout",
+    "embeddings": "embedding_speed",
     "launch": "speed_vs_transformers",
     "prefill": "prefill_scaling",
     "speculation": "speculation_gain",

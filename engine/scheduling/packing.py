@@ -26,7 +26,7 @@ class Packer(Generic[_Owner]):
         self._waiting.append((owner, sorted((length, index) for index, length in enumerate(lengths))))
 
     def remove(self, owner: _Owner) -> None:
-        self._waiting = deque(each for each in self._waiting if each[0] is not owner)
+        self._waiting = deque(each for each in self._waiting if each[0] != owner)
 
     def next_step(self) -> list[tuple[_Owner, int]]:
         """Each text as its owner and its index there."""
