@@ -142,7 +142,7 @@ def _judge_launcher(launcher: list[str], result: Translation) -> None:
 def _check_one(models: list[str], *, takes_several: bool) -> None:
     """Several must stand side by side. A word after an option is more likely the rest of its value."""
     if len(models) > 1:
-        lead = "Put the models side by side" if takes_several else "Give one MODEL"
+        lead = "Give one MODEL, or several side by side" if takes_several else "Give one MODEL"
         fix = f"{lead}, and put quotes around a value that has spaces."
         first, second = map(brief, models[:2])
         raise BadSetting(f"{second} belongs to no option, and the model is {first}.", fix)

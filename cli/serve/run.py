@@ -74,7 +74,7 @@ def _run_until(
 
 
 def _server(served: ModelSlot | Catalogue, policy: Policy) -> uvicorn.Server:
-    plans = [served.plan] if isinstance(served, ModelSlot) else [entry.plan for entry in served.listed]
+    plans = [entry.plan for entry in served.listed] if isinstance(served, Catalogue) else [served.plan]
     running = sum(plan.max_num_seqs for plan in plans)
     connections = room_for_connections(running + policy.max_queue + _SPARE_CONNECTIONS)
     config = uvicorn.Config(
@@ -114,7 +114,7 @@ def _serving(
         try:
             stopped.wait(grace_seconds)
         finally:  # a second signal only cuts the wait short
-            if models := served.service if isinstance(served, ModelSlot) else served.pool:
+            if models := served.pool if isinstance(served, Catalogue) else served.service:
                 models.close()
             withdraw()
             stopped.wait(_SECONDS_TO_SEND_ERRORS)

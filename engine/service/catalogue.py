@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from ..checkpoint.sources.source import Folder
 from ..diagnosis.cached_models import cached_models
-from ..errors import ModelNotFound, brief
+from ..errors import Error, ModelNotFound, brief
 from ..planning.lineup import Listed, Member, Options
 from ..settings import Settings
 from .pool import Entry, ModelPool
@@ -80,7 +80,10 @@ class Catalogue:
 
     def _open(self, name: str, source: str) -> Entry:
         general = self.loader.general
-        model = Member.open(Listed(source, options=unlisted_options()), general).model
+        try:
+            model = Member.open(Listed(source, options=unlisted_options()), general).model
+        except Error as error:  # the client knows it by its name, not by its folder
+            raise type(error)(error.message.replace(source, name), error.fix) from None
         if not isinstance(model.checkpoint.source, Folder):
             raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
         model = replace(model, checkpoint=replace(model.checkpoint, name=name))

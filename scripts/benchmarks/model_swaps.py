@@ -21,9 +21,8 @@ import openai
 from .sides import heading, row
 from .workload import LLM, MIB
 
-MODELS = ",".join(
-    f"HuggingFaceTB/{name}-Instruct" for name in ("SmolLM2-135M", "SmolLM2-360M", "SmolVLM-256M")
-)
+MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct,HuggingFaceTB/SmolLM2-360M-Instruct,intfloat/e5-small-v2"
+TEXT = "The sky is"
 IDLE_SECONDS = 3
 MOST_GROWTH_BYTES = 32 * MIB
 
@@ -32,7 +31,7 @@ def swaps(
     models: str = MODELS,
     count: int = 200,
     clients: int = 4,
-    memory_limit: str = "1500MiB",
+    memory_limit: str = "1400MiB",
     context: int = 1024,
 ) -> None:
     names, loads, rng = models.split(","), Counter[str](), random.Random(0)
@@ -45,7 +44,7 @@ def swaps(
             client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=600)
 
             def ask(name: str) -> float | None:
-                """Its seconds, or None if it failed or its greedy reply has changed."""
+                """Its seconds, or None if it failed or its reply has changed."""
                 began = time.monotonic()
                 try:
                     reply = _reply(client, name)
@@ -97,10 +96,12 @@ def _spread(times: list[float]) -> tuple[float, float]:
 
 
 def _reply(client: openai.OpenAI, name: str) -> object:
-    messages = [{"role": "user", "content": "Name a colour."}]
-    return client.chat.completions.create(model=name, messages=messages, max_tokens=4, temperature=0).choices[
-        0
-    ]
+    try:
+        return client.completions.create(model=name, prompt=TEXT, max_tokens=4, temperature=0).choices[0]
+    except openai.BadRequestError as error:  # which loads nothing
+        if error.code != "wrong_task":
+            raise
+    return client.embeddings.create(model=name, input=TEXT).data[0]
 
 
 def _count_loads(log: Any, loads: Counter[str]) -> None:

@@ -120,7 +120,7 @@ def test_each_flag_without_effect_gets_one_line():
     flags = [
         "--enable-auto-tool-choice",
         "--no-enable-chunked-prefill",
-        "--disable_log_requests",
+        "--disable_log_stats",
         "--swap-space 16",
         "--cuda-graph-sizes 1 2 4",
         "-O3",
