@@ -22,6 +22,7 @@ from .spec import ModelSpec
 from .tasks import Task
 from .tensors import check_tensors, check_tied_weights, text_name, text_tensors
 from .weights import Weight, parameter_count, weights
+from .whisper import describe_whisper, is_whisper
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +94,10 @@ def open_model(settings: Settings) -> Model:
 
 
 def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
+    if is_whisper(checkpoint.config):
+        spec, way, parameters = describe_whisper(checkpoint)
+        dtype = _stored_dtype(checkpoint.config, checkpoint.tensors)
+        return Model(checkpoint, spec, dtype, (), parameters, fallback=way, task="transcribe")
     quantisation = read_quantisation(checkpoint)
     try:
         spec = describe(checkpoint.config, checkpoint.tensors)

@@ -9,7 +9,7 @@ from ..hardware.device import Device
 from ..models.model import Model
 from ..models.weights import Weight
 from ..settings import Settings
-from .backend_selection import BackendChoice, checked_types, choose, layout_of
+from .backend_selection import BackendChoice, automatic_dtype, checked_types, choose, layout_of
 from .buffers import largest_work, weight_buffers
 from .plan import Buffer, Capacity, arena_sizes
 
@@ -47,6 +47,9 @@ class Execution:
                 "Choose another --backend or model.",
             )
         return choice
+
+    def automatic_dtype(self, device: Device, layout: Layout) -> str:
+        return automatic_dtype(self.model, device, layout)
 
     @property
     def rewinds(self) -> bool:

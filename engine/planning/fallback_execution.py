@@ -19,13 +19,6 @@ from .execution import Execution, WeightFootprint
 from .plan import Buffer, Capacity, arena_sizes
 
 
-def execution_of(model: Model) -> Execution:
-    if model.fallback is None:
-        return Execution(model)
-    kind = ThroughTransformers if model.fallback.through_transformers else EstimateOnly
-    return kind(model, model.fallback)
-
-
 class EstimateOnly(Execution):
     """What our engine would need if it could run the model, with the weights as they are stored."""
 

@@ -6,7 +6,7 @@ from ...kernels.layouts import Layout
 from ..hardware.device import Device
 from ..settings import Settings, gpu_count
 from ..units import GIB
-from .backend_selection import automatic_dtype, nearest_dtype, usable_dtypes
+from .backend_selection import nearest_dtype, usable_dtypes
 from .execution import Execution
 
 _USUAL_CONTEXT = 32_768
@@ -35,7 +35,7 @@ class PlanOptions:
 
 def resolve(settings: Settings, execution: Execution, device: Device, layout: Layout) -> PlanOptions:
     if settings.dtype == "auto":
-        dtype = automatic_dtype(execution.model, device, layout)
+        dtype = execution.automatic_dtype(device, layout)
     else:
         dtype = nearest_dtype(settings.dtype, usable_dtypes(device, layout))
     limit, gib = execution.model.spec.max_model_len, settings.cpu_offload_gb

@@ -14,13 +14,14 @@ from ..models.spec import ModelSpec
 from ..settings import Settings, gpu_count
 from .backend_selection import layout_of, oldest, on_host, usable_dtypes
 from .execution import Execution
-from .fallback_execution import execution_of
+from .fallback_execution import EstimateOnly, ThroughTransformers
 from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
 from .parts import DecoderPlanner
 from .plan import Capacity, Plan
 from .speed import PROMPT_TOKENS, USUAL_LOCALITY, Speed, StageTimer
 from .split import Split
+from .whisper_execution import Transcribing
 
 Purpose = Literal["chat", "serve"]
 
@@ -240,6 +241,13 @@ class Problem:
         host = StageTimer(self.decoders["cpu"], None, context_tokens) if self.host else None
         timers = {label: StageTimer(each, host, context_tokens) for label, each in self.decoders.items()}
         return timers | ({"cpu": host} if host else {})
+
+
+def execution_of(model: Model) -> Execution:
+    if model.fallback is None:
+        return Execution(model)
+    kind = ThroughTransformers if model.fallback.through_transformers else EstimateOnly
+    return (Transcribing if model.task == "transcribe" else kind)(model, model.fallback)
 
 
 def pose(model: Model, settings: Settings, purpose: Purpose, *elsewhere: Device) -> Problem:

@@ -50,7 +50,7 @@ class TransformersRunner:
 
         options = {"trust_remote_code": self._own_code, "use_safetensors": True, "output_loading_info": True}
         try:
-            with _quietly(), self._backend.active():
+            with quietly(), self._backend.active():
                 model, report = AutoModelForCausalLM.from_pretrained(
                     folder.path, config=self._config(folder), dtype=self._plan.dtype, **options
                 )
@@ -168,7 +168,7 @@ class TransformersRunner:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Its progress bars and reports would go to the terminal. They are the calling program's to set."""
     from transformers.utils import logging
 

@@ -20,6 +20,7 @@ from .openai.chat_completions import ChatCompletionsEndpoint
 from .openai.completions import CompletionsEndpoint
 from .openai.responses import ResponsesEndpoint
 from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
+from .openai.transcriptions import TranscriptionsEndpoint
 from .plan_report import memory_report
 from .policy import Policy
 from .slot import ModelSlot
@@ -31,6 +32,7 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/responses": ResponsesEndpoint,
     "/v1/messages": MessagesEndpoint,
     "/v1/messages/count_tokens": CountTokensEndpoint,
+    "/v1/audio/transcriptions": TranscriptionsEndpoint,
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
 }

@@ -27,6 +27,7 @@ from .loaded import LoadedModel
 from .loop import EngineLoop
 from .replanning import OnPlan, Replanner
 from .service import Service
+from .transcriber import PreparedTranscriber
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def prepare_any(
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
     start = Start(planner, listener, process, download_bytes, reservation)
+    if model.task == "transcribe":
+        return PreparedTranscriber(start)
     return PreparedGenerator(start, open_frontend(model, planner.plan, text, listener.on_progress))
 
 

@@ -1,0 +1,1 @@
+"""Speech to text: decoding an audio file, and running Whisper over it."""
