@@ -1,6 +1,6 @@
 """Speech for tests, in any format.
 
-`speech.opus` is `SENTENCES` as `espeak-ng -v en-us -s 140` says them, with a second between each and the next.
+`speech.opus` is `SENTENCES` as `espeak-ng -v en-us -s 140` says them, with a second after each.
 """
 
 import io

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..engine.diagnosis.suggestions import suggest
 from ..engine.errors import Error
 from ..engine.events import Notice, Progress
 from ..engine.models.model import Model, open_model
@@ -131,6 +132,10 @@ class ModelManager:
             for remedy in remedies
         )
         return PlanPreview(problem, plan, download_bytes, refusal(problem, plan, remedies), offers)
+
+    def suggested(self) -> list[str]:
+        """As if the loaded model had been freed."""
+        return [each.name for each in suggest(uses=("chat", "coding"), adjusted=self._without_loaded_model)]
 
     def forget_models(self) -> None:
         self._opened = {}

@@ -8,6 +8,7 @@ from ...engine.errors import BadSetting
 from ...engine.settings import Settings, flag
 from ..options import ModelArgument, Options, with_shared_options
 
+_DESCRIBE_A_MACHINE = ("--gpu", "--gpu-memory", "--ram", "--no-display")
 _INCOMPATIBLE = {
     "--gpu": ["--gpu-memory"],
     "--verify": ["--gpu", "--gpu-memory", "--ram", "--engine"],
@@ -46,7 +47,7 @@ def doctor(
         str, typer.Option(metavar="NAME", help="vllm, to estimate settings for vLLM.", show_default=False)
     ] = "snugllm",
 ) -> None:
-    """Say what fits and how to run it, before any download. With no MODEL, check this machine."""
+    """Say what fits and how to run it, before any download. With no MODEL, suggest some and check this machine."""
     from ...engine.hardware.gpu_catalog import other_machine
     from ..doctor.model import look_at_model
     from ..doctor.report import conclude, errors_as_json
@@ -72,6 +73,10 @@ def doctor(
             from ..doctor.log import look_at_log
 
             result = look_at_log(log, screen)
+        elif model is None and elsewhere:
+            from ..doctor.suggestions import look_at_other_machine
+
+            result = look_at_other_machine(elsewhere, screen)
         elif model is None:
             from ..doctor.machine import look_at_machine
 
@@ -102,8 +107,8 @@ def _check(flags: list[str], model: str | None, log: str | None) -> None:
     if log is not None and (flags or model is not None):
         unused = flags[0] if flags else "MODEL"
         raise BadSetting(f"--log reads a log, and has no use for {unused}.", "Give it alone.")
-    if flags and model is None:
-        raise BadSetting(f"{flags[0]} needs a model to plan.", f"Use `llm doctor MODEL {flags[0]} ...`.")
+    if model is None and (idle := [each for each in flags if each not in _DESCRIBE_A_MACHINE]):
+        raise BadSetting(f"{idle[0]} needs a model to plan.", f"Use `llm doctor MODEL {idle[0]} ...`.")
     if "--no-display" in flags and "--gpu" not in flags:
         raise BadSetting("--no-display describes the GPU that --gpu names.", "Add --gpu, or leave it out.")
     for first, others in _INCOMPATIBLE.items():

@@ -63,7 +63,7 @@ def _show(found: Examination, screen: Screen) -> None:
     show_memory(problem, plan, screen)
     if found.shortfall:
         _show_remedies(found, screen)
-    else:
+    elif problem.model.task != "transcribe":
         _show_speed(found, screen)
         _show_capacity_table(found, screen)
     screen.findings([*found.findings, *filter(None, [None if found.shortfall else found.doubt])])

@@ -42,7 +42,10 @@ class Screen:
     def command(self, title: str, command: str) -> None:
         """Prints a command without wrapping it, so that it can be copied as one line."""
         self.say("\n", title)
-        self._out.print(styled("  ", (command, "bold cyan")), soft_wrap=True)
+        self.line("  ", (command, "bold cyan"))
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        self._out.print(styled(*parts), soft_wrap=True)
 
     def mark(self, state: str) -> tuple[str, str]:
         glyph, plain, style = _MARKS[state]

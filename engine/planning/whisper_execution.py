@@ -1,4 +1,4 @@
-"""What differs in planning for Whisper. It runs one window of 30 seconds at a time, however long the audio."""
+"""What differs in planning for Whisper. It runs 30 seconds at a time, however long the audio."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -13,6 +13,7 @@ from ..checkpoint.sources.source import Folder
 from ..errors import Unsupported
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
+from ..models.download import fetch_weights
 from ..models.model import Model, open_model
 from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
@@ -119,13 +120,8 @@ class Start:
 
     def download(self) -> tuple[Folder, Checkpoint]:
         """Checks the kernels first."""
-        model, on_progress = self.model, self.listener.on_progress
-        self.planner.self_test(on_progress)
-        checkpoint = model.checkpoint
-        folder = checkpoint.source.fetch([*model.code_files, *checkpoint.shard_bytes], on_progress)
-        if folder is not checkpoint.source:  # the repository may have moved on since it was planned
-            checkpoint = checkpoint.read_again(folder)
-        model.check_files(folder, checkpoint)
+        self.planner.self_test(self.listener.on_progress)
+        folder, checkpoint = fetch_weights(self.model, self.listener.on_progress)
         self.planner.look_again()
         return folder, checkpoint
 

@@ -146,7 +146,7 @@ class Decoder:
     def _segments(self, attempt: _Attempt, seek: int, positions: int) -> tuple[list[Segment], int]:
         """The window's whole segments, and how many of its positions they account for.
 
-        Two timestamps in a row end one segment and start the next. A last one alone means that no speech follows.
+        Two timestamps in a row end a segment and start the next. One alone means that no speech follows.
         """
         tokens, zero = attempt.tokens, self.vocabulary.first_timestamp
         cuts = [at for at in range(1, len(tokens)) if min(tokens[at - 1], tokens[at]) >= zero]

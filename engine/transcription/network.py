@@ -90,7 +90,7 @@ class Network:
         heads: Sequence[Sequence[int]],
         visit: Callable[[Tensor], None],
     ) -> None:
-        """Gives `visit` the scores, `[tokens, positions]`, of each (layer, head). transformers would keep all."""
+        """Gives `visit` the scores, `[tokens, positions]`, of each (layer, head)."""
 
         def hook(module: Any, arguments: tuple[Tensor, ...]) -> None:
             if chosen := [head for layer, head in heads if layer == module.layer_idx]:

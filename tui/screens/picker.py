@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import ClassVar
 
@@ -28,10 +29,6 @@ from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
 from .dialogs import ListDialog
 
-# None of these is gated or needs the Transformers backend.
-SUGGESTED = (*DEFAULT_MODELS, "Qwen/Qwen3-1.7B", "Qwen/Qwen3.5-4B")
-# These are listed only if they fit.
-LARGER = ("google/gemma-4-E4B-it", "Qwen/Qwen3.5-9B", "google/gemma-4-26B-A4B-it", "Qwen/Qwen3.5-27B")
 STEPPED = {"max_model_len": "Context", "kv_cache_dtype": "KV cache", "quantization": "Quantisation"}
 
 _TYPING_SECONDS = 0.5  # so that the hub is not asked about every prefix of a name
@@ -68,7 +65,7 @@ class Picker(ListDialog[ModelChoice]):
         self._chosen = {choice.model: choice.options for choice in reversed(choices)}
         self._cached, self._stores = cached_models(), model_stores()
         own = [each.model for each in choices] or [name for name in DEFAULT_MODELS if name in self._cached]
-        self._known = [*dict.fromkeys((*own, *self._cached, *SUGGESTED))]
+        self._known = [*dict.fromkeys((*own, *self._cached, *DEFAULT_MODELS))]
         self._names: list[str] = []
         self._longest: dict[str, PlanPreview | Error] = {}
         self._shown: tuple[ModelChoice, PlanPreview | Error] | None = None
@@ -95,8 +92,9 @@ class Picker(ListDialog[ModelChoice]):
     def on_mount(self) -> None:
         self._models.forget_models()
         self._filter(self._input.value)
-        for name in dict.fromkeys((*self._known, *LARGER)):
+        for name in self._known:
             self._survey(name)
+        self._suggest()
 
     def holds(self, key: str) -> bool:
         return self._wanted is not None
@@ -172,9 +170,16 @@ class Picker(ListDialog[ModelChoice]):
         found = await self._preview(longest, with_remedies=False)
         if choice == self._choice(name):
             self._longest[name] = found
-            if name in LARGER and name not in self._known and isinstance(found, PlanPreview) and found.fits:
-                self._add(name)
             self._relabel()
+
+    @work(group="survey")
+    async def _suggest(self) -> None:
+        """Lists what `llm doctor` suggests."""
+        with suppress(Error):  # each model's own plan says why
+            for name in await background.run(self._models.suggested):
+                if name not in self._known:
+                    self._add(name)
+                    self._survey(name)
 
     def _add(self, name: str) -> None:
         """Appends a model, so that the highlighted row does not move."""

@@ -1,0 +1,1 @@
+"""`llm models`, `llm pull` and `llm rm`."""
