@@ -47,7 +47,7 @@ def doctor(
         str, typer.Option(metavar="NAME", help="vllm, to estimate settings for vLLM.", show_default=False)
     ] = "snugllm",
 ) -> None:
-    """Say what fits and how to run it, before any download. With no MODEL, suggest some and check this machine."""
+    """Say what fits and how to run it, before any download. With no MODEL, check and suggest."""
     from ...engine.hardware.gpu_catalog import other_machine
     from ..doctor.model import look_at_model
     from ..doctor.report import conclude, errors_as_json

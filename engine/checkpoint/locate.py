@@ -67,7 +67,7 @@ def with_overrides(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
 
 
 def hub_name(typed: str) -> tuple[str, str, str]:
-    """The repository, the GGUF tag or file, and the revision that a name or a URL spells. Some may be empty."""
+    """The repository, the GGUF tag or file, and the revision that a name or a URL spells."""
     if url := _HUB_URL.fullmatch(typed):
         tag, revision = unquote(url["tag"] or url["file"] or ""), unquote(url["revision"] or "")
         return url["id"].removesuffix(".git"), tag, revision

@@ -69,7 +69,7 @@ def suggest(
     uses: Sequence[Use] = ("chat", "coding", "retrieval"),
     adjusted: Callable[[Problem], Problem] = lambda problem: problem,
 ) -> list[Suggestion]:
-    """For each use, the most capable model that is fast enough, and one that is much faster if there is one."""
+    """For each use, the most capable model that is fast enough, and any that is much faster."""
 
     def posed(model: Model) -> Problem:
         return adjusted(pose(model, Settings(model.checkpoint.name), "serve", *elsewhere))
@@ -90,7 +90,7 @@ def _chosen(use: Use, fit: _Fitter) -> list[_Fit]:
 
 
 def _best_build(entry: Entry, use: Use, fit: _Fitter, least_rate: float) -> _Fit | None:
-    """The smallest, or a larger that keeps `least_rate`. Offloading is not worth more than four bits a weight."""
+    """The smallest, or a larger one that keeps `least_rate` and needs no offloading."""
     best = None
     for found in (fit(entry, build) for build in reversed(entry.builds)):
         if not found or found.capacity.context_tokens < _LEAST_CONTEXT[use]:
@@ -114,8 +114,10 @@ def catalogue_model(entry: Entry, build: Build | None = None) -> Model:
         return model
 
     def in_blocks(weight: Weight) -> Weight:
-        # Files keep what every token reads, beside the experts, in more bits.
+        # Files keep the output matrix in more bits, and in a MoE all but the experts.
         block = BY_NAME["Q8_0" if model.spec.moes and not weight.stack else build.block_type]
+        is_output = weight.name == ("embedding" if model.spec.tied_embeddings else "lm_head")
+        block = BY_NAME["Q6_K"] if is_output and block.name in ("Q4_K", "Q5_K") else block
         block = BY_NAME["Q5_0"] if (weight.columns or 0) % block.weights else block
         return replace(weight, quant=block.quant) if weight.role in ("linear", "table") else weight
 
@@ -168,4 +170,4 @@ def _ceiling(fit: _Fit) -> float | None:
     if capacity.stages:
         return problem.speed(capacity, at_end=True).decode_tokens_per_second
     plan = problem.plan(capacity)
-    return rate / (problem.weight_scale * plan.read_bytes_per_token + plan.sequence_bytes)
+    return rate / (problem.weight_scale / _MARGIN * plan.read_bytes_per_token + plan.sequence_bytes)

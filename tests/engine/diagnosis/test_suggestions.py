@@ -53,6 +53,7 @@ def test_a_ceiling_is_the_bandwidth_over_what_a_token_reads():
     best = on("4090", "8GiB")[0]
     # 16 layers cache 2 * 4 heads of 256 in 16 bits. The embedding table, a twentieth, is not read.
     read_bytes = 0.95 * best.download_bytes + best.max_model_len * 16 * 2 * 4 * 256 * 2
+    read_bytes += 48 * 48 * 128 * 128 * 4  # the other layers' states
     assert best.ceiling_tokens_per_second == pytest.approx(1008e9 / read_bytes, rel=0.04)
 
 
