@@ -19,6 +19,7 @@ from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
 from .parts import DecoderPlanner
 from .plan import Capacity, Plan
+from .pooling import Pooled, PoolingPlanner
 from .speed import PROMPT_TOKENS, USUAL_LOCALITY, Speed, StageTimer
 from .split import Split
 from .whisper_execution import Transcribing
@@ -77,7 +78,8 @@ class Problem:
     @cached_property
     def decoder(self) -> DecoderPlanner:
         place = (self.device, self.backend, self.layout, self.estimator, self.overhead)
-        return DecoderPlanner(self.execution, self.options, *place, self.weight_scale)
+        planner = PoolingPlanner if self.spec.pooling else DecoderPlanner
+        return planner(self.execution, self.options, *place, self.weight_scale)
 
     @cached_property
     def decoders(self) -> dict[str, DecoderPlanner]:
@@ -124,7 +126,11 @@ class Problem:
         """Whether the decoder's device can have an expert cache."""
         if self.host:
             return self.layout.expert_home == "cpu" and self.host.can_pin
-        return self.layout.expert_home == "disk" and not self.execution.estimated
+        return (
+            self.layout.expert_home == "disk"
+            and not self.execution.estimated
+            and self.execution.keeps_kv_cache
+        )
 
     @property
     def offloads(self) -> bool:
@@ -158,6 +164,8 @@ class Problem:
             threads=options.threads,
             dtype=options.dtype,
             kv_cache_dtype=options.kv_cache_dtype,
+            # Most encoders are stored in float32, so for them it says nothing unless it was asked for.
+            exact=(self.settings.dtype if self.spec.encoder else options.dtype) == "float32",
             quantization=decoder.footprint.quantization,
             kv_bytes_per_token=decoder.kv_bytes_per_token(windowed=False),
             window_bytes_per_token=decoder.kv_bytes_per_token(windowed=True),
@@ -245,7 +253,7 @@ class Problem:
 
 def execution_of(model: Model) -> Execution:
     if model.fallback is None:
-        return Execution(model)
+        return Pooled(model) if model.spec.pooling else Execution(model)
     kind = ThroughTransformers if model.fallback.through_transformers else EstimateOnly
     return (Transcribing if model.task == "transcribe" else kind)(model, model.fallback)
 

@@ -23,6 +23,8 @@ from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
 from .openai.transcriptions import TranscriptionsEndpoint
 from .plan_report import memory_report
 from .policy import Policy
+from .pooling.embeddings import EmbeddingsEndpoint
+from .pooling.scoring import RerankEndpoint, ScoreEndpoint
 from .slot import ModelSlot
 from .wire import Deferred, Json, error_response, json_response
 
@@ -33,6 +35,9 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/messages": MessagesEndpoint,
     "/v1/messages/count_tokens": CountTokensEndpoint,
     "/v1/audio/transcriptions": TranscriptionsEndpoint,
+    "/v1/embeddings": EmbeddingsEndpoint,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankEndpoint),
+    **dict.fromkeys(("/v1/score", "/score"), ScoreEndpoint),
     "/tokenize": TokenizeEndpoint,
     "/detokenize": DetokenizeEndpoint,
 }
