@@ -65,6 +65,8 @@ class Screen:
             how = {"first": "its first token", "mean": "the mean of its tokens", "last": "its last token"}
             made = f": {model.spec.hidden_size:,} numbers for a text, from {how[pooling.mode]}"
             self.say((f"  It {DOES[model.task]}{made * (not pooling.labels)}", "dim"))
+        elif model.task == "transcribe":
+            self.say((f"  It {DOES[model.task]}, 30 seconds at a time, through transformers", "dim"))
         self.say((f"  on {described(device)}", "dim"))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from ..models.tasks import Task
+
 DATE = "December 2026"
 Use = Literal["chat", "coding", "retrieval"]
 
@@ -25,6 +27,7 @@ class Entry:
     uses: tuple[Use, ...]
     config: Mapping[str, Any]  # only what decides its memory, and differs from the architecture's defaults
     builds: tuple[Build, ...] = ()  # largest first. None for safetensors
+    task: Task = "generate"
 
 
 def _shape(
@@ -54,6 +57,14 @@ def _builds(**megabytes: int) -> tuple[Build, ...]:
         for tag, size in megabytes.items()
     )
 
+
+_MINI_LM = {"model_type": "bert", "num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12}
+_MINI_LM |= {
+    "intermediate_size": 1536,
+    "vocab_size": 30_522,
+    "max_position_embeddings": 512,
+    "dtype": "float32",
+}
 
 CATALOGUE = (
     Entry(
@@ -108,5 +119,32 @@ CATALOGUE = (
         ("chat", "coding"),
         _qwen3_5(24, 2048, (8, 2), 16, intermediate_size=6144, tie_word_embeddings=True),
         _builds(Q4_K_M=1281),
+    ),
+    Entry(
+        "Qwen/Qwen3-Embedding-0.6B",
+        ("retrieval",),
+        _shape("qwen3", 28, 1024, (16, 8, 128), vocab_size=151_669, intermediate_size=3072)
+        | {"max_position_embeddings": 32_768, "tie_word_embeddings": True},
+        task="embed",
+    ),
+    Entry(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        ("retrieval",),
+        _MINI_LM | {"max_position_embeddings": 256},  # as its sentence-transformers files limit it
+        task="embed",
+    ),
+    Entry(
+        "BAAI/bge-reranker-v2-m3",
+        ("retrieval",),
+        _shape("xlm-roberta", 24, 1024, (16, 16, 64), vocab_size=250_002, intermediate_size=4096)
+        | {"max_position_embeddings": 8194, "type_vocab_size": 1, "dtype": "float32"}
+        | {"architectures": ["XLMRobertaForSequenceClassification"], "num_labels": 1},
+        task="score",
+    ),
+    Entry(
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        ("retrieval",),
+        _MINI_LM | {"architectures": ["BertForSequenceClassification"], "num_labels": 1},
+        task="score",
     ),
 )

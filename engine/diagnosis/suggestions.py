@@ -1,12 +1,13 @@
 """What to run on a machine: the catalogue's models, each put through the planner. Nothing is downloaded."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from ...kernels.layouts import DTYPE_BYTES
 from ..checkpoint.block_types import BY_NAME
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
@@ -75,7 +76,30 @@ def suggest(
         return adjusted(pose(model, Settings(model.checkpoint.name), "serve", *elsewhere))
 
     fit = cache(lambda entry, build: _fit(entry, build, posed))
-    return [_suggestion(each, use) for use in uses if use in _LEAST_CONTEXT for each in _chosen(use, fit)]
+    suggestions = list[Suggestion]()
+    for use in uses:
+        if use == "retrieval":
+            suggestions += (*_poolers("embed", posed), *_poolers("score", posed))
+        else:
+            suggestions += (_suggestion(each, use) for each in _chosen(use, fit))
+    return suggestions
+
+
+def _poolers(task: Task, posed: Callable[[Model], Problem]) -> Iterator[Suggestion]:
+    """The best that fits as it is stored. A CPU is slow to index with that, so it is offered the rest too."""
+    for entry in (each for each in CATALOGUE if each.task == task):
+        problem, name = posed(catalogue_model(entry)), entry.repository
+        if problem.holds(capacity := best_capacity(problem)):
+            size_bytes = problem.model.parameters * DTYPE_BYTES[problem.model.stored_dtype]
+            facts = (
+                problem.options.dtype,
+                size_bytes,
+                _placement(problem, capacity),
+                capacity.context_tokens,
+            )
+            yield Suggestion(name, "retrieval", task, *facts, None, f"llm serve {name}")
+            if problem.device.kind != "cpu":
+                return
 
 
 def _chosen(use: Use, fit: _Fitter) -> list[_Fit]:
@@ -109,7 +133,7 @@ def catalogue_model(entry: Entry, build: Build | None = None) -> Model:
     checkpoint = Checkpoint(
         entry.repository, source, Config("the catalogue", entry.config), {}, selection, {}
     )
-    model = model_of(checkpoint, Settings(entry.repository))
+    model = model_of(checkpoint, Settings(entry.repository, task=entry.task))
     if not build:
         return model
 
@@ -146,8 +170,6 @@ def _fit(entry: Entry, build: Build, posed: Callable[[Model], Problem]) -> _Fit 
 
 def _suggestion(fit: _Fit, use: Use) -> Suggestion:
     problem, capacity, name = fit.problem, fit.capacity, f"{fit.entry.repository}:{fit.build.tag}"
-    places = [*dict.fromkeys(stage.device for stage in capacity.stages)] or [problem.device.label]
-    placement = " + ".join(map(place_name, places)).replace("RAM", "CPU") + ", experts in RAM" * fit.offloads
     words = ["llm", "chat" if use == "chat" else "serve", name]
     return Suggestion(
         name,
@@ -155,11 +177,17 @@ def _suggestion(fit: _Fit, use: Use) -> Suggestion:
         "generate",
         fit.build.tag,
         fit.build.size_bytes,
-        placement,
+        _placement(problem, capacity),
         capacity.context_tokens,
         _ceiling(fit),
         shlex.join(words),
     )
+
+
+def _placement(problem: Problem, capacity: Capacity) -> str:
+    devices = [*dict.fromkeys(stage.device for stage in capacity.stages)] or [problem.device.label]
+    places = " + ".join("CPU" if device == "cpu" else place_name(device) for device in devices)
+    return places + ", experts in RAM" * any(stage.offloaded for stage in capacity.stages)
 
 
 def _ceiling(fit: _Fit) -> float | None:

@@ -23,7 +23,7 @@ from .spec import ModelSpec
 from .tasks import Task
 from .tensors import check_tensors, check_tied_weights, model_tensors, text_name
 from .weights import Weight, parameter_count, weights
-from .whisper import describe_whisper, is_whisper
+from .whisper import describe_whisper, is_whisper, refuse_other_tasks
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +96,7 @@ def open_model(settings: Settings) -> Model:
 
 def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
     if is_whisper(checkpoint.config):
+        refuse_other_tasks(checkpoint.name, settings.task)
         spec, way, parameters = describe_whisper(checkpoint)
         dtype = _stored_dtype(checkpoint.config, checkpoint.tensors)
         return Model(checkpoint, spec, dtype, (), parameters, fallback=way, task="transcribe")

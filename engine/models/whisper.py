@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import Config
 from ..checkpoint.formats.interface import FLOAT_TYPES
-from ..errors import Unsupported
+from ..errors import BadSetting, Unsupported
 from .fallback.support import Fallback
 from .fallback.weight_sizes import Amount, WeightSizes
 from .spec import MLP, Attention, Layer, ModelSpec, Rope
@@ -36,6 +36,12 @@ class Whisper(NamedTuple):
 
 def is_whisper(config: Config) -> bool:
     return config.values.get("model_type") == "whisper"
+
+
+def refuse_other_tasks(name: str, asked: str) -> None:
+    """To vLLM, Whisper's runner is `generate`."""
+    if asked not in ("auto", "generate", "transcribe"):
+        raise BadSetting(f"--task is {asked}, but {name} transcribes speech.", "Leave --task unset.")
 
 
 def describe_whisper(checkpoint: Checkpoint) -> Whisper:

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -49,7 +49,9 @@ class Transcriber:
 
         self.model, self.plan, self._reservation = start.model, start.plan, start.reservation
         plan, self._decoder = self.plan, None
-        self.memory = {plan.device: MemoryUse(start.planner.problem.device, plan.buffer_bytes)}
+        self.memory: Mapping[str, MemoryUse] = {
+            plan.device: MemoryUse(start.planner.problem.device, plan.buffer_bytes)
+        }
         self._seed = start.planner.problem.settings.seed
         try:
             resources = Resources(plan.threads, Path(), lambda _: None, plan.device, plan.decoder.device_uuid)

@@ -103,7 +103,7 @@ class Decoder:
 
     def _detect_language(self, encoded: Tensor) -> str:
         [logits], _ = self.network.step(encoded, [self.vocabulary.start], None)
-        return [*self.vocabulary.languages][logits[[*self.vocabulary.languages.values()]].argmax()]
+        return [*self.vocabulary.languages][int(logits[[*self.vocabulary.languages.values()]].argmax())]
 
     def _best_attempt(
         self, encoded: Tensor, language: str, options: Options, generator: torch.Generator

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from snugllm import Settings
+from snugllm import Settings, plan
 from snugllm.engine.diagnosis.catalogue import CATALOGUE
 from snugllm.engine.diagnosis.suggestions import catalogue_model, stored_bytes, suggest
 from snugllm.engine.hardware.gpu_catalog import other_machine
@@ -29,6 +29,20 @@ def test_a_shape_has_the_parameters_that_transformers_builds_and_the_size_of_its
         # A Q4_K_M or Q5_K_M file has up to a third of its weights in Q6_K. Some have a draft layer too.
         most = 1.16 if build.tag.endswith("_M") else 1.025
         assert 0.97 < build.size_bytes / stored_bytes(catalogue_model(entry, build)) < most, build
+
+
+def test_retrieval_is_offered_models_of_their_published_sizes():
+    on_cpu, on_gpu = (
+        suggest(other_machine(gpu, None, "16GiB", display=True), ["retrieval"]) for gpu in (None, "3060")
+    )
+    # As the hub counts them.
+    published = {"Qwen/Qwen3-Embedding-0.6B": 2 * 595_776_512, "BAAI/bge-reranker-v2-m3": 4 * 567_755_777}
+    assert {each.name: each.download_bytes for each in on_gpu} == published
+    assert [each.task for each in on_cpu] == ["embed", "embed", "score", "score"]
+    for each in on_cpu[1::2]:  # which the tests download
+        real = plan(Settings(each.name))
+        assert real.max_model_len == each.max_model_len
+        assert real.weights_bytes == pytest.approx(each.download_bytes, rel=0.01)
 
 
 def test_a_larger_machine_is_offered_more_and_nothing_is_offered_that_its_memory_could_not_hold():

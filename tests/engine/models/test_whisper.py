@@ -32,11 +32,13 @@ def test_the_planned_weights_are_those_that_transformers_builds(tmp_path):
     assert planned.dtype == "float32" and 0 <= planned.weights_bytes - 4 * count < 4096
 
 
-def test_it_cannot_chat_or_be_quantised():
+def test_it_cannot_chat_embed_or_be_quantised():
     with refused("unsupported", "transcribes speech.*llm serve"):
         prepare(Settings(WHISPER), "chat")
     with refused("bad_setting", "--quantization cannot apply"):
         plan(Settings(WHISPER, quantization="int8"))
+    with refused("bad_setting", "--task is embed"):
+        plan(Settings(WHISPER, task="embed"))
 
 
 @pytest.mark.slow
