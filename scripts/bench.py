@@ -24,6 +24,7 @@ TASKS = {
     "screen": "screen_overhead",
     "offload": "experts_on_disk",
     "memory": "peak_memory",
+    "transcription": "transcription",
     "accuracy": "logprob_accuracy",
     "quality": "quantisation_quality",
     "gguf_quality": "gguf_quality",
