@@ -25,6 +25,7 @@ TASKS = {
     "offload": "experts_on_disk",
     "memory": "peak_memory",
     "transcription": "transcription",
+    "swaps": "model_swaps",
     "accuracy": "logprob_accuracy",
     "quality": "quantisation_quality",
     "gguf_quality": "gguf_quality",
