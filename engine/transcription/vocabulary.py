@@ -23,7 +23,7 @@ class Vocabulary:
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
         listed = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in LANGUAGES}
         # Empty for a model that knows only English.
-        self.languages = {
+        self.languages: dict[str, int] = {
             code: token for code, token in listed.items() if token and size >= _MULTILINGUAL_TOKENS
         }
 
