@@ -24,6 +24,28 @@ def models(incomplete: str) -> list[str]:
     return []
 
 
+def removable_models(incomplete: str) -> list[str]:
+    """Repositories in the Hugging Face cache, and their GGUF models."""
+    from ..engine.checkpoint.sources.hub_cache import cached_ids
+    from ..engine.checkpoint.sources.stores import cached_gguf
+
+    with suppress(OSError):
+        names = [*cached_ids(), *(model.name for each in cached_ids() for model in cached_gguf(each, "main"))]
+        return [
+            name for name in sorted(names) if name.startswith(incomplete) and _NEEDS_NO_QUOTES.fullmatch(name)
+        ]
+    return []
+
+
+def suggested_models(incomplete: str) -> list[str]:
+    from ..engine.diagnosis.catalogue import CATALOGUE
+
+    tagged = (f"{each.repository}:{build.tag}" for each in CATALOGUE for build in each.builds)
+    return sorted(
+        name for name in (*(each.repository for each in CATALOGUE), *tagged) if name.startswith(incomplete)
+    )
+
+
 def _is_checkpoint(path: str) -> bool:
     configs = (os.path.join(path, name) for name in ("config.json", "params.json"))
     return path.lower().endswith(".gguf") or any(map(os.path.isfile, configs))

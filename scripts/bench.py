@@ -25,6 +25,7 @@ TASKS = {
     "screen": "screen_overhead",
     "offload": "experts_on_disk",
     "memory": "peak_memory",
+    "transcription": "transcription",
     "swaps": "model_swaps",
     "accuracy": "logprob_accuracy",
     "quality": "quantisation_quality",

@@ -10,6 +10,7 @@ from ...engine.diagnosis.cached_models import FitSummary, cached_models, fit_sum
 from ...engine.diagnosis.examination import Finding
 from ...engine.diagnosis.machine.checks import Check
 from ...engine.diagnosis.machine.survey import machine_checks
+from ...engine.diagnosis.suggestions import suggest
 from ...engine.errors import Error
 from ...engine.hardware import bandwidth
 from ...engine.hardware.device import find_host
@@ -20,6 +21,7 @@ from ...tui.text import counted
 from ..terminal import styled
 from .report import Report, report
 from .screen import Screen, described, grid
+from .suggestions import show_suggestions
 
 _TOPIC_WIDTH = 9
 
@@ -41,14 +43,18 @@ def look_at_machine(screen: Screen | None) -> Report:
             text = styled(check.message, (f"\n{check.fix}" * bool(check.fix), "dim"))
             screen.draw(grid("llw", [(screen.mark(check.state), check.topic.ljust(_TOPIC_WIDTH), text)]))
     models = [fit_summary(name, {}, "chat", folder) for name, folder in cached_models().items()]
-    stores = model_stores()
+    stores, suggestions = model_stores(), []
+    with suppress(Error):  # as above
+        suggestions = suggest()
     if screen:
         _show_models(models, stores, screen)
+        show_suggestions(suggestions, screen)
         _conclude(checks, models, screen)
     return report(
         device,
         (Finding(each.code, each.state, each.message, each.fix) for each in checks if each.state != "ok"),
         checks=[*map(asdict, checks)],
+        suggestions=[*map(asdict, suggestions)],
         cached_models=[asdict(model) | {"store": stores.get(model.name, "")} for model in models],
     )
 

@@ -43,7 +43,10 @@ class Screen:
     def command(self, title: str, command: str) -> None:
         """Prints a command without wrapping it, so that it can be copied as one line."""
         self.say("\n", title)
-        self._out.print(styled("  ", (command, "bold cyan")), soft_wrap=True)
+        self.line("  ", (command, "bold cyan"))
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        self._out.print(styled(*parts), soft_wrap=True)
 
     def mark(self, state: str) -> tuple[str, str]:
         glyph, plain, style = _MARKS[state]
@@ -62,6 +65,8 @@ class Screen:
             how = {"first": "its first token", "mean": "the mean of its tokens", "last": "its last token"}
             made = f": {model.spec.hidden_size:,} numbers for a text, from {how[pooling.mode]}"
             self.say((f"  It {DOES[model.task]}{made * (not pooling.labels)}", "dim"))
+        elif model.task == "transcribe":
+            self.say((f"  It {DOES[model.task]}, 30 seconds at a time, through transformers", "dim"))
         self.say((f"  on {described(device)}", "dim"))
 
 

@@ -6,9 +6,12 @@ from importlib import import_module
 
 from ...engine.diagnosis.examination import Finding
 from ...engine.hardware.processes import reset_peak_resident
+from ...engine.models.model import open_model
 from ...engine.planning.advice.wording import place_name
-from ...engine.service.startup import Listener, Process, prepare
-from ...engine.service.verify import MeasuredPart, MeasuredPlace, Verification, verify
+from ...engine.service.service import Service
+from ...engine.service.startup import Listener, Process, prepare_any
+from ...engine.service.transcriber import Transcriber
+from ...engine.service.verify import MeasuredPart, MeasuredPlace, Verification, verify, verify_transcriber
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import ProgressLine, tell
@@ -23,8 +26,13 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
     told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
         listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
-        with closing(prepare(settings, "serve", listener, Process(owned=True)).load()) as service:
-            found = verify(service, progress)
+        prepared = prepare_any(open_model(settings), settings, "serve", listener, Process(owned=True))
+        with closing(prepared.load()) as service:
+            if isinstance(service, Transcriber):
+                found = verify_transcriber(service, progress)
+            else:
+                assert isinstance(service, Service)
+                found = verify(service, progress)
     faults = [fault for place in found.places.values() for fault in _faults(place.total)]
     lines = {device: [*map(asdict, (*place.parts, place.total))] for device, place in found.places.items()}
     if screen:

@@ -16,6 +16,7 @@ from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
 from .rates import decoding_rate
 from .service import Service
+from .transcriber import Transcriber
 
 _COSTLIEST = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
 _LINES = {"weights": "Weights", "experts": "Weights", "cache": "Cache"}
@@ -62,6 +63,15 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     return Verification(
         {device: _place(plan.placement(device), held[device], peaks[device]) for device in held}, rate
     )
+
+
+def verify_transcriber(transcriber: Transcriber, on_progress: OnProgress) -> Verification:
+    """The audio decoders are other processes, which their own limit holds to the plan."""
+    on_progress(Progress("Running the worst case"))
+    transcriber.run_worst_case()
+    plan = transcriber.plan
+    peak_bytes = transcriber.memory[plan.device].peak_bytes()
+    return Verification({plan.device: _place(plan.placements[0], Counter(), peak_bytes)}, None)
 
 
 def _place(placement: Placement, held: Counter[str], total: int | None) -> MeasuredPlace:
