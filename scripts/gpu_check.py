@@ -105,12 +105,12 @@ def without_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) 
 
 def on_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) -> None:
     from gpucheck.benchmark import benchmark
-    from snugllm import Error, Settings
-    from snugllm.engine.planning.backend_selection import choose
+    from gpucheck.device import the_gpu
+    from snugllm import Error
     from snugllm.engine.units import format_size
 
     try:
-        device = choose(Settings("any", device="cuda", backend="cuda")).device
+        device = the_gpu()
     except Error as error:
         results.add(Row("GPU", f"{error.message} Without a GPU, use --no-gpu.", "FAIL"))
         return

@@ -9,11 +9,10 @@ from typing import Any
 
 from benchmarks.sides import Runs, turns
 from snugllm.engine.hardware.device import Device
-from snugllm.engine.planning.backend_selection import usable_dtypes
-from snugllm.kernels.registry import BUILT_IN
 
 from . import checkpoints
 from .children import Children, Failed
+from .device import gpu_dtypes
 from .measuring import STREAMS, Load
 from .offloading import offloaded_moe
 from .report import Row, checked, goal
@@ -42,7 +41,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     if values is None:
         yield Row("Speed and memory", "Not run: the GPU, or the scratch folder, has too little room", "FAIL")
         return
-    load, dtype = _REHEARSAL if rehearsal else _LOAD, usable_dtypes(device, BUILT_IN["cuda"])[0]
+    load, dtype = _REHEARSAL if rehearsal else _LOAD, gpu_dtypes()[0]
     shape = (
         "A tiny shape" if rehearsal else f"Llama-3.1-8B's shape, {values['num_hidden_layers']} of 32 layers"
     )

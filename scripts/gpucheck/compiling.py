@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,15 @@ from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
 from snugllm.kernels.expert_cache import SLOT_ALIGNMENT, ExpertCache
-from snugllm.kernels.interface import Matrix, Resources, Routes
+from snugllm.kernels.interface import Matrix, Routes
 from snugllm.kernels.layouts import DTYPE_BYTES, QuantFormat, round_up
-from snugllm.kernels.registry import open_backend
 from snugllm.kernels.self_test import MatrixShape
 from snugllm.kernels.torch_backend import torch_dtype
 
 from . import fake_triton, sass
 from .checkpoints import config, write_config
+from .device import open_gpu
 from .fake_triton import Build
-from .operations import gpu
 from .report import Row, checked
 
 # The most shared memory that a program may have, from NVIDIA's table of compute capabilities.
@@ -147,14 +146,6 @@ CACHED_EXPERTS = tuple(
 )
 
 
-@contextmanager
-def _backend() -> Iterator[Any]:
-    device = gpu()[0]
-    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-    with closing(backend), backend.gpu.active():
-        yield backend
-
-
 def _empty(kind: str, *size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch_dtype(kind), device="cuda")
 
@@ -162,7 +153,7 @@ def _empty(kind: str, *size: int) -> torch.Tensor:
 def launch_matrix(shape: MatrixShape, dtype: str, counts: tuple[int, ...] = ()) -> None:
     """With each of `counts` tokens. By default, with as many as take each tile, and cuBLAS."""
     stack = (shape.stack,) * bool(shape.stack)
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         parts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant)
         parts |= {"bias": ((shape.rows,), dtype)} if shape.bias else {}
         arrays = {name: _empty(kind, *stack, *size) for name, (size, kind) in parts.items()}
@@ -190,7 +181,7 @@ def _launch_gated(backend: Any, matrix: Matrix, routes: Routes | None, dtype: st
 
 
 def _launch_store(quant: QuantFormat, dtype: str) -> None:
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         parts = CudaLayout().matrix_parts(64, 4096, dtype, quant)
         arrays = {name: _empty(kind, *size) for name, (size, kind) in parts.items()}
         backend.store(Matrix(rows=64, columns=4096, quant=quant, **arrays), 0, _empty(dtype, 64, 4096))
@@ -201,7 +192,7 @@ def _launch_cached(shape: MatrixShape, dtype: str) -> None:
     parts, experts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant), shape.stack
     sizes = {name: prod(size) * DTYPE_BYTES[kind] for name, (size, kind) in parts.items()}
     slot_bytes = sum(round_up(size, SLOT_ALIGNMENT) for size in sizes.values())
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         slots = _empty("uint8", CACHE_SLOTS, slot_bytes)
         lists = ((CACHE_SLOTS,), (CACHE_SLOTS,), (CACHE_SLOTS // experts, experts), (1 + experts,), (4,))
         cache = ExpertCache(slots, *(_empty("int32", *size) for size in lists))

@@ -29,7 +29,7 @@ from .checkpoints import (
     write_gptq,
     write_random,
 )
-from .operations import ON_GPU, gpu
+from .device import ON_GPU, gpu_dtypes
 from .report import Row, checked
 
 
@@ -137,7 +137,7 @@ def models(quick: bool, scratch: Path) -> Iterator[Row]:
     captured = _generate(llama, prompts, dtype="float32", **sizes)
     yield _compared("llama", llama, prompts, *captured)
 
-    dtype = gpu()[1][0]
+    dtype = gpu_dtypes()[0]
     texts, ours = _generate(llama, prompts, dtype=dtype, **sizes)
     exact = _theirs(llama, prompts, texts, "float32")
     errors = [float((found - exact).abs().mean()) for found in (ours, _theirs(llama, prompts, texts, dtype))]

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugllm import Engine, Sampling, Settings, plan
-from snugllm.engine.hardware.device import Device, free_now
-from snugllm.engine.planning.backend_selection import choose
+from snugllm.engine.hardware.device import free_now
+
+from .device import open_gpu, the_gpu
 
 STREAMS = 16
 # Given prompts, has each continued by so many tokens, together.
@@ -32,10 +33,6 @@ class Load(NamedTuple):
     def settings(self, folder: str, dtype: str = "auto") -> Settings:
         sizes = {"max_model_len": self.context, "max_num_batched_tokens": self.step}
         return Settings(Path(folder), device="cuda", backend="cuda", dtype=dtype, **sizes)
-
-
-def the_gpu() -> Device:
-    return choose(Settings("any", device="cuda")).device
 
 
 def random_prompts(count: int, tokens: int) -> list[list[int]]:
@@ -138,8 +135,6 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
 def bandwidth(size_bytes: int) -> float:
     """Bytes a second in a copy within the GPU, counting both the reads and the writes."""
     from snugllm.kernels.cuda.timing import copy_bytes_a_second
-
-    from .real_sizes import open_gpu
 
     with open_gpu() as backend:
         return copy_bytes_a_second(backend, size_bytes)

@@ -16,7 +16,8 @@ from snugllm.engine.planning.problem import pose
 
 from . import checkpoints
 from .children import Children
-from .measuring import Load, random_prompts, the_gpu
+from .device import the_gpu
+from .measuring import Load, random_prompts
 from .report import Row, checked
 
 MIB, GIB = 1 << 20, 1 << 30

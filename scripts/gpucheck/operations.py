@@ -9,15 +9,11 @@ from typing import Any
 
 import torch
 
-from snugllm import Settings
 from snugllm.engine.checkpoint.block_types import BY_NAME
-from snugllm.engine.hardware.device import Device
-from snugllm.engine.planning.backend_selection import choose, usable_dtypes
 from snugllm.kernels.cuda.checks.comparer import Comparer
 from snugllm.kernels.cuda.checks.run import checks
-from snugllm.kernels.interface import AttentionLayer, Batch, Matrix, Resources, Routes, Routing, Unavailable
+from snugllm.kernels.interface import AttentionLayer, Batch, Matrix, Routes, Routing, Unavailable
 from snugllm.kernels.layouts import QuantFormat
-from snugllm.kernels.registry import BUILT_IN, open_backend
 from snugllm.kernels.self_test import (
     AttentionShape,
     DeltaNetShape,
@@ -28,9 +24,9 @@ from snugllm.kernels.self_test import (
     SumShape,
 )
 
+from .device import gpu_dtypes, open_gpu, the_gpu
 from .report import Row, checked
 
-ON_GPU = {"device": "cuda", "backend": "cuda"}
 HEAD_SIZES, GROUPS = (64, 80, 96, 128, 256), (1, 3, 4, 7)
 PARTIAL = AttentionShape(6, 2, 64, True, nope_dim=24, query_gains=True, value_norm=True)
 BORROWING = AttentionShape(4, 1, 512, True, shares_kv=True)
@@ -113,14 +109,9 @@ def block_matrix(name: str, use: Any) -> MatrixShape:
     return replace(shape, **_ASIDE) if use == "linear" else shape
 
 
-def gpu() -> tuple[Device, tuple[str, ...]]:
-    device = choose(Settings("any", **ON_GPU)).device
-    return device, usable_dtypes(device, BUILT_IN["cuda"])
-
-
 def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
-    device, dtypes = gpu()
-    if dtype not in dtypes:
+    device = the_gpu()
+    if dtype not in gpu_dtypes():
         yield Row(f"Kernels, {dtype}", "The GPU does not have this type")
         return
     heads = [AttentionShape(2 * group, 2, size, group > 3) for size, group in product(HEAD_SIZES, GROUPS)]
@@ -169,13 +160,11 @@ def kernels(dtype: str, quick: bool, _: Path) -> Iterator[Row]:
 
 
 def far_offsets(_: Path) -> Iterator[Row]:
-    device = gpu()[0]
-    if device.spare_bytes < 5 << 30:
+    if the_gpu().spare_bytes < 5 << 30:
         yield Row("64-bit offsets", "Not run: it takes 5 GiB of the GPU")
         return
     for check_far in (_far_pages, _far_experts):
-        backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-        with closing(backend), backend.gpu.active():
+        with open_gpu() as backend, backend.gpu.active():
             yield check_far(backend)
 
 

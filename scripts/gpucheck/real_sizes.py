@@ -1,7 +1,6 @@
 """Kernels at the sizes of real models: right, the same every time, and how fast."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +11,11 @@ import torch
 from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.kernels.cuda.checks.comparer import TOLERANCES
 from snugllm.kernels.cuda.timing import Timed, timed_attention, timed_matmul
-from snugllm.kernels.interface import Matrix, Resources, SamplerOutput, SamplingBatch, Unavailable
+from snugllm.kernels.interface import Matrix, SamplerOutput, SamplingBatch, Unavailable
 from snugllm.kernels.layouts import MAX_TOP_LOGPROBS, QuantFormat
-from snugllm.kernels.registry import open_backend
 from snugllm.kernels.self_test import AttentionShape, MatrixShape
 
-from .operations import gpu
+from .device import gpu_dtypes, open_gpu
 from .report import Row, checked
 
 # The likeliest to go wrong come first.
@@ -35,11 +33,6 @@ _SHAPES = {
     "experts": MatrixShape("linear_by_expert", 1536, 2048, stack=128),
 }
 _TOKENS, _TOP_K, _REPEATS = (1, 16, 64, 511), 8, 200
-
-
-def open_gpu() -> Any:
-    device = gpu()[0]
-    return closing(open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid)))
 
 
 def _speed(timed: Timed) -> str:
@@ -60,7 +53,7 @@ def _cases(name: str, rehearsal: bool) -> Iterator[tuple[str, Timed]]:
         shape = replace(shape, rows=32, columns=512, stack=min(3, shape.stack)) if rehearsal else shape
         for tokens in _TOKENS[:2] if rehearsal else _TOKENS:
             with open_gpu() as backend:
-                timed = timed_matmul(backend, shape, gpu()[1][0], tokens, min(_TOP_K, shape.stack) or 1)
+                timed = timed_matmul(backend, shape, gpu_dtypes()[0], tokens, min(_TOP_K, shape.stack) or 1)
                 yield f"{name} {kind}, {tokens} at once", timed
 
 
@@ -104,7 +97,10 @@ def times(rehearsal: bool, _: Path) -> Iterator[Row]:
 
 
 def _other_times(rehearsal: bool) -> Iterator[Row]:
-    dtype, (context, step, vocab_size) = gpu()[1][0], (32, 4, 1003) if rehearsal else (8192, 1024, 151_936)
+    dtype, (context, step, vocab_size) = (
+        gpu_dtypes()[0],
+        (32, 4, 1003) if rehearsal else (8192, 1024, 151_936),
+    )
     with open_gpu() as backend:
         for tokens in (1, step):
             timed = timed_attention(
