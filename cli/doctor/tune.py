@@ -13,18 +13,18 @@ from ...engine.hardware.bandwidth import measure_host
 from ...engine.hardware.device import Device
 from ...engine.runtime.tuning import TunedGpu
 from ...engine.service.rates import decoding_rate, prefill_rate
-from ...engine.service.startup import Listener, Process, prepare
+from ...engine.service.startup import Process, prepare
 from ...engine.settings import Settings
-from ..terminal import ProgressLine, tell
+from ..terminal import ProgressLine
 from .report import Report
 from .screen import Screen, grid
+from .verify import listener_after
 
 
 def tuned(settings: Settings, result: Report, screen: Screen | None) -> Report:
     """`result` is the report of a plan that fits."""
-    told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
-        listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+        listener = listener_after(result, progress)
         prepared = prepare(settings, "serve", listener, Process(owned=True, fresh=False))
         gpus = prepared.tune()
         with closing(prepared.load()) as service:

@@ -16,13 +16,18 @@ from .report import Report
 from .screen import Screen, grid
 
 
+def listener_after(result: Report, progress: ProgressLine) -> Listener:
+    """For a start that follows a report, whose findings it does not repeat."""
+    told = {found["message"] for found in result["findings"]}
+    return Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+
+
 def verified(settings: Settings, result: Report, screen: Screen | None) -> Report:
     """`result` is the report of a plan that fits."""
     import_module("..serve.run", __package__)  # what is measured, and remembered, is a server's process
     reset_peak_resident()  # the doctor has just measured RAM's bandwidth, over a large block
-    told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
-        listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+        listener = listener_after(result, progress)
         with closing(prepare(settings, "serve", listener, Process(owned=True)).load()) as service:
             found = verify(service, progress)
     faults = [fault for place in found.places.values() for fault in _faults(place.total)]

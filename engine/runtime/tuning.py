@@ -61,8 +61,8 @@ def tune(problem: Problem, plan: Plan, on_progress: OnProgress) -> list[TunedGpu
 
 def _tune(problem: Problem, plan: Plan, part: Part, time_share: float, on_progress: OnProgress) -> TunedGpu:
     def show(facts: dict[str, Any]) -> None:
-        done = f"{len(facts.get('kernels', ()))} of {facts['count']}" if "count" in facts else ""
-        on_progress(Progress(f"Tuning kernels on {part.device}", detail=done))
+        done = f": {len(facts.get('kernels', ()))} of {facts['count']}" if "count" in facts else ""
+        on_progress(Progress(f"Tuning kernels on {part.device}{done}"))  # a log would leave a detail out
 
     context, shapes = min(plan.max_model_len, _MOST_CONTEXT), self_test_for(problem.spec, plan, part)
     sizes = (
@@ -74,6 +74,7 @@ def _tune(problem: Problem, plan: Plan, part: Part, time_share: float, on_progre
     outcome = ChildProcess(
         problem.layout.tuning_module, request, most_seconds=_MOST_SECONDS * time_share
     ).follow(show)
+    show(outcome.facts)
     found, note = outcome.facts.get("kernels", []), _note(problem, problem.devices[part.device])
     # Decoding comes first, and keeps its winner if a short prefill has the same key.
     remember(note, recall(note) | {each.pop("key"): each.pop("variation") for each in reversed(found)})

@@ -26,11 +26,7 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items()]
 
 
 def tuned(folder, *flags):
-    return (
-        CliRunner()
-        .invoke(app, ["doctor", str(folder), "--tune", *FLAGS, *flags], catch_exceptions=False)
-        .stdout
-    )
+    return CliRunner().invoke(app, ["doctor", str(folder), "--tune", *FLAGS, *flags], catch_exceptions=False)
 
 
 def test_the_fastest_variation_that_is_right_wins(machine, tmp_path, monkeypatch):
@@ -100,14 +96,16 @@ def test_the_command_tunes_in_a_child_and_later_starts_use_the_winners_and_the_s
         "recall",
         lambda _: {f"attention 6 2 12 {attention_tile((8, 9), 12, wide=True, decoding=True)}": [1, 1, 1]},
     )
-    report = json.loads(tuned(folder, "--json"))
+    done = tuned(folder, "--json")
+    report = json.loads(done.stdout)
+    assert "Tuning kernels on cuda:0: 0 of 2\n" in done.stderr
     assert report["tuned"]["bandwidth_share"] > 0 and report["tuned"]["prefill_tokens_per_second"] > 0
     assert "the time ran out" in report["findings"][-1]["message"] and {*stages} == {1, 2}
     assert plan(Settings(folder, **SIZES)) == planned
 
 
 def test_on_the_cpu_it_only_times_the_model(tiny):
-    shown = tuned(tiny)
+    shown = tuned(tiny).stdout
     assert "of the measured" in shown and "Prefill" in shown and "no kernels to tune" in shown
 
 
