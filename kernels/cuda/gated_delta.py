@@ -217,8 +217,6 @@ def recur_chunks(
             live[None, :] & (column < VALUE_DIM)[:, None],
         )
         query, key = tl.load(channels + own, has_key, 0.0), tl.load(channels + keys_width + own, has_key, 0.0)
-        values = channels + 2 * keys_width + head * VALUE_DIM
-        value = tl.load(values + (place[None, :] * width + column[:, None]), has_value, 0.0).to(tl.float32)
         push = tl.load(rates + (2 * token + 1) * heads + head, live, 0.0).to(tl.float32) + bias
         rate = tl.sigmoid(tl.load(rates + 2 * token * heads + head, live, 0.0).to(tl.float32))
         faded = tl.cumsum(tl.where(live, -speed * _softplus(push), 0.0), 0)
@@ -231,6 +229,8 @@ def recur_chunks(
         key_gain, kept = _gains(key), tl.exp(faded)
         between = tl.where(later >= 0, tl.exp(faded[None, :] - faded[:, None]), 0.0) * key_gain[:, None]
         inverse = _inverse(tl.where(later > 0, overlap * between * (rate * key_gain)[None, :], 0.0))
+        values = channels + 2 * keys_width + head * VALUE_DIM
+        value = tl.load(values + (place[None, :] * width + column[:, None]), has_value, 0.0).to(tl.float32)
         change = _dot((value - recalled * (key_gain * kept)[None, :]) * rate[None, :], inverse)
         result = _dot(change, matches * between, asked * kept[None, :])
         results = out + (tl.cast(first, tl.int64) * heads + head) * VALUE_DIM
