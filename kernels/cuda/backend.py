@@ -41,6 +41,7 @@ _NO_WINDOW = 1 << 30
 _ROPE_HEADS, _NO_ROTATION = 8, (None,) * 9
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SURVEYED_TOKENS, _SAMPLER = 4096, {"BLOCK": 4096, "num_warps": 16}
+_SURVEY = {"num_warps": 8, "maxnreg": 128}  # or ptxas spills on sm_86, to keep to 48
 # 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
 _COPIERS, _COPIED_WORDS = 32, 4096
 
@@ -173,11 +174,15 @@ class CudaBackend(TorchBackend):
         self._matmuls.fused(x, stack, routes, scratch, out)
 
     def gates_in_matmul(self, x: Tensor, weight: Matrix, routes: Routes | None, out: Tensor) -> bool:
-        """Only for one token. A plain matrix leaves cuBLAS for it only where it would have tensor cores."""
+        """Only for one token."""
         if routes and weight.quant and weight.quant.family == "blocks":
             return False  # they would take a quarter more registers, or spill
-        suits = weight.quant or routes or (x.dtype != torch.float32 and self.gpu.capability >= (8, 0))
+        suits = weight.quant or routes or self.gates_plain_matrices(x.dtype)
         return len(x) == 1 and bool(suits and weight.halves(out.shape[1]))
+
+    def gates_plain_matrices(self, dtype: torch.dtype) -> bool:
+        """They leave cuBLAS for it only where they would have tensor cores."""
+        return dtype != torch.float32 and self.gpu.capability >= (8, 0)
 
     def linear_and_gate(
         self,
@@ -336,7 +341,7 @@ class CudaBackend(TorchBackend):
         for first in range(0, rows, most):
             count = min(most, rows - first)
             arguments = (first, *shared, batch.edits, batch.masks)
-            self._launch(sampling.survey, (count, chunks), *arguments, BLOCK=_SURVEYED_TOKENS, num_warps=8)
+            self._launch(sampling.survey, (count, chunks), *arguments, BLOCK=_SURVEYED_TOKENS, **_SURVEY)
             self._launch(
                 sampling.sample, (count,), first, *shared, *rules, listed, out.ids, out.logprobs, **_SAMPLER
             )

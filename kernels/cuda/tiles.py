@@ -110,6 +110,8 @@ def matmul_tile(capability: tuple[int, int], weight: Matrix, tokens: int, *, wid
         return MatmulTile(64, 128 if quant else 64, 16, 4, 4 if quant and quant.bits == 4 else 3)
     if not quant and capability[0] == 12:  # with 64 columns, ptxas spills to stay within 128 registers
         return MatmulTile(128, 32, 64, 8, 4)
+    if family == "fp8" and quant and quant.group and capability == (8, 0):  # Triton 3.6 spills with 4 warps
+        return MatmulTile(128, 64, 64, 8, 3)
     # Wide weights and a gather each take more registers than four warps have.
     return MatmulTile(128, 64, 64, 4 if quant and weight.order is None else 8, 3)
 
