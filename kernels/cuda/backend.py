@@ -41,7 +41,7 @@ _NO_WINDOW = 1 << 30
 _ROPE_HEADS, _NO_ROTATION = 8, (None,) * 9
 _CONVOLVED_CHANNELS, _STATE_COLUMNS = 128, 32
 _SURVEYED_TOKENS, _SAMPLER = 4096, {"BLOCK": 4096, "num_warps": 16}
-_SURVEY = {"num_warps": 8, "maxnreg": 128}  # or ptxas spills on sm_86, to keep to 48
+_SURVEY = {"num_warps": 8, "maxnreg": 128}  # or ptxas spills on sm_86 and 89, to keep to 48
 # 32 programs keep 512 KiB in flight, ten times what PCIe holds, and leave most of the GPU to other work.
 _COPIERS, _COPIED_WORDS = 32, 4096
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface import MATRIX_PARTS, AttentionLayer, Batch, Matrix, Routes
+from ..interface import MATRIX_PARTS, AttentionLayer, Batch, Matrix, Norm, Routes
 from ..layouts import PAGE_TOKENS, Work
 from ..self_test import AttentionShape, MatrixShape
 from ..torch_backend import torch_dtype
@@ -88,66 +88,86 @@ def random_routes(backend: Any, tokens: int, experts: int, top_k: int) -> Routes
 
 
 def timed_matmul(backend: Any, shape: MatrixShape, dtype: str, tokens: int, top_k: int = 1) -> Timed:
-    """For a stack of experts, each token goes to `top_k` of them."""
+    """For a stack of experts, each token goes to `top_k` of them. A lone token's matmul includes its gate."""
+    gated = shape.gated if tokens == 1 else ""
+    first_output = shape.rows * (gated == "up")
     with backend.gpu.active():
         first = random_matrix(backend, shape, dtype)
         size_bytes = sum(part.nbytes for name in MATRIX_PARTS if (part := getattr(first, name)) is not None)
-        empty = partial(torch.empty, device=backend.gpu.device)
-        x, scratch = (
-            empty(tokens, shape.columns, dtype=torch_dtype(dtype)).normal_(),
-            empty(_SCRATCH_BYTES, dtype=torch.uint8),
+        others = (random_matrix(backend, shape, dtype) for _ in range(_copies(size_bytes) - 1))
+        matrices = [replace(each, first_output=first_output) for each in (first, *others)]
+        empty = partial(torch.empty, device=backend.gpu.device, dtype=torch_dtype(dtype))
+        x, scratch = empty(tokens, shape.columns).normal_(), empty(_SCRATCH_BYTES, dtype=torch.uint8)
+        out_dtype = torch.float32 if shape.use == "logits" else x.dtype
+        out = empty(tokens * top_k, first_output + shape.rows, dtype=out_dtype).normal_()
+        products = empty(top_k, out.shape[1] // 2)
+        read_bytes = (
+            round(size_bytes * (1 - (1 - top_k / shape.stack) ** tokens)) if shape.stack else size_bytes
         )
-        out = empty(tokens * top_k, shape.rows, dtype=torch.float32 if shape.use == "logits" else x.dtype)
-        matrices = [first, *(random_matrix(backend, shape, dtype) for _ in range(_copies(size_bytes) - 1))]
-        if not shape.stack:
-            return Timed(
-                backend,
-                [partial(backend.linear, x, each, scratch=scratch, out=out) for each in matrices],
-                size_bytes,
-            )
-        read_bytes = round(size_bytes * (1 - (1 - top_k / shape.stack) ** tokens))
-        routes = [random_routes(backend, tokens, shape.stack, top_k) for _ in range(_copies(read_bytes))]
-        multiply = partial(backend.linear_by_expert, x, scratch=scratch, out=out)
-        return Timed(backend, [partial(multiply, *pair) for pair in zip(cycle(matrices), routes)], read_bytes)
+        routings = [
+            random_routes(backend, tokens, shape.stack, top_k) if shape.stack else None
+            for _ in range(_copies(read_bytes))
+        ]
+
+    def call(matrix: Matrix, routes: Routes | None) -> Callable[[], None]:
+        if gated:
+            buffers = {"scratch": scratch, "gate_up": out, "out": products}
+            return partial(backend.linear_and_gate, x, [matrix], routes, "silu", **buffers)
+        if routes:
+            return partial(backend.linear_by_expert, x, matrix, routes, scratch=scratch, out=out)
+        return partial(backend.linear, x, matrix, scratch=scratch, out=out)
+
+    return Timed(backend, [*map(call, cycle(matrices), routings)], read_bytes)
+
+
+def _empty_layer(
+    backend: Any, shape: AttentionShape, dtypes: tuple[str, str], pages: int, context: int
+) -> AttentionLayer:
+    """Its RoPE rotates nothing. Call it while the GPU is active."""
+    (dtype, cache_dtype), zeros = map(torch_dtype, dtypes), partial(torch.zeros, device=backend.gpu.device)
+    cache = partial(zeros, shape.kv_heads, pages, PAGE_TOKENS, shape.head_dim, dtype=cache_dtype)
+    rope, rank = zeros(context, shape.head_dim - shape.nope_dim), shape.nope_dim * shape.mla
+    rope[:, : rope.shape[1] // 2].fill_(1)
+    norm = Norm(zeros(rank or shape.head_dim, dtype=dtype).fill_(1), 1e-6) if shape.normalised else None
+    return AttentionLayer(
+        *(shape.query_heads, shape.kv_heads, shape.head_dim, 0.1, None, rope),
+        keys=cache(),
+        values=None if shape.mla else cache(),
+        query_norm=None if shape.mla else norm,
+        key_norm=norm,
+        query_gains=zeros(context).fill_(1) if shape.query_gains else None,
+        kv_lora_rank=rank,
+        value_epsilon=1e-6 if shape.value_norm else None,
+        shares_kv=shape.shares_kv,
+        sinks=zeros(shape.query_heads) if shape.sinks else None,
+    )
 
 
 def timed_attention(
     backend: Any, shape: AttentionShape, dtypes: tuple[str, str], tokens: int, context: int
 ) -> Timed:
-    """The last `tokens` of one sequence. `dtypes` are those of the activations and of the KV cache."""
+    """The last `tokens` of one sequence. `dtypes` are those of the activations and of the KV cache.
+
+    A lone token's includes RoPE and the write to the KV cache.
+    """
     dtype, cache_dtype = map(torch_dtype, dtypes)
-    sizes, pages = (shape.query_heads, shape.kv_heads, shape.head_dim), -(-context // PAGE_TOKENS)
-    kinds = 1 if shape.mla else 2
+    kinds, pages = 1 if shape.mla else 2, -(-context // PAGE_TOKENS)
     read_bytes = kinds * shape.kv_heads * pages * PAGE_TOKENS * shape.head_dim * cache_dtype.itemsize
     with backend.gpu.active():
         zeros = partial(torch.zeros, device=backend.gpu.device)
-        cache_shape = (shape.kv_heads, pages * _copies(read_bytes), PAGE_TOKENS, shape.head_dim)
-        keys, values = (
-            zeros(cache_shape, dtype=cache_dtype),
-            None if shape.mla else zeros(cache_shape, dtype=cache_dtype),
-        )
-        sinks = zeros(shape.query_heads) if shape.sinks else None
-        layer = AttentionLayer(
-            *sizes, 0.1, None, None, keys, values, kv_lora_rank=shape.nope_dim * shape.mla, sinks=sinks
-        )
-        qkv = zeros(
-            tokens, (shape.query_heads + kinds * shape.kv_heads) * shape.head_dim, dtype=dtype
-        ).normal_()
+        layer = _empty_layer(backend, shape, dtypes, pages * _copies(read_bytes), context)
+        heads = shape.query_heads + kinds * shape.kv_heads
+        qkv = zeros(tokens, heads * shape.head_dim, dtype=dtype).normal_()
         out = zeros(tokens, shape.query_heads * layer.value_dim, dtype=dtype)
-        scratch = zeros(
-            CudaLayout().scratch_bytes(Work(1, 1, 1, shape.query_heads, shape.head_dim, 1, 1)),
-            dtype=torch.uint8,
-        )
+        work = Work(1, 1, 1, shape.query_heads, shape.head_dim, 1, 1)
+        scratch = zeros(CudaLayout().scratch_bytes(work), dtype=torch.uint8)
         positions, owners, starts = (
             _integers(backend, x) for x in (range(context - tokens, context), [0] * tokens, [0, tokens])
         )
-        tables = [_integers(backend, table) for table in torch.arange(cache_shape[1]).view(-1, 1, pages)]
+        tables = [_integers(backend, table) for table in torch.arange(layer.keys.shape[1]).view(-1, 1, pages)]
+    attend = partial(backend.rope_and_attend if tokens == 1 else backend.attend, qkv, layer)
     batches = (Batch(positions, owners, starts, table, positions) for table in tables)
-    return Timed(
-        backend,
-        [partial(backend.attend, qkv, layer, each, scratch=scratch, out=out) for each in batches],
-        read_bytes,
-    )
+    return Timed(backend, [partial(attend, each, scratch=scratch, out=out) for each in batches], read_bytes)
 
 
 def copy_bytes_a_second(backend: Any, size_bytes: int) -> float:

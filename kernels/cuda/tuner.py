@@ -28,16 +28,17 @@ class _Subject:
 
 
 def _subjects(on: Comparer, request: TuningRequest) -> Iterator[_Subject]:
-    """Decoding first. cuBLAS takes dense matrices in 16 bits, and all of them in a long step."""
+    """Decoding first. cuBLAS takes all dense matrices in a long step, and plain ones that apply no gate."""
     shapes, dtype = request.shapes, request.shapes.dtype
     top_k = max((route.experts_per_token for route in shapes.routes), default=1)
-    # A gate's matrix and an up's are tuned as one. The later is kept, since its check includes the gate.
+    # A gate's matrix and an up's are tuned as one. The later is kept, since it applies the gate.
     placed = (replace(each, first_output=0, output_width=0) for each in shapes.matrices)
     matrices = {replace(each, gated=""): each for each in placed}
     for phase, tokens in (("decode", 1), ("prefill", request.step_tokens)):
         for matrix in matrices.values():
             routed = matrix.use == "linear_by_expert"
-            if routed or (matrix.quant and matrix.use != "embed" and phase == "decode"):
+            is_ours = matrix.quant or (matrix.gated and on.backend.gates_plain_matrices(on.dtype))
+            if routed or (is_ours and matrix.use != "embed" and phase == "decode"):
                 label = f"{'Experts' if routed else 'Matmul'} {matrix.rows} x {matrix.columns}, {phase}"
                 make = partial(timed_matmul, on.backend, matrix, dtype, tokens, top_k if routed else 1)
                 yield _Subject(label, make, partial(check_matrix, on, shrunk(matrix)))
@@ -61,7 +62,7 @@ def _tuned(on: Comparer, subject: _Subject, deadline: float) -> dict[str, object
 
     best = Variation()
     usual_seconds = least = seconds(best)
-    key = tuning.last_key
+    key, tuning.tried_tile = tuning.last  # the check has other tiles too, which the variation may not suit
     for name, values in CHOICES.items():
         for trial in [best._replace(**{name: value}) for value in values]:
             if time.monotonic() >= deadline:

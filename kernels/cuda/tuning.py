@@ -27,25 +27,28 @@ CHOICES: dict[str, tuple[Any, ...]] = {"splits": (0.5, 2), "stages": (-1, 1), "s
 
 
 class Tuning:
-    """While a `trial` is set, it applies to every launch."""
+    """While a `trial` is set, it applies to every launch, or only to those with the `tried_tile`."""
 
     def __init__(self, remembered: Mapping[str, object]) -> None:
         self._winners = {key: Variation(*value) for key, value in remembered.items() if _is_choice(value)}
         self.trial: Variation | None = None
-        self.last_key = ""
+        self.tried_tile: Tile | MatmulTile | None = None
+        self.last: tuple[str, Tile | MatmulTile] | None = None  # the latest launch's key and usual tile
 
     def for_matmul(
         self, rows: int, columns: int, quant: QuantFormat | None, tokens: int, usual: MatmulTile
     ) -> Variation:
         """`tokens` is how many meet one matrix."""
-        return self._find(f"matmul {rows} {columns} {quant} {usual} {tokens < usual.tokens}")
+        return self._find(f"matmul {rows} {columns} {quant} {usual} {tokens < usual.tokens}", usual)
 
     def for_attention(self, query_heads: int, kv_heads: int, head_dim: int, usual: Tile) -> Variation:
-        return self._find(f"attention {query_heads} {kv_heads} {head_dim} {usual}")
+        return self._find(f"attention {query_heads} {kv_heads} {head_dim} {usual}", usual)
 
-    def _find(self, key: str) -> Variation:
-        self.last_key = key
-        return self.trial or self._winners.get(key, Variation())
+    def _find(self, key: str, usual: Tile | MatmulTile) -> Variation:
+        self.last = key, usual
+        if self.trial and self.tried_tile in (None, usual):
+            return self.trial
+        return self._winners.get(key, Variation())
 
 
 def _is_choice(value: object) -> TypeGuard[list[Any]]:

@@ -62,6 +62,39 @@ def test_the_fastest_variation_that_is_right_wins(machine, tmp_path, monkeypatch
     assert {each["variation"] for each in told["kernels"]} == {Variation(2, 1, 1)} < set(checked)
 
 
+def test_a_lone_token_is_timed_with_its_fusions_and_a_trial_changes_only_the_timed_tile(
+    machine, tmp_path, monkeypatch
+):
+    folder = write_model(tmp_path / "model", num_hidden_layers=1)
+    settings, launches, told = Settings(folder, dtype="float16", **SIZES), [], {}
+    machine()
+
+    def seconds(timed):
+        launches.clear()
+        timed.backend.replay(timed.calls[0])
+        return 0.5 ** (timed.backend.tuning.trial or Variation()).stages
+
+    def check_attention(on, shape, check=tuner.check_attention):
+        timed = launches[0]
+        check(on, shape)
+        usual = {tile.rows: tile.stages for tile in tiles}
+        assert {each["ROWS"] for each in launches if "EXTRA" in each} == {*usual}
+        for each in (each for each in launches if "EXTRA" in each):
+            assert each["num_stages"] == usual[each["ROWS"]] + (each["ROWS"] == timed["ROWS"])
+        fused.append("HALF" in timed)
+
+    tiles, fused = [attention_tile((8, 9), 12, wide=False, decoding=each) for each in (True, False)], []
+    monkeypatch.setattr(CudaBackend, "_launch", lambda *_, **constants: launches.append(constants))
+    monkeypatch.setattr(Comparer, "compare", lambda on, name, *_, **named: getattr(on.backend, name)(**named))
+    monkeypatch.setattr(timing.Timed, "seconds", seconds)
+    monkeypatch.setattr(tuner, "check_matrix", lambda *_: fused.append(launches[0].get("HALVES")))
+    monkeypatch.setattr(tuner, "check_attention", check_attention)
+    shapes = self_test_for(open_model(settings).spec, plan(settings))
+    tuner.tune(TuningRequest(shapes, 2, 4, 4096, 600), lambda **facts: told.update(facts))
+    assert [each["label"].split()[0] for each in told["kernels"]] == ["Matmul", "Attention", "Attention"]
+    assert fused == ["both", True, False]
+
+
 def test_the_largest_variations_match_the_reference_and_a_short_kernel_is_timed_in_a_graph(
     machine, monkeypatch
 ):
