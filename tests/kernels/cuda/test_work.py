@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -47,24 +48,63 @@ LAUNCHES = {
 }
 
 
-@pytest.mark.parametrize("kind", range(len(FORMATS)), ids=FORMATS)
-@pytest.mark.parametrize("model", LAUNCHES)
-def test_launches_a_layer_for_one_token(machine, tmp_path, monkeypatch, model, kind):
-    cuda, (values, ceilings) = machine(processors=132).cuda, LAUNCHES[model]
+@pytest.fixture
+def launches(machine, monkeypatch):
+    """Counts those of each of a model's layers."""
+    cuda = machine(processors=132).cuda
     monkeypatch.setattr(fake_triton, "_interpret", lambda *_: None)
     monkeypatch.setattr("gpucheck.fake_cuda._Queueing._multiply", lambda *_: None)
+
+    def count(model):
+        settings = Settings(model, max_model_len=64, max_num_seqs=1)
+        spec, planned, totals = open_model(settings).spec, plan(settings), []
+        with closing(NativeRunner(spec, planned)) as runner:
+            for depth in range(1 + len(spec.layers)):
+                cuda.log.clear()
+                runner.run(full_step(planned, 1), [], depth=depth)
+                totals.append(len(cuda.log))
+        return torch.tensor(totals).diff()
+
+    return count
+
+
+@pytest.mark.parametrize("kind", range(len(FORMATS)), ids=FORMATS)
+@pytest.mark.parametrize("model", LAUNCHES)
+def test_launches_a_layer_for_one_token(launches, tmp_path, model, kind):
+    values, ceilings = LAUNCHES[model]
     values = values | [*FORMATS.values()][kind] | {"num_hidden_layers": len(ceilings[kind])}
-    settings = Settings(
-        checkpoints.write_config(tmp_path / "model", values), max_model_len=64, max_num_seqs=1
-    )
-    planned, totals = plan(settings), []
-    with closing(NativeRunner(open_model(settings).spec, planned)) as runner:
-        for depth in range(1 + len(ceilings[kind])):
-            cuda.log.clear()
-            runner.run(full_step(planned, 1), [], depth=depth)
-            totals.append(len(cuda.log))
-    layers = torch.tensor(totals).diff()
+    layers = launches(checkpoints.write_config(tmp_path / "model", values))
     assert (layers <= torch.tensor(ceilings[kind])).all(), layers
+
+
+@pytest.mark.parametrize(("architecture", "ceilings"), [("llama", [7, 8]), ("qwen3moe", [11, 12])])
+def test_launches_a_layer_of_a_gguf_file(launches, tmp_path, architecture, ceilings):
+    """As in Q4_K_M, some layers are all Q4_K, and others have Q6_K for values and the last matrix."""
+    writer, stack = gguf.GGUFWriter(tmp_path / "model.gguf", architecture), (4,) * (architecture != "llama")
+    sizes = {"block_count": 2, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
+    sizes |= {"attention.head_count": 2, "attention.head_count_kv": 2, "attention.key_length": 128}
+    if stack:
+        sizes |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 256}
+    for key, size in sizes.items():
+        writer.add_uint32(f"{architecture}.{key}", size)
+    plain = {"token_embd": (32, 256), "output_norm": (256,)}
+    for layer, better in enumerate(("Q4_K", "Q6_K")):
+        shapes = {"attn_norm": (256,), "ffn_norm": (256,)}
+        shapes |= {"attn_q_norm": (128,), "attn_k_norm": (128,), "ffn_gate_inp": (4, 256)} if stack else {}
+        plain |= {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+            kind = gguf.GGMLQuantizationType[better if name in ("attn_v", "ffn_down") else "Q4_K"]
+            experts = stack * name.startswith("ffn")
+            blocks = np.zeros((*experts, 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+            writer.add_tensor(f"blk.{layer}.{name}{'_exps' * len(experts)}.weight", blocks, raw_dtype=kind)
+    for name, shape in plain.items():
+        writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    layers = launches(tmp_path / "model.gguf")
+    assert (layers <= torch.tensor(ceilings)).all(), layers
 
 
 def passes(logits, monkeypatch, top_k, top_p, edits):
