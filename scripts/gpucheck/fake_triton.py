@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +20,7 @@ from triton.runtime.jit import KernelInterface
 from .fake_cuda import FakeCuda
 from .hasten import remember_types
 from .inline_ptx import run_inline
+from .races import refusing_races
 
 
 @dataclass(eq=False)
@@ -54,7 +55,11 @@ def launches(cuda: FakeCuda) -> ExitStack:
             if machine.triton == "compile":
                 builds.setdefault(kernel.run(*arguments, grid=grid, warmup=True, **constants), constants)
             elif machine.fault != f"skip {kernel.__name__}":
-                cuda.stream.put(kernel.__name__, lambda: _interpret(kernel, grid, arguments, constants))
+                cuda.stream.put(kernel.__name__, lambda: interpret(arguments, constants))
+
+        def interpret(arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
+            with refusing_races(kernel.__name__) if machine.finds_races else nullcontext():
+                _interpret(kernel, grid, arguments, constants)
 
         return launch
 

@@ -17,6 +17,7 @@ class Machine:
     processors: int = 4  # few, because the interpreter runs programs one by one
     triton: str = "interpret"  # or compile, or real
     early_copies: bool = False
+    finds_races: bool = False
     # "init", "capture", "register", "pin N" for the Nth pinned allocation, or a kernel's name after "skip "
     # or "abort ".
     fault: str = ""

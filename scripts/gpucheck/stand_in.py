@@ -1,7 +1,7 @@
 """A machine with a GPU, for a machine without. The product runs on it unchanged.
 
 NVML and `torch.cuda` are replaced, and kernels run in Triton's interpreter or are only compiled. It knows
-nothing of speed, of races between threads, or of what a real context weighs.
+nothing of speed or of what a real context weighs, and of races only what `races.py` says.
 """
 
 import json
