@@ -77,7 +77,7 @@ def without_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) 
     from gpucheck.stand_in import FakeGpu, StandIn
 
     results.add(Row("GPU", "None: kernels are interpreted on the CPU, or compiled and not run"))
-    jobs = [*correctness_jobs(options, StandIn().environment() | {"OMP_NUM_THREADS": "1"})]
+    jobs = [*correctness_jobs(options, StandIn(finds_races=True).environment() | {"OMP_NUM_THREADS": "1"})]
     capabilities = sorted(CAPABILITIES + RARER_CAPABILITIES * options.all_builds)
     for index, capability in enumerate(capabilities if "compile" in options.only else ()):
         share = (index, len(capabilities)) if options.quick else (0, 1)
@@ -91,6 +91,11 @@ def without_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) 
                 environment,
             )
         )
+        if not options.quick:
+            arguments = (capability, options.all_builds)
+            jobs.append(
+                (f"Tuning's variations for sm_{capability}", "compiling.variations", arguments, environment)
+            )
     if "compile" in options.only:
         environment = StandIn([FakeGpu(capability=(8, 9))], processors=128, triton="compile").environment()
         jobs.append(("Instructions a weight", "counting.instructions", (options.quick,), environment))
@@ -126,11 +131,14 @@ def on_a_gpu(options: argparse.Namespace, scratch: Path, results: Results) -> No
 
     # Most of this is compiling. Each process takes a context, and one of them 4 GiB more.
     workers = max(1, min(8, device.cores // 2, (device.spare_bytes >> 30) - 5))
+    if "kernels" in options.only:  # alone, since it reads the GPU's free memory
+        run_jobs([("Memory and graphs", "driver.checks", (), {})], children("kernels"), scratch, 1, results)
     run_jobs([*correctness_jobs(options, {})], children("models"), scratch, workers, results)
     if "sizes" in options.only:
         from gpucheck.real_sizes import FORMATS
 
         jobs: list[Job] = [(name, "real_sizes.matmuls", (name, options.rehearsal), {}) for name in FORMATS]
+        jobs.insert(0, ("Attention of one token", "real_sizes.attention", (options.rehearsal,), {}))
         run_jobs(jobs, children("sizes"), scratch, min(workers, max(1, device.spare_bytes >> 32)), results)
         run_jobs(
             [("Kernels' times", "real_sizes.times", (options.rehearsal,), {})],

@@ -71,6 +71,12 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
             yield goal(
                 f"Decode at {share:.0%} of the bandwidth limit, {side}", f"{reached:.0%}", reached >= share
             )
+            yield _host_row(side, found)
+    for found in () if device.unified else runs["int4"]:
+        result = f"{found['loading'] / MIB:,.0f} of {found['planned'] / MIB:,.0f} MiB"
+        yield checked(
+            "Peak inside the plan, quantising on load", result, 0 < found["loading"] <= found["planned"]
+        )
     if device.unified:
         yield Row("Memory", "Not measured: the GPU shares the host's")
     for start in () if device.unified else ("first start", "second start"):
@@ -91,6 +97,15 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
             yield from measure(side)
     if runs["snugllm"]:
         yield from _speed_rows({side: found for side, found in runs.items() if found and side != "int4"})
+
+
+def _host_row(side: str, found: dict[str, float]) -> Row:
+    """The GPU has the next step meanwhile, so it waits only if the host's work takes the whole step."""
+    times = (
+        f"{1e6 * found[f'{key} host']:,.0f} of {1e6 * found[f'{key} step']:,.0f} us with {streams}"
+        for key, streams in (("one", "1 stream"), ("many", STREAMS))
+    )
+    return Row(f"The host's work in a step, {side}", "; ".join(times))
 
 
 def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:

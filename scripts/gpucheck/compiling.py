@@ -1,11 +1,13 @@
 """Builds, for a GPU that is not here, whatever the engine launches on the shapes of real models."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,6 +19,7 @@ from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
+from snugllm.kernels.cuda.tuning import CHOICES, Tuning, Variation
 from snugllm.kernels.expert_cache import SLOT_ALIGNMENT, ExpertCache
 from snugllm.kernels.interface import Matrix, Routes
 from snugllm.kernels.layouts import DTYPE_BYTES, QuantFormat, round_up
@@ -116,6 +119,9 @@ RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "DeepSeek-V2-Lite, made to fit": (_DEEPSEEK, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
     "Gemma-3-4B, made to fit": (SHAPES["Gemma-3-4B"], {"quantization": "int8", "kv_cache_dtype": "fp8"}),
 }
+
+# For tuning on sm_90: each size of head, an fp8 KV cache, and matmuls in 16 bits with experts and without.
+_WITH_WGMMA = ("Llama-3.2-1B", "Mixtral-8x7B", "Gemma-3-4B", "Llama-3.1-8B, made to fit")
 
 # A file's own header gives each matrix its block format, so these are matrices and not configs.
 _Q4_K, _Q6_K = BY_NAME["Q4_K"].quant, BY_NAME["Q6_K"].quant
@@ -225,10 +231,29 @@ def _launch_all(folder: Path, **options: str) -> int:
     return len(fake_triton.builds) - ready
 
 
+def _varied_builds(launch: Callable[[], object], variations: Iterable[Variation]) -> list[Build]:
+    """Those that tuning would add."""
+    usual = len(fake_triton.builds)
+    for variation in variations:
+        with patch.object(Tuning, "_find", return_value=variation):
+            launch()
+    return [*fake_triton.builds][usual:]
+
+
 def _registers_and_stack(kernel: Any) -> tuple[int, int]:
     usage = sass.dump(kernel.asm["cubin"], "-res-usage")
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[-1]
     return int(registers), int(stack)
+
+
+def _hazards(kernel: Any) -> Iterator[str]:
+    if "wgmma" in kernel.asm["ptx"]:
+        for reader, writer in sass.hazards(sass.parse(sass.dump(kernel.asm["cubin"], "-sass")))[:1]:
+            yield f"overwrites the registers of `{reader}` with `{writer}`"
+
+
+def _named(build: Build) -> str:
+    return f"{build.name}{tuple(fake_triton.builds[build].values())[:-1]}"
 
 
 def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
@@ -237,9 +262,7 @@ def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
         yield f"takes {kernel.metadata.shared:,} bytes of shared memory"
     if registers * 32 * kernel.metadata.num_warps > 65_536:
         yield f"takes {registers} registers a thread"
-    if "wgmma" in kernel.asm["ptx"]:
-        for reader, writer in sass.hazards(sass.parse(sass.dump(kernel.asm["cubin"], "-sass")))[:1]:
-            yield f"overwrites the registers of `{reader}` with `{writer}`"
+    yield from _hazards(kernel)
     if narrow and capability >= 80:
         if stack:
             yield f"spills {stack} bytes"
@@ -286,7 +309,7 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
 
     kernels = {build: build.make() for build in share_of([*fake_triton.builds], index, shares)}
     found = [
-        f"{kernel.name}{tuple(fake_triton.builds[build].values())[:-1]} {fault}"
+        f"{_named(build)} {fault}"
         for build, kernel in kernels.items()
         for fault in faults(kernel, capability, narrow=build in narrow)
     ] + [f"{late} builds were needed after the warm-up"] * bool(late)
@@ -297,3 +320,39 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
     summary += f"; at most {shared:.0f} of {SHARED_KIB[capability]} KiB shared"
     summary += "; tensor cores; no spills" * (capability >= 80)
     yield checked(f"Compiles for sm_{capability}", "; ".join(found) or summary, not found)
+
+
+def variations(capability: int, everything: bool, scratch: Path) -> Iterator[Row]:
+    """The tuner itself turns down a build that spills or does not fit, but it cannot see a hazard.
+
+    So sm_90 gets each variation of the tiles that can make a wgmma, and every GPU the largest of some others.
+    """
+
+    def launch(*names: str) -> None:
+        for name in names:
+            values, options = (KINDS | RARER).get(name) or (SHAPES[name], {})
+            _launch_all(write_config(scratch / name, values), **options)
+
+    def common() -> None:
+        launch("Llama-3.1-8B, AWQ")
+        launch_matrix(BLOCK_MATRICES[0], "float16", (1,))
+
+    def with_wgmma() -> None:
+        launch(*((*SHAPES, *KINDS, *RARER) if everything else _WITH_WGMMA))
+
+    wanted = []
+    if capability == 90:
+        with_wgmma()
+        choices = product((0, *CHOICES["stages"]), (1, *CHOICES["size"]))
+        for build in _varied_builds(with_wgmma, (Variation(1, *each) for each in choices)):
+            if fake_triton.builds[build]["ROWS"] >= 64 and fake_triton.builds[build]["num_warps"] >= 4:
+                wanted.append(build)
+    common()
+    wanted += _varied_builds(common, [Variation(*map(max, CHOICES.values()))])
+    kernels = {build: build.make() for build in wanted}
+    found = [f"{_named(build)} {fault}" for build, kernel in kernels.items() for fault in _hazards(kernel)]
+    asynchronous = sum("wgmma" in kernel.asm["ptx"] for kernel in kernels.values())
+    summary = f"{len(kernels)} builds" + f"; {asynchronous} have a wgmma, and none its hazard" * bool(
+        asynchronous
+    )
+    yield checked(f"Tuning's variations for sm_{capability}", "; ".join(found) or summary, not found)

@@ -136,6 +136,7 @@ class FakeCuda:
             stack.enter_context(patch.object(torch.cuda, name, autospec=True, side_effect=function))
         stack.enter_context(patch.object(torch.cuda, "device", self._device))
         stack.enter_context(patch.object(torch.cuda, "stream", self._on_stream))
+        stack.enter_context(patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, create=True))
         for name, kind in (("Stream", Stream), ("CUDAGraph", Graph)):
             stack.enter_context(patch.object(torch.cuda, name, type(name, (kind,), {"cuda": self})))
         return stack

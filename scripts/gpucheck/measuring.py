@@ -1,16 +1,19 @@
 """Speed and memory on a GPU. Each function has a process to itself, and returns plain figures."""
 
 import asyncio
+import math
 import os
 import random
 import statistics
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from snugllm import Engine, Sampling, Settings, plan
 from snugllm.engine.hardware.device import free_now
@@ -38,6 +41,50 @@ class Load(NamedTuple):
 def random_prompts(count: int, tokens: int) -> list[list[int]]:
     """Never the same twice, so that nothing is served from a prefix cache."""
     return [[random.randrange(2, 1000) for _ in range(tokens)] for _ in range(count)]
+
+
+@contextmanager
+def watching() -> Iterator[list[int]]:
+    """Readings of how much NVML has seen go since the start of the block."""
+    before, done, readings = the_gpu(), threading.Event(), list[int]()
+
+    def read() -> None:
+        readings.append(before.free_bytes - free_now(before).free_bytes)
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            read()
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        watcher.join()
+    read()
+
+
+def _between_steps(generate: Generate, streams: int, load: Load) -> tuple[float, float]:
+    """Median seconds of a step of decoding, and of the host's work in one: all but its wait for tokens."""
+    from snugllm.kernels.gpu import Gpu
+
+    mark, waits = Gpu.mark, list[tuple[float, float]]()
+
+    def timed_mark(gpu: Gpu) -> Callable[[], None]:
+        wait = mark(gpu)
+
+        def timed_wait() -> None:
+            began = time.perf_counter()
+            wait()
+            waits.append((began, time.perf_counter()))
+
+        return timed_wait
+
+    with patch.object(Gpu, "mark", timed_mark):
+        generate(random_prompts(streams, load.prompt), 2 + load.decode)
+    steps = [(end - last_end, began - last_end) for (_, last_end), (began, end) in pairwise(waits)]
+    step, host = map(statistics.median, zip(*steps, strict=True)) if steps else (math.nan, math.nan)
+    return step, host
 
 
 def _together(engine: Engine, prompts: list[list[int]], sampling: Sampling) -> None:
@@ -101,12 +148,11 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
         settings = replace(
             load.settings(folder, dtype), speculation=False, quantization="int4" if side == "int4" else None
         )
-        peer, read_bytes = (
-            {"transformers": _transformers, "vllm": _vllm}.get(side),
-            plan(settings).read_bytes_per_token,
-        )
-        generate = peer(stack, folder, dtype, load) if peer else _snugllm(stack, settings)
-        generate(random_prompts(1, load.prompt), 1)
+        peer, planned = {"transformers": _transformers, "vllm": _vllm}.get(side), plan(settings)
+        # Watching takes time, so it is only for the load that quantises, whose launch has no peer.
+        with watching() if side == "int4" else nullcontext([0]) as readings:
+            generate = peer(stack, folder, dtype, load) if peer else _snugllm(stack, settings)
+            generate(random_prompts(1, load.prompt), 1)
         ready = time.time() - launched_at
 
         def seconds(streams: int, prompt: int, tokens: int) -> float:
@@ -123,13 +169,11 @@ def speed(side: str, folder: str, dtype: str, sizes: list[int], launched_at: flo
             return streams * load.decode / (whole - first)
 
         prefill = load.prefill / seconds(1, load.prefill, 1)
-        return {
-            "one": decode(1),
-            "many": decode(STREAMS),
-            "prefill": prefill,
-            "ready": ready,
-            "read_bytes": read_bytes,
-        }
+        found = {"one": decode(1), "many": decode(STREAMS), "prefill": prefill, "ready": ready}
+        for key, streams in () if peer else (("one", 1), ("many", STREAMS)):
+            found[f"{key} step"], found[f"{key} host"] = _between_steps(generate, streams, load)
+        sizes_bytes = {"read_bytes": planned.read_bytes_per_token, "planned": planned.total_bytes}
+        return found | sizes_bytes | {"loading": max(readings)}
 
 
 def bandwidth(size_bytes: int) -> float:
@@ -144,17 +188,11 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
     """The plan of `llm serve`, and the most that NVML saw go, from the start through the worst load."""
     from snugllm.engine.service.startup import Process, prepare
 
-    load, before, done = Load(*sizes), the_gpu(), threading.Event()
-    readings = [before.free_bytes]
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            readings.append(free_now(before).free_bytes)
-
+    load = Load(*sizes)
     prepared = prepare(load.settings(folder), "serve", process=Process(owned=True))
-    announced, watcher = prepared.frontend.plan, threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    with closing(prepared.load()) as service:
+    announced = prepared.frontend.plan
+    with ExitStack() as stack, watching() as readings:
+        service = stack.enter_context(closing(prepared.load()))
         rules = {"top_k": 100, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 20, "ignore_eos": True}
 
         async def reply(prompt: list[int], tokens: int) -> None:
@@ -170,13 +208,10 @@ def memory(folder: str, sizes: list[int]) -> dict[str, int]:
             await asyncio.gather(*(reply(p, 1 + at % load.decode) for at, p in enumerate(prompts)))
 
         asyncio.run(worst())
-        done.set()
-        watcher.join()
-        peak = before.free_bytes - min(*readings, free_now(before).free_bytes)
     runtime = service.memory[service.plan.device].runtime_bytes or 0
     return {
         "planned": announced.total_bytes,
-        "peak": peak,
+        "peak": max(readings),
         "buffers": announced.buffer_bytes,
         "start": runtime,
     }

@@ -28,10 +28,11 @@ FORMATS = {
 }
 # Llama-3.1-8B's MLP, whose second matmul uses split-K, and Qwen3-30B-A3B's experts. A token uses 8.
 _SHAPES = {
-    "gate_up": MatrixShape("linear", 28_672, 4096),
+    "gate_up": MatrixShape("linear", 28_672, 4096, gated="both"),
     "down": MatrixShape("linear", 4096, 14_336),
-    "experts": MatrixShape("linear_by_expert", 1536, 2048, stack=128),
+    "experts": MatrixShape("linear_by_expert", 1536, 2048, stack=128, gated="both"),
 }
+_HEADS = AttentionShape(32, 8, 128, False)
 _TOKENS, _TOP_K, _REPEATS = (1, 16, 64, 511), 8, 200
 
 
@@ -57,28 +58,65 @@ def _cases(name: str, rehearsal: bool) -> Iterator[tuple[str, Timed]]:
                 yield f"{name} {kind}, {tokens} at once", timed
 
 
-def _check(label: str, timed: Timed, repeats: int) -> Row:
-    """Each repeat starts from NaN, so that a partial sum that is read too early shows."""
+def _steady(timed: Timed, repeats: int) -> bool:
+    """Each repeat starts from NaN, so that a partial result that is read too early shows."""
     call: Any = timed.calls[0]
-    backend, (x, matrix, *routed), out = timed.backend, call.args, call.keywords["out"]
-    with backend.gpu.active():
+    out, device = call.keywords["out"], timed.backend.gpu.device
+    call()
+    first, changed = out.clone(), torch.zeros((), dtype=torch.bool, device=device)
+    for _ in range(repeats):
+        for buffer in call.keywords.values():
+            buffer.view(torch.uint8).fill_(255)
         call()
-        first, changed = out.clone(), torch.zeros((), dtype=torch.bool, device=backend.gpu.device)
-        for _ in range(repeats):
-            out.fill_(torch.nan)
-            call.keywords["scratch"].fill_(255)
-            call()
-            changed |= (out != first).any()
-        exact = first.float() * torch.nan if routed else _exact(backend, x, matrix)
-        for routes in routed:
+        changed |= (out != first).any()
+    return not changed.cpu()
+
+
+def _error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float(((found - exact).abs() / exact.abs().amax(1, keepdim=True)).max().cpu())
+
+
+def _row(label: str, errors: list[float], dtype: torch.dtype, repeats: int, is_steady: bool) -> Row:
+    result = f"Error {max(errors):.0e}; {repeats} repeats {'give the same bits' if is_steady else 'differ'}"
+    return checked(label, result, is_steady and all(error <= TOLERANCES[dtype] for error in errors))
+
+
+def _check(label: str, timed: Timed, repeats: int) -> Row:
+    call: Any = timed.calls[0]
+    backend, (x, matrix, routes, *_), out = timed.backend, (*call.args, None), call.keywords["out"]
+    with backend.gpu.active():
+        is_steady, errors = _steady(timed, repeats), []
+        if "gate_up" in call.keywords:  # the product is of the gates and ups as they were rounded
+            [matrix], products, out = matrix, out, call.keywords["gate_up"]
+            gates, ups = out.float().chunk(2, 1)
+            errors.append(_error(products, torch.nn.functional.silu(gates) * ups))
+        exact = out.float() * torch.nan if routes else _exact(backend, x, matrix)
+        if routes:
             chosen = routes.experts.cpu()
             for expert in chosen.unique().tolist():
                 pairs = (chosen.flatten() == expert).nonzero().flatten().to(backend.gpu.device)
                 exact[pairs] = _exact(backend, x[pairs // chosen.shape[1]], matrix.at(expert))
-        error = float(((first - exact).abs() / exact.abs().amax(1, keepdim=True)).max().cpu())
-        is_steady = not changed.cpu()
-    result = f"Error {error:.0e}; {repeats} repeats {'give the same bits' if is_steady else 'differ'}"
-    return checked(label, result, is_steady and error <= TOLERANCES[x.dtype])
+        return _row(label, [*errors, _error(out, exact)], x.dtype, repeats, is_steady)
+
+
+def attention(rehearsal: bool, _: Path) -> Iterator[Row]:
+    """A lone token, whose programs write its key and value, and merge their own splits."""
+    dtype, repeats = gpu_dtypes()[0], 1 if rehearsal else _REPEATS
+    for context in (128,) if rehearsal else (128, 8192):
+        with open_gpu() as backend, backend.gpu.active():
+            timed = timed_attention(backend, _HEADS, (dtype, dtype), 1, context)
+            call: Any = timed.calls[0]
+            qkv, layer, _ = call.args
+            queries, *newest = qkv.float().view(-1, _HEADS.kv_heads, _HEADS.head_dim).tensor_split((-2, -1))
+            caches = [cache.flatten(1, 2)[:, :context].normal_() for cache in (layer.keys, layer.values)]
+            keys, values = (
+                torch.cat((cache[:, :-1].float(), new.transpose(0, 1)), 1)
+                for cache, new in zip(caches, newest, strict=True)
+            )
+            scores = queries.reshape(_HEADS.kv_heads, -1, _HEADS.head_dim) @ keys.mT * layer.scale
+            exact, is_steady = (scores.softmax(2) @ values).view(1, -1), _steady(timed, repeats)
+            errors = [_error(call.keywords["out"], exact)]
+        yield _row(f"Attention of one token to {context:,}", errors, qkv.dtype, repeats, is_steady)
 
 
 def matmuls(name: str, rehearsal: bool, _: Path) -> Iterator[Row]:
@@ -103,9 +141,7 @@ def _other_times(rehearsal: bool) -> Iterator[Row]:
     )
     with open_gpu() as backend:
         for tokens in (1, step):
-            timed = timed_attention(
-                backend, AttentionShape(32, 8, 128, False), (dtype, dtype), tokens, context
-            )
+            timed = timed_attention(backend, _HEADS, (dtype, dtype), tokens, context)
             yield Row(f"Attention over {context:,} tokens, {tokens:,} at once", _speed(timed))
 
         def on_gpu(*values: object) -> torch.Tensor:

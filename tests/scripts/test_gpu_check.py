@@ -1,6 +1,7 @@
 """scripts/gpu_check.py, which holds the checks of the Triton kernels."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,7 @@ def test_all_that_can_be_checked_without_a_gpu_passes():
     code, rows = check("--no-gpu")
     expected = [name for names in EXPECTED.values() for name in names]
     expected += ["Tiny windowed qwen3, float32", "Graphs against eager", "Engine, cuda backend"]
+    expected += [f"Tuning's variations for sm_{capability}" for capability in (80, 86, 89, 90, 120)]
     expected += ["Speculation against plain", "Tiny qwen3_5_moe, real epsilon", "Tiny gemma4, real epsilon"]
     assert code == 0 and {rows[name][1] for name in expected} == {"pass"}
 
@@ -69,6 +71,17 @@ def test_each_gpu_gets_every_kernel_and_some_gpu_each_variant():
     assert all(len({build.name for build in share}) == 12 for share in shares)
     assert {build for share in shares for build in share} == {*wanted}
     assert sum(map(len, shares)) == len(wanted) + 4 + 3 + 2 + 1 and share_of(wanted, 0, 1) == wanted
+
+
+def test_the_checks_of_the_driver_pass_and_can_fail(machine, tmp_path, monkeypatch):
+    from gpucheck import driver  # which needs Triton
+
+    machine(cuda_offset_bytes=-1 << 30)
+    gap, *checks = driver.checks(tmp_path)
+    assert "CUDA: -1,024 MiB" in gap.result and [row.verdict for row in checks] == ["pass", "pass"]
+    monkeypatch.setattr(driver, "free_now", lambda device: device)
+    monkeypatch.setattr("gpucheck.fake_cuda.Graph.replay", lambda _: None)
+    assert [row.verdict for row in driver.checks(tmp_path)] == ["", "FAIL", "FAIL"]
 
 
 def test_a_missing_triton_fails():
@@ -98,6 +111,10 @@ def test_the_measurements_run_through_on_the_stand_in():
     code, rows = check("--only", "speed", "--rehearsal", environment=StandIn().environment())
     assert code == 0 and rows["Peak inside the plan, second start"][0].count("runtime 451 MiB when ready")
     assert "transformers" in rows["Decode, 16 streams, tokens/s"][0]
+    assert rows["Peak inside the plan, quantising on load"][1] == "pass"
+    assert re.fullmatch(
+        r"[\d,]+ of [\d,]+ us with 1 stream; .*\d us with 16", rows["The host's work in a step, int4"][0]
+    )
     assert rows["Decode at 75% of the bandwidth limit, int4"][1] == "missed"
     assert (
         rows["Offloaded: inside the limit"][1] == "pass" and "hit" in rows["Offloaded: decode, tokens/s"][0]
@@ -114,4 +131,5 @@ def test_the_kernels_at_real_sizes_run_through_on_the_stand_in(tmp_path):
         and rows["Q4_K experts, 16 at once"][1] == "pass"
         and "GB/s" in rows["Time of FP8 down, 1 at once"][0]
     )
+    assert rows["Attention of one token to 128"][1] == rows["AWQ gate_up, 1 at once"][1] == "pass"
     assert len((tmp_path / "results.jsonl").read_text().splitlines()) == len(rows)
