@@ -58,7 +58,8 @@ def launches(cuda: FakeCuda) -> ExitStack:
                 cuda.stream.put(kernel.__name__, lambda: interpret(arguments, constants))
 
         def interpret(arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
-            with refusing_races(kernel.__name__) if machine.finds_races else nullcontext():
+            named = dict(zip(kernel.arg_names, arguments, strict=False))
+            with refusing_races(kernel.__name__, named) if machine.finds_races else nullcontext():
                 _interpret(kernel, grid, arguments, constants)
 
         return launch

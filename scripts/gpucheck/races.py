@@ -29,6 +29,7 @@ class Race(RuntimeError):
 @dataclass
 class _Program:
     barriers: int = 0
+    has_stored: bool = False
     released: dict[int, int] = field(default_factory=dict)  # by counter: the barriers passed by then
     acquired: frozenset[int] = frozenset()
 
@@ -42,7 +43,8 @@ class _Access(NamedTuple):
 
 
 class _Launch:
-    def __init__(self) -> None:
+    def __init__(self, unused: range) -> None:
+        self._unused = unused
         self._programs, self._accesses = list[_Program](), list[_Access]()
         self._place: object = None
 
@@ -52,10 +54,16 @@ class _Launch:
             self._programs.append(_Program())
         return self._programs[-1]
 
-    def load(self, at: Any, mask: Any, *_: object) -> None:
-        self._note(at, mask, None)
+    def load(self, run: Callable[..., Any], at: Any, mask: Any, *rest: object) -> Any:
+        loaded = run(at, mask, *rest)
+        if not self._running().has_stored and int(at.data.flat[0]) in self._unused:
+            loaded.data.view(np.uint8).fill(255)
+        else:
+            self._note(at, mask, None)
+        return loaded
 
     def store(self, at: Any, values: Any, mask: Any, *_: object) -> None:
+        self._running().has_stored = True
         self._note(at, mask, np.broadcast_to(values.data.view(f"u{values.data.itemsize}"), at.data.shape))
 
     def barrier(self) -> None:
@@ -113,12 +121,20 @@ def _noting(note: Callable[..., None], run: Callable[..., object], *arguments: o
 
 
 @contextmanager
-def refusing_races(kernel: str) -> Iterator[None]:
-    """Around one launch."""
-    launch = _Launch()
-    with ExitStack() as stack:
+def refusing_races(kernel: str, arguments: dict[str, Any]) -> Iterator[None]:
+    """Around one launch.
+
+    One race is meant: a split of `attend` that sees no key loads queries from `rotated` without having put
+    them there, and never uses them. It is given NaN, so that any use shows.
+    """
+    rotated = arguments.get("rotated")
+    first, size_bytes = (0, 0) if rotated is None else (rotated.data_ptr(), rotated.nbytes)
+    launch = _Launch(range(first, first + size_bytes))
+    with (
+        patch.object(builder, "create_masked_load", partial(launch.load, builder.create_masked_load)),
+        ExitStack() as stack,
+    ):
         for name, note in {
-            "create_masked_load": launch.load,
             "create_masked_store": launch.store,
             "create_barrier": launch.barrier,
             "create_atomic_rmw": launch.count,
