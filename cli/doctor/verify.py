@@ -19,13 +19,18 @@ from .report import Report
 from .screen import Screen, grid
 
 
+def listener_after(result: Report, progress: ProgressLine) -> Listener:
+    """For a start that follows a report, whose findings it does not repeat."""
+    told = {found["message"] for found in result["findings"]}
+    return Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+
+
 def verified(settings: Settings, result: Report, screen: Screen | None) -> Report:
     """`result` is the report of a plan that fits."""
     import_module("..serve.run", __package__)  # what is measured, and remembered, is a server's process
     reset_peak_resident()  # the doctor has just measured RAM's bandwidth, over a large block
-    told = {found["message"] for found in result["findings"]}
     with ProgressLine() as progress:
-        listener = Listener(progress, lambda notice: None if notice.message in told else tell(notice))
+        listener = listener_after(result, progress)
         prepared = prepare_any(open_model(settings), settings, "serve", listener, Process(owned=True))
         with closing(prepared.load()) as service:
             if isinstance(service, Transcriber):

@@ -9,11 +9,10 @@ from typing import Any
 
 from benchmarks.sides import Runs, turns
 from snugllm.engine.hardware.device import Device
-from snugllm.engine.planning.backend_selection import usable_dtypes
-from snugllm.kernels.registry import BUILT_IN
 
 from . import checkpoints
 from .children import Children, Failed
+from .device import gpu_dtypes
 from .measuring import STREAMS, Load
 from .offloading import offloaded_moe
 from .report import Row, checked, goal
@@ -42,7 +41,7 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
     if values is None:
         yield Row("Speed and memory", "Not run: the GPU, or the scratch folder, has too little room", "FAIL")
         return
-    load, dtype = _REHEARSAL if rehearsal else _LOAD, usable_dtypes(device, BUILT_IN["cuda"])[0]
+    load, dtype = _REHEARSAL if rehearsal else _LOAD, gpu_dtypes()[0]
     shape = (
         "A tiny shape" if rehearsal else f"Llama-3.1-8B's shape, {values['num_hidden_layers']} of 32 layers"
     )
@@ -72,6 +71,12 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
             yield goal(
                 f"Decode at {share:.0%} of the bandwidth limit, {side}", f"{reached:.0%}", reached >= share
             )
+            yield _host_row(side, found)
+    for found in () if device.unified else runs["int4"]:
+        result = f"{found['loading'] / MIB:,.0f} of {found['planned'] / MIB:,.0f} MiB"
+        yield checked(
+            "Peak inside the plan, quantising on load", result, 0 < found["loading"] <= found["planned"]
+        )
     if device.unified:
         yield Row("Memory", "Not measured: the GPU shares the host's")
     for start in () if device.unified else ("first start", "second start"):
@@ -92,6 +97,15 @@ def benchmark(device: Device, children: Children, scratch: Path, *, rehearsal: b
             yield from measure(side)
     if runs["snugllm"]:
         yield from _speed_rows({side: found for side, found in runs.items() if found and side != "int4"})
+
+
+def _host_row(side: str, found: dict[str, float]) -> Row:
+    """The GPU has the next step meanwhile, so it waits only if the host's work takes the whole step."""
+    times = (
+        f"{1e6 * found[f'{key} host']:,.0f} of {1e6 * found[f'{key} step']:,.0f} us with {streams}"
+        for key, streams in (("one", "1 stream"), ("many", STREAMS))
+    )
+    return Row(f"The host's work in a step, {side}", "; ".join(times))
 
 
 def _memory_rows(start: str, found: dict[str, int]) -> Iterator[Row]:
