@@ -8,10 +8,18 @@ from ...engine.diagnosis.examination import Finding
 from ...engine.hardware.processes import reset_peak_resident
 from ...engine.models.model import open_model
 from ...engine.planning.advice.wording import place_name
+from ...engine.service.pooling import PoolingService
 from ...engine.service.service import Service
 from ...engine.service.startup import Listener, Process, prepare_any
 from ...engine.service.transcriber import Transcriber
-from ...engine.service.verify import MeasuredPart, MeasuredPlace, Verification, verify, verify_transcriber
+from ...engine.service.verify import (
+    MeasuredPart,
+    MeasuredPlace,
+    Verification,
+    verify,
+    verify_pooler,
+    verify_transcriber,
+)
 from ...engine.settings import Settings
 from ...engine.units import format_size
 from ..terminal import ProgressLine, tell
@@ -35,6 +43,8 @@ def verified(settings: Settings, result: Report, screen: Screen | None) -> Repor
         with closing(prepared.load()) as service:
             if isinstance(service, Transcriber):
                 found = verify_transcriber(service, progress)
+            elif isinstance(service, PoolingService):
+                found = verify_pooler(service, progress)
             else:
                 assert isinstance(service, Service)
                 found = verify(service, progress)

@@ -14,6 +14,8 @@ from ..runtime.residency import fill_caches, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
+from ..text.pooling_inputs import Limit
+from .pooling import PoolingService
 from .rates import decoding_rate
 from .service import Service
 from .transcriber import Transcriber
@@ -71,6 +73,17 @@ def verify_transcriber(transcriber: Transcriber, on_progress: OnProgress) -> Ver
     transcriber.run_worst_case()
     plan = transcriber.plan
     peak_bytes = transcriber.memory[plan.device].peak_bytes()
+    return Verification({plan.device: _place(plan.placements[0], Counter(), peak_bytes)}, None)
+
+
+def verify_pooler(service: PoolingService, on_progress: OnProgress) -> Verification:
+    """A step of the longest text, and then the most text that gets tokenised."""
+    on_progress(Progress("Running the worst case"))
+    plan, runner = service.plan, service.check_ready().runner
+    runner.rehearse(plan.max_num_batched_tokens, depth=1)
+    texts = ["a " * most_prompt_bytes(plan.max_model_len), *["a"] * plan.max_num_seqs]
+    service.run(service.scoring_request(["a"], texts, Limit(plan.max_model_len, True, ""), ("", "")))
+    peak_bytes = service.memory[plan.device].peak_bytes()
     return Verification({plan.device: _place(plan.placements[0], Counter(), peak_bytes)}, None)
 
 

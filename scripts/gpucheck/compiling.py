@@ -16,7 +16,7 @@ from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.models.model import open_model
 from snugllm.engine.models.quantised import CONVERSIONS
 from snugllm.engine.runtime.model_runner import NativeRunner
-from snugllm.engine.runtime.profile import full_step, warm_up
+from snugllm.engine.runtime.profile import full_step, open_runner, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
 from snugllm.kernels.cuda.tuning import CHOICES, Tuning, Variation
@@ -112,6 +112,12 @@ KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "GLM-4.5-Air": (_GLM_AIR, {}),
     "GLM-4.7-Flash": (_GLM_FLASH, {}),
     "Phi-4-mini": (config("phi3", 3072, 8192, 24, 8, 128, 200_064, partial_rotary_factor=0.75), {}),
+}
+_BERT = {"num_hidden_layers": 1, "max_position_embeddings": 514, "num_labels": 1}
+ENCODERS = {
+    "MiniLM": config("bert", 384, 1536, 12, 12, 32, 30_522, **_BERT),
+    "bge-reranker-v2-m3": config("xlm-roberta", 1024, 4096, 16, 16, 64, 250_002, **_BERT)
+    | {"architectures": ["XLMRobertaForSequenceClassification"]},
 }
 # Only with `--all-builds`.
 RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
@@ -231,6 +237,18 @@ def _launch_all(folder: Path, **options: str) -> int:
     return len(fake_triton.builds) - ready
 
 
+def _launch_encoder(folder: Path, dtype: str) -> int:
+    """As `_launch_all`."""
+    settings = Settings(folder, dtype=dtype)
+    spec, planned = open_model(settings).spec, plan(settings)
+    with closing(open_runner(spec, planned, lambda _: None)) as runner:
+        warm_up(runner, spec, planned)
+        ready = len(fake_triton.builds)
+        for tokens in (1, 3, 17, 48, 257):
+            runner.rehearse(tokens, depth=1)
+    return len(fake_triton.builds) - ready
+
+
 def _varied_builds(launch: Callable[[], object], variations: Iterable[Variation]) -> list[Build]:
     """Those that tuning would add."""
     usual = len(fake_triton.builds)
@@ -291,6 +309,9 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
     for name, (values, options) in (KINDS | RARER if everything else KINDS).items():
         for dtype in dtypes if everything else (values["torch_dtype"],):
             late += _launch_all(write_config(scratch / name, values), dtype=dtype, **options)
+    for name, values in ENCODERS.items():
+        for dtype in dtypes if everything else dtypes[-1:]:
+            late += _launch_encoder(write_config(scratch / name, values), dtype)
     for shape in BLOCK_MATRICES + MORE_BLOCK_MATRICES * (shares == 1):
         for dtype in dtypes if everything else dtypes[:1]:
             launch_matrix(shape, dtype)
