@@ -7,7 +7,7 @@ from functools import cache
 
 from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
-from ..engine.planning.advice.wording import holdings, place_name
+from ..engine.planning.advice.wording import drafter_note, holdings, place_name
 from ..engine.planning.plan import Placement, Plan
 from ..engine.planning.problem import Problem, Purpose
 from ..engine.service.service import Service
@@ -99,13 +99,15 @@ def _announce(plan: Plan, problem: Problem) -> None:
             f" for {context}",
         )
         note((f"  {_sum(plan.placements[0])}", "dim"))
-        return
-    note(f"Plan: {context}")
-    for each in plan.placements:
-        held = f" for {holdings(problem, plan, each.device)}"
-        note(f"  {place_name(each.device)}: ", (format_size(each.total_bytes), "bold"), held)
-        if each.device != "disk":
-            note((f"    {_sum(each)}", "dim"))
+    else:
+        note(f"Plan: {context}")
+        for each in plan.placements:
+            held = f" for {holdings(problem, plan, each.device)}"
+            note(f"  {place_name(each.device)}: ", (format_size(each.total_bytes), "bold"), held)
+            if each.device != "disk":
+                note((f"    {_sum(each)}", "dim"))
+    if plan.drafter_bytes:
+        note((f"  {drafter_note(plan)}", "dim"))
 
 
 def _sum(placement: Placement) -> str:

@@ -31,7 +31,12 @@ _DEVICE: dict[str, tuple[type, str, str]] = {
     "threads": (int, "N", "CPU threads. By default, one for each usable core."),
     "enforce_eager": (bool, "", "Do not use CUDA graphs."),
     "enable_prefix_caching": (bool, "", "Turn off prefix caching."),
-    "speculation": (bool, "", "N-gram speculative decoding (prompt lookup). On by default, where it pays."),
+}
+_SPECULATION: dict[str, tuple[type, str, str]] = {
+    "speculation": (bool, "", "Draft tokens by n-grams and any MTP head. On by default, where it pays."),
+    "draft_model": (str, "MODEL", "Draft with this smaller model, which has the same vocabulary."),
+    "draft_quantization": (str, "TYPE", "int8 or int4: quantise the draft model as it loads."),
+    "speculative_config": (str, "JSON", "vLLM's: method, model, quantization and num_speculative_tokens."),
 }
 _FILES: dict[str, tuple[type, str, str]] = {
     "task": (str, "NAME", "auto, generate, embed, score or transcribe. vLLM's --runner sets it too."),
@@ -51,7 +56,12 @@ _REPLIES: dict[str, tuple[type, str, str]] = {
     "reasoning_parser": (str, "NAME", "The reasoning parser, if auto picks the wrong one."),
     "seed": (int, "N", "Makes sampling repeatable."),
 }
-_PANELS = {"Memory and device": _DEVICE, "The model's files": _FILES, "Prompts and replies": _REPLIES}
+_PANELS = {
+    "Memory and device": _DEVICE,
+    "Speculative decoding": _SPECULATION,
+    "The model's files": _FILES,
+    "Prompts and replies": _REPLIES,
+}
 TYPES = {name: kind for panel in _PANELS.values() for name, (kind, _, _) in panel.items()}
 
 ModelArgument = Annotated[

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -42,6 +42,8 @@ class Delta:
     reasoning: str = ""  # what the model thinks before it answers, which is no part of `text`
     # The rest are internal: only the server asks for them.
     calls: tuple[ToolCallPiece, ...] = ()
+    draft_tokens: int = field(default=0, compare=False)  # so far, of which so many were accepted
+    accepted_tokens: int = field(default=0, compare=False)
     stop_string: str | None = None  # the one that ended the reply
     prompt_logprobs: tuple[SampledToken, ...] = ()  # in the first delta, from the prompt's second token on
 

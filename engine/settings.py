@@ -43,12 +43,14 @@ JSON_SETTINGS = {
     "hf_overrides": '{"max_position_embeddings": 8192}',
     "default_chat_template_kwargs": '{"enable_thinking": false}',
     "override_generation_config": '{"temperature": 0.6}',
+    "speculative_config": '{"method": "mtp", "num_speculative_tokens": 2}',
 }
 # The settings that `text.options` reads.
 TEXT_SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("generation_config", "override_generation_config"),
 )
+DRAFT_SETTINGS = ("draft_model", "draft_quantization", "speculative_config")
 _MOST_OVERRIDE_VALUES = 10_000
 _DEEPEST_OVERRIDE = 16
 
@@ -114,6 +116,9 @@ class Settings(JsonData):
     speculation: bool | None = None
     seed: int | None = None
     task: str = "auto"
+    draft_model: str | os.PathLike[str] | None = None
+    draft_quantization: str | None = None
+    speculative_config: Mapping[str, Any] | str | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         errors = []
@@ -205,6 +210,8 @@ def _checks() -> dict[str, Callable[[object], object]]:
         "memory_limit": _memory_limit,
         "max_model_len": _context,
         "quantization": _quantization,
+        "draft_model": lambda value: None if value is None else _model(value),
+        "draft_quantization": partial(_quantization, setting="draft_quantization"),
         "device": _device,
         "cpu_offload_gb": _offloaded_gib,
         "backend": _backend,
@@ -278,7 +285,7 @@ def _choice(name: str, value: object, spellings: dict[str, str]) -> str:
     return spellings[spelling]
 
 
-def _quantization(value: object) -> str | None:
+def _quantization(value: object, setting: str = "quantization") -> str | None:
     """Any other name of a method is kept: whether it can apply depends on the checkpoint."""
     name = str(value).strip().lower()
     if name in ("none", "auto"):
@@ -288,7 +295,7 @@ def _quantization(value: object) -> str | None:
     is_width = re.fullmatch(r"int[0-9]*|[ib]?[qf]p?[0-9]+", name)  # asks for a conversion that we lack
     if not is_width and re.fullmatch(r"[a-z][\w-]{1,40}", name):
         return name
-    return _choice("quantization", value, _QUANTIZATIONS)
+    return _choice(setting, value, _QUANTIZATIONS)
 
 
 def _backend(value: object) -> str:

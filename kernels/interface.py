@@ -152,6 +152,7 @@ class Batch:
     rope_positions: Array  # [tokens]: each token's row of the RoPE table, which is usually its position
     # [sequences, 2], for linear attention: the slot that each sequence reads its state from (-1 for zeros),
     # and the slot for its new state. Several may read a slot, but only if none writes it.
+    # With the feature "state rollback", a new state may go to -1, nowhere. A sequence with two -1 is skipped.
     slots: Array | None = None
 
     def most_sequences(self, tokens: int) -> int:

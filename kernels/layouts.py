@@ -20,6 +20,7 @@ FEATURES = (
     "tiled value heads",
     "sigmoid routing",
     "encoders",
+    "state rollback",
 )
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.

@@ -237,9 +237,9 @@ def _sequences(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor, Ten
     assert batch.slots is not None
     spans = pairwise(batch.query_starts.tolist())
     for (start, end), (source, target) in zip(spans, batch.slots.tolist(), strict=True):
-        if start < end:
+        if start < end and max(source, target) >= 0:
             earlier = slots[source].clone() if source >= 0 else torch.zeros_like(slots[0])
-            yield slice(start, end), earlier, slots[target]
+            yield slice(start, end), earlier, slots[target] if target >= 0 else torch.empty_like(earlier)
 
 
 def _split(qkv: Tensor, layer: AttentionLayer) -> tuple[Tensor, ...]:

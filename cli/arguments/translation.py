@@ -211,7 +211,8 @@ def _with_parts_merged(options: list[GivenOption], flag: str) -> list[GivenOptio
     parts, others = list[GivenOption](), list[GivenOption]()
     for given in options:
         if given.flag in OVERRIDES:
-            given = replace(given, flag="--hf-overrides", keys=(OVERRIDES[given.flag], *given.keys))
+            whole, key = OVERRIDES[given.flag]
+            given = replace(given, flag=whole, keys=(key, *given.keys))
         (parts if given.flag == flag else others).append(given)
     if not any(given.keys for given in parts):
         return options

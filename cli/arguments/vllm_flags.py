@@ -65,8 +65,7 @@ _NO_EFFECT = {
         model-impl= gdn-prefill-backend= mamba-backend= linear-backend= kernel-config=""",
     "structured output always uses llguidance": """guided-decoding-backend= structured-outputs-config=
         guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
-    "--speculation uses n-gram drafts, with no draft model": """speculative-config=
-        speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=""",
+    "n-grams of every length are looked up": "ngram-prompt-lookup-max= ngram-prompt-lookup-min=",
     "only text is served": """limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb=
         mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache skip-mm-profiling
         language-model-only allowed-local-media-path= allowed-media-domains=... media-io-kwargs=""",
@@ -215,8 +214,13 @@ SHORT = {
     "-mg": "--main-gpu",
     "-ub": "--ubatch-size",
 }
-# Flags that are a key of --hf-overrides.
-OVERRIDES = {"--rope-scaling": "rope_scaling", "--rope-theta": "rope_theta"}
+# Flags that are a key of another, which takes a JSON object.
+OVERRIDES = {
+    "--rope-scaling": ("--hf-overrides", "rope_scaling"),
+    "--rope-theta": ("--hf-overrides", "rope_theta"),
+    "--speculative-model": ("--speculative-config", "model"),
+    "--num-speculative-tokens": ("--speculative-config", "num_speculative_tokens"),
+}
 # Flags that say what --task does, the vaguest first.
 TASK_FLAGS = ("--runner", "--convert", "--task")
 # Flags that huggingface_hub reads as environment variables.

@@ -10,10 +10,11 @@ from ..checkpoint.locate import open_checkpoint
 from ..checkpoint.quantisation import Quantisation, read_quantisation
 from ..checkpoint.schemes import Scheme, Tensors
 from ..checkpoint.sources.source import Folder
-from ..errors import BadSetting, NotNative, Unsupported
+from ..errors import BadSetting, Error, NotNative, Unsupported
 from ..events import Notice
 from ..settings import Settings, is_foreign_quantization
 from .architectures.registry import ENCODERS, describe, known_shape
+from .drafting import drafting_of
 from .fallback import weight_sizes
 from .fallback.infer_spec import infer_spec
 from .fallback.support import Fallback, fallback, loads_towers, refuse_encoders
@@ -22,8 +23,10 @@ from .quantised import CONVERSIONS, as_stored, converted, quantised_modules, wid
 from .spec import ModelSpec
 from .tasks import Task
 from .tensors import check_tensors, check_tied_weights, model_tensors, text_name
-from .weights import Weight, parameter_count, weights
+from .weights import Weight, mtp_weights, parameter_count, weights
 from .whisper import describe_whisper, is_whisper, refuse_other_tasks
+
+_MOST_PADDING_TOKENS = 512  # by which sizes of one family differ
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +41,16 @@ class Model:
     notices: tuple[Notice, ...] = ()
     mostly: Scheme | None = None  # the block format that it is named after
     task: Task = "generate"
+    mtp_weights: tuple[Weight, ...] = ()  # as stored, if it has an MTP head that can be used
+    draft: "Model | None" = None
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
         if self.fallback and self.fallback.obstacle:
             raise self.fallback.obstacle
         self.checkpoint.check_runnable()
+        if self.draft:
+            self.draft.check_runnable()
 
     @property
     def runs_own_code(self) -> bool:
@@ -74,6 +81,14 @@ class Model:
         """Whether `--quantization` is only another engine's name for what its own config says."""
         return bool(self.method) and is_foreign_quantization(quantization)
 
+    def held_mtp_weights(self, quantization: str | None) -> tuple[Weight, ...]:
+        converts = quantization in self.conversions
+        return (
+            tuple(converted(self.mtp_weights, quantization))
+            if quantization and converts
+            else self.mtp_weights
+        )
+
     def weights(self, quantization: str | None) -> tuple[Weight, ...]:
         """As they are to be held."""
         kinds = {weight.quant.kind for weight in self.stored_weights if weight.quant}
@@ -95,6 +110,38 @@ def open_model(settings: Settings) -> Model:
 
 
 def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
+    model, drafting = _model_alone(checkpoint, settings), drafting_of(settings)
+    if model.task != "generate":
+        return model
+    notices = (*model.notices, *drafting.notices)
+    if drafting.asks_for_mtp and not model.mtp_weights:
+        lack = f"{checkpoint.name} has no MTP head that snugllm can use, so only n-grams give draft tokens."
+        notices += (Notice("mtp_unused", "warning", lack),)
+    draft = _draft_for(model, drafting.draft) if drafting.draft else None
+    return replace(model, notices=notices, draft=draft)
+
+
+def _draft_for(model: Model, settings: Settings) -> Model:
+    """The tokens themselves are compared once the tokenizers are open."""
+    draft = open_model(settings)
+    for each in (model, draft):
+        if each.fallback or each.task != "generate":
+            found = f"{each.checkpoint.name} does not generate on snugllm's own engine, as drafting needs."
+            raise BadSetting(found, "Leave --draft-model out, or choose other models.")
+    sizes = model.spec.vocab_size, draft.spec.vocab_size
+    if abs(sizes[0] - sizes[1]) > _MOST_PADDING_TOKENS:
+        raise other_vocabulary(model, draft, f"{sizes[1]:,} tokens, against {sizes[0]:,}")
+    return draft
+
+
+def other_vocabulary(model: Model, draft: Model, evidence: str) -> BadSetting:
+    return BadSetting(
+        f"{draft.checkpoint.name} has another vocabulary than {model.checkpoint.name}: {evidence}.",
+        "For --draft-model, choose a smaller model of the same family.",
+    )
+
+
+def _model_alone(checkpoint: Checkpoint, settings: Settings) -> Model:
     if is_whisper(checkpoint.config):
         refuse_other_tasks(checkpoint.name, settings.task)
         spec, way, parameters = describe_whisper(checkpoint)
@@ -120,8 +167,17 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
         check_tensors(checkpoint.name, stored, tensors)
     notices += (*widening_notices(checkpoint.name, tensors), *_overruled(settings.quantization, quantisation))
     mostly = quantisation.block_scheme if quantisation else None
+    head: tuple[Weight, ...] = ()
+    if spec.mtp_layer and task == "generate" and "mtp.norm.weight" in tensors:
+        head = tuple(mtp_weights(spec))
+        head = tuple(as_stored(head, quantisation, tensors, dtype)) if quantisation else head
+        try:
+            check_tensors(checkpoint.name, head, {n: t for n, t in tensors.items() if n.startswith("mtp.")})
+        except Error as error:
+            head, unusable = (), f"The MTP head is not used. {error.message}"
+            notices += (Notice("mtp_unused", "info", unusable),)
     return Model(
-        checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly, task
+        checkpoint, spec, dtype, stored, parameter_count(stored), method, None, notices, mostly, task, head
     )
 
 

@@ -289,6 +289,7 @@ class ModelSpec:
     layer_scales: bool = False  # the residual is multiplied by a stored number after each layer
     encoder: Encoder | None = None
     pooling: Pooling | None = None  # if it has this, it does not generate
+    mtp_layer: Layer | None = None  # what its MTP head would have, where a checkpoint includes one
 
     @cached_property
     def mixers(self) -> Counter[Mixer]:

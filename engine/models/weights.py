@@ -296,6 +296,19 @@ def _decoder(spec: ModelSpec) -> Iterator[Weight]:
     yield _norm("norm", "model.norm", spec.hidden_size)
 
 
+def mtp_weights(spec: ModelSpec) -> Iterator[Weight]:
+    """The head shares the model's embedding and lm_head."""
+    assert spec.mtp_layer
+    size = spec.hidden_size
+    yield _norm("mtp.embedding_norm", "mtp.pre_fc_norm_embedding", size)
+    yield _norm("mtp.hidden_norm", "mtp.pre_fc_norm_hidden", size)
+    yield _matrix("mtp.join", "mtp.fc", (size, 2 * size))
+    for weight in _layer(spec.mtp_layer, spec):
+        sources = tuple(replace(s, module=f"mtp.layers.0.{s.module}") for s in weight.sources)
+        yield replace(weight, name=f"mtp.{weight.name}", sources=sources)
+    yield _norm("mtp.norm", "mtp.norm", size)
+
+
 def stored_sources(listed: Iterable[Weight]) -> Iterable[tuple[Weight, StoredModule]]:
     """Each once, though two weights may be cut from it."""
     return {source.module: (weight, source) for weight in listed for source in weight.sources}.values()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...kernels.layouts import MAX_TOP_LOGPROBS, PAGE_TOKENS, Layout, Work, mask_words, round_up
 from ..models.spec import Attention, GatedDeltaNet, Mixer, ModelSpec
@@ -43,18 +44,25 @@ def state_buffers(mixer: Mixer, sequences: int, dtype: str, prefix: str = "") ->
         yield Buffer(f"{prefix}conv_state", "cache", conv_shape, dtype)
 
 
-def kv_cache_buffers(
-    mixer: Mixer, capacity: Capacity, dtype: str, cache_dtype: str, prefix: str = ""
-) -> Iterator[Buffer]:
+class Dtypes(NamedTuple):
+    weights: str
+    kv_cache: str
+    activations: str
+
+
+def kv_cache_buffers(mixer: Mixer, capacity: Capacity, dtypes: Dtypes, prefix: str = "") -> Iterator[Buffer]:
     """The KV cache of one layer, or its linear-attention states."""
     if isinstance(mixer, GatedDeltaNet):
-        yield from state_buffers(mixer, capacity.states, dtype, prefix)
+        yield from state_buffers(mixer, capacity.states, dtypes.weights, prefix)
+        if rows := capacity.speculating_rows:  # from these, the tokens that were accepted are run again
+            yield Buffer(f"{prefix}saved_qkv", "cache", (rows, mixer.conv_dim), dtypes.activations)
+            yield Buffer(f"{prefix}saved_rates", "cache", (rows, 2 * mixer.value_heads), dtypes.activations)
     elif mixer.kv_cache_width:
         pages = capacity.window_pages if mixer.sliding_window else capacity.pages
         shape = (mixer.kv_heads, pages, PAGE_TOKENS, mixer.head_dim)
-        yield Buffer(f"{prefix}keys", "cache", shape, cache_dtype)
+        yield Buffer(f"{prefix}keys", "cache", shape, dtypes.kv_cache)
         if isinstance(mixer, Attention):
-            yield Buffer(f"{prefix}values", "cache", shape, cache_dtype)
+            yield Buffer(f"{prefix}values", "cache", shape, dtypes.kv_cache)
 
 
 def largest_work(spec: ModelSpec, weights: Iterable[Weight], tokens: int) -> Work:
@@ -123,6 +131,18 @@ def staging_buffer(work: Work) -> Buffer:
     return Buffer("staging", "staging", (max(_STAGING_BYTES, 8 * work.input_width),), "uint8")
 
 
+def mtp_workspace(spec: ModelSpec, capacity: Capacity, dtype: str) -> Iterator[Buffer]:
+    """Beyond what the model's own layers leave free after a step."""
+    yield Buffer("mtp.states", "workspace", (capacity.rows, spec.hidden_size), dtype)
+    for name in ("mtp.stacked", "mtp.joined"):
+        yield Buffer(name, "workspace", (2 * capacity.step_tokens, spec.hidden_size), dtype)
+
+
+def _rollback_inputs(rows: int) -> dict[str, tuple[int, ...]]:
+    """The tokens that were accepted count as sequences, and so do the rest, which are skipped."""
+    return {"rollback_starts": (rows + 1,), "rollback_slots": (rows, 2)}
+
+
 def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buffer]:
     """Those that Python itself writes or reads."""
     sequences, tables = capacity.sequences, ("page_table", "window_table")[: 1 + bool(capacity.windows)]
@@ -137,6 +157,12 @@ def io_buffers(spec: ModelSpec, capacity: Capacity, work: Work) -> Iterator[Buff
             "edit_starts": (rows + 1,),
             **dict.fromkeys(("last_rows", "top_k", "top_count", "mask_starts"), (rows,)),
             **({"slots": (sequences, 2)} if spec.delta_nets else {}),
+            **(
+                _rollback_inputs(capacity.speculating_rows)
+                if spec.delta_nets and capacity.draft_tokens
+                else {}
+            ),
+            **({"mtp.rows": (rows,), "mtp.order": (2 * capacity.step_tokens,)} if capacity.mtp else {}),
             **dict.fromkeys(tables, (sequences, pages_for(capacity.context_tokens))),
         },
         float32={

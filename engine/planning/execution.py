@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...kernels.layouts import QUANT_BITS, Layout, Work
 from ..errors import BadSetting, Unsupported
 from ..hardware.device import Device
+from ..models.drafting import drafting_of
 from ..models.model import Model
 from ..models.weights import Weight
 from ..settings import Settings
@@ -40,11 +41,14 @@ class Execution:
 
     def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         weights = self.model.weights(settings.quantization)
+        needs = self.model.spec.features
+        if (draft := self.model.draft) and (own := drafting_of(settings).draft):
+            weights, needs = (*weights, *draft.weights(own.quantization)), needs | draft.spec.features
         formats = {weight.quant.family if weight.quant else "float" for weight in weights}
         choice = checked_types(
             settings, choose(settings, elsewhere, splits=self.keeps_kv_cache), self.model, formats
         )
-        if missing := sorted(self.model.spec.features.difference(layout_of(choice.backend).features)):
+        if missing := sorted(needs.difference(layout_of(choice.backend).features)):
             raise Unsupported(
                 f"The {choice.backend} backend has no {' or '.join(missing)}, "
                 f"which {self.model.checkpoint.name} needs.",
@@ -55,15 +59,15 @@ class Execution:
     def automatic_dtype(self, device: Device, layout: Layout) -> str:
         return automatic_dtype(self.model, device, layout)
 
-    @property
-    def rewinds(self) -> bool:
+    def rewinds(self, layout: Layout) -> bool:
         """Whether tokens that have run can be taken back. A linear-attention state has summed them."""
-        return not self.model.spec.delta_nets
+        return not self.model.spec.delta_nets or "state rollback" in layout.features
 
     def speculates(self, settings: Settings, layout: Layout) -> bool:
-        if settings.speculation and not self.rewinds:
+        if (settings.speculation or self.model.draft) and not self.rewinds(layout):
             raise cannot_speculate(self.model.checkpoint.name)
-        return self.rewinds and (layout.speculates if settings.speculation is None else settings.speculation)
+        by_default = layout.speculates or drafting_of(settings).asked
+        return self.rewinds(layout) and (by_default if settings.speculation is None else settings.speculation)
 
     def longest_context(self, settings: Settings) -> int:
         """That the solver may choose."""
@@ -81,7 +85,13 @@ class Execution:
         return layout_of(backend)
 
     def footprint(self, layout: Layout, dtype: str, quantization: str | None) -> WeightFootprint:
-        spec, weights = self.model.spec, self.model.weights(quantization)
+        return self._footprint(self.model.weights(quantization), layout, dtype)
+
+    def mtp_footprint(self, layout: Layout, dtype: str, quantization: str | None) -> WeightFootprint:
+        return self._footprint(self.model.held_mtp_weights(quantization), layout, dtype)
+
+    def _footprint(self, weights: tuple[Weight, ...], layout: Layout, dtype: str) -> WeightFootprint:
+        spec = self.model.spec
         by_weight, read_bytes, unshared_bytes = dict[str, list[Buffer]](), 0, 0.0
         for weight in weights:
             parts, share = [*weight_buffers(spec, [weight], layout, dtype)], weight.share_read(spec)

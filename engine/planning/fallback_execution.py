@@ -83,10 +83,9 @@ class ThroughTransformers(EstimateOnly):
         notice = Notice("through_transformers", "warning", f"{state}. {cost}")
         return replace(choice, notices=(*choice.notices, notice))
 
-    @property
-    def rewinds(self) -> bool:
-        """transformers forgets what leaves a window."""
-        return super().rewinds and not self.model.spec.sliding_window
+    def rewinds(self, layout: Layout) -> bool:
+        """transformers forgets what leaves a window, and keeps only the latest state."""
+        return not (self.model.spec.delta_nets or self.model.spec.sliding_window)
 
     def label(self, backend: str) -> str:
         return "transformers"

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import BadSetting, DoesNotFit
 from ..hardware.device import Device
 from ..models.model import Model, open_model
-from ..settings import TEXT_SETTINGS, Settings
+from ..settings import DRAFT_SETTINGS, TEXT_SETTINGS, Settings
 from ..units import format_size
 from .joint import Footprint, JointPlan, Sizes, combined, confined, process_bytes, room_beside, solve_together
 from .options import set_budget_bytes
@@ -22,6 +22,7 @@ BUDGET_OPTIONS = ("gpu_memory_utilization", "memory_limit")
 _FOR_GENERATING = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype", "enable_prefix_caching"),
     *("speculation", "seed", "offload", "cpu_offload_gb", "tensor_parallel_size", "pipeline_parallel_size"),
+    *DRAFT_SETTINGS,
     *TEXT_SETTINGS,
 )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...kernels.layouts import Layout
 from ..hardware.device import Device
+from ..models.drafting import drafting_of
 from ..settings import Settings, gpu_count
 from ..units import GIB
 from .backend_selection import nearest_dtype, usable_dtypes
@@ -23,11 +24,12 @@ class PlanOptions:
     max_num_batched_tokens: int | None
     dtype: str
     kv_cache_dtype: str
+    exact: bool  # as in `Plan`
     quantization: str | None
     threads: int
     cuda_graphs: bool
     prefix_caching: bool
-    speculation: bool
+    draft_tokens: int  # the most for one sequence in one step; 0 is no speculation
     offloads_layers: bool  # it was asked for; if not, only a GPU's experts may be offloaded
     most_offloaded_bytes: int
 
@@ -53,11 +55,13 @@ def resolve(settings: Settings, execution: Execution, device: Device, layout: La
         kv_cache_dtype=dtype
         if settings.kv_cache_dtype == "auto" or not execution.keeps_kv_cache
         else settings.kv_cache_dtype,
+        # Most encoders are stored in float32, so for them it says nothing unless it was asked for.
+        exact=(settings.dtype if execution.model.spec.encoder else dtype) == "float32",
         quantization=settings.quantization,
         threads=settings.threads or device.cores,
         cuda_graphs=layout.captures and not settings.enforce_eager,
         prefix_caching=settings.enable_prefix_caching and not execution.one_sequence,
-        speculation=execution.speculates(settings, layout),
+        draft_tokens=drafting_of(settings).most_tokens * execution.speculates(settings, layout),
         offloads_layers=bool(settings.offload or gib),
         most_offloaded_bytes=0 if settings.offload is False else most_offloaded_bytes,
     )

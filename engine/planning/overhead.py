@@ -153,5 +153,11 @@ class OverheadEstimator:
         )
         if self.device.kind == "cpu":
             return note_path("runtime", *identity, self.layout.needs_torch and torch_build(), spec.vocab_size)
-        graphs = (options.cuda_graphs, options.max_num_seqs, options.speculation, len(spec.layers))
+        graphs: tuple[object, ...] = (
+            options.cuda_graphs,
+            options.max_num_seqs,
+            options.draft_tokens,
+            len(spec.layers),
+        )
+        graphs += (bool(self.model.draft), bool(self.model.mtp_weights))
         return note_path("runtime", *identity, gpu_versions(self.device), spec.hidden_size, graphs)

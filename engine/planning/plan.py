@@ -18,7 +18,6 @@ ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
-MOST_DRAFT_TOKENS = 7
 _MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a draft saves nothing
 
 
@@ -83,6 +82,7 @@ class Capacity:
     draft_tokens: int = 0  # the most for one sequence in one step; 0 is plain decoding
     snapshots: int | None = None  # of linear-attention states, for prefix caching; None without such layers
     stages: tuple[Stage, ...] = ()  # in the order that they run; none if all is on one device
+    mtp: bool = False  # whether the last stage has the model's MTP head
 
     @property
     def states(self) -> int:
@@ -125,6 +125,7 @@ class StepCost:
     windowed: float  # as `cached`, for the layers that see only `window_tokens`
     window_tokens: int
     drafting: float = 0.0  # once for a step with draft tokens, which cannot be queued ahead
+    draft_round: float = 0.0  # for an MTP head or a draft model to give each sequence one more token
 
     def of_step(self, contexts: list[int]) -> float:
         return 1 + self.row * (len(contexts) - 1) + sum(map(self._of_context, contexts))
@@ -220,6 +221,7 @@ class Plan(JsonData):
     step_cost: StepCost
     graph_sizes: tuple[int, ...]  # steps of up to these many tokens are captured as CUDA graphs
     parts: tuple[Part, ...]
+    draft: "Plan | None" = None  # that of a draft model, on `device`. It counts in this plan's totals
 
     @cached_property
     def decoder(self) -> Part:
@@ -231,7 +233,9 @@ class Plan(JsonData):
         return tuple(map(self.placement, dict.fromkeys(part.device for part in self.parts)))
 
     def placement(self, device: str) -> Placement:
-        parts = [part for part in self.parts if part.device == device]
+        parts = [
+            part for part in (*self.parts, *(self.draft.parts if self.draft else ())) if part.device == device
+        ]
         weights = sum(part.arena_bytes["weights"] + part.arena_bytes["experts"] for part in parts)
         kv_cache = sum(part.arena_bytes["cache"] for part in parts)
         activations = sum(part.buffer_bytes for part in parts) - weights - kv_cache
@@ -271,6 +275,18 @@ class Plan(JsonData):
     @property
     def total_bytes(self) -> int:
         return self.placements[0].total_bytes
+
+    @property
+    def drafter(self) -> str | None:
+        """What proposes draft tokens, by vLLM's name for it. The other two look up n-grams as well."""
+        own = "draft_model" if self.draft else "mtp" if self.capacity.mtp else "ngram"
+        return own if self.capacity.draft_tokens else None
+
+    @property
+    def drafter_bytes(self) -> int:
+        """A draft model's or an MTP head's part of the totals."""
+        head = (each for part in self.parts for each in part.buffers if each.name.startswith("mtp."))
+        return self.draft.total_bytes if self.draft else sum(each.span_bytes for each in head)
 
     @property
     def kv_cache_tokens(self) -> int:

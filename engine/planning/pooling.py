@@ -11,14 +11,21 @@ from ...kernels.layouts import Layout, round_up
 from ..errors import BadSetting
 from ..events import Notice
 from ..hardware.device import Device
-from ..settings import TEXT_SETTINGS, Settings, as_typed
+from ..settings import DRAFT_SETTINGS, TEXT_SETTINGS, Settings, as_typed
 from .backend_selection import BackendChoice
 from .buffers import activation_buffers, kv_cache_buffers, listed, staging_buffer
 from .execution import Execution
 from .parts import DecoderPlanner
 from .plan import Buffer, Capacity, arena_sizes, pages_for
 
-_IDLE_SETTINGS = ("kv_cache_dtype", "speculation", "enable_prefix_caching", "seed", *TEXT_SETTINGS)
+_IDLE_SETTINGS = (
+    "kv_cache_dtype",
+    "speculation",
+    "enable_prefix_caching",
+    "seed",
+    *DRAFT_SETTINGS,
+    *TEXT_SETTINGS,
+)
 # Texts are short beside a chat's turns, and none has to wait for a step of decoding.
 _MORE_TEXTS, _MORE_TOKENS = 4, 2
 
@@ -76,7 +83,7 @@ class PoolingPlanner(DecoderPlanner):
     def step_buffers(self, capacity: Capacity) -> Iterator[Buffer]:
         spec, work, tokens, texts = self.spec, self.work(capacity), capacity.step_tokens, capacity.sequences
         assert spec.pooling
-        dtype = self.layout.activation_dtype(self.options.dtype, self.device.kind)
+        dtype = self.dtypes.activations
         yield from activation_buffers(spec, capacity, work, dtype)
         yield Buffer("scratch", "workspace", (round_up(self.layout.scratch_bytes(work), 4),), "uint8")
         yield staging_buffer(work)
@@ -92,11 +99,11 @@ class PoolingPlanner(DecoderPlanner):
         yield Buffer("results", "outputs", (texts, spec.pooling.labels or spec.hidden_size), "float32")
 
     def _shared_pages(self, capacity: Capacity) -> Iterator[Buffer]:
-        texts, dtype = capacity.sequences, self.options.dtype
+        texts = capacity.sequences
         paged = replace(capacity, pages=pages_for(capacity.step_tokens) + texts)
         for kind, mixer in enumerate(self.spec.mixers):
             whole = replace(mixer, sliding_window=None) if mixer.sliding_window else mixer
-            for buffer in kv_cache_buffers(whole, paged, dtype, dtype, f"kind{kind}."):
+            for buffer in kv_cache_buffers(whole, paged, self.dtypes, f"kind{kind}."):
                 yield replace(buffer, arena="workspace")
         if self.spec.delta_nets:
             yield Buffer("slots", "inputs", (texts, 2), "int32")

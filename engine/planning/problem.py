@@ -9,6 +9,7 @@ from ...kernels.layouts import Layout
 from ..events import Notice
 from ..hardware.device import Device, find_disk
 from ..home import experts_folder
+from ..models.drafting import drafting_of
 from ..models.model import Model
 from ..models.spec import ModelSpec
 from ..settings import Settings, gpu_count
@@ -17,7 +18,7 @@ from .execution import Execution
 from .fallback_execution import EstimateOnly, ThroughTransformers
 from .options import PlanOptions, resolve, set_budget_bytes
 from .overhead import Overhead, OverheadEstimator
-from .parts import DecoderPlanner
+from .parts import DecoderPlanner, DraftPlanner
 from .plan import Capacity, Plan
 from .pooling import Pooled, PoolingPlanner
 from .speed import PROMPT_TOKENS, USUAL_LOCALITY, Speed, StageTimer
@@ -43,6 +44,7 @@ class Problem:
     beside_bytes: int = 0  # of RAM, as in `beside`
     keeps_batch: bool = False  # for advice: `auto` is then the longest context with the usual batch size
     weight_scale: float = 1.0  # to estimate another quantisation by this one; no plan can be made then
+    mtp: bool = False  # whether the capacities that the solver tries have the MTP head
     _splits: dict[Capacity, Split] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -79,7 +81,7 @@ class Problem:
     def decoder(self) -> DecoderPlanner:
         place = (self.device, self.backend, self.layout, self.estimator, self.overhead)
         planner = PoolingPlanner if self.spec.pooling else DecoderPlanner
-        return planner(self.execution, self.options, *place, self.weight_scale)
+        return planner(self.execution, self.options, *place, self.weight_scale, self._draft())
 
     @cached_property
     def decoders(self) -> dict[str, DecoderPlanner]:
@@ -88,7 +90,9 @@ class Problem:
         for gpu in self.more_gpus:
             estimator = self._estimator(gpu)
             overhead = self.more_overheads.get(gpu.label) or estimator.expected()
-            decoders[gpu.label] = replace(self.decoder, device=gpu, estimator=estimator, overhead=overhead)
+            decoders[gpu.label] = replace(
+                self.decoder, device=gpu, estimator=estimator, overhead=overhead, draft=None
+            )
         if self.host:
             threads, estimator = self.settings.threads or self.host.cores, self._estimator(self.host)
             options = replace(self.options, cuda_graphs=False, threads=threads)
@@ -140,6 +144,12 @@ class Problem:
         return bool(self.options.offloads_layers and self.spec.moes and self.caches_experts)
 
     @property
+    def may_use_mtp(self) -> bool:
+        return bool(
+            self.model.mtp_weights and self.options.draft_tokens and drafting_of(self.settings).allows_mtp
+        )
+
+    @property
     def splits(self) -> bool:
         return self.offloads or len(self.device_sets[-1]) > 1
 
@@ -157,28 +167,10 @@ class Problem:
         return budgets | {self.device.label: self.budget_bytes}
 
     def plan(self, capacity: Capacity) -> Plan:
-        decoder, options = self.decoder, self.options
-        return Plan(
-            model=self.name,
-            estimated=self.execution.estimated,
-            threads=options.threads,
-            dtype=options.dtype,
-            kv_cache_dtype=options.kv_cache_dtype,
-            # Most encoders are stored in float32, so for them it says nothing unless it was asked for.
-            exact=(self.settings.dtype if self.spec.encoder else options.dtype) == "float32",
-            quantization=decoder.footprint.quantization,
-            kv_bytes_per_token=decoder.kv_bytes_per_token(windowed=False),
-            window_bytes_per_token=decoder.kv_bytes_per_token(windowed=True),
-            state_bytes_per_sequence=decoder.state_bytes_per_sequence(),
-            read_bytes_per_token=decoder.footprint.read_bytes_per_token,
-            runtime_measured=self.overhead.measured,
-            capacity=capacity,
-            step_cost=decoder.step_cost(),
-            graph_sizes=decoder.graph_sizes(capacity),
-            parts=self.split(capacity).parts(capacity.stages)
-            if capacity.stages
-            else (decoder.part(capacity),),
+        parts = (
+            self.split(capacity).parts(capacity.stages) if capacity.stages else (self.decoder.part(capacity),)
         )
+        return self.decoder.plan(capacity, parts)
 
     def split(self, capacity: Capacity) -> Split:
         """For any stages at that capacity."""
@@ -241,6 +233,19 @@ class Problem:
     def on_host(self) -> "Problem":
         choice = on_host(self.settings)
         return self.changed(device=choice.device, backend=choice.backend, more_gpus=(), host=None)
+
+    def _draft(self) -> DraftPlanner | None:
+        if not ((model := self.model.draft) and (own := drafting_of(self.settings).draft)):
+            return None
+        # On a GPU, a second type would need every kernel to be compiled again.
+        dtype = self.options.dtype if self.device.kind != "cpu" else self.settings.dtype
+        kept = {name: getattr(self.settings, name) for name in ("kv_cache_dtype", "threads", "enforce_eager")}
+        settings, execution = replace(own, dtype=dtype, **kept), execution_of(model)
+        options = resolve(settings, execution, self.device, self.layout)
+        estimator = replace(self.estimator, model=model, options=options)
+        return DraftPlanner(
+            execution, options, self.device, self.backend, self.layout, estimator, self.overhead
+        )
 
     def _estimator(self, device: Device) -> OverheadEstimator:
         return OverheadEstimator(self.model, self.options, device, self.backend, self.layout, self.purpose)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...kernels.layouts import PAGE_TOKENS
 from .placement import Placer
-from .plan import MOST_DRAFT_TOKENS, Capacity, Plan, pages_for
+from .plan import Capacity, Plan, pages_for
 from .problem import Problem
 
 _Spare = Callable[[Capacity], int]
@@ -46,7 +46,25 @@ def least_capacity(problem: Problem) -> Capacity:
 
 def solve(problem: Problem) -> Plan:
     """The best plan under the settings. If none fits, the nearest: ask `problem.fits`."""
-    return problem.plan(best_capacity(problem))
+    with_head = problem.may_use_mtp and _with_mtp_head(problem)
+    return problem.plan(with_head or best_capacity(problem))
+
+
+def _with_mtp_head(problem: Problem) -> Capacity | None:
+    """None if the head would cost a context that was asked for or is useful, or would split the model."""
+    capacity = best_capacity(replace(problem, mtp=True))
+    if not problem.holds(capacity):
+        return None
+    wanted = 1 << 30 if problem.settings.max_model_len == "auto" else _wanted_context(problem, USEFUL_CONTEXT)
+    if capacity.context_tokens >= wanted and not capacity.stages:
+        return capacity
+    plain = best_capacity(problem)
+    keeps_context = capacity.context_tokens >= min(wanted, plain.context_tokens)
+    return capacity if keeps_context and _spread(capacity) <= _spread(plain) else None
+
+
+def _spread(capacity: Capacity) -> int:
+    return len(capacity.stages) + any(stage.offloaded for stage in capacity.stages)
 
 
 def best_capacity(problem: Problem) -> Capacity:
@@ -186,7 +204,8 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
         windows=int(window > 0),
         window_tokens=window,
         short_tokens=problem.spec.short_tokens,
-        draft_tokens=min(MOST_DRAFT_TOKENS, step - 1, context - 1) * options.speculation,
+        draft_tokens=(draft_tokens := min(options.draft_tokens, step - 1, context - 1)),
+        mtp=problem.mtp and draft_tokens > 0,
         prefix_caching=options.prefix_caching,
         snapshots=int(options.prefix_caching) if problem.spec.delta_nets else None,
     )

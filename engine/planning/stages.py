@@ -18,9 +18,10 @@ class StagePlanner:
         self.decoder, self.sizes, self.label = decoder, decoder.sizes, decoder.device.label
         self._spec, self._capacity, self._runtime_bytes = decoder.spec, capacity, runtime_bytes
         self.least_slots = decoder.footprint.work.experts  # a step may use all of a layer's
-        dtypes = decoder.options.dtype, decoder.options.kv_cache_dtype
-        each = [span_bytes(kv_cache_buffers(mixer, capacity, *dtypes)) for mixer in self._spec.mixers]
+        each = [span_bytes(kv_cache_buffers(mixer, capacity, decoder.dtypes)) for mixer in self._spec.mixers]
         self._kv_cache_bytes = [*accumulate((each[kind] for kind in self._spec.mixer_kinds), initial=0)]
+        self._mtp_buffers = [*decoder.mtp_buffers(capacity)]
+        self._mtp_bytes, self._draft_bytes = _size_bytes(self._mtp_buffers), decoder.draft_bytes(capacity)
         whole = [*decoder.step_buffers(capacity)]
         self._step_buffers = {
             hands_over: [*stage_buffers(self._spec, whole, capacity.step_tokens, hands_over=hands_over)]
@@ -80,6 +81,9 @@ class StagePlanner:
         if samples and not stage.embeds:
             weights += (copies := tied_lm_head(self._spec, every))
             buffers += weight_buffers(self._spec, copies, decoder.layout, decoder.options.dtype)
+        if samples:
+            weights += decoder.mtp_weights(self._capacity)
+            buffers += self._mtp_buffers
         slots: list[Buffer] = []
         if stage.expert_slots:
             stacks = [
@@ -106,7 +110,8 @@ class StagePlanner:
 
     def _other_bytes(self, stage: Stage) -> int:
         kv_cache_bytes = self._kv_cache_bytes[stage.end_layer] - self._kv_cache_bytes[stage.first_layer]
-        fixed_bytes = self._step_bytes[stage.hands_over] + self._runtime_bytes
+        fixed_bytes = self._step_bytes[stage.hands_over] + self._runtime_bytes + self._draft_bytes
+        fixed_bytes += self._mtp_bytes * (stage.end_layer == len(self._spec.layers))
         return round_up(kv_cache_bytes, ARENA_ALIGNMENT) + fixed_bytes
 
     @cached_property

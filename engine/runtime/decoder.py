@@ -10,7 +10,7 @@ from ..models.weights import Weight
 from ..planning.plan import Stage
 from .expert_cache import CachedExperts
 from .layers.attention import attention
-from .layers.gated_delta import gated_delta
+from .layers.gated_delta import GatedDelta
 from .layers.layer_inputs import embed_layer_inputs, layer_input
 from .layers.mla import mla
 from .layers.mlp import mlp
@@ -32,7 +32,7 @@ def _blocks(
         case MLA():
             yield "mixer", [mla(layer.mixer, spec, index, weights.within("mixer"))]
         case GatedDeltaNet():
-            yield "mixer", [gated_delta(layer.mixer, spec, index, weights.within("mixer"))]
+            yield "mixer", [GatedDelta(layer.mixer, spec, index, weights.within("mixer"))]
     kind = layer.feed_forward
     yield "mlp", moe(kind, spec, weights, offloaded) if isinstance(kind, MoE) else [mlp(kind, spec, weights)]
     if spec.layer_inputs:
@@ -80,7 +80,7 @@ class Decoder:
             backend,
             cached,
         )
-        self._weights = weights = WeightViews(listed, buffers, backend)
+        self.weights = weights = WeightViews(listed, buffers, backend)
         self.samples = stage.end_layer == len(spec.layers)
         if self.samples and not spec.pooling:
             self._lm_head = weights.projection("lm_head" if weights.has("lm_head") else "embedding")
@@ -108,6 +108,16 @@ class Decoder:
         step = Activations(self._buffers, tokens)
         return [partial(_in_turn, blocks, step) for blocks in runs], handovers
 
+    def roll_back(self, tokens: int) -> None:
+        """After a step of that many, gives the linear-attention states the tokens that were accepted."""
+        step = Activations(self._buffers, tokens)
+        for operation in (operation for layer in self._layers for operation in layer):
+            if isinstance(operation, GatedDelta):
+                operation.roll_back(step)
+
+    def embed(self, tokens: int) -> None:
+        self._enter(Activations(self._buffers, tokens))
+
     def by_layer(self, tokens: int) -> list[Callable[[], None]]:
         """A whole step of a stage that hands nothing over, in pieces between which it can pause."""
         step = Activations(self._buffers, tokens)
@@ -117,7 +127,7 @@ class Decoder:
         return [partial(_in_turn, blocks, step) for blocks in runs]
 
     def _layer(self, index: int) -> Iterator[Block | Handover]:
-        own, epsilon, updates = self._weights.within(index), self._spec.norm_epsilon, self._has_update(index)
+        own, epsilon, updates = self.weights.within(index), self._spec.norm_epsilon, self._has_update(index)
         offloaded: Fetch | Handover | None = None
         if index in self._stage.offloaded:
             offloaded = partial(self._cached.fetch, index) if self._cached else Handover(index)
@@ -137,7 +147,7 @@ class Decoder:
     def _enter(self, step: Activations) -> None:
         spec, backend = self._spec, self._backend
         if self._stage.embeds:
-            backend.embed(step.ids, self._weights.table("embedding"), spec.embedding_scale, out=step.residual)
+            backend.embed(step.ids, self.weights.table("embedding"), spec.embedding_scale, out=step.residual)
         if spec.layer_inputs:
             inputs = step.bind(spec.layer_inputs.activations(spec.hidden_size)).inputs
             if not self._stage.embeds:
@@ -151,7 +161,7 @@ class Decoder:
         if self._cached:
             self._cached.end_step(step.tokens)
         if self.samples:
-            _add_norm(self._backend, updates, self._weights.norm("norm", self._spec.norm_epsilon), step)
+            _add_norm(self._backend, updates, self.weights.norm("norm", self._spec.norm_epsilon), step)
         elif updates:
             self._backend.add(step.residual, step.hidden, out=step.residual)
 

@@ -1,6 +1,6 @@
 """The model runner. A step goes through the plan's stages, and the last gives its tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from .arenas import allocate
 from .expert_homes import PinnedExperts
 from .sampler import Sampler
 from .stage_runner import StageRunner
-from .step_io import StepIO, given_tokens
+from .step_io import Rollback, StepIO, given_tokens
 from .views import WeightViews
 
 
@@ -66,10 +66,11 @@ class NativeRunner:
         plan: Plan,
         on_progress: OnProgress = ignore,
         tuning: Mapping[str, Mapping[str, object]] | None = None,
+        draft_spec: ModelSpec | None = None,
     ) -> None:
         """`tuning` is by device."""
         self._tuning = tuning or {}
-        self._spec, self._plan, self._on_progress = spec, plan, on_progress
+        self.spec, self._plan, self._on_progress = spec, plan, on_progress
         self.backends: dict[str, Backend[Any]] = {}
         self.stages: list[StageRunner] = []
         self.expert_counts = (0, 0)  # the lookups and misses of decoding, in all the expert caches
@@ -82,6 +83,11 @@ class NativeRunner:
                 )
                 if stage.home:
                     self._closing.callback(stage.home.close)
+            self.draft = (
+                NativeRunner(draft_spec, plan.draft, on_progress) if draft_spec and plan.draft else None
+            )
+            if self.draft:
+                self._closing.callback(self.draft.close)
             self._closing = self._closing.pop_all()
         self.backend, self.buffers = self.stages[-1].backend, self.stages[-1].buffers
 
@@ -94,9 +100,9 @@ class NativeRunner:
     def load(self, folder: Folder, stored: Tensors) -> None:
         from .loader.plan_loader import load_plan
 
-        tensors = text_tensors(stored, tied=self._spec.tied_embeddings)
+        tensors = text_tensors(stored, tied=self.spec.tied_embeddings)
         on_cpu = self._offloaded if isinstance(self._offloaded, WeightViews) else None
-        load_plan(self._spec, self._plan, self.stages, on_cpu, folder, tensors, self._on_progress)
+        load_plan(self.spec, self._plan, self.stages, on_cpu, folder, tensors, self._on_progress)
         self.expert_counts = (0, 0)
 
     def capture(self, size: int) -> None:
@@ -107,7 +113,9 @@ class NativeRunner:
 
     def drop_graphs(self) -> None:
         for stage in self.stages:
-            stage.graphs.clear()
+            stage.drop_graphs()
+        if self.draft:
+            self.draft.drop_graphs()
 
     def run(
         self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None = None
@@ -121,6 +129,19 @@ class NativeRunner:
                 each.io.receive([])
             self._count_experts(each, each.io)
         return sampled + self._score(chunks)
+
+    def roll_back(self, rollbacks: Sequence[Rollback]) -> None:
+        """After a step with draft tokens, and before any other."""
+        for stage in self.stages:
+            stage.roll_back(rollbacks)
+
+    def run_head(
+        self, chunks: list[Chunk], samplers: list[Sampler], rows: Sequence[int]
+    ) -> list[SampledToken]:
+        """A step of the MTP head: see `StageRunner.run_head`."""
+        first, last = self.stages[0], self.stages[-1]
+        last.run_head(chunks, samplers, rows, first)
+        return last.io.receive(samplers) if samplers else []
 
     def runs_ahead(self, sequences: int) -> bool:
         """Whether `start` can decode so many."""
@@ -139,6 +160,8 @@ class NativeRunner:
         else:
             stage.run(chunks, samplers, None, None)
         io, wait = stage.io, stage.io.receive_later()
+        if self._plan.capacity.mtp:
+            stage.follow_sampled(len(chunks))
 
         def read() -> list[SampledToken]:
             wait()
@@ -164,7 +187,7 @@ class NativeRunner:
         """The step has left each token's final state behind. They go through the sampler's rows in turns."""
         if not any(chunk.scored for chunk in chunks):
             return []
-        given, most, sampled = given_tokens(chunks, self._spec.vocab_size), self._plan.capacity.rows, []
+        given, most, sampled = given_tokens(chunks, self.spec.vocab_size), self._plan.capacity.rows, []
         last = self.stages[-1]
         for first in range(0, len(given), most):
             turn = given[first : first + most]
@@ -176,7 +199,7 @@ class NativeRunner:
     def _backend(self, part: Part) -> Backend[Any]:
         if part.device not in self.backends:
             tuning = self._tuning.get(part.device, {})
-            self.backends[part.device] = backend_for(self._spec, self._plan, part, self._on_progress, tuning)
+            self.backends[part.device] = backend_for(self.spec, self._plan, part, self._on_progress, tuning)
             self._closing.callback(self.backends[part.device].close)
         return self.backends[part.device]
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 
 from ..events import OnProgress
 from ..hardware.processes import peak_resident_bytes, resident_bytes
+from ..models.model import Model
 from ..models.spec import ModelSpec
 from ..planning.plan import Plan, StepCost, pages_for
 from ..sampling import Sampling
-from ..scheduling.sequence import Chunk, Sequence
+from ..scheduling.sequence import Chunk, GivenChunk, Sequence
 from .model_runner import NativeRunner, backend_for
 from .pooling_runner import PoolingRunner
 from .sampler import Sampler
@@ -38,23 +39,25 @@ Runner = NativeRunner | PoolingRunner
 
 
 def open_runner(
-    spec: ModelSpec,
+    model: Model,
     plan: Plan,
     on_progress: OnProgress,
     tuning: Mapping[str, Mapping[str, object]] | None = None,
 ) -> Runner:
-    if spec.pooling:
+    if (spec := model.spec).pooling:
         return PoolingRunner(spec, plan, backend_for(spec, plan, plan.decoder, on_progress), on_progress)
-    return NativeRunner(spec, plan, on_progress, tuning)
+    return NativeRunner(spec, plan, on_progress, tuning, model.draft.spec if model.draft else None)
 
 
-def profile(spec: ModelSpec, plan: Plan, on_progress: OnProgress, turn: Turn = nullcontext) -> Profile:
+def profile(model: Model, plan: Plan, on_progress: OnProgress, turn: Turn = nullcontext) -> Profile:
     """On the CPU, where the runner must be closed before the rest of the process can be measured."""
-    runner = open_runner(spec, plan, on_progress)
+    runner, spec = open_runner(model, plan, on_progress), model.spec
     try:
         earlier_peak = peak_resident_bytes()
         with turn():
             _run_full(runner, spec, plan, plan.max_num_batched_tokens)
+            if isinstance(runner, NativeRunner) and runner.draft and plan.draft:
+                _run_full(runner.draft, runner.draft.spec, plan.draft, 1)
         peak = peak_resident_bytes()
         transient = max(0, peak - resident_bytes()) if peak > earlier_peak else 0
     finally:
@@ -72,6 +75,8 @@ def warm_up(runner: Runner, spec: ModelSpec, plan: Plan, turn: Turn = nullcontex
         assert isinstance(runner, NativeRunner)
         with turn():
             runner.capture(size)
+    if isinstance(runner, NativeRunner) and runner.draft and plan.draft:
+        warm_up(runner.draft, runner.draft.spec, plan.draft, turn)
 
 
 def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
@@ -87,7 +92,14 @@ def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
     sequence.pages.extend([0] * pages_for(len(sequence.tokens) + drafts))
     chunks = [Chunk(sequence, 0, len(sequence.tokens), (0,) * drafts), *others]
     sampling = Sampling(top_k=2, top_p=0.5, repetition_penalty=1.1, logprobs=1)
-    runner.run(chunks, [Sampler(sampling, [0], spec.vocab_size)] * rows, depth=varied_depth(spec, plan))
+    sampler = Sampler(sampling, [0], spec.vocab_size)
+    sequence.slots = (0, 0)
+    runner.run(chunks, [sampler] * rows, depth=varied_depth(spec, plan))
+    if plan.capacity.mtp:
+        runner.run_head(
+            [GivenChunk(c.sequence, c.start, c.start + c.size, (), (*c.ids,)) for c in chunks], [], [0]
+        )
+        runner.run_head([GivenChunk(sequence, 0, 1, (), (0,), 1)], [sampler], [0])
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:
@@ -124,6 +136,7 @@ def measured_step_cost(runner: NativeRunner, spec: ModelSpec, plan: Plan) -> Ste
     def step(drafts: int) -> list[Chunk]:
         first, *others = (rng.randrange(spec.vocab_size) for _ in range(1 + drafts))
         (sequence := Sequence([first])).pages.append(0)
+        sequence.slots = (0, 0)
         return [Chunk(sequence, 0, 1, tuple(others))]
 
     def in_turn(drafts: int) -> float:

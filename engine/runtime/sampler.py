@@ -90,6 +90,15 @@ class Sampler:
                 later._penalise(token)
             yield later
 
+    def for_drafting(self, ahead: int) -> "Sampler":
+        """For a guess at the token so many after the next, with the random number that it will have."""
+        while len(self._drawn_ahead) < ahead:
+            self._drawn_ahead.append(self._draw())
+        later = copy.copy(self)
+        later.uniform = self._drawn_ahead[ahead - 1] if ahead else self.uniform
+        later.edits, later.mask, later.top_count = array("f"), b"", 0
+        return later
+
     def _penalise(self, token: int) -> None:
         sampling = self._sampling
         presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0

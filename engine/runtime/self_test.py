@@ -22,6 +22,7 @@ from ..planning.plan import Part, Plan
 from ..planning.problem import Problem
 from .decoder import Decoder
 from .pooling_runner import PoolingNetwork
+from .speculation_steps import speculation_steps
 
 _FLOAT32 = ("residual", "passed_inputs", "handed", "looked_up")
 
@@ -37,7 +38,10 @@ class _Array:
         return replace(self, shape=(len(range(self.shape[0])[rows]), *self.shape[1:]))
 
     def reshape(self, *shape: int) -> "_Array":
-        return replace(self, shape=tuple(math.prod(self.shape) if side < 0 else side for side in shape))
+        return replace(
+            self,
+            shape=tuple(math.prod(self.shape) // -math.prod(shape) if side < 0 else side for side in shape),
+        )
 
 
 class _ShapeRecorder:
@@ -53,7 +57,7 @@ class _ShapeRecorder:
     def _ignore(self, *_: object, **__: object) -> None:
         """For operations that every self-test covers, or that come with another."""
 
-    view = convolve = select = cap = sample = _ignore
+    view = rope_and_cache = convolve = select = cap = sample = _ignore
 
     def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0, gated: Any = "") -> None:
         facts = (matrix.rows, matrix.columns, matrix.quant, matrix.bias is not None, matrix.first_output)
@@ -161,6 +165,7 @@ def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shap
     else:
         decoder = Decoder(spec, stage, weights, buffers, cast(Any, recorder))
         operations = [*decoder.segments(1)[0], *[partial(decoder.sample, 1)] * decoder.samples]
+        operations += (partial(each, 1) for each in speculation_steps(spec, plan, decoder, stage).values())
     for operation in operations:
         operation()
     return shapes.SelfTest(
@@ -183,11 +188,12 @@ def check_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None
     module = problem.layout.self_test_module
     if not module:
         return
-    for part in (part for part in plan.parts if part.stage and part.backend == problem.backend):
-        self_test, versions = (
-            self_test_for(problem.spec, plan, part),
-            gpu_versions(problem.devices[part.device]),
-        )
+    drafts = [(problem.model.draft.spec, plan.draft)] if problem.model.draft and plan.draft else []
+    parts = ((spec, each, part) for spec, each in ((problem.spec, plan), *drafts) for part in each.parts)
+    for spec, each, part in parts:
+        if not (part.stage and part.backend == problem.backend):
+            continue
+        self_test, versions = self_test_for(spec, each, part), gpu_versions(problem.devices[part.device])
         note = note_path("self-tests", module, self_test, versions, source_digest("kernels"))
         if recall(note).get("passed") is not True:
             on_progress(Progress("Compiling and checking kernels for this GPU, once"))

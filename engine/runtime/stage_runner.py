@@ -1,6 +1,7 @@
 """One stage of a step: it sends its inputs, and replays recordings or CUDA graphs on its device."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from .expert_cache import CachedExperts
 from .expert_homes import ExpertFile, ExpertHome, PinnedExperts
 from .recordings import Recordings
 from .sampler import Sampler
-from .step_io import StepIO
+from .speculation_steps import speculation_steps
+from .step_io import Rollback, StepIO
 from .views import Handover, WeightViews
 
 
@@ -69,6 +71,10 @@ class StageRunner:
         weights = (*part.weights, *(self.offloaded_weights if self.cached else ()))
         self.stacks: dict[str, Array] = self.cached.stacks if self.cached else {}
         self._decoder = Decoder(spec, stage, weights, self.buffers | self.stacks, backend, self.cached)
+        # What a step with draft tokens needs afterwards, by name. Each takes a number of tokens.
+        self._extras = speculation_steps(spec, plan, self._decoder, stage)
+        self._extra_steps, self._extra_graphs = Recordings[object](), dict[tuple[str, int], object]()
+        self._most_drafted, self._tokens = plan.capacity.speculating_rows, 0
         self._steps, self._samples, self.graphs = (
             Recordings[_Step](),
             Recordings[object](),
@@ -90,6 +96,14 @@ class StageRunner:
                 decoder.sample(size)
 
         self.graphs[size] = _Step([*map(self.backend.capture, (*earlier, finish))], handovers)
+        for name, operations in self._extras.items():
+            if name == "follow" or size <= self._most_drafted:
+                self.backend.replay(self.backend.record(partial(operations, size)))  # which compiles it
+                self._extra_graphs[name, size] = self.backend.capture(partial(operations, size))
+
+    def drop_graphs(self) -> None:
+        self.graphs.clear()
+        self._extra_graphs.clear()
 
     def run(
         self, chunks: list[Chunk], samplers: list[Sampler], depth: int | None, earlier: "StageRunner | None"
@@ -103,6 +117,7 @@ class StageRunner:
         else:
             step, rows = self._steps.get((tokens, depth), partial(self._record, tokens, depth)), len(samplers)
             sampling = [self.sampling(rows)]
+        self._tokens = tokens
         self.io.send(chunks, samplers, tokens, rows)
         if earlier:
             self._take_over(earlier, real_tokens, tokens)
@@ -114,10 +129,43 @@ class StageRunner:
     def run_behind(self, chunks: list[Chunk], samplers: list[Sampler]) -> None:
         """A step on the tokens that the latest samples, row for row. That one may still be running."""
         size, count = min(size for size in self.graphs if size >= len(chunks)), len(chunks)
+        self._tokens = size
         self._ios.rotate()
         self.io.send(chunks, samplers, size, size)
         self.backend.copy(self.buffers["sampled_ids"][:count, 0], out=self.buffers["ids"][:count])
         self.backend.replay(*self.graphs[size].segments)
+
+    def roll_back(self, rollbacks: Sequence[Rollback]) -> None:
+        if "roll_back" in self._extras:
+            self.io.send_rollback(rollbacks)
+            self._replay_extra("roll_back", self._tokens)
+
+    def run_head(
+        self, chunks: list[Chunk], samplers: list[Sampler], rows: Sequence[int], first: "StageRunner"
+    ) -> None:
+        """With samplers the MTP head drafts, and with none it follows. `first` has the embedding."""
+        real_tokens = sum(chunk.size for chunk in chunks)
+        tokens = min((size for size in self.graphs if size >= real_tokens), default=real_tokens)
+        if first is not self:
+            first.io.send(chunks, [], real_tokens, 0)
+            first._replay_extra("embed", real_tokens)
+        self.io.send(chunks, samplers, tokens, tokens if samplers else 0, rows)
+        if first is not self:
+            self._take_over(first, real_tokens, tokens)
+        self._replay_extra("draft" if samplers else "follow", tokens)
+        if not samplers:
+            self.io.expect_no_answer()
+
+    def follow_sampled(self, count: int) -> None:
+        """The MTP head follows a step of decoding that may still be running."""
+        self.backend.copy(self.buffers["sampled_ids"][:count, 0], out=self.buffers["ids"][:count])
+        self._replay_extra("follow", self._tokens)
+
+    def _replay_extra(self, name: str, tokens: int) -> None:
+        record = partial(self.backend.record, partial(self._extras[name], tokens))
+        self.backend.replay(
+            self._extra_graphs.get((name, tokens)) or self._extra_steps.get((name, tokens), record)
+        )
 
     def sampling(self, rows: int) -> object:
         return self._samples.get(rows, partial(self.backend.record, partial(self._decoder.sample, rows)))

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ...kernels.interface import HostMirror
@@ -21,6 +22,14 @@ class PromptToken(NamedTuple):
     row: int
     token: int
     top_count: int
+
+
+class Rollback(NamedTuple):
+    """One chunk of a step that had draft tokens."""
+
+    size: int
+    kept: int  # of its tokens, which are now to change its linear-attention state
+    slots: tuple[int, int]  # as in `Batch`
 
 
 def given_tokens(chunks: list[Chunk], vocab_size: int) -> list[PromptToken]:
@@ -53,12 +62,48 @@ class StepIO:
                 raw = mirror.host[part.offsets[buffer.name]]
                 self._host[buffer.name] = raw.cast("i") if buffer.dtype == "int32" else raw.cast("f")
         self._mask_bytes = inputs.host[part.offsets["edits"]]
+        self._unanswered = False  # the device may still be reading what was last sent
 
-    def send(self, chunks: list[Chunk], samplers: list[Sampler], tokens: int, rows: int) -> None:
-        """Padded to that many tokens and that many rows of logits."""
+    def send(
+        self,
+        chunks: list[Chunk],
+        samplers: list[Sampler],
+        tokens: int,
+        rows: int,
+        head_rows: Sequence[int] = (),
+    ) -> None:
+        """Padded to that many tokens and that many rows of logits. `head_rows` are as `MtpHead` says."""
+        self._await_answer()
         self._write_batch(chunks, tokens)
+        if "mtp.rows" in self._host:
+            self._write_for_head(tokens, head_rows or range(min(tokens, len(chunks))))
         words = self._write_masks(samplers, rows, self._write_sampling(samplers, rows))
         self._inputs.send(self._edits_at + 4 * words)
+
+    def send_rollback(self, rollbacks: Sequence[Rollback]) -> None:
+        starts, slots = self._host["rollback_starts"], self._host["rollback_slots"]
+        both = (run for size, kept, own in rollbacks for run in ((kept, own), (size - kept, (-1, -1))))
+        runs = [(count, own) for count, own in both if count]  # a step has no more sequences than tokens
+        ends = [*accumulate(count for count, _ in runs)]
+        starts[1:] = array("i", ends) + _repeated(ends[-1], len(starts) - 1 - len(ends))
+        slots[: 2 * len(runs)] = array("i", (slot for _, own in runs for slot in own))
+        self._inputs.send(self._edits_at)
+        self.expect_no_answer()
+
+    def expect_no_answer(self) -> None:
+        """Nothing will be received for what was just sent, so the next `send` must wait for it itself."""
+        self._unanswered = True
+
+    def _await_answer(self) -> None:
+        if self._unanswered:
+            self._inputs.wait()
+            self._unanswered = False
+
+    def _write_for_head(self, tokens: int, rows: Sequence[int]) -> None:
+        own, order = self._host["mtp.rows"], self._host["mtp.order"]
+        own[: len(rows)], own[len(rows) :] = array("i", rows), _repeated(0, len(own) - len(rows))
+        order[0 : 2 * tokens : 2] = array("i", range(tokens))
+        order[1 : 2 * tokens : 2] = array("i", range(tokens, 2 * tokens))
 
     def send_given(self, given: list[PromptToken]) -> None:
         """For prompt logprobs: greedy sampling that can only choose these tokens, after the step."""
@@ -88,7 +133,7 @@ class StepIO:
         host, end, sampled = self._host, 0, 0
         for index, chunk in enumerate(chunks):
             start, end, after = end, end + chunk.size, chunk.start + chunk.size
-            host["ids"][start:end] = chunk.sequence.tokens[chunk.start : chunk.end] + array("i", chunk.drafts)
+            host["ids"][start:end] = chunk.ids
             host["positions"][start:end] = array("i", range(chunk.start, after))
             shift = self._short_rope_at * chunk.sequence.short
             host["rope_positions"][start:end] = array("i", range(chunk.start + shift, after + shift))
@@ -100,8 +145,7 @@ class StepIO:
                 first += chunk.sequence.window_start
                 host["window_table"][first : first + len(held)] = held
             if "slots" in host:
-                read, written = chunk.sequence.slots  # a profile's sequences have none, and share the first
-                host["slots"][2 * index], host["slots"][2 * index + 1] = read, max(0, written)
+                host["slots"][2 * index], host["slots"][2 * index + 1] = chunk.slots
             for row in range(end - chunk.rows, end):
                 host["last_rows"][sampled] = row
                 sampled += 1

@@ -111,16 +111,32 @@ class Scheduler:
 
         Once it has been committed, and its sequence has its new tokens, it must be settled.
         """
-        sequence, capacity, pool = chunk.sequence, self._capacity, self.pool
+        count = self._borrow(chunk.sequence, chunk.end, len(drafts))
+        return replace(chunk, drafts=tuple(drafts[:count]))
+
+    @contextmanager
+    def looking_ahead(self, sequence: Sequence, count: int) -> Iterator[int]:
+        """Lends a drafter pages for up to so many tokens after the sequence's last. It gives how many."""
+        held = len(sequence.pages), len(sequence.window_pages)
+        try:
+            yield self._borrow(sequence, len(sequence.tokens), count)
+        finally:
+            while len(sequence.pages) > held[0]:
+                self.pool.release(sequence.pages.pop())
+            while self.windows and len(sequence.window_pages) > held[1]:
+                self.windows.pool.release(sequence.window_pages.pop())
+
+    def _borrow(self, sequence: Sequence, end: int, count: int) -> int:
+        capacity, pool = self._capacity, self.pool
         room = (len(sequence.pages) + pool.free + pool.reusable) * PAGE_TOKENS
         # Past its short tokens, a sequence is computed again with LongRoPE's other frequencies.
         room = min(room, capacity.context_tokens, capacity.short_tokens if sequence.short else room)
-        count = min(len(drafts), room - chunk.end)
+        count, pending = min(count, room - end), end - sequence.computed
         if self.windows:
-            count = self.windows.extend(sequence, 1 + count, self.running) - 1
-        while len(sequence.pages) < pages_for(chunk.end + count):
+            count = self.windows.extend(sequence, pending + count, self.running) - pending
+        while len(sequence.pages) < pages_for(end + count):
             sequence.pages.append(pool.take())
-        return replace(chunk, drafts=tuple(drafts[:count]))
+        return count
 
     def settle(self, chunk: Chunk) -> int:
         """Keeps the draft tokens that were accepted, and says how many. The rest leave no page."""
@@ -151,7 +167,7 @@ class Scheduler:
         while self.windows and not self.windows.have_room(self.running):
             self._preempt(_victim(self.running))
         for sequence in [*self.running]:
-            if len(sequence.pages) < pages_for(len(sequence.tokens)):
+            while 0 < len(sequence.pages) < pages_for(len(sequence.tokens)):
                 while sequence.pages and not self.pool.can_supply(1):
                     self._preempt(_victim(self.running))
                 if sequence.pages:

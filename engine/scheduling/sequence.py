@@ -28,6 +28,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # how many were there already when it first ran
         self.unscored = range(0)  # the positions whose logits are yet to give a prompt logprob
         self.likeliest = 0  # how many of the likeliest tokens go with each score
+        self.draft_tokens = self.accepted_tokens = 0
         self._keys: list[bytes] = []
 
     def score_prompt(self, likeliest: int) -> None:
@@ -72,6 +73,16 @@ class Chunk:
         return self.end - self.start + len(self.drafts)
 
     @property
+    def ids(self) -> "array[int]":
+        return self.sequence.tokens[self.start : self.end] + array("i", self.drafts)
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        """As in `Batch`. Draft tokens leave no state, since it could not be taken back."""
+        read, written = self.sequence.slots  # a profile's sequences have none, and share the first
+        return read, -1 if self.drafts else max(0, written)
+
+    @property
     def filled_pages(self) -> range:
         return range(self.start // PAGE_TOKENS, self.end // PAGE_TOKENS)
 
@@ -93,3 +104,28 @@ class Chunk:
     @property
     def decodes(self) -> bool:
         return self.samples and self.end - self.start == 1 and self.sequence.generated > 0
+
+
+@dataclass(frozen=True)
+class GivenChunk(Chunk):
+    """Other tokens than the sequence's own, at these positions of it. Drafters run them."""
+
+    given: tuple[int, ...] = ()
+    sampled_rows: int = 0
+    given_slots: tuple[int, int] = (-1, 0)
+
+    @property
+    def ids(self) -> "array[int]":
+        return array("i", self.given)
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        return self.given_slots
+
+    @property
+    def scored(self) -> range:
+        return range(0)
+
+    @property
+    def rows(self) -> int:
+        return self.sampled_rows

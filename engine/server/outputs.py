@@ -114,9 +114,15 @@ class Usage:
     cached: int = 0
     generated: int = 0
     reasoning: int = 0  # the tokens up to the last one that gave reasoning text
+    drafted: int = 0
+    accepted: int = 0
 
     def add(self, delta: Delta) -> None:
-        self.cached = delta.cached_tokens
+        self.cached, self.drafted, self.accepted = (
+            delta.cached_tokens,
+            delta.draft_tokens,
+            delta.accepted_tokens,
+        )
         self.generated += len(delta.token_ids)
         if delta.reasoning:
             self.reasoning = self.generated

@@ -45,6 +45,8 @@ class RequestRecord:
             facts |= {"output_tokens": str(generated), "ttft": f"{first_at - self.arrived_at:.2f}s"}
             if generated > len(self.usages) and self.last_token_at > first_at:
                 facts["tokens/s"] = f"{(generated - len(self.usages)) / (self.last_token_at - first_at):.1f}"
+        if drafted := sum(usage.drafted for usage in self.usages):
+            facts["drafts_accepted"] = f"{sum(usage.accepted for usage in self.usages)}/{drafted}"
         facts["waited"] = self.waited_seconds >= 0.05 and f"{self.waited_seconds:.2f}s"
         facts["time"] = f"{time.monotonic() - self.arrived_at:.2f}s"
         words += (f"{name}={value}" for name, value in facts.items() if value)

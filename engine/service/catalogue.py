@@ -9,14 +9,14 @@ from ..checkpoint.sources.source import Folder
 from ..diagnosis.cached_models import cached_models
 from ..errors import Error, ModelNotFound, brief
 from ..planning.lineup import Listed, Member, Options
-from ..settings import Settings
+from ..settings import DRAFT_SETTINGS, Settings
 from .pool import Entry, ModelPool
 from .pool_loader import PoolLoader, entries_of
 
 # These describe one checkpoint, so a model that only a request has named does not get them.
 _OF_ONE_CHECKPOINT = (
     *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
-    *("chat_template", "tool_call_parser", "reasoning_parser"),
+    *("chat_template", "tool_call_parser", "reasoning_parser", *DRAFT_SETTINGS),
 )
 _MOST_NAMED = 12
 

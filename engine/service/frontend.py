@@ -8,7 +8,7 @@ from ..checkpoint.config import Config
 from ..checkpoint.formats.gguf.format import GgufFormat
 from ..errors import BadRequest, brief
 from ..events import OnProgress
-from ..models.model import Model
+from ..models.model import Model, other_vocabulary
 from ..planning.plan import Plan
 from ..sampling import Sampling, with_defaults
 from ..text.chat.request import Chat, Schema
@@ -74,17 +74,40 @@ class Frontend:
 
 
 def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: OnProgress) -> Frontend:
-    checkpoint, vocab_size = model.checkpoint, model.spec.vocab_size
-    tokenizer: Tokenizer
-    if isinstance(stored := checkpoint.selection.tokenizer, GgufFormat):
-        tokenizer = GgufTokenizer(checkpoint.name, checkpoint.source, stored, vocab_size, options)
-        generation = gguf_generation_config(
-            tokenizer, Config(checkpoint.name, checkpoint.sampling), options.generation
-        )
-    else:
-        folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
-        tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
-        generation = read_generation_config(folder, checkpoint.config, tokenizer, options.generation)
+    vocab_size = model.spec.vocab_size
+    drafts = (
+        _some_tokens(model.draft, _open_text(model.draft, options, on_progress)[0]) if model.draft else []
+    )
+    tokenizer, generation = _open_text(model, options, on_progress)
+    for (token, theirs), (_, ours) in zip(
+        drafts, _some_tokens(model, tokenizer) if drafts else (), strict=False
+    ):
+        if model.draft and ours and theirs and ours != theirs:
+            raise other_vocabulary(
+                model, model.draft, f"its token {token} is {brief(theirs)}, not {brief(ours)}"
+            )
     generation = replace(generation, eos_ids=with_harmony_ends(generation.eos_ids, tokenizer))
     outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
     return Frontend(model, plan, Prompts(tokenizer, vocab_size, options.template_kwargs), generation, outputs)
+
+
+def _open_text(
+    model: Model, options: TextOptions, on_progress: OnProgress
+) -> tuple[Tokenizer, GenerationConfig]:
+    checkpoint, vocab_size = model.checkpoint, model.spec.vocab_size
+    if isinstance(stored := checkpoint.selection.tokenizer, GgufFormat):
+        own = GgufTokenizer(checkpoint.name, checkpoint.source, stored, vocab_size, options)
+        return own, gguf_generation_config(
+            own, Config(checkpoint.name, checkpoint.sampling), options.generation
+        )
+    folder = checkpoint.source.fetch(checkpoint.small_files, on_progress)
+    tokenizer = open_tokenizer(checkpoint.name, folder, checkpoint.selection, vocab_size, options)
+    return tokenizer, read_generation_config(folder, checkpoint.config, tokenizer, options.generation)
+
+
+def _some_tokens(model: Model, tokenizer: Tokenizer) -> list[tuple[int, str]]:
+    """Enough to tell vocabularies apart. Control tokens, which fine-tunes rename, are left empty."""
+    controls, ids = set(tokenizer.control_ids.values()), range(0, model.spec.vocab_size, 37)
+    return [
+        (at, "" if at in controls else tokenizer.shown_bytes_of(at).decode(errors="replace")) for at in ids
+    ]

@@ -83,6 +83,8 @@ class Job:
             prompt_tokens=self.sequence.prompt_length,
             cached_tokens=self.sequence.cached_tokens or 0,
             prompt_logprobs=tuple(self._prompt_logprobs),
+            draft_tokens=self.sequence.draft_tokens,
+            accepted_tokens=self.sequence.accepted_tokens,
         )
         self._prompt_logprobs.clear()
         if not self.max_tokens:
@@ -106,11 +108,13 @@ def accept(
 ) -> list[Delta | Error]:
     """A token counts if those before it were the draft tokens, for then plain decoding would sample it."""
     events: list[Delta | Error] = []
+    job.sequence.draft_tokens += len(drafts)
     for sampled, draft in zip_longest(tokens, (*drafts, None)):
         if event := alone(job.advance, sampled, scores):
             events.append(event)
         if not isinstance(event, Delta) or event.finish_reason or event.token_ids != (draft,):
             break
+        job.sequence.accepted_tokens += 1
     return events
 
 

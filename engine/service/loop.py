@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,8 +14,13 @@ from ..events import Delta, SampledToken
 from ..planning.plan import Plan, StepCost
 from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.sampler import Sampler
+from ..runtime.step_io import Rollback
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
+from ..speculation.draft_model import DraftModel
+from ..speculation.drafter import Wish
+from ..speculation.model_drafter import ModelDrafter
+from ..speculation.mtp import MtpDrafter
 from ..speculation.proposer import Proposer
 from .grammar_work import GrammarWork
 from .job import Job, accept, alone
@@ -43,6 +49,14 @@ class EngineStats:
     expert_hits: int = 0
 
 
+def _drafter(runner: ModelRunner, plan: Plan, scheduler: Scheduler) -> ModelDrafter | None:
+    if not isinstance(runner, NativeRunner):
+        return None
+    if runner.draft and plan.draft:
+        return DraftModel(runner.draft, plan.draft.capacity, runner.spec.vocab_size)
+    return MtpDrafter(runner, scheduler, plan.capacity) if plan.capacity.mtp else None
+
+
 class EngineLoop:
     """Owns the runner. Other threads only leave messages, which it reads between steps."""
 
@@ -52,7 +66,9 @@ class EngineLoop:
         self.stats = EngineStats(pages=plan.capacity.pages)  # replaced whole, so any thread may read it
         self._capacity, self._generated_tokens = plan.capacity, 0
         self._turn, self._on_cpu = partial(turn_for, plan), plan.device == "cpu"
-        self._proposer = Proposer(plan.capacity, measured_cost or plan.step_cost)
+        self._proposer = Proposer(
+            plan.capacity, measured_cost or plan.step_cost, _drafter(runner, plan, self.scheduler)
+        )
         self._draft_tokens = self._accepted_tokens = 0
         self._jobs: dict[Sequence, Job] = {}
         self._arrived: list[Job] = []
@@ -102,23 +118,41 @@ class EngineLoop:
             return
         try:
             with self._turn():
+                began = time.perf_counter()
                 sampled = runner.run(chunks, samplers)
+                seconds = time.perf_counter() - began
         except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
             _log.error("%s", failure)
             self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
             return
         drawn, scores = iter(sampled), iter(sampled[len(samplers) :])
         results = [([*islice(drawn, c.rows)], [*islice(scores, len(c.scored))]) for c in chunks]
+        slots = [chunk.sequence.slots for chunk in chunks]
         self.scheduler.commit(chunks)
         events = []
         for chunk, result in zip(chunks, results, strict=True):
             job = self._jobs[chunk.sequence]
             if not self._hold_for_mask(job, *result):
                 events += [(job, event) for event in accept(job, chunk.drafts, *result)]
-            if chunk.drafts:
-                self._draft_tokens += len(chunk.drafts)
-                self._accepted_tokens += self.scheduler.settle(chunk)
+        if self._capacity.draft_tokens:
+            self._settle(chunks, slots, seconds)
         self._deliver(events)
+
+    def _settle(self, chunks: list[Chunk], slots: list[tuple[int, int]], seconds: float) -> None:
+        """Keeps the draft tokens that were accepted, and no trace of the rest. `slots` are the step's."""
+        with self._turn():
+            if isinstance(self.runner, NativeRunner) and any(chunk.drafts for chunk in chunks):
+                kept = (max(1, len(chunk.sequence.tokens) - 1 - chunk.start) for chunk in chunks)
+                self.runner.roll_back(
+                    [
+                        Rollback(chunk.size, count, own if chunk.drafts else (-1, -1))
+                        for chunk, count, own in zip(chunks, kept, slots, strict=True)
+                    ]
+                )
+            self._proposer.observe(chunks, seconds)
+        for chunk in (chunk for chunk in chunks if chunk.drafts):
+            self._draft_tokens += len(chunk.drafts)
+            self._accepted_tokens += self.scheduler.settle(chunk)
 
     def _can_run_ahead(self, chunks: list[Chunk]) -> bool:
         with self._mail:
@@ -134,7 +168,7 @@ class EngineLoop:
         A reply that stops has then run one token too many, which is never committed or delivered.
         """
         with self._turn():
-            read, goes_on = runner.start(chunks, samplers), True
+            read, goes_on = self._start(runner, chunks, samplers), True
         while chunks:
             jobs = [self._jobs.get(chunk.sequence) for chunk in chunks]
             self.scheduler.commit([chunk for chunk, job in zip(chunks, jobs, strict=True) if job])
@@ -143,12 +177,12 @@ class EngineLoop:
             with self._turn():
                 if later:
                     with self.scheduler.batch_ahead() as chunks:
-                        read_next = runner.start(chunks, later, follows=True) if chunks else read
+                        read_next = self._start(runner, chunks, later, follows=True) if chunks else read
                 sampled, read = zip(jobs, read(), strict=True), read_next
             self._deliver(
                 [(job, event) for job, token in sampled if job for event in accept(job, (), [token], [])]
             )
-            goes_on = bool(chunks) and self._can_run_ahead(chunks) and not self._proposals(chunks)
+            goes_on = bool(chunks) and self._can_run_ahead(chunks) and not self._would_speculate(chunks)
 
     def _samplers_ahead(self, jobs: list[Job | None]) -> list[Sampler]:
         """For the tokens after the next. Empty if any job cannot say, which the next plain step reports."""
@@ -156,11 +190,19 @@ class EngineLoop:
         samplers = [each[0] for each in found if each and not isinstance(each, Error)]
         return samplers if len(samplers) == len(jobs) else []
 
-    def _proposals(self, chunks: Iterable[Chunk]) -> dict[Sequence, list[int]]:
+    def _start(
+        self, runner: NativeRunner, chunks: list[Chunk], samplers: list[Sampler], *, follows: bool = False
+    ) -> Callable[[], list[SampledToken]]:
+        for drafter in self._proposer.drafters:
+            drafter.observe_ahead(chunks)
+        return runner.start(chunks, samplers, follows=follows)
+
+    def _would_speculate(self, chunks: Iterable[Chunk]) -> bool:
+        return self._proposer.would_propose(self._wishes(chunks))
+
+    def _wishes(self, chunks: Iterable[Chunk]) -> dict[Sequence, Wish]:
         jobs = (self._jobs[chunk.sequence] for chunk in chunks)
-        return self._proposer.propose(
-            {job.sequence: job.sequence.prompt_length + job.max_tokens for job in jobs}
-        )
+        return {job.sequence: Wish(job.sequence.prompt_length + job.max_tokens, job.sampler) for job in jobs}
 
     def _prepare(self, chunks: list[Chunk]) -> _Batch:
         """A job that cannot say how to choose its token leaves the batch."""
@@ -178,9 +220,11 @@ class EngineLoop:
 
     def _speculate(self, batch: _Batch) -> _Batch:
         """Not beside a prompt, which has a better use for every row."""
-        if not all(chunk.decodes for chunk in batch):
+        if not (self._capacity.draft_tokens and all(chunk.decodes for chunk in batch)):
             return batch
-        jobs, proposed = {chunk: self._jobs[chunk.sequence] for chunk in batch}, self._proposals(batch)
+        with self._turn():
+            proposed = self._proposer.propose(self._wishes(batch))
+        jobs = {chunk: self._jobs[chunk.sequence] for chunk in batch}
         longer: _Batch = {}
         for chunk, job in jobs.items():
             if not (drafts := proposed.get(job.sequence)):
@@ -274,11 +318,13 @@ class EngineLoop:
         """No more mail can come."""
         jobs = (*self._jobs.values(), *self._arrived)
         self._jobs, self._arrived, self._cancelled = {}, [], []
-        self.scheduler = Scheduler(self._capacity)
+        self.scheduler, self._proposer = (
+            Scheduler(self._capacity),
+            Proposer(self._capacity, StepCost(0, 0, 0, 0)),
+        )
         self._grammars.close()
         self.stats = replace(self.stats, running=0, waiting=0, held_pages=0)
         for job in jobs:
-            self._proposer.forget(job.sequence)
             alone(job.emit, self.ended)
         # Emptying torch's cache would spoil another model's capture of a CUDA graph.
         with nullcontext() if self._on_cpu else self._turn():

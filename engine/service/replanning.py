@@ -121,13 +121,13 @@ class Replanner:
             return TransformersRunner(problem.model, plan, on_progress)
         on_progress(Progress("Measuring memory"))
         if problem.device.kind == "cpu":
-            measured = profile(problem.spec, plan, on_progress, partial(turn_for, plan))
+            measured = profile(problem.model, plan, on_progress, partial(turn_for, plan))
             if owns_process:  # and once: measuring again would only find what the first attempt left
                 self._accept({"cpu": measured}, remember)
-            return open_runner(problem.spec, self.plan, on_progress)
+            return open_runner(problem.model, self.plan, on_progress)
 
         # CUDA graphs hold addresses, so here the runner that is measured is the one that is kept.
-        runner = open_runner(problem.spec, plan, on_progress, remembered_tuning(problem, plan))
+        runner = open_runner(problem.model, plan, on_progress, remembered_tuning(problem, plan))
         try:
             self._warm_up(runner)
             if self._accept(self._gpu_overheads(runner), remember and not plan.capacity.stages):
@@ -151,7 +151,14 @@ class Replanner:
             # The same runner goes on: after a failed capture, torch 2.11 may not give its memory back.
             runner.drop_graphs()
             eager = _without(failure, self.problem, self.plan, self._on_notice)
-            self._adopt(eager, replace(self.plan, graph_sizes=()))
+            self._adopt(
+                eager,
+                replace(
+                    self.plan,
+                    graph_sizes=(),
+                    draft=(draft := self.plan.draft) and replace(draft, graph_sizes=()),
+                ),
+            )
 
     def _accept(self, profiles: dict[str, Profile], remember: bool) -> bool:
         problem, capacity, larger = self.problem, self.plan.capacity, dict[str, Overhead]()

@@ -22,7 +22,7 @@ from ..planning.advice.wording import plan_notices
 from ..planning.plan import Plan
 from ..planning.problem import Problem, Purpose, pose
 from ..planning.quantisations import compare
-from ..runtime.model_runner import ModelRunner
+from ..runtime.model_runner import ModelRunner, NativeRunner
 from ..runtime.pooling_runner import PoolingRunner
 from ..runtime.profile import Runner
 from ..runtime.tuning import TunedGpu, tune
@@ -94,7 +94,7 @@ def prepare_any(
     for notice in plan_notices(planner.problem, planner.plan):
         listener.on_notice(notice)
     model.check_runnable()
-    download_bytes = model.checkpoint.download_bytes()
+    download_bytes = sum(each.checkpoint.download_bytes() for each in (model, model.draft) if each)
     listener.on_plan(planner.problem, planner.plan)
     start = Start(planner, listener, process, download_bytes, reservation)
     if model.task == "transcribe":
@@ -177,10 +177,13 @@ class PreparedGenerator:
     def load(self) -> Service:
         """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
         start, planner = self.start, self.start.planner
+        draft = start.model.draft and fetch_weights(start.model.draft, start.listener.on_progress)
         folder, checkpoint = start.download()
         with start.measured_runner() as runner:
             assert not isinstance(runner, PoolingRunner)
             runner.load(folder, checkpoint.tensors)
+            if draft and isinstance(runner, NativeRunner) and runner.draft:
+                runner.draft.load(draft[0], draft[1].tensors)
             cost = planner.step_cost(runner)
         frontend, memory = replace(self.frontend, plan=planner.plan), planner.memory_use(runner)
         loop = EngineLoop(runner, planner.plan, cost)

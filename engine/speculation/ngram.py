@@ -2,7 +2,10 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from ..scheduling.sequence import Sequence
+from .drafter import Drafter, Guess, Rounds, Wish
 
 _INDEXED_A_STEP = 2048  # a long prompt is caught up with over its reply's first steps
 _CANDIDATES = 8
@@ -71,3 +74,18 @@ class NgramIndex:
 
 def _class_of(length: int) -> int:
     return bisect_right(_LENGTHS, length) - 1
+
+
+class NgramDrafter(Drafter):
+    def __init__(self) -> None:
+        self._indexes: dict[Sequence, NgramIndex] = {}
+
+    def rounds(self, wishes: Mapping[Sequence, Wish], most: int) -> Rounds:
+        kept, self._indexes = {each: self._indexes.get(each) for each in wishes}, {}
+        self._indexes = {each: index or NgramIndex(wishes[each].most_tokens) for each, index in kept.items()}
+        drafts = {each: [*index.drafts(each.tokens, most)] for each, index in self._indexes.items()}
+        for ahead in range(max(map(len, drafts.values()), default=0)):
+            yield {each: Guess(*found[ahead]) for each, found in drafts.items() if found}
+
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)

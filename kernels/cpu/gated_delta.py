@@ -25,8 +25,9 @@ class Sequences:
     def one(self, k: Tracer, sequence: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
         """Runs the body if the sequence has tokens: their start and end, the slot to read, and to write."""
         start, end = self.query_starts[sequence], self.query_starts[sequence + 1]
-        with k.when(start < end):
-            yield start, end, self.slots[sequence * 2], self.slots[sequence * 2 + 1]
+        source, target = self.slots[sequence * 2], self.slots[sequence * 2 + 1]
+        with k.when((start < end) & (source.at_least(target) >= 0)):
+            yield start, end, source, target
 
 
 def convolve(
@@ -56,8 +57,9 @@ def convolve(
                     variable.set(values)
                     total = total.plus_product(values, span.load(weights + channels * tap + first))
                 span.store(out + token * channels + first, total * sigmoid(total))
-            for tap, variable in enumerate(held):
-                span.store(conv_state + (target * kernel_size + tap) * channels + first, variable.get())
+            with k.when(target >= 0):
+                for tap, variable in enumerate(held):
+                    span.store(conv_state + (target * kernel_size + tap) * channels + first, variable.get())
 
         k.across((channels - first).at_most(CONVOLVED_CHANNELS), strip, _STRIP)
 
@@ -112,7 +114,7 @@ def recur(
                     result.set(result.get().plus_product(changed, query[row]))
                 output = out + (token * heads + head) * value_dim
                 span.store(output, result.get() * (inverse_length(query) * key_dim**-0.5))
-            with k.loop(0, key_dim) as row:
+            with k.when(target >= 0), k.loop(0, key_dim) as row:
                 new_state = state + ((target * heads + head) * key_dim + row) * value_dim
                 span.store(new_state, (held + row * _STRIP).load(_STRIP))
 

@@ -49,6 +49,8 @@ def convolve(
         return
     source = tl.load(slots + 2 * sequence).to(tl.int64)
     target = tl.load(slots + 2 * sequence + 1).to(tl.int64)
+    if tl.maximum(source, target) < 0:
+        return
     channel, row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, TOKENS)[:, None]
     real, first_row = channel < channels, start.to(tl.int64) * channels + channel
     earliest = tl.where(source >= 0, -KERNEL_SIZE, 0)
@@ -63,7 +65,10 @@ def convolve(
         tl.store(result, total * tl.sigmoid(total), real & (first + row < count))
     last = _inputs(given, state_end, count - KERNEL_SIZE + row, count, channels, real, earliest)
     tl.debug_barrier()  # the two slots may be one
-    tl.store(conv_state + (target * KERNEL_SIZE + row) * channels + channel, last, real & (row < KERNEL_SIZE))
+    if target >= 0:
+        tl.store(
+            conv_state + (target * KERNEL_SIZE + row) * channels + channel, last, real & (row < KERNEL_SIZE)
+        )
 
 
 @triton.jit
@@ -103,6 +108,8 @@ def recur(
         return
     source = tl.load(slots + 2 * sequence).to(tl.int64)
     target = tl.load(slots + 2 * sequence + 1).to(tl.int64)
+    if tl.maximum(source, target) < 0:
+        return
     row, column = tl.arange(0, KEYS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     cell = state + (head * KEY_DIM + row[:, None]) * VALUE_DIM + column[None, :]
     real, slot_size = (row[:, None] < KEY_DIM) & (column[None, :] < VALUE_DIM), heads * (KEY_DIM * VALUE_DIM)
@@ -128,7 +135,8 @@ def recur(
         channels += width
         result += heads * VALUE_DIM
     tl.debug_barrier()  # the two slots may be one
-    tl.store(cell + target * slot_size, held, real)
+    if target >= 0:
+        tl.store(cell + target * slot_size, held, real)
 
 
 @triton.jit
@@ -199,6 +207,8 @@ def recur_chunks(
         return
     source = tl.load(slots + 2 * sequence).to(tl.int64)
     target = tl.load(slots + 2 * sequence + 1).to(tl.int64)
+    if tl.maximum(source, target) < 0:
+        return
     row, column = tl.arange(0, KEYS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     cell = state + (head * KEY_DIM + row[None, :]) * VALUE_DIM + column[:, None]
     real, slot_size = (row[None, :] < KEY_DIM) & (column[:, None] < VALUE_DIM), heads * (KEY_DIM * VALUE_DIM)
@@ -239,4 +249,5 @@ def recur_chunks(
         in_all = tl.sum(tl.where(place == _CHUNK - 1, faded, 0.0))
         held = _dot(change * (key_gain * tl.exp(in_all - faded))[None, :], key, held * tl.exp(in_all))
     tl.debug_barrier()  # the two slots may be one
-    tl.store(cell + target * slot_size, held, real)
+    if target >= 0:
+        tl.store(cell + target * slot_size, held, real)

@@ -241,7 +241,7 @@ def _launch_encoder(folder: Path, dtype: str) -> int:
     """As `_launch_all`."""
     settings = Settings(folder, dtype=dtype)
     spec, planned = open_model(settings).spec, plan(settings)
-    with closing(open_runner(spec, planned, lambda _: None)) as runner:
+    with closing(open_runner(open_model(settings), planned, lambda _: None)) as runner:
         warm_up(runner, spec, planned)
         ready = len(fake_triton.builds)
         for tokens in (1, 3, 17, 48, 257):

@@ -54,6 +54,7 @@ def hybrid(
     interval = config.integer("full_attention_interval", 4)
     kinds = layer_types(config, LINEAR, lambda layer: (layer + 1) % interval > 0)
     spec = replace(decoder(config, attention, feed_forward), norm_offset=1.0)
+    spec = replace(spec, mtp_layer=replace(spec.layers[-1], mixer=attention))
     return with_mixers(spec, (delta_net if kind == LINEAR else attention for kind in kinds))
 
 

@@ -36,6 +36,15 @@ def holdings(problem: Problem, plan: Plan, device: str) -> str:
     return " and ".join(held) or "the process"
 
 
+def drafter_note(plan: Plan) -> str:
+    """For a plan that has a draft model or an MTP head."""
+    draft = plan.draft
+    which = (
+        f"the draft model {draft.model} in {draft.quantization or draft.dtype}" if draft else "the MTP head"
+    )
+    return f"That includes {format_size(plan.drafter_bytes)} for {which}, with its KV cache."
+
+
 def offloading(problem: Problem, plan: Plan) -> str:
     """What it costs."""
     if not plan.capacity.stages:
@@ -50,6 +59,10 @@ def offloading(problem: Problem, plan: Plan) -> str:
 def plan_notices(problem: Problem, plan: Plan) -> Iterator[Notice]:
     """For a plan that fits."""
     used = {each.device for each in plan.placements}
+    if problem.may_use_mtp and not plan.capacity.mtp:
+        size = format_size(problem.decoder.mtp_footprint.size_bytes)
+        cause = f"The MTP head, which speeds up replies, is left out: there is no room for its {size}."
+        yield Notice("mtp_unused", "info", cause, "A shorter --max-model-len or a larger budget makes room.")
     if problem.device.absent and (idle := [gpu.label for gpu in problem.more_gpus if gpu.label not in used]):
         fix = f"To spread it anyway, add --pipeline-parallel-size {1 + len(problem.more_gpus)}."
         yield Notice("unused_gpu", "info", f"The plan has no need of {' or '.join(idle)}.", fix)

@@ -8,12 +8,11 @@ from ...models.spec import MLA, Attention, ModelSpec
 from ..views import Activations, Block, WeightViews
 
 
-def paged_attention(
-    kind: Attention | MLA, spec: ModelSpec, cache_layer: int, weights: WeightViews, **details: Any
-) -> Callable[[Activations, Array, Array], None]:
-    """Applies RoPE to `qkv`, writes the KV cache of `cache_layer`, and attends over it."""
-    backend, buffers, table = weights.backend, weights.buffers, spec.ropes.index(kind.rope)
-    layer = AttentionLayer(
+def attention_layer(
+    kind: Attention | MLA, spec: ModelSpec, cache_layer: int | str, weights: WeightViews, **details: Any
+) -> AttentionLayer:
+    buffers, table = weights.buffers, spec.ropes.index(kind.rope)
+    return AttentionLayer(
         query_heads=kind.query_heads,
         kv_heads=kind.kv_heads,
         head_dim=kind.head_dim,
@@ -26,6 +25,14 @@ def paged_attention(
         **details,
     )
 
+
+def paged_attention(
+    kind: Attention | MLA, spec: ModelSpec, cache_layer: int | str, weights: WeightViews, **details: Any
+) -> Callable[[Activations, Array, Array], None]:
+    """Applies RoPE to `qkv`, writes the KV cache of `cache_layer`, and attends over it."""
+    backend, buffers = weights.backend, weights.buffers
+    layer = attention_layer(kind, spec, cache_layer, weights, **details)
+
     def attend(step: Activations, qkv: Array, out: Array) -> None:
         batch = step.sliding_window_batch if kind.sliding_window else step.batch
         backend.rope_and_attend(qkv, layer, batch, scratch=buffers["scratch"], out=out)
@@ -33,7 +40,7 @@ def paged_attention(
     return attend
 
 
-def attention(kind: Attention, spec: ModelSpec, index: int, weights: WeightViews) -> Block:
+def attention(kind: Attention, spec: ModelSpec, index: int | str, weights: WeightViews) -> Block:
     views, shares_kv = kind.activations(spec.hidden_size), kind.kv_shared_with is not None
     attend = paged_attention(
         kind,

@@ -9,6 +9,7 @@ import pytest
 from snugllm.engine.planning.overhead import ngram_index_bytes
 from snugllm.engine.planning.plan import Capacity, StepCost
 from snugllm.engine.scheduling.sequence import Sequence
+from snugllm.engine.speculation.drafter import Wish
 from snugllm.engine.speculation.ngram import NgramIndex
 from snugllm.engine.speculation.proposer import Proposer
 from support import lines_in
@@ -28,7 +29,7 @@ def speed(prompt, reply, row):
     """Beside plain decoding, if rows cost what the proposer believes."""
     proposing, sequence, whole, cost = proposer(row), Sequence(prompt), prompt + reply, 0
     while (length := len(sequence.tokens)) < len(whole):
-        drafts = proposing.propose({sequence: len(whole)}).get(sequence, [])
+        drafts = proposing.propose({sequence: Wish(len(whole), None)}).get(sequence, [])
         assert length + len(drafts) < len(whole)
         right = next((at for at, token in enumerate(drafts) if token != whole[length + at]), len(drafts))
         sequence.tokens.extend(whole[length : length + right + 1])
@@ -65,7 +66,7 @@ def test_an_edited_quotation_is_twice_as_fast_and_chance_matches_cost_under_3_pe
 
 def test_proposals_thin_out_as_the_batch_fills_and_as_rows_cost_more():
     def drafts(count, **cost):
-        quoting = {Sequence(text(100, seed) + text(30, seed)): 4096 for seed in range(count)}
+        quoting = {Sequence(text(100, seed) + text(30, seed)): Wish(4096, None) for seed in range(count)}
         return sum(map(len, proposer(**cost).propose(quoting).values()))
 
     assert [drafts(count, row=0.01) for count in (1, 2, 10, 16)] == [7, 14, 6, 0]
@@ -89,7 +90,7 @@ def test_the_lookups_stay_within_the_plan_however_many_sequences_have_run():
     proposing, sequences = proposer(), [Sequence([1, 2, 3]) for _ in range(40)]
     tracemalloc.start()
     for first in range(25):
-        proposing.propose(dict.fromkeys(sequences[first : first + 15 + first % 2], 4096))
+        proposing.propose(dict.fromkeys(sequences[first : first + 15 + first % 2], Wish(4096, None)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak == pytest.approx(ngram_index_bytes(CAPACITY), rel=0.05)

@@ -73,6 +73,12 @@ _QWEN_3_5 = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{name}" for part, name in _MLP.items()},
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
+_MTP = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 _BY_MODEL_TYPE = {
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gpt_oss": {"ffn_gate_inp": "mlp.router"},
@@ -91,14 +97,19 @@ def renamed_tensors(config: Config, stored: Mapping[str, StoredTensor]) -> dict[
         return bert_tensors(stored)
     for name, tensor in stored.items():
         if layer := _IN_LAYER.fullmatch(name):
-            used = int(layer[1]) < config.integer("num_hidden_layers")  # the rest are an MTP head
-            inner = _in_layer(config, layer[2], layer[3] or "", tensor) if used else ()
-            renamed |= {f"model.layers.{layer[1]}.{each}": part for each, part in inner}
+            further = int(layer[1]) - config.integer("num_hidden_layers")  # which are an MTP head
+            if further >= 0 and layer[2] in _MTP:
+                renamed[f"mtp.{_MTP[layer[2]]}{layer[3]}"] = tensor
+            else:
+                prefix = f"mtp.layers.{further}" if further >= 0 else f"model.layers.{layer[1]}"
+                inner = _in_layer(config, layer[2], layer[3] or "", tensor)
+                renamed |= {f"{prefix}.{each}": part for each, part in inner}
         elif not _UNUSED.match(name):
             module, dot, suffix = name.partition(".")
             renamed[_OUTER.get(module, module) + dot + suffix] = tensor
     for name, tensor in renamed.items():
-        if name.endswith("norm.weight") and "linear_attn" not in name and model_type in _NORMS_PLUS_ONE:
+        is_norm = name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm")
+        if is_norm and "linear_attn" not in name and model_type in _NORMS_PLUS_ONE:
             renamed[name] = replace(tensor, transform="plus_one")
     return renamed
 
