@@ -1,5 +1,6 @@
 """Plans a pool's models, and loads each through the usual start-up sequence, in the room that is its own."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ class PoolLoader:
         self.process = Footprint()  # a library or a CUDA context stays, once any model has needed it
         self.budgets: dict[str, int] = {}  # as they were last found
         self.promised: list[Entry] = []  # planned together and not yet loaded: their room is kept
+        self._paid: dict[str, int] = {}  # as in `Share`
         self._reservation = Reservation(owns_process=True)
 
     def plan(self, members: Sequence[Member], loaded: Sequence[Entry] | None = None) -> JointPlan:
@@ -59,7 +61,7 @@ class PoolLoader:
         share = Share(
             planned={device: entry.footprint.bytes_on(device) for device in entry.footprint.own},
             most=room_beside(others, problem, {**dict.fromkeys(problem.devices, 0), **budgets}),
-            resting=self.process.shared,
+            paid=self._paid,
             resident_bytes=resident_bytes(),
         )
         process = Process(owned=True, fresh=False, share=share)
@@ -67,19 +69,25 @@ class PoolLoader:
         service = prepared.load()
         entry.plan, entry.footprint = service.plan, Footprint.of(prepared.start.planner.problem, service.plan)
         self.process = combined([self.process, Footprint(shared=entry.footprint.shared)])
+        for device, use in service.memory.items():
+            estimate = replace(problem.estimator, device=use.device).idle_process_bytes()
+            self._paid = {device: min(estimate, use.runtime_bytes or estimate)} | self._paid
         prepared.start.reservation.resize(entry.footprint.own.get("cpu", 0))
         self._reservation.resize(self.process.bytes_on("cpu"))
         return service
 
     def release(self) -> None:
+        gc.collect()  # which only runs a service's finaliser, and so frees its engine for the next collection
         release_memory()
 
     def _held(self, loaded: Sequence[Entry]) -> Mapping[str, int]:
-        """A GPU's memory is taken as planned, and RAM only as it is written."""
-        ours = combined([self.process, *(entry.footprint for entry in loaded)])
-        return {device: ours.bytes_on(device) for device in ours.shared if device != "disk"} | {
-            "cpu": resident_bytes()
-        }
+        """What the process has taken by now. A GPU's is as each model measured it at its start."""
+        held = dict(self._paid)
+        for service in filter(None, (entry.service for entry in loaded)):
+            for device, use in service.memory.items():
+                overhead_bytes = max(0, (use.runtime_bytes or 0) - self._paid[device])
+                held[device] += use.buffer_bytes + overhead_bytes
+        return held | {"cpu": resident_bytes()}
 
 
 def entries_of(members: Sequence[Member], joint: JointPlan) -> list[Entry]:

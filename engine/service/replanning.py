@@ -54,7 +54,7 @@ class Replanner:
         """A download takes minutes, and what is free now is also what our own use is measured from."""
         devices = {label: free_now(device) for label, device in self.problem.devices.items()}
         if self._share:
-            devices = {label: self._share.widened(self.problem, each) for label, each in devices.items()}
+            devices = {label: self._share.widened(each) for label, each in devices.items()}
         self.problem = self.problem.with_devices(devices)
         if short := [
             label for label, device in devices.items() if self.plan.bytes_on(label) > device.free_bytes
@@ -156,7 +156,7 @@ class Replanner:
     def _accept(self, profiles: dict[str, Profile], remember: bool) -> bool:
         problem, capacity, larger = self.problem, self.plan.capacity, dict[str, Overhead]()
         if self._share and (whole := profiles.get("cpu")):
-            resting_bytes = max(0, whole.resting_bytes - self._share.others_bytes(problem))
+            resting_bytes = max(0, whole.resting_bytes - self._share.others_bytes)
             profiles = {"cpu": replace(whole, resting_bytes=resting_bytes)}
         for device, measured in profiles.items():
             decoder, size_bytes = problem.decoders[device], measured.total_bytes
