@@ -13,6 +13,7 @@ from .arguments.translation import translate
 from .commands.chat import chat
 from .commands.doctor import doctor
 from .commands.serve import serve
+from .commands.store import models, point_to_ours, pull, rm
 from .completion import typer_completion_fixes
 from .terminal import complain, tell
 
@@ -39,7 +40,7 @@ def _common(
     pass
 
 
-for command in (chat, serve, doctor):
+for command in (chat, serve, doctor, models, pull, rm):
     app.command()(command)
 
 
@@ -68,6 +69,7 @@ def _tidy_help(command: Any, context: Any) -> None:
 
 
 def _dispatch(words: list[str]) -> None:
+    point_to_ours(words)
     group: Any = typer.main.get_command(app)
     translation = translate(words, group.commands)
     for notice in translation.notices:

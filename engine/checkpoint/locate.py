@@ -66,6 +66,15 @@ def with_overrides(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     return checkpoint.overridden(settings.hf_overrides if isinstance(settings.hf_overrides, Mapping) else {})
 
 
+def hub_name(typed: str) -> tuple[str, str, str]:
+    """The repository, the GGUF tag or file, and the revision that a name or a URL spells."""
+    if url := _HUB_URL.fullmatch(typed):
+        tag, revision = unquote(url["tag"] or url["file"] or ""), unquote(url["revision"] or "")
+        return url["id"].removesuffix(".git"), tag, revision
+    tagged = _TAGGED.fullmatch(typed)
+    return (tagged["name"], tagged["tag"], "") if tagged else (typed.rstrip("/"), "", "")
+
+
 def _find(settings: Settings) -> Checkpoint:
     model, revision = str(settings.model), settings.revision
     typed = model if os.path.exists(model) else model.strip()
@@ -73,21 +82,18 @@ def _find(settings: Settings) -> Checkpoint:
     if os.path.exists(path):
         _refuse_revision(typed, settings)
         return _local(typed, path, settings)
-    if url := _HUB_URL.fullmatch(typed):
-        named = unquote(url["revision"] or "")
+    name, tag, named = hub_name(typed)
+    if _HUB_URL.fullmatch(typed):
         if revision and named not in ("", revision):
             raise BadSetting(
                 f"--revision is {revision}, but the URL names the revision {named}.", "Give one."
             )
-        tag = unquote(url["tag"] or url["file"] or "")
-        return _hub(url["id"].removesuffix(".git"), tag, revision or named or "main", settings, is_url=True)
+        return _hub(name, tag, revision or named or "main", settings, is_url=True)
     if "://" in typed:
         raise ModelNotFound(f"{typed} is not a model's page on huggingface.co.", "Give a hub id or a folder.")
     if checkpoint := _within_folder(typed):
         _refuse_revision(typed, settings)
         return checkpoint
-    tagged = _TAGGED.fullmatch(typed)
-    name, tag = (tagged["name"], tagged["tag"]) if tagged else (typed.rstrip("/"), "")
     is_id = _HUB_ID.fullmatch(name) and (tag or not typed.lower().endswith(_FILE_SUFFIXES))
     if is_id and ("/" in name or not (tag or _is_stored(name))):
         return _hub(name, tag, revision or "main", settings, is_url=False)

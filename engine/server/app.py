@@ -22,6 +22,7 @@ from .openai.chat_completions import ChatCompletionsEndpoint
 from .openai.completions import CompletionsEndpoint
 from .openai.responses import ResponsesEndpoint
 from .openai.tokenize import DetokenizeEndpoint, TokenizeEndpoint
+from .openai.transcriptions import TranscriptionsEndpoint
 from .policy import Policy
 from .pooling.embeddings import EmbeddingsEndpoint
 from .pooling.scoring import RerankEndpoint, ScoreEndpoint
@@ -35,6 +36,7 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/responses": ResponsesEndpoint,
     "/v1/messages": MessagesEndpoint,
     "/v1/messages/count_tokens": CountTokensEndpoint,
+    "/v1/audio/transcriptions": TranscriptionsEndpoint,
     "/v1/embeddings": EmbeddingsEndpoint,
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankEndpoint),
     **dict.fromkeys(("/v1/score", "/score"), ScoreEndpoint),

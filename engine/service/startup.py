@@ -15,6 +15,7 @@ from ..checkpoint.sources.source import Folder
 from ..errors import Unsupported
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
+from ..models.download import fetch_weights
 from ..models.model import Model, open_model
 from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
@@ -36,6 +37,7 @@ from .pooling_loop import PoolingLoop
 from .replanning import OnPlan, Replanner
 from .service import Service
 from .share import Share
+from .transcriber import PreparedTranscriber
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ def prepare_any(
     download_bytes = model.checkpoint.download_bytes()
     listener.on_plan(planner.problem, planner.plan)
     start = Start(planner, listener, process, download_bytes, reservation)
+    if model.task == "transcribe":
+        return PreparedTranscriber(start)
     if model.spec.pooling:
         return PreparedPooler(start, open_inputs(model, listener.on_progress))
     return PreparedGenerator(start, open_frontend(model, planner.plan, text, listener.on_progress))
@@ -130,13 +134,8 @@ class Start:
 
     def download(self) -> tuple[Folder, Checkpoint]:
         """Checks the kernels first."""
-        model, on_progress = self.model, self.listener.on_progress
-        self.planner.self_test(on_progress)
-        checkpoint = model.checkpoint
-        folder = checkpoint.source.fetch([*model.code_files, *checkpoint.shard_bytes], on_progress)
-        if folder is not checkpoint.source:  # the repository may have moved on since it was planned
-            checkpoint = checkpoint.read_again(folder)
-        model.check_files(folder, checkpoint)
+        self.planner.self_test(self.listener.on_progress)
+        folder, checkpoint = fetch_weights(self.model, self.listener.on_progress)
         self.planner.look_again()
         return folder, checkpoint
 

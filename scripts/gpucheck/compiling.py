@@ -1,11 +1,13 @@
 """Builds, for a GPU that is not here, whatever the engine launches on the shapes of real models."""
 
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,17 +19,17 @@ from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.runtime.profile import full_step, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
+from snugllm.kernels.cuda.tuning import CHOICES, Tuning, Variation
 from snugllm.kernels.expert_cache import SLOT_ALIGNMENT, ExpertCache
-from snugllm.kernels.interface import Matrix, Resources, Routes
+from snugllm.kernels.interface import Matrix, Routes
 from snugllm.kernels.layouts import DTYPE_BYTES, QuantFormat, round_up
-from snugllm.kernels.registry import open_backend
 from snugllm.kernels.self_test import MatrixShape
 from snugllm.kernels.torch_backend import torch_dtype
 
 from . import fake_triton, sass
 from .checkpoints import config, write_config
+from .device import open_gpu
 from .fake_triton import Build
-from .operations import gpu
 from .report import Row, checked
 
 # The most shared memory that a program may have, from NVIDIA's table of compute capabilities.
@@ -118,6 +120,9 @@ RARER: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Gemma-3-4B, made to fit": (SHAPES["Gemma-3-4B"], {"quantization": "int8", "kv_cache_dtype": "fp8"}),
 }
 
+# For tuning on sm_90: each size of head, an fp8 KV cache, and matmuls in 16 bits with experts and without.
+_WITH_WGMMA = ("Llama-3.2-1B", "Mixtral-8x7B", "Gemma-3-4B", "Llama-3.1-8B, made to fit")
+
 # A file's own header gives each matrix its block format, so these are matrices and not configs.
 _Q4_K, _Q6_K = BY_NAME["Q4_K"].quant, BY_NAME["Q6_K"].quant
 BLOCK_MATRICES = (
@@ -147,14 +152,6 @@ CACHED_EXPERTS = tuple(
 )
 
 
-@contextmanager
-def _backend() -> Iterator[Any]:
-    device = gpu()[0]
-    backend = open_backend("cuda", Resources(1, Path(), lambda _: None, device.label, device.uuid))
-    with closing(backend), backend.gpu.active():
-        yield backend
-
-
 def _empty(kind: str, *size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch_dtype(kind), device="cuda")
 
@@ -162,7 +159,7 @@ def _empty(kind: str, *size: int) -> torch.Tensor:
 def launch_matrix(shape: MatrixShape, dtype: str, counts: tuple[int, ...] = ()) -> None:
     """With each of `counts` tokens. By default, with as many as take each tile, and cuBLAS."""
     stack = (shape.stack,) * bool(shape.stack)
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         parts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant)
         parts |= {"bias": ((shape.rows,), dtype)} if shape.bias else {}
         arrays = {name: _empty(kind, *stack, *size) for name, (size, kind) in parts.items()}
@@ -190,7 +187,7 @@ def _launch_gated(backend: Any, matrix: Matrix, routes: Routes | None, dtype: st
 
 
 def _launch_store(quant: QuantFormat, dtype: str) -> None:
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         parts = CudaLayout().matrix_parts(64, 4096, dtype, quant)
         arrays = {name: _empty(kind, *size) for name, (size, kind) in parts.items()}
         backend.store(Matrix(rows=64, columns=4096, quant=quant, **arrays), 0, _empty(dtype, 64, 4096))
@@ -201,7 +198,7 @@ def _launch_cached(shape: MatrixShape, dtype: str) -> None:
     parts, experts = CudaLayout().matrix_parts(shape.rows, shape.columns, dtype, shape.quant), shape.stack
     sizes = {name: prod(size) * DTYPE_BYTES[kind] for name, (size, kind) in parts.items()}
     slot_bytes = sum(round_up(size, SLOT_ALIGNMENT) for size in sizes.values())
-    with _backend() as backend:
+    with open_gpu() as backend, backend.gpu.active():
         slots = _empty("uint8", CACHE_SLOTS, slot_bytes)
         lists = ((CACHE_SLOTS,), (CACHE_SLOTS,), (CACHE_SLOTS // experts, experts), (1 + experts,), (4,))
         cache = ExpertCache(slots, *(_empty("int32", *size) for size in lists))
@@ -234,10 +231,29 @@ def _launch_all(folder: Path, **options: str) -> int:
     return len(fake_triton.builds) - ready
 
 
+def _varied_builds(launch: Callable[[], object], variations: Iterable[Variation]) -> list[Build]:
+    """Those that tuning would add."""
+    usual = len(fake_triton.builds)
+    for variation in variations:
+        with patch.object(Tuning, "_find", return_value=variation):
+            launch()
+    return [*fake_triton.builds][usual:]
+
+
 def _registers_and_stack(kernel: Any) -> tuple[int, int]:
     usage = sass.dump(kernel.asm["cubin"], "-res-usage")
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[-1]
     return int(registers), int(stack)
+
+
+def _hazards(kernel: Any) -> Iterator[str]:
+    if "wgmma" in kernel.asm["ptx"]:
+        for reader, writer in sass.hazards(sass.parse(sass.dump(kernel.asm["cubin"], "-sass")))[:1]:
+            yield f"overwrites the registers of `{reader}` with `{writer}`"
+
+
+def _named(build: Build) -> str:
+    return f"{build.name}{tuple(fake_triton.builds[build].values())[:-1]}"
 
 
 def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
@@ -246,9 +262,7 @@ def faults(kernel: Any, capability: int, *, narrow: bool) -> Iterator[str]:
         yield f"takes {kernel.metadata.shared:,} bytes of shared memory"
     if registers * 32 * kernel.metadata.num_warps > 65_536:
         yield f"takes {registers} registers a thread"
-    if "wgmma" in kernel.asm["ptx"]:
-        for reader, writer in sass.hazards(sass.parse(sass.dump(kernel.asm["cubin"], "-sass")))[:1]:
-            yield f"overwrites the registers of `{reader}` with `{writer}`"
+    yield from _hazards(kernel)
     if narrow and capability >= 80:
         if stack:
             yield f"spills {stack} bytes"
@@ -295,7 +309,7 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
 
     kernels = {build: build.make() for build in share_of([*fake_triton.builds], index, shares)}
     found = [
-        f"{kernel.name}{tuple(fake_triton.builds[build].values())[:-1]} {fault}"
+        f"{_named(build)} {fault}"
         for build, kernel in kernels.items()
         for fault in faults(kernel, capability, narrow=build in narrow)
     ] + [f"{late} builds were needed after the warm-up"] * bool(late)
@@ -306,3 +320,39 @@ def builds(capability: int, everything: bool, index: int, shares: int, scratch: 
     summary += f"; at most {shared:.0f} of {SHARED_KIB[capability]} KiB shared"
     summary += "; tensor cores; no spills" * (capability >= 80)
     yield checked(f"Compiles for sm_{capability}", "; ".join(found) or summary, not found)
+
+
+def variations(capability: int, everything: bool, scratch: Path) -> Iterator[Row]:
+    """The tuner itself turns down a build that spills or does not fit, but it cannot see a hazard.
+
+    So sm_90 gets each variation of the tiles that can make a wgmma, and every GPU the largest of some others.
+    """
+
+    def launch(*names: str) -> None:
+        for name in names:
+            values, options = (KINDS | RARER).get(name) or (SHAPES[name], {})
+            _launch_all(write_config(scratch / name, values), **options)
+
+    def common() -> None:
+        launch("Llama-3.1-8B, AWQ")
+        launch_matrix(BLOCK_MATRICES[0], "float16", (1,))
+
+    def with_wgmma() -> None:
+        launch(*((*SHAPES, *KINDS, *RARER) if everything else _WITH_WGMMA))
+
+    wanted = []
+    if capability == 90:
+        with_wgmma()
+        choices = product((0, *CHOICES["stages"]), (1, *CHOICES["size"]))
+        for build in _varied_builds(with_wgmma, (Variation(1, *each) for each in choices)):
+            if fake_triton.builds[build]["ROWS"] >= 64 and fake_triton.builds[build]["num_warps"] >= 4:
+                wanted.append(build)
+    common()
+    wanted += _varied_builds(common, [Variation(*map(max, CHOICES.values()))])
+    kernels = {build: build.make() for build in wanted}
+    found = [f"{_named(build)} {fault}" for build, kernel in kernels.items() for fault in _hazards(kernel)]
+    asynchronous = sum("wgmma" in kernel.asm["ptx"] for kernel in kernels.values())
+    summary = f"{len(kernels)} builds" + f"; {asynchronous} have a wgmma, and none its hazard" * bool(
+        asynchronous
+    )
+    yield checked(f"Tuning's variations for sm_{capability}", "; ".join(found) or summary, not found)

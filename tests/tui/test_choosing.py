@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from dataclasses import replace
 
 import pytest
 from gguf_files import tiny_llama, write_gguf
@@ -10,15 +9,17 @@ from scripted import chatting, synchronous
 
 from snugllm import Sampling
 from snugllm.engine.checkpoint.sources.hub_download import _progress_bar
+from snugllm.engine.checkpoint.sources.suggestions import DEFAULT_MODELS
+from snugllm.engine.diagnosis.suggestions import suggest
 from snugllm.engine.events import ignore
+from snugllm.engine.hardware.device import absent_host
 from snugllm.engine.home import cache_folder
-from snugllm.engine.models.model import Model
+from snugllm.engine.planning import backend_selection
 from snugllm.engine.units import format_size
 from snugllm.tui import model_manager
 from snugllm.tui.history.last_model import last_model
 from snugllm.tui.history.records import Record
-from snugllm.tui.screens.picker import LARGER, SUGGESTED
-from support import LLAMA_8B, REAL_MODEL, edit_json
+from support import REAL_MODEL
 
 
 @pytest.fixture
@@ -35,19 +36,12 @@ def legend(user):
 
 
 @synchronous
-async def test_larger_models_are_offered_only_where_they_fit(script, cached, tiny, tmp_path, monkeypatch):
-    edit_json(
-        tmp_path / "config.json", **LLAMA_8B | {"num_hidden_layers": 1000, "intermediate_size": 1 << 18}
-    )
-    folders, open_model = {LARGER[0]: tmp_path, LARGER[1]: tiny}, model_manager.open_model
-    monkeypatch.setattr(
-        model_manager, "open_model", lambda s: open_model(replace(s, model=folders.get(s.model, s.model)))
-    )
-    monkeypatch.setattr(Model, "check_runnable", lambda _: None)  # the large one has no weights
+async def test_it_offers_what_the_doctor_suggests(script, cached, monkeypatch):
+    monkeypatch.setattr(backend_selection, "find_host", lambda *_, **__: absent_host(16 << 30))
+    suggested = {each.name for each in suggest(uses=("chat", "coding"))}
     async with chatting(None, until="It fits") as user:
-        await user.sees(LARGER[1])
-        await user.until(lambda: set(LARGER) <= set(user.app.screen._longest))
-        assert not user.app.screen._longest[LARGER[0]].fits and LARGER[0] not in user.screen
+        await user.sees(*suggested)
+        assert suggested and suggested == {name for name in user.app.screen._known if "GGUF" in name}
 
 
 @synchronous
@@ -55,13 +49,13 @@ async def test_the_picker_needs_no_hub_and_its_plan_is_the_one_that_loads(script
     hub_answers, open_model = threading.Event(), model_manager.open_model
 
     def slow_hub(settings):
-        if settings.model in SUGGESTED:
+        if settings.model in DEFAULT_MODELS:
             hub_answers.wait(120)
         return open_model(settings)
 
     monkeypatch.setattr(model_manager, "open_model", slow_hub)
     async with chatting(None, until="It fits") as user:
-        await user.sees("acme/one", "acme/two", "512 tokens  ", SUGGESTED[0], "cached", "download")
+        await user.sees("acme/one", "acme/two", "512 tokens  ", DEFAULT_MODELS[0], "cached", "download")
         hub_answers.set()
         await user.sees("unavailable")
         await user.press("down", "tab", "tab")
