@@ -15,6 +15,7 @@ from ...engine.service.catalogue import Catalogue, unlisted_options
 from ...engine.service.pool import Entry, ModelPool
 from ...engine.service.pool_loader import PoolLoader, downloaded, entries_of
 from ...engine.service.startup import Listener
+from ...engine.settings import flag
 from ...engine.units import format_size
 from ...tui.text import printable
 from ..options import Options
@@ -31,6 +32,9 @@ class Lineup:
         self._is_serving, self._was_loaded = False, dict[str, int]()
         self.on_change: Callable[[], None] = lambda: None
         self._loader = loader = PoolLoader(options, Listener(self._show_progress, self._tell))
+        if on_demand and (kept := [flag(name) for name in options if name in unlisted_options()]):
+            found = f"Only the models that are named at the start get {' and '.join(kept)}."
+            self._tell(Notice("unused_option", "info", found))
         members = [Member.open(each, options) for each in listed]
         check_names(members)
         resident, entries = [member for member in members if member.listed.at_start], dict[int, Entry]()

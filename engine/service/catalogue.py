@@ -79,11 +79,14 @@ class Catalogue:
         raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
 
     def _open(self, name: str, source: str) -> Entry:
-        general = self.loader.general
         try:
-            model = Member.open(Listed(source, options=unlisted_options()), general).model
+            return self._planned(name, source)
         except Error as error:  # the client knows it by its name, not by its folder
             raise type(error)(error.message.replace(source, name), error.fix) from None
+
+    def _planned(self, name: str, source: str) -> Entry:
+        general = self.loader.general
+        model = Member.open(Listed(source, options=unlisted_options()), general).model
         if not isinstance(model.checkpoint.source, Folder):
             raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
         model = replace(model, checkpoint=replace(model.checkpoint, name=name))
