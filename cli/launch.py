@@ -7,11 +7,13 @@ from functools import cache
 
 from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
+from ..engine.models.model import open_model
 from ..engine.planning.advice.wording import holdings, place_name
 from ..engine.planning.plan import Placement, Plan
 from ..engine.planning.problem import Problem, Purpose
-from ..engine.service.service import Service
-from ..engine.service.startup import Listener, PreparedGenerator, Process, prepare
+from ..engine.service.frontend import Frontend
+from ..engine.service.loaded import LoadedModel
+from ..engine.service.startup import Listener, Prepared, PreparedGenerator, Process, prepare, prepare_any
 from ..engine.settings import Settings
 from ..engine.units import format_size
 from ..tui.history.last_model import last_model, remember_model
@@ -30,9 +32,15 @@ class Launch:
         self._listener = Listener(self._progress, cache(tell), self._on_plan)
         with self._progress:
             self._prepared = self._prepare_default() if model is None else self._prepare(model)
-        self.frontend = self._prepared.frontend
+        self.model, self.plan = self._prepared.start.model, self._prepared.start.plan
 
-    def load(self, *, remembers: bool = True) -> Service:
+    @property
+    def frontend(self) -> Frontend:
+        """For `chat`, whose model generates."""
+        assert isinstance(self._prepared, PreparedGenerator)
+        return self._prepared.frontend
+
+    def load(self, *, remembers: bool = True) -> LoadedModel:
         with self._progress:
             service = self._prepared.load()
         # Start-up's objects live until exit, so the garbage collector need not scan them.
@@ -40,7 +48,7 @@ class Launch:
         if "triton" in sys.modules:  # Triton reports frozen objects as leaks at exit
             atexit.register(gc.unfreeze)
         plan = service.plan
-        if plan is not self.frontend.plan:
+        if plan is not self.plan:
             note((f"The plan was made again: {_where(plan, self._problems[-1])}", "yellow"))
             _announce(plan, self._problems[-1])
         for device, memory in service.memory.items():
@@ -52,14 +60,17 @@ class Launch:
                 total = f"{format_size(memory.when_full_bytes)} of {format_size(planned.total_bytes)}"
                 runtime = f"{format_size(memory.runtime_bytes)} of {format_size(planned.runtime_bytes)}"
                 note(f"Measured{place}: {total} planned", (f" (runtime {runtime})", "dim"))
-        if remembers:
+        if remembers and self.model.task == "generate":  # since `chat` would take it next
             remember_model(plan.model)
         return service
 
-    def _prepare(self, model: str) -> PreparedGenerator:
-        return prepare(Settings(model, **self._options), self._purpose, self._listener, Process(owned=True))
+    def _prepare(self, model: str) -> Prepared:
+        settings, process = Settings(model, **self._options), Process(owned=True)
+        if self._purpose == "chat":
+            return prepare(settings, self._purpose, self._listener, process)
+        return prepare_any(open_model(settings), settings, self._purpose, self._listener, process)
 
-    def _prepare_default(self) -> PreparedGenerator:
+    def _prepare_default(self) -> Prepared:
         if last := last_model():
             self._origin = " (the last used)"
             try:
@@ -91,7 +102,8 @@ def _where(plan: Plan, problem: Problem) -> str:
 
 def _announce(plan: Plan, problem: Problem) -> None:
     sharing = f"; up to {plan.max_num_seqs} replies share a KV cache of {plan.kv_cache_tokens:,}"
-    context = f"a context of {plan.max_model_len:,} tokens" + sharing * (plan.max_num_seqs > 1)
+    shares = plan.max_num_seqs > 1 and problem.model.task == "generate"
+    context = f"a context of {plan.max_model_len:,} tokens" + sharing * shares
     if not plan.capacity.stages:
         note(
             "Estimate: " if plan.estimated else "Plan: ",

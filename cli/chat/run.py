@@ -47,7 +47,7 @@ def run_chat(
             run_screen(model, options, record, history)
             return
 
-        from ...engine.service.remote import find_remote
+        from ...engine.service.remote import ChatService, find_remote
         from ..launch import Launch
         from .plain import Dialogue, answer, report_unsaved
 
@@ -67,6 +67,7 @@ def run_chat(
         if remote and saves:
             remember_model(remote.plan.model)
         service = source.load(remembers=saves) if isinstance(source, Launch) else source
+        assert isinstance(service, ChatService)
         # A pipe that closes early, as with `head`, is not a failure.
         with suppress(BrokenPipeError), closing(service):
             if conversing:

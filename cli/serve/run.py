@@ -33,9 +33,9 @@ def run_server(
 ) -> None:
     with _listener(host, port) as listener:
         launch = Launch(model, options, "serve")
-        if model and not policy.model_names and (checkpoint := launch.frontend.model.checkpoint).is_gguf:
+        if model and not policy.model_names and (checkpoint := launch.model.checkpoint).is_gguf:
             policy = replace(policy, model_names=(checkpoint.name, model))  # clients may use either
-        slot = ModelSlot(launch.frontend.plan)
+        slot = ModelSlot(launch.plan)
         with _serving(slot, policy, listener, grace_seconds) as stopped:
             slot.service = service = launch.load()
             name = policy.model_names[0] if policy.model_names else service.plan.model

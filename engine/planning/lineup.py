@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import BadSetting, DoesNotFit
 from ..hardware.device import Device
 from ..models.model import Model, open_model
-from ..settings import TEXT_SETTINGS, Settings
+from ..settings import TEXT_SETTINGS, Settings, gpu_count
 from ..units import format_size
 from .joint import Footprint, JointPlan, Sizes, combined, confined, process_bytes, room_beside, solve_together
 from .options import set_budget_bytes
@@ -126,7 +126,29 @@ def plan_together(
             fixed = replace(chosen.model.checkpoint, quantisations=None)
             again = pose(replace(chosen.model, checkpoint=fixed), problem.settings, "serve", *elsewhere)
             problems[index] = replace(again, notices=chosen.notices)
-    return solve_together(problems, budgets)
+    joint = solve_together(problems, budgets)
+    if not (problems[1:] and any(problem.more_gpus for problem in problems)):
+        return joint
+    return max(solve_together(_apart(problems, budgets, elsewhere), budgets), joint, key=_merit)
+
+
+def _apart(problems: Sequence[Problem], budgets: Sizes, elsewhere: Sequence[Device]) -> list[Problem]:
+    """Each whole on the GPU that has most room left, the largest first. One that no GPU holds stays split."""
+    placed, left = list(problems), dict(budgets)
+    for index in sorted(range(len(problems)), key=lambda at: -problems[at].model.parameters):
+        problem = problems[index]
+        if problem.more_gpus and not gpu_count(problem.settings):
+            gpu = max((each.label for each in (problem.device, *problem.more_gpus)), key=left.__getitem__)
+            moved = pose(problem.model, replace(problem.settings, device=gpu), "serve", *elsewhere)
+            if (alone := solve_together([moved], budgets)).fits:
+                placed[index] = replace(moved, notices=problem.notices)
+                left[gpu] -= alone.total.own[gpu]
+    return placed
+
+
+def _merit(joint: JointPlan) -> tuple[bool, list[int]]:
+    """The shortest context counts most."""
+    return joint.fits, sorted(plan.max_model_len for plan in joint.plans)
 
 
 def _posed_in(settings: Settings, room: Sizes, elsewhere: Sequence[Device], model: Model) -> Problem:
@@ -134,5 +156,12 @@ def _posed_in(settings: Settings, room: Sizes, elsewhere: Sequence[Device], mode
 
 
 def settled(members: Sequence[Member], joint: JointPlan) -> list[Member]:
-    """With the quantisations that were chosen."""
-    return [replace(member, model=each.model) for member, each in zip(members, joint.problems, strict=True)]
+    """With the quantisations and the GPUs that were chosen: at a later load, another GPU may be freer."""
+    found = []
+    for member, problem, plan in zip(members, joint.problems, joint.plans, strict=True):
+        gpus = [each.label for each in (problem.device, *problem.more_gpus) if plan.bytes_on(each.label)]
+        options = {**member.listed.options} | (
+            {"device": ",".join(gpus)} if problem.device.one_of_several else {}
+        )
+        found.append(Member(replace(member.listed, options=options), problem.model))
+    return found

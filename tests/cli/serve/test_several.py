@@ -9,6 +9,8 @@ from pathlib import Path
 
 import openai
 import pytest
+from gguf_files import tiny_llama, write_gguf
+from pooled import write_encoder
 from scripted import chatting, synchronous
 from served import TEMPLATES, user, write_scripted_model
 from typer.main import get_command
@@ -159,6 +161,24 @@ def test_a_second_model_on_a_gpu_measures_the_context_but_not_the_first(machine,
     finally:
         pool.close()
     assert gpu.cuda.used_bytes(0) <= loader.process.bytes_on("cuda:0")
+
+
+def test_a_gguf_file_and_an_embedding_model_are_served_together_or_alone(tiny, tmp_path):
+    (encoder := tmp_path / "encoder").mkdir()
+    write_encoder(encoder)
+    for quant in ("Q8_0", "Q4_0"):
+        write_gguf(tmp_path / f"tiny.{quant}.gguf", tiny_llama(tmp_path / "source"), quant)
+    with serving(encoder, tmp_path) as (_, url):
+        client = openai.OpenAI(base_url=url, api_key="none")
+        assert client.completions.create(
+            model=str(tmp_path), prompt=[5], max_tokens=2
+        ).usage.completion_tokens
+        assert "Q8_0" in client.completions.create(model="", prompt=[5], max_tokens=1).model
+        vector = client.embeddings.create(model="", input="a").data[0]
+    with serving(encoder) as (_, url):
+        assert openai.OpenAI(base_url=url, api_key="none").embeddings.create(model="", input="a").data == [
+            vector
+        ]
 
 
 def test_the_guides_systemd_unit_serves_and_stops(tmp_path):

@@ -7,7 +7,7 @@ from pooled import write_encoder
 
 from gpucheck.stand_in import FakeGpu
 from snugllm.engine.planning.advice.joint_verdict import joint_refusal, joint_remedies
-from snugllm.engine.planning.lineup import Listed, Member, plan_together
+from snugllm.engine.planning.lineup import Listed, Member, plan_together, settled
 from snugllm.engine.planning.solver import least_capacity, solve
 from support import GIB, MIB, edit_json, refused, write_model
 
@@ -91,3 +91,11 @@ def test_every_remedy_fits(members):
     assert all(plan_together(members, remedy.options).fits != remedy.on_demand for remedy in remedies)
     with refused("does_not_fit", "100 MiB more than the budget(.|\n)*--on-demand"):
         raise joint_refusal(members, joint, remedies)
+
+
+def test_models_that_each_fill_a_gpu_get_one_each_and_keep_it(members, machine):
+    machine(*(FakeGpu(uuid=f"GPU-{index}", total_bytes=2 * GIB) for index in range(2)))
+    twins = [members[2], members[2]]
+    alone, joint = plan_together(twins[:1], {"device": "cuda:0"}), plan_together(twins, {})
+    assert joint.fits and [plan.max_model_len for plan in joint.plans] == [alone.plans[0].max_model_len] * 2
+    assert {member.settings({}).device for member in settled(twins, joint)} == {"cuda:0", "cuda:1"}
