@@ -163,6 +163,7 @@ def test_a_second_model_on_a_gpu_measures_the_context_but_not_the_first(machine,
     assert gpu.cuda.used_bytes(0) <= loader.process.bytes_on("cuda:0")
 
 
+@pytest.mark.slow
 def test_a_gguf_file_and_an_embedding_model_are_served_together_or_alone(tiny, tmp_path):
     (encoder := tmp_path / "encoder").mkdir()
     write_encoder(encoder)
