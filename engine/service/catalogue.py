@@ -16,7 +16,7 @@ from .pool_loader import PoolLoader, entries_of
 # These describe one checkpoint, so a model that only a request has named does not get them.
 _OF_ONE_CHECKPOINT = (
     *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
-    *("chat_template", "tool_call_parser", "reasoning_parser", *DRAFT_SETTINGS),
+    *("task", "chat_template", "tool_call_parser", "reasoning_parser", *DRAFT_SETTINGS),
 )
 _MOST_NAMED = 12
 
@@ -79,11 +79,14 @@ class Catalogue:
         raise ModelNotFound(f"The model {brief(name)} is not served here.", fix)
 
     def _open(self, name: str, source: str) -> Entry:
-        general = self.loader.general
         try:
-            model = Member.open(Listed(source, options=unlisted_options()), general).model
+            return self._planned(name, source)
         except Error as error:  # the client knows it by its name, not by its folder
             raise type(error)(error.message.replace(source, name), error.fix) from None
+
+    def _planned(self, name: str, source: str) -> Entry:
+        general = self.loader.general
+        model = Member.open(Listed(source, options=unlisted_options()), general).model
         if not isinstance(model.checkpoint.source, Folder):
             raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
         model = replace(model, checkpoint=replace(model.checkpoint, name=name))
