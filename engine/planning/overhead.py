@@ -32,6 +32,7 @@ _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
 _NGRAM_BYTES_PER_TOKEN = 8
 AUDIO_DECODER_BYTES = 128 * MIB  # a child process's limit. One checks a file while another feeds the model
+_UPLOAD_COPIES_BYTES = 96 * MIB  # the holes that audio uploads leave in the heap, and parsing one
 
 # The context, cuBLAS with its workspace, and the allocator's rounding. A context reserves stacks for every
 # thread that the GPU can hold, so it grows with the GPU.
@@ -92,7 +93,7 @@ class OverheadEstimator:
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
             + ngram_index_bytes(capacity)
-            + 2 * AUDIO_DECODER_BYTES * (self.model.task == "transcribe")
+            + (2 * AUDIO_DECODER_BYTES + _UPLOAD_COPIES_BYTES) * (self.model.task == "transcribe")
         )
         return in_ram * self.device.in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")
 

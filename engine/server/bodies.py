@@ -98,6 +98,7 @@ def parse_json(content: bytes, most: int, subject: str) -> dict[str, Any]:
 class BodyLimit(NamedTuple):
     most_bytes: int
     refusal: BadRequest  # for a body that is larger
+    copies: int = 2  # counted while it arrives: as it grows, it leaves holes in the heap
 
 
 def prompt_limit(context_tokens: int) -> BodyLimit:
@@ -123,7 +124,7 @@ async def read_body(request: Request, content: bytearray, limit: BodyLimit, tick
             async for piece in request.stream():
                 size_bytes += len(piece)
                 if size_bytes <= most_bytes:
-                    ticket.admit(2 * size_bytes)  # as it grows, it leaves holes in the heap
+                    ticket.admit(limit.copies * size_bytes)
                     content += piece
                 elif size_bytes > most_bytes + _DRAINED_BYTES:
                     raise BodyTooLarge(found, fix)

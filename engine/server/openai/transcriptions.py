@@ -15,8 +15,7 @@ from ..failures import BodyTooLarge
 from ..forms import parse_form
 from ..wire import Json
 
-# OpenAI's limit. An upload counts twice against `ADMITTED_BYTES`, which has just room for it.
-MOST_BODY_BYTES = 25_000_000
+MOST_BODY_BYTES = 25_000_000  # as OpenAI's
 _MOST_FIELD_BYTES = 16 << 10
 _FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 _GRANULARITIES = ("segment", "word")
@@ -119,9 +118,9 @@ class TranscriptionsEndpoint(DirectEndpoint):
     @classmethod
     def limit(cls, context_tokens: int) -> BodyLimit:
         found = f"The upload is larger than the limit of {MOST_BODY_BYTES // 10**6} MB."
-        return BodyLimit(
-            MOST_BODY_BYTES, BodyTooLarge(found, "Compress it to Opus or MP3, or send it in parts.", "file")
-        )
+        refusal = BodyTooLarge(found, "Compress it to Opus or MP3, or send it in parts.", "file")
+        # Counted twice, the largest would shut all other requests out. The plan has room for its copies.
+        return BodyLimit(MOST_BODY_BYTES, refusal, copies=1)
 
     @classmethod
     def parse(cls, content: bytes, content_type: str, context_tokens: int) -> TranscriptionForm:

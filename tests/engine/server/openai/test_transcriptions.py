@@ -166,7 +166,6 @@ def test_a_body_that_is_no_form_or_too_large_is_refused(whisper):
         assert response.status_code == 400 and fact in response.text
     with pytest.raises(openai.APIStatusError, match="413.*limit of 25 MB"):
         transcribe(whisper, np.zeros(12_500_000, np.int16))
-    assert transcribe(whisper, np.zeros(12_499_000, np.int16)).usage.seconds == 782
 
 
 def test_it_takes_turns_refuses_damage_meanwhile_and_stops_when_its_client_leaves(whisper, steps):
@@ -182,6 +181,8 @@ def test_it_takes_turns_refuses_damage_meanwhile_and_stops_when_its_client_leave
         assert max(np.diff(seen)) <= 2
         with turn_on("cpu"):
             assert whisper.http.post(ROUTE, files={"file": ("a", b"junk")}).status_code == 400
+            largest = whisper.http.post(ROUTE, files={"file": ("a", bytes(24_999_000))})
+            assert "cannot be read as audio" in largest.text  # so it was admitted beside the other
             left_at = len(steps)
             client.close()
             threading.Event().wait(0.3)
