@@ -5,6 +5,7 @@ it starts quickly.
 """
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -103,6 +104,12 @@ def _decode(content: bytes, rate: int, most_seconds: int) -> None:
 
 
 def _main(rate: int, most_seconds: int, most_bytes: int) -> int:
+    if (
+        sys.platform == "linux"
+    ):  # FFmpeg starts a thread for each usable core, and each stack counts as memory
+        cores = sorted(os.sched_getaffinity(0))
+        with suppress(OSError):
+            os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])
     with suppress(ImportError, ValueError, OSError):  # a header can ask for tables of any size
         import resource
 

@@ -137,7 +137,7 @@ def test_another_gpus_capability_decides_the_type(llama):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("--gpu 4090", "--gpu needs a model"),
+        ("--gpu 4090 --verify", "--verify needs a model"),
         ("m --gpu 4090 --gpu-memory 8GiB", "do not go together"),
         ("m --gpu-memory 24", "with its unit"),
         ("m --verify --gpu 4090", "do not go together"),

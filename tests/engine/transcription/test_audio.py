@@ -43,6 +43,7 @@ def test_a_long_recording_is_not_kept_and_its_decoder_ends_with_its_reader():
     assert recording.samples is None and b"".join(recording.pieces()) == speech().tobytes()
     next(pieces := recording.pieces())
     [child] = set(psutil.Process().children()) - before
+    assert child.num_threads() == 1  # or on many cores their stacks would use up its limit
     pieces.close()
     assert not child.is_running()
 
