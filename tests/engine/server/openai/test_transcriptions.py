@@ -87,6 +87,7 @@ def test_past_thirty_seconds_nothing_is_lost_or_repeated(whisper, theirs):
     assert times == sorted(times) and ours.duration - 2 < times[-1] <= ours.duration
 
 
+@pytest.mark.slow
 def test_each_format_has_the_same_text(whisper):
     def ask(form):
         return transcribe(whisper, last_sentence(), response_format=form, language="english")
@@ -97,6 +98,7 @@ def test_each_format_has_the_same_text(whisper):
     assert re.fullmatch(rf"WEBVTT\n\n00:00:00\.000 --> 00:00:0[345]\.\d{{3}}\n{plain.text}\n\n", ask("vtt"))
 
 
+@pytest.mark.slow
 def test_the_prompt_and_the_language_reach_the_model_and_the_prompt_stays_text(whisper, theirs, steps):
     prompt = "THIS IS ALL IN CAPITAL LETTERS."
     ours = transcribe(whisper, last_sentence(), prompt=prompt, language="en")
