@@ -26,11 +26,7 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items()]
 
 
 def tuned(folder, *flags):
-    return (
-        CliRunner()
-        .invoke(app, ["doctor", str(folder), "--tune", *FLAGS, *flags], catch_exceptions=False)
-        .stdout
-    )
+    return CliRunner().invoke(app, ["doctor", str(folder), "--tune", *FLAGS, *flags], catch_exceptions=False)
 
 
 def test_the_fastest_variation_that_is_right_wins(machine, tmp_path, monkeypatch):
@@ -64,6 +60,39 @@ def test_the_fastest_variation_that_is_right_wins(machine, tmp_path, monkeypatch
         (a, b) for a in ("Experts", "Attention") for b in ("decode", "prefill")
     }
     assert {each["variation"] for each in told["kernels"]} == {Variation(2, 1, 1)} < set(checked)
+
+
+def test_a_lone_token_is_timed_with_its_fusions_and_a_trial_changes_only_the_timed_tile(
+    machine, tmp_path, monkeypatch
+):
+    folder = write_model(tmp_path / "model", num_hidden_layers=1)
+    settings, launches, told = Settings(folder, dtype="float16", **SIZES), [], {}
+    machine()
+
+    def seconds(timed):
+        launches.clear()
+        timed.backend.replay(timed.calls[0])
+        return 0.5 ** (timed.backend.tuning.trial or Variation()).stages
+
+    def check_attention(on, shape, check=tuner.check_attention):
+        timed = launches[0]
+        check(on, shape)
+        usual = {tile.rows: tile.stages for tile in tiles}
+        assert {each["ROWS"] for each in launches if "EXTRA" in each} == {*usual}
+        for each in (each for each in launches if "EXTRA" in each):
+            assert each["num_stages"] == usual[each["ROWS"]] + (each["ROWS"] == timed["ROWS"])
+        fused.append("HALF" in timed)
+
+    tiles, fused = [attention_tile((8, 9), 12, wide=False, decoding=each) for each in (True, False)], []
+    monkeypatch.setattr(CudaBackend, "_launch", lambda *_, **constants: launches.append(constants))
+    monkeypatch.setattr(Comparer, "compare", lambda on, name, *_, **named: getattr(on.backend, name)(**named))
+    monkeypatch.setattr(timing.Timed, "seconds", seconds)
+    monkeypatch.setattr(tuner, "check_matrix", lambda *_: fused.append(launches[0].get("HALVES")))
+    monkeypatch.setattr(tuner, "check_attention", check_attention)
+    shapes = self_test_for(open_model(settings).spec, plan(settings))
+    tuner.tune(TuningRequest(shapes, 2, 4, 4096, 600), lambda **facts: told.update(facts))
+    assert [each["label"].split()[0] for each in told["kernels"]] == ["Matmul", "Attention", "Attention"]
+    assert fused == ["both", True, False]
 
 
 def test_the_largest_variations_match_the_reference_and_a_short_kernel_is_timed_in_a_graph(
@@ -100,14 +129,16 @@ def test_the_command_tunes_in_a_child_and_later_starts_use_the_winners_and_the_s
         "recall",
         lambda _: {f"attention 6 2 12 {attention_tile((8, 9), 12, wide=True, decoding=True)}": [1, 1, 1]},
     )
-    report = json.loads(tuned(folder, "--json"))
+    done = tuned(folder, "--json")
+    report = json.loads(done.stdout)
+    assert "Tuning kernels on cuda:0: 0 of 2\n" in done.stderr
     assert report["tuned"]["bandwidth_share"] > 0 and report["tuned"]["prefill_tokens_per_second"] > 0
     assert "the time ran out" in report["findings"][-1]["message"] and {*stages} == {1, 2}
     assert plan(Settings(folder, **SIZES)) == planned
 
 
 def test_on_the_cpu_it_only_times_the_model(tiny):
-    shown = tuned(tiny)
+    shown = tuned(tiny).stdout
     assert "of the measured" in shown and "Prefill" in shown and "no kernels to tune" in shown
 
 
