@@ -76,6 +76,7 @@ def test_a_sentence_and_its_words_times_are_those_of_transformers(whisper, their
     assert max(gaps) <= 0.04
 
 
+@pytest.mark.slow
 def test_past_thirty_seconds_nothing_is_lost_or_repeated(whisper, theirs):
     ours = transcribe(whisper, speech(), response_format="verbose_json", language="en-US")
     assert ours.duration > 38 and len({each.seek for each in ours.segments}) > 1
