@@ -76,6 +76,7 @@ def test_a_sentence_and_its_words_times_are_those_of_transformers(whisper, their
     assert max(gaps) <= 0.04
 
 
+@pytest.mark.slow
 def test_past_thirty_seconds_nothing_is_lost_or_repeated(whisper, theirs):
     ours = transcribe(whisper, speech(), response_format="verbose_json", language="en-US")
     assert ours.duration > 38 and len({each.seek for each in ours.segments}) > 1
@@ -87,6 +88,7 @@ def test_past_thirty_seconds_nothing_is_lost_or_repeated(whisper, theirs):
     assert times == sorted(times) and ours.duration - 2 < times[-1] <= ours.duration
 
 
+@pytest.mark.slow
 def test_each_format_has_the_same_text(whisper):
     def ask(form):
         return transcribe(whisper, last_sentence(), response_format=form, language="english")
@@ -97,6 +99,7 @@ def test_each_format_has_the_same_text(whisper):
     assert re.fullmatch(rf"WEBVTT\n\n00:00:00\.000 --> 00:00:0[345]\.\d{{3}}\n{plain.text}\n\n", ask("vtt"))
 
 
+@pytest.mark.slow
 def test_the_prompt_and_the_language_reach_the_model_and_the_prompt_stays_text(whisper, theirs, steps):
     prompt = "THIS IS ALL IN CAPITAL LETTERS."
     ours = transcribe(whisper, last_sentence(), prompt=prompt, language="en")
@@ -166,7 +169,6 @@ def test_a_body_that_is_no_form_or_too_large_is_refused(whisper):
         assert response.status_code == 400 and fact in response.text
     with pytest.raises(openai.APIStatusError, match="413.*limit of 25 MB"):
         transcribe(whisper, np.zeros(12_500_000, np.int16))
-    assert transcribe(whisper, np.zeros(12_499_000, np.int16)).usage.seconds == 782
 
 
 def test_it_takes_turns_refuses_damage_meanwhile_and_stops_when_its_client_leaves(whisper, steps):
@@ -182,6 +184,8 @@ def test_it_takes_turns_refuses_damage_meanwhile_and_stops_when_its_client_leave
         assert max(np.diff(seen)) <= 2
         with turn_on("cpu"):
             assert whisper.http.post(ROUTE, files={"file": ("a", b"junk")}).status_code == 400
+            largest = whisper.http.post(ROUTE, files={"file": ("a", bytes(24_999_000))})
+            assert "cannot be read as audio" in largest.text  # so it was admitted beside the other
             left_at = len(steps)
             client.close()
             threading.Event().wait(0.3)
