@@ -1,4 +1,6 @@
-"""The stand-in's search for races. test_gpu_check.py puts the real kernels through it."""
+"""The stand-in's search for races, and the fused kernels in it. The full GPU check puts all through it."""
+
+from contextlib import closing
 
 import pytest
 
@@ -8,7 +10,11 @@ import torch  # noqa: E402
 import triton.language as tl  # noqa: E402
 
 from gpucheck.races import Race  # noqa: E402
+from snugllm.kernels.cuda.checks import attention, matmul  # noqa: E402
+from snugllm.kernels.cuda.checks.comparer import Comparer  # noqa: E402
 from snugllm.kernels.gpu import Gpu  # noqa: E402
+from snugllm.kernels.layouts import QuantFormat  # noqa: E402
+from snugllm.kernels.self_test import AttentionShape, MatrixShape, SelfTest  # noqa: E402
 
 
 @triton.jit
@@ -52,3 +58,14 @@ def test_each_kind_of_race_is_found(machine, fault, words):
     machine(finds_races=True)
     with pytest.raises(Race, match=words):
         run(fault)
+
+
+def test_a_lone_tokens_fused_kernels_have_no_race(machine, monkeypatch):
+    """With split-K, gathered inputs and a gate; and with RoPE, split-KV and splits that see nothing."""
+    machine(finds_races=True)
+    monkeypatch.setattr(attention, "_STEPS", [([(0, 0, 70)], 0, None), ([(0, 70, 71)], 0, None)])
+    quant = QuantFormat("int4", 32, "float16", reordered=True)
+    with closing(Comparer(SelfTest("cuda:0", "", "float16", "float16", False, 8, 64))) as on:
+        matmul.check_matrix(on, matmul.shrunk(MatrixShape("logits", 96, 544, quant, gated="both")))
+        attention.check_attention(on, AttentionShape(2, 1, 16, True))
+    assert {"linear_and_gate", "rope_and_attend"} <= {*on.worst}
