@@ -8,7 +8,7 @@ from functools import cache
 from ..engine.checkpoint.sources.suggestions import DEFAULT_MODELS
 from ..engine.errors import DoesNotFit, ModelNotFound
 from ..engine.models.model import open_model
-from ..engine.planning.advice.wording import drafter_note, holdings, place_name
+from ..engine.planning.advice.wording import drafter_note, holdings, place_name, vision_note
 from ..engine.planning.plan import Placement, Plan
 from ..engine.planning.problem import Problem, Purpose
 from ..engine.service.frontend import Frontend
@@ -118,6 +118,8 @@ def _announce(plan: Plan, problem: Problem) -> None:
             note(f"  {place_name(each.device)}: ", (format_size(each.total_bytes), "bold"), held)
             if each.device != "disk":
                 note((f"    {_sum(each)}", "dim"))
+    if plan.vision_bytes:
+        note((f"  {vision_note(problem, plan)}", "dim"))
     if plan.drafter_bytes:
         note((f"  {drafter_note(plan)}", "dim"))
 

@@ -38,6 +38,12 @@ _SPECULATION: dict[str, tuple[type, str, str]] = {
     "draft_quantization": (str, "TYPE", "int8 or int4: quantise the draft model as it loads."),
     "speculative_config": (str, "JSON", "vLLM's: method, model, quantization and num_speculative_tokens."),
 }
+_PICTURES: dict[str, tuple[type, str, str]] = {
+    "language_model_only": (bool, "", "Leave the vision tower out, and refuse pictures."),
+    "limit_mm_per_prompt": (str, "JSON", 'The most pictures in a prompt, as in {"image": 4}. By default 32.'),
+    "max_image_tokens": (str, "N", "Scale a larger picture down to this many tokens."),
+    "mmproj": (str, "FILE", "A GGUF model's vision tower, if it is not beside the model."),
+}
 _FILES: dict[str, tuple[type, str, str]] = {
     "task": (str, "NAME", "auto, generate, embed, score or transcribe. vLLM's --runner sets it too."),
     "tokenizer_mode": (str, "FORMAT", "auto, hf (tokenizer.json) or mistral (tekken.json, *.model.v*)."),
@@ -59,6 +65,7 @@ _REPLIES: dict[str, tuple[type, str, str]] = {
 _PANELS = {
     "Memory and device": _DEVICE,
     "Speculative decoding": _SPECULATION,
+    "Pictures": _PICTURES,
     "The model's files": _FILES,
     "Prompts and replies": _REPLIES,
 }

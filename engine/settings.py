@@ -43,6 +43,7 @@ JSON_SETTINGS = {
     "hf_overrides": '{"max_position_embeddings": 8192}',
     "default_chat_template_kwargs": '{"enable_thinking": false}',
     "override_generation_config": '{"temperature": 0.6}',
+    "limit_mm_per_prompt": '{"image": 4}',
     "speculative_config": '{"method": "mtp", "num_speculative_tokens": 2}',
 }
 # The settings that `text.options` reads.
@@ -50,6 +51,7 @@ TEXT_SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("generation_config", "override_generation_config"),
 )
+VISION_SETTINGS = ("language_model_only", "limit_mm_per_prompt", "max_image_tokens", "mmproj")
 DRAFT_SETTINGS = ("draft_model", "draft_quantization", "speculative_config")
 _MOST_OVERRIDE_VALUES = 10_000
 _DEEPEST_OVERRIDE = 16
@@ -118,6 +120,10 @@ class Settings(JsonData):
     task: str = "auto"
     draft_model: str | os.PathLike[str] | None = None
     draft_quantization: str | None = None
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, Any] | str | None = field(default=None, hash=False)
+    max_image_tokens: int | None = None
+    mmproj: str | os.PathLike[str] | None = None
     speculative_config: Mapping[str, Any] | str | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
@@ -201,8 +207,20 @@ def as_typed(settings: Settings, name: str) -> list[str]:
 
 @cache
 def _checks() -> dict[str, Callable[[object], object]]:
-    switches = ("enforce_eager", "trust_remote_code", "enable_prefix_caching", "speculation", "offload")
-    most = {"max_num_seqs": 4096, "max_num_batched_tokens": 1 << 20, "threads": 1024}
+    switches: tuple[str, ...] = (
+        "enforce_eager",
+        "trust_remote_code",
+        "enable_prefix_caching",
+        "speculation",
+        "offload",
+    )
+    switches += ("language_model_only",)
+    most = {
+        "max_num_seqs": 4096,
+        "max_num_batched_tokens": 1 << 20,
+        "threads": 1024,
+        "max_image_tokens": 16_384,
+    }
     most |= dict.fromkeys(_PARALLEL_SIZES, 1024)
     return {
         "model": _model,
@@ -211,6 +229,7 @@ def _checks() -> dict[str, Callable[[object], object]]:
         "max_model_len": _context,
         "quantization": _quantization,
         "draft_model": lambda value: None if value is None else _model(value),
+        "mmproj": lambda value: None if value is None else _model(value),
         "draft_quantization": partial(_quantization, setting="draft_quantization"),
         "device": _device,
         "cpu_offload_gb": _offloaded_gib,
@@ -222,6 +241,7 @@ def _checks() -> dict[str, Callable[[object], object]]:
         **{name: partial(_count, name, least=1, most=most[name]) for name in most},
         **{name: partial(_choice, name, spellings=known) for name, known in _SPELLINGS.items()},
         **{name: partial(_json_object, name) for name in JSON_SETTINGS},
+        "limit_mm_per_prompt": _media_limits,
         **{name: partial(_parser, name) for name in ("tool_call_parser", "reasoning_parser")},
         **{name: partial(_true_or_false, name) for name in switches},
     }
@@ -368,6 +388,13 @@ def _json_object(name: str, value: object) -> dict[str, Any] | None:
     if not isinstance(given, Mapping | None):
         raise BadSetting(f"{option} is {brief(value)}.", fix)
     return plain(given, 0) or None
+
+
+def _media_limits(value: object) -> dict[str, Any] | None:
+    """vLLM once took image=4,video=0."""
+    if isinstance(value, str) and re.fullmatch(r"(\s*\w+\s*=\s*[0-9]{1,9}\s*,?)+", value[:200]):
+        value = {kind.lower(): int(count) for kind, count in re.findall(r"(\w+)\s*=\s*([0-9]{1,9})", value)}
+    return _json_object("limit_mm_per_prompt", value)
 
 
 def _template(value: object) -> str | None:

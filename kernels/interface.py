@@ -104,6 +104,20 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
+class HeadRotation:
+    """RoPE for an encoder's `qkv`, after any RMSNorm of each head.
+
+    A head is cut into runs of `2 * gap` channels, in each of which channel j pairs with j + gap.
+    """
+
+    heads: int
+    gap: int
+    rope: Array  # [tokens, head_dim] float32: a cosine for each pair, and then the sines
+    query_norm: Norm | None = None  # with these two, values are normalised too, with no weight
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
 class AttentionLayer:
     """A row of `qkv` holds the layer's query heads, then its key heads, then its value heads.
 
@@ -154,6 +168,9 @@ class Batch:
     # and the slot for its new state. Several may read a slot, but only if none writes it.
     # With the feature "state rollback", a new state may go to -1, nowhere. A sequence with two -1 is skipped.
     slots: Array | None = None
+    # [tokens], with the feature "vision": the last position that each token sees, where that is not its own.
+    # Gemma's tokens see the whole of their picture, which is then in the same step. They never decrease.
+    horizons: Array | None = None
 
     def most_sequences(self, tokens: int) -> int:
         """How many sequences a step of that many tokens can have, judging by shapes alone."""
@@ -461,6 +478,24 @@ class Backend(FormerMembers, ABC, Generic[Recording]):
 
     def pool(self, x: Array, spans: Array, *, out: Array) -> None:
         """Row i is the mean of the rows of `x` from `spans[i, 0]` up to `spans[i, 1]`."""
+        raise NotImplementedError
+
+    # And these are its "vision".
+
+    def rotate(self, qkv: Array, rotation: HeadRotation) -> None:
+        """In place."""
+        raise NotImplementedError
+
+    def clamp(self, x: Array, low: Array, high: Array, first: int, count: int, *, out: Array) -> None:
+        """So many columns from `first` on, between two float32. `out` may be `x`, whose shape it has."""
+        raise NotImplementedError
+
+    def standardise(self, x: Array, gain: float, shift: Array, scale: Array) -> None:
+        """In place, `(x * gain - shift) * scale`. All are float32, and the last two have one for a column."""
+        raise NotImplementedError
+
+    def splice(self, x: Array, rows: Array, *, out: Array) -> None:
+        """As `select`, but a row of `out` whose number is -1 is left alone."""
         raise NotImplementedError
 
 

@@ -21,6 +21,7 @@ FEATURES = (
     "sigmoid routing",
     "encoders",
     "state rollback",
+    "vision",
 )
 GROUP_MULTIPLE = 32
 # The quantised values that are tried for a group's largest weight. Clipping it can make the others closer.

@@ -20,6 +20,7 @@ from .interface import (
     Batch,
     DeltaNetLayer,
     Gating,
+    HeadRotation,
     LayerNorm,
     Matrix,
     Norm,
@@ -136,7 +137,9 @@ class ReferenceBackend(TorchBackend):
         query = _split(qkv, layer)[0]
         for sequence in range(int(batch.sequence_ids[-1]) + 1):
             span = slice(*batch.query_starts[sequence : sequence + 2].tolist())
-            out[span] = _attention(query[span], batch.positions[span], batch.page_table[sequence], layer)
+            positions, pages = batch.positions[span], batch.page_table[sequence]
+            horizons = positions if batch.horizons is None else batch.horizons[span]
+            out[span] = _attention(query[span], positions, horizons, pages, layer)
 
     def gate(self, x: Tensor, activation: Activation = "silu", *, out: Tensor) -> None:
         gate, up = x.chunk(2, dim=-1)
@@ -214,6 +217,25 @@ class ReferenceBackend(TorchBackend):
         for row, (start, end) in enumerate(spans[: len(out)].tolist()):
             out[row] = x[start:end].float().mean(0)
 
+    def rotate(self, qkv: Tensor, rotation: HeadRotation) -> None:
+        query, key, value = qkv.view(len(qkv), 3, rotation.heads, -1).unbind(1)
+        cos, sin = rotation.rope.view(len(qkv), 2, 1, -1, rotation.gap).unbind(1)
+        for part, norm in ((query, rotation.query_norm), (key, rotation.key_norm)):
+            exact = _normalised(part.float(), norm) if norm else part.float()
+            low, high = exact.unflatten(-1, (-1, 2, rotation.gap)).unbind(-2)
+            part.copy_(torch.stack((low * cos - high * sin, high * cos + low * sin), -2).flatten(2))
+        if rotation.key_norm:
+            value.copy_(_normalised(value.float(), Norm(1.0, rotation.key_norm.epsilon)))
+
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor, first: int, count: int, *, out: Tensor) -> None:
+        out[:, first : first + count] = x[:, first : first + count].float().clamp(low, high)
+
+    def standardise(self, x: Tensor, gain: float, shift: Tensor, scale: Tensor) -> None:
+        x.mul_(gain).sub_(shift).mul_(scale)
+
+    def splice(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
+        out.copy_(x[rows.clamp(min=0)].where(rows[:, None] >= 0, out))
+
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
@@ -252,10 +274,12 @@ def _bits(cache: Tensor) -> Tensor:
     return cache.view(torch.uint8) if cache.dtype.itemsize == 1 else cache
 
 
-def _attention(query: Tensor, positions: Tensor, pages: Tensor, layer: AttentionLayer) -> Tensor:
+def _attention(
+    query: Tensor, positions: Tensor, horizons: Tensor, pages: Tensor, layer: AttentionLayer
+) -> Tensor:
     """Online softmax over one sequence's context: a tile at a time, rescaling as the largest score grows."""
     query = query.view(len(query), layer.kv_heads, -1, layer.head_dim).float() * layer.scale
-    end = int(positions[-1]) + 1
+    end = int(horizons[-1]) + 1
     window = layer.sliding_window or end
     top = query.new_full((*query.shape[:-1], 1), torch.finfo(torch.float32).min)
     total, mixed = torch.zeros_like(top), torch.zeros_like(query[..., : layer.value_dim])
@@ -270,8 +294,8 @@ def _attention(query: Tensor, positions: Tensor, pages: Tensor, layer: Attention
         keys = _bits(layer.keys)[where].view(layer.keys.dtype).float()
         values = keys if layer.values is None else _bits(layer.values)[where].view(layer.keys.dtype).float()
         scores = torch.einsum("thgd,hsd->thgs", query, keys)
-        distance = (positions[:, None] - seen)[:, None, None]
-        scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+        hidden = (seen > horizons[:, None]) | (seen <= positions[:, None] - window)
+        scores.masked_fill_(hidden[:, None, None], -torch.inf)
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         weights, rescale = scores.sub_(top).exp_(), (previous - top).exp()
         total = total * rescale + weights.sum(-1, keepdim=True)

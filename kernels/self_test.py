@@ -30,6 +30,7 @@ class AttentionShape:
     value_norm: bool = False
     shares_kv: bool = False
     sinks: bool = False
+    horizons: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,15 @@ class SumShape:
 
 
 @dataclass(frozen=True)
+class TowerShape:
+    heads: int
+    head_dim: int
+    taps: int  # rows of its table in each patch's position embedding
+    gap: int  # as in `HeadRotation`, or 0 without RoPE
+    normalised: bool  # as Gemma 4's is, which also clamps and standardises
+
+
+@dataclass(frozen=True)
 class SelfTest:
     """All that selects a kernel's variants, so that those tried are those that will run."""
 
@@ -115,6 +125,7 @@ class SelfTest:
     layer_norms: tuple[tuple[int, bool], ...] = ()  # the width, and `post`
     ungated: tuple[tuple[int, Ungated], ...] = ()  # the width, and the activation
     pools: tuple[tuple[int, bool], ...] = ()  # the width, and whether the result is float32
+    towers: tuple[TowerShape, ...] = ()
 
 
 @dataclass(frozen=True)

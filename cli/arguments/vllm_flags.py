@@ -66,9 +66,10 @@ _NO_EFFECT = {
     "structured output always uses llguidance": """guided-decoding-backend= structured-outputs-config=
         guided-decoding-disable-fallback guided-decoding-disable-any-whitespace""",
     "n-grams of every length are looked up": "ngram-prompt-lookup-max= ngram-prompt-lookup-min=",
-    "only text is served": """limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb=
-        mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache skip-mm-profiling
-        language-model-only allowed-local-media-path= allowed-media-domains=... media-io-kwargs=""",
+    "pictures are encoded one at a time, and --max-image-tokens sets their size": """mm-processor-kwargs=
+        mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= disable-mm-preprocessor-cache
+        skip-mm-profiling media-io-kwargs=""",
+    "pictures come only as data: URLs": "allowed-local-media-path= allowed-media-domains=...",
     "weights are streamed into place, and only those that are needed are fetched": """use-tqdm-on-load
         max-parallel-loading-workers= safetensors-load-strategy= model-loader-extra-config=
         ignore-patterns=...""",

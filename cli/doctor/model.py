@@ -7,7 +7,7 @@ from ...engine.hardware.device import Device
 from ...engine.planning.advice.capacity_table import MOST_SEQUENCES, ceiling
 from ...engine.planning.advice.remedies import Remedy
 from ...engine.planning.advice.verdict import short_placement
-from ...engine.planning.advice.wording import drafter_note, place_name, roughly
+from ...engine.planning.advice.wording import drafter_note, place_name, roughly, vision_note
 from ...engine.planning.speed import PROMPT_TOKENS
 from ...engine.settings import Settings
 from ...engine.units import format_size
@@ -20,7 +20,7 @@ from .screen import Screen, grid, rate_text
 PLAN_KEYS = """
     weights_bytes kv_cache_bytes activation_bytes runtime_bytes total_bytes
     kv_bytes_per_token kv_cache_tokens sequence_bytes max_model_len max_num_seqs max_num_batched_tokens
-    backend dtype kv_cache_dtype quantization runtime_measured estimated drafter drafter_bytes
+    backend dtype kv_cache_dtype quantization runtime_measured estimated drafter drafter_bytes vision_bytes
 """
 
 
@@ -61,6 +61,8 @@ def _show(found: Examination, screen: Screen) -> None:
     _verdict(found, screen)
     screen.subject(problem.model, problem.device)
     show_memory(problem, plan, screen)
+    if plan.vision_bytes:
+        screen.say((f"  {vision_note(problem, plan)}", "dim"))
     if plan.drafter_bytes:
         screen.say((f"  {drafter_note(plan)}", "dim"))
     if found.shortfall:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import BadCheckpoint, BadSetting, Error, Unsupported
@@ -25,7 +25,13 @@ from .sources.source import Folder, Source, read_config
 _READERS = 32
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_COMPANIONS = (*(each.config_file for each in FORMATS), "generation_config.json", *QUANTISATION_FILES)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_COMPANIONS = (
+    *(each.config_file for each in FORMATS),
+    "generation_config.json",
+    *QUANTISATION_FILES,
+    *PROCESSOR_FILES,
+)
 # Files that a model may lack, but whose absence changes its replies or its context limit.
 OPTIONAL_FILES = frozenset(
     ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja", MODULES_FILE)
@@ -48,6 +54,7 @@ class Checkpoint:
     notices: tuple[Notice, ...] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults from its store, which come first
     quantisations: Quantisations | None = None  # if it is one of several, and the planner is to choose
+    projector_path: Path | None = None  # of its mmproj file, if its store says which that is
 
     @property
     def is_gguf(self) -> bool:

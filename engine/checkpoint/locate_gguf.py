@@ -57,7 +57,12 @@ def _open_ollamas(model: OllamaModel) -> Checkpoint:
     except BadCheckpoint as error:
         fix = replacing_hint(model.name) if error.fix == DOWNLOAD_AGAIN else error.fix
         raise BadCheckpoint(error.message, fix) from None
-    return replace(checkpoint, sampling=contents.sampling(), notices=tuple(contents.notices()))
+    return replace(
+        checkpoint,
+        sampling=contents.sampling(),
+        notices=tuple(contents.notices()),
+        projector_path=contents.projector(),
+    )
 
 
 def open_folder(typed: str, models: Sequence[GgufModel], tag: str = "") -> Checkpoint:

@@ -4,6 +4,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.sources.source import Folder
 from ..events import OnProgress
 from .model import Model
+from .vision.finding import Vision
 
 
 def fetch_weights(model: Model, on_progress: OnProgress) -> tuple[Folder, Checkpoint]:
@@ -14,3 +15,11 @@ def fetch_weights(model: Model, on_progress: OnProgress) -> tuple[Folder, Checkp
         checkpoint = checkpoint.read_again(folder)
     model.check_files(folder, checkpoint)
     return folder, checkpoint
+
+
+def fetch_tower(model: Model, on_progress: OnProgress) -> Folder | None:
+    """Where its mmproj file now is, if it has one."""
+    if not (isinstance(model.vision, Vision) and (projector := model.vision.projector)):
+        return None
+    projector.source.check_room({projector.file: projector.size_bytes})
+    return projector.source.fetch([projector.file], on_progress)

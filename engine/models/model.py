@@ -23,9 +23,12 @@ from .quantised import CONVERSIONS, as_stored, converted, quantised_modules, wid
 from .spec import ModelSpec
 from .tasks import Task
 from .tensors import check_tensors, check_tied_weights, model_tensors, text_name
+from .vision.finding import NoVision, Vision, find_vision
+from .vision.spec import Tower
 from .weights import Weight, mtp_weights, parameter_count, weights
 from .whisper import describe_whisper, is_whisper, refuse_other_tasks
 
+_BLIND = NoVision()
 _MOST_PADDING_TOKENS = 512  # by which sizes of one family differ
 
 
@@ -43,6 +46,7 @@ class Model:
     task: Task = "generate"
     mtp_weights: tuple[Weight, ...] = ()  # as stored, if it has an MTP head that can be used
     draft: "Model | None" = None
+    vision: Vision | NoVision = _BLIND
 
     def check_runnable(self) -> None:
         """Any model can be planned, and from its config alone. Raises the reason if it cannot also be run."""
@@ -51,6 +55,10 @@ class Model:
         self.checkpoint.check_runnable()
         if self.draft:
             self.draft.check_runnable()
+
+    @property
+    def tower(self) -> Tower | None:
+        return self.vision.tower if isinstance(self.vision, Vision) else None
 
     @property
     def runs_own_code(self) -> bool:
@@ -118,12 +126,15 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
         lack = f"{checkpoint.name} has no MTP head that snugllm can use, so only n-grams give draft tokens."
         notices += (Notice("mtp_unused", "warning", lack),)
     draft = _draft_for(model, drafting.draft) if drafting.draft else None
-    return replace(model, notices=notices, draft=draft)
+    vision = _BLIND if model.fallback else find_vision(checkpoint, model.spec, settings)
+    if isinstance(vision, NoVision) and vision.is_fault:
+        notices += (Notice("vision_unused", "warning", f"{checkpoint.name} reads only text. {vision.cause}"),)
+    return replace(model, notices=notices, draft=draft, vision=vision)
 
 
 def _draft_for(model: Model, settings: Settings) -> Model:
     """The tokens themselves are compared once the tokenizers are open."""
-    draft = open_model(settings)
+    draft = open_model(replace(settings, language_model_only=True))
     for each in (model, draft):
         if each.fallback or each.task != "generate":
             found = f"{each.checkpoint.name} does not generate on snugllm's own engine, as drafting needs."

@@ -15,13 +15,13 @@ from .spec import ModelSpec
 from .weights import StoredModule, Weight
 
 # What wrappers, torch.compile and some releases of transformers put before a name, even several times.
-_PREFIX = re.compile(r"((model|language_model|_orig_mod|module)\.)*")
+_PREFIX = re.compile(r"((model|language_model|text_model|_orig_mod|module)\.)*")
 _ENCODER_PREFIX = re.compile(r"^(bert|roberta|model)\.")
 _TEXT = re.compile(r"(layers|norm|embed_tokens\w*|per_layer_\w+)\.")
 # What sees or hears, in Hugging Face's names and in Mistral's.
 _NOT_TEXT = re.compile(
     r"(vision_(tower|model|encoder|embedder|language_adapter)|visual|audio_tower"
-    r"|embed_(vision|audio)|multi_modal_projector|patch_merger|pre_mm_projector_norm)\."
+    r"|embed_(vision|audio)|multi_modal_projector|connector|patch_merger|pre_mm_projector_norm)\."
 )
 _MIXTRAL_NAMES = (
     (".block_sparse_moe.", ".mlp."),

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import BadSetting, DoesNotFit
 from ..hardware.device import Device
 from ..models.model import Model, open_model
-from ..settings import DRAFT_SETTINGS, TEXT_SETTINGS, Settings, gpu_count
+from ..settings import DRAFT_SETTINGS, TEXT_SETTINGS, VISION_SETTINGS, Settings, gpu_count
 from ..units import format_size
 from .joint import Footprint, JointPlan, Sizes, combined, confined, process_bytes, room_beside, solve_together
 from .options import set_budget_bytes
@@ -23,6 +23,7 @@ _FOR_GENERATING = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype", "enable_prefix_caching"),
     *("speculation", "seed", "offload", "cpu_offload_gb", "tensor_parallel_size", "pipeline_parallel_size"),
     *DRAFT_SETTINGS,
+    *VISION_SETTINGS,
     *TEXT_SETTINGS,
 )
 

@@ -1,6 +1,7 @@
 """What a whole decoder needs on one device, for a given capacity. `stages.py` splits one."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -9,18 +10,21 @@ from ...kernels.layouts import DTYPE_BYTES, Layout, Work
 from ..hardware.device import Device
 from ..models.model import Model
 from ..models.spec import ModelSpec
+from ..models.vision.finding import Vision
 from ..models.weights import Weight
 from .buffers import Dtypes, io_buffers, kv_cache_buffers, mtp_workspace, state_buffers, workspace_buffers
 from .execution import Execution, WeightFootprint
 from .layer_sizes import LayerSizes, layer_sizes
 from .options import PlanOptions
 from .overhead import Overhead, OverheadEstimator
-from .plan import Buffer, Capacity, Part, Plan, Stage, StepCost, arena_sizes, pages_for
+from .plan import Arena, Buffer, Capacity, Part, Plan, Stage, StepCost, arena_sizes, pages_for
+from .vision import picture_inputs, tower_work, vision_buffers
 
 _LARGEST_GRAPH = 256
 _DRAFTED_SEQUENCES, _DRAFT_STEP_TOKENS = 4, 256
 # By backend, type and quantisation. Advice solves many problems that differ in none of those.
 _FOOTPRINTS: WeakKeyDictionary[Model, dict[object, WeightFootprint]] = WeakKeyDictionary()
+_VISION_BUFFERS: WeakKeyDictionary[Model, dict[object, tuple[Buffer, ...]]] = WeakKeyDictionary()
 _SIZES: WeakKeyDictionary[Model, dict[object, LayerSizes]] = WeakKeyDictionary()
 
 
@@ -83,6 +87,27 @@ class DecoderPlanner:
         for index in layers:
             yield from kv_cache_buffers(self.spec.layers[index].mixer, capacity, self.dtypes, f"{index}.")
 
+    @cached_property
+    def _vision_buffers(self) -> tuple[Buffer, ...]:
+        vision = self.execution.model.vision
+        if not isinstance(vision, Vision):
+            return ()
+        known = _VISION_BUFFERS.setdefault(self.execution.model, {})
+        if (key := (self.backend, self.dtypes)) not in known:
+            known[key] = tuple(vision_buffers(self.spec, vision, self.layout, self.dtypes))
+        return known[key]
+
+    @cached_property
+    def _vision_spans(self) -> list[Buffer]:
+        """One buffer for each arena, as large as the tower's together."""
+        spans = Counter[Arena]()
+        for buffer in self._vision_buffers:
+            spans[buffer.arena] += buffer.span_bytes
+        return [Buffer("vision", arena, (size_bytes,), "uint8") for arena, size_bytes in spans.items()]
+
+    def vision_buffers(self, capacity: Capacity, *, summed: bool = False) -> Sequence[Buffer]:
+        return () if not capacity.pictures else self._vision_spans if summed else self._vision_buffers
+
     def mtp_weights(self, capacity: Capacity) -> tuple[Weight, ...]:
         return self.mtp_footprint.weights if capacity.mtp else ()
 
@@ -106,6 +131,7 @@ class DecoderPlanner:
                 *self.footprint.buffers,
                 *kv_cache,
                 *self.mtp_buffers(capacity),
+                *self.vision_buffers(capacity),
                 *self.step_buffers(capacity),
             ),
             stage=self.whole,
@@ -114,6 +140,7 @@ class DecoderPlanner:
     def total_bytes(self, capacity: Capacity) -> int:
         """That of its part and of any draft model, quickly: the solver asks for many capacities."""
         counted = [(buffer, 1) for buffer in (*self.step_buffers(capacity), *self.mtp_buffers(capacity))]
+        counted += ((buffer, 1) for buffer in self.vision_buffers(capacity, summed=True))
         for mixer, layers in self.spec.mixers.items():
             counted += ((buffer, layers) for buffer in kv_cache_buffers(mixer, capacity, self.dtypes))
         own_bytes = self.weights_bytes + sum(arena_sizes(counted).values()) + self.runtime_bytes(capacity)
@@ -185,7 +212,10 @@ class DecoderPlanner:
 
     def transient_bytes(self, capacity: Capacity) -> int:
         """What the backend takes for a moment, during a step."""
-        return self.layout.transient_bytes(self.work(capacity))
+        works, vision = [self.work(capacity)], self.execution.model.vision
+        if capacity.pictures and isinstance(vision, Vision):
+            works.append(tower_work(vision))
+        return max(map(self.layout.transient_bytes, works))
 
     def work(self, capacity: Capacity) -> Work:
         work = replace(self.footprint.work, tokens=capacity.step_tokens)
@@ -214,6 +244,8 @@ class DecoderPlanner:
         work, dtype = self.work(capacity), self.options.dtype
         yield from workspace_buffers(self.spec, self.layout, capacity, work, self.dtypes.activations)
         yield from self.execution.more_buffers(capacity, work, dtype)
+        if capacity.pictures and (tower := self.execution.model.tower):
+            yield from picture_inputs(tower, capacity.step_tokens)
         yield from io_buffers(self.spec, capacity, work)
 
 

@@ -18,6 +18,7 @@ ARENA_ALIGNMENT = 4096
 _BUFFER_ALIGNMENT = 256  # what cuBLAS likes best
 # Kept before a window, so that a next turn that differs in its last few tokens still finds its own.
 WINDOW_MARGIN_TOKENS = 32
+PICTURE_SLOTS = 2  # pictures whose embeddings are kept: one is read by prefill while the next is encoded
 _MOST_SPECULATING_ROWS = 16  # a larger step is bound by arithmetic, and then a draft saves nothing
 
 
@@ -83,6 +84,9 @@ class Capacity:
     snapshots: int | None = None  # of linear-attention states, for prefix caching; None without such layers
     stages: tuple[Stage, ...] = ()  # in the order that they run; none if all is on one device
     mtp: bool = False  # whether the last stage has the model's MTP head
+    pictures: int = 0  # the most in one prompt; 0 if the vision tower is left out
+    whole_tiles: bool = False  # a tile's tokens see each other, so they run in one step
+    picture_rope_rows: int = 0  # for multimodal RoPE, whose rows for a picture are written at each step
 
     @property
     def states(self) -> int:
@@ -112,8 +116,8 @@ class Capacity:
 
     @property
     def rope_rows(self) -> int:
-        """A RoPE table's rows: one for each position, and then those of short sequences."""
-        return self.context_tokens + min(self.short_tokens, self.context_tokens)
+        """A RoPE table's rows: one for each position, then for short sequences, then for pictures."""
+        return self.context_tokens + min(self.short_tokens, self.context_tokens) + self.picture_rope_rows
 
 
 @dataclass(frozen=True)
@@ -287,6 +291,12 @@ class Plan(JsonData):
         """A draft model's or an MTP head's part of the totals."""
         head = (each for part in self.parts for each in part.buffers if each.name.startswith("mtp."))
         return self.draft.total_bytes if self.draft else sum(each.span_bytes for each in head)
+
+    @property
+    def vision_bytes(self) -> int:
+        """The vision tower's weights and activations, and the embeddings that wait for prefill."""
+        buffers = (each for part in self.parts for each in part.buffers)
+        return sum(each.span_bytes for each in buffers if each.name.startswith("vision."))
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -26,6 +26,7 @@ from .split import Split
 from .whisper_execution import Transcribing
 
 Purpose = Literal["chat", "serve"]
+Extra = Literal["vision", "mtp"]  # parts that a plan has only where there is room
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Problem:
     beside_bytes: int = 0  # of RAM, as in `beside`
     keeps_batch: bool = False  # for advice: `auto` is then the longest context with the usual batch size
     weight_scale: float = 1.0  # to estimate another quantisation by this one; no plan can be made then
-    mtp: bool = False  # whether the capacities that the solver tries have the MTP head
+    extras: frozenset[Extra] = frozenset()  # that the solver's capacities are to have
     _splits: dict[Capacity, Split] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -144,10 +145,22 @@ class Problem:
         return bool(self.options.offloads_layers and self.spec.moes and self.caches_experts)
 
     @property
-    def may_use_mtp(self) -> bool:
-        return bool(
+    def possible_extras(self) -> list[Extra]:
+        """The most wanted first."""
+        tower, step = self.model.tower, self.options.max_num_batched_tokens
+        sees = tower and "vision" in self.layout.features
+        if (
+            tower
+            and tower.both_ways
+            and step
+            and step <= tower.tile_tokens + (self.options.max_num_seqs or 1)
+        ):
+            sees = False
+        drafts = (
             self.model.mtp_weights and self.options.draft_tokens and drafting_of(self.settings).allows_mtp
         )
+        extras: dict[Extra, object] = {"vision": sees, "mtp": drafts}
+        return [extra for extra, is_possible in extras.items() if is_possible]
 
     @property
     def splits(self) -> bool:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import combinations
 from typing import NamedTuple
 
-from ...kernels.layouts import PAGE_TOKENS
+from ...kernels.layouts import PAGE_TOKENS, round_up
+from ..models.vision.finding import Vision
 from .placement import Placer
 from .plan import Capacity, Plan, pages_for
 from .problem import Problem
@@ -46,21 +48,26 @@ def least_capacity(problem: Problem) -> Capacity:
 
 def solve(problem: Problem) -> Plan:
     """The best plan under the settings. If none fits, the nearest: ask `problem.fits`."""
-    with_head = problem.may_use_mtp and _with_mtp_head(problem)
-    return problem.plan(with_head or best_capacity(problem))
+    return problem.plan(_with_extras(problem))
 
 
-def _with_mtp_head(problem: Problem) -> Capacity | None:
-    """None if the head would cost a context that was asked for or is useful, or would split the model."""
-    capacity = best_capacity(replace(problem, mtp=True))
-    if not problem.holds(capacity):
-        return None
+def _with_extras(problem: Problem) -> Capacity:
+    """None may cost a context that was asked for or is useful, or make the model spread further."""
+    possible, plain = problem.possible_extras, cache(partial(best_capacity, problem))
     wanted = 1 << 30 if problem.settings.max_model_len == "auto" else _wanted_context(problem, USEFUL_CONTEXT)
-    if capacity.context_tokens >= wanted and not capacity.stages:
-        return capacity
-    plain = best_capacity(problem)
-    keeps_context = capacity.context_tokens >= min(wanted, plain.context_tokens)
-    return capacity if keeps_context and _spread(capacity) <= _spread(plain) else None
+    for extras in (
+        chosen for count in range(len(possible), 0, -1) for chosen in combinations(possible, count)
+    ):
+        if not problem.holds(capacity := best_capacity(replace(problem, extras=frozenset(extras)))):
+            if not problem.holds(plain()):
+                break
+            continue
+        if capacity.context_tokens >= wanted and not capacity.stages:
+            return capacity
+        keeps_context = capacity.context_tokens >= min(wanted, plain().context_tokens)
+        if keeps_context and _spread(capacity) <= _spread(plain()):
+            return capacity
+    return plain()
 
 
 def _spread(capacity: Capacity) -> int:
@@ -196,6 +203,10 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
     step, alone = options.max_num_batched_tokens, problem.purpose == "chat" or problem.execution.one_sequence
     sequences = options.max_num_seqs or (1 if alone else min(tier.sequences, step or tier.sequences))
     step = step or max(sequences, tier.step_tokens)
+    vision = problem.model.vision if "vision" in problem.extras else None
+    if isinstance(vision, Vision) and vision.tower.both_ways:  # a whole picture, beside those that decode
+        step = options.max_num_batched_tokens or max(step, round_up(vision.tower.tile_tokens + sequences, 32))
+        sequences = min(sequences, step - vision.tower.tile_tokens)
     usual = Capacity(
         context,
         sequences,
@@ -205,7 +216,10 @@ def _one_sequence(problem: Problem, context: int, tier: Tier) -> Capacity:
         window_tokens=window,
         short_tokens=problem.spec.short_tokens,
         draft_tokens=(draft_tokens := min(options.draft_tokens, step - 1, context - 1)),
-        mtp=problem.mtp and draft_tokens > 0,
+        mtp="mtp" in problem.extras and draft_tokens > 0,
+        pictures=vision.most_pictures if isinstance(vision, Vision) else 0,
+        whole_tiles=isinstance(vision, Vision) and bool(vision.tower.both_ways),
+        picture_rope_rows=step * bool(isinstance(vision, Vision) and vision.tower.mrope_sections),
         prefix_caching=options.prefix_caching,
         snapshots=int(options.prefix_caching) if problem.spec.delta_nets else None,
     )

@@ -9,6 +9,7 @@ from .buffers import PASSED_BUFFERS, expert_cache_buffers, kv_cache_buffers, sta
 from .layer_sizes import comes_first, slot_buffers, span_bytes, tied_lm_head
 from .parts import DecoderPlanner
 from .plan import ARENA_ALIGNMENT, Buffer, Capacity, Part, Stage, arena_sizes
+from .vision import has_tower
 
 
 class StagePlanner:
@@ -22,6 +23,7 @@ class StagePlanner:
         self._kv_cache_bytes = [*accumulate((each[kind] for kind in self._spec.mixer_kinds), initial=0)]
         self._mtp_buffers = [*decoder.mtp_buffers(capacity)]
         self._mtp_bytes, self._draft_bytes = _size_bytes(self._mtp_buffers), decoder.draft_bytes(capacity)
+        self._vision_bytes = _size_bytes([*decoder.vision_buffers(capacity, summed=True)])
         whole = [*decoder.step_buffers(capacity)]
         self._step_buffers = {
             hands_over: [*stage_buffers(self._spec, whole, capacity.step_tokens, hands_over=hands_over)]
@@ -84,6 +86,8 @@ class StagePlanner:
         if samples:
             weights += decoder.mtp_weights(self._capacity)
             buffers += self._mtp_buffers
+        if has_tower(self._spec, stage):
+            buffers += decoder.vision_buffers(self._capacity)
         slots: list[Buffer] = []
         if stage.expert_slots:
             stacks = [
@@ -111,6 +115,7 @@ class StagePlanner:
     def _other_bytes(self, stage: Stage) -> int:
         kv_cache_bytes = self._kv_cache_bytes[stage.end_layer] - self._kv_cache_bytes[stage.first_layer]
         fixed_bytes = self._step_bytes[stage.hands_over] + self._runtime_bytes + self._draft_bytes
+        fixed_bytes += self._vision_bytes * has_tower(self._spec, stage)
         fixed_bytes += self._mtp_bytes * (stage.end_layer == len(self._spec.layers))
         return round_up(kv_cache_bytes, ARENA_ALIGNMENT) + fixed_bytes
 

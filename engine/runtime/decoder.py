@@ -148,6 +148,8 @@ class Decoder:
         spec, backend = self._spec, self._backend
         if self._stage.embeds:
             backend.embed(step.ids, self.weights.table("embedding"), spec.embedding_scale, out=step.residual)
+        if (pictures := self._buffers.get("vision.embeddings")) is not None:
+            backend.splice(pictures, step.rows_of("picture_rows"), out=step.residual)
         if spec.layer_inputs:
             inputs = step.bind(spec.layer_inputs.activations(spec.hidden_size)).inputs
             if not self._stage.embeds:

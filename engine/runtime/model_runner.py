@@ -13,6 +13,7 @@ from ..events import OnProgress, Progress, SampledToken, ignore
 from ..home import cache_folder
 from ..models.spec import ModelSpec
 from ..models.tensors import text_tensors
+from ..models.vision.finding import Vision
 from ..planning.plan import Part, Plan
 from ..scheduling.sequence import Chunk
 from .arenas import allocate
@@ -67,8 +68,9 @@ class NativeRunner:
         on_progress: OnProgress = ignore,
         tuning: Mapping[str, Mapping[str, object]] | None = None,
         draft_spec: ModelSpec | None = None,
+        vision: Vision | None = None,
     ) -> None:
-        """`tuning` is by device."""
+        """`tuning` is by device. `vision` is for a plan that has the tower."""
         self._tuning = tuning or {}
         self.spec, self._plan, self._on_progress = spec, plan, on_progress
         self.backends: dict[str, Backend[Any]] = {}
@@ -79,7 +81,7 @@ class NativeRunner:
             by_stage = {part.stage: part for part in plan.parts}
             for part in [by_stage[stage] for stage in plan.capacity.stages] or plan.parts:
                 self.stages.append(
-                    stage := StageRunner(spec, plan, part, self._backend(part), self._offloaded)
+                    stage := StageRunner(spec, plan, part, self._backend(part), self._offloaded, vision)
                 )
                 if stage.home:
                     self._closing.callback(stage.home.close)
@@ -89,6 +91,7 @@ class NativeRunner:
             if self.draft:
                 self._closing.callback(self.draft.close)
             self._closing = self._closing.pop_all()
+        self.tower = next((stage.tower for stage in self.stages if stage.tower), None)
         self.backend, self.buffers = self.stages[-1].backend, self.stages[-1].buffers
 
     def buffers_of(self, part: Part) -> dict[str, Array]:
@@ -104,6 +107,12 @@ class NativeRunner:
         on_cpu = self._offloaded if isinstance(self._offloaded, WeightViews) else None
         load_plan(self.spec, self._plan, self.stages, on_cpu, folder, tensors, self._on_progress)
         self.expert_counts = (0, 0)
+
+    def load_tower(self, folder: Folder, tensors: Tensors) -> None:
+        from .loader.plan_loader import load_tower
+
+        [stage] = [stage for stage in self.stages if stage.tower]
+        load_tower(self.spec, self._plan, stage, folder, tensors, self._on_progress)
 
     def capture(self, size: int) -> None:
         """From now on, smaller steps may be padded to this many tokens and rows. One must have run."""
@@ -176,7 +185,7 @@ class NativeRunner:
             stage.buffers.clear()
         self.stages.clear()
         self.backends.clear()
-        del self.backend, self._offloaded
+        del self.backend, self._offloaded, self.tower
 
     def _count_experts(self, stage: StageRunner, io: StepIO) -> None:
         if stage.cached:

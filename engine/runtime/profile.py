@@ -3,6 +3,7 @@
 One layer of each kind is enough. That also compiles the kernels, before any weight is read.
 """
 
+import math
 import random
 import statistics
 import time
@@ -10,10 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..events import OnProgress
 from ..hardware.processes import peak_resident_bytes, resident_bytes
 from ..models.model import Model
 from ..models.spec import ModelSpec
+from ..models.vision.finding import Vision
 from ..planning.plan import Plan, StepCost, pages_for
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, GivenChunk, Sequence
@@ -46,7 +50,8 @@ def open_runner(
 ) -> Runner:
     if (spec := model.spec).pooling:
         return PoolingRunner(spec, plan, backend_for(spec, plan, plan.decoder, on_progress), on_progress)
-    return NativeRunner(spec, plan, on_progress, tuning, model.draft.spec if model.draft else None)
+    vision = model.vision if plan.capacity.pictures and isinstance(model.vision, Vision) else None
+    return NativeRunner(spec, plan, on_progress, tuning, model.draft.spec if model.draft else None, vision)
 
 
 def profile(model: Model, plan: Plan, on_progress: OnProgress, turn: Turn = nullcontext) -> Profile:
@@ -56,6 +61,7 @@ def profile(model: Model, plan: Plan, on_progress: OnProgress, turn: Turn = null
         earlier_peak = peak_resident_bytes()
         with turn():
             _run_full(runner, spec, plan, plan.max_num_batched_tokens)
+            rehearse_tower(runner, largest=plan.backend != "cpu")
             if isinstance(runner, NativeRunner) and runner.draft and plan.draft:
                 _run_full(runner.draft, runner.draft.spec, plan.draft, 1)
         peak = peak_resident_bytes()
@@ -71,6 +77,8 @@ def warm_up(runner: Runner, spec: ModelSpec, plan: Plan, turn: Turn = nullcontex
     for tokens in sorted({*plan.graph_sizes, *(most >> power for power in range(most.bit_length()))})[::-1]:
         with turn():
             _run_full(runner, spec, plan, tokens)
+    with turn():
+        rehearse_tower(runner, largest=True)
     for size in plan.graph_sizes:
         assert isinstance(runner, NativeRunner)
         with turn():
@@ -100,6 +108,15 @@ def _run_full(runner: Runner, spec: ModelSpec, plan: Plan, tokens: int) -> None:
             [GivenChunk(c.sequence, c.start, c.start + c.size, (), (*c.ids,)) for c in chunks], [], [0]
         )
         runner.run_head([GivenChunk(sequence, 0, 1, (), (0,), 1)], [sampler], [0])
+
+
+def rehearse_tower(runner: Runner, *, largest: bool) -> None:
+    """One layer, on the largest tile or on one token. The CPU kernels take no memory of their own."""
+    if isinstance(runner, NativeRunner) and runner.tower:
+        tower = runner.tower.vision.tower
+        side = tower.token_side * (math.isqrt(tower.tile_tokens) if largest else 1)
+        for piece in runner.tower.pieces(np.zeros((side, side, 3), np.uint8), 0, depth=1):
+            piece()
 
 
 def varied_depth(spec: ModelSpec, plan: Plan) -> int:

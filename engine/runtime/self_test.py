@@ -12,19 +12,30 @@ from functools import partial
 from typing import Any, cast
 
 from ...kernels import self_test as shapes
-from ...kernels.interface import AttentionLayer, DeltaNetLayer, Gating, Matrix, Routes, Routing, Ungated
+from ...kernels.interface import (
+    AttentionLayer,
+    Batch,
+    DeltaNetLayer,
+    Gating,
+    Matrix,
+    Routes,
+    Routing,
+    Ungated,
+)
 from ..events import OnProgress, Progress
 from ..home import note_path, recall, remember
 from ..installation import source_digest
 from ..models.spec import ModelSpec
+from ..models.vision.finding import Vision
 from ..planning.overhead import gpu_versions
 from ..planning.plan import Part, Plan
 from ..planning.problem import Problem
 from .decoder import Decoder
 from .pooling_runner import PoolingNetwork
 from .speculation_steps import speculation_steps
+from .vision.tower import TowerLayers
 
-_FLOAT32 = ("residual", "passed_inputs", "handed", "looked_up")
+_FLOAT32 = ("residual", "passed_inputs", "handed", "looked_up", "vision.residual")
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class _ShapeRecorder:
     def _ignore(self, *_: object, **__: object) -> None:
         """For operations that every self-test covers, or that come with another."""
 
-    view = rope_and_cache = convolve = select = cap = sample = _ignore
+    view = rotate = clamp = standardise = splice = rope_and_cache = convolve = select = cap = sample = _ignore
 
     def _matrix(self, use: Any, matrix: Matrix, out: _Array, stack: int = 0, gated: Any = "") -> None:
         facts = (matrix.rows, matrix.columns, matrix.quant, matrix.bias is not None, matrix.first_output)
@@ -76,7 +87,7 @@ class _ShapeRecorder:
         self._matrix("linear_by_expert", stack, out, stack.data.shape[0])
 
     def add_norm(self, residual: _Array, *_: object, out: _Array) -> None:
-        if residual.name != "residual":
+        if not residual.name.endswith("residual"):
             self._note("inner_norm_widths", out.shape[1])
 
     def route(
@@ -87,9 +98,12 @@ class _ShapeRecorder:
             self._note("routes", self._route)
 
     def combine(self, x: _Array, routes: Routes, shared: _Array | None, *, out: _Array) -> None:
-        self._note("routes", replace(self._route, shared=bool(shared)))
+        if routes.experts:  # or else it weighs a tower's position embeddings
+            self._note("routes", replace(self._route, shared=bool(shared)))
 
-    def rope_and_attend(self, qkv: _Array, layer: AttentionLayer, *_: object, **__: object) -> None:
+    def rope_and_attend(
+        self, qkv: _Array, layer: AttentionLayer, batch: Batch, *_: object, **__: object
+    ) -> None:
         shape = shapes.AttentionShape(
             layer.query_heads,
             layer.kv_heads,
@@ -101,6 +115,7 @@ class _ShapeRecorder:
             value_norm=layer.value_epsilon is not None,
             shares_kv=layer.shares_kv,
             sinks=bool(layer.sinks),
+            horizons=bool(batch.horizons),
         )
         self._note("attentions", shape)
 
@@ -126,6 +141,9 @@ class _ShapeRecorder:
             )
         self._note("gate_widths", out.shape[1])
 
+    def gate(self, *_: object, out: _Array) -> None:
+        self._note("gate_widths", out.shape[1])
+
     def modulate(self, x: _Array, gates: _Array, activation: Gating, *_: object, out: _Array) -> None:
         width = out.shape[1]
         self._note("gates", shapes.GateShape(activation, width, gates.shape[1] == 1, x.shape[1] // width))
@@ -147,7 +165,9 @@ class _ShapeRecorder:
         self._note("pools", (out.shape[1], out.name == "results"))
 
 
-def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shapes.SelfTest:
+def self_test_for(
+    spec: ModelSpec, plan: Plan, part: Part | None = None, vision: object = None
+) -> shapes.SelfTest:
     """For the plan's first part, unless another stage is given."""
     part = part or plan.decoder
     assert part.stage
@@ -166,6 +186,16 @@ def self_test_for(spec: ModelSpec, plan: Plan, part: Part | None = None) -> shap
         decoder = Decoder(spec, stage, weights, buffers, cast(Any, recorder))
         operations = [*decoder.segments(1)[0], *[partial(decoder.sample, 1)] * decoder.samples]
         operations += (partial(each, 1) for each in speculation_steps(spec, plan, decoder, stage).values())
+    if isinstance(vision, Vision) and "vision.embeddings" in buffers:
+        tower, layers = vision.tower, TowerLayers(vision, buffers, cast(Any, recorder))
+        patches = tower.merge**2
+        operations += (
+            *layers.by_layer(patches),
+            partial(layers.merge, patches, buffers["vision.embeddings"][:1]),
+        )
+        recorder.seen["towers"][
+            shapes.TowerShape(tower.heads, tower.head_dim, tower.taps, tower.rope_gap, tower.gated)
+        ] = None
     for operation in operations:
         operation()
     return shapes.SelfTest(
@@ -193,7 +223,10 @@ def check_kernels(problem: Problem, plan: Plan, on_progress: OnProgress) -> None
     for spec, each, part in parts:
         if not (part.stage and part.backend == problem.backend):
             continue
-        self_test, versions = self_test_for(spec, each, part), gpu_versions(problem.devices[part.device])
+        self_test, versions = (
+            self_test_for(spec, each, part, problem.model.vision),
+            gpu_versions(problem.devices[part.device]),
+        )
         note = note_path("self-tests", module, self_test, versions, source_digest("kernels"))
         if recall(note).get("passed") is not True:
             on_progress(Progress("Compiling and checking kernels for this GPU, once"))

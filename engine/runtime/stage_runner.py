@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from ...kernels.interface import Array, Backend
 from ..models.spec import ModelSpec
+from ..models.vision.finding import Vision
 from ..planning.buffers import PASSED_BUFFERS
 from ..planning.plan import Part, Plan
+from ..planning.vision import has_tower
 from ..scheduling.sequence import Chunk
 from .arenas import allocate, open_mirror
 from .cpu_experts import CpuExperts
@@ -18,8 +20,11 @@ from .expert_homes import ExpertFile, ExpertHome, PinnedExperts
 from .recordings import Recordings
 from .sampler import Sampler
 from .speculation_steps import speculation_steps
+from .staging import Staging
 from .step_io import Rollback, StepIO
 from .views import Handover, WeightViews
+from .vision.placing import PicturePlacer
+from .vision.runner import TowerRunner
 
 
 class _Step(NamedTuple):
@@ -37,15 +42,25 @@ class StageRunner:
         part: Part,
         backend: Backend[Any],
         offloaded: PinnedExperts | WeightViews | None,
+        vision: Vision | None = None,
     ) -> None:
         assert part.stage
         self.part, self.backend, stage = part, backend, part.stage
         arenas, self.buffers = allocate(part, backend)
+        self._placer = PicturePlacer(vision.tower, spec.ropes[0], plan.capacity) if vision else None
+        self._staging = Staging(self.buffers["staging"], backend) if vision else None
+        self.tower: TowerRunner | None = None
+        if vision and self._staging and has_tower(spec, stage):
+            self.tower = TowerRunner(vision, self.buffers, backend, self._staging)
         # A step that is queued behind another needs host memory of its own, so there may be two of these.
         self.runs_ahead = bool(plan.graph_sizes and not plan.capacity.stages[1:] and not stage.hands_over)
         self._ios = deque(
             StepIO(
-                plan, open_mirror(backend, arenas["inputs"]), open_mirror(backend, arenas["outputs"]), part
+                plan,
+                open_mirror(backend, arenas["inputs"]),
+                open_mirror(backend, arenas["outputs"]),
+                part,
+                self._placer,
             )
             for _ in range(1 + self.runs_ahead)
         )
@@ -119,6 +134,8 @@ class StageRunner:
             sampling = [self.sampling(rows)]
         self._tokens = tokens
         self.io.send(chunks, samplers, tokens, rows)
+        if self._placer and self._staging and (table := self._placer.rope_table()) is not None:
+            self._staging.copy(table, self.buffers["rope.0"][self._placer.first_rope_row :])
         if earlier:
             self._take_over(earlier, real_tokens, tokens)
         for segment, handover in zip(step.segments, step.handovers, strict=False):

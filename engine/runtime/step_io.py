@@ -11,6 +11,7 @@ from ..events import SampledToken
 from ..planning.plan import Part, Plan, pages_for
 from ..scheduling.sequence import Chunk
 from .sampler import SAMPLING_FIELDS, Sampler
+from .vision.placing import PicturePlacer
 
 # Added to a logit, this makes its token the greedy choice, whose logprob is still the model's own.
 _DECISIVE = 1e30
@@ -51,11 +52,18 @@ def _repeated(value: int, count: int) -> "array[int]":
 
 
 class StepIO:
-    def __init__(self, plan: Plan, inputs: HostMirror, outputs: HostMirror, part: Part | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: HostMirror,
+        outputs: HostMirror,
+        part: Part | None = None,
+        placer: PicturePlacer | None = None,
+    ) -> None:
         """For the plan's first part, unless another is given."""
         self._inputs, self._outputs, part = inputs, outputs, part or plan.decoder
         self._table_width, self._edits_at = pages_for(plan.max_model_len), part.offsets["edits"].start
-        self._short_rope_at = plan.max_model_len
+        self._short_rope_at, self._placer = plan.max_model_len, placer
         self._host: dict[str, Any] = {}
         for buffer in part.buffers:
             if mirror := {"inputs": inputs, "outputs": outputs}.get(buffer.arena):
@@ -75,6 +83,8 @@ class StepIO:
         """Padded to that many tokens and that many rows of logits. `head_rows` are as `MtpHead` says."""
         self._await_answer()
         self._write_batch(chunks, tokens)
+        if self._placer:
+            self._placer.write(self._host, chunks, tokens)
         if "mtp.rows" in self._host:
             self._write_for_head(tokens, head_rows or range(min(tokens, len(chunks))))
         words = self._write_masks(samplers, rows, self._write_sampling(samplers, rows))

@@ -123,7 +123,9 @@ class Activations(Workspace):
         )
         starts, slots = buffers["query_starts"], buffers.get("slots")
         self.batch = Batch(self.positions, sequence_ids, starts, buffers["page_table"], rope_positions, slots)
-        self.sliding_window_batch = replace(self.batch, page_table=buffers.get("window_table"))
+        self.batch = replace(self.batch, horizons=buffers.get("horizons"))
+        window = {"page_table": buffers.get("window_table"), "horizons": buffers.get("window_horizons")}
+        self.sliding_window_batch = replace(self.batch, **window)
 
 
 Block = Callable[

@@ -52,7 +52,7 @@ class Scheduler:
             self._release(sequence)
 
     def next_batch(self) -> list[Chunk]:
-        """It is empty only if there are no sequences, or those that could run are paused."""
+        """It is empty only if every sequence that could run is paused, or waits for a picture."""
         self._make_room_for_new_tokens()
         while self.waiting and self._admit():
             pass
@@ -69,6 +69,8 @@ class Scheduler:
                 most_scores -= min(scores // 2, sum(len(other.unscored) for other in shorter))
             if len(sequence.unscored) > most_scores:
                 count = min(count, sequence.unscored.start + most_scores - sequence.computed)
+            if sequence.pictures:
+                count = self._around_pictures(sequence, count, budget)
             if count and self.states:
                 count = self.states.extend(sequence, count)
             if not count:
@@ -78,6 +80,24 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
             budget, scores = budget - count, scores - len(chunks[-1].scored)
         return chunks
+
+    def _around_pictures(self, sequence: Sequence, count: int, budget: int) -> int:
+        """A chunk stops before a picture that is not encoded yet, and may have to take a tile whole."""
+        start, end = sequence.computed, sequence.computed + count
+        for picture in (each for each in sequence.pictures if each.end > start):
+            first = max(start, picture.starts[0])
+            if first >= end:
+                break
+            if picture.digest not in sequence.picture_rows:
+                return first - start
+            if self._capacity.whole_tiles:
+                needed = max(end, picture.end) - start
+                if self.windows:
+                    budget = self.windows.room(sequence, budget, self.running)
+                if picture.end - start > budget:
+                    return first - start
+                end = start + min(needed, budget)
+        return end - start
 
     @contextmanager
     def batch_ahead(self) -> Iterator[list[Chunk]]:

@@ -2,20 +2,52 @@
 
 import hashlib
 from array import array
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from ...kernels.layouts import PAGE_TOKENS
 
+Pixels = Any  # numpy's [height, width, 3] of uint8, which scheduling never imports
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture's place in a prompt. Each of its tiles stands for a run of tokens."""
+
+    digest: bytes  # of its file
+    starts: tuple[int, ...]  # of its tiles
+    grid: tuple[int, int]  # a tile's rows and columns of tokens
+    tiles: Callable[[], list[Pixels]] = field(compare=False, repr=False)  # which may have to decode it
+    size_bytes: int = 0  # that it holds while it waits
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def end(self) -> int:
+        return self.starts[-1] + self.tile_tokens
+
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int], turn_ends: Container[int] = (), group: object = None) -> None:
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        turn_ends: Container[int] = (),
+        group: object = None,
+        pictures: tuple[Picture, ...] = (),
+    ) -> None:
         """The sequences of one request have the same `group`, and together get one request's share."""
         self.group = object() if group is None else group
         self.arrival = 0  # how many came to the scheduler before it
         self.paused = False  # its last token is not to run, since no token can be sampled for it yet
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
+        self.pictures = pictures
+        self.picture_rows: dict[
+            bytes, int
+        ] = {}  # by digest, the first row of those whose embeddings are ready
         self.pages = array("i")
         self.window_pages = array("i")  # as `pages`, but it holds only those from `window_start` on
         self.window_start = 0
@@ -42,14 +74,21 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def next_picture(self) -> Picture | None:
+        """The first that has tokens still to compute."""
+        return next((each for each in self.pictures if each.end > self.computed), None)
+
     def set_short(self, short: bool) -> None:
         if short != self.short:
             self.short, self._keys = short, []
 
     def key(self, page: int) -> bytes:
-        """The block hash for prefix caching: of a full page's tokens and all those before it."""
+        """The block hash for prefix caching: of a full page's tokens and pictures, and all before them."""
         for index in range(len(self._keys), page + 1):
             tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+            shown = (p for p in self.pictures if p.starts[0] // PAGE_TOKENS == index)
+            tokens += b"".join(each.digest + bytes([each.starts[0] % PAGE_TOKENS]) for each in shown)
             earlier = self._keys[-1] if index else bytes([self.short])
             self._keys.append(hashlib.blake2b(earlier + tokens, digest_size=16).digest())
         return self._keys[page]

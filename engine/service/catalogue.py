@@ -16,7 +16,7 @@ from .pool_loader import PoolLoader, entries_of
 # These describe one checkpoint, so a model that only a request has named does not get them.
 _OF_ONE_CHECKPOINT = (
     *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
-    *("task", "chat_template", "tool_call_parser", "reasoning_parser", *DRAFT_SETTINGS),
+    *("task", "chat_template", "tool_call_parser", "reasoning_parser", "mmproj", *DRAFT_SETTINGS),
 )
 _MOST_NAMED = 12
 

@@ -9,16 +9,20 @@ from ..checkpoint.formats.gguf.format import GgufFormat
 from ..errors import BadRequest, brief
 from ..events import OnProgress
 from ..models.model import Model, other_vocabulary
+from ..models.vision.finding import NoVision
 from ..planning.plan import Plan
 from ..sampling import Sampling, with_defaults
+from ..scheduling.sequence import Picture
 from ..text.chat.request import Chat, Schema
 from ..text.generation_config import GenerationConfig, gguf_generation_config, read_generation_config
 from ..text.options import TextOptions
 from ..text.output import OutputProcessor
 from ..text.output_factory import NewProcessor, OutputFactory
 from ..text.parsers.harmony import with_harmony_ends
-from ..text.prompts import Prompts
+from ..text.pictures.prompting import PicturePrompts
+from ..text.prompts import Prompts, Sight
 from ..text.tokenizer.gguf import GgufTokenizer
+from ..text.tokenizer.hugging_face import HuggingFaceTokenizer
 from ..text.tokenizer.interface import Tokenizer, open_tokenizer
 
 if TYPE_CHECKING:
@@ -36,6 +40,7 @@ class Request:
     prompt_logprobs: int | None = None  # as in `Job`
     grammar: "Grammar | None" = None  # the one that its output enforces
     group: object = None  # as in `Sequence`
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(eq=False)
@@ -45,11 +50,23 @@ class Frontend:
     prompts: Prompts
     generation: GenerationConfig
     outputs: OutputFactory
+    pictures: PicturePrompts | None = None
+
+    @property
+    def sight(self) -> Sight | BadRequest:
+        """For a model that takes no pictures, their refusal."""
+        vision, name = self.model.vision, self.plan.model
+        if self.pictures and self.plan.capacity.pictures:
+            return Sight(self.pictures, self.plan.capacity.pictures)
+        if not isinstance(vision, NoVision):
+            vision = NoVision("Its vision tower was left out at the start.", "`llm doctor` says why.")
+        return BadRequest(f"{name} cannot see pictures. {vision.cause}", vision.fix)
 
     def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
         self._check_sampling(sampling)
-        prompt = self.prompts.chat(chat, self.plan.max_model_len)
-        return self._request(prompt.ids, sampling, self.outputs.chat(chat, prompt, sampling))
+        prompt = self.prompts.chat(chat, self.plan.max_model_len, self.sight)
+        request = self._request(prompt.ids, sampling, self.outputs.chat(chat, prompt, sampling))
+        return replace(request, pictures=prompt.pictures)
 
     def completion_request(
         self, prompt: str | Sequence[int], sampling: Sampling, *, schema: Schema | None = None
@@ -88,7 +105,11 @@ def open_frontend(model: Model, plan: Plan, options: TextOptions, on_progress: O
             )
     generation = replace(generation, eos_ids=with_harmony_ends(generation.eos_ids, tokenizer))
     outputs = OutputFactory(tokenizer, vocab_size, generation.eos_ids)
-    return Frontend(model, plan, Prompts(tokenizer, vocab_size, options.template_kwargs), generation, outputs)
+    prompts, tower = Prompts(tokenizer, vocab_size, options.template_kwargs), model.tower
+    pictures = (
+        PicturePrompts(tower, tokenizer) if tower and isinstance(tokenizer, HuggingFaceTokenizer) else None
+    )
+    return Frontend(model, plan, prompts, generation, outputs, pictures)
 
 
 def _open_text(

@@ -24,9 +24,11 @@ from ..speculation.mtp import MtpDrafter
 from ..speculation.proposer import Proposer
 from .grammar_work import GrammarWork
 from .job import Job, accept, alone
+from .picture_work import PictureWork
 from .turns import turn_for
 
 _Batch = dict[Chunk, list[Sampler]]  # a sampler for each of a chunk's rows
+_PICTURE_SECONDS = (0.05, 0.5)  # the least and the most between two steps
 _log = logging.getLogger("snugllm")
 
 
@@ -76,6 +78,10 @@ class EngineLoop:
         self._mail = threading.Condition()
         self._grammars = GrammarWork(self._wake)
         self._stalled = False  # every job waits for its grammar
+        self.pictures = (
+            PictureWork(runner.tower) if isinstance(runner, NativeRunner) and runner.tower else None
+        )
+        self._step_seconds = 0.0
         self._thread = threading.Thread(target=self._run, name="snugllm-engine", daemon=True)
         self._thread.start()
 
@@ -103,7 +109,7 @@ class EngineLoop:
             self._thread.join()
 
     def step(self) -> None:
-        batch = self._speculate(self._prepare(self.scheduler.next_batch()))
+        batch = self._speculate(self._prepare(self._next_chunks()))
         self._publish_stats()
         if not batch:
             return
@@ -120,7 +126,7 @@ class EngineLoop:
             with self._turn():
                 began = time.perf_counter()
                 sampled = runner.run(chunks, samplers)
-                seconds = time.perf_counter() - began
+                seconds = self._step_seconds = time.perf_counter() - began
         except StepFailure as failure:  # nothing is committed, so no later prompt finds these pages
             _log.error("%s", failure)
             self._deliver([(self._jobs[chunk.sequence], failure) for chunk in chunks])
@@ -137,6 +143,18 @@ class EngineLoop:
         if self._capacity.draft_tokens:
             self._settle(chunks, slots, seconds)
         self._deliver(events)
+
+    def _next_chunks(self) -> list[Chunk]:
+        """A picture gets as much time as the other sequences, or all of it if they have nothing to do."""
+        has_worked = False
+        if self.pictures:
+            with self._turn():
+                seconds = min(_PICTURE_SECONDS[1], max(_PICTURE_SECONDS[0], self._step_seconds))
+                has_worked = self.pictures.work(self.scheduler.running, seconds)
+        chunks = self.scheduler.next_batch()
+        waits = has_worked or any(each.next_picture and not each.paused for each in self.scheduler.running)
+        self._stalled = not (chunks or waits)
+        return chunks
 
     def _settle(self, chunks: list[Chunk], slots: list[tuple[int, int]], seconds: float) -> None:
         """Keeps the draft tokens that were accepted, and no trace of the rest. `slots` are the step's."""
@@ -207,7 +225,6 @@ class EngineLoop:
     def _prepare(self, chunks: list[Chunk]) -> _Batch:
         """A job that cannot say how to choose its token leaves the batch."""
         batch: _Batch = {}
-        self._stalled = not chunks
         for chunk in chunks:
             job = self._jobs[chunk.sequence]
             if not chunk.samples:
@@ -323,6 +340,9 @@ class EngineLoop:
             Proposer(self._capacity, StepCost(0, 0, 0, 0)),
         )
         self._grammars.close()
+        if self.pictures:
+            self.pictures.close()
+            self.pictures = None
         self.stats = replace(self.stats, running=0, waiting=0, held_pages=0)
         for job in jobs:
             alone(job.emit, self.ended)
@@ -337,6 +357,8 @@ class EngineLoop:
             arrived, self._arrived, cancelled, self._cancelled = self._arrived, [], self._cancelled, []
         for job in arrived:
             self._jobs[job.sequence] = job
+            if self.pictures:
+                job.sequence.picture_rows = self.pictures.rows
             if job.prompt_logprobs is not None:
                 job.sequence.score_prompt(job.prompt_logprobs)
             if job.grammar:

@@ -96,7 +96,7 @@ class Service(Frontend):
         if self._seeds and sampling.seed is None:
             sampling = replace(sampling, seed=self._seeds.getrandbits(63))
         return Job(
-            sequence=TokenSequence(request.prompt, self.generation.eos_ids, request.group),
+            sequence=TokenSequence(request.prompt, self.generation.eos_ids, request.group, request.pictures),
             make_sampler=partial(Sampler, sampling, request.prompt, self.model.spec.vocab_size),
             make_output=request.make_output,
             max_tokens=request.max_tokens,

@@ -15,7 +15,7 @@ from ..checkpoint.sources.source import Folder
 from ..errors import Unsupported
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
-from ..models.download import fetch_weights
+from ..models.download import fetch_tower, fetch_weights
 from ..models.model import Model, open_model
 from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
@@ -178,10 +178,14 @@ class PreparedGenerator:
         """Checks the kernels, downloads the weights, measures the overhead, and reads the weights in."""
         start, planner = self.start, self.start.planner
         draft = start.model.draft and fetch_weights(start.model.draft, start.listener.on_progress)
+        tower = fetch_tower(start.model, start.listener.on_progress) if start.plan.capacity.pictures else None
         folder, checkpoint = start.download()
         with start.measured_runner() as runner:
             assert not isinstance(runner, PoolingRunner)
             runner.load(folder, checkpoint.tensors)
+            if isinstance(runner, NativeRunner) and runner.tower:  # which a new plan may have gained
+                home = tower or fetch_tower(start.model, start.listener.on_progress) or folder
+                runner.load_tower(home, runner.tower.vision.tensors(checkpoint))
             if draft and isinstance(runner, NativeRunner) and runner.draft:
                 runner.draft.load(draft[0], draft[1].tensors)
             cost = planner.step_cost(runner)

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..errors import BadRequest, ContextExceeded, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
+from ..scheduling.sequence import Picture
 from .chat.conversation import CheckedChat, ThinkingStage, checked
 from .chat.request import Chat
 from .parsers.formats import ThinkingFormat
+from .pictures.prompting import PicturePrompts
 from .tokenizer.interface import Tokenizer
 
 _PIECE_CHARACTERS = 1 << 14
@@ -22,6 +24,16 @@ class ChatPrompt:
     stage: ThinkingStage
     conversation: CheckedChat
     thinking: ThinkingFormat | None
+    pictures: tuple[Picture, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sight:
+    prompts: PicturePrompts
+    most_pictures: int
+
+
+_BLIND = BadRequest("This model reads only text.", "Leave the picture out.")
 
 
 class Prompts:
@@ -31,23 +43,31 @@ class Prompts:
         self.tokenizer, self._vocab_size = tokenizer, vocab_size
         self._template_kwargs = template_kwargs  # defaults, which a request's replace key by key
 
-    def chat(self, chat: Chat, context_tokens: int) -> ChatPrompt:
+    def chat(self, chat: Chat, context_tokens: int, sight: Sight | BadRequest = _BLIND) -> ChatPrompt:
+        """For a model that sees no pictures, `sight` is their refusal."""
         # Empty messages have no text to count, but each costs time and memory.
         if isinstance(chat.messages, list | tuple) and len(chat.messages) > context_tokens:
             raise _too_long(context_tokens, f"{len(chat.messages):,} messages, which is more", "messages")
         if self._template_kwargs and isinstance(chat.template_kwargs, Mapping):
             chat = replace(chat, template_kwargs={**self._template_kwargs, **chat.template_kwargs})
-        conversation = checked(chat)
+        conversation = checked(chat, None if isinstance(sight, Sight) else sight)
         characters = sum(map(len, conversation.texts()))
         _check_bytes(characters, context_tokens, "messages")  # before a template works on all of it
         admit = partial(self._admit, context_tokens=context_tokens, parameter="messages")
-        ids, stage = self.tokenizer.encode_chat(conversation, admit)
+        pictures: tuple[Picture, ...] = ()
+        if conversation.pictures and isinstance(sight, Sight):
+            _check_count(len(conversation.pictures), sight.most_pictures)
+            count = partial(_check_picture_tokens, context_tokens)
+            ids, stage, pictures = sight.prompts.encode(conversation, admit, count)
+            conversation = replace(conversation, pictures=())  # which outlives the prompt
+        else:
+            ids, stage = self.tokenizer.encode_chat(conversation, admit)
         ids, thinking = self._checked(ids, context_tokens, "messages"), self.tokenizer.thinking
         if thinking and stage == "undecided":
             ending = b"".join(map(self.tokenizer.bytes_of, ids[-_TAG_TOKENS:])).decode(errors="replace")
             if variant := thinking.variant_ending(ending):
-                return ChatPrompt(ids, "thinking", conversation, variant)
-        return ChatPrompt(ids, stage, conversation, thinking)
+                return ChatPrompt(ids, "thinking", conversation, variant, pictures)
+        return ChatPrompt(ids, stage, conversation, thinking, pictures)
 
     def completion(self, prompt: str | Sequence[int], context_tokens: int) -> list[int]:
         if isinstance(prompt, str):
@@ -85,6 +105,17 @@ class Prompts:
                 fix = f"This model's token ids are plain ints from 0 to {self._vocab_size - 1}."
                 raise BadRequest(f"The prompt holds the token {brief(token)}.", fix, parameter)
         return ids
+
+
+def _check_count(pictures: int, most: int) -> None:
+    if pictures > most:
+        found = f"The prompt has {pictures:,} pictures, and the limit is {most:,}."
+        raise BadRequest(found, "Send fewer, or raise --limit-mm-per-prompt.", "messages")
+
+
+def _check_picture_tokens(context_tokens: int, tokens: int) -> None:
+    if tokens >= context_tokens:
+        raise _too_long(context_tokens, f"{tokens:,} or more in its pictures alone", "messages")
 
 
 def _check_bytes(size: int, context_tokens: int, parameter: str) -> None:

@@ -37,6 +37,7 @@ class _Queries:
     top: Pointer  # the largest score so far
     total: Pointer  # [query, lane]: the weights so far
     position: Pointer
+    horizon: Pointer  # the last position that it sees
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def attend(
     window: Value,
     most_heads: Value,
     sinks: Pointer | None,
+    horizons: Pointer | None,
 ) -> None:
     """An item is a token and up to `most_heads` queries of one KV head.
 
@@ -83,6 +85,7 @@ def attend(
             k.array(most),
             k.array(most * k.isa.lanes),
             k.array(most, "int32"),
+            k.array(most, "int32"),
         )
         with k.loop(0, count) as later, k.loop(0, heads) as head:
             row, source = later * heads + head, paged.head(token + later, first_head + head)
@@ -93,8 +96,12 @@ def attend(
             queries.top[row] = sinks[first_head + head] * _LOG2_E if sinks else LOWEST
             queries.total[row * k.isa.lanes] = k.constant(1 / k.isa.lanes if sinks else 0.0, k.isa.lanes)
             queries.position[row] = positions[token] + later
+            queries.horizon[row] = (horizons or positions)[token + later]
 
-        first, end = (positions[token] - window + 1).at_least(0), positions[token] + count
+        first, end = (
+            (positions[token] - window + 1).at_least(0),
+            (horizons or positions)[token + count - 1] + 1,
+        )
         score = _score_mla if paged.kv_lora_rank else _score
         offsets, height = k.array(2 * _BLOCK_PAGES, "int64"), _tile_height(k)
         weights, rescales = k.array(height * BLOCK_TOKENS), k.array(height)
@@ -181,11 +188,11 @@ def _softmax_block(
 ) -> None:
     """Turn one query's scores into weights, relative to the largest score that it has met."""
     lanes, weights = k.isa.lanes, block.weights + member * BLOCK_TOKENS
-    last = queries.position[row] - start
-    hidden = (last < BLOCK_TOKENS - 1) | (last - window >= 0)
+    last, too_old = queries.horizon[row] - start, queries.position[row] - start - window
+    hidden = (last < BLOCK_TOKENS - 1) | (too_old >= 0)
     with k.when(hidden), k.loop(0, BLOCK_TOKENS, lanes) as at:
         tokens = k.indices(at, lanes)
-        visible = (tokens <= k.narrow(last)) & (tokens > k.narrow(last - window))
+        visible = (tokens <= k.narrow(last)) & (tokens > k.narrow(too_old))
         (weights + at).store((weights + at).load(lanes).where(visible, float("-inf")))
     parts = [weights + at for at in range(0, BLOCK_TOKENS, lanes)]
     top = fold(reduce(Value.at_least, (part.load(lanes) for part in parts)), Value.at_least)

@@ -18,6 +18,7 @@ from ..interface import (
     Batch,
     DeltaNetLayer,
     Gating,
+    HeadRotation,
     HostMirror,
     LayerNorm,
     Matrix,
@@ -30,7 +31,17 @@ from ..interface import (
     Ungated,
 )
 from ..layouts import TRIED_STEPS, round_up
-from . import attention, encoder_attention, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling
+from . import (
+    attention,
+    encoder_attention,
+    expert_cache,
+    gated_delta,
+    kv_cache,
+    moe,
+    rowwise,
+    sampling,
+    vision,
+)
 from .jit import isa
 from .jit.compiler import Compiler
 from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, Together
@@ -225,7 +236,16 @@ class CpuBackend(Backend[Program]):
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
         most_heads = -(-group // max(-(-group // most), self._threads // (tokens * layer.kv_heads)))
         items = tokens * layer.kv_heads * -(-group // most_heads)
-        rest = (batch.query_starts, out, tokens, float(layer.scale), window, most_heads, layer.sinks)
+        rest = (
+            batch.query_starts,
+            out,
+            tokens,
+            float(layer.scale),
+            window,
+            most_heads,
+            layer.sinks,
+            batch.horizons,
+        )
         self._launch(attention.attend, items, _paged(qkv, layer, batch), *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
@@ -282,6 +302,22 @@ class CpuBackend(Backend[Program]):
 
     def pool(self, x: Array, spans: Array, *, out: Array) -> None:
         self._launch(rowwise.pool, len(out), x, spans, out, out.shape[1])
+
+    def rotate(self, qkv: Array, rotation: HeadRotation) -> None:
+        query, key = rotation.query_norm, rotation.key_norm
+        norms = (query.weight, key.weight, key.epsilon) if query and key else (None, None, 0.0)
+        sizes = {"head_dim": rotation.rope.shape[1], "gap": rotation.gap}
+        self._launch(vision.rotate, len(qkv), qkv, rotation.rope, *norms, rotation.heads, **sizes)
+
+    def clamp(self, x: Array, low: Array, high: Array, first: int, count: int, *, out: Array) -> None:
+        source, target = x.reshape(-1)[first:], out.reshape(-1)[first:]
+        self._launch(vision.clamp, len(x), source, low, high, target, x.shape[1], count)
+
+    def standardise(self, x: Array, gain: float, shift: Array, scale: Array) -> None:
+        self._launch(vision.standardise, len(x), x, float(gain), shift, scale, x.shape[1])
+
+    def splice(self, x: Array, rows: Array, *, out: Array) -> None:
+        self._launch(vision.splice, len(out), x, rows, out, out.shape[1])
 
 
 def _kind(matrix: Matrix) -> str:

@@ -95,6 +95,7 @@ def attend(
     window: tl.tensor,
     scale: tl.tensor,
     sinks: tl.tensor,
+    horizons: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_weights: tl.tensor,
@@ -146,6 +147,8 @@ def attend(
 
     # Only what some row can see is ever loaded: the rest may be anything, and 0 * NaN is NaN.
     oldest, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    if horizons is not None:
+        end = tl.load(horizons + first + count - 1) + 1
     share = tl.cdiv(tl.cdiv(end, BLOCK) - oldest // BLOCK, splits) * BLOCK
     begin = oldest // BLOCK * BLOCK + split * share
 
@@ -174,6 +177,7 @@ def attend(
         extra = tl.arange(0, EXTRA_CHANNELS)[None, :]
         extra_query = tl.load(asking + V_DIM + extra, live[:, None] & (extra < EXTRA), 0.0)
 
+    nearest = 0 if horizons is None else (position - tl.load(horizons + token, live, 0))[:, None]
     table = page_table + sequence_id.to(tl.int64) * table_width
 
     top = tl.full((ROWS,), -1e30, tl.float32)
@@ -198,7 +202,7 @@ def attend(
             value = _cached(values + (at + channel), held[:, None] & (channel < V_DIM), query.dtype)
         scores *= scale * _LOG2_E
         distance = position[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        scores = tl.where((distance >= nearest) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total, top = total * rescale + tl.sum(weights, 1), new_top

@@ -18,6 +18,7 @@ from ..interface import (
     Batch,
     DeltaNetLayer,
     Gating,
+    HeadRotation,
     LayerNorm,
     Matrix,
     Norm,
@@ -31,7 +32,7 @@ from ..interface import (
     first_line,
 )
 from ..torch_backend import Operations, TorchBackend
-from . import attention, encoder, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles
+from . import attention, encoder, expert_cache, gated_delta, kv_cache, moe, rowwise, sampling, tiles, vision
 from .graphs import CapturingGpu
 from .layout import OWN_BYTES, PARTIAL_TOKENS
 from .matmul_dispatch import Gate, Matmuls
@@ -314,7 +315,15 @@ class CudaBackend(TorchBackend):
             attention.attend,
             (cuts + sequences - 1, layer.query_heads // group, splits),
             *(*_paged(qkv, layer, batch), group, batch.query_starts, tokens, window),
-            *(layer.scale, layer.sinks, out, partials, log_weights, self._arrivals if merges else None),
+            *(
+                layer.scale,
+                layer.sinks,
+                batch.horizons,
+                out,
+                partials,
+                log_weights,
+                self._arrivals if merges else None,
+            ),
             *(_NO_ROTATION if rotated is None else (rotated, *_rotation(layer, batch))),
             **sizes,
             **({} if rotated is None else _rotated_sizes(layer)),
@@ -379,6 +388,25 @@ class CudaBackend(TorchBackend):
     def pool(self, x: Tensor, spans: Tensor, *, out: Tensor) -> None:
         grid = (len(out), blocks(out.shape[1], 64))
         self._launch(encoder.pool, grid, x, spans, out, out.shape[1], ROWS=32, BLOCK=64)
+
+    def rotate(self, qkv: Tensor, rotation: HeadRotation) -> None:
+        query, key, head_dim = rotation.query_norm, rotation.key_norm, rotation.rope.shape[1]
+        norms = (query.weight, key.weight, float(key.epsilon)) if query and key else (None, None, 0.0)
+        sizes = {"PAIRS": power_of_two(head_dim // 2), "HEADS": power_of_two(rotation.heads)}
+        arguments = (qkv, rotation.rope, *norms, rotation.heads, head_dim, rotation.gap)
+        self._launch(vision.rotate, (len(qkv), 3 if key else 2), *arguments, **sizes)
+
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor, first: int, count: int, *, out: Tensor) -> None:
+        grid = (len(x), blocks(count, ROW_BLOCK))
+        self._launch(vision.clamp, grid, x, low, high, out, x.shape[1], first, count, BLOCK=ROW_BLOCK)
+
+    def standardise(self, x: Tensor, gain: float, shift: Tensor, scale: Tensor) -> None:
+        self._launch(
+            vision.standardise, _by_rows(x), x, float(gain), shift, scale, x.shape[1], BLOCK=ROW_BLOCK
+        )
+
+    def splice(self, x: Tensor, rows: Tensor, *, out: Tensor) -> None:
+        self._launch(vision.splice, _by_rows(out), x, rows, out, out.shape[1], BLOCK=ROW_BLOCK)
 
 
 def _by_rows(out: Tensor) -> tuple[int, int]:

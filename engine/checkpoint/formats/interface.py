@@ -40,7 +40,7 @@ class StoredTensor:
     offset: int  # from the start of the file
     size_bytes: int
     # What the format's converter did to a small tensor's numbers, which the loader undoes.
-    transform: Literal["", "plus_one", "minus_exp"] = ""
+    transform: Literal["", "plus_one", "minus_one", "minus_exp"] = ""
     # It is the even (0) or odd (1) rows of a matrix at `offset`, which has twice its rows and its bytes.
     alternate: int | None = None
     transposed: bool = False  # that matrix is stored column by column

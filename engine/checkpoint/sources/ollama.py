@@ -70,6 +70,9 @@ class Contents:
             raise Unsupported(found, "Pull a tag that runs locally.")
         return self._blob("model")
 
+    def projector(self) -> Path | None:
+        return self._blob("projector") if "projector" in self._digests else None
+
     def sampling(self) -> dict[str, Any]:
         """Under the names of `Sampling`."""
         return {_SAMPLING[key]: value for key, value in self._parameters().items() if key in _SAMPLING}

@@ -60,7 +60,7 @@ ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {
 PLANNED_ARCHITECTURES: dict[str, Callable[[Config], ModelSpec]] = {"gemma2": gemma2}
 _TIED = "tie_word_embeddings"
 # Vision models, and the text model that each holds unless it says otherwise.
-_WRAPPERS = {"mistral3": "mistral"} | {
+_WRAPPERS = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"} | {
     architecture: f"{architecture}_text"
     for architecture in (
         "gemma3",
@@ -108,7 +108,7 @@ def _text_config(config: Config, tensors: Tensors) -> Config:
         return config
     text = config.section("text_config").with_defaults(model_type=_WRAPPERS[architecture])
     # Both levels may say whether the embeddings are tied, with defaults that may differ.
-    tied = config.boolean(_TIED, not architecture.startswith("qwen"))
+    tied = config.boolean(_TIED, architecture.startswith(("gemma", "mistral")))
     if tied != (inner := text.boolean(_TIED, architecture.startswith("gemma"))):
         tied = not any("lm_head." in name for name in tensors) if tensors else config.boolean(_TIED, inner)
     return text.overridden(tie_word_embeddings=tied)

@@ -45,6 +45,25 @@ def drafter_note(plan: Plan) -> str:
     return f"That includes {format_size(plan.drafter_bytes)} for {which}, with its KV cache."
 
 
+def vision_note(problem: Problem, plan: Plan) -> str:
+    """For a plan that has the vision tower."""
+    assert problem.model.tower
+    size, tokens = format_size(plan.vision_bytes), problem.model.tower.most_tokens
+    return f"That includes {size} to see pictures of up to {tokens:,} tokens; --language-model-only saves it."
+
+
+def why_left_out(problem: Problem) -> tuple[str, str]:
+    """A cause and a fix, for a model whose vision tower is not in its plan."""
+    assert problem.model.tower
+    if "vision" in problem.possible_extras:
+        fix = "A shorter --max-model-len, fewer --max-image-tokens or a larger budget makes room."
+        return "Its vision tower does not fit beside what was asked for.", fix
+    if "vision" in problem.layout.features:
+        tokens = problem.model.tower.tile_tokens
+        return f"A picture's {tokens} tokens must fit in one step.", "Raise --max-num-batched-tokens."
+    return f"The {problem.backend} backend has no vision.", "Choose another --backend."
+
+
 def offloading(problem: Problem, plan: Plan) -> str:
     """What it costs."""
     if not plan.capacity.stages:
@@ -59,7 +78,10 @@ def offloading(problem: Problem, plan: Plan) -> str:
 def plan_notices(problem: Problem, plan: Plan) -> Iterator[Notice]:
     """For a plan that fits."""
     used = {each.device for each in plan.placements}
-    if problem.may_use_mtp and not plan.capacity.mtp:
+    if problem.model.tower and not plan.capacity.pictures:
+        cause, fix = why_left_out(problem)
+        yield Notice("vision_unused", "warning", f"{problem.name} will read only text. {cause}", fix)
+    if "mtp" in problem.possible_extras and not plan.capacity.mtp:
         size = format_size(problem.decoder.mtp_footprint.size_bytes)
         cause = f"The MTP head, which speeds up replies, is left out: there is no room for its {size}."
         yield Notice("mtp_unused", "info", cause, "A shorter --max-model-len or a larger budget makes room.")

@@ -40,6 +40,16 @@ def load_plan(
         on_progress(Progress("Writing experts to disk, once" if writes else "Loading weights", done, total))
 
 
+def load_tower(
+    spec: ModelSpec, plan: Plan, stage: StageRunner, folder: Folder, tensors: Tensors, on_progress: OnProgress
+) -> None:
+    assert stage.tower
+    loader, weights = Loader(spec, plan, stage.buffers, stage.backend), stage.tower.vision.weights
+    total = stored_bytes(weights, tensors)
+    for done in accumulate(loader.load_weights(weights, folder, tensors)):
+        on_progress(Progress("Loading the vision tower", done, total))
+
+
 def _load_cached(
     plan: Plan, stage: StageRunner, loader: Loader, folder: Folder, tensors: Tensors
 ) -> Iterator[int]:

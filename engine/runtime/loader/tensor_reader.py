@@ -14,6 +14,7 @@ Numbers = NDArray[Any]
 
 _UNDO: dict[str, Callable[[Numbers], Numbers]] = {
     "plus_one": lambda numbers: numbers.astype(np.float32) - 1,
+    "minus_one": lambda numbers: numbers.astype(np.float32) + 1,
     "minus_exp": lambda numbers: np.log(-numbers.astype(np.float32)),
 }
 _SLAB_BYTES, _PIECE_BYTES = 16 << 20, 2 << 20

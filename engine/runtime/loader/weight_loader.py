@@ -16,14 +16,13 @@ from ...errors import BadCheckpoint
 from ...models.spec import ModelSpec, Rope
 from ...models.weights import StoredModule, Weight
 from ...planning.plan import Plan
-from ..arenas import open_mirror
+from ..staging import Staging
 from ..views import matrix_of
 from .tensor_reader import Numbers, TensorReader
 from .unpacking import Unpacker, open_unpacker
 
 _BLOCK_NUMBERS = 1 << 20  # that are translated at a time
 _ROPE_ROWS = 512  # at a time: 1 MiB for the largest head
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -75,35 +74,10 @@ def _blocks(source: StoredModule) -> Iterator[tuple[int, int, Numbers | slice]]:
 class Loader:
     def __init__(self, spec: ModelSpec, plan: Plan, buffers: dict[str, Array], backend: Backend[Any]) -> None:
         self._spec, self._plan, self._buffers, self._backend = spec, plan, buffers, backend
-        self._mirror = open_mirror(backend, buffers["staging"])
-        self._staging = self._mirror.host
-
-    def _send(self, size_bytes: int) -> None:
-        self._mirror.send(size_bytes)
-        self._mirror.wait()  # the host's side is about to be written again
-
-    def _view(self, start: int, end: int, dtype: str, row_shape: tuple[int, ...]) -> Array:
-        return self._backend.view(self._buffers["staging"][start:end], dtype, (-1, *row_shape))
-
-    def _staged(self, *arrays: Numbers) -> Iterator[tuple[int, list[Array]]]:
-        """The same rows of each on the device, as many at a time as fit."""
-        most = (len(self._staging) - _ALIGNMENT * len(arrays)) // sum(array[:1].nbytes for array in arrays)
-        for first in range(0, len(arrays[0]), most):
-            start, views = 0, []
-            for array in arrays:
-                part = array[first : first + most]
-                np.frombuffer(self._staging, part.dtype, part.size, start).reshape(part.shape)[:] = part
-                views.append(self._view(start, start + part.nbytes, part.dtype.name, part.shape[1:]))
-                start = round_up(start + part.nbytes, _ALIGNMENT)
-            self._send(min(start, len(self._staging)))
-            yield first, views
-
-    def _copy(self, numbers: Numbers, target: Array) -> None:
-        for first, (rows,) in self._staged(numbers):
-            self._backend.copy(rows, out=target[first : first + len(rows)])
+        self._staging = Staging(buffers["staging"], backend)
 
     def _store(self, numbers: Numbers, matrix: Matrix, first_row: int) -> None:
-        for first, (rows,) in self._staged(numbers):
+        for first, (rows,) in self._staging.staged(numbers):
             self._backend.store(matrix, first_row + first, rows)
 
     def load_weights(
@@ -128,7 +102,7 @@ class Loader:
             numbers = TensorReader(folder, piece.tensor, source.columns or 1).rows(0, source.rows).T.ravel()
             offset = self._spec.norm_offset * (weight.role == "norm")
             numbers = (numbers.astype(np.float32) + np.float32(offset)) * np.float32(source.gain)
-            self._copy(numbers, self._buffers[weight.name].reshape(-1))
+            self._staging.copy(numbers, self._buffers[weight.name].reshape(-1))
             yield source.rows
             return
         matrix = matrix_of(weight, self._buffers)
@@ -154,23 +128,25 @@ class Loader:
 
     def _load_unchanged(self, piece: _Piece, matrix: Matrix, stored: TensorReader) -> Iterator[int]:
         """Straight from the file into the staging buffer."""
-        most = len(self._staging) // stored.row_bytes
+        most = len(self._staging.host) // stored.row_bytes
         for first in range(0, stored.height, most):
             count = min(most, stored.height - first)
-            stored.read_into(self._staging[: count * stored.row_bytes], first)
-            self._send(count * stored.row_bytes)
-            rows = self._view(0, count * stored.row_bytes, FLOAT_TYPES[piece.tensor.dtype], (matrix.columns,))
+            stored.read_into(self._staging.host[: count * stored.row_bytes], first)
+            self._staging.send(count * stored.row_bytes)
+            rows = self._staging.view(
+                0, count * stored.row_bytes, FLOAT_TYPES[piece.tensor.dtype], (matrix.columns,)
+            )
             self._backend.store(matrix, piece.first_row + first, rows)
             yield first + count
 
     def _load_codes(self, piece: _Piece, matrix: Matrix, unpacker: Unpacker) -> Iterator[int]:
         if matrix.order is not None and unpacker.order is not None:
-            self._copy(unpacker.order, matrix.order)
+            self._staging.copy(unpacker.order, matrix.order)
         for first, end, order in _blocks(piece.source):
             parts = {
                 name: part for name, part in unpacker.coded(first, end)._asdict().items() if part is not None
             }
-            for at, staged in self._staged(*(part[order] for part in parts.values())):
+            for at, staged in self._staging.staged(*(part[order] for part in parts.values())):
                 row, named = (
                     piece.first_row + piece.source.held(first) + at,
                     dict(zip(parts, staged, strict=True)),
@@ -201,7 +177,9 @@ class Loader:
         if piece.weight.bias:
             bias = self._buffers[f"{piece.weight.name}.bias"].reshape(-1)[piece.expert * piece.weight.rows :]
             for first, end, order in _blocks(piece.source):
-                self._copy(numbers[first:end][order], bias[piece.first_row + piece.source.held(first) :])
+                self._staging.copy(
+                    numbers[first:end][order], bias[piece.first_row + piece.source.held(first) :]
+                )
         elif numbers.any():  # GPTQ's tools have written zeros for every bias that a model lacks
             raise BadCheckpoint(
                 f"{piece.module} has a bias, which its config has no use for.",
@@ -216,7 +194,7 @@ class Loader:
             self._fill_rope(table[context:], rope, rope.short_frequencies or rope.frequencies)
             if rope.query_gain:
                 gains = 1 + rope.query_gain * np.log1p(np.arange(len(table)) % context // rope.gain_tokens)
-                self._copy(gains.astype(np.float32), self._buffers[f"query_gains.{index}"])
+                self._staging.copy(gains.astype(np.float32), self._buffers[f"query_gains.{index}"])
 
     def _fill_rope(self, table: Array, rope: Rope, frequencies: tuple[float, ...]) -> None:
         """With angles in float32, as the models were trained."""
@@ -224,4 +202,4 @@ class Loader:
             positions = np.arange(first, min(len(table), first + _ROPE_ROWS), dtype=np.float32)
             angles = np.outer(positions, np.array(frequencies, np.float32))
             cos_sin = np.hstack((np.cos(angles), np.sin(angles)))
-            self._copy(cos_sin * np.float32(rope.attention_factor), table[first:])
+            self._staging.copy(cos_sin * np.float32(rope.attention_factor), table[first:])

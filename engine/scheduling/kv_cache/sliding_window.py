@@ -53,11 +53,16 @@ class SlidingWindowPool:
             self.pool.share(page)
             sequence.window_pages.append(page)
 
-    def extend(self, sequence: Sequence, count: int, running: list[Sequence]) -> int:
-        """Pages for up to `count` more tokens. Says for how many."""
+    def room(self, sequence: Sequence, count: int, running: list[Sequence]) -> int:
+        """For how many of `count` more tokens there are pages."""
         most_pages = sequence.window_start + self._claim(sequence)
         if pages_for(sequence.computed + count) > most_pages:
-            count = min(count, (most_pages + self._spare(running)) * PAGE_TOKENS - sequence.computed)
+            return min(count, (most_pages + self._spare(running)) * PAGE_TOKENS - sequence.computed)
+        return count
+
+    def extend(self, sequence: Sequence, count: int, running: list[Sequence]) -> int:
+        """Pages for up to `count` more tokens. Says for how many."""
+        count = self.room(sequence, count, running)
         while len(sequence.window_pages) < pages_for(sequence.computed + count):
             sequence.window_pages.append(self.pool.take())
         return count

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text, to_json
+from ..pictures.parts import Attached
 from ..structured.schemas import as_meant
 from .messages import ChatMessage, plain_messages
 from .request import Chat, Effort, Tool
@@ -26,6 +27,9 @@ class CheckedChat:
     continues: bool = False
     closed: bool = False
     effort: Effort | None = None  # to be put in the template's own words
+    pictures: Sequence[Attached] = ()  # one for each MARK in the messages
+    placeholder: str = ""  # what stands for a picture in the prompt
+    as_parts: bool = False  # the template is to write that itself, for the user's messages
 
     @property
     def reply_prefix(self) -> str:
@@ -39,8 +43,10 @@ class CheckedChat:
         return [*(message.content for message in self.messages), *calls, *tools]
 
 
-def checked(chat: Chat) -> CheckedChat:
-    messages, tools = plain_messages(chat.messages), _tools(chat.tools)
+def checked(chat: Chat, blindness: BadRequest | None = None) -> CheckedChat:
+    """`blindness` is the refusal of a picture, if the model sees none."""
+    pictures: list[Attached] = []
+    messages, tools = plain_messages(chat.messages, blindness or pictures), _tools(chat.tools)
     if chat.continues and (messages[-1].role != "assistant" or messages[-1].calls):
         fix = "End with a message from the assistant that has no tool calls."
         raise BadRequest("There is no text of the assistant's to continue.", fix, "messages")
@@ -53,7 +59,7 @@ def checked(chat: Chat) -> CheckedChat:
         effort = None
     # A model that sees tools writes tool calls, and with "none" these would be left in its text.
     shown = () if chat.tool_choice == "none" else tools
-    return CheckedChat(messages, shown, values, chat.continues, chat.closed, effort)
+    return CheckedChat(messages, shown, values, chat.continues, chat.closed, effort, pictures)
 
 
 def _tools(given: Sequence[Tool]) -> list[Tool]:

@@ -4,10 +4,12 @@ import json
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text
+from ..pictures.parts import MARK, PICTURE_TYPES, Attached, attached
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -43,14 +45,19 @@ class ChatMessage:
     parts: tuple[ContentPart, ...] = ()  # the content again, if it is a system prompt that shows a thought
 
 
-def plain_messages(messages: object) -> list[ChatMessage]:
+def plain_messages(
+    messages: object, pictures: list[Attached] | BadRequest | None = None
+) -> list[ChatMessage]:
+    """Pictures are added to `pictures`, and leave a MARK. For a model that sees none, it is the refusal."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         fix = "Give a list of at least one message."
         raise BadRequest(f"messages is {brief(messages)}.", fix, "messages")
-    return _paired([_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
+    return _paired(
+        [_message(message, f"messages[{index}]", pictures) for index, message in enumerate(messages)]
+    )
 
 
-def _message(message: object, where: str) -> ChatMessage:
+def _message(message: object, where: str, pictures: list[Attached] | BadRequest | None) -> ChatMessage:
     if not isinstance(message, Mapping):
         raise BadRequest(f"{where} is {brief(message)}.", "Give an object with a role and content.", where)
     role, content = message.get("role"), message.get("content")
@@ -65,6 +72,14 @@ def _message(message: object, where: str) -> ChatMessage:
     if content is None and role in ("assistant", "tool"):
         content = ""
     thought = ""
+    has_picture = isinstance(content, list | tuple) and any(_type(part) in PICTURE_TYPES for part in content)
+    if has_picture and isinstance(pictures, list):
+        if role not in ("user", "tool"):
+            raise BadRequest(f"{where} has a picture.", "Only the user and tools may show one.", where)
+        marked = _marked(content, f"{where}.content", pictures, is_tools=role == "tool")
+        return ChatMessage(role, marked, text("name"), call_id=text("tool_call_id") * (role == "tool"))
+    if has_picture and isinstance(pictures, BadRequest) and role != "tool":
+        raise BadRequest(pictures.message, pictures.fix, f"{where}.content")
     if isinstance(content, list | tuple) and role == "tool":
         content = [UNSEEN if _type(part) in _ATTACHMENTS else part for part in content]
     elif isinstance(content, list | tuple) and role == "assistant":
@@ -83,6 +98,20 @@ def _message(message: object, where: str) -> ChatMessage:
     return replace(plain, call_id=text("tool_call_id")) if role == "tool" else plain
 
 
+def _marked(parts: Any, where: str, pictures: list[Attached], *, is_tools: bool) -> str:
+    marked = ""
+    for is_picture, run in groupby(enumerate(parts), lambda each: _type(each[1]) in PICTURE_TYPES):
+        if is_picture:
+            found = [attached(part, f"{where}[{index}]") for index, part in run]
+            pictures += found
+            marked += MARK * len(found)
+        else:
+            marked += _content(
+                [UNSEEN if is_tools and _type(part) in _ATTACHMENTS else part for _, part in run], where
+            )
+    return marked
+
+
 def _type(part: object) -> object:
     return part.get("type") if isinstance(part, Mapping) else None
 
@@ -98,7 +127,7 @@ def _content(content: object, where: str) -> str:
         content = "\n".join(_text_part(part, where) for part in content)
     if not isinstance(content, str):
         raise BadRequest(f"{where} is {brief(content)}.", "Give a string, or a list of text parts.", where)
-    return plain_text(content, where)
+    return plain_text(content, where).replace(MARK, "\ufffd")
 
 
 def _text_part(part: object, where: str) -> str:
@@ -107,7 +136,7 @@ def _text_part(part: object, where: str) -> str:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-    fix = "This model takes only parts of type text."
+    fix = "Give parts of type text, or image_url for a model that sees."
     raise BadRequest(f"{where} has the part {brief(part)}.", fix, where)
 
 

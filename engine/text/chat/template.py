@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,7 @@ from ...checkpoint.sources.source import Folder, read_config
 from ...decoding import decode_text
 from ...errors import BadCheckpoint, BadRequest, Error, brief
 from ..parsers.formats import ANALYSIS
+from ..pictures.parts import MARK
 from . import sandbox
 from .adapting import TemplateRefusal
 from .conversation import CheckedChat, tool_object
@@ -76,6 +78,8 @@ class ChatTemplate:
                 raise BadRequest(found, "Leave it out.", "chat_template_kwargs")
         reasoning_keys = ("reasoning_content", "reasoning", reasoning_key)
         messages = [_message_object(message, reasoning_keys) for message in conversation.messages]
+        for message in messages if conversation.pictures else ():
+            message["content"] = _with_pictures(message, conversation)
         values = {
             "documents": None,
             **conversation.template_kwargs,
@@ -116,6 +120,16 @@ def _message_object(message: ChatMessage, reasoning_keys: tuple[str, ...]) -> di
         said = [{"type": "text", "text": message.content}] if message.content else []
         optional["content"] = [{"type": "thinking", "thinking": message.reasoning}, *said]
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def _with_pictures(message: dict[str, Any], conversation: CheckedChat) -> object:
+    content = message["content"]
+    if not isinstance(content, str) or MARK not in content:
+        return content
+    if not (conversation.as_parts and message["role"] == "user"):
+        return content.replace(MARK, conversation.placeholder)
+    pieces = filter(None, re.split(f"({MARK})", content))
+    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def template_sources(folder: Folder, tokenizer_config: Config) -> dict[str, str]:

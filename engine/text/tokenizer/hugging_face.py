@@ -14,7 +14,7 @@ from ....kernels.interface import first_line
 from ...checkpoint.config import Config
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadRequest
-from ..chat.conversation import CheckedChat, EncodedChat
+from ..chat.conversation import CheckedChat, EncodedChat, ThinkingStage
 from ..chat.rendering import PromptRenderer, thinking_shown
 from ..chat.template import ChatTemplate, named_tokens, template_sources
 from ..options import TextOptions
@@ -91,9 +91,12 @@ class HuggingFaceTokenizer:
 
     def encode_chat(self, conversation: CheckedChat, admit: Callable[[str], None]) -> EncodedChat:
         """Messages are escaped, so only the chat template can write a control token."""
-        text, stage = self._template(with_tools=bool(conversation.tools)).text(conversation)
+        text, stage = self.chat_text(conversation)
         admit(text)
         return self.encode(text, add_special_tokens=False), stage
+
+    def chat_text(self, conversation: CheckedChat) -> tuple[str, ThinkingStage]:
+        return self._template(with_tools=bool(conversation.tools)).text(conversation)
 
     def _template(self, *, with_tools: bool) -> PromptRenderer:
         key = "tool_use" if with_tools and "tool_use" in self._templates else "default"

@@ -56,11 +56,16 @@ def check_attention(on: Comparer, shape: AttentionShape) -> None:
         keys, values = on.random(*keys.shape).to(cache_dtype), on.random(*keys.shape).to(cache_dtype)
         layer = replace(layer, shares_kv=True, keys=keys, values=values)
     for spans, padding, window in _STEPS:
-        _step(on, replace(layer, sliding_window=window), table, spans, padding)
+        _step(on, replace(layer, sliding_window=window), table, spans, padding, shape.horizons)
 
 
 def _step(
-    on: Comparer, layer: AttentionLayer, table: Tensor, spans: list[tuple[int, int, int]], padding: int
+    on: Comparer,
+    layer: AttentionLayer,
+    table: Tensor,
+    spans: list[tuple[int, int, int]],
+    padding: int,
+    looks_ahead: bool = False,
 ) -> None:
     tokens = [(index, at) for index, (_, start, end) in enumerate(spans) for at in range(start, end)]
     sequence_ids, positions = torch.tensor(tokens + [(0, -1)] * padding, dtype=torch.int32).T.contiguous()
@@ -71,6 +76,10 @@ def _step(
     batch = Batch(positions.clone(), sequence_ids.clone(), starts, page_table, rope_positions)
     real = slice(len(tokens))  # the reference is never given padding
     unpadded = Batch(positions[real], sequence_ids[real], starts, page_table, rope_positions[real])
+    if looks_ahead:  # to the end of a block of 100 tokens, or of the step
+        lasts = torch.tensor([end - 1 for *_, end in spans], dtype=torch.int32)[sequence_ids]
+        horizons = torch.minimum(positions // 100 * 100 + 99, lasts)
+        batch, unpadded = replace(batch, horizons=horizons), replace(unpadded, horizons=horizons[real])
 
     all_heads = layer.query_heads + (1 if layer.kv_lora_rank else 2) * layer.kv_heads
     qkv = on.random(len(positions), all_heads * layer.head_dim)

@@ -14,6 +14,7 @@ from .gated_delta import check_delta_net
 from .matmul import check_matrix, shrunk
 from .rowwise import check_cap, check_gates, check_routes, check_rows, check_sum
 from .sampling import check_sampling
+from .vision import check_tower
 
 
 def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
@@ -31,6 +32,7 @@ def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
         (check_layer_norm, asked.layer_norms),
         (check_ungated, asked.ungated),
         (check_pool, asked.pools),
+        (check_tower, asked.towers),
     ]
     for check_one, shapes in by_shape:
         yield from ((shape, partial(check_one, on, shape)) for shape in shapes)
@@ -38,7 +40,7 @@ def checks(on: Comparer) -> Iterator[tuple[object, Callable[[], None]]]:
         yield "soft-capping", partial(check_cap, on)
     if asked.caches_experts:
         yield "the expert cache", partial(check_expert_cache, on)
-    if not asked.pools:
+    if asked.towers or not asked.pools:
         yield "sampling", partial(check_sampling, on)
 
 

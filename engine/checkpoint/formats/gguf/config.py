@@ -174,6 +174,7 @@ def _qwen3_5(model_type: str, *, tiled: bool = True) -> Callable[[_File], Values
         return _qwen(model_type)(file) | {
             "layer_types": [_LINEAR if each else _FULL for each in linear],
             "linear_value_head_dim": keys.integer("ssm.inner_size") // keys.integer("ssm.time_step_rank"),
+            "mrope_section": keys.values.get("rope.dimension_sections"),
             "linear_qkvz_split": not file.has("ssm_in.weight"),
             "linear_value_heads_tiled": keys.boolean("ssm.v_head_reordered", tiled),
             "rope_parameters": file.rope() | {"partial_rotary_factor": 1.0} | file.partial_rope(),
@@ -232,6 +233,7 @@ def _gemma4(file: _File) -> Values:
         "use_double_wide_mlp": sizes[-1] != sizes[0],
         "num_kv_shared_layers": shared,
         "attention_k_eq_v": any(f"blk.{layer}.attn_v.weight" not in file.tensors for layer in owners),
+        "use_bidirectional_attention": None if inputs else "vision",
         "enable_moe_block": file.has("ffn_gate_inp.weight"),
         "top_k_experts": keys.values.get("expert_used_count"),
         "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0, least=0),
@@ -340,14 +342,14 @@ def translate_config(
             "vocab_size": tensors["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in tensors,
             "rope_parameters": file.rope(),
-            **_quantization(tensors),
+            **quantization_of(tensors),
             **_ARCHITECTURES[architecture](file),
         }
     )
     return Config(all_keys.file, values, spellings={name: prefix + key for name, key in _PLAIN_KEYS.items()})
 
 
-def _quantization(tensors: Mapping[str, StoredTensor]) -> Values:
+def quantization_of(tensors: Mapping[str, StoredTensor]) -> Values:
     """A file mixes block types. It goes by the one that holds the most bytes."""
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():

@@ -1,0 +1,1 @@
+"""Vision towers: their specs, their weights, and how a picture is cut up for them."""

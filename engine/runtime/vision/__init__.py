@@ -1,0 +1,1 @@
+"""Runs a vision tower, and puts its embeddings into the language model's steps."""

@@ -1,0 +1,1 @@
+"""Pictures in a chat: decoding them, and their place in the prompt."""
