@@ -20,7 +20,7 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
-            self.lines.put_nowait(f"{time.strftime('%H:%M:%S')} {record.getMessage()}\n")
+            self.lines.put_nowait(f"{time.strftime('%H:%M:%S')} {self.format(record)}\n")
 
     def write_all(self) -> None:
         # Unbuffered, so that a write that blocks holds no lock that the exit needs.
@@ -34,12 +34,13 @@ def logging_requests(*, enabled: bool) -> Iterator[None]:
     log, handler = logging.getLogger(REQUEST_LOG), _Lines()
     writer = threading.Thread(target=handler.write_all, name="snugllm-log", daemon=True)
     writer.start()
-    log.addHandler(handler)
+    # Every logger's lines go this way: once requests have filled a pipe, any direct write would block.
+    logging.root.addHandler(handler)
     log.setLevel(logging.INFO if enabled else logging.WARNING)
     try:
         yield
     finally:
-        log.removeHandler(handler)
+        logging.root.removeHandler(handler)
         log.setLevel(logging.NOTSET)
         with suppress(queue.Full):
             handler.lines.put_nowait(None)

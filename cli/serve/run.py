@@ -80,6 +80,7 @@ def _server(served: ModelSlot | Catalogue, policy: Policy) -> uvicorn.Server:
     config = uvicorn.Config(
         build_app(served, policy),
         log_level="error",
+        log_config=None,
         ws="none",
         http=bounded_protocol(connections),
         backlog=connections,
