@@ -45,9 +45,7 @@ class Sequence:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.pictures = pictures
-        self.picture_rows: dict[
-            bytes, int
-        ] = {}  # by digest, the first row of those whose embeddings are ready
+        self.picture_rows: dict[bytes, int] = {}  # by digest, the first row of embeddings that are ready
         self.pages = array("i")
         self.window_pages = array("i")  # as `pages`, but it holds only those from `window_start` on
         self.window_start = 0

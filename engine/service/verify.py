@@ -1,5 +1,7 @@
 """Puts a started model through the worst that its plan allows, and measures what it then holds."""
 
+import io
+import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +11,13 @@ from ..events import OnProgress, Progress
 from ..planning.overhead import most_prompt_bytes
 from ..planning.plan import Placement, Plan, pages_for
 from ..runtime.model_runner import NativeRunner
-from ..runtime.profile import full_step
+from ..runtime.profile import full_step, rehearse_tower
 from ..runtime.residency import fill_caches, held_bytes
 from ..runtime.sampler import Sampler
 from ..sampling import Sampling
 from ..scheduling.sequence import Chunk, Sequence
+from ..text.chat.request import Chat
+from ..text.pictures.decoding import MOST_PIXELS
 from ..text.pooling_inputs import Limit
 from .pooling import PoolingService
 from .rates import decoding_rate
@@ -51,6 +55,9 @@ def verify(service: Service, on_progress: OnProgress) -> Verification:
     on_progress(Progress("Running the worst case"))
     held = {device: Counter[str]() for device in service.memory}
     if isinstance(runner, NativeRunner):
+        if runner.tower:
+            _largest_picture(service)
+            rehearse_tower(runner, largest=True)
         _largest_steps(runner, plan, service.model.spec.vocab_size)
         for part in (part for part in plan.parts if part.device in held):
             fill_caches(part, buffers := runner.buffers_of(part))
@@ -100,6 +107,17 @@ def _place(placement: Placement, held: Counter[str], total: int | None) -> Measu
     }
     parts = tuple(MeasuredPart(part, size, held.get(part)) for part, size in planned.items())
     return MeasuredPlace(parts, MeasuredPart("Total", placement.total_bytes, total))
+
+
+def _largest_picture(service: Service) -> None:
+    """Transparency makes decoding take the most memory."""
+    from PIL import Image
+
+    side = math.isqrt(MOST_PIXELS)
+    Image.new("RGBA", (side, side)).save(file := io.BytesIO(), "PNG", compress_level=1)
+    chat = Chat([{"role": "user", "content": [{"type": "image", "image": file.getvalue()}]}])
+    with suppress(ContextExceeded):
+        service.chat_request(chat, _COSTLIEST)
 
 
 def _largest_steps(runner: NativeRunner, plan: Plan, vocab_size: int) -> None:

@@ -71,7 +71,10 @@ class Contents:
         return self._blob("model")
 
     def projector(self) -> Path | None:
-        return self._blob("projector") if "projector" in self._digests else None
+        """The model still reads text if that blob is lost."""
+        with suppress(BadCheckpoint):
+            return self._blob("projector") if "projector" in self._digests else None
+        return None
 
     def sampling(self) -> dict[str, Any]:
         """Under the names of `Sampling`."""
