@@ -13,6 +13,7 @@ from gpucheck.stand_in import FakeGpu, StandIn
 from snugllm import Engine, Settings
 from support import REAL_MODEL, write_model
 
+pytest.register_assert_rewrite("seeing")
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

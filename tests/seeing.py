@@ -42,12 +42,12 @@ def _qwen3_5(ids):
 def _gemma3(ids):
     text = TINY | {"head_dim": 8, "sliding_window": 11, "query_pre_attn_scalar": 8}
     config = transformers.Gemma3Config(
-        text_config=text | {"layer_types": ["sliding_attention", "full_attention"]},
+        text_config=text | {"num_hidden_layers": 6},  # the sixth has no window
         vision_config=_VIT | _LAYERS | {"image_size": 32, "vision_use_head": False},
         mm_tokens_per_image=16,
         **{f"{name}_token_index": ids[f"{name}_token"] for name in ("image", "boi", "eoi")},
     )
-    return config, transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    return config, transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32}, image_seq_length=16)
 
 
 def _gemma4(ids, *, is_small=False):
@@ -98,7 +98,11 @@ class Oracle:
         write_tokenizer(folder, _TEMPLATE.replace("PICTURE", placeholder))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
         config, pictures = make({name: tokenizer.convert_tokens_to_ids(each) for name, each in names.items()})
+        if family != "qwen3_5":  # llama.cpp's converter would cut it to this
+            config.text_config.vocab_size = len(tokenizer)
         model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
+        for parameter in model.parameters():  # llama.cpp's converter stores some in 16 bits
+            parameter.data = parameter.data.half().float()
         for name, buffer in model.named_buffers():
             if name.endswith(("_min", "_max", "std_bias", "std_scale")):
                 buffer.uniform_(0.8, 1.6).mul_(-1 if name.endswith("_min") else 1)

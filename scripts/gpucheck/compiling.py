@@ -15,8 +15,7 @@ from snugllm import Sampling, Settings, plan
 from snugllm.engine.checkpoint.block_types import BY_NAME
 from snugllm.engine.models.model import open_model
 from snugllm.engine.models.quantised import CONVERSIONS
-from snugllm.engine.runtime.model_runner import NativeRunner
-from snugllm.engine.runtime.profile import full_step, open_runner, warm_up
+from snugllm.engine.runtime.profile import full_step, open_runner, rehearse_tower, warm_up
 from snugllm.engine.runtime.sampler import Sampler
 from snugllm.kernels.cuda.layout import CudaLayout
 from snugllm.kernels.cuda.tuning import CHOICES, Tuning, Variation
@@ -96,6 +95,16 @@ _GLM_FLASH = config("glm4_moe_lite", 2048, 10_240, 20, 20, 64, 154_880, num_hidd
     "qk_rope_head_dim": 64,
     "v_head_dim": 256,
 }
+_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 1}
+_SIGLIP = _TOWER | {"image_size": 896, "patch_size": 14}
+_GEMMAS_TOWER = _TOWER | {"use_clipped_linears": True, "standardize": True}
+
+
+def _seeing(model_type: str, text: dict[str, Any], **tower: Any) -> dict[str, Any]:
+    text = text | {"use_bidirectional_attention": "vision"} if model_type == "gemma4" else text
+    return {"model_type": model_type, "torch_dtype": "bfloat16", "text_config": text, "vision_config": tower}
+
+
 # With their settings. Built in the type that they are published in, or in both with `--all-builds`.
 KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "Llama-3.1-8B, INT8": (_quantised(_LLAMA, "compressed-tensors", **_INT8), {}),
@@ -108,6 +117,9 @@ KINDS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "DeepSeek-V2-Lite": (_DEEPSEEK, {}),
     "Qwen3.5-35B-A3B": (_QWEN_3_5, {}),
     "Gemma 4, with the parts of all its sizes": (_GEMMA_4, {}),
+    "Qwen3.5, with its tower": (_seeing("qwen3_5_moe", _QWEN_3_5, depth=1), {}),
+    "Gemma 3, with its tower": (_seeing("gemma3", SHAPES["Gemma-3-4B"], **_SIGLIP), {}),
+    "Gemma 4, with its tower": (_seeing("gemma4", _GEMMA_4, **_GEMMAS_TOWER), {}),
     "gpt-oss-20b": (config("gpt_oss", 2880, 2880, 64, 8, 64, 201_088, num_local_experts=32), {}),
     "GLM-4.5-Air": (_GLM_AIR, {}),
     "GLM-4.7-Flash": (_GLM_FLASH, {}),
@@ -227,10 +239,11 @@ def _launch_cached(shape: MatrixShape, dtype: str) -> None:
 
 def _launch_all(folder: Path, **options: str) -> int:
     """Starts as the engine does, then takes steps of other sizes. Says how many builds those needed."""
-    spec, planned = open_model(Settings(folder)).spec, plan(Settings(folder, max_model_len=4096, **options))
-    with closing(NativeRunner(spec, planned)) as runner:
-        warm_up(runner, spec, planned)
+    model, planned = open_model(Settings(folder)), plan(Settings(folder, max_model_len=4096, **options))
+    with closing(open_runner(model, planned, lambda _: None)) as runner:
+        warm_up(runner, spec := model.spec, planned)
         ready = len(fake_triton.builds)
+        rehearse_tower(runner, largest=False)
         for tokens in (1, 3, 17, 33, 48, 100, 257, planned.max_num_batched_tokens - 1):
             chunks = full_step(planned, tokens)
             runner.run(chunks, [Sampler(Sampling(), [], spec.vocab_size) for _ in chunks[1:]])

@@ -140,7 +140,8 @@ def tower_of_mmproj(family: Family, keys: Config, tensors: Tensors, config: Conf
         "intermediate_size": count("0.ffn_up.weight") // size,
         "num_hidden_layers": key("block_count"),
         "num_attention_heads": key("attention.head_count"),
-        "layer_norm_eps": key("attention.layer_norm_epsilon"),
+        # For Qwen, the converter writes the language model's.
+        "layer_norm_eps": None if family == "qwen3_5" else key("attention.layer_norm_epsilon"),
         "patch_size": patch_size,
         "image_size": side,
         "spatial_merge_size": key("spatial_merge_size"),

@@ -29,15 +29,15 @@ def _scaled(tower: Tower, height: int, width: int) -> Size:
     """To whole tokens. Gemma 4 takes as many as it may, and Qwen about as many as there are pixels for."""
     side, most_pixels = tower.token_side, tower.most_tokens * tower.token_side**2
     rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 < tower.least_pixels:
+        gain = math.sqrt(tower.least_pixels / (height * width))
+        rows, columns = math.ceil(height * gain / side), math.ceil(width * gain / side)
     if tower.family == "gemma4":
         gain = math.sqrt(most_pixels / (height * width))
         rows, columns = math.floor(height * gain / side), math.floor(width * gain / side)
     elif rows * columns > tower.most_tokens:  # the same but for its rounding, which decides a square's size
         loss = math.sqrt(height * width / most_pixels)
         rows, columns = math.floor(height / loss / side), math.floor(width / loss / side)
-    elif rows * columns * side**2 < tower.least_pixels:
-        gain = math.sqrt(tower.least_pixels / (height * width))
-        rows, columns = math.ceil(height * gain / side), math.ceil(width * gain / side)
     rows = max(1, min(rows, tower.most_tokens))
     return rows * side, max(1, min(columns, tower.most_tokens // rows)) * side
 

@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -125,3 +126,7 @@ def test_sizes_are_those_of_transformers_processors(height, width):
     assert tiling_of(QWEN, height, width).tile == qwens
     gemmas = models.gemma4.image_processing_pil_gemma4.get_aspect_ratio_preserving_size
     assert tiling_of(GEMMA, height, width).tile == gemmas(height, width, 16, 280 * 9, 3)
+
+
+def test_a_small_picture_keeps_its_shape_under_a_low_limit():
+    assert tiling_of(replace(QWEN, most_tokens=16), 50, 50).tile == (128, 128)

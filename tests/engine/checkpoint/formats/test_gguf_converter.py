@@ -5,31 +5,14 @@ LLAMA_CPP=path/to/llama.cpp scripts/test -m slow -k gguf_converter
 That checkout must have llama-quantize built in build/.
 """
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from llama_cpp_tools import CHECKOUT, convert, needs_llama_cpp, run
 from torch.testing import assert_close
 
 from support import our_logits, random_tokens, their_logits, write_model
 
-CHECKOUT = Path(os.environ.get("LLAMA_CPP", "llama.cpp"))
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKOUT.is_dir(), reason="LLAMA_CPP is not set")]
+pytestmark = needs_llama_cpp
 
-# The converter refuses a vocabulary that it does not know. scripts/gguf_tokens.py checks the real ones.
-CONVERT = """
-import runpy, sys
-sys.path.insert(0, sys.argv.pop(1))
-from conversion.base import TextModel
-def prepare_metadata(self, vocab_only, usual=TextModel.prepare_metadata):
-    self.set_vocab = lambda: self.gguf_writer.add_tokenizer_model("none")
-    usual(self, vocab_only)
-TextModel.prepare_metadata = prepare_metadata
-TextModel.get_vocab_base = lambda self: ([""] * self.hparams["vocab_size"], [], "")
-runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
 TOKENS = [token % 300 for token in random_tokens(90)]
 # Rows are whole blocks of 256. The converter would cut a Gemma's vocabulary to its tokenizer's.
 WIDE = {
@@ -129,28 +112,12 @@ MODELS = {
 }
 
 
-def run(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-
-
 @pytest.fixture(scope="module", params=MODELS)
 def converted(request, tmp_path_factory):
     model_type, changes, *flags = MODELS[request.param]
     folder, files = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("gguf")
     write_model(folder, model_type, std=0.05, **WIDE | changes)
-    run(
-        sys.executable,
-        "-Pc",
-        CONVERT,
-        CHECKOUT,
-        folder,
-        "--outtype",
-        "f32",
-        "--outfile",
-        files / "m.gguf",
-        *flags,
-    )
+    convert(folder, files / "m.gguf", *flags)
     return folder, min(files.iterdir())
 
 
