@@ -78,7 +78,7 @@ def serve(
     )
     with ending_on_signals(shutdown_timeout + _SECONDS_TO_END_REPLIES):
         from ..serve.logs import logging_requests
-        from ..serve.run import run_pool, run_server
+        from ..serve.run import run_multiplexed, run_server
 
         with logging_requests(enabled=not disable_log_requests):
             if not (more or context.obj or on_demand or idle_unload):
@@ -95,7 +95,7 @@ def serve(
                 typed = [last_model() or DEFAULT_MODELS[0]]
             listed = lineup(typed, in_file, policy.model_names, on_demand=on_demand)
             start = partial(Lineup, listed, options, idle_unload, on_demand=on_demand)
-            run_pool(start, host, port, policy, shutdown_timeout)
+            run_multiplexed(start, host, port, policy, shutdown_timeout)
 
 
 def _key_in_environment() -> list[str]:

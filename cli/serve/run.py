@@ -44,14 +44,16 @@ def run_server(
             _run_until(stopped, service.check_ready, host, listener)
 
 
-def run_pool(start: Callable[[], Lineup], host: str, port: int, policy: Policy, grace_seconds: float) -> None:
+def run_multiplexed(
+    start: Callable[[], Lineup], host: str, port: int, policy: Policy, grace_seconds: float
+) -> None:
     with _listener(host, port) as listener:
         lineup = start()
         with _serving(lineup.catalogue, policy, listener, grace_seconds) as stopped:
             address = _reachable(listener)
             lineup.on_change = lambda: announce(lineup.running(*address))
             lineup.load()
-            _run_until(stopped, lineup.catalogue.pool.check_ready, host, listener)
+            _run_until(stopped, lineup.catalogue.multiplexer.check_ready, host, listener)
 
 
 def _reachable(listener: socket.socket) -> tuple[str, int]:
@@ -115,7 +117,7 @@ def _serving(
         try:
             stopped.wait(grace_seconds)
         finally:  # a second signal only cuts the wait short
-            if models := served.pool if isinstance(served, Catalogue) else served.service:
+            if models := served.multiplexer if isinstance(served, Catalogue) else served.service:
                 models.close()
             withdraw()
             stopped.wait(_SECONDS_TO_SEND_ERRORS)

@@ -12,8 +12,8 @@ from ...engine.planning.lineup import Listed, Member, check_names
 from ...engine.server.request_log import REQUEST_LOG
 from ...engine.server_notes import NotedModel, RunningServer, lasting_options
 from ...engine.service.catalogue import Catalogue, unlisted_options
-from ...engine.service.pool import Entry, ModelPool
-from ...engine.service.pool_loader import PoolLoader, downloaded, entries_of
+from ...engine.service.model_loader import ModelLoader, downloaded, entries_of
+from ...engine.service.multiplexer import Entry, Multiplexer
 from ...engine.service.startup import Listener
 from ...engine.settings import flag
 from ...engine.units import format_size
@@ -31,7 +31,7 @@ class Lineup:
         self._options, self._progress, self._told = options, ProgressLine(), set[Notice]()
         self._is_serving, self._was_loaded = False, dict[str, int]()
         self.on_change: Callable[[], None] = lambda: None
-        self._loader = loader = PoolLoader(options, Listener(self._show_progress, self._tell))
+        self._loader = loader = ModelLoader(options, Listener(self._show_progress, self._tell))
         if on_demand and (kept := [flag(name) for name in options if name in unlisted_options()]):
             found = f"Only the models that are named at the start get {' and '.join(kept)}."
             self._tell(Notice("unused_option", "info", found))
@@ -45,11 +45,13 @@ class Lineup:
                 self._tell(notice)
             if group is resident:
                 _announce(group, joint)
-        pool = ModelPool(loader, idle_seconds, self._changed)
-        self.catalogue = Catalogue([entries[id(each)] for each in members], pool, loader, on_demand=on_demand)
+        multiplexer = Multiplexer(loader, idle_seconds, self._changed)
+        self.catalogue = Catalogue(
+            [entries[id(each)] for each in members], multiplexer, loader, on_demand=on_demand
+        )
 
     def load(self) -> None:
-        catalogue, pool = self.catalogue, self.catalogue.pool
+        catalogue, multiplexer = self.catalogue, self.catalogue.multiplexer
         with self._progress:
             for entry in catalogue.listed:
                 entry.member = replace(entry.member, model=downloaded(entry.member.model, self._progress))
@@ -59,10 +61,10 @@ class Lineup:
             self._loader.promised = [entry for entry in catalogue.listed if entry.member.listed.at_start]
             claims = []
             for entry in self._loader.promised:
-                claims.append(pool.claim(entry))
+                claims.append(multiplexer.claim(entry))
                 claims[-1].granted.result()
         for claim in claims:
-            pool.release(claim)
+            multiplexer.release(claim)
         if catalogue.on_demand:
             count = len(catalogue.downloaded()) + len(catalogue.listed) - len(claims)
             note(f"Models that a request can load: {count}. GET /v1/models lists them.")
@@ -82,7 +84,9 @@ class Lineup:
         return RunningServer(host, port, models, others if catalogue.on_demand else None)
 
     def _changed(self) -> None:
-        loaded = {each.name: each.footprint.own[each.plan.device] for each in self.catalogue.pool.loaded}
+        loaded = {
+            each.name: each.footprint.own[each.plan.device] for each in self.catalogue.multiplexer.loaded
+        }
         was, self._was_loaded = self._was_loaded, loaded
         if self._is_serving:
             for name in was.keys() - loaded.keys():

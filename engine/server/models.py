@@ -11,10 +11,10 @@ from ..models.tasks import DOES, Task
 from ..planning.plan import Plan
 from ..service.catalogue import Catalogue
 from ..service.loaded import LoadedModel
-from ..service.pool import Entry
+from ..service.multiplexer import Entry
 from .endpoint import Endpoint
 from .failures import CannotLoad, WrongTask
-from .plan_report import memory_report, pool_report
+from .plan_report import joint_report, memory_report
 from .slot import LOADING, ModelSlot
 from .wire import Json
 
@@ -131,10 +131,10 @@ class OneModel(Models):
 class SeveralModels(Models):
     def __init__(self, routes: Routes, catalogue: Catalogue) -> None:
         super().__init__(routes)
-        self._catalogue, self._pool = catalogue, catalogue.pool
+        self._catalogue, self._multiplexer = catalogue, catalogue.multiplexer
 
     def check_ready(self) -> None:
-        self._pool.check_ready()
+        self._multiplexer.check_ready()
         if not self._catalogue.is_open:
             raise NotReady(*LOADING)
 
@@ -163,7 +163,7 @@ class SeveralModels(Models):
 
     def report(self) -> Json:
         self.check_ready()
-        return pool_report(self._catalogue)
+        return joint_report(self._catalogue)
 
     @asynccontextmanager
     async def using(
@@ -180,7 +180,7 @@ class SeveralModels(Models):
         on_name(entry.name)
         if (task := entry.member.model.task) not in kind.tasks:
             raise self._wrong_task(entry.name, task, kind, [each.name for each in suitable])
-        claim = self._pool.claim(entry)
+        claim = self._multiplexer.claim(entry)
         del suitable  # which would keep other models' headers alive
         try:
             try:
@@ -190,7 +190,7 @@ class SeveralModels(Models):
             assert entry.service
             yield entry.service
         finally:
-            self._pool.release(claim)
+            self._multiplexer.release(claim)
 
     def answers_as(self, asked: str, first_name: str) -> str:
         names = entry.member.names if (entry := self._catalogue.at_hand(asked)) else ()

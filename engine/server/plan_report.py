@@ -27,8 +27,8 @@ def _described(plan: Plan) -> Json:
     return {"model": plan.model, "device": plan.device, "backend": plan.backend, "plan": sizes}
 
 
-def pool_report(catalogue: Catalogue) -> Json:
-    total, budgets = catalogue.pool.footprint, catalogue.loader.budgets
+def joint_report(catalogue: Catalogue) -> Json:
+    total, budgets = catalogue.multiplexer.footprint, catalogue.loader.budgets
     return {
         "models": [
             {"name": entry.name, "task": entry.member.model.task, "loaded": entry.service is not None}

@@ -10,8 +10,8 @@ from ..diagnosis.cached_models import cached_models
 from ..errors import Error, ModelNotFound, brief
 from ..planning.lineup import Listed, Member, Options
 from ..settings import DRAFT_SETTINGS, Settings
-from .pool import Entry, ModelPool
-from .pool_loader import PoolLoader, entries_of
+from .model_loader import ModelLoader, entries_of
+from .multiplexer import Entry, Multiplexer
 
 # These describe one checkpoint, so a model that only a request has named does not get them.
 _OF_ONE_CHECKPOINT = (
@@ -27,9 +27,9 @@ def unlisted_options() -> Options:
 
 class Catalogue:
     def __init__(
-        self, listed: Sequence[Entry], pool: ModelPool, loader: PoolLoader, *, on_demand: bool
+        self, listed: Sequence[Entry], multiplexer: Multiplexer, loader: ModelLoader, *, on_demand: bool
     ) -> None:
-        self.listed, self.pool, self.loader, self.on_demand = listed, pool, loader, on_demand
+        self.listed, self.multiplexer, self.loader, self.on_demand = listed, multiplexer, loader, on_demand
         self.settings = Settings("any", **loader.general)
         self.is_open = False  # the models that load at the start have
         # By what opens each, and only while one is loaded or waited for, since its files may change.
@@ -39,7 +39,7 @@ class Catalogue:
     @property
     def entries(self) -> list[Entry]:
         """The listed, and any others that are loaded."""
-        return list(dict.fromkeys((*self.listed, *self.pool.loaded)))
+        return list(dict.fromkeys((*self.listed, *self.multiplexer.loaded)))
 
     def at_hand(self, name: str) -> Entry | None:
         """Without a look at the disk."""
@@ -98,4 +98,4 @@ class Catalogue:
         if asked.quantization not in model.conversions:
             options["quantization"] = None
         members = [Member(Listed(source, (name,), options, at_start=False), model)]
-        return entries_of(members, self.loader.plan(members, self.pool.loaded))[0]
+        return entries_of(members, self.loader.plan(members, self.multiplexer.loaded))[0]

@@ -21,8 +21,8 @@ from snugllm.cli.lineup import lineup
 from snugllm.cli.main import app
 from snugllm.engine import server_notes
 from snugllm.engine.planning.lineup import Listed, Member
-from snugllm.engine.service.pool import ModelPool
-from snugllm.engine.service.pool_loader import PoolLoader, entries_of
+from snugllm.engine.service.model_loader import ModelLoader, entries_of
+from snugllm.engine.service.multiplexer import Multiplexer
 from snugllm.engine.service.remote import RemoteService, find_remote
 from snugllm.engine.service.startup import Listener
 from snugllm.engine.text.chat.request import Chat
@@ -149,17 +149,21 @@ def test_a_second_model_on_a_gpu_measures_the_context_but_not_the_first(machine,
     gpu, told = machine(), []
     options = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 1, "backend": "reference"}
     members = [Member.open(Listed(str(folder)), options) for folder in folders]
-    loader = PoolLoader(options, Listener(on_notice=told.append))
-    entries, pool = entries_of(members, joint := loader.plan(members)), ModelPool(loader)
+    loader = ModelLoader(options, Listener(on_notice=told.append))
+    entries, multiplexer = entries_of(members, joint := loader.plan(members)), Multiplexer(loader)
     try:
         for entry in entries:
-            pool.claim(entry).granted.result(120)
+            multiplexer.claim(entry).granted.result(120)
         uses = [entry.service.memory["cuda:0"] for entry in entries]
         assert uses[1].runtime_bytes == uses[0].runtime_bytes == gpu.context_bytes
-        assert gpu.cuda.used_bytes(0) <= pool.footprint.bytes_on("cuda:0") == joint.total.bytes_on("cuda:0")
+        assert (
+            gpu.cuda.used_bytes(0)
+            <= multiplexer.footprint.bytes_on("cuda:0")
+            == joint.total.bytes_on("cuda:0")
+        )
         assert "planned_again" not in {notice.code for notice in told}
     finally:
-        pool.close()
+        multiplexer.close()
     assert gpu.cuda.used_bytes(0) <= loader.process.bytes_on("cuda:0")
 
 

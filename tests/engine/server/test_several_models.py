@@ -1,4 +1,4 @@
-"""Real tiny models in a pool, behind the real routes."""
+"""Real tiny models in one server, behind the real routes."""
 
 import gc
 import logging
@@ -49,7 +49,7 @@ def cache(scripted_folder, tmp_path_factory):
 
 
 @pytest.fixture
-def pooled(server, cache, monkeypatch):
+def several(server, cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr("snugllm.engine.checkpoint.sources.hub.Repository.read_ahead", _no_hub)
     # This process is far larger than a server's.
@@ -58,7 +58,7 @@ def pooled(server, cache, monkeypatch):
 
     def serve(*listed, on_demand=False, idle_seconds=None, **options):
         lineup = Lineup(listed, {"threads": 1} | options, idle_seconds, on_demand=on_demand)
-        server.pool = stack.enter_context(closing(lineup.catalogue.pool))
+        server.multiplexer = stack.enter_context(closing(lineup.catalogue.multiplexer))
         server.app = build_app(lineup.catalogue, Policy())
         assert server.http.get("/health").status_code == 503
         lineup.load()
@@ -80,8 +80,8 @@ def loaded(server):
     return [each["id"] for each in server.http.get("/v1/models").json()["data"] if each["loaded"]]
 
 
-def test_each_request_goes_to_its_model(pooled, cache, tiny_engine):
-    server = pooled(
+def test_each_request_goes_to_its_model(several, cache, tiny_engine):
+    server = several(
         listed(cache, "encoder"),
         listed(cache, "a", "first", "alias"),
         listed(cache, "b", max_model_len=128, override_generation_config={"max_new_tokens": 3}),
@@ -113,15 +113,15 @@ def test_each_request_goes_to_its_model(pooled, cache, tiny_engine):
     assert report["placements"][0]["total_bytes"] == sum(m["own_bytes"] for m in report["models"]) + 342 * MIB
 
 
-def test_models_that_do_not_fit_together_are_refused(pooled, cache):
+def test_models_that_do_not_fit_together_are_refused(several, cache):
     with refused("does_not_fit", "Together the models need"):
-        pooled(listed(cache, "a"), listed(cache, "b"), memory_limit=ROOM_FOR_ONE)
+        several(listed(cache, "a"), listed(cache, "b"), memory_limit=ROOM_FOR_ONE)
     with refused("bad_setting", "Two models are called X"):
-        pooled(listed(cache, "a", "x"), listed(cache, "b", "X"))
+        several(listed(cache, "a", "x"), listed(cache, "b", "X"))
 
 
-def test_on_demand_models_swap_under_concurrent_requests(pooled):
-    server = pooled(on_demand=True, memory_limit=ROOM_FOR_ONE)
+def test_on_demand_models_swap_under_concurrent_requests(several):
+    server = several(on_demand=True, memory_limit=ROOM_FOR_ONE)
     assert server.http.get("/health").status_code == 200 and loaded(server) == []
     names = ["org/a", "ORG/B"] * 6
     with ThreadPoolExecutor(3) as clients:
@@ -130,10 +130,10 @@ def test_on_demand_models_swap_under_concurrent_requests(pooled):
     assert all(reply["choices"] == replies[0]["choices"] for reply in replies) and len(loaded(server)) == 1
 
 
-def test_a_bad_request_for_another_model_evicts_nothing(pooled, cache):
-    server = pooled(on_demand=True, memory_limit=ROOM_FOR_ONE, max_model_len=1 << 20)
+def test_a_bad_request_for_another_model_evicts_nothing(several, cache):
+    server = several(on_demand=True, memory_limit=ROOM_FOR_ONE, max_model_len=1 << 20)
     server.post(CHAT, model="org/a", **HELLO)
-    first, folder = server.pool.loaded[0].service, listed(cache, "b").model
+    first, folder = server.multiplexer.loaded[0].service, listed(cache, "b").model
     for name, status, code in (
         ("org/huge", 400, "does_not_fit"),
         ("org/encoder", 400, "wrong_task"),
@@ -143,24 +143,24 @@ def test_a_bad_request_for_another_model_evicts_nothing(pooled, cache):
     ):
         assert server.post(CHAT, status, model=name, **HELLO)["error"]["code"] == code
     server.post(CHAT, 400, model="org/b", messages=3)
-    assert [entry.service for entry in server.pool.loaded] == [first]
+    assert [entry.service for entry in server.multiplexer.loaded] == [first]
 
 
-def test_a_failed_load_leaves_the_others_serving(pooled):
-    server = pooled(on_demand=True)
+def test_a_failed_load_leaves_the_others_serving(several):
+    server = several(on_demand=True)
     server.post(CHAT, model="org/a", **HELLO)
     assert "tokenizer" in server.post(CHAT, 400, model="org/damaged", **HELLO)["error"]["message"]
     assert loaded(server) == ["org/a"] and server.http.get("/health").status_code == 200
 
 
-def test_a_reply_is_never_cut_short_by_an_eviction(pooled, monkeypatch):
+def test_a_reply_is_never_cut_short_by_an_eviction(several, monkeypatch):
     server, going, run = (
-        pooled(on_demand=True, memory_limit=ROOM_FOR_ONE),
+        several(on_demand=True, memory_limit=ROOM_FOR_ONE),
         threading.Event(),
         NativeRunner.run,
     )
     server.post(CHAT, model="org/a", **HELLO)
-    [first] = server.pool.loaded
+    [first] = server.multiplexer.loaded
     monkeypatch.setattr(NativeRunner, "run", lambda *given: going.wait(30) and run(*given))
     with ThreadPoolExecutor(2) as clients:
         slow = clients.submit(server.post, COMPLETIONS, model="org/a", prompt="a", ignore_eos=True)
@@ -171,11 +171,11 @@ def test_a_reply_is_never_cut_short_by_an_eviction(pooled, monkeypatch):
         assert slow.result()["usage"]["completion_tokens"] == 16 and other.result()["model"] == "org/b"
 
 
-def test_an_idle_model_leaves_nothing_behind_and_comes_back(pooled, cache):
-    server = pooled(listed(cache, "a"), idle_seconds=0.3)
+def test_an_idle_model_leaves_nothing_behind_and_comes_back(several, cache):
+    server = several(listed(cache, "a"), idle_seconds=0.3)
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
     reply = server.post(CHAT, **HELLO, response_format=schema)
-    service = server.pool.loaded[0].service
+    service = server.multiplexer.loaded[0].service
     parts = [
         weakref.ref(each)
         for each in (service, service.loop.runner, service.prompts.tokenizer, service.outputs)
@@ -186,8 +186,8 @@ def test_an_idle_model_leaves_nothing_behind_and_comes_back(pooled, cache):
     assert server.post(CHAT, **HELLO, response_format=schema)["choices"] == reply["choices"]
 
 
-def test_models_on_one_device_never_step_at_once(pooled, cache, monkeypatch):
-    server, run, stepping, order = pooled(listed(cache, "a"), listed(cache, "b")), NativeRunner.run, [], []
+def test_models_on_one_device_never_step_at_once(several, cache, monkeypatch):
+    server, run, stepping, order = several(listed(cache, "a"), listed(cache, "b")), NativeRunner.run, [], []
 
     def step(runner, *given):
         stepping.append(runner)

@@ -1,4 +1,4 @@
-"""The pool's policy, over models that are only sizes."""
+"""The multiplexer's policy, over models that are only sizes."""
 
 import random
 import threading
@@ -13,7 +13,7 @@ from served import wait_until
 from snugllm.engine.errors import BadCheckpoint, DoesNotFit
 from snugllm.engine.planning.joint import Footprint
 from snugllm.engine.service.eviction import victims
-from snugllm.engine.service.pool import Entry, ModelPool
+from snugllm.engine.service.multiplexer import Entry, Multiplexer
 from support import refused
 
 PROCESS = 10
@@ -59,20 +59,20 @@ class Loader:
 
 
 @contextmanager
-def using(pool, entry):
-    claim = pool.claim(entry)
+def using(multiplexer, entry):
+    claim = multiplexer.claim(entry)
     try:
         claim.granted.result(30)
         (users := entry.service.users).add(claim)
         yield
         users.remove(claim)
     finally:
-        pool.release(claim)
+        multiplexer.release(claim)
 
 
-def use(pool, *entries):
+def use(multiplexer, *entries):
     for each in entries:
-        with using(pool, each):
+        with using(multiplexer, each):
             pass
 
 
@@ -109,75 +109,78 @@ def test_under_concurrent_use_every_claim_is_served_within_the_budget(seed):
         rng = random.Random(seed)
         for _ in range(60):
             if rng.random() < 0.2:  # a client that leaves at once
-                pool.release(pool.claim(rng.choice(entries)))
-            with using(pool, rng.choice(entries)):
+                multiplexer.release(multiplexer.claim(rng.choice(entries)))
+            with using(multiplexer, rng.choice(entries)):
                 time.sleep(rng.random() / 2000)
 
-    with closing(ModelPool(loader, 0.002 if seed % 2 else None)) as pool, ThreadPoolExecutor(6) as clients:
+    with (
+        closing(Multiplexer(loader, 0.002 if seed % 2 else None)) as multiplexer,
+        ThreadPoolExecutor(6) as clients,
+    ):
         list(clients.map(client, range(6 * seed, 6 * seed + 6)))
     assert not loader.faults and len(loader.log) > 50 and not any(each.holders for each in entries)
 
 
 def test_the_least_recently_used_goes():
     loader, (a, b, c) = Loader(100), (entry(name, 40) for name in "abc")
-    with closing(ModelPool(loader)) as pool:
-        use(pool, a, b, a, c)
+    with closing(Multiplexer(loader)) as multiplexer:
+        use(multiplexer, a, b, a, c)
         assert loader.log == ["+a", "+b", "-b", "+c"]
 
 
 def test_a_busy_model_takes_no_new_request_while_another_waits_for_its_room():
     loader, a, b, small = Loader(100), entry("a", 60), entry("b", 60), entry("small", 5)
-    with closing(ModelPool(loader)) as pool:
-        use(pool, small)
-        with using(pool, a):
-            waiting = pool.claim(b)
+    with closing(Multiplexer(loader)) as multiplexer:
+        use(multiplexer, small)
+        with using(multiplexer, a):
+            waiting = multiplexer.claim(b)
             wait_until(lambda: a.draining)
-            later = pool.claim(a)
-            use(pool, small)
+            later = multiplexer.claim(a)
+            use(multiplexer, small)
             assert not (waiting.granted.done() or later.granted.done())
         waiting.granted.result(30)
         assert not later.granted.done()
-        pool.release(waiting)
+        multiplexer.release(waiting)
         later.granted.result(30)
         assert loader.log == ["+small", "+a", "-a", "+b", "-b", "+a"]
 
 
 def test_a_request_that_leaves_the_queue_evicts_nothing():
     loader, a, b = Loader(100), entry("a", 60), entry("b", 60)
-    with closing(ModelPool(loader)) as pool, using(pool, a):
-        waiting = pool.claim(b)
+    with closing(Multiplexer(loader)) as multiplexer, using(multiplexer, a):
+        waiting = multiplexer.claim(b)
         wait_until(lambda: a.draining)
-        later = pool.claim(a)
-        pool.release(waiting)
+        later = multiplexer.claim(a)
+        multiplexer.release(waiting)
         later.granted.result(30)
         assert loader.log == ["+a"]
 
 
 def test_a_refused_or_failed_load_leaves_the_others():
     loader, a = Loader(100), entry("a", 60)
-    with closing(ModelPool(loader)) as pool:
-        use(pool, a)
+    with closing(Multiplexer(loader)) as multiplexer:
+        use(multiplexer, a)
         with refused("does_not_fit", "huge"):
-            use(pool, entry("huge", 91))
+            use(multiplexer, entry("huge", 91))
         with refused("bad_checkpoint", "damaged"):
-            use(pool, entry("damaged", 5))
-        use(pool, a)
+            use(multiplexer, entry("damaged", 5))
+        use(multiplexer, a)
         assert loader.log == ["+a"]
 
 
 def test_idle_time_counts_from_the_end_of_the_last_request():
     loader, a, unloaded = Loader(100), entry("a", 60), threading.Event()
-    with closing(ModelPool(loader, 0.1, lambda: loader.live or unloaded.set())) as pool:
-        with using(pool, a):
+    with closing(Multiplexer(loader, 0.1, lambda: loader.live or unloaded.set())) as multiplexer:
+        with using(multiplexer, a):
             time.sleep(0.15)
             ended_at = time.monotonic()
         assert unloaded.wait(30) and time.monotonic() - ended_at >= 0.1 and not loader.faults
 
 
 def test_closing_ends_those_who_wait():
-    pool, a = ModelPool(Loader(100)), entry("a", 60)
-    pool.claim(a).granted.result(30)
-    waiting = pool.claim(entry("b", 60))
-    pool.close()
+    multiplexer, a = Multiplexer(Loader(100)), entry("a", 60)
+    multiplexer.claim(a).granted.result(30)
+    waiting = multiplexer.claim(entry("b", 60))
+    multiplexer.close()
     with refused("not_ready", "shut down"):
         waiting.granted.result(30)

@@ -1,4 +1,4 @@
-"""Plans a pool's models, and loads each through the usual start-up sequence, in the room that is its own."""
+"""Plans a server's models, and loads each through the usual start-up sequence, in its own room."""
 
 import gc
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,12 @@ from ..planning.lineup import Member, Options, budgets_for, plan_together, settl
 from ..text.options import text_options_for
 from .loaded import LoadedModel
 from .memory import release_memory
-from .pool import Entry
+from .multiplexer import Entry
 from .share import Share
 from .startup import Listener, Process, prepare_any
 
 
-class PoolLoader:
+class ModelLoader:
     def __init__(self, general: Options, listener: Listener) -> None:
         self.general, self.listener = general, listener
         self.process = Footprint()  # a library or a CUDA context stays, once any model has needed it

@@ -25,7 +25,7 @@ _log = logging.getLogger("snugllm")
 
 @dataclass(eq=False)
 class Entry:
-    """A model that the pool can serve, loaded or not."""
+    """A model that the multiplexer can serve, loaded or not."""
 
     member: Member
     plan: Plan
@@ -41,7 +41,7 @@ class Entry:
 
 
 class Loader(Protocol):
-    """Only the pool's thread loads and unloads."""
+    """Only the multiplexer's thread loads and unloads."""
 
     process: Footprint  # what stays when no model is loaded
 
@@ -56,24 +56,24 @@ class Loader(Protocol):
 
 @dataclass(eq=False)
 class Claim:
-    """One request's use of a model, from `ModelPool.claim` until `ModelPool.release`."""
+    """One request's use of a model, from `Multiplexer.claim` until `Multiplexer.release`."""
 
     entry: Entry
     granted: Future[None] = field(default_factory=Future)  # then `entry.service` is there until the release
     holds: bool = False
 
 
-class ModelPool:
+class Multiplexer:
     def __init__(
         self, loader: Loader, idle_seconds: float | None = None, on_change: Callable[[], None] = ignore
     ) -> None:
-        """`on_change` is called on the pool's thread, after each load and unload."""
+        """`on_change` is called on the multiplexer's thread, after each load and unload."""
         self._loader, self._idle_seconds, self._on_change = loader, idle_seconds, on_change
         self._changed = threading.Condition()
         self._loaded: list[Entry] = []
         self._waiting: list[Claim] = []
         self._ended: Error | None = None
-        self._thread = threading.Thread(target=self._run, name="snugllm-pool", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="snugllm-multiplexer", daemon=True)
         self._thread.start()
 
     @property
@@ -140,9 +140,9 @@ class ModelPool:
                 if wanted:
                     self._serve(wanted)
         except BaseException as error:
-            _log.exception("The pool of models stopped")
+            _log.exception("The model multiplexer stopped")
             reason = EngineFailure(
-                f"The pool of models stopped: {error!r}.", "Start it again, and report this."
+                f"The model multiplexer stopped: {error!r}.", "Start it again, and report this."
             )
         self._end(reason)
 
