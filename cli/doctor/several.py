@@ -8,7 +8,7 @@ from ...engine.hardware.device import Device
 from ...engine.planning.advice.joint_verdict import joint_command, joint_refusal, joint_remedies
 from ...engine.planning.advice.wording import place_name
 from ...engine.planning.joint import JointPlan
-from ...engine.planning.lineup import Member, check_names, plan_together
+from ...engine.planning.lineup import Member, open_members, plan_together
 from ...engine.planning.plan import Placement
 from ...engine.units import format_size
 from ..arguments.translation import ConfigModels
@@ -27,8 +27,7 @@ def look_at_models(
     screen: Screen | None,
 ) -> Report:
     arguments = [*typed, *(("--config", config.path) if config else ())]
-    members = [Member.open(each, options) for each in lineup(typed, config.listed if config else ())]
-    check_names(members)
+    members = open_members(lineup(typed, config.listed if config else ()), options)
     joint = plan_together(members, options, *elsewhere)
     remedies = [] if joint.fits else joint_remedies(members, options, joint, *elsewhere)
     findings = list(dict.fromkeys(_findings(joint)))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...engine.events import Notice, Progress
 from ...engine.planning.advice.wording import place_name
 from ...engine.planning.joint import JointPlan
-from ...engine.planning.lineup import Listed, Member, check_names
+from ...engine.planning.lineup import Listed, Member, open_members
 from ...engine.server.request_log import REQUEST_LOG
 from ...engine.server_notes import NotedModel, RunningServer, lasting_options
 from ...engine.service.catalogue import Catalogue, unlisted_options
@@ -35,8 +35,7 @@ class Lineup:
         if on_demand and (kept := [flag(name) for name in options if name in unlisted_options()]):
             found = f"Only the models that are named at the start get {' and '.join(kept)}."
             self._tell(Notice("unused_option", "info", found))
-        members = [Member.open(each, options) for each in listed]
-        check_names(members)
+        members = open_members(listed, options, on_demand=on_demand)
         resident, entries = [member for member in members if member.listed.at_start], dict[int, Entry]()
         for group in filter(None, (resident, *([each] for each in members if not each.listed.at_start))):
             joint = loader.plan(group)

@@ -1,6 +1,7 @@
 """Whether a checkpoint embeds or scores, and how. Its sentence-transformers files decide, or else --task."""
 
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Literal
 
 from ..checkpoint.checkpoint import Checkpoint
@@ -51,7 +52,9 @@ def task_of(checkpoint: Checkpoint, spec: ModelSpec, asked: str) -> Task:
 
 def is_language_reranker(checkpoint: Checkpoint) -> bool:
     """Whether it is a language model that was trained to answer yes or no, as Qwen3-Reranker was."""
-    by_name = "rerank" in checkpoint.name.lower() and checkpoint.config.text("model_type") == "qwen3"
+    # A folder that merely holds the model says nothing about it. The hub's cache adds snapshots/COMMIT.
+    own_name = PurePath(checkpoint.name.partition("/snapshots/")[0]).name
+    by_name = "rerank" in own_name.lower() and checkpoint.config.text("model_type") == "qwen3"
     return by_name or "LogitScore" in read_pipeline(checkpoint.source).modules
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from ..checkpoint.locate import open_checkpoint
 from ..errors import BadSetting, DoesNotFit
 from ..hardware.device import Device
-from ..models.model import Model, open_model
+from ..models.model import Model, model_of
+from ..models.pooling import is_language_reranker
 from ..settings import DRAFT_SETTINGS, TEXT_SETTINGS, VISION_SETTINGS, Settings, gpu_count
 from ..units import format_size
 from .joint import Footprint, JointPlan, Sizes, combined, confined, process_bytes, room_beside, solve_together
@@ -44,8 +46,14 @@ class Member:
     model: Model
 
     @classmethod
-    def open(cls, listed: Listed, general: Options) -> "Member":
-        return cls(listed, open_model(Settings(listed.model, **_for_each(general) | {**listed.options})))
+    def open(cls, listed: Listed, general: Options, *, alone: bool = False) -> "Member":
+        """Beside other models, a reranker that is a whole language model scores unless it is told not to."""
+        settings = Settings(listed.model, **_for_each(general) | {**listed.options})
+        checkpoint = open_checkpoint(settings)
+        if not alone and settings.task == "auto" and is_language_reranker(checkpoint):
+            listed = replace(listed, options={**listed.options, "task": "score"})
+            settings = replace(settings, task="score")
+        return cls(listed, model_of(checkpoint, settings))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -69,13 +77,16 @@ def _for_each(general: Options) -> dict[str, Any]:
     return {name: value for name, value in general.items() if name not in BUDGET_OPTIONS}
 
 
-def check_names(members: Sequence[Member]) -> None:
+def open_members(listed: Sequence[Listed], general: Options, *, on_demand: bool = False) -> list[Member]:
+    """Raises if two have the same name."""
+    members = [Member.open(each, general, alone=not (listed[1:] or on_demand)) for each in listed]
     owners: dict[str, Member] = {}
     for member in members:
         for name in member.names:
             if owners.setdefault(name.lower(), member) is not member:
                 fix = "Give each its own `name` in the `models` list of --config."
                 raise BadSetting(f"Two models are called {name}.", fix)
+    return members
 
 
 def budgets_for(problems: Sequence[Problem], general: Options, held: Sizes | None = None) -> dict[str, int]:

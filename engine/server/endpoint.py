@@ -20,7 +20,7 @@ class Endpoint:
     It keeps no more of the body than the answer needs, since the request may wait long.
     """
 
-    tasks: ClassVar[tuple[Task, ...]]  # of the models that it can use
+    tasks: ClassVar[tuple[Task, ...]]  # of the models that it can use, the best first
     body_type: ClassVar[type[Body]]
 
     def __init__(self, service: Any, model: str, body: Any) -> None:

@@ -170,18 +170,16 @@ class SeveralModels(Models):
         self, kind: type[Endpoint], read_name: ReadName, on_name: Callable[[str], None]
     ) -> AsyncIterator[LoadedModel]:
         asked, catalogue = await read_name(), self._catalogue
-        suitable = [entry for entry in catalogue.entries if entry.member.model.task in kind.tasks]
+        suitable = catalogue.suited(kind.tasks)
         if not (asked or suitable):
             found = f"The request names no model, and none that {_does(kind)} is served by default."
             raise WrongTask(found, "Name one. GET /v1/models lists them.", "model")
-        entry = (
-            (catalogue.at_hand(asked) or await asyncio.to_thread(self._find, asked)) if asked else suitable[0]
-        )
+        entry = catalogue.at_hand(asked) if asked else suitable[0]
+        entry = entry or await asyncio.to_thread(self._find, asked, kind.tasks)
         on_name(entry.name)
         if (task := entry.member.model.task) not in kind.tasks:
             raise self._wrong_task(entry.name, task, kind, [each.name for each in suitable])
         claim = self._multiplexer.claim(entry)
-        del suitable  # which would keep other models' headers alive
         try:
             try:
                 await asyncio.wrap_future(claim.granted)
@@ -196,9 +194,9 @@ class SeveralModels(Models):
         names = entry.member.names if (entry := self._catalogue.at_hand(asked)) else ()
         return next((name for name in names if name.lower() == asked.lower()), first_name)
 
-    def _find(self, name: str) -> Entry:
+    def _find(self, name: str, tasks: Sequence[Task] = ()) -> Entry:
         try:
-            return self._catalogue.find(name)
+            return self._catalogue.find(name, tasks)
         except Error as error:
             raise _as_refusal(error) from None
 

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from ..checkpoint.sources.source import Folder
 from ..diagnosis.cached_models import cached_models
 from ..errors import Error, ModelNotFound, brief
+from ..models.tasks import Task
 from ..planning.lineup import Listed, Member, Options
 from ..settings import DRAFT_SETTINGS, Settings
 from .model_loader import ModelLoader, entries_of
@@ -53,8 +54,15 @@ class Catalogue:
         models = cached_models() if self.on_demand else {}
         return {name: source for name, source in models.items() if name.lower() not in taken}
 
-    def find(self, name: str) -> Entry:
-        """It may read the disk. The name is only ever compared with known ones, and is never opened."""
+    def suited(self, tasks: Sequence[Task]) -> list[Entry]:
+        """The listed models, the first task's first. Others come and go, so none of them is a default."""
+        return [entry for task in tasks for entry in self.listed if entry.member.model.task == task]
+
+    def find(self, name: str, tasks: Sequence[Task] = ()) -> Entry:
+        """It may read the disk. The name is only ever compared with known ones, and is never opened.
+
+        If it is unknown, the error offers the models for `tasks`.
+        """
         if entry := self.at_hand(name):
             return entry
         for entry in self.listed if self.on_demand else ():  # or it would be loaded a second time
@@ -66,7 +74,10 @@ class Catalogue:
                 with self._finding:
                     entry = self._found[source] = self._found.get(source) or self._open(known, source)
                 return entry
-        names = [*(entry.name for entry in self.listed), *downloaded]
+        names = [entry.name for entry in self.suited(tasks)] or [
+            *(entry.name for entry in self.listed),
+            *downloaded,
+        ]
         fix = (
             f"Ask for {' or '.join(names)}."
             if 0 < len(names) <= _MOST_NAMED
@@ -86,12 +97,13 @@ class Catalogue:
 
     def _planned(self, name: str, source: str) -> Entry:
         general = self.loader.general
-        model = Member.open(Listed(source, options=unlisted_options()), general).model
+        opened = Member.open(Listed(source, options=unlisted_options()), general)
+        model = opened.model
         if not isinstance(model.checkpoint.source, Folder):
             raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
         model = replace(model, checkpoint=replace(model.checkpoint, name=name))
         # The server's options were not chosen for this model, so they apply as far as it can take them.
-        options = {**unlisted_options()}
+        options = {**opened.listed.options}
         asked = Member(Listed(source), model).settings(general)
         if isinstance(asked.max_model_len, int):
             options["max_model_len"] = min(asked.max_model_len, model.spec.max_model_len)

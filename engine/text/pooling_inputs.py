@@ -141,8 +141,13 @@ class PoolingInputs:
         return array("i", kept := ids[: self._room(len(ids), 0, limit, place)]), len(kept)
 
     def _room(self, tokens: int, added: int, limit: Limit, place: str) -> int:
-        if tokens + added > limit.tokens and not (limit.cuts and limit.tokens > added):
+        if tokens + added > limit.tokens and not limit.cuts:
             raise _too_long(place, f"{tokens + added:,} tokens", limit)
+        if tokens + added > limit.tokens <= added:
+            found = (
+                f"{place} cannot be cut to a length of {limit.tokens}, since the model adds {added} tokens."
+            )
+            raise BadRequest(found, f"Allow more than {added}.", place)
         return limit.tokens - added
 
     def _checked(self, ids: list[int], place: str) -> "array[int]":

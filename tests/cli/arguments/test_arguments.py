@@ -130,7 +130,6 @@ def test_each_flag_without_effect_gets_one_line():
         "--cpu-offload-params experts mlp",
         "--distributed-executor-backend ray",
         "--no-enable-lora",
-        "--task generate",
         "--tokenizer m",
         "--load-format fastsafetensors",
     ]
@@ -144,6 +143,21 @@ def test_each_flag_without_effect_gets_one_line():
 
 
 @pytest.mark.parametrize(
+    ("flags", "task"),
+    [
+        ("--task generate", "generate"),
+        ("--runner pooling", "pooling"),
+        ("--convert embed --runner pooling", "embed"),
+        ("--task score --convert embed", "score"),
+        ("--runner pooling --convert none --task auto", "pooling"),
+    ],
+)
+def test_the_most_exact_of_vllms_flags_sets_the_task(flags, task):
+    result = translated(f"serve m {flags}")
+    assert (result.words, result.notices) == (["serve", f"--task={task}", "--", "m"], [])
+
+
+@pytest.mark.parametrize(
     ("flags", "reason"),
     [
         ("--enable-lora", "LoRA"),
@@ -151,7 +165,6 @@ def test_each_flag_without_effect_gets_one_line():
         ("--nnodes 2", "one machine"),
         ("--ssl-keyfile k", "TLS"),
         ("--tokenizer other", "come with the weights"),
-        ("--task embed", "only text generation"),
         ("-ngl 20", "the plan solves placement"),
         ("--tensor-split 3,1", "the plan solves placement"),
         ("-ot blk.3.attn=CPU", "the plan solves placement"),

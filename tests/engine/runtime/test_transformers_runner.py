@@ -137,7 +137,7 @@ def test_a_checkpoints_code_never_runs_for_a_family_that_is_known(with_code, fam
         ({"model_type": "t5"}, {}, "'t5', which neither snugllm nor the installed transformers runs"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "and so not quantised with awq"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "is an encoder with a decoder"),
-        ({"model_type": "bert"}, {}, "is an encoder"),
+        ({"model_type": "electra"}, {}, "is an encoder"),
         ({}, {"quantization": "int8"}, "where --quantization cannot apply"),
         ({}, {"max_num_seqs": 2}, "where --max-num-seqs cannot apply"),
         ({}, {"kv_cache_dtype": "fp8"}, "where --kv-cache-dtype cannot apply"),

@@ -91,7 +91,7 @@ def test_a_long_text_is_cut_only_when_asked(embedder):
         ("embed", "/v1/embeddings", {"input": "a", "dimensions": 61}, "have 60"),
         ("embed", "/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "base64"),
         ("embed", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 201}, "limit of 200"),
-        ("embed", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "comes to 3 tokens"),
+        ("embed", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "adds 2 tokens"),
         ("embed", "/v1/embeddings", {"input": "a", "prompt_name": "query"}, "no prompt called"),
         ("embed", "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "embeddings"),
         ("score", "/v1/embeddings", {"input": "a"}, "scores pairs"),

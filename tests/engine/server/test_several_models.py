@@ -12,12 +12,12 @@ from itertools import pairwise
 import openai
 import pytest
 from huggingface_hub import constants
-from pooled import write_encoder
+from pooled import write_decoder, write_encoder
 from served import CHAT, COMPLETIONS, user, wait_until
 
 from snugllm import Sampling
 from snugllm.cli.serve.several import Lineup
-from snugllm.engine.planning.lineup import Listed
+from snugllm.engine.planning.lineup import Listed, open_members
 from snugllm.engine.runtime.model_runner import NativeRunner
 from snugllm.engine.server.app import build_app
 from snugllm.engine.server.policy import Policy
@@ -30,7 +30,7 @@ ROOM_FOR_ONE = 450 * MIB  # the process takes 342, and a model with its grammars
 
 @pytest.fixture(scope="module")
 def cache(scripted_folder, tmp_path_factory):
-    """A Hugging Face cache that has org/a, org/b and org/encoder, and two models that cannot run."""
+    """A Hugging Face cache that has org/a, org/b, an encoder, a reranker, and two that cannot run."""
     root = tmp_path_factory.mktemp("hub")
 
     def snapshot(name):
@@ -45,6 +45,7 @@ def cache(scripted_folder, tmp_path_factory):
             (folder / "tokenizer.json").write_text("{")
     (folder := snapshot("encoder")).mkdir(parents=True)
     write_encoder(folder)
+    write_decoder(snapshot("Qwen3-Reranker"), kind="AutoModelForCausalLM")
     return root
 
 
@@ -111,6 +112,30 @@ def test_each_request_goes_to_its_model(several, cache, tiny_engine):
     assert 'vllm:time_to_first_token_seconds_count{model_name="b"} 2.0' in metrics
     report = server.http.get("/plan").json()
     assert report["placements"][0]["total_bytes"] == sum(m["own_bytes"] for m in report["models"]) + 342 * MIB
+
+
+def test_a_reranker_that_could_generate_scores_beside_others_and_is_preferred(several, cache):
+    reranker, pair = listed(cache, "Qwen3-Reranker"), {"query": "red", "documents": ["blue"]}
+    server = several(listed(cache, "encoder"), reranker)
+    assert server.post("/rerank", **pair)["model"] == "Qwen3-Reranker"
+    message = server.post("/v1/embeddings", 404, model="ada", input="a")["error"]["message"]
+    assert message.endswith("Ask for encoder.")
+
+
+def test_only_an_unasked_reranker_with_company_is_made_to_score(cache, tmp_path):
+    def task(*models, **options):
+        return open_members(models, options)[0].model.task
+
+    reranker, other = listed(cache, "Qwen3-Reranker"), listed(cache, "a")
+    plain = Listed(str(shutil.copytree(reranker.model, tmp_path / "reranking" / "Qwen3")))
+    assert task(reranker, other) == "score"
+    assert task(reranker) == task(reranker, other, task="generate") == task(plain, other) == "generate"
+
+
+def test_a_model_that_is_loaded_on_demand_is_never_the_default(several):
+    server, pair = several(on_demand=True), {"query": "red", "documents": ["blue"]}
+    assert 0 < server.post("/rerank", model="org/Qwen3-Reranker", **pair)["results"][0]["relevance_score"] < 1
+    assert "names no model" in server.post("/rerank", 400, **pair)["error"]["message"]
 
 
 def test_models_that_do_not_fit_together_are_refused(several, cache):

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from snugllm import Error, Settings, plan
 from snugllm.engine.checkpoint.formats.gguf.header import LongArray, read_array, read_header
 from snugllm.engine.checkpoint.sources.source import Folder
+from snugllm.engine.models.model import open_model
 from support import MIB, our_logits, random_tokens, refused, their_logits
 
 TOKENS = random_tokens(20)
@@ -128,20 +129,17 @@ def test_a_file_that_is_no_model_is_named(llama, tmp_path, kind, fact):
         plan(Settings(write_gguf(tmp_path / "m.gguf", llama, edit=lambda writer: writer.add_type(kind))))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "nomic-bert"])
-def test_an_embedding_model_is_named(llama, tmp_path, architecture):
-    def written(pooling):
-        return write_gguf(
-            tmp_path / "m.gguf",
-            llama,
-            architecture=architecture,
-            edit=lambda to: to.add_pooling_type(pooling),
+def test_a_files_pooling_type_decides_its_task(llama, tmp_path):
+    def written(pooling, architecture="llama"):
+        path = tmp_path / f"{architecture}-{pooling}.gguf"
+        kind = gguf.PoolingType[pooling]
+        return Settings(
+            write_gguf(path, llama, architecture=architecture, edit=lambda to: to.add_pooling_type(kind))
         )
 
-    with refused("unsupported", "an embedding or reranking model"):
-        plan(Settings(written(gguf.PoolingType.LAST)))
-    if architecture == "llama":
-        assert plan(Settings(written(gguf.PoolingType.NONE))).weights_bytes
+    assert [open_model(written(pooling)).task for pooling in ("LAST", "NONE")] == ["embed", "generate"]
+    with refused("unsupported", "nomic-bert"):
+        open_model(written("MEAN", "nomic-bert"))
 
 
 def test_a_missing_or_renamed_part_is_named(llama, tmp_path):
