@@ -1,5 +1,6 @@
 """GGUF files from tiny Llamas, by the `gguf` package's writer, tensor names and quantisers."""
 
+import hashlib
 import json
 
 import gguf
@@ -10,6 +11,8 @@ from support import write_model
 
 # Rows are whole blocks of 32.
 BLOCKS_OF_32 = {"hidden_size": 96, "intermediate_size": 160}
+
+OLLAMA_LIBRARY = "registry.ollama.ai/library"
 
 
 def tiny_llama(folder, **changes):
@@ -70,3 +73,19 @@ def _add_tokenizer(writer, folder, size):
     writer.add_token_list([text for text, _ in tokens.values()])
     writer.add_token_types([kind for _, kind in tokens.values()])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def pull(home, manifest, **layers):
+    """As `ollama pull` lays a model out."""
+    store, listed = home / ".ollama" / "models", []
+    for kind, content in layers.items():
+        put(store / "blobs" / f"sha256-{(digest := hashlib.sha256(content).hexdigest())}", content)
+        media_type = f"application/vnd.ollama.image.{kind}"
+        listed.append({"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)})
+    return put(store / "manifests" / manifest, json.dumps({"schemaVersion": 2, "layers": listed}).encode())

@@ -15,6 +15,7 @@ POINTERS = {
     **dict.fromkeys(("list", "ls", "ps"), _LIST),
     "run": "Use `llm chat MODEL`, or `llm chat MODEL -p PROMPT` for one answer.",
     "show": "Use `llm doctor MODEL`.",
+    "stop": "Stop `llm serve` with Ctrl+C, or start it with --idle-unload SECONDS to have models unloaded.",
     "download": "Use `llm pull MODEL`.",
     **dict.fromkeys(("remove", "delete"), "Use `llm rm MODEL`."),
 }

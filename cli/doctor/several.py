@@ -58,7 +58,6 @@ def look_at_models(
             model_section(problem.model)
             | {
                 "served_name": member.names[0],
-                "task": problem.model.task,
                 "own_bytes": footprint.own[plan.device],
             }
             | {"plan": picked(plan, PLAN_KEYS)}

@@ -34,7 +34,7 @@ class Execution:
     estimated = False
     one_sequence = False  # and then it keeps the last by itself
     keeps_kv_cache = True  # from step to step. If not, it stays on one device
-    usual_context = 32_768  # the longest that is chosen unasked
+    least_context, usual_context = 256, 32_768  # the shortest and the longest that are chosen unasked
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -32,7 +32,7 @@ _MORE_TEXTS, _MORE_TOKENS = 4, 2
 
 class Pooled(Execution):
     keeps_kv_cache = False
-    usual_context = 8192
+    least_context, usual_context = 512, 8192  # clients cut their chunks for BERT's limit, and it costs little
 
     def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         context, step = settings.max_model_len, settings.max_num_batched_tokens

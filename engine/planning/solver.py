@@ -26,7 +26,6 @@ class Tier(NamedTuple):
 _LEAN_TIERS = (Tier(4, 128, 4096), Tier(1, 32, 2048))
 _CPU_TIERS = (Tier(16, 256), *_LEAN_TIERS)
 _GPU_TIERS = (Tier(32, 1024), Tier(16, 512), *_LEAN_TIERS)
-_LEAST_CONTEXT = 256
 _CACHED_SEQUENCES = {"chat": 1, "serve": 4}
 USEFUL_CONTEXT = 8192  # below this, more GPUs are used
 SHORT_CONTEXT = 4096  # below this, weights are offloaded
@@ -42,7 +41,8 @@ def tiers(problem: Problem) -> tuple[Tier, ...]:
 
 def least_capacity(problem: Problem) -> Capacity:
     """If this does not fit, nothing under the settings does."""
-    context = problem.options.max_model_len or min(_LEAST_CONTEXT, problem.spec.max_model_len)
+    shortest = min(problem.execution.least_context, problem.options.longest_model_len)
+    context = problem.options.max_model_len or shortest
     return _one_sequence(problem, context, tiers(problem)[-1])
 
 
@@ -137,7 +137,11 @@ def _offloaded(problem: Problem) -> Capacity:
     """
     context, limit = _wanted_context(problem, SHORT_CONTEXT), problem.options.longest_model_len
     while not (found := _fastest(problem, context)):
-        if problem.options.max_model_len or context <= _LEAST_CONTEXT or not could_fit(problem):
+        if (
+            problem.options.max_model_len
+            or context <= problem.execution.least_context
+            or not could_fit(problem)
+        ):
             return Placer(problem, problem.device_sets[-1], least_capacity(problem)).leanest()
         context //= 2
     if not (problem.settings.max_model_len == "auto" or (problem.spec.moes and problem.host)):
@@ -236,7 +240,7 @@ def _longest_context(problem: Problem, among: tuple[Tier, ...], spare: _Spare) -
     def spare_with(tier: Tier, pages: int) -> int:
         return spare(_one_sequence(problem, tokens(pages), tier))
 
-    pages = pages_for(_LEAST_CONTEXT)
+    pages = pages_for(problem.execution.least_context)
     for tier in among:
         most = limit if at_any_cost and not problem.keeps_batch else min(limit, tier.most_context_tokens)
         pages = _largest(pages, pages_for(most), partial(spare_with, tier))

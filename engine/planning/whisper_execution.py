@@ -19,6 +19,8 @@ _LEAST_CONTEXT = 128  # a window of quick speech has about that many tokens
 
 
 class Transcribing(ThroughTransformers):
+    least_context = 448  # all of Whisper's, so that a transcript does not depend on the free memory
+
     def choose(self, settings: Settings, elsewhere: Sequence[Device]) -> BackendChoice:
         if isinstance(tokens := settings.max_model_len, int) and tokens < _LEAST_CONTEXT:
             found = f"--max-model-len is {tokens}, which is too few tokens for 30 seconds of speech."

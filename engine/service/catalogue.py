@@ -6,6 +6,7 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from ..checkpoint.sources.source import Folder
+from ..checkpoint.sources.stores import stored_under
 from ..diagnosis.cached_models import cached_models
 from ..errors import Error, ModelNotFound, brief
 from ..models.tasks import Task
@@ -65,15 +66,23 @@ class Catalogue:
         """
         if entry := self.at_hand(name):
             return entry
-        for entry in self.listed if self.on_demand else ():  # or it would be loaded a second time
-            if name.lower() == entry.plan.model.lower() and entry.plan.model in cached_models():
-                return entry
         downloaded = self.downloaded()
-        for known, source in downloaded.items():
-            if known.lower() in (name.lower(), f"{name.lower()}:latest"):
+        listed = {known: entry for entry in self.listed for known in entry.member.names}
+        if self.on_demand:  # under its checkpoint's name too, or it would be loaded a second time
+            here = cached_models()
+            listed = {each.plan.model: each for each in self.listed[::-1] if each.plan.model in here} | listed
+        match _meant_by(name, [*listed, *downloaded]):
+            case [known] if known in listed:
+                return listed[known]
+            case [known]:
+                source = downloaded[known]
                 with self._finding:
                     entry = self._found[source] = self._found.get(source) or self._open(known, source)
                 return entry
+            case [_, *_] as several:
+                raise ModelNotFound(
+                    f"Several models are called {brief(name)}.", f"Ask for {' or '.join(several)}."
+                )
         names = [entry.name for entry in self.suited(tasks)] or [
             *(entry.name for entry in self.listed),
             *downloaded,
@@ -111,3 +120,12 @@ class Catalogue:
             options["quantization"] = None
         members = [Member(Listed(source, (name,), options, at_start=False), model)]
         return entries_of(members, self.loader.plan(members, self.multiplexer.loaded))[0]
+
+
+def _meant_by(name: str, names: Sequence[str]) -> list[str]:
+    """A GGUF model's tag may be left out, and its own program's name for it will do."""
+    by_lower, wanted = {each.lower(): each for each in names}, name.lower()
+    if exact := by_lower.get(wanted) or by_lower.get(f"{wanted}:latest"):
+        return [exact]
+    stored = {model.name for model in stored_under(name)}
+    return [each for lower, each in by_lower.items() if each in stored or lower.startswith(f"{wanted}:")]

@@ -64,6 +64,14 @@ def test_models_fit_together_exactly_when_their_least_plans_do(members, machine,
     assert min(seen[False, False], seen[True, False], seen[True, True]) >= 3, seen
 
 
+def test_a_tight_budget_never_shortens_an_encoders_512_tokens(tmp_path):
+    twins = [Member.open(Listed(str(write_encoder(tmp_path, max_position_embeddings=512))), {})] * 2
+    full_bytes = plan_together(twins, {}).total.bytes_on("cpu")
+    joints = [plan_together(twins, {"memory_limit": full_bytes - short * MIB}) for short in range(0, 32, 2)]
+    assert {joint.fits for joint in joints} == {True, False}
+    assert {plan.max_model_len for joint in joints for plan in joint.plans} == {512}
+
+
 def test_the_order_of_equal_models_decides_little(members):
     twins = [members[2], members[2]]
     full = plan_together(twins, {})

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import openai
 import pytest
+from gguf_files import OLLAMA_LIBRARY, pull, tiny_llama, write_gguf
 from huggingface_hub import constants
 from pooled import write_decoder, write_encoder
 from served import CHAT, COMPLETIONS, user, wait_until
@@ -153,6 +154,29 @@ def test_on_demand_models_swap_under_concurrent_requests(several):
         replies = list(clients.map(lambda name: server.post(CHAT, model=name, **HELLO), names))
     assert [reply["model"] for reply in replies] == [name.lower() for name in names]
     assert all(reply["choices"] == replies[0]["choices"] for reply in replies) and len(loaded(server)) == 1
+
+
+def test_other_programs_models_load_on_demand_under_their_own_names(several, tmp_path, monkeypatch):
+    store, studio = tmp_path / ".ollama/models", tmp_path / "studio"
+    monkeypatch.setenv("OLLAMA_MODELS", str(store))
+    monkeypatch.setenv("SNUGLLM_LM_STUDIO_MODELS", str(studio))
+    tiny_llama(folder := tmp_path / "llama")
+    weights = write_gguf(studio / "pub/Small-GGUF/Small-Q8_0.gguf", folder, "Q8_0").read_bytes()
+    for manifest in ("first/latest", "sized/1b", "sized/3b"):
+        pull(tmp_path, f"{OLLAMA_LIBRARY}/{manifest}", model=weights)
+    server, body = several(Listed("first:latest"), on_demand=True), {"prompt": "a", "max_tokens": 1}
+    for asked, name in (
+        ("first", "first:latest"),
+        ("sized:3B", "sized:3b"),
+        ("pub/Small-GGUF", "pub/Small-GGUF:Q8_0"),
+        ("small", "pub/Small-GGUF:Q8_0"),
+    ):
+        assert server.post(COMPLETIONS, model=asked, **body)["model"] == name
+    assert len(server.multiplexer.loaded) == 3
+    assert (
+        "Ask for sized:1b or sized:3b."
+        in server.post(COMPLETIONS, 404, model="sized", **body)["error"]["message"]
+    )
 
 
 def test_a_bad_request_for_another_model_evicts_nothing(several, cache):

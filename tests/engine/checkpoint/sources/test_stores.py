@@ -6,6 +6,7 @@ import shutil
 
 import openai
 import pytest
+from gguf_files import OLLAMA_LIBRARY, pull, put
 from mock_hub import serving_hub, use_in_process
 
 from snugllm import Settings, plan
@@ -14,8 +15,6 @@ from snugllm.engine.checkpoint.sources import ollama
 from snugllm.engine.diagnosis.cached_models import cached_models, fit_summary, model_stores
 from snugllm.engine.service.startup import Listener, prepare
 from support import refused, serving
-
-LIBRARY = "registry.ollama.ai/library"
 
 
 @pytest.fixture
@@ -40,28 +39,15 @@ def weights(quantised_files):
     return (quantised_files / "tiny.q4_0.gguf").read_bytes()
 
 
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return path
-
-
-def pull(home, manifest, **layers):
-    store, listed = home / ".ollama" / "models", []
-    for kind, content in layers.items():
-        put(store / "blobs" / f"sha256-{(digest := hashlib.sha256(content).hexdigest())}", content)
-        media_type = f"application/vnd.ollama.image.{kind}"
-        listed.append({"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)})
-    return put(store / "manifests" / manifest, json.dumps({"schemaVersion": 2, "layers": listed}).encode())
-
-
 def name_of(typed, **options):
     return plan(Settings(typed, **options)).model
 
 
 def test_each_stores_models_are_listed_and_run_in_place_without_the_hub(home, hub, weights, monkeypatch):
     monkeypatch.setenv("LLAMA_CACHE", str(home / "llama"))
-    pull(home, f"{LIBRARY}/tiny/latest", model=weights, projector=b"skipped", template=b"{{ .Prompt }}")
+    pull(
+        home, f"{OLLAMA_LIBRARY}/tiny/latest", model=weights, projector=b"skipped", template=b"{{ .Prompt }}"
+    )
     pull(home, "registry.ollama.ai/ann/tuned/8b", model=weights)
     pull(home, "hf.co/acme/pulled-GGUF/Q4_0", model=weights)
     put(home / ".lmstudio/models/studio/Small-1B-GGUF/Small-1B-Q4_0.gguf", weights)
@@ -81,7 +67,7 @@ def test_each_stores_models_are_listed_and_run_in_place_without_the_hub(home, hu
     for name, place in cached_models().items():
         assert name_of(name) == name and fit_summary(name, {}, "chat", place).fits
     assert name_of("tiny") == name_of("Tiny:Latest") == "tiny:latest"
-    assert name_of(f"{LIBRARY}/tiny") == name_of("library/tiny:latest") == "tiny:latest"
+    assert name_of(f"{OLLAMA_LIBRARY}/tiny") == name_of("library/tiny:latest") == "tiny:latest"
     assert name_of("registry.ollama.ai/ann/tuned:8b") == "ann/tuned:8b"
     assert name_of("acme/pulled-GGUF:q4_0") == "hf.co/acme/pulled-GGUF:Q4_0"
     assert {*map(name_of, ("studio/Small-1B-GGUF", "small-1b", "small-1b@q4_0"))} == {
@@ -95,7 +81,7 @@ def test_each_stores_models_are_listed_and_run_in_place_without_the_hub(home, hu
 def test_a_name_that_the_hub_knows_still_means_the_hubs_model(home, hub, weights, tiny):
     put(home / ".lmstudio/models/acme/tiny-chat/tiny-Q4_0.gguf", weights)
     pull(home, "registry.ollama.ai/acme/tiny-chat/latest", model=weights)
-    pull(home, f"{LIBRARY}/ownerless/latest", model=weights)
+    pull(home, f"{OLLAMA_LIBRARY}/ownerless/latest", model=weights)
     shutil.copytree(tiny, hub.cache / "models--ownerless/snapshots/abc")
     put(hub.cache / "models--ownerless/refs/main", b"abc")
     for name in ("acme/tiny-chat", "ownerless"):
@@ -120,7 +106,7 @@ def test_lm_studios_catalogue_names_and_paths_find_its_files(home, hub, weights)
 
 
 def test_a_name_that_is_not_here_gets_the_nearest_and_the_command_that_pulls_it(home, weights):
-    pull(home, f"{LIBRARY}/tinyllama/1b", model=weights)
+    pull(home, f"{OLLAMA_LIBRARY}/tinyllama/1b", model=weights)
     for typed, fact in (
         ("tinylama:1b", "Did you mean tinyllama:1b"),
         ("tinyllama:3b", "as in tinyllama:1b. Or run `ollama pull tinyllama:3b`"),
@@ -131,11 +117,11 @@ def test_a_name_that_is_not_here_gets_the_nearest_and_the_command_that_pulls_it(
 
 
 def test_a_damaged_store_is_listed_and_each_fault_is_named(home, weights):
-    pull(home, f"{LIBRARY}/tiny/1b", model=weights)
-    pull(home, f"{LIBRARY}/tuned/latest", model=weights, adapter=b"x")
-    pull(home, f"{LIBRARY}/remote/latest")
-    pull(home, f"{LIBRARY}/cut/latest", model=weights[:-100])
-    lost = pull(home, f"{LIBRARY}/lost/latest", model=b"lost")
+    pull(home, f"{OLLAMA_LIBRARY}/tiny/1b", model=weights)
+    pull(home, f"{OLLAMA_LIBRARY}/tuned/latest", model=weights, adapter=b"x")
+    pull(home, f"{OLLAMA_LIBRARY}/remote/latest")
+    pull(home, f"{OLLAMA_LIBRARY}/cut/latest", model=weights[:-100])
+    lost = pull(home, f"{OLLAMA_LIBRARY}/lost/latest", model=b"lost")
     (home / ".ollama/models/blobs" / f"sha256-{hashlib.sha256(b'lost').hexdigest()}").unlink()
     put(lost.parent.with_name("odd") / "latest", lost.read_bytes().replace(b"sha256:", b"sha256:../"))
     put(lost.parent.with_name("torn") / "latest", b'{"layers": [')
@@ -161,20 +147,26 @@ def test_a_damaged_store_is_listed_and_each_fault_is_named(home, weights):
 
 def test_ollamas_sampling_is_applied_and_the_rest_is_announced(home, weights):
     parameters = {"temperature": 0.25, "repeat_penalty": 1.5, "num_ctx": 99, "stop": ["END"]}
-    pull(home, f"{LIBRARY}/tiny/latest", model=weights, params=json.dumps(parameters).encode(), system=b"Hi")
+    pull(
+        home,
+        f"{OLLAMA_LIBRARY}/tiny/latest",
+        model=weights,
+        params=json.dumps(parameters).encode(),
+        system=b"Hi",
+    )
     notices = []
     frontend = prepare(Settings("tiny"), "chat", Listener(on_notice=notices.append)).frontend
     defaults, told = frontend.generation.defaults, " ".join(notice.message for notice in notices)
     assert (defaults.temperature, defaults.repetition_penalty) == (0.25, 1.5)
     assert "num_ctx, stop" in told and "a system prompt" in told
-    pull(home, f"{LIBRARY}/tiny/latest", model=weights, params=b'{"temperature": "hot"}')
+    pull(home, f"{OLLAMA_LIBRARY}/tiny/latest", model=weights, params=b'{"temperature": "hot"}')
     with refused("bad_checkpoint", "temperature"):
         prepare(Settings("tiny"), "chat")
 
 
 def test_a_server_answers_to_the_name_that_was_typed(home, weights, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(home / ".ollama" / "models"))
-    pull(home, f"{LIBRARY}/tiny/latest", model=weights)
+    pull(home, f"{OLLAMA_LIBRARY}/tiny/latest", model=weights)
     with serving("tiny", "--max-model-len", 64, "--max-num-seqs", 1) as (_, url):
         for name in ("tiny", "tiny:latest"):
             with openai.OpenAI(base_url=url, api_key="none") as client:
