@@ -62,7 +62,7 @@ class Catalogue:
     def find(self, name: str, tasks: Sequence[Task] = ()) -> Entry:
         """It may read the disk. The name is only ever compared with known ones, and is never opened.
 
-        If it is unknown, the error offers the models for `tasks`.
+        If it is unknown, the error offers the models for `tasks`, where every model's task is known.
         """
         if entry := self.at_hand(name):
             return entry
@@ -83,10 +83,8 @@ class Catalogue:
                 raise ModelNotFound(
                     f"Several models are called {brief(name)}.", f"Ask for {' or '.join(several)}."
                 )
-        names = [entry.name for entry in self.suited(tasks)] or [
-            *(entry.name for entry in self.listed),
-            *downloaded,
-        ]
+        offered = self.listed if self.on_demand else self.suited(tasks) or self.listed
+        names = [*(entry.name for entry in offered), *downloaded]
         fix = (
             f"Ask for {' or '.join(names)}."
             if 0 < len(names) <= _MOST_NAMED
