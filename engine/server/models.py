@@ -11,10 +11,10 @@ from ..models.tasks import DOES, Task
 from ..planning.plan import Plan
 from ..service.catalogue import Catalogue
 from ..service.loaded import LoadedModel
-from ..service.pool import Entry
+from ..service.multiplexer import Entry
 from .endpoint import Endpoint
 from .failures import CannotLoad, WrongTask
-from .plan_report import memory_report, pool_report
+from .plan_report import joint_report, memory_report
 from .slot import LOADING, ModelSlot
 from .wire import Json
 
@@ -131,10 +131,10 @@ class OneModel(Models):
 class SeveralModels(Models):
     def __init__(self, routes: Routes, catalogue: Catalogue) -> None:
         super().__init__(routes)
-        self._catalogue, self._pool = catalogue, catalogue.pool
+        self._catalogue, self._multiplexer = catalogue, catalogue.multiplexer
 
     def check_ready(self) -> None:
-        self._pool.check_ready()
+        self._multiplexer.check_ready()
         if not self._catalogue.is_open:
             raise NotReady(*LOADING)
 
@@ -163,25 +163,23 @@ class SeveralModels(Models):
 
     def report(self) -> Json:
         self.check_ready()
-        return pool_report(self._catalogue)
+        return joint_report(self._catalogue)
 
     @asynccontextmanager
     async def using(
         self, kind: type[Endpoint], read_name: ReadName, on_name: Callable[[str], None]
     ) -> AsyncIterator[LoadedModel]:
         asked, catalogue = await read_name(), self._catalogue
-        suitable = [entry for entry in catalogue.entries if entry.member.model.task in kind.tasks]
+        suitable = catalogue.suited(kind.tasks)
         if not (asked or suitable):
             found = f"The request names no model, and none that {_does(kind)} is served by default."
             raise WrongTask(found, "Name one. GET /v1/models lists them.", "model")
-        entry = (
-            (catalogue.at_hand(asked) or await asyncio.to_thread(self._find, asked)) if asked else suitable[0]
-        )
+        entry = catalogue.at_hand(asked) if asked else suitable[0]
+        entry = entry or await asyncio.to_thread(self._find, asked, kind.tasks)
         on_name(entry.name)
         if (task := entry.member.model.task) not in kind.tasks:
             raise self._wrong_task(entry.name, task, kind, [each.name for each in suitable])
-        claim = self._pool.claim(entry)
-        del suitable  # which would keep other models' headers alive
+        claim = self._multiplexer.claim(entry)
         try:
             try:
                 await asyncio.wrap_future(claim.granted)
@@ -190,15 +188,15 @@ class SeveralModels(Models):
             assert entry.service
             yield entry.service
         finally:
-            self._pool.release(claim)
+            self._multiplexer.release(claim)
 
     def answers_as(self, asked: str, first_name: str) -> str:
         names = entry.member.names if (entry := self._catalogue.at_hand(asked)) else ()
         return next((name for name in names if name.lower() == asked.lower()), first_name)
 
-    def _find(self, name: str) -> Entry:
+    def _find(self, name: str, tasks: Sequence[Task] = ()) -> Entry:
         try:
-            return self._catalogue.find(name)
+            return self._catalogue.find(name, tasks)
         except Error as error:
             raise _as_refusal(error) from None
 

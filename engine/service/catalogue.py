@@ -6,12 +6,14 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from ..checkpoint.sources.source import Folder
+from ..checkpoint.sources.stores import stored_under
 from ..diagnosis.cached_models import cached_models
 from ..errors import Error, ModelNotFound, brief
+from ..models.tasks import Task
 from ..planning.lineup import Listed, Member, Options
 from ..settings import DRAFT_SETTINGS, Settings
-from .pool import Entry, ModelPool
-from .pool_loader import PoolLoader, entries_of
+from .model_loader import ModelLoader, entries_of
+from .multiplexer import Entry, Multiplexer
 
 # These describe one checkpoint, so a model that only a request has named does not get them.
 _OF_ONE_CHECKPOINT = (
@@ -27,9 +29,9 @@ def unlisted_options() -> Options:
 
 class Catalogue:
     def __init__(
-        self, listed: Sequence[Entry], pool: ModelPool, loader: PoolLoader, *, on_demand: bool
+        self, listed: Sequence[Entry], multiplexer: Multiplexer, loader: ModelLoader, *, on_demand: bool
     ) -> None:
-        self.listed, self.pool, self.loader, self.on_demand = listed, pool, loader, on_demand
+        self.listed, self.multiplexer, self.loader, self.on_demand = listed, multiplexer, loader, on_demand
         self.settings = Settings("any", **loader.general)
         self.is_open = False  # the models that load at the start have
         # By what opens each, and only while one is loaded or waited for, since its files may change.
@@ -39,7 +41,7 @@ class Catalogue:
     @property
     def entries(self) -> list[Entry]:
         """The listed, and any others that are loaded."""
-        return list(dict.fromkeys((*self.listed, *self.pool.loaded)))
+        return list(dict.fromkeys((*self.listed, *self.multiplexer.loaded)))
 
     def at_hand(self, name: str) -> Entry | None:
         """Without a look at the disk."""
@@ -53,20 +55,36 @@ class Catalogue:
         models = cached_models() if self.on_demand else {}
         return {name: source for name, source in models.items() if name.lower() not in taken}
 
-    def find(self, name: str) -> Entry:
-        """It may read the disk. The name is only ever compared with known ones, and is never opened."""
+    def suited(self, tasks: Sequence[Task]) -> list[Entry]:
+        """The listed models, the first task's first. Others come and go, so none of them is a default."""
+        return [entry for task in tasks for entry in self.listed if entry.member.model.task == task]
+
+    def find(self, name: str, tasks: Sequence[Task] = ()) -> Entry:
+        """It may read the disk. The name is only ever compared with known ones, and is never opened.
+
+        If it is unknown, the error offers the models for `tasks`, where every model's task is known.
+        """
         if entry := self.at_hand(name):
             return entry
-        for entry in self.listed if self.on_demand else ():  # or it would be loaded a second time
-            if name.lower() == entry.plan.model.lower() and entry.plan.model in cached_models():
-                return entry
         downloaded = self.downloaded()
-        for known, source in downloaded.items():
-            if known.lower() in (name.lower(), f"{name.lower()}:latest"):
+        listed = {known: entry for entry in self.listed for known in entry.member.names}
+        if self.on_demand:  # under its checkpoint's name too, or it would be loaded a second time
+            here = cached_models()
+            listed = {each.plan.model: each for each in self.listed[::-1] if each.plan.model in here} | listed
+        match _meant_by(name, [*listed, *downloaded]):
+            case [known] if known in listed:
+                return listed[known]
+            case [known]:
+                source = downloaded[known]
                 with self._finding:
                     entry = self._found[source] = self._found.get(source) or self._open(known, source)
                 return entry
-        names = [*(entry.name for entry in self.listed), *downloaded]
+            case [_, *_] as several:
+                raise ModelNotFound(
+                    f"Several models are called {brief(name)}.", f"Ask for {' or '.join(several)}."
+                )
+        offered = self.listed if self.on_demand else self.suited(tasks) or self.listed
+        names = [*(entry.name for entry in offered), *downloaded]
         fix = (
             f"Ask for {' or '.join(names)}."
             if 0 < len(names) <= _MOST_NAMED
@@ -86,16 +104,26 @@ class Catalogue:
 
     def _planned(self, name: str, source: str) -> Entry:
         general = self.loader.general
-        model = Member.open(Listed(source, options=unlisted_options()), general).model
+        opened = Member.open(Listed(source, options=unlisted_options()), general)
+        model = opened.model
         if not isinstance(model.checkpoint.source, Folder):
             raise ModelNotFound(f"Some of the files of {name} are not downloaded.", "`llm pull` it first.")
         model = replace(model, checkpoint=replace(model.checkpoint, name=name))
         # The server's options were not chosen for this model, so they apply as far as it can take them.
-        options = {**unlisted_options()}
+        options = {**opened.listed.options}
         asked = Member(Listed(source), model).settings(general)
         if isinstance(asked.max_model_len, int):
             options["max_model_len"] = min(asked.max_model_len, model.spec.max_model_len)
         if asked.quantization not in model.conversions:
             options["quantization"] = None
         members = [Member(Listed(source, (name,), options, at_start=False), model)]
-        return entries_of(members, self.loader.plan(members, self.pool.loaded))[0]
+        return entries_of(members, self.loader.plan(members, self.multiplexer.loaded))[0]
+
+
+def _meant_by(name: str, names: Sequence[str]) -> list[str]:
+    """A GGUF model's tag may be left out, and its own program's name for it will do."""
+    by_lower, wanted = {each.lower(): each for each in names}, name.lower()
+    if exact := by_lower.get(wanted) or by_lower.get(f"{wanted}:latest"):
+        return [exact]
+    stored = {model.name for model in stored_under(name)}
+    return [each for lower, each in by_lower.items() if each in stored or lower.startswith(f"{wanted}:")]
