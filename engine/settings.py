@@ -198,7 +198,9 @@ def as_typed(settings: Settings, name: str) -> list[str]:
         return []
     if isinstance(value, bool):
         return [_switch_to(name, value)]
-    if name == "memory_limit" and value % MIB == 0:
+    if name == "memory_limit" and value % 10**6 == 0 != value % MIB:
+        value = f"{value // 10**6}MB"
+    elif name == "memory_limit" and value % MIB == 0:
         value = f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
     if name == "cpu_offload_gb" and value == int(value):
         value = int(value)

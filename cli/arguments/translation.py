@@ -224,7 +224,8 @@ def _with_parts_merged(options: list[GivenOption], flag: str) -> list[GivenOptio
             holder = holder.setdefault(key, {})
             if not isinstance(holder, dict):
                 raise given.error(f"{flag} has no object to put {brief(leaf)} in.", "Give JSON.")
-        holder[leaf] = _json_or_text(given)
+        # vLLM's name for n-grams, [ngram], only looks like JSON.
+        holder[leaf] = given.values[0] if leaf == "model" and given.values else _json_or_text(given)
     return [*others, GivenOption(flag, [json.dumps(merged["all"])])]
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...engine.events import Notice, Progress
+from ...engine.models.download import downloaded
 from ...engine.planning.advice.wording import place_name
 from ...engine.planning.joint import JointPlan
 from ...engine.planning.lineup import Listed, Member, open_members
 from ...engine.server.request_log import REQUEST_LOG
 from ...engine.server_notes import NotedModel, RunningServer, lasting_options
 from ...engine.service.catalogue import Catalogue, unlisted_options
-from ...engine.service.model_loader import ModelLoader, downloaded, entries_of
+from ...engine.service.model_loader import ModelLoader, entries_of
 from ...engine.service.multiplexer import Entry, Multiplexer
 from ...engine.service.startup import Listener
 from ...engine.settings import flag

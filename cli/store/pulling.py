@@ -4,7 +4,7 @@ import shlex
 
 from ...engine.checkpoint.sources.source import Folder
 from ...engine.events import Notice
-from ...engine.models.download import fetch_tower, fetch_weights
+from ...engine.models.download import downloaded, fetch_weights
 from ...engine.models.model import open_model
 from ...engine.planning.advice.remedies import find_remedies
 from ...engine.planning.advice.verdict import refusal
@@ -38,11 +38,8 @@ def pull_model(settings: Settings) -> None:
     if size_bytes:
         note((checkpoint.name, "bold"), f": {format_size(size_bytes)} to download")
     with ProgressLine() as progress:
-        checkpoint.source.fetch(checkpoint.small_files, progress)
-        fetch_weights(model, progress)
-        fetch_tower(model, progress)
-        if model.draft:
-            fetch_weights(model.draft, progress)
+        downloaded(model, progress)
+        fetch_weights(model, progress)  # which checks the files
     state = "is already here" if isinstance(checkpoint.source, Folder) else "is downloaded"
     console().print(styled((checkpoint.name, "bold"), f" {state}."), soft_wrap=True)
     if fits:

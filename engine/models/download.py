@@ -1,5 +1,7 @@
 """Fetching a model's weights, for a start and for `llm pull` alike."""
 
+from dataclasses import replace
+
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.sources.source import Folder
 from ..events import OnProgress
@@ -23,3 +25,19 @@ def fetch_tower(model: Model, on_progress: OnProgress) -> Folder | None:
         return None
     projector.source.check_room({projector.file: projector.size_bytes})
     return projector.source.fetch([projector.file], on_progress)
+
+
+def downloaded(model: Model, on_progress: OnProgress) -> Model:
+    """The model as it is on this machine, so that no later load can ask the hub for anything."""
+    if model.draft:
+        model = replace(model, draft=downloaded(model.draft, on_progress))
+    if (folder := fetch_tower(model, on_progress)) and isinstance(model.vision, Vision):
+        assert model.vision.projector
+        projector = replace(model.vision.projector, source=folder)
+        model = replace(model, vision=replace(model.vision, projector=projector))
+    checkpoint = model.checkpoint
+    if isinstance(checkpoint.source, Folder):
+        return model
+    checkpoint.download_bytes()
+    files = [*checkpoint.small_files, *model.code_files, *checkpoint.shard_bytes]
+    return replace(model, checkpoint=replace(checkpoint, source=checkpoint.source.fetch(files, on_progress)))

@@ -55,8 +55,8 @@ def kv_cache_buffers(mixer: Mixer, capacity: Capacity, dtypes: Dtypes, prefix: s
     if isinstance(mixer, GatedDeltaNet):
         yield from state_buffers(mixer, capacity.states, dtypes.weights, prefix)
         if rows := capacity.speculating_rows:  # from these, the tokens that were accepted are run again
-            yield Buffer(f"{prefix}saved_qkv", "cache", (rows, mixer.conv_dim), dtypes.activations)
-            yield Buffer(f"{prefix}saved_rates", "cache", (rows, 2 * mixer.value_heads), dtypes.activations)
+            for name, width in {"saved_qkv": mixer.conv_dim, "saved_rates": 2 * mixer.value_heads}.items():
+                yield Buffer(prefix + name, "workspace", (rows, width), dtypes.activations)
     elif mixer.kv_cache_width:
         pages = capacity.window_pages if mixer.sliding_window else capacity.pages
         shape = (mixer.kv_heads, pages, PAGE_TOKENS, mixer.head_dim)

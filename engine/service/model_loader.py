@@ -4,11 +4,8 @@ import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..checkpoint.sources.source import Folder
-from ..events import OnProgress
 from ..hardware.processes import resident_bytes
 from ..hardware.reservations import Reservation
-from ..models.model import Model
 from ..planning.advice.joint_verdict import joint_refusal, joint_remedies
 from ..planning.joint import Footprint, JointPlan, Sizes, combined, room_beside
 from ..planning.lineup import Member, Options, budgets_for, plan_together, settled
@@ -92,13 +89,3 @@ class ModelLoader:
 
 def entries_of(members: Sequence[Member], joint: JointPlan) -> list[Entry]:
     return list(map(Entry, settled(members, joint), joint.plans, joint.footprints))
-
-
-def downloaded(model: Model, on_progress: OnProgress) -> Model:
-    """The model as it is on this machine, so that no later load can ask the hub for anything."""
-    checkpoint = model.checkpoint
-    if isinstance(checkpoint.source, Folder):
-        return model
-    checkpoint.download_bytes()
-    files = [*checkpoint.small_files, *model.code_files, *checkpoint.shard_bytes]
-    return replace(model, checkpoint=replace(checkpoint, source=checkpoint.source.fetch(files, on_progress)))
