@@ -17,6 +17,8 @@ TASKS = {
     "against": "speed_vs_checkout",
     "embeddings": "embedding_speed",
     "launch": "speed_vs_transformers",
+    "bandwidth": "bandwidth_share",
+    "pictures": "picture_speed",
     "prefill": "prefill_scaling",
     "speculation": "speculation_gain",
     "http": "http_overhead",

@@ -1,11 +1,13 @@
 """Paged attention over the KV cache, with an online softmax as in FlashAttention.
 
 The softmax advances over blocks that start at multiples of BLOCK_TOKENS, and a block that a query may
-not see changes none of its bits. So its result is the same whichever queries share its tile.
+not see changes none of its bits. So its result is the same whichever queries share its tile. It starts afresh
+in each segment of the context, and `softmax_segments.py` merges those.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
@@ -14,6 +16,7 @@ from .arithmetic import LOWEST, fold, power_of_half
 from .jit.tracer import Span, Tracer, Variable
 from .jit.values import Pointer, Value
 from .kv_cache import Paged
+from .softmax_segments import SHORTEST_SEGMENT, Merged, Partials, segments
 
 _LOG2_E = math.log2(math.e)
 BLOCK_TOKENS = 64
@@ -63,68 +66,120 @@ def attend(
     most_heads: Value,
     sinks: Pointer | None,
     horizons: Pointer | None,
+    splits: Value,
+    partials: Partials,
 ) -> None:
-    """An item is a token and up to `most_heads` queries of one KV head.
+    """An item is a token, up to `most_heads` queries of a KV head, and one of `splits` shares of context.
 
-    Every few tokens, one item also does the tokens after it, whose own items then do nothing.
+    Every few tokens, one item also does the tokens after it, whose own items then do nothing. With several
+    shares, the results go to `partials`, and `merge_splits` writes `out`.
     """
     head_dim, value_dim, positions = paged.head_dim, paged.value_dim, paged.positions
+    item, split = item // splits, item % splits
     token, parts = item % tokens, (paged.group + most_heads - 1) // most_heads
     kv_head, skipped = item // tokens // parts, item // tokens % parts * most_heads
     first_head, heads = kv_head * paged.group + skipped, (paged.group - skipped).at_most(most_heads)
     most = item_queries(head_dim, value_dim)
     sequence, most_tokens = paged.sequence_ids[token], k.constant(most) // most_heads
-    with k.when(((token - query_starts[sequence]) % most_tokens).equals(0)):
-        count = (query_starts[sequence + 1] - token).at_most(most_tokens)
-        rows = count * heads
-        queries = _Queries(
-            head_dim,
-            value_dim,
-            k.array(most * head_dim),
-            k.array(most * value_dim),
-            k.array(most),
-            k.array(most * k.isa.lanes),
-            k.array(most, "int32"),
-            k.array(most, "int32"),
-        )
-        with k.loop(0, count) as later, k.loop(0, heads) as head:
-            row, source = later * heads + head, paged.head(token + later, first_head + head)
-            scaled, mixed = queries.scaled + row * head_dim, queries.mixed + row * value_dim
-            k.across(head_dim, lambda span: span.store(scaled, span.load(source) * (scale * _LOG2_E)))
-            k.across(value_dim, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
-            # A sink is the largest score so far, so its weight is 1, which the lanes share.
-            queries.top[row] = sinks[first_head + head] * _LOG2_E if sinks else LOWEST
-            queries.total[row * k.isa.lanes] = k.constant(1 / k.isa.lanes if sinks else 0.0, k.isa.lanes)
-            queries.position[row] = positions[token] + later
-            queries.horizon[row] = (horizons or positions)[token + later]
+    count = (query_starts[sequence + 1] - token).at_most(most_tokens)
+    first = (positions[token] - window + 1).at_least(0)
+    is_first = ((token - query_starts[sequence]) % most_tokens).equals(0)
+    with k.when(is_first):
+        end = (horizons or positions)[token + count - 1] + 1
+        shares = ((end - first) // SHORTEST_SEGMENT).at_least(1).at_most(splits)
+        with k.when(split < shares):
+            sizes = (most * head_dim, most * value_dim, most, most * k.isa.lanes)
+            places = (k.array(most, "int32") for _ in range(2))
+            queries = _Queries(head_dim, value_dim, *map(k.array, sizes), *places)
+            room = Merged.room(k, most, value_dim)
 
-        first, end = (
-            (positions[token] - window + 1).at_least(0),
-            (horizons or positions)[token + count - 1] + 1,
-        )
-        score = _score_mla if paged.kv_lora_rank else _score
-        offsets, height = k.array(2 * _BLOCK_PAGES, "int64"), _tile_height(k)
-        weights, rescales = k.array(height * BLOCK_TOKENS), k.array(height)
-        with k.loop(first - first % BLOCK_TOKENS, end, BLOCK_TOKENS) as start:
-            for index in range(2 * _BLOCK_PAGES):
-                # Outside the context or the window, read a page that is ours; its scores are masked.
-                inside = (start + index * PAGE_TOKENS).at_least(first).at_most(end - 1)
-                offsets[index] = paged.page_start(kv_head, sequence, inside)
-            seen = ((first - start).at_least(0), (end - start).at_most(BLOCK_TOKENS))
-            block = _Block(paged.keys, paged.values, offsets, *seen, weights, rescales)
-            with k.loop(0, rows, height) as row:
-                tile = (rows - row).at_most(height)
-                k.specialise(tile, height, lambda known: score(k, queries, row, known, block))
-                with k.loop(0, tile) as member:
-                    _softmax_block(k, queries, row + member, member, block, start, window)
-                k.specialise(tile, height, lambda known: _add_values(k, queries, row, known, block))
+            @contextmanager
+            def each_query() -> Iterator[tuple[Value, Value, Value]]:
+                with k.loop(0, count) as later, k.loop(0, heads) as head:
+                    yield later * heads + head, token + later, first_head + head
 
-        with k.loop(0, count) as later, k.loop(0, heads) as head:
-            target = out + ((token + later) * paged.kv_heads * paged.group + first_head + head) * value_dim
-            row = later * heads + head
-            mixed = queries.mixed + row * value_dim
-            total = fold((queries.total + row * k.isa.lanes).load(k.isa.lanes), Value.__add__)
-            k.across(value_dim, lambda span: span.store(target, span.load(mixed) / total))
+            with each_query() as (row, own, head):
+                source, scaled = paged.head(own, head), queries.scaled + row * head_dim
+                k.across(head_dim, lambda span: span.store(scaled, span.load(source) * (scale * _LOG2_E)))
+                queries.position[row], queries.horizon[row] = positions[own], (horizons or positions)[own]
+                room.at(row).begin(k, _sink(sinks, head))
+
+            with segments(k, first, end) as (index, start, stop):
+                owner = ((start + stop) // 2 - first) * shares // (end - first)
+                with k.when(owner.equals(split)):
+                    _attend_segment(
+                        k, paged, queries, count * heads, (kv_head, sequence), start, stop, window
+                    )
+                    with each_query() as (row, own, head):
+                        total = fold((queries.total + row * k.isa.lanes).load(k.isa.lanes), Value.__add__)
+                        found = (queries.mixed + row * value_dim, queries.top[row], total)
+                        with k.when(splits > 1):
+                            partials.at(own, head, index).set(k, *found)
+                        with k.when(splits.equals(1)):
+                            room.at(row).add(k, *found)
+
+            with k.when(splits.equals(1)), each_query() as (row, own, head):
+                room.at(row).write(k, out + (own * partials.heads + head) * value_dim)
+
+
+def merge_splits(
+    k: Tracer,
+    item: Value,
+    positions: Pointer,
+    out: Pointer,
+    window: Value,
+    sinks: Pointer | None,
+    horizons: Pointer | None,
+    partials: Partials,
+) -> None:
+    """An item is a token."""
+    merged, first = Merged.room(k, 1, partials.value_dim), (positions[item] - window + 1).at_least(0)
+    with k.loop(0, partials.heads) as head:
+        merged.begin(k, _sink(sinks, head))
+        with segments(k, first, (horizons or positions)[item] + 1) as (index, _, _):
+            found = partials.at(item, head, index)
+            merged.add(k, found.mixed, found.top[0], found.total[0])
+        merged.write(k, out + (item * partials.heads + head) * partials.value_dim)
+
+
+def _sink(sinks: Pointer | None, head: Value) -> Value | None:
+    return None if sinks is None else sinks[head] * _LOG2_E
+
+
+def _attend_segment(
+    k: Tracer,
+    paged: Paged,
+    queries: _Queries,
+    rows: Value,
+    cache: tuple[Value, Value],
+    first: Value,
+    end: Value,
+    window: Value,
+) -> None:
+    """`cache` is the KV head and the sequence."""
+    with k.loop(0, rows) as row:
+        mixed = queries.mixed + row * queries.value_dim
+        k.across(queries.value_dim, lambda span: span.store(mixed, k.constant(0.0, span.lanes)))
+        queries.top[row] = LOWEST
+        queries.total[row * k.isa.lanes] = k.constant(0.0, k.isa.lanes)
+    score = _score_mla if paged.kv_lora_rank else _score
+    offsets, height = k.array(2 * _BLOCK_PAGES, "int64"), _tile_height(k)
+    weights, rescales = k.array(height * BLOCK_TOKENS), k.array(height)
+    last = queries.horizon[rows - 1]  # so the next segment's first block is prefetched too
+    with k.loop(first - first % BLOCK_TOKENS, end, BLOCK_TOKENS) as start:
+        for index in range(2 * _BLOCK_PAGES):
+            # Outside the context or the window, read a page that is ours; its scores are masked.
+            offsets[index] = paged.page_start(
+                *cache, (start + index * PAGE_TOKENS).at_least(first).at_most(last)
+            )
+        seen = ((first - start).at_least(0), (end - start).at_most(BLOCK_TOKENS))
+        block = _Block(paged.keys, paged.values, offsets, *seen, weights, rescales)
+        with k.loop(0, rows, height) as row:
+            tile = (rows - row).at_most(height)
+            k.specialise(tile, height, lambda known: score(k, queries, row, known, block))
+            with k.loop(0, tile) as member:
+                _softmax_block(k, queries, row + member, member, block, start, window)
+            k.specialise(tile, height, lambda known: _add_values(k, queries, row, known, block))
 
 
 def _tile_height(k: Tracer) -> int:

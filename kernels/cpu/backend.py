@@ -30,7 +30,7 @@ from ..interface import (
     SamplingBatch,
     Ungated,
 )
-from ..layouts import TRIED_STEPS, round_up
+from ..layouts import PAGE_TOKENS, TRIED_STEPS, round_up
 from . import (
     attention,
     encoder_attention,
@@ -48,8 +48,10 @@ from .jit.program import TYPE_NAMES, TYPES, Argument, Array, Kernel, Program, To
 from .jit.thread_pool import ThreadPool
 from .layout import PANEL, regrouped_bytes
 from .matmul import blocks, inputs, multiply, packing, panels, quantiser, shares
+from .softmax_segments import Partials, count_segments, merged_numbers
 
 _NO_WINDOW = 1 << 30
+_ITEMS_A_THREAD = 4  # of attention, so that all finish at about the same time
 
 
 class CpuBackend(Backend[Program]):
@@ -234,19 +236,23 @@ class CpuBackend(Backend[Program]):
         group = layer.query_heads // layer.kv_heads
         most = attention.item_queries(layer.head_dim, layer.value_dim)
         # A KV head's queries are split only if they are too many for an item, or threads would be idle.
-        most_heads = -(-group // max(-(-group // most), self._threads // (tokens * layer.kv_heads)))
-        items = tokens * layer.kv_heads * -(-group // most_heads)
-        rest = (
-            batch.query_starts,
-            out,
-            tokens,
-            float(layer.scale),
-            window,
-            most_heads,
-            layer.sinks,
-            batch.horizons,
+        most_heads = -(-group // max(-(-group // most), self._threads // (2 * tokens * layer.kv_heads)))
+        parts = layer.kv_heads * -(-group // most_heads)
+        segments = count_segments(batch.page_table.shape[1] * PAGE_TOKENS)
+        partial_bytes = 4 * tokens * layer.query_heads * segments * merged_numbers(layer.value_dim)
+        # A few tokens may be one sequence's drafts, which one item does.
+        wanted = -(-_ITEMS_A_THREAD * self._threads // (parts * -(-tokens // 8)))
+        splits = min(wanted, segments) if self._threads > 1 and partial_bytes <= len(scratch) else 1
+        sizes = (layer.query_heads, segments)
+        partials = Together(Partials, scratch.view(np.float32), *sizes, value_dim=layer.value_dim)
+        rules = (float(layer.scale), window, most_heads, layer.sinks, batch.horizons, splits, partials)
+        paged = _paged(qkv, layer, batch)
+        self._launch(
+            attention.attend, tokens * parts * splits, paged, batch.query_starts, out, tokens, *rules
         )
-        self._launch(attention.attend, items, _paged(qkv, layer, batch), *rest)
+        rest = (window, layer.sinks, batch.horizons, partials)
+        # With no items, it is still compiled, so that no later step has to wait for that.
+        self._launch(attention.merge_splits, tokens * (splits > 1), batch.positions, out, *rest)
 
     def gate(self, x: Array, activation: Activation = "silu", *, out: Array) -> None:
         self.modulate(x, x, activation, out.shape[1], out=out)

@@ -31,27 +31,28 @@ def tool(checkout: Path, name: str) -> Path:
     return path
 
 
-def gguf_file(checkout: Path, model: str, kind: str) -> Path:
-    """`kind` is BF16, or one of llama-quantize's types."""
+def gguf_file(checkout: Path, model: str, kind: str, *flags: str) -> Path:
+    """`kind` is BF16, or one of llama-quantize's types. `flags` are for the converter."""
     folder = cache_folder() / "bench" / model.replace("/", "--")
     file, partial = folder / f"{kind}.gguf", folder / "partial"
     if file.exists():
         return file
     if kind == "BF16":
-        checkpoint = open_model(Settings(model)).checkpoint
-        source = checkpoint.source.fetch(
-            [*checkpoint.small_files, *checkpoint.shard_bytes], lambda _: None
-        ).path
-        folder.mkdir(parents=True, exist_ok=True)
-        output_of(
-            sys.executable,
-            checkout / "convert_hf_to_gguf.py",
-            source,
-            "--outtype",
-            "bf16",
-            "--outfile",
-            partial,
-        )
+        _convert(checkout, model, partial, *flags)
     else:
-        output_of(tool(checkout, "llama-quantize"), gguf_file(checkout, model, "BF16"), partial, kind)
+        output_of(tool(checkout, "llama-quantize"), gguf_file(checkout, model, "BF16", *flags), partial, kind)
     return partial.rename(file)
+
+
+def projector_file(checkout: Path, model: str) -> Path:
+    if not (file := gguf_file(checkout, model, "BF16").with_name("mmproj-BF16.gguf")).exists():
+        _convert(checkout, model, file, "--mmproj")
+    return file
+
+
+def _convert(checkout: Path, model: str, file: Path, *flags: str) -> None:
+    checkpoint = open_model(Settings(model)).checkpoint
+    source = checkpoint.source.fetch([*checkpoint.small_files, *checkpoint.shard_bytes], lambda _: None).path
+    file.parent.mkdir(parents=True, exist_ok=True)
+    options = ("--outtype", "bf16", "--outfile", file, *flags)
+    output_of(sys.executable, checkout / "convert_hf_to_gguf.py", source, *options)

@@ -2,6 +2,7 @@
 
 `--llama-cpp` is a checkout that was built in build/. `--shallow` leaves out the long context.
 Of `--formats`, ours are in lower case and face llama.cpp's nearest. With a GGUF type, both run the same file.
+A `--model` of random-qwen3.5-35b-a3b or random-gpt-oss-20b is a file of that shape, with so many `--layers`.
 """
 
 import json
@@ -15,6 +16,7 @@ from snugllm.engine.hardware.device import find_host
 
 from . import workload
 from .llama_cpp_files import TYPES, gguf_file, tool
+from .random_moes import SHAPES, random_file
 from .sides import Runs, alternate, heading, row
 from .workload import DECODE_TOKENS, PREFILL_TOKENS, SHORT_PROMPT_TOKENS, output_of, random_prompt
 
@@ -77,15 +79,19 @@ def llama_cpp(
     threads: int | None = None,
     rounds: int = 5,
     shallow: bool = False,
+    layers: int = 12,
 ) -> None:
     threads, probes, read = threads or find_host().cores, [], {}
     shared = {"dtype": "bfloat16", "threads": threads, "speculation": False}
     shared |= {"max_model_len": DEPTH + 2 * FEW_TOKENS, "max_num_seqs": STREAMS}
     print(f"{model}, {threads} threads: tokens/s, median (range) of {rounds}\n")
     heading("", "Weights", "snugllm", "llama.cpp", "Ratio")
-    for kind in formats:
+    for kind in [SHAPES[model].quantisation] if model in SHAPES else formats:
         probes.append(measure_host(find_host()) or 0)
-        file = gguf_file(Path(llama_cpp), model, FORMATS.get(kind, kind))
+        if model in SHAPES:
+            file = random_file(Path(llama_cpp), model, layers)
+        else:
+            file = gguf_file(Path(llama_cpp), model, FORMATS.get(kind, kind))
         converted = kind if kind.startswith("int") else None
         with Engine(Settings(model if kind in FORMATS else file, quantization=converted, **shared)) as engine:
             ours, theirs = sides = Ours(engine), Theirs(Path(llama_cpp), file, threads)

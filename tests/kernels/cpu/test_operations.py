@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def attention(side, qkv, heads, table, spans, *, read=None):
     rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in spans])
     out = torch.empty(len(rows), heads.query_heads * heads.value_dim)
     side.run("rope_and_cache", rows, heads, batch)
-    side.run("attend", rows, read or heads, batch, scratch=None, out=out)
+    side.run("attend", rows, read or heads, batch, scratch=torch.full((1 << 20,), 255).byte(), out=out)
     return out
 
 
@@ -169,6 +170,27 @@ def test_attention_with_ragged_batches_shuffled_pages_and_poisoned_memory(
     heads = fresh()
     alone = torch.cat([attention(cpu, qkv, heads, table, [(0, at, at + 1)]) for at in range(end)])
     assert torch.equal(alone, attention(cpu, qkv, fresh(), table, [(1, 0, 9), (0, 0, end)])[9:])
+
+
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, True), (700, False)])
+def test_a_long_context_gives_the_same_bits_however_many_threads_share_it(
+    open_side, reference, window, has_sinks
+):
+    end, sinks = 2700, torch.randn(4) if has_sinks else None
+    qkv, table = torch.randn(1, end, 6 * 16), torch.randperm(170).view(1, 170).int()
+    rope = torch.cat((torch.ones(end, 8), torch.zeros(end, 8)), 1)
+
+    def run(side, *cuts):
+        keys, values = torch.full((2, 1, 170, 16, 16), torch.nan)
+        heads = AttentionLayer(4, 1, 16, 0.25, window, rope, keys, values, sinks=sinks)
+        return torch.cat(
+            [attention(side, qkv, heads, table, [(0, *span)]) for span in pairwise((0, *cuts, end))]
+        )
+
+    whole = run(open_side("cpu", threads=1))
+    assert_close(whole, run(reference), atol=2e-5, rtol=0)
+    for threads in (2, 7):  # one token, or a few, on each side of a segment's end
+        assert torch.equal(whole, run(open_side("cpu", threads=threads), 255, 256, 257, 2045, 2051, 2699))
 
 
 def test_sampling_matches_the_reference(cpu, reference):
