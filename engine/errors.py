@@ -64,6 +64,10 @@ class ContextExceeded(BadRequest):
     code = "context_length_exceeded"
 
 
+class TooManyPictures(BadRequest):
+    """Like a full context, it is mended by dropping old turns."""
+
+
 class EngineFailure(Error):
     code = "engine_failure"
 

@@ -17,7 +17,7 @@ from .home import cache_folder, recall, remember
 from .settings import Settings
 
 KEY_VARIABLES = ("SNUGLLM_API_KEY", "VLLM_API_KEY")  # which a server and its clients both read
-_PATH_SETTINGS = ("chat_template", "generation_config")
+_PATH_SETTINGS = ("chat_template", "generation_config", "mmproj")
 
 
 @dataclass(frozen=True)

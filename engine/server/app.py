@@ -89,6 +89,7 @@ def _add_models(app: FastAPI, handler: RequestHandler) -> None:
             facts = {"created_at": datetime.fromtimestamp(created, UTC).isoformat(), "lifecycle": "active"}
             return {"id": name, "type": "model", "display_name": name, "max_input_tokens": context, **facts}
         extras: Json = {"owned_by": "snugllm", "max_model_len": context}
+        extras["max_images"] = served.plan and served.plan.capacity.pictures
         extras |= {"loaded": served.service is not None} if isinstance(handler.models, SeveralModels) else {}
         return {"id": name, "object": "model", "created": created, **extras}
 

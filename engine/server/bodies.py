@@ -13,7 +13,8 @@ from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
 from ..errors import BadRequest, ContextExceeded, brief
-from ..units import MIB
+from ..text.pictures.parts import MOST_BASE64_BYTES
+from ..units import MIB, format_size
 from .admission import Ticket
 from .failures import BodyTooLarge, TooSlow
 
@@ -24,6 +25,8 @@ _DRAINED_BYTES = 4 * MIB
 
 # The closing quote is optional, so that a string without one is scanned only once.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# A whole string of base64, perhaps as a data: URL, with the escapes that JSON libraries put in one.
+_BASE64 = re.compile(rb'"(?:data:[ !#-+\--~]{0,200},)?(?:[\w+/=-]++|\\[/nr]|\\u00[23][BbDd])*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 _Item = TypeVar("_Item")
@@ -107,9 +110,23 @@ def prompt_limit(context_tokens: int) -> BodyLimit:
         f"This model's maximum context length is {context_tokens} tokens,"
         f" but the request has over the {most_bytes:,} bytes allowed for that."
     )
-    return BodyLimit(
-        most_bytes, ContextExceeded(found, "Shorten the prompt, and leave out any picture or file.")
+    fix = "Shorten the prompt, and leave out any picture or file that this model cannot see."
+    return BodyLimit(most_bytes, ContextExceeded(found, fix))
+
+
+def with_pictures(limit: BodyLimit) -> BodyLimit:
+    """For a model that sees. The plan has room for this body's copies, so it is counted once."""
+    found = (
+        f"{limit.refusal.message[:-1]} and the {format_size(MOST_BASE64_BYTES)} for its pictures in base64."
     )
+    refusal = ContextExceeded(found, "Shorten the prompt, or send fewer or smaller pictures.")
+    return BodyLimit(limit.most_bytes + MOST_BASE64_BYTES, refusal, copies=1)
+
+
+def base64_bytes(content: bytes, context_tokens: int) -> int:
+    """How much of a body may be pictures. Unlike other text, that takes no more memory once it is parsed."""
+    strings = (string.span() for string in islice(_STRING.finditer(content), most_values(context_tokens)))
+    return sum(end - start for start, end in strings if _BASE64.fullmatch(content, start, end))
 
 
 async def read_body(request: Request, content: bytearray, limit: BodyLimit, ticket: Ticket) -> None:

@@ -22,6 +22,7 @@ class Endpoint:
 
     tasks: ClassVar[tuple[Task, ...]]  # of the models that it can use
     body_type: ClassVar[type[Body]]
+    takes_pictures: ClassVar[bool] = False
 
     def __init__(self, service: Any, model: str, body: Any) -> None:
         """`service` is a `LoadedModel` of one of `tasks`, and `model` is its name in the API."""

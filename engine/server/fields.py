@@ -163,6 +163,12 @@ def thinking_values(effort: str | None, given: Object) -> Object:
     return {"enable_thinking": effort != "none", "reasoning_effort": request.Effort(effort)} | given
 
 
+def as_content(parts: Sequence[str | Object]) -> str | list[str | Object]:
+    """A chat message's content, from its texts and pictures."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else list(parts)
+
+
 def call_message(call_id: str, name: str, arguments: object) -> Object:
     """An entry of `tool_calls`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -47,6 +47,7 @@ class GeneratingEndpoint(Endpoint, ABC):
             self.requests.append(replace(request, prompt=prompt, sampling=sampling))
             self.usages.append(Usage(len(prompt)))
         self.size_bytes += 4 * len(prompt) + copies * (_BYTES_PER_QUEUED_TOKEN * len(prompt) + _CHOICE_BYTES)
+        self.size_bytes += sum(picture.size_bytes for picture in request.pictures)  # which the copies share
         self.keep(list(sampling.stop), *[sampling.logit_bias] * copies)
         entries = sum(map(self._entries, self.requests))
         if entries > MAX_HELD_ENTRIES:

@@ -15,7 +15,7 @@ from ..errors import Error
 from ..service.loaded import LoadedModel
 from ..text.structured.deferred_checks import deferring_checks
 from .admission import Admission, Ticket
-from .bodies import read_body
+from .bodies import BodyLimit, base64_bytes, read_body, with_pictures
 from .endpoint import DirectEndpoint, Endpoint, Parsed, Text
 from .failures import Failure
 from .generating import GeneratingEndpoint, Streamable
@@ -44,10 +44,20 @@ class _Exchange:
     writer: Writer
     record: RequestRecord
 
-    def parse(self, context_tokens: int) -> Parsed:
-        if len(self.content) > (limit := self.kind.limit(context_tokens)).most_bytes:
+    def parse(self, context_tokens: int, sees: bool) -> Parsed:
+        if len(self.content) > (limit := _limit(self.kind, context_tokens, sees)).most_bytes:
             raise limit.refusal  # it was read under another model's limit
-        return self.kind.parse(bytes(self.content), self.content_type, context_tokens)
+        content, for_text = bytes(self.content), self.kind.limit(context_tokens)
+        if (excess := len(content) - for_text.most_bytes) > 0 and excess > base64_bytes(
+            content, context_tokens
+        ):
+            raise for_text.refusal
+        return self.kind.parse(content, self.content_type, context_tokens)
+
+
+def _limit(kind: type[Endpoint], context_tokens: int, sees: bool) -> BodyLimit:
+    limit = kind.limit(context_tokens)
+    return with_pictures(limit) if sees and kind.takes_pictures else limit
 
 
 class RequestHandler:
@@ -55,7 +65,7 @@ class RequestHandler:
         self.models, self._policy = models, policy
         self.admission = Admission(self._most_requests)
         self.metrics = Metrics(models, self.admission)
-        # Parsing and tokenising are done off the event loop, and one at a time, which bounds their memory.
+        # Parsing, tokenising and decoding pictures run off the event loop, one at a time, to bound memory.
         self._preparing = ThreadPoolExecutor(1, "snugllm-requests")
         # Checking a costly schema takes up to a second, for which other requests need not wait.
         self._checking = ThreadPoolExecutor(1, "snugllm-schemas")
@@ -70,7 +80,8 @@ class RequestHandler:
             self.models.check_ready()
             with self.admission.ticket() as ticket, suppress(Gone):
                 try:
-                    await read_body(request, content, kind.limit(self.models.most_context_tokens), ticket)
+                    limit = _limit(kind, self.models.most_context_tokens, self.models.may_see)
+                    await read_body(request, content, limit, ticket)
                     content_type = request.headers.get("content-type", "")
                     answering = self._with_model(
                         _Exchange(kind, content_type, content, ticket, writer, record)
@@ -94,7 +105,8 @@ class RequestHandler:
 
         async def read_name() -> str:
             """The parsed body is not kept: it is many times larger, and a load may take long."""
-            return await self._off_the_loop(lambda: exchange.parse(self.models.most_context_tokens).model)
+            most = (self.models.most_context_tokens, self.models.may_see)
+            return await self._off_the_loop(lambda: exchange.parse(*most).model)
 
         def take_name(name: str) -> None:
             nonlocal named_at
@@ -109,7 +121,7 @@ class RequestHandler:
         grammars: list[Grammar] = []
 
         def prepare() -> Endpoint:
-            body = exchange.parse(service.plan.max_model_len)
+            body = exchange.parse(service.plan.max_model_len, bool(service.plan.capacity.pictures))
             with deferring_checks(grammars):
                 return exchange.kind(service, self.models.answers_as(body.model, record.model), body)
 

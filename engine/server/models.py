@@ -45,6 +45,11 @@ class Models(ABC):
     def most_context_tokens(self) -> int:
         """Which bounds a body whose model is not known yet."""
 
+    @property
+    def may_see(self) -> bool:
+        """Whether such a body may be for a model that takes pictures."""
+        return any(each.plan and each.plan.capacity.pictures for each in self.planned())
+
     @abstractmethod
     def planned(self) -> list[Served]:
         """Each under its first name."""
@@ -145,6 +150,11 @@ class SeveralModels(Models):
             asked = self._catalogue.settings.max_model_len or _USUAL_CONTEXT
             contexts.append(asked if isinstance(asked, int) else _LONG_CONTEXT)
         return max(contexts)
+
+    @property
+    def may_see(self) -> bool:
+        catalogue = self._catalogue
+        return super().may_see or (catalogue.on_demand and not catalogue.settings.language_model_only)
 
     def planned(self) -> list[Served]:
         return [Served(entry.name, entry.plan, entry.service) for entry in self._catalogue.entries]

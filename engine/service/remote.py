@@ -1,27 +1,30 @@
 """A model that a running `llm serve` has, for `llm chat` to use in place of a copy of its own.
 
 Only the tokenizer is opened here. The prompt goes to the server as token ids and the reply comes back as ids,
-so fitting the context, thinking and parsing are the same as with a model in this process.
+so fitting the context, thinking and parsing are the same as with a model in this process. Ids cannot
+carry a picture, so a chat that has one goes as its messages, from which the server makes the same prompt.
 """
 
 import asyncio
+import base64
 import json
 import os
 import socket
 import threading
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
 from ..diagnosis.cached_models import cached_models
-from ..errors import BadRequest, Error, ModelNotFound, NotReady
+from ..errors import BadRequest, Error, ModelNotFound, NotReady, TooManyPictures
 from ..events import Delta, Notice, OnNotice, ignore
 from ..models.model import open_model
 from ..planning.problem import pose
 from ..planning.solver import solve
+from ..sampling import Sampling
 from ..server_notes import (
     KEY_VARIABLES,
     NotedModel,
@@ -30,8 +33,11 @@ from ..server_notes import (
     lasting_options,
     running_servers,
 )
-from ..settings import TEXT_SETTINGS, Settings, flag
+from ..settings import TEXT_SETTINGS, VISION_SETTINGS, Settings, flag
+from ..text.chat.request import Chat
 from ..text.options import text_options_for
+from ..text.pictures.parts import MOST_BASE64_BYTES
+from ..units import format_size
 from .frontend import Frontend, Request, open_frontend
 from .memory import MemoryUse
 from .service import Service
@@ -40,7 +46,13 @@ _CONNECT_SECONDS = 10
 _FOR_THE_FRONTEND = (
     *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
     *TEXT_SETTINGS,
+    *VISION_SETTINGS,
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithPictures(Request):
+    chat: Chat  # whose pictures are bytes
 
 
 class RemoteService(Frontend):
@@ -52,6 +64,16 @@ class RemoteService(Frontend):
 
     def close(self) -> None:
         """The model stays the server's."""
+
+    def chat_request(self, chat: Chat, sampling: Sampling) -> Request:
+        request = super().chat_request(chat, sampling)
+        size_bytes, most_bytes = sum(each.size_bytes for each in request.pictures), MOST_BASE64_BYTES * 3 // 4
+        if size_bytes > most_bytes:
+            found = (
+                f"The pictures have {format_size(size_bytes)}, and a server takes {format_size(most_bytes)}."
+            )
+            raise TooManyPictures(found, "Send fewer, or save them smaller.")
+        return _WithPictures(**vars(request), chat=chat) if request.pictures else request
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Closing it closes the connection, which cancels the reply."""
@@ -96,9 +118,11 @@ class RemoteService(Frontend):
 
     def _deltas(self, connection: HTTPConnection, request: Request) -> Iterator[Delta]:
         sampling = {name: value for name, value in vars(request.sampling).items() if value is not None}
-        body = sampling | {
+        path, prompt = _prompt_fields(request)
+        body = {
+            **sampling,
+            **prompt,
             "model": self._name,
-            "prompt": list(request.prompt),
             "max_tokens": request.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -106,13 +130,13 @@ class RemoteService(Frontend):
         }
         reply = request.make_output()
         with _explained(self.server):
-            for line in _ask(connection, "/v1/completions", body):
+            for line in _ask(connection, path, body):
                 if not line.startswith(b"data: {"):
                     continue
                 if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
                     raise NotReady(f"The server says: {chunk['error']['message']}")
                 [choice], cached = chunk["choices"], chunk["usage"]["prompt_tokens_details"]["cached_tokens"]
-                for count, token in enumerate(choice["token_ids"], 1):
+                for count, token in enumerate(choice.get("token_ids", ()), 1):
                     ending = choice["finish_reason"] if count == len(choice["token_ids"]) else None
                     piece = reply.read(token, last=bool(ending))
                     piece = replace(piece, finish_reason=piece.finish_reason or ending)
@@ -128,6 +152,20 @@ class RemoteService(Frontend):
 
 
 ChatService = Service | RemoteService
+
+
+def _prompt_fields(request: Request) -> tuple[str, dict[str, Any]]:
+    if not isinstance(request, _WithPictures):
+        return "/v1/completions", {"prompt": list(request.prompt)}
+    return "/v1/chat/completions", {
+        "messages": request.chat.messages,
+        "chat_template_kwargs": request.chat.template_kwargs,
+        "continue_final_message": request.chat.continues,
+    }
+
+
+def _data_url(picture: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(picture).decode()}"
 
 
 def find_remote(settings: Settings, on_notice: OnNotice) -> RemoteService | None:
@@ -174,13 +212,15 @@ def _connect(server: RunningServer, noted: NotedModel, asked: Settings) -> Remot
         flags = " and ".join(map(flag, differing))
         raise BadRequest(f"It was not started with the same {flags}.", "Leave that out to use the server.")
     with closing(_connection(server)) as connection, _explained(server):
-        context = json.load(_ask(connection, f"/v1/models/{quote(noted.name)}"))["max_model_len"]
+        served = json.load(_ask(connection, f"/v1/models/{quote(noted.name)}"))
+        context, pictures = served["max_model_len"], served.get("max_images", 0)
     options = {name: value for name, value in noted.options.items() if name in _FOR_THE_FRONTEND}
     settings = Settings(noted.checkpoint, **options, max_model_len=context, device="cpu")
     if (model := open_model(settings)).task != "generate":
         raise ModelNotFound(f"{noted.checkpoint} does not generate.")
-    # Nothing is allocated from this plan. It gives the context and the names.
+    # Nothing is allocated from this plan. It gives the context, the names and the limit on pictures.
     plan = solve(pose(model, settings, "chat"))
+    plan = replace(plan, capacity=replace(plan.capacity, pictures=pictures))
     plan = replace(plan, quantization=noted.options.get("quantization", plan.quantization))
     return RemoteService(
         open_frontend(model, plan, text_options_for(model, settings), ignore), server, noted.name
@@ -195,7 +235,8 @@ def _connection(server: RunningServer) -> HTTPConnection:
 def _ask(connection: HTTPConnection, path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
     key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "")
     headers = {"authorization": f"Bearer {key}".encode()} if key else {}
-    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+    content = json.dumps(body, default=_data_url) if body else None
+    connection.request("POST" if body else "GET", path, content, headers)
     if body:  # which may wait for a load, or for other replies
         connection.sock.settimeout(None)
     if (response := connection.getresponse()).status == 200:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..errors import BadRequest, ContextExceeded, brief, check_unicode
+from ..errors import BadRequest, ContextExceeded, TooManyPictures, brief, check_unicode
 from ..planning.overhead import most_prompt_bytes
 from ..scheduling.sequence import Picture
 from .chat.conversation import CheckedChat, ThinkingStage, checked
@@ -110,7 +110,7 @@ class Prompts:
 def _check_count(pictures: int, most: int) -> None:
     if pictures > most:
         found = f"The prompt has {pictures:,} pictures, and the limit is {most:,}."
-        raise BadRequest(found, "Send fewer, or raise --limit-mm-per-prompt.", "messages")
+        raise TooManyPictures(found, "Send fewer, or raise --limit-mm-per-prompt.", "messages")
 
 
 def _check_picture_tokens(context_tokens: int, tokens: int) -> None:

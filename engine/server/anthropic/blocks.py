@@ -11,11 +11,21 @@ from ...text.chat.messages import UNSEEN
 from ...text.chat.request import Tool
 from ...text.json_values import to_json
 from ..bodies import Fields, Items
-from ..fields import BY_TYPE, Effort, Object, SchemaFormat, Unknown, functions_among, open_ended, shorthand
+from ..fields import (
+    BY_TYPE,
+    Effort,
+    Object,
+    SchemaFormat,
+    Unknown,
+    as_content,
+    functions_among,
+    open_ended,
+    shorthand,
+)
 
 AS_BLOCKS = shorthand(lambda text: [{"type": "text", "text": text}])
 _HOSTED_SEARCH = "tool_search_tool"
-_ATTACHMENTS = ("image", "document", "container_upload")
+_ATTACHMENTS = ("document", "container_upload")
 
 
 class ClientTool(Fields):
@@ -50,6 +60,14 @@ class Text(Fields):
     text: str
 
 
+class Image(Fields):
+    type: Literal["image"]
+    source: Object = {}
+
+    def part(self) -> Object:
+        return {"type": "image", "source": self.source}
+
+
 class Thinking(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -82,16 +100,19 @@ class ToolResult(Fields):
         return [name for block in self._blocks() for name in _references(block)]
 
     def message(self) -> Object:
-        texts = (_readable(block) or self._unread(block) for block in self._blocks())
-        text = "Error: " * self.is_error + "\n".join(texts)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        content = as_content([*map(self._part, self._blocks())])
+        if self.is_error:
+            content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
     def _blocks(self) -> list[Object]:
         return [block.model_dump(exclude_unset=True) for block in self.content]
 
-    def _unread(self, block: Object) -> str:
-        if block.get("type") == "text":
-            return ""
+    def _part(self, block: Object) -> str | Object:
+        if block.get("type") == "image":
+            return {"type": "image", "source": block.get("source")}
+        if (text := _readable(block)) or block.get("type") == "text":
+            return text
         return to_json(_legible(block)) if self.hosted else UNSEEN
 
 
@@ -160,12 +181,12 @@ def _plainer(block: Any) -> object:
     if kind in ("document", "search_result") and (text := _readable(block)):
         return {"type": "text", "text": text}
     if kind in _ATTACHMENTS:
-        found = f"A message has a block of type {brief(kind)}, and this model takes only text."
+        found = f"A message has a block of type {brief(kind)}, and this server takes only text and pictures."
         raise BadRequest(found, "Leave it out, or give its text.", "messages")
     return block
 
 
-_KNOWN = Text | Thinking | ToolUse | ToolResult | ToolChange | Compaction
+_KNOWN = Text | Image | Thinking | ToolUse | ToolResult | ToolChange | Compaction
 Block = Annotated[_KNOWN | Unknown, BY_TYPE, open_ended(_KNOWN), BeforeValidator(_plainer)]
 
 

@@ -27,7 +27,7 @@ _SIGNATURE = "unsigned"
 
 
 class CountTokensEndpoint(GeneratingEndpoint):
-    body_type = CountBody
+    body_type, takes_pictures = CountBody, True
 
     def __init__(self, service: Service, model: str, body: CountBody) -> None:
         super().__init__(service, model, body)
@@ -38,7 +38,7 @@ class CountTokensEndpoint(GeneratingEndpoint):
 
 
 class MessagesEndpoint(Streamable):
-    body_type = MessageBody
+    body_type, takes_pictures = MessageBody, True
     ping_event = 'event: ping\ndata: {"type":"ping"}\n\n'
 
     def __init__(self, service: Service, model: str, body: MessageBody) -> None:

@@ -20,6 +20,7 @@ from ..fields import (
     SchemaFormat,
     ToolMode,
     Unknown,
+    as_content,
     call_message,
     named_tool,
     warn_once,
@@ -30,6 +31,7 @@ from .blocks import (
     ChangedTool,
     ClientTool,
     Compaction,
+    Image,
     OutputConfig,
     Text,
     Thinking,
@@ -130,7 +132,7 @@ class CountBody(Body):
         for message in messages:
             for key in ("content", "reasoning_content"):
                 if isinstance(message.get(key), list):
-                    message[key] = "\n".join(message[key])
+                    message[key] = as_content(message[key])
         return messages
 
 
@@ -149,6 +151,8 @@ def _add_turn(messages: list[Object], turn: Turn, where: str) -> None:
         match role, block:
             case _, Text():
                 _add_text(messages, role, block.text)
+            case "user", Image():
+                _last(messages, role)["content"].append(block.part())
             case "assistant", Thinking():
                 if block.thinking:
                     _last(messages, role).setdefault("reasoning_content", []).append(block.thinking)

@@ -128,7 +128,7 @@ class ChatBody(Conversation, ChoicesBody):
 
 
 class ChatCompletionsEndpoint(ChoicesEndpoint):
-    body_type = ChatBody
+    body_type, takes_pictures = ChatBody, True
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, model: str, body: ChatBody) -> None:

@@ -76,7 +76,7 @@ class _Item:
 
 
 class ResponsesEndpoint(Streamable):
-    body_type = ResponseBody
+    body_type, takes_pictures = ResponseBody, True
     keeps_output = True
 
     def __init__(self, service: Service, model: str, body: ResponseBody) -> None:

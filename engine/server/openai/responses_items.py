@@ -18,6 +18,7 @@ from ..fields import (
     Reasoning,
     SchemaFormat,
     Unknown,
+    as_content,
     call_message,
     open_ended,
     shorthand,
@@ -28,6 +29,7 @@ from .responses_tools import CUSTOM_ARGUMENT, SEARCH, Named, OuterTool, ToolUpda
 
 _AS_PARTS = shorthand(lambda text: [{"type": "input_text", "text": text}])
 _BOOKKEEPING = ("type", "id", "call_id", "status", "caller")
+_PICTURES = ("input_image", "computer_screenshot")
 _REFUSED = {
     "item_reference": ("stores nothing", "Send the item itself, as clients do when store is false."),
     "compaction_trigger": ("does not compact conversations", "Ask the model for a summary instead."),
@@ -39,15 +41,37 @@ class Text(Fields):
     text: str = ""
     refusal: str = ""
 
+    def part(self) -> str:
+        return self.text or self.refusal
+
+
+class Image(Fields):
+    type: Literal["input_image"]
+    image_url: Any = None
+    file_id: Any = None
+
+    def part(self) -> Object:
+        return dict(self)
+
 
 class OutputPiece(Fields):
+    """A part of any type."""
+
+    type: Any = None
     text: str = UNSEEN
+    image_url: Any = None
+    file_id: Any = None
+
+    def part(self) -> str | Object:
+        if self.type not in _PICTURES:
+            return self.text
+        return Image(type="input_image", image_url=self.image_url, file_id=self.file_id).part()
 
 
 class Message(Fields):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: Annotated[Items[Text], _AS_PARTS] = []
+    content: Annotated[Items[Annotated[Text | Image, BY_TYPE]], _AS_PARTS] = []
 
 
 class Thought(Fields):
@@ -132,17 +156,17 @@ def as_messages(instructions: str, items: Sequence[Item]) -> list[Object]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
-    def result(call_id: str, text: str) -> None:
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def result(call_id: str, content: object) -> None:
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     for item in _understood(items):
         match item:
             case Message():
-                text = "\n".join(part.text or part.refusal for part in item.content)
+                content = as_content([each.part() for each in item.content])
                 if item.role != "assistant":
-                    messages.append({"role": item.role, "content": text})
-                elif text:
-                    turn(unless="content")["content"] = text
+                    messages.append({"role": item.role, "content": content})
+                elif content:
+                    turn(unless="content")["content"] = content
             case Thought() if text := "\n".join(part.text for part in item.content or item.summary):
                 turn(unless="reasoning_content")["reasoning_content"] = text
             case Call():
@@ -151,7 +175,7 @@ def as_messages(instructions: str, items: Sequence[Item]) -> list[Object]:
                 arguments = item.arguments if isinstance(item.arguments, str) else to_json(item.arguments)
                 turn().setdefault("tool_calls", []).append(call_message(item.call_id, SEARCH, arguments))
             case Output():
-                result(item.call_id, "\n".join(part.text for part in item.output))
+                result(item.call_id, as_content([each.part() for each in item.output]))
             case SearchOutput():
                 result(item.call_id, item.text())
             case TimeReminder():
@@ -190,7 +214,12 @@ def _call(call_id: str, name: str, arguments: object) -> Call:
 
 
 def _output(call_id: str, output: object) -> Output:
-    text = output if isinstance(output, str) else to_json(output)
-    pictured = not isinstance(output, str) and ('"image_url"' in text or '"file_id"' in text)
-    piece = OutputPiece(text=UNSEEN if pictured else text)
+    if isinstance(output, dict) and output.get("type") in _PICTURES:
+        piece = OutputPiece(
+            type=output["type"], image_url=output.get("image_url"), file_id=output.get("file_id")
+        )
+    else:
+        text = output if isinstance(output, str) else to_json(output)
+        pictured = not isinstance(output, str) and ('"image_url"' in text or '"file_id"' in text)
+        piece = OutputPiece(text=UNSEEN if pictured else text)
     return Output(type="function_call_output", call_id=call_id, output=[piece])

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from ...errors import BadRequest, ContextExceeded, brief
 from ...service.service import Service
 from ...text.chat.request import Chat
+from ...text.pictures.parts import is_picture
 from ..bodies import Body, Items
 from ..generating import GeneratingEndpoint, check_size, token_str
 from ..outputs import Reply
@@ -28,7 +29,7 @@ class TokenizeBody(Conversation, Body):
 
 
 class TokenizeEndpoint(GeneratingEndpoint):
-    body_type = TokenizeBody
+    body_type, takes_pictures = TokenizeBody, True
 
     def __init__(self, service: Service, model: str, body: TokenizeBody) -> None:
         super().__init__(service, model, body)
@@ -83,9 +84,10 @@ def encoded(service: Service, text: str, *, add_special_tokens: bool) -> list[in
 
 def chat_encoded(service: Service, chat: Chat) -> list[int]:
     """Renders and tokenises a chat, which may be longer than the context."""
-    _check_count(service, to_json([chat.messages, chat.tools, chat.template_kwargs]).decode(), "messages")
+    messages = [*map(_without_pictures, chat.messages)]
+    _check_count(service, to_json([messages, chat.tools, chat.template_kwargs]).decode(), "messages")
     try:
-        return service.prompts.chat(chat, _most_counted(service)).ids
+        return service.prompts.chat(chat, _most_counted(service), service.sight).ids
     except ContextExceeded:  # which would give that limit as the context
         raise _uncounted(service, "messages") from None
 
@@ -100,6 +102,12 @@ def decoded(service: Service, tokens: Sequence[int]) -> str:
         text += piece
         check_size(service, len(text), "tokens")
     return text.decode(errors="replace")
+
+
+def _without_pictures(message: object) -> object:
+    if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
+        return message | {"content": [part for part in parts if not is_picture(part)]}
+    return message
 
 
 def _most_counted(service: Service) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text
-from ..pictures.parts import MARK, PICTURE_TYPES, Attached, attached
+from ..pictures.parts import MARK, PICTURE_TYPES, Attached, attached, is_picture
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -17,7 +17,7 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "function": "tool"}
 # Stands in for an attachment that a tool returned. Refusing it would end an agent's whole session.
 UNSEEN = "[The tool returned an attachment, which this model cannot see.]"
-_ATTACHMENTS = ("image_url", "image", "input_image", "input_audio", "file")
+_ATTACHMENTS = (*PICTURE_TYPES, "input_audio", "file")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _message(message: object, where: str, pictures: list[Attached] | BadRequest 
     if content is None and role in ("assistant", "tool"):
         content = ""
     thought = ""
-    has_picture = isinstance(content, list | tuple) and any(_type(part) in PICTURE_TYPES for part in content)
+    has_picture = isinstance(content, list | tuple) and any(map(is_picture, content))
     if has_picture and isinstance(pictures, list):
         if role not in ("user", "tool"):
             raise BadRequest(f"{where} has a picture.", "Only the user and tools may show one.", where)
@@ -100,8 +100,8 @@ def _message(message: object, where: str, pictures: list[Attached] | BadRequest 
 
 def _marked(parts: Any, where: str, pictures: list[Attached], *, is_tools: bool) -> str:
     marked = ""
-    for is_picture, run in groupby(enumerate(parts), lambda each: _type(each[1]) in PICTURE_TYPES):
-        if is_picture:
+    for are_pictures, run in groupby(enumerate(parts), lambda each: is_picture(each[1])):
+        if are_pictures:
             found = [attached(part, f"{where}[{index}]") for index, part in run]
             pictures += found
             marked += MARK * len(found)

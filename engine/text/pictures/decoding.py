@@ -27,7 +27,7 @@ def decoded(content: bytes, name: str) -> Iterator["Image"]:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     if len(content) > MOST_PICTURE_BYTES:
-        found = f"{name} has {format_size(len(content))}, and the limit is {format_size(MOST_PICTURE_BYTES)}."
+        found = f"{name} is larger than the limit of {format_size(MOST_PICTURE_BYTES)}."
         raise BadRequest(found, "Save it smaller, or as a JPEG.", name)
     with _DECODING, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         try:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import BadRequest, brief
+from ...units import MIB
 from .decoding import MOST_PICTURE_BYTES
 
 PICTURE_TYPES = ("image_url", "image", "input_image")
+MOST_BASE64_BYTES = 20 * MIB  # of all the pictures in one HTTP request
 # Stands for a picture in a message's text. These are Unicode non-characters, which no client's text keeps.
 MARK = "\ufdd3\ufdee\ufde3\ufdd7"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -25,9 +27,15 @@ class Attached(NamedTuple):
 
 
 def attached(part: Mapping[str, object], where: str) -> Attached:
-    """JSON can give only a data: URL. A Python caller may also give bytes, a `Path` or a Pillow image."""
-    given = part.get("image_url") or part.get("image") or part.get("url")
-    given = given.get("url") if isinstance(given, Mapping) else given
+    """JSON can give only base64. A Python caller may also give bytes, a `Path` or a Pillow image."""
+    given: object = next(
+        filter(None, map(part.get, ("image_url", "image", "url", "file_id", "source"))), None
+    )
+    match given:
+        case {"type": "base64", "data": str(text)}:  # Anthropic's source
+            return _from_base64(text, where)
+        case {"url": inner} | {"file_id": inner}:
+            given = inner
     if isinstance(given, bytes | bytearray | memoryview):
         return Attached(bytes(given), where)
     if isinstance(given, os.PathLike):
@@ -35,11 +43,24 @@ def attached(part: Mapping[str, object], where: str) -> Attached:
     if save := getattr(given, "save", None):
         save(file := io.BytesIO(), "PNG", compress_level=1)
         return Attached(file.getvalue(), where)
-    if not (isinstance(given, str) and (prefix := _DATA_URL.match(given))):
-        found = f"{where} is {brief(given)}, and snugllm never fetches a URL or reads a path for a client."
-        raise BadRequest(found, "Send the picture itself, as data:image/png;base64,...", where)
+    form = "in a source of type base64." if "source" in part else "as data:image/png;base64,..."
+    if not isinstance(given, str):
+        raise BadRequest(f"{where} holds no picture.", f"Send one {form}", where)
+    if not (prefix := _DATA_URL.match(given)):
+        found = (
+            f"{where} is {brief(given[:60])}, and snugllm never fetches a URL or reads a path or a file id."
+        )
+        raise BadRequest(found, f"Send the picture itself, {form}", where)
+    return _from_base64(given[prefix.end() :], where)
+
+
+def is_picture(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PICTURE_TYPES
+
+
+def _from_base64(text: str, where: str) -> Attached:
     try:
-        return Attached(base64.b64decode(given[prefix.end() :].translate(_URL_SAFE) + "=="), where)
+        return Attached(base64.b64decode(text.translate(_URL_SAFE) + "=="), where)
     except (binascii.Error, ValueError):
         raise BadRequest(f"{where} is not valid base64.", "Send it again.", where) from None
 

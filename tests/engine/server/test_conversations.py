@@ -22,7 +22,7 @@ def test_text_parts_are_joined_and_a_picture_is_refused(scripted):
     assert prompt(server, user([first, second])) == prompt(server, user("Name a metal.\nOne word."))
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     error = server.post(CHAT, 400, messages=user([picture]))["error"]
-    assert "image_url" in error["message"] and error["param"] == "messages[0].content"
+    assert "cannot see pictures" in error["message"] and error["param"] == "messages[0].content"
 
 
 def test_a_picture_from_a_tool_becomes_the_same_note_in_chat_as_in_messages(scripted):

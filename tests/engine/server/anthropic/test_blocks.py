@@ -29,6 +29,7 @@ def test_each_block_is_served_unless_it_is_an_attachment(scripted):
         if response.status_code != 200:
             refused[block["type"]] = response.json()["error"]["message"]
     assert refused.keys() == {"image", "document", "container_upload"}, refused
+    assert "is the assistant's" in refused.pop("image")
     assert all("takes only text" in message for message in refused.values())
 
 

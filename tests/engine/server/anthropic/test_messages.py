@@ -110,7 +110,7 @@ def test_claude_codes_next_turn_reuses_the_prefix(scripted):
     ("changes", "kind", "words"),
     [
         ({"model": "claude"}, "not_found_error", "Ask for m"),
-        ({"messages": user([{"type": "image"}])}, "invalid_request_error", "a block of type 'image'"),
+        ({"messages": user([{"type": "image"}])}, "invalid_request_error", "cannot see pictures"),
         (
             {"messages": user([{"type": "tool_use", "id": "c", "name": "n"}])},
             "invalid_request_error",

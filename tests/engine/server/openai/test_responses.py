@@ -148,8 +148,8 @@ def test_a_reply_that_is_cut_short_is_incomplete(scripted, checked):
         ({"max_tokens": 5}, "max_tokens", "does not support"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content[0].type",
-            "input_image",
+            "messages[0].content",
+            "cannot see pictures",
         ),
         ({"input": [{"type": "function_call", "name": "stock"}]}, "input[0].call_id", "missing"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "web_search"),
