@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from .clipboard import copy_with_tool
 from .commands import COMMANDS
 from .conversation import ChatSession, sampling_for
 from .history.last_model import last_model, remember_model
-from .history.records import Record
+from .history.records import Attached, Record
 from .history.store import History
 from .key_queue import KeyQueue
 from .model_manager import Cancelled, Loading, ModelChoice, ModelManager, Options
@@ -40,7 +41,7 @@ _PROGRESS_SECONDS = 0.1
 # These apply only to the model named on the command line, not to one that is picked later.
 _PER_MODEL_OPTIONS = (
     *("trust_remote_code", "revision", "hf_overrides", "chat_template", "reasoning_parser"),
-    *("tokenizer_mode", "config_format", "load_format"),
+    *("tokenizer_mode", "config_format", "load_format", "mmproj"),
 )
 
 
@@ -51,7 +52,14 @@ class ChatApp(App[None]):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (76, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (22, "-tall")]  # noqa: RUF012
 
-    def __init__(self, model: str | None, options: Options, record: Record, history: History) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        options: Options,
+        record: Record,
+        history: History,
+        attachments: Sequence[Attached] = (),
+    ) -> None:
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.models, self._history, self._options = ModelManager(), history, options
         per_model = _PER_MODEL_OPTIONS if model else ()
@@ -60,7 +68,7 @@ class ChatApp(App[None]):
         model = model or record.model or last_model()
         self._first = self._preferences.restored(model, options) if model else None
         self.keys = KeyQueue(self, self._take_key)
-        self.chat = ChatScreen(self.models, ChatSession(record, history, self._report_unsaved))
+        self.chat = ChatScreen(self.models, ChatSession(record, history, self._report_unsaved), attachments)
         self.animation_level = "none"
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
@@ -108,6 +116,8 @@ class ChatApp(App[None]):
             event.text = printable(unix_lines(event.text))
             if isinstance(self.focused, Input):  # which would keep only the first line
                 event.text = event.text.strip("\n").replace("\n", " ")
+            elif self.focused is self.chat.editor and await self.chat.attach_if_dropped(event.text):
+                return
         await super().on_event(event)
 
     async def run_action(self, *arguments: Any, **options: Any) -> bool:

@@ -27,7 +27,7 @@ GROUPS = {
         Command("regenerate", "Regenerate the reply", "ctrl+r", ("retry",)),
         Command("edit", "Edit your last message", "f4", ("edit",)),
         Command("next_version", "Show a message's next version", "f3", ("version",)),
-        Command("attach", "Attach a text file", "ctrl+f", ("attach",), takes_text=True),
+        Command("attach", "Attach a picture or a text file", "ctrl+f", ("attach",), takes_text=True),
         Command("detach", "Remove the attachments", "", ("detach",)),
         Command("copy_message", "Copy the message", "ctrl+y", ("copy",)),
         Command("copy_code", "Copy a code block", "ctrl+g"),

@@ -6,16 +6,16 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..engine.errors import BadRequest, ContextExceeded
+from ..engine.errors import BadRequest, ContextExceeded, TooManyPictures
 from ..engine.events import Delta
 from ..engine.sampling import Sampling, with_defaults
 from ..engine.server_notes import lasting_name
 from ..engine.text.chat.request import Chat
+from .history.attachments import with_attachments
 from .history.database import HistoryError
-from .history.files import with_attachments
-from .history.records import Attachment, Message, Record, sampling_values
+from .history.records import Attached, AttachedPicture, Message, Record, sampling_values
 from .history.store import History
 from .text import one_line, printable
 from .thinking import with_thinking
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _RESERVED_REPLY_TOKENS = 512
 _SECONDS_BETWEEN_SAVES = 0.5
+_UNSEEN_PICTURE = "[The picture {}, which this model cannot see.]"
 # For a model with no default temperature. At the API's default of 1, small models ramble.
 _FALLBACK_SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 
@@ -33,6 +34,12 @@ _FALLBACK_SAMPLING = Sampling(temperature=0.6, top_p=0.9)
 def sampling_for(frontend: "Frontend", asked: Sampling) -> Sampling:
     sampling = with_defaults(asked, frontend.generation.defaults)
     return with_defaults(sampling, _FALLBACK_SAMPLING) if sampling.temperature is None else sampling
+
+
+def check_sees(frontend: "Frontend", attachments: Sequence[Attached]) -> None:
+    has_picture = any(isinstance(each, AttachedPicture) for each in attachments)
+    if has_picture and isinstance(refusal := frontend.sight, BadRequest):
+        raise refusal
 
 
 @dataclass(frozen=True)
@@ -74,13 +81,14 @@ class ChatSession:
         return asked[-1]
 
     def question(
-        self, text: str, attachments: Sequence[Attachment] = (), instead_of: Message | None = None
+        self, text: str, attachments: Sequence[Attached] = (), instead_of: Message | None = None
     ) -> Message:
         parent = instead_of.parent if instead_of else self.record.head
         return Message(role="user", text=text, attachments=tuple(attachments), parent=parent)
 
     def prompt(self, frontend: "Frontend", question: Message) -> FittedPrompt:
         """Has no side effects. A full context is halved, so that later turns hit the prefix cache."""
+        check_sees(frontend, question.attachments)
         record, context = self.record, frontend.plan.max_model_len
         sampling = sampling_for(frontend, record.sampling)
         messages = [*Record(messages=record.messages, head=question.parent).branch(), question]
@@ -93,14 +101,16 @@ class ChatSession:
 
         @cache
         def request(dropped: int) -> "Request":
-            chat = _chat(record.system, messages[starts[dropped] :])
+            chat = _chat(
+                record.system, messages[starts[dropped] :], sees=not isinstance(frontend.sight, BadRequest)
+            )
             chat = with_thinking(frontend, chat, record.thinking, has_thought=has_thought)
             return frontend.chat_request(chat, sampling)
 
         def within(dropped: int, tokens: int) -> bool:
             try:
                 return len(request(dropped).prompt) <= tokens
-            except ContextExceeded:
+            except (ContextExceeded, TooManyPictures):
                 return False
 
         dropped = 0
@@ -124,7 +134,9 @@ class ChatSession:
         added = [message for message in (question, reply) if message.id not in record.messages]
         record.messages |= {message.id: message for message in added}
         record.head, record.model = reply.id, model
-        record.title = record.title or one_line(question.text, 60) or one_line(with_attachments(question), 60)
+        record.title = (
+            record.title or one_line(question.text, 60) or one_line(with_attachments(question, "{}"), 60)
+        )
         self.save(*added)
         return ReplyRecorder(self, request, reply)
 
@@ -240,14 +252,23 @@ def unseen_count(branch: Sequence[Message]) -> int:
     return next((at for at, message in enumerate(branch) if message.id == first), 0)
 
 
-def _chat(system: str | None, messages: Sequence[Message]) -> Chat:
+def _chat(system: str | None, messages: Sequence[Message], *, sees: bool) -> Chat:
     """Leaves out empty replies and merges neighbours, because chat templates need roles to alternate."""
-    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     for message in messages:
-        content = with_attachments(message)
+        text = with_attachments(message, "" if sees else _UNSEEN_PICTURE)
+        pictures = [{"type": "image", "image": each.content} for each in message.pictures if sees]
+        content = [*pictures, text] if pictures else text
         if turns and turns[-1]["role"] == message.role:
-            turns[-1]["content"] += f"\n\n{content}"
+            turns[-1]["content"] = _joined(turns[-1]["content"], content)
         elif content or message.role == "user":
             thought = {"reasoning_content": message.reasoning} if message.reasoning else {}
             turns.append({"role": message.role, "content": content, **thought})
     return Chat(turns)
+
+
+def _joined(first: str | list[Any], second: str | list[Any]) -> str | list[Any]:
+    """Each is a text, or a list of parts that ends with one."""
+    *parts, text = [first] if isinstance(first, str) else first
+    parts += [f"{text}\n\n{second}"] if isinstance(second, str) else [f"{text}\n\n", *second]
+    return parts if parts[1:] else str(parts[0])

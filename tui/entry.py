@@ -4,7 +4,7 @@ from rich.segment import Segment
 from rich.style import Style
 
 from ..engine.units import format_size
-from .history.records import Message
+from .history.records import Attached, AttachedPicture, Message
 from .markdown.flow import Flow, Row
 from .markdown.spans import Palette, wrap
 from .text import counted, one_line
@@ -80,10 +80,8 @@ class Entry:
             title.append(Segment("  out of view", palette.warning))
         rows.append(Row(tuple(title), "version" * (self.version[1] > 1)))
         for attachment in message.attachments:
-            size = format_size(len(attachment.text.encode()))
-            facts = f"  {counted(len(attachment.text.splitlines()), 'line')}, {size}"
             name = Segment(f"+ {one_line(attachment.name)}", palette.literal)
-            rows += map(Row, wrap((name, Segment(facts, palette.muted)), width))
+            rows += map(Row, wrap((name, Segment(f"  {_facts(attachment)}", palette.muted)), width))
         if message.reasoning:
             label = "Thinking…" if self.is_live and not message.text else "Reasoning"
             fold = f"{'▸▾'[self.shows_reasoning]} {label}  {counted(len(message.reasoning), 'character')}"
@@ -99,6 +97,14 @@ class Entry:
             remark = remark or "The reply was empty."
         style = palette.muted if self.is_live or message.ending == "stopped" else palette.warning
         return [*map(Row, wrap((Segment(remark, style),), width) if remark else ()), Row(kind="outside")]
+
+
+def _facts(attachment: Attached) -> str:
+    if isinstance(attachment, AttachedPicture):
+        return f"picture, {format_size(len(attachment.content))}"
+    return (
+        f"{counted(len(attachment.text.splitlines()), 'line')}, {format_size(len(attachment.text.encode()))}"
+    )
 
 
 def short_name(model: str) -> str:

@@ -43,7 +43,7 @@ def with_thinking(frontend: "Frontend", chat: Chat, thinking: bool | None, *, ha
     told = replace(chat, template_kwargs=values)
     if thinking or not markers or markers == ANALYSIS:
         return told
-    render = partial(frontend.prompts.chat, context_tokens=frontend.plan.max_model_len)
+    render = partial(frontend.prompts.chat, context_tokens=frontend.plan.max_model_len, sight=frontend.sight)
     prompt, on = render(told), replace(chat, template_kwargs=dict.fromkeys(_SWITCHES, True))
     opens_its_own = has_thought and prompt.stage == "undecided" and prompt.ids == render(on).ids
     if not (prompt.stage == "thinking" or opens_its_own):

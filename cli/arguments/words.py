@@ -13,6 +13,7 @@ from .vllm_flags import SHORT, Arity, only_tunes
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SHORTEST_ABBREVIATION = 10
 _SWITCH_PREFIXES = ("--no-", "--enable-", "--disable-", "--use-", "--skip-")
+_REPEATED = ("--image",)  # lists that take one word each time, so that MODEL may follow
 _SLIP = 0.82  # a name that is this similar to one of ours is taken for a slip of the finger
 
 
@@ -86,7 +87,7 @@ class KnownOptions:
             has_value = rest and rest[0].lower() in ("true", "false")
             return self.option(name, [rest.popleft() if has_value else "true"])
         values = [rest.popleft()] if rest and not self._is_long(rest[0]) else []
-        while arity == "many" and rest and not rest[0].startswith("-"):
+        while arity == "many" and flag not in _REPEATED and rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
         while name == "--device" and rest and re.fullmatch(r"(cuda:)?[0-9]+,?", rest[0]):  # cuda:0, cuda:1
             values.append(rest.popleft())

@@ -1,17 +1,18 @@
 """`llm chat --plain`: a conversation line by line, with its slash commands."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ...engine.errors import BadRequest, Error
 from ...engine.events import Delta
 from ...engine.service.remote import ChatService
 from ...tui import slashes, thinking
-from ...tui.conversation import ChatSession
+from ...tui.conversation import ChatSession, check_sees
+from ...tui.history.attachments import read_attachment
 from ...tui.history.database import HistoryError
-from ...tui.history.files import export, export_name, read_attachment
-from ...tui.history.records import Attachment, Message, Record
+from ...tui.history.files import export, export_name
+from ...tui.history.records import Attached, Message, Record
 from ...tui.history.store import History, Summary
 from ...tui.text import ago, counted, one_line
 from ..terminal import LABELS, ReplyWriter, complain, console, note, warn
@@ -24,7 +25,8 @@ _HELP = """\
 /clear              start a new conversation
 /retry              answer the last message again
 /version            show the other version of an edited or retried message
-/attach FILE        send a text file with the next message
+/attach FILE        send a picture or a text file with the next message
+/detach             remove the attachments
 /list [all]         list saved conversations
 /search WORDS       list those that hold all the words
 /resume N           go on with one of them
@@ -67,6 +69,10 @@ def answer(service: ChatService, conversation: ChatSession, question: Message) -
         warn(thinking.STILL_THINKS)
 
 
+def _announce(attachment: Attached) -> None:
+    note((f"{attachment.name} goes with your next message.", "dim"))
+
+
 class _Printer:
     """The answer goes to stdout, and reasoning to stderr."""
 
@@ -93,14 +99,21 @@ class _Printer:
 
 
 class Dialogue:
-    def __init__(self, service: ChatService, conversation: ChatSession, history: History) -> None:
+    def __init__(
+        self,
+        service: ChatService,
+        conversation: ChatSession,
+        history: History,
+        attachments: Sequence[Attached],
+    ) -> None:
         self._service, self._conversation, self._history = service, conversation, history
-        self._attachments: list[Attachment] = []
+        self._attachments = [*attachments]
         self._bare: dict[str, Callable[[], None]] = {
             **dict.fromkeys(("help", "?", ""), lambda: note(_HELP)),
             **dict.fromkeys(("clear", "new"), self._clear),
             "retry": lambda: self._ask(self._conversation.last_question()),
             "version": self._version,
+            "detach": self._detach,
         }
         self._with_argument: dict[str, Callable[[str], None]] = {
             "attach": self._attach,
@@ -118,6 +131,8 @@ class Dialogue:
         self._conversation.check_history()
         if self._conversation.record.messages:
             self._recall()
+        for attachment in self._attachments:
+            _announce(attachment)
         if reading.is_interactive():
             note(("Type a message, or /help.", "dim"))
         lines = reading.typed_messages(self._commands) if reading.is_interactive() else reading.piped_lines()
@@ -178,8 +193,14 @@ class Dialogue:
     def _attach(self, path: str) -> None:
         if not path:
             raise BadRequest("/attach needs a file.", "Give its path, as in /attach notes.txt.")
-        self._attachments.append(read_attachment(path, warn))
-        note((f"{self._attachments[-1].name} goes with your next message.", "dim"))
+        attachment = read_attachment(path, warn)
+        check_sees(self._service, [attachment])
+        self._attachments.append(attachment)
+        _announce(attachment)
+
+    def _detach(self) -> None:
+        self._attachments = []
+        note(("Nothing goes with your next message.", "dim"))
 
     def _list(self, words: str, whole: bool) -> None:
         found = self._history.search(words)
@@ -213,7 +234,8 @@ class Dialogue:
         facts = f"  {counted(len(branch), 'message')}, with {one_line(record.model)}"
         note((one_line(record.title), "bold"), (facts, "dim"))
         for message in branch[-_MOST_RECALLED:]:
-            note((">>> " * (message.role == "user"), "bold"), (message.text.strip(), "dim"))
+            said = " ".join((*(f"[{each.name}]" for each in message.attachments), message.text.strip()))
+            note((">>> " * (message.role == "user"), "bold"), (said, "dim"))
 
     def _rename(self, title: str) -> None:
         self._conversation.rename(title)

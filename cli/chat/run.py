@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from ...engine.checkpoint.sources.suggestions import DEFAULT_MODELS
@@ -9,6 +10,7 @@ from ...engine.errors import BadRequest
 from ...engine.sampling import Sampling, with_defaults
 from ...engine.settings import Settings, flag
 from ...tui.conversation import ChatSession
+from ...tui.history.attachments import read_picture
 from ...tui.history.last_model import last_model, remember_model
 from ...tui.history.records import Record
 from ...tui.history.store import History
@@ -24,15 +26,17 @@ def run_chat(
     system: str | None,
     sampling: Sampling,
     *,
+    images: Sequence[str],
     thinking: bool | None,
     plain: bool,
     resume: bool,
     saves: bool,
 ) -> None:
     prompt, system = reading.argument_text(prompt), reading.argument_text(system)
+    pictures = [*map(read_picture, images)]
     conversing = prompt is None and (plain or reading.is_interactive())
     question = "" if conversing else "\n\n".join(filter(None, (reading.piped_text(), prompt)))
-    if not conversing and not question.strip():
+    if not (conversing or question.strip() or pictures):
         fix = "Give -p PROMPT, pipe some text in, or run in a terminal."
         raise BadRequest("There is nothing to answer.", fix)
 
@@ -44,7 +48,7 @@ def run_chat(
         if conversing and not plain and _has_screen():
             from .screen import run_screen
 
-            run_screen(model, options, record, history)
+            run_screen(model, options, record, history, pictures)
             return
 
         from ...engine.service.remote import ChatService, find_remote
@@ -59,11 +63,10 @@ def run_chat(
         remote = find_remote(Settings(wanted, **options), tell)
         source = remote or Launch(model, options, "chat")
         conversation = ChatSession(record, history if conversing or resume else None, report_unsaved)
-        # Refuses an over-long prompt or a base model before the weights are read. The request is made
-        # again afterwards, because loading may shorten the context.
-        conversation.prompt(
-            source.frontend if isinstance(source, Launch) else source, conversation.question(question)
-        )
+        # Refuses an over-long prompt, a base model or an unseen picture before the weights are read. The
+        # request is made again afterwards, because loading may shorten the context.
+        first = conversation.question(question, pictures)
+        conversation.prompt(source.frontend if isinstance(source, Launch) else source, first)
         if remote and saves:
             remember_model(remote.plan.model)
         service = source.load(remembers=saves) if isinstance(source, Launch) else source
@@ -71,9 +74,9 @@ def run_chat(
         # A pipe that closes early, as with `head`, is not a failure.
         with suppress(BrokenPipeError), closing(service):
             if conversing:
-                Dialogue(service, conversation, history).run()
+                Dialogue(service, conversation, history, pictures).run()
             else:
-                answer(service, conversation, conversation.question(question))
+                answer(service, conversation, first)
 
 
 def _as_picked(model: str, flags: Options) -> Options:

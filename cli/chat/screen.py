@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
@@ -12,7 +12,7 @@ import typer
 from ...engine.settings import Settings
 from ...tui import background, keyboard
 from ...tui.app import ChatApp
-from ...tui.history.records import Record
+from ...tui.history.records import Attached, Record
 from ...tui.history.store import History
 from ..options import Options
 from ..terminal import note, warn
@@ -20,9 +20,11 @@ from ..terminal import note, warn
 _MOST_STRAY_BYTES = 16 << 10
 
 
-def run_screen(model: str | None, options: Options, record: Record, history: History) -> None:
+def run_screen(
+    model: str | None, options: Options, record: Record, history: History, attachments: Sequence[Attached]
+) -> None:
     Settings("any" if model is None else model, **options)  # reports a bad option before the screen opens
-    app = ChatApp(model, options, record, history)
+    app = ChatApp(model, options, record, history, attachments)
     keyboard.patch_textual()
     with _terminal_reserved():
         app.run()

@@ -14,6 +14,10 @@ def chat(
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this and stdin, then exit.")
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Send this picture with the first message. Repeatable."),
+    ] = None,
     plain: Annotated[
         bool, typer.Option("--plain", help="Chat line by line, not full screen. Works in a pipe too.")
     ] = False,
@@ -39,6 +43,7 @@ def chat(
         prompt,
         system,
         sampling,
+        images=image or (),
         thinking=think,
         plain=plain,
         resume=resume,

@@ -192,7 +192,7 @@ async def test_attachments_and_settings_reach_the_model(script, model):
     Path("my notes.txt").write_bytes("café\r\n```\r\n".encode("utf-16"))
     async with chatting(model) as user:
         await user.send("/attach nothing")
-        await user.sees("Attach a text file")
+        await user.sees("Attach a picture or a text file")
         await user.press("enter")
         await user.sees("Cannot read nothing")
         await user.press("end", "ctrl+u")
@@ -201,7 +201,7 @@ async def test_attachments_and_settings_reach_the_model(script, model):
         await user.press("ctrl+c")
         assert "+ my notes.txt" not in user.screen
         await user.send("/attach my notes.txt")
-        await user.sees("Attach a text file")
+        await user.sees("Attach a picture or a text file")
         await user.press("enter")
         await user.sees("+ my notes.txt")
 
@@ -294,7 +294,7 @@ async def test_foreign_text_is_only_text(script, tiny, tmp_path):
     async with chatting(shutil.copytree(tiny, tmp_path / name), size=(100, 30)) as user:
         assert "[b]m␛[2J" in user.screen
         user.app.chat.action_attach(f"{name}.txt")
-        await user.sees("Attach a text file")
+        await user.sees("Attach a picture or a text file")
         await user.press("escape")
         await user.app.chat.run_action("attach('[/]')")
         await user.press("enter")

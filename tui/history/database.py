@@ -10,7 +10,7 @@ from pathlib import Path
 from ...engine.errors import Error
 
 APPLICATION_ID = int.from_bytes(b"snug")
-VERSION = 1
+VERSION = 2
 
 _BUSY_SECONDS = 5
 _SCHEMA = (
@@ -49,7 +49,17 @@ _SCHEMA = (
     PRIMARY KEY (message, position)
 )""",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
+    "PRAGMA user_version = 1",
+)
+# Version 2. An attachment that is a picture holds only a digest, and the picture goes with the last of them.
+_PICTURES_SCHEMA = (
+    "CREATE TABLE pictures (digest BLOB NOT NULL PRIMARY KEY, content BLOB NOT NULL)",
+    "CREATE INDEX attachments_by_picture ON attachments (content) WHERE media_type != 'text/plain'",
+    """CREATE TRIGGER unused_pictures AFTER DELETE ON attachments WHEN old.media_type != 'text/plain' BEGIN
+    DELETE FROM pictures WHERE digest = old.content AND NOT EXISTS
+        (SELECT 1 FROM attachments WHERE media_type != 'text/plain' AND content = old.content);
+END""",
+    "PRAGMA user_version = 2",
 )
 
 
@@ -154,6 +164,13 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def allow_pictures(connection: sqlite3.Connection) -> None:
+    """Inside the transaction that saves one. Until then a file stays in version 1, for older programs."""
+    if connection.execute("PRAGMA user_version").fetchone()[0] < 2:
+        for statement in _PICTURES_SCHEMA:
+            connection.execute(statement)
 
 
 def _create(path: Path) -> None:

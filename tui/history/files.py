@@ -1,53 +1,18 @@
-"""Reads attachments and writes exports."""
+"""Writes a conversation as Markdown or JSON."""
 
+import base64
 import json
 import os
 import re
-import shlex
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from urllib.parse import unquote
 
 from ...engine.errors import BadRequest
-from ..text import MAX_INPUT_BYTES, decoded, one_line, printable
-from .records import Attachment, Message, Record
-
-
-def typed_path(typed: str) -> Path:
-    """Dropping a file on a terminal types its path quoted, escaped or as a URL."""
-    spellings = [typed.strip(), unquote(typed.strip().removeprefix("file://"))]
-    with suppress(ValueError):
-        spellings += words if len(words := shlex.split(typed)) == 1 else []
-    paths = [Path(os.path.expanduser(spelling)) for spelling in spellings]
-    return next(filter(os.path.exists, paths), paths[-1 if typed.strip()[:1] in ("'", '"') else 0])
-
-
-def read_attachment(typed: str, warn: Callable[[str], object]) -> Attachment:
-    path = typed_path(typed)
-    try:
-        if path.exists() and not path.is_file():  # reading a pipe might never end
-            raise BadRequest(f"{path} is not a file.", "Give a text file's path.")
-        with path.open("rb") as stream:
-            content = stream.read(MAX_INPUT_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise BadRequest(f"Cannot read {path}: {cause}.", "Check the path.") from None
-    if not (text := decoded(content, path.name, warn)).strip():
-        raise BadRequest(f"{path.name} is empty.", "Choose another file.")
-    return Attachment(one_line(path.name), text)
-
-
-def with_attachments(message: Message) -> str:
-    """The message's text after its attachments, as the model reads it and as Markdown exports it."""
-    parts = []
-    for attachment in message.attachments:
-        fence = "`" * (1 + max(map(len, re.findall("`+", attachment.text + " ``"))))
-        parts.append(f"{attachment.name}:\n{fence}\n{attachment.text.rstrip()}\n{fence}")
-    return "\n\n".join(filter(None, (*parts, message.text)))
+from ..text import printable
+from .attachments import typed_path, with_attachments
+from .records import Message, Record
 
 
 def export_name(record: Record, typed: str) -> str:
@@ -86,7 +51,10 @@ def _as_markdown(record: Record) -> str:
         parts.append("## You" if message.role == "user" else f"## {message.model}")
         if thought := message.reasoning.strip():
             parts.append(f"<details><summary>Reasoning</summary>\n\n{_fence_closed(thought)}\n\n</details>")
-        parts += [_fence_closed(with_attachments(message)), message.remark and f"*{message.remark}*"]
+        parts += [
+            _fence_closed(with_attachments(message, "[Picture: {}]")),
+            message.remark and f"*{message.remark}*",
+        ]
     return printable("\n\n".join(filter(None, parts))) + "\n"
 
 
@@ -102,11 +70,23 @@ def _as_json(record: Record) -> str:
     def stamp(moment: float) -> str:
         return datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds")
 
+    def exported(message: Message) -> dict[str, object]:
+        pictures = [
+            {
+                "name": each.name,
+                "media_type": each.media_type,
+                "base64": base64.b64encode(each.content).decode(),
+            }
+            for each in message.pictures
+        ]
+        changed = {"created": stamp(message.created), "attachments": [*map(asdict, message.text_files)]}
+        return vars(message) | changed | ({"pictures": pictures} if pictures else {})
+
     content = {
         "schema": 1,
         **{name: getattr(record, name) for name in ("id", "title", "model", "system", "head")},
         "created": stamp(record.created),
         "sampling": record.settings,
-        "messages": [asdict(m) | {"created": stamp(m.created)} for m in list(record.messages.values())],
+        "messages": [*map(exported, list(record.messages.values()))],
     }
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"

@@ -27,6 +27,16 @@ class Attachment:
     text: str
 
 
+@dataclass(frozen=True)
+class AttachedPicture:
+    name: str
+    media_type: str
+    content: bytes = field(repr=False)  # the file, unchanged
+
+
+Attached = Attachment | AttachedPicture
+
+
 @dataclass(eq=False, kw_only=True)
 class Message:
     role: Literal["user", "assistant"]
@@ -34,13 +44,21 @@ class Message:
     parent: str | None = None
     id: str = field(default_factory=_new_id)
     created: float = field(default_factory=time.time)
-    attachments: tuple[Attachment, ...] = ()
+    attachments: tuple[Attached, ...] = ()
     # Only a reply has the remaining fields.
     reasoning: str = ""
     ending: str | None = None  # done, stopped, max_tokens, context or failed; None until it has ended
     model: str | None = None
     first_seen: str | None = None  # the oldest message that the model saw
     details: dict[str, Any] = field(default_factory=dict)  # its sampling settings, token counts and timings
+
+    @property
+    def text_files(self) -> list[Attachment]:
+        return [each for each in self.attachments if isinstance(each, Attachment)]
+
+    @property
+    def pictures(self) -> list[AttachedPicture]:
+        return [each for each in self.attachments if isinstance(each, AttachedPicture)]
 
     @property
     def remark(self) -> str:

@@ -1,5 +1,6 @@
 """Saves, loads and searches conversations. It is thread-safe, and other chats may share the file."""
 
+import hashlib
 import json
 import sqlite3
 import threading
@@ -7,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ...engine.home import data_folder
@@ -14,7 +16,7 @@ from ...engine.sampling import Sampling
 from ..text import one_line
 from . import database
 from .database import HistoryError, Unusable
-from .records import SAMPLING_FIELDS, Attachment, Message, Record
+from .records import SAMPLING_FIELDS, Attached, AttachedPicture, Attachment, Message, Record
 
 _MESSAGE_FIELDS = ("id", "parent", "role", "created", "text", "reasoning", "ending", "model", "first_seen")
 _SAVE_MESSAGE = f"""
@@ -36,10 +38,10 @@ _LIST = """
     FROM conversations ORDER BY updated DESC"""
 _TEXTS = """
     SELECT text FROM messages WHERE conversation = :id UNION ALL
-    SELECT name || ' ' || CAST(content AS TEXT) FROM attachments JOIN messages ON message = id
-    WHERE conversation = :id"""
+    SELECT name || CASE media_type WHEN 'text/plain' THEN ' ' || CAST(content AS TEXT) ELSE '' END
+    FROM attachments JOIN messages ON message = id WHERE conversation = :id"""
 _ATTACHMENTS = """
-    SELECT message, name, CAST(content AS TEXT) FROM attachments JOIN messages ON message = id
+    SELECT message, name, media_type, CAST(content AS BLOB) FROM attachments JOIN messages ON message = id
     WHERE conversation = ? ORDER BY position"""
 
 
@@ -117,10 +119,7 @@ class History:
                     continue
                 values = (getattr(message, name) for name in _MESSAGE_FIELDS)
                 connection.execute(_SAVE_MESSAGE, (record.id, json.dumps(message.details), *values))
-                connection.executemany(
-                    "INSERT OR IGNORE INTO attachments VALUES (?, ?, ?, 'text/plain', ?)",
-                    [(message.id, at, a.name, a.text.encode()) for at, a in enumerate(message.attachments)],
-                )
+                _save_attachments(connection, message)
 
     def rename(self, conversation: str, title: str) -> None:
         with self._writing() as connection:
@@ -162,10 +161,41 @@ class History:
                 yield connection
 
 
+def _save_attachments(connection: sqlite3.Connection, message: Message) -> None:
+    for position, attachment in enumerate(message.attachments):
+        if isinstance(attachment, AttachedPicture):
+            media_type, content = attachment.media_type, hashlib.sha256(attachment.content).digest()
+            database.allow_pictures(connection)
+            connection.execute("INSERT OR IGNORE INTO pictures VALUES (?, ?)", (content, attachment.content))
+        else:
+            media_type, content = "text/plain", attachment.text.encode()
+        values = (message.id, position, attachment.name, media_type, content)
+        connection.execute("INSERT OR IGNORE INTO attachments VALUES (?, ?, ?, ?, ?)", values)
+
+
+def _attachments(connection: sqlite3.Connection, conversation: str) -> dict[str, list[Attached]]:
+    """By message. Versions of a message share one copy of a picture."""
+
+    @cache
+    def picture(digest: bytes) -> bytes:
+        if not (
+            row := connection.execute("SELECT content FROM pictures WHERE digest = ?", [digest]).fetchone()
+        ):
+            raise ValueError("a picture is missing")
+        return bytes(row[0])
+
+    attached: dict[str, list[Attached]] = {}
+    for message, name, media_type, content in connection.execute(_ATTACHMENTS, [conversation]):
+        attached.setdefault(message, []).append(
+            Attachment(name, content.decode(errors="replace"))
+            if media_type == "text/plain"
+            else AttachedPicture(name, media_type, picture(content))
+        )
+    return attached
+
+
 def _record(connection: sqlite3.Connection, row: sqlite3.Row) -> Record:
-    attached: dict[str, list[Attachment]] = {}
-    for message, name, text in connection.execute(_ATTACHMENTS, [row["id"]]):
-        attached.setdefault(message, []).append(Attachment(name, text))
+    attached = _attachments(connection, row["id"])
     values = json.loads(row["sampling"])
     record = Record(
         **{name: row[name] for name in ("id", "title", "created", "model", "system", "head")},

@@ -1,6 +1,7 @@
 """The main screen: the transcript, the editor and the reply being generated."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,10 +13,10 @@ from textual.widgets import Static
 
 from ...engine.errors import BadRequest, ContextExceeded, Error
 from .. import background, commands, slashes, thinking
-from ..conversation import ChatSession, ReplyRecorder
+from ..conversation import ChatSession, ReplyRecorder, check_sees
 from ..entry import Entry, short_name
-from ..history.files import read_attachment
-from ..history.records import Attachment, Message
+from ..history.attachments import is_dropped_picture, read_attachment
+from ..history.records import Attached, Message
 from ..model_manager import Loading, ModelManager
 from ..streaming import stream
 from ..text import counted, one_line, printable
@@ -35,7 +36,9 @@ class ChatScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = commands.BINDINGS
     AUTO_FOCUS = "Editor"
 
-    def __init__(self, models: ModelManager, conversation: ChatSession) -> None:
+    def __init__(
+        self, models: ModelManager, conversation: ChatSession, attachments: Sequence[Attached]
+    ) -> None:
         super().__init__()
         self.conversation, self._models = conversation, models
         self.attempt: Loading | None = None
@@ -43,9 +46,9 @@ class ChatScreen(Screen[None]):
         self.transcript, self.editor = Transcript(), Editor(self._menu)
         self._refused: str | None = None  # a mistyped command, which a second Enter sends as text
         self._is_sending = False  # the message is still in the editor
-        self._attachments: list[Attachment] = []
+        self._attachments = [*attachments]
         self._editing: Message | None = None
-        self._draft: tuple[str, list[Attachment]] = ("", [])  # the unsent message, kept during an edit
+        self._draft: tuple[str, list[Attached]] = ("", [])  # the unsent message, kept during an edit
         self._waiting: str | None = None  # a message submitted while the model was busy
         self._replying: asyncio.Task[None] | None = None
         self._live: Message | None = None
@@ -119,6 +122,8 @@ class ChatScreen(Screen[None]):
             keys = {"Ctrl+Y": "copy", "Ctrl+G": "code", "F4": "edit", "Ctrl+R": "again", "Esc": "back"}
         elif self._editing:
             state, keys = ["Editing; the old version is kept", *state], writing | {"Esc": "cancel"}
+        elif self._attachments:
+            keys = writing | {"/detach": "remove", "F1": "help"}
         self.editor.border_title, self.editor.border_subtitle = Content("  ".join(state)), hints(keys)
 
     def _hide_plan(self) -> None:
@@ -309,13 +314,35 @@ class ChatScreen(Screen[None]):
         await background.run(self.conversation.save)
 
     def action_attach(self, path: str = "") -> None:
-        def attach(attachment: Attachment | None) -> None:
-            self._attachments += [attachment] if attachment else []
-            self._show_state()
+        dialog = Ask(
+            "Attach a picture or a text file",
+            self._read_attachment,
+            path,
+            hint="Tab completes a path.",
+            is_path=True,
+        )
+        self.app.push_screen(dialog, self._add_attachment)
 
-        read = partial(read_attachment, warn=partial(self.app.notify, severity="warning"))
-        dialog = Ask("Attach a text file", read, path, hint="Tab completes a path.", is_path=True)
-        self.app.push_screen(dialog, attach)
+    async def attach_if_dropped(self, pasted: str) -> bool:
+        """False if the paste is to be text, as is the path of a picture that cannot be sent."""
+        if not (self.editor.is_between_words and is_dropped_picture(pasted)):
+            return False
+        try:
+            self._add_attachment(await background.run(partial(self._read_attachment, pasted)))
+        except BadRequest as error:
+            self.notify(str(error), title="Pasted as text", severity="warning")
+            return False
+        return True
+
+    def _read_attachment(self, path: str) -> Attached:
+        attachment = read_attachment(path, partial(self.notify, severity="warning"))
+        if service := self._models.service:
+            check_sees(service, [attachment])
+        return attachment
+
+    def _add_attachment(self, attachment: Attached | None) -> None:
+        self._attachments += [attachment] if attachment else []
+        self._show_state()
 
     def action_detach(self) -> None:
         self._attachments = []

@@ -22,7 +22,7 @@ from ...engine.settings import Settings
 from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
-from ..history.files import typed_path
+from ..history.attachments import typed_path
 from ..model_manager import ModelChoice, ModelManager, PlanPreview
 from ..text import one_line, printable
 from ..widgets.plan import PlanView

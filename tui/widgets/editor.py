@@ -51,6 +51,12 @@ class Editor(TextBox):
         self.cursor_blink = False  # each blink would cost a redraw
         self._menu = menu
 
+    @property
+    def is_between_words(self) -> bool:
+        """Of a message. Here a dropped file is meant as a file, not as a path in code or a command."""
+        row, column = self.cursor_location
+        return not self.text.startswith("/") and not self.document[row][:column][-1:].strip()
+
     def put(self, text: str) -> None:
         self.replace(text, (0, 0), self.document.end)
         self.move_cursor(self.document.end)

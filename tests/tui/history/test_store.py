@@ -17,7 +17,8 @@ from markdown_it import MarkdownIt
 from snugllm import Error, Sampling
 from snugllm.tui.conversation import ChatSession, unseen_count
 from snugllm.tui.history import database
-from snugllm.tui.history.files import export, export_name, read_attachment
+from snugllm.tui.history.attachments import read_attachment
+from snugllm.tui.history.files import export, export_name
 from snugllm.tui.history.records import Attachment, Record
 from snugllm.tui.history.store import History
 
