@@ -281,7 +281,7 @@ def overwrite(path, at):
 
 def leave_newer_in_the_log(path):
     script = f"import os, sqlite3; c = sqlite3.connect({str(path)!r})\n"
-    script += "c.execute('PRAGMA user_version = 2'); os._exit(0)"
+    script += "c.execute('PRAGMA user_version = 3'); os._exit(0)"
     subprocess.run([sys.executable, "-Sc", script], check=True)
 
 
@@ -291,7 +291,7 @@ def leave_newer_in_the_log(path):
         (lambda path: overwrite(path, 0), "damaged"),
         (lambda path: overwrite(path, 4096 * 5), "damaged"),
         (lambda path: os.truncate(path, 9000), "damaged"),
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "newer"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "newer"),
         (leave_newer_in_the_log, "newer"),
         (lambda path: run_sql(path, "PRAGMA application_id = 0"), "another program"),
     ],

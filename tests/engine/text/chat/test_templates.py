@@ -222,7 +222,7 @@ def test_control_tokens_stay_text_wherever_a_client_writes_them(layer_of, name):
 @pytest.mark.parametrize(
     ("asked", "words"),
     [
-        ({"messages": [say("user", [{"type": "image_url"}])]}, "only parts of type text"),
+        ({"messages": [say("user", [{"type": "image_url"}])]}, "reads only text"),
         ({"messages": [say("user", None)]}, r"messages\[0\].content"),
         ({"messages": [say("user", "a", tool_calls=[call("f", {})])]}, "Only the assistant's"),
         ({"messages": [say("assistant", "", tool_calls=[{"function": {}}])]}, "a name and arguments"),
