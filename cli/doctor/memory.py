@@ -62,6 +62,8 @@ def _kv_cache_detail(plan: Plan) -> str:
     if plan.capacity.stages[1:]:
         return f"{plan.kv_cache_tokens:,} tokens, for these layers"
     fixed_bytes = plan.kv_cache_bytes - plan.kv_cache_tokens * plan.kv_bytes_per_token
-    kind = "sliding windows" if plan.capacity.windows else "recurrent state"
-    fixed = f", and {format_size(fixed_bytes)} of {kind}" if fixed_bytes > 1 << 20 else ""
+    draft_bytes = plan.draft.kv_cache_bytes if plan.draft else 0
+    own = "of sliding windows" if plan.capacity.windows else "of recurrent state"
+    others = {own: fixed_bytes - draft_bytes, "for the draft model": draft_bytes}
+    fixed = "".join(f", and {format_size(size)} {kind}" for kind, size in others.items() if size > 1 << 20)
     return f"{plan.kv_cache_tokens:,} tokens at {format_size(plan.kv_bytes_per_token)}{fixed}"

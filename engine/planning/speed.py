@@ -74,7 +74,8 @@ class StageTimer:
         self._experts, self._chosen = work.experts, work.experts_per_token
         if device.kind == "cpu":
             threads = decoder.options.threads
-            self._read_rate = _CPU_SHARE * min(rate or _UNKNOWN_RAM_RATE, _RAM_RATE_PER_CORE * threads)
+            each_core = max(_RAM_RATE_PER_CORE, (rate or 0) / max(1, device.cores))
+            self._read_rate = _CPU_SHARE * min(rate or _UNKNOWN_RAM_RATE, each_core * threads)
             self._product_rate, self._layer_seconds = _CORE_PRODUCTS_A_SECOND * threads, 0.0
             self._memory, self._arithmetic, self._link, self._link_rate = "RAM", "CPU", "disk", _DISK_RATE
         else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import BadRequest, brief
 from ..json_values import plain_object, plain_text
-from ..pictures.parts import MARK, PICTURE_TYPES, Attached, attached, is_picture
+from ..pictures.parts import MARK, PICTURE_TYPES, Attached, attached, is_elsewhere, is_picture
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -99,8 +99,11 @@ def _message(message: object, where: str, pictures: list[Attached] | BadRequest 
 
 
 def _marked(parts: Any, where: str, pictures: list[Attached], *, is_tools: bool) -> str:
+    def is_seen(part: Any) -> bool:
+        return is_picture(part) and not (is_tools and is_elsewhere(part))
+
     marked = ""
-    for are_pictures, run in groupby(enumerate(parts), lambda each: is_picture(each[1])):
+    for are_pictures, run in groupby(enumerate(parts), lambda each: is_seen(each[1])):
         if are_pictures:
             found = [attached(part, f"{where}[{index}]") for index, part in run]
             pictures += found

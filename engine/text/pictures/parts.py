@@ -28,14 +28,7 @@ class Attached(NamedTuple):
 
 def attached(part: Mapping[str, object], where: str) -> Attached:
     """JSON can give only base64. A Python caller may also give bytes, a `Path` or a Pillow image."""
-    given: object = next(
-        filter(None, map(part.get, ("image_url", "image", "url", "file_id", "source"))), None
-    )
-    match given:
-        case {"type": "base64", "data": str(text)}:  # Anthropic's source
-            return _from_base64(text, where)
-        case {"url": inner} | {"file_id": inner}:
-            given = inner
+    given = _given(part)
     if isinstance(given, bytes | bytearray | memoryview):
         return Attached(bytes(given), where)
     if isinstance(given, os.PathLike):
@@ -56,6 +49,21 @@ def attached(part: Mapping[str, object], where: str) -> Attached:
 
 def is_picture(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in PICTURE_TYPES
+
+
+def is_elsewhere(part: Mapping[str, object]) -> bool:
+    """It is named by a URL, a path or a file id."""
+    return isinstance(given := _given(part), str) and not _DATA_URL.match(given)
+
+
+def _given(part: Mapping[str, object]) -> object:
+    given = next(filter(None, map(part.get, ("image_url", "image", "url", "file_id", "source"))), None)
+    match given:
+        case {"type": "base64", "data": str(text)}:  # Anthropic's source
+            return f"data:;base64,{text}"
+        case {"url": inner} | {"file_id": inner}:
+            return inner
+    return given
 
 
 def _from_base64(text: str, where: str) -> Attached:

@@ -126,14 +126,16 @@ def test_a_bad_picture_is_refused_with_its_cause(seeing, jobs, tmp_path, ask):
         ([b"Hello"], "is not a PNG, JPEG, WebP or GIF"),
         ([bomb()], "the limit is 25 megapixels"),
         ([ONE] * 4, "4 pictures, and the limit is 3"),
-        ([f"{seeing.url}/health"], "never fetches a URL or reads a path"),
-        ([str(path)], "never fetches a URL or reads a path"),
-        ([path.as_uri()], "never fetches a URL or reads a path"),
     ):
         for from_tool in (False, True):
             with pytest.raises(REFUSED, match=cause):
                 ask(seeing, *pictures, from_tool=from_tool)
+    for elsewhere in (f"{seeing.url}/health", str(path), path.as_uri()):
+        with pytest.raises(REFUSED, match="never fetches a URL or reads a path"):
+            ask(seeing, elsewhere, from_tool=False)
     assert not jobs
+    ask(seeing, path.as_uri(), from_tool=True)  # an agent's session goes on, with a note in its place
+    assert [digests for _, digests in jobs] == [[]]
 
 
 def test_a_file_id_a_malformed_part_and_a_picture_from_the_assistant_are_refused(seeing):
