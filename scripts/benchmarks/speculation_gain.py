@@ -55,7 +55,7 @@ TASKS = {
 
 def decode(engine: Engine, task: Task, most_tokens: int) -> tuple[list[list[int]], float]:
     """The outputs, and their tokens a second. The prompts are in the prefix cache after the first time."""
-    sampling = Sampling(temperature=task.temperature, seed=0, max_tokens=most_tokens, ignore_eos=True)
+    sampling = Sampling(temperature=task.temperature, seed=0, max_tokens=most_tokens)
 
     def reply(prompt: str) -> list[int]:
         deltas = engine.chat([{"role": "user", "content": prompt}], sampling)

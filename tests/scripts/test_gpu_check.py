@@ -49,7 +49,7 @@ def test_the_quick_check_passes(part):
     code, rows = check("--no-gpu", "--quick", "--only", part)
     assert code == 0 and {rows[name][1] for name in EXPECTED[part]} == {"pass"}
     if part == "compile":
-        assert all("builds of 22 kernels" in rows[name][0] for name in EXPECTED[part])
+        assert all("builds of 30 kernels" in rows[name][0] for name in EXPECTED[part])
         assert rows["Instructions a weight, sm_89"][1] == "pass"
 
 

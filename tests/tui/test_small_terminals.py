@@ -20,4 +20,4 @@ async def test_the_settings_and_the_plan_can_be_seen(script, tiny, size):
 async def test_a_narrow_picker_tells_models_apart(script, tiny):
     async with chatting(tiny, size=(50, 24)) as user:
         await user.burst("\x0c")
-        await user.sees("SmolLM2-360M-Instruct", "Qwen/Qwen3-1.7B")
+        await user.sees("SmolLM2-360M-Instruct", "SmolLM2-1.7B-Instruct", "Qwen3.5-2B")

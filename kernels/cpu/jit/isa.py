@@ -43,6 +43,14 @@ class Isa:
         return 3 * self.direct_rows
 
     @property
+    def prefetch_bytes(self) -> int:
+        """How far ahead weights are asked for. Each request holds a miss buffer of L1 until memory answers.
+
+        Further was slower on a Zen 3, which has few. On an EPYC with AVX-512, 1,024 gained 6 to 7%.
+        """
+        return 1024 if self.lanes == 16 else 256
+
+    @property
     def vectors(self) -> int:
         """Registers across a tile of six rows, leaving some for the operands."""
         return self.registers // 8

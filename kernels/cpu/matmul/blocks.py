@@ -20,7 +20,7 @@ from ..layout import PANEL
 from .dots import looked_up, split
 from .inputs import BLOCK_COLUMNS
 from .packing import rows_in_panel
-from .panels import PREFETCH_BYTES, words_of_bytes
+from .panels import words_of_bytes
 
 _EACH_BYTE = 0x01010101
 _SIDES = ("scales", "mins", "scale_codes", "min_codes")
@@ -106,7 +106,7 @@ class BlockPanel:
         for index in range(-(-quads // in_word)):
             address = self.matrix.word(self.top + self.row, block, first // in_word + (below + index))
             for line in range(0, 4 * self.lanes, 64):
-                (address.viewed_as("uint8") + (PREFETCH_BYTES + line)).prefetch()
+                (address.viewed_as("uint8") + (address.code.isa.prefetch_bytes + line)).prefetch()
             word = address.load(self.lanes)
             if quads < in_word:
                 word >>= (first % in_word * bits).convert("trunc", I32)

@@ -12,10 +12,6 @@ from .dots import split
 from .inputs import BLOCK_COLUMNS
 from .packing import PLANE_COLUMNS, Packed, columns_per_step
 
-# Further ahead is slower: each request holds one of L1's few miss buffers until memory answers, where the
-# core's own prefetcher would have brought the line to L2 by now.
-PREFETCH_BYTES = 256
-
 
 def input_gains(kind: str) -> tuple[float, ...]:
     """For real inputs: what makes up exactly for each column of a step being read too large or too small."""
@@ -60,7 +56,7 @@ class Panel:
         for column in range(0, self.stride, PLANE_COLUMNS):
             first = matrix.at(self.top + self.row, block, within + column)
             for line in range(0, PLANE_COLUMNS * self.lanes * matrix.bits // 8, 64):
-                (first.viewed_as("uint8") + (PREFETCH_BYTES + line)).prefetch()
+                (first.viewed_as("uint8") + (first.code.isa.prefetch_bytes + line)).prefetch()
             for index in range(PLANE_COLUMNS // step):
                 yield from self._unpacked((first + index * self.lanes).load(self.lanes))
 

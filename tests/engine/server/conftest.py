@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
+from pooled import write_encoder, write_pipeline
 from served import TEMPLATES, listening, scripted_service, write_scripted_model
 
 from snugllm import Engine, Settings
@@ -48,3 +49,13 @@ def tiny_engine(scripted_folder):
 @pytest.fixture
 def babbling(server, tiny_engine):
     return server.serve(tiny_engine._service)
+
+
+@pytest.fixture(scope="session")
+def pooling_engines(tmp_path_factory):
+    embedder = write_pipeline(write_encoder(tmp_path_factory.mktemp("embedder")), "mean", "Normalize")
+    reranker = write_encoder(
+        tmp_path_factory.mktemp("reranker"), kind="AutoModelForSequenceClassification", num_labels=1
+    )
+    with Engine(Settings(embedder)) as embeds, Engine(Settings(reranker)) as scores:
+        yield {"embed": embeds, "score": scores}

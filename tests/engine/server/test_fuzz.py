@@ -45,7 +45,12 @@ VALID = {
     f"{MESSAGES}/count_tokens": ANTHROPIC,
     "/tokenize": {"messages": TURNS, "tools": [TOOL]},
     "/detokenize": {"tokens": [9, 200]},
+    "/v1/embeddings": {"input": ["red", "green"], "dimensions": 4},
+    "/v1/rerank": {"query": "red", "documents": ["a", {"text": "b"}]},
+    "/v1/score": {"text_1": "red", "text_2": ["a", "b"]},
 }
+# The first takes a form, and the others are further names of a route.
+JSON_ROUTES = sorted(ENDPOINTS.keys() - {"/v1/audio/transcriptions", "/rerank", "/v2/rerank", "/score"})
 ODD = st.sampled_from(
     [None, True, -1, 0, 2**70, 1e308, 0.5, "", "text", "\0", "\ud800", [], [[]], [None], {}, {"type": {}}]
 )
@@ -90,9 +95,10 @@ def check(server, route, body):
         assert not error or error["type"] in ("invalid_request_error", "not_found_error")
 
 
-@pytest.mark.parametrize("route", ENDPOINTS)
-def test_no_body_gets_a_5xx(server, tiny_engine, route):
-    server.serve(tiny_engine._service).post(route, **VALID[route])
+@pytest.mark.parametrize("route", JSON_ROUTES)
+def test_no_body_gets_a_5xx(server, tiny_engine, pooling_engines, route):
+    task = {"embeddings": "embed", "rerank": "score", "score": "score"}.get(route.rpartition("/")[2])
+    server.serve(pooling_engines.get(task, tiny_engine)._loaded).post(route, **VALID[route])
     values = field_values(route)
 
     @SEEDED

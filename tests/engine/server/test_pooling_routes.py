@@ -2,30 +2,18 @@
 
 import pytest
 import torch
-from pooled import TEXTS, their_embeddings, their_logits, tokenizer_of, write_encoder, write_pipeline
+from pooled import TEXTS, their_embeddings, their_logits, tokenizer_of
 from torch.testing import assert_close
 
-from snugllm import Engine, Settings
 
-
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    embedder = write_pipeline(write_encoder(tmp_path_factory.mktemp("embedder")), "mean", "Normalize")
-    reranker = write_encoder(
-        tmp_path_factory.mktemp("reranker"), kind="AutoModelForSequenceClassification", num_labels=1
-    )
-    with Engine(Settings(embedder)) as embeds, Engine(Settings(reranker)) as scores:
-        yield {"embed": embeds, "score": scores}
+@pytest.fixture
+def embedder(server, pooling_engines):
+    return server.serve(pooling_engines["embed"]._loaded)
 
 
 @pytest.fixture
-def embedder(server, engines):
-    return server.serve(engines["embed"]._loaded)
-
-
-@pytest.fixture
-def reranker(server, engines):
-    return server.serve(engines["score"]._loaded)
+def reranker(server, pooling_engines):
+    return server.serve(pooling_engines["score"]._loaded)
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 8}])
@@ -103,6 +91,6 @@ def test_a_long_text_is_cut_only_when_asked(embedder):
         ("score", "/score", {"text_1": ["a", "b"], "text_2": ["a"] * 3}, "2 queries for 3"),
     ],
 )
-def test_bad_input_is_refused_by_its_cause(server, engines, task, route, body, fact):
-    assert fact in server.serve(engines[task]._loaded).post(route, 400, **body)["error"]["message"]
+def test_bad_input_is_refused_by_its_cause(server, pooling_engines, task, route, body, fact):
+    assert fact in server.serve(pooling_engines[task]._loaded).post(route, 400, **body)["error"]["message"]
     assert server.post("/rerank", query="a", documents=["b"])["results"]

@@ -164,4 +164,4 @@ def test_a_gpu_speculates_only_if_a_draft_token_is_measured_to_be_cheap(
         sampling = Sampling(temperature=0, max_tokens=7, logit_bias={7: 100})
         assert len(replies(service, [service.completion_request([7] * 8, sampling)])[0]) == 7
         assert bool(service.loop.stats.accepted_tokens) == speculates
-        assert service.loop._proposer._cost.drafting == pytest.approx(1 / 0.9 - 1)
+        assert service.loop._proposer.costs._estimate.drafting == pytest.approx(1 / 0.9 - 1)

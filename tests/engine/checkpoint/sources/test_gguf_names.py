@@ -179,7 +179,7 @@ def test_the_doctor_compares_them_from_two_headers(hub):
     assert rows["F16"]["size_bytes"] == (hub.folder / "tiny-F16.gguf").stat().st_size
     assert [tag for tag in rows if rows[tag]["recommended"]] == ["Q8_0"]
     assert [tag for tag in rows if rows[tag]["estimated"]] == ["F16", "UD-Q5_1"]
-    assert not [path for _, path, _ in hub.requests if "F16" in path or "Q5_1" in path]
+    assert not [path for _, path, _ in hub.requests if "tiny-F16" in path or "Q5_1" in path]
     assert f"{REPO}:Q8_0" in report["recommended"]["command"]
     assert report["plan"] == json.loads(doctor(hub.folder / FIRST_PART, "--json"))["plan"]
     assert "~512" in (shown := doctor(REPO)) and "recommended" in shown

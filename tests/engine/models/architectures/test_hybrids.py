@@ -27,7 +27,6 @@ from support import (
     loaded_runner,
     our_logits,
     random_tokens,
-    refused,
     their_logits,
     write_model,
 )
@@ -217,8 +216,6 @@ def test_qwen3_next_with_qkvz_split_as_in_gguf(written, tmp_path):
     close(our_logits(folder, TOKENS[:20], 18), their_logits(written("qwen3_next"), TOKENS[:20])[17:])
 
 
-def test_speculation_is_off_for_recurrent_layers_alone(written):
+def test_speculation_is_on_for_sliding_windows_and_recurrent_layers(written):
     assert plan(Settings(written("gemma4 with experts"))).capacity.draft_tokens
-    assert not plan(Settings(written("qwen3_5"))).capacity.draft_tokens
-    with refused("bad_setting", "cannot be wound back"):
-        plan(Settings(written("qwen3_5"), speculation=True))
+    assert plan(Settings(written("qwen3_5"))).capacity.draft_tokens
