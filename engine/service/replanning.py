@@ -73,15 +73,16 @@ class Replanner:
         return runner
 
     def step_cost(self, runner: ModelRunner) -> StepCost:
-        """For a loaded model. A GPU's is measured, and the CPU kernels' is known."""
-        if (
-            self.problem.device.kind == "cuda"
-            and self.plan.capacity.draft_tokens
-            and isinstance(runner, NativeRunner)
+        """For a loaded model. On the CPU, n-grams do with the estimate, which spares a start two steps."""
+        plan, on_gpu = self.plan, self.problem.device.kind == "cuda"
+        if not (isinstance(runner, NativeRunner) and plan.drafter) or (
+            plan.drafter == "ngram" and not on_gpu
         ):
-            with turn_for(self.plan):
-                return measured_step_cost(runner, self.problem.spec, self.plan)
-        return self.plan.step_cost
+            return plan.step_cost
+        with turn_for(plan):
+            measured = measured_step_cost(runner, self.problem.spec, plan)
+        # On a busy CPU it may be far too high, and then no draft would ever run to correct it.
+        return measured if on_gpu else replace(plan.step_cost, row=min(measured.row, plan.step_cost.row))
 
     def memory_use(self, runner: object) -> dict[str, MemoryUse]:
         """By device, but for the disk."""

@@ -22,12 +22,10 @@ class Costs:
 
     @property
     def of_round(self) -> float:
-        known = self._round_seconds and self._unit_seconds
-        return (
-            statistics.median(self._round_seconds) / self._unit_seconds
-            if known
-            else self._estimate.draft_round
-        )
+        """A reply's first round also reads its prompt, so a few rounds must not condemn the drafter."""
+        if len(self._round_seconds) < _SAMPLES or not self._unit_seconds:
+            return self._estimate.draft_round
+        return statistics.median(self._round_seconds) / self._unit_seconds
 
     def of_step(self, contexts: list[int], drafts: int) -> float:
         """To decode sequences of these lengths, with that many draft tokens among them."""

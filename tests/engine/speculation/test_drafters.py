@@ -244,7 +244,10 @@ def test_costs_follow_the_times_of_steps_and_forget_a_slow_spell():
     costs = Costs(StepCost(0.15, 0, 0, 0, draft_round=0.1))
     for drafts, seconds in [(0, 0.05), (3, 0.055), (7, 0.2)] * 5:
         costs.time_step([9], drafts, seconds)
-    costs.time_round(0.01)
+    costs.time_round(0.3)  # which read a prompt
+    assert costs.of_round == 0.1
+    for _ in range(8):
+        costs.time_round(0.01)
     relative = [
         cost / costs.of_step([9], 0)
         for cost in (costs.of_step([9], 3), costs.of_step([9], 7), costs.of_round)
