@@ -51,8 +51,10 @@ def projector_file(checkout: Path, model: str) -> Path:
 
 
 def _convert(checkout: Path, model: str, file: Path, *flags: str) -> None:
-    checkpoint = open_model(Settings(model)).checkpoint
-    source = checkpoint.source.fetch([*checkpoint.small_files, *checkpoint.shard_bytes], lambda _: None).path
+    if not (source := Path(model)).is_dir():
+        checkpoint = open_model(Settings(model)).checkpoint
+        files = [*checkpoint.small_files, *checkpoint.shard_bytes]
+        source = checkpoint.source.fetch(files, lambda _: None).path
     file.parent.mkdir(parents=True, exist_ok=True)
     options = ("--outtype", "bf16", "--outfile", file, *flags)
     output_of(sys.executable, checkout / "convert_hf_to_gguf.py", source, *options)

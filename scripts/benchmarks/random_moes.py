@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+import transformers
 
 from gpucheck import checkpoints
 from snugllm import Settings
@@ -58,8 +59,11 @@ def random_file(checkout: Path, name: str, layers: int) -> Path:
     if is_gpt_oss := shape.values["model_type"] == "gpt_oss":
         checkpoints.fuse_experts(weights, _FEW_EXPERTS)
     source = open_model(Settings(MODEL)).checkpoint
-    for each in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(source.source.fetch([each], lambda _: None).path / each, weights / each)
+    shutil.copy(source.source.fetch(["tokenizer.json"], lambda _: None).path / "tokenizer.json", weights)
+    # For a model type that it knows, transformers would give the converter that type's own kind of tokenizer.
+    whole = transformers.AutoConfig.from_pretrained(weights).to_dict()
+    checkpoints.write_config(weights, whole | {"model_type": "random"})
+    (weights / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     small = gguf_file(checkout, str(weights), shape.quantisation, *["--no-mtp"] * (not is_gpt_oss))
     _repeat(small, partial := folder / "partial", shape, layers)
     for scratch in (weights, small.parent):
