@@ -167,3 +167,13 @@ def check(service, oracle, chats, count=6):
         length, theirs, logprobs = oracle.reply(messages, count)
         assert (len(request.prompt), tokens(deltas)) == (length, theirs)
         assert [each for delta in deltas for each in delta.logprobs] == pytest.approx(logprobs, abs=2e-4)
+
+
+def embeddings(service, shown):
+    """What the tower makes of a picture."""
+    request, work = request_for(service, [said(shown)]), service.loop.pictures
+    assert replies(service, [request])[0][-1].finish_reason == "length"
+    [placed] = request.pictures
+    return np.array(
+        work._tower._layers.buffers["embeddings"][work.rows[placed.digest] :][: placed.tile_tokens]
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path, PurePosixPath
 
+from ..errors import BadCheckpoint, Error, Unsupported
 from .checkpoint import Checkpoint
 from .config import Config
 from .formats.gguf.header import read_header
@@ -40,7 +41,10 @@ class Projector:
 
 
 def projectors_beside(checkpoint: Checkpoint) -> Iterator[Projector]:
-    """The likeliest first. Each is opened only if those before it were of no use."""
+    """The likeliest first. Each is opened only if those before it were of no use.
+
+    One that is damaged may be another model's, so it is complained of only after the rest.
+    """
     if checkpoint.projector_path:
         yield Projector.at(checkpoint.projector_path)
         return
@@ -49,10 +53,16 @@ def projectors_beside(checkpoint: Checkpoint) -> Iterator[Projector]:
     if isinstance(source, Folder):
         files = frozenset(str(each / name) for each in folders for name in _names_in(source.path / each))
     found = [file for file in files if _is_projector(file) and PurePosixPath(file).parent in folders]
+    faults: list[Error] = []
     for file in sorted(found, key=lambda file: (*_unlikeness(file, model.name), file))[:_MOST_OPENED]:
-        yield Projector.read(
-            Folder(source.path, frozenset([file])) if isinstance(source, Folder) else source, file
-        )
+        try:
+            yield Projector.read(
+                Folder(source.path, frozenset([file])) if isinstance(source, Folder) else source, file
+            )
+        except (BadCheckpoint, Unsupported) as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0]
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -19,11 +19,18 @@ def fetch_weights(model: Model, on_progress: OnProgress) -> tuple[Folder, Checkp
     return folder, checkpoint
 
 
+def tower_download_bytes(model: Model) -> int:
+    """Of its mmproj file, if it has one. Raises if the disk cannot hold them."""
+    if not (isinstance(model.vision, Vision) and (projector := model.vision.projector)):
+        return 0
+    return projector.source.check_room({projector.file: projector.size_bytes})
+
+
 def fetch_tower(model: Model, on_progress: OnProgress) -> Folder | None:
     """Where its mmproj file now is, if it has one."""
     if not (isinstance(model.vision, Vision) and (projector := model.vision.projector)):
         return None
-    projector.source.check_room({projector.file: projector.size_bytes})
+    tower_download_bytes(model)
     return projector.source.fetch([projector.file], on_progress)
 
 

@@ -15,7 +15,7 @@ from ..checkpoint.sources.source import Folder
 from ..errors import Unsupported
 from ..events import OnNotice, OnProgress, ignore, log_notice
 from ..hardware.reservations import Reservation, reserving
-from ..models.download import fetch_tower, fetch_weights
+from ..models.download import fetch_tower, fetch_weights, tower_download_bytes
 from ..models.model import Model, open_model
 from ..models.tasks import DOES
 from ..planning.advice.wording import plan_notices
@@ -95,6 +95,7 @@ def prepare_any(
         listener.on_notice(notice)
     model.check_runnable()
     download_bytes = sum(each.checkpoint.download_bytes() for each in (model, model.draft) if each)
+    download_bytes += tower_download_bytes(model) if planner.plan.capacity.pictures else 0
     listener.on_plan(planner.problem, planner.plan)
     start = Start(planner, listener, process, download_bytes, reservation)
     if model.task == "transcribe":

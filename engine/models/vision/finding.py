@@ -10,7 +10,7 @@ from ...checkpoint.formats.gguf.config import quantization_of
 from ...checkpoint.projectors import Projector, projectors_beside
 from ...checkpoint.quantisation import read_quantisation
 from ...checkpoint.schemes import Tensors
-from ...checkpoint.sources.source import read_config
+from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadSetting, NotNative, Unsupported
 from ...settings import Settings
 from ..quantised import as_stored
@@ -119,7 +119,11 @@ def _in_mmproj(checkpoint: Checkpoint, text: ModelSpec, settings: Settings) -> V
         raise BadSetting(found, "Give the mmproj file from the model's own repository.")
     if family in (None, "smolvlm"):
         return NoVision()
-    return NoVision("No mmproj file for it is beside it.", "Put one in its folder, or give --mmproj FILE.")
+    fix = "Give one with --mmproj FILE."
+    if isinstance(source := checkpoint.source, Folder):
+        folder = (source.path / checkpoint.selection.shards[0]).parent
+        fix = f"Download one from the model's repository into {folder}, or give --mmproj FILE."
+    return NoVision("No mmproj file for it is beside it.", fix)
 
 
 def _stored(tower: Tower, checkpoint: Checkpoint, tensors: Tensors) -> tuple[Weight, ...]:
