@@ -17,6 +17,7 @@ MOST_PICTURE_BYTES = 20 * MIB
 MOST_PIXELS = 25_000_000  # a 6K screenshot
 _MOST_JPEG_PIXELS = 170_000_000  # since it can be decoded at a smaller scale
 _MOST_WEBP_PIXELS = 17_000_000
+_LONGEST_SIDE = 32_768  # scaling takes memory for each row and column, however few pixels they have
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DECODING = threading.Lock()  # one at a time, since the plan budgets memory for one
 
@@ -58,6 +59,9 @@ def _shrink_or_refuse(image: "Image", name: str) -> None:
         image.draft("RGB", (max(1, width // scale), max(1, height // scale)))
     if image.width * image.height > most:
         raise _too_large(name, f"{width:,} by {height:,} pixels", most)
+    if max(image.size) > _LONGEST_SIDE:
+        found = f"{name} has {width:,} by {height:,} pixels, and the limit for a side is {_LONGEST_SIDE:,}."
+        raise BadRequest(found, "Scale it down, or cut it into parts.", name)
 
 
 def _too_large(name: str, size: str, most: int = MOST_PIXELS) -> BadRequest:

@@ -81,12 +81,14 @@ def claiming(width, height):
     ("content", "fact"),
     [
         (claiming(6000, 6000), "6,000 by 6,000 pixels"),
+        (claiming(1, 25_000_000), "limit for a side"),
+        (claiming(25_000_000, 1), "limit for a side"),
         (claiming(100_000, 100_000), "far too many pixels"),
         (picture(90, 90)[:-200], "damaged"),
         (picture(90, 90, kind="JPEG")[:-200], "damaged"),
         (picture(9, 9, kind="TIFF"), "not a PNG"),
         (b"", "not a PNG"),
-        (bytes(21 << 20), "the limit is 20"),
+        (bytes(21 << 20), "the limit of 20"),
     ],
     ids=lambda each: "" if isinstance(each, bytes) else each,
 )

@@ -1,13 +1,29 @@
 """Pictures together with drafters, quantisation, prompt logprobs and cancelling."""
 
+import base64
 import queue
 from dataclasses import replace
 
+import openai
 import pytest
 import torch
 from drafted import always_draft, write_head
-from seeing import CHATS, QUESTION, TALL, WIDE, Oracle, check, embeddings, request_for, said, seeing_service
+from seeing import (
+    CHATS,
+    MOST_TOKENS,
+    QUESTION,
+    TALL,
+    WIDE,
+    Oracle,
+    check,
+    embeddings,
+    request_for,
+    said,
+    seeing_service,
+)
 from speculating import replies
+
+from support import serving
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +89,27 @@ def test_a_request_cancelled_between_the_towers_layers_leaves_nothing_behind(ora
         assert pictures.encoded == 0
         check(service, oracle, CHATS)
         assert loop.stats.held_pages == 0
+
+
+def test_each_of_several_models_gives_every_choice_about_a_picture(oracle, tiny):
+    url = "data:image/png;base64," + base64.b64encode(WIDE).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+    asked = {"messages": [{"role": "user", "content": content}], "n": 2, "temperature": 0, "max_tokens": 3}
+    _, _, theirs = oracle.reply(CHATS[0], 3)
+    options = (
+        "--served-model-name",
+        "blind",
+        "seeing",
+        "--on-demand",
+        "--max-model-len",
+        256,
+        "--threads",
+        1,
+    )
+    with serving(tiny, oracle.folder, *options, "--max-image-tokens", MOST_TOKENS) as (_, address):
+        create = openai.OpenAI(base_url=address, api_key="none").chat.completions.create
+        choices = create(model="seeing", logprobs=True, extra_body={"ignore_eos": True}, **asked).choices
+        found = [[each.logprob for each in choice.logprobs.content] for choice in choices]
+        assert found == [pytest.approx(theirs, abs=2e-4)] * 2
+        with pytest.raises(openai.BadRequestError, match="only text"):
+            create(model="blind", **asked)
