@@ -25,7 +25,8 @@ class Drafting:
 
 
 def drafting_of(settings: Settings) -> Drafting:
-    config = settings.speculative_config if isinstance(settings.speculative_config, dict) else {}
+    given = settings.speculative_config if isinstance(settings.speculative_config, dict) else {}
+    config = {key: value for key, value in given.items() if value is not None}
     if settings.speculation is False and settings.draft_model:
         raise BadSetting("--no-speculation and --draft-model contradict each other.", "Give one.")
     if settings.speculation is False and config:

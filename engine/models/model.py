@@ -125,7 +125,17 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
     if drafting.asks_for_mtp and not model.mtp_weights:
         lack = f"{checkpoint.name} has no MTP head that snugllm can use, so only n-grams give draft tokens."
         notices += (Notice("mtp_unused", "warning", lack),)
-    draft = _draft_for(model, drafting.draft) if drafting.draft else None
+    try:
+        draft = _draft_for(model, drafting.draft) if drafting.draft else None
+    except Error as error:
+        if settings.draft_model:
+            raise
+        # vLLM's option also names heads of many kinds, and the reply is the same without any.
+        unusable = f"The model in --speculative-config is not used. {error.message}"
+        draft, notices = None, (*notices, Notice("draft_unused", "warning", unusable))
+    if draft and abs(model.spec.vocab_size - draft.spec.vocab_size) > _MOST_PADDING_TOKENS:
+        sizes = f"{draft.spec.vocab_size:,} tokens, against {model.spec.vocab_size:,}"
+        raise other_vocabulary(model, draft, sizes)  # the tokens are compared once the tokenizers are open
     vision = _BLIND if model.fallback else find_vision(checkpoint, model.spec, settings)
     if isinstance(vision, NoVision) and vision.is_fault:
         notices += (Notice("vision_unused", "warning", f"{checkpoint.name} reads only text. {vision.cause}"),)
@@ -133,15 +143,15 @@ def model_of(checkpoint: Checkpoint, settings: Settings) -> Model:
 
 
 def _draft_for(model: Model, settings: Settings) -> Model:
-    """The tokens themselves are compared once the tokenizers are open."""
     draft = open_model(replace(settings, language_model_only=True))
     for each in (model, draft):
         if each.fallback or each.task != "generate":
             found = f"{each.checkpoint.name} does not generate on snugllm's own engine, as drafting needs."
             raise BadSetting(found, "Leave --draft-model out, or choose other models.")
-    sizes = model.spec.vocab_size, draft.spec.vocab_size
-    if abs(sizes[0] - sizes[1]) > _MOST_PADDING_TOKENS:
-        raise other_vocabulary(model, draft, f"{sizes[1]:,} tokens, against {sizes[0]:,}")
+    try:
+        draft.weights(settings.quantization)
+    except BadSetting as error:
+        raise BadSetting(error.message.replace("--quantization", "--draft-quantization"), error.fix) from None
     return draft
 
 

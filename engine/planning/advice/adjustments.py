@@ -7,7 +7,7 @@ from typing import Any
 
 from ...hardware.device import Device
 from ...hardware.processes import MemoryHolder, stoppable
-from ...settings import gpu_count
+from ...settings import DRAFT_SETTINGS, gpu_count
 from ...units import MIB, format_size
 from ..backend_selection import nearest_dtype, overflows, usable_dtypes
 from ..plan import Plan
@@ -20,6 +20,7 @@ COSTS = {
     "higher_budget": 0.5,
     "narrower": 1.0,
     "more_gpus": 1.2,
+    "no_draft": 1.3,
     "smaller_step": 1.5,
     "int8": 2.4,
     "fp8_cache": 2.8,
@@ -82,6 +83,7 @@ def smaller_needs(problem: Problem) -> list[list[Adjustment]]:
         cache,
         [Adjustment("shorter_context", {"max_model_len": "auto"})] * bool(problem.options.max_model_len),
         [step] * bool(settings.max_num_seqs or settings.max_num_batched_tokens),
+        [Adjustment("no_draft", dict.fromkeys(DRAFT_SETTINGS))] * bool(problem.decoder.draft),
     ]
 
 
@@ -137,6 +139,7 @@ def price(adjustment: Adjustment, asked: Problem, problem: Problem, plan: Plan) 
         "all_memory": f"leaves other programs only {left}",
         "narrower": f"{'16 bits' if 'dtype' in adjustment.changes else 'a 16-bit KV cache'}, hardly any loss",
         "smaller_step": f"{plan.max_num_seqs} at once, {plan.max_num_batched_tokens:,} tokens a step",
+        "no_draft": "the same replies, perhaps slower",
         "int8": "8-bit weights, a slight loss of quality",
         "int4": "4-bit weights, a clear loss of quality",
         "fp8_cache": "an 8-bit KV cache, a slight loss of quality",

@@ -1,78 +1,32 @@
 """MTP heads, draft models, and the rollback of recurrent states."""
 
-import copy
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 import transformers
+from drafted import always_draft, write_head
+from llama_cpp_tools import convert, needs_llama_cpp
 from placed import placed
-from safetensors.torch import load_file, save_file
 from speculating import SIZES, replies, started, tokens, varied_requests
 
 from snugllm import Error, Sampling, Settings, plan
+from snugllm.engine.models.model import open_model
+from snugllm.engine.planning.advice.remedies import find_remedies
 from snugllm.engine.planning.plan import Stage, StepCost
+from snugllm.engine.planning.problem import pose
 from snugllm.engine.speculation.costs import Costs
-from support import QWEN_3_5, QWEN_3_5_EXPERTS, edit_json, random_tokens, randomised, refused, write_model
+from support import QWEN_3_5, QWEN_3_5_EXPERTS, edit_json, random_tokens, refused, write_model
 
 HYBRIDS = {"qwen3_5_text": QWEN_3_5, "qwen3_5_moe_text": QWEN_3_5_EXPERTS}
 GREEDY = Sampling(temperature=0, max_tokens=20, ignore_eos=True)
 
 
-class Head(torch.nn.Module):
-    """From transformers' own layers, under the names that checkpoints use."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.config, size = model.config, model.config.hidden_size
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
-            copy.deepcopy(model.model.norm) for _ in range(3)
-        )
-        self.fc = torch.nn.Linear(2 * size, size, bias=False)
-        self.layers = torch.nn.ModuleList([copy.deepcopy(model.model.layers[-1])])
-
-    def states(self, model, hidden, following):
-        embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(torch.tensor([following])))
-        x = self.fc(torch.cat((embedded, self.pre_fc_norm_hidden(hidden)), -1))
-        rope = model.model.rotary_emb(x, torch.arange(len(following)).expand(3, 1, -1))
-        causal = torch.full((len(following),) * 2, -torch.inf).triu(1)[None, None]
-        return self.norm(self.layers[0](x, position_embeddings=rope, attention_mask=causal))
-
-    @torch.no_grad()
-    def guesses(self, model, known, count):
-        """Each greedy guess, and its logprob."""
-        hidden, following = model.model(torch.tensor([known[:-1]])).last_hidden_state, known[1:]
-        for _ in range(count):
-            state = self.states(model, hidden, following)[:, -1:]
-            logprob, token = model.lm_head(state)[0, 0].log_softmax(0).max(0)
-            hidden, following = torch.cat((hidden, state), 1), [*following, int(token)]
-            yield int(token), float(logprob)
-
-
 def with_head(folder, family="qwen3_5_text"):
     model = transformers.AutoModelForCausalLM.from_pretrained(write_model(folder, family, **HYBRIDS[family]))
-    head = randomised(Head(model))
-    stored = load_file(folder / "model.safetensors") | {f"mtp.{k}": v for k, v in head.state_dict().items()}
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    return model, head
-
-
-def always_draft(service, heard=None):
-    """Whatever it costs, three tokens for each sequence that there are rows for."""
-    drafter = service.loop._proposer.model
-
-    def propose(wishes):
-        proposals, most = {}, min(3, (service.plan.capacity.rows - len(wishes)) // max(1, len(wishes)))
-        for found in drafter.sample_rounds(wishes, most) if most and wishes else ():
-            for sequence, sampled in found.items():
-                proposals.setdefault(sequence, []).append(sampled)
-        if heard is not None:
-            heard.extend((list(sequence.tokens), found) for sequence, found in proposals.items())
-        return {sequence: [each.token for each in found] for sequence, found in proposals.items()}
-
-    service.loop._proposer.propose = propose
+    return model, write_head(folder, model.model)
 
 
 def check_guesses(service, model, head, sampling=GREEDY):
@@ -89,6 +43,16 @@ def check_guesses(service, model, head, sampling=GREEDY):
 def test_an_mtp_heads_guesses_match_transformers_layers(tmp_path, family):
     model, head = with_head(tmp_path, family)
     with started(tmp_path) as service:
+        assert service.plan.drafter == "mtp"
+        check_guesses(service, model, head)
+
+
+@pytest.mark.parametrize("family", [pytest.param(each, marks=needs_llama_cpp) for each in HYBRIDS])
+def test_so_do_those_of_a_head_that_llama_cpp_converted(tmp_path, family):
+    model, head = with_head(folder := tmp_path / "model", family)
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    convert(folder, file := tmp_path / "m.gguf", has_tokenizer=True)
+    with started(file, dtype="float32") as service:
         assert service.plan.drafter == "mtp"
         check_guesses(service, model, head)
 
@@ -210,6 +174,30 @@ def test_a_draft_model_is_in_the_plan_and_has_its_own_quantisation(tiny):
     narrow = planned(draft_model=tiny, draft_quantization="int8")
     assert narrow.quantization is None and narrow.drafter_bytes < both.drafter_bytes
     assert planned(speculative_config={"method": "eagle3", "model": "no/such"}).drafter == "ngram"
+
+
+def test_a_remedy_leaves_out_a_draft_model_that_does_not_fit(tiny):
+    alone = Settings(tiny, **SIZES)
+    alone = replace(alone, memory_limit=plan(alone).total_bytes)
+    for draft in ({"draft_model": tiny}, {"speculative_config": {"model": str(tiny)}}):
+        settings = replace(alone, **draft)
+        remedies = find_remedies(pose(open_model(settings), settings, "serve"))
+        [remedy] = [each for each in remedies if each.codes == ("no_draft",)]
+        assert remedy.plan.drafter == plan(remedy.settings).drafter == "ngram"
+
+
+def test_a_model_in_vllms_option_that_cannot_draft_is_left_out_with_a_warning(tiny, copy):
+    edit_json(copy / "config.json", model_type="some_assistant", architectures=["SomeAssistant"])
+    for draft in (
+        {"model": str(copy)},
+        {"model": str(copy / "gone")},
+        {"model": str(tiny), "quantization": "awq"},
+    ):
+        settings = Settings(tiny, speculative_config=draft | {"num_speculative_tokens": None})
+        assert plan(settings).drafter == "ngram"
+        assert [each.code for each in open_model(settings).notices] == ["draft_unused"]
+        with pytest.raises(Error):
+            plan(Settings(tiny, draft_model=draft["model"], draft_quantization=draft.get("quantization")))
 
 
 def test_a_draft_with_another_vocabulary_is_refused_before_its_weights_are_read(tiny, copy):
