@@ -4,7 +4,7 @@ import shlex
 
 from ...engine.checkpoint.sources.source import Folder
 from ...engine.events import Notice
-from ...engine.models.download import downloaded, fetch_weights
+from ...engine.models.download import downloaded, fetch_weights, tower_download_bytes, with_hubs_mmproj
 from ...engine.models.model import open_model
 from ...engine.planning.advice.remedies import find_remedies
 from ...engine.planning.advice.verdict import refusal
@@ -24,7 +24,9 @@ def pull_model(settings: Settings) -> None:
     for notice in problem.notices:
         tell(notice)
     model.check_runnable()
-    size_bytes = checkpoint.download_bytes()
+    model = with_hubs_mmproj(model, settings)
+    size_bytes = sum(each.checkpoint.download_bytes() for each in (model, model.draft) if each)
+    size_bytes += tower_download_bytes(model)
     if not (fits := problem.fits(plan)):
         shortfall = refusal(problem, plan, find_remedies(problem))
         tell(
@@ -40,7 +42,7 @@ def pull_model(settings: Settings) -> None:
     with ProgressLine() as progress:
         downloaded(model, progress)
         fetch_weights(model, progress)  # which checks the files
-    state = "is already here" if isinstance(checkpoint.source, Folder) else "is downloaded"
+    state = "is already here" if isinstance(checkpoint.source, Folder) and not size_bytes else "is downloaded"
     console().print(styled((checkpoint.name, "bold"), f" {state}."), soft_wrap=True)
     if fits:
         options = (word for name in [*vars(settings)][1:] for word in as_typed(settings, name))

@@ -1,12 +1,16 @@
 """Fetching a model's weights, for a start and for `llm pull` alike."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.sources.hub_cache import origin_of
 from ..checkpoint.sources.source import Folder
+from ..errors import HubFailure, ModelNotFound
 from ..events import OnProgress
+from ..settings import Settings
 from .model import Model
-from .vision.finding import Vision
+from .vision.finding import NoVision, Vision, find_vision
 
 
 def fetch_weights(model: Model, on_progress: OnProgress) -> tuple[Folder, Checkpoint]:
@@ -17,6 +21,19 @@ def fetch_weights(model: Model, on_progress: OnProgress) -> tuple[Folder, Checkp
         checkpoint = checkpoint.read_again(folder)
     model.check_files(folder, checkpoint)
     return folder, checkpoint
+
+
+def with_hubs_mmproj(model: Model, settings: Settings) -> Model:
+    """A start never asks the hub about a model that is already here, so only `llm pull` looks for this."""
+    vision, source = model.vision, model.checkpoint.source
+    origin = origin_of(source.path) if isinstance(source, Folder) else None
+    if not (origin and isinstance(vision, NoVision) and vision.lacks_mmproj):
+        return model
+    from ..checkpoint.sources.hub import Repository
+
+    with suppress(HubFailure, ModelNotFound):
+        vision = find_vision(replace(model.checkpoint, source=Repository(*origin)), model.spec, settings)
+    return replace(model, vision=vision)
 
 
 def tower_download_bytes(model: Model) -> int:

@@ -59,3 +59,10 @@ def mark_absent(snapshot: Folder, files: Iterable[str]) -> None:
         for file in files:
             _absence_marks(snapshot).mkdir(parents=True, exist_ok=True)
             (_absence_marks(snapshot) / file).touch()
+
+
+def origin_of(snapshot: Path) -> tuple[str, str] | None:
+    """The repository and the commit, if this folder is a snapshot in the cache."""
+    repository = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
+    is_cached = snapshot.parent == repository_folder(repository) / "snapshots"
+    return (repository, snapshot.name) if is_cached else None

@@ -10,6 +10,7 @@ from ...checkpoint.formats.gguf.config import quantization_of
 from ...checkpoint.projectors import Projector, projectors_beside
 from ...checkpoint.quantisation import read_quantisation
 from ...checkpoint.schemes import Tensors
+from ...checkpoint.sources.hub_cache import origin_of
 from ...checkpoint.sources.source import Folder, read_config
 from ...errors import BadCheckpoint, BadSetting, NotNative, Unsupported
 from ...settings import Settings
@@ -42,6 +43,7 @@ class NoVision:
     cause: str = _TEXT_ONLY[0]
     fix: str = _TEXT_ONLY[1]
     is_fault: bool = False  # the user would expect it to see
+    lacks_mmproj: bool = False
 
 
 def find_vision(checkpoint: Checkpoint, text: ModelSpec, settings: Settings) -> Vision | NoVision:
@@ -123,7 +125,8 @@ def _in_mmproj(checkpoint: Checkpoint, text: ModelSpec, settings: Settings) -> V
     if isinstance(source := checkpoint.source, Folder):
         folder = (source.path / checkpoint.selection.shards[0]).parent
         fix = f"Download one from the model's repository into {folder}, or give --mmproj FILE."
-    return NoVision("No mmproj file for it is beside it.", fix)
+        fix = f"`llm pull {checkpoint.name}` fetches one." if origin_of(source.path) else fix
+    return NoVision("No mmproj file for it is beside it.", fix, lacks_mmproj=True)
 
 
 def _stored(tower: Tower, checkpoint: Checkpoint, tensors: Tensors) -> tuple[Weight, ...]:

@@ -25,6 +25,7 @@ from seeing import (
 )
 
 from snugllm import Settings
+from snugllm.cli.store.pulling import pull_model
 from snugllm.engine.models.model import open_model
 from snugllm.engine.service.startup import prepare
 from support import refused
@@ -104,3 +105,7 @@ def test_the_best_mmproj_is_downloaded_with_a_model_and_then_needs_no_hub(
                 check(service, oracle, [[said(WIDE, QUESTION)]])
         assert not hub.requests
         assert {each.name for each in hub.cache.rglob("*.gguf")} == {"m-F32.gguf", "mmproj-f16.gguf"}
+        next(hub.cache.rglob("mmproj-f16.gguf")).unlink()
+        assert "llm pull acme/tiny-GGUF:F32" in open_model(Settings("acme/tiny-GGUF:F32")).vision.fix
+        pull_model(Settings("acme/tiny-GGUF:F32"))
+        assert open_model(Settings("acme/tiny-GGUF:F32")).vision.projector.file == "mmproj-f16.gguf"
