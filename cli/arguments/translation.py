@@ -12,6 +12,7 @@ from ...engine.errors import BadSetting, brief
 from ...engine.events import Notice
 from ...engine.settings import JSON_SETTINGS, TEXT_SETTINGS, Settings, checked_setting, refuse_all
 from ...engine.settings import flag as flag_of
+from .numeric import bad_number
 from .pasted import only_starts_vllm
 from .vllm_flags import (
     LLAMA_CPP_ONLY,
@@ -78,6 +79,7 @@ def translate(words: Sequence[str], commands: Mapping[str, Any]) -> Translation:
             if arity is None:
                 _judge_unknown(given, known, result)
             elif given.flag in own or _negative(given.flag) in own:
+                result.refusals += bad_number(given, commands[name])
                 _pass_on(given, arity, own, result)
             elif given.flag in _FOREIGN or given.flag in VARIABLES:
                 _ignore_or_refuse(given, last, result)
