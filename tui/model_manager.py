@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..engine.diagnosis.suggestions import suggest
-from ..engine.errors import Error
+from ..engine.errors import Error, Unsupported
 from ..engine.events import Notice, Progress
 from ..engine.models.model import Model, open_model
+from ..engine.models.tasks import DOES
 from ..engine.planning.advice.remedies import find_remedies
 from ..engine.planning.advice.verdict import refusal
 from ..engine.planning.plan import Plan
@@ -24,7 +25,7 @@ from ..engine.text.chat.request import Chat
 from ..engine.units import MIB
 
 if TYPE_CHECKING:
-    from ..engine.service.remote import ChatService
+    from ..engine.service.remote import ChatService, ServedModel
 
 # Memory for Textual, Pygments and a long transcript, which `-p` and the doctor do not need.
 SCREEN_BYTES = 64 * MIB
@@ -58,10 +59,19 @@ class PlanPreview:
     download_bytes: int
     refusal: Error | None = None
     remedies: tuple[OfferedRemedy, ...] = ()
+    served: "ServedModel | None" = None  # if set, the chat would use this, and not the plan
 
     @property
     def fits(self) -> bool:
-        return self.problem.fits(self.plan)
+        return self.served is not None or self.problem.fits(self.plan)
+
+    @property
+    def max_model_len(self) -> int:
+        return (self.served or self.plan).max_model_len
+
+
+class NotForChat(Unsupported):
+    """The model embeds, reranks or transcribes."""
 
 
 class Cancelled(BaseException):
@@ -108,20 +118,29 @@ class ModelManager:
         self._retired: list[ChatService] = []
         self._opened: dict[str, Model] = {}
 
-    def preview(self, choice: ModelChoice, folder: str | None, *, with_remedies: bool) -> PlanPreview:
-        """Plans as if the loaded model had been freed. Given a cached `folder`, it stays offline."""
-        settings = choice.settings
+    def preview(self, choice: ModelChoice, folder: str | None, *, longest: bool) -> PlanPreview:
+        """Plans as if the loaded model had been freed. Given a cached `folder`, it does not ask the hub.
+
+        With `longest`, it plans the longest context in place of the chosen one, and looks for no remedies.
+        """
+        from ..engine.service.remote import find_served  # slow to import
+
+        settings = replace(choice.settings, max_model_len="auto") if longest else choice.settings
         if (model := self._opened.get(choice.model)) is None:
             source = replace(settings, model=folder) if folder and not settings.revision else settings
             model = open_model(source)
             if not model.checkpoint.is_gguf:  # whose name says which file it is
                 model = replace(model, checkpoint=replace(model.checkpoint, name=choice.model))
             self._opened[choice.model] = model
+        if model.task != "generate":
+            fix = "Choose a chat model, or give this one to `llm serve`."
+            raise NotForChat(f"{choice.model} {DOES[model.task]}, and cannot continue a text.", fix)
         model.check_runnable()
         problem = compare(model, partial(self._posed, settings=settings)).problem
         plan, download_bytes = solve(problem), problem.model.checkpoint.download_bytes()
-        if problem.fits(plan) or not with_remedies:
-            return PlanPreview(problem, plan, download_bytes)
+        served = find_served(choice.settled_on(problem.model).settings)
+        if served or problem.fits(plan) or longest:
+            return PlanPreview(problem, plan, download_bytes, served=served)
         remedies = find_remedies(problem)
         offers = tuple(
             OfferedRemedy(

@@ -11,11 +11,11 @@ import json
 import os
 import socket
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ..diagnosis.cached_models import cached_models
@@ -42,6 +42,7 @@ from .frontend import Frontend, Request, open_frontend
 from .memory import MemoryUse
 from .service import Service
 
+_Found = TypeVar("_Found")
 _CONNECT_SECONDS = 10
 _FOR_THE_FRONTEND = (
     *("revision", "trust_remote_code", "hf_overrides", "tokenizer_mode", "config_format", "load_format"),
@@ -53,6 +54,16 @@ _FOR_THE_FRONTEND = (
 @dataclass(frozen=True, kw_only=True)
 class _WithPictures(Request):
     chat: Chat  # whose pictures are bytes
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A model that a running server would let the chat use, and the server's limits for it."""
+
+    server: RunningServer
+    noted: NotedModel
+    max_model_len: int
+    max_pictures: int
 
 
 class RemoteService(Frontend):
@@ -170,12 +181,23 @@ def _data_url(picture: bytes) -> str:
 
 def find_remote(settings: Settings, on_notice: OnNotice) -> RemoteService | None:
     """Tells `on_notice` that a server is used, or why one that has the model is not."""
+    return _first_usable(settings, on_notice, _connect)
+
+
+def find_served(settings: Settings) -> ServedModel | None:
+    """What `find_remote` would use. It opens none of the model's files, so it is quick."""
+    return _first_usable(settings, ignore, lambda served: served)
+
+
+def _first_usable(
+    settings: Settings, on_notice: OnNotice, use: Callable[[ServedModel], _Found]
+) -> _Found | None:
     found = (
         (server, noted) for server in running_servers() if (noted := _match(server, str(settings.model)))
     )
     for server, noted in sorted(found, key=lambda each: not each[1].loaded):
         try:
-            service = _connect(server, noted, settings)
+            used = use(_served(server, noted, settings))
         except ModelNotFound:
             continue
         except Error as error:
@@ -184,7 +206,7 @@ def find_remote(settings: Settings, on_notice: OnNotice) -> RemoteService | None
             continue
         state = f"has {noted.checkpoint} loaded" if noted.loaded else f"loads {noted.checkpoint} on demand"
         on_notice(Notice("server_used", "info", f"Using the server at {server.url}, which {state}."))
-        return service
+        return used
     return None
 
 
@@ -205,7 +227,7 @@ def _names(typed: str, checkpoint: str) -> bool:
     return not os.path.isabs(typed) and checkpoint.lower() in (typed.lower(), f"{typed.lower()}:latest")
 
 
-def _connect(server: RunningServer, noted: NotedModel, asked: Settings) -> RemoteService:
+def _served(server: RunningServer, noted: NotedModel, asked: Settings) -> ServedModel:
     if differing := [
         name for name, value in lasting_options(asked).items() if noted.options.get(name) != value
     ]:
@@ -213,14 +235,18 @@ def _connect(server: RunningServer, noted: NotedModel, asked: Settings) -> Remot
         raise BadRequest(f"It was not started with the same {flags}.", "Leave that out to use the server.")
     with closing(_connection(server)) as connection, _explained(server):
         served = json.load(_ask(connection, f"/v1/models/{quote(noted.name)}"))
-        context, pictures = served["max_model_len"], served.get("max_images", 0)
+        return ServedModel(server, noted, served["max_model_len"], served.get("max_images", 0))
+
+
+def _connect(served: ServedModel) -> RemoteService:
+    server, noted = served.server, served.noted
     options = {name: value for name, value in noted.options.items() if name in _FOR_THE_FRONTEND}
-    settings = Settings(noted.checkpoint, **options, max_model_len=context, device="cpu")
+    settings = Settings(noted.checkpoint, **options, max_model_len=served.max_model_len, device="cpu")
     if (model := open_model(settings)).task != "generate":
         raise ModelNotFound(f"{noted.checkpoint} does not generate.")
     # Nothing is allocated from this plan. It gives the context, the names and the limit on pictures.
     plan = solve(pose(model, settings, "chat"))
-    plan = replace(plan, capacity=replace(plan.capacity, pictures=pictures))
+    plan = replace(plan, capacity=replace(plan.capacity, pictures=served.max_pictures))
     plan = replace(plan, quantization=noted.options.get("quantization", plan.quantization))
     return RemoteService(
         open_frontend(model, plan, text_options_for(model, settings), ignore), server, noted.name

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from gguf_files import tiny_llama, write_gguf
+from pooled import write_encoder
 from scripted import chatting, synchronous
 
 from snugllm import Sampling
@@ -42,6 +43,16 @@ async def test_it_offers_what_the_doctor_suggests(script, cached, monkeypatch):
     async with chatting(None, until="It fits") as user:
         await user.sees(*suggested)
         assert suggested and suggested == {name for name in user.app.screen._known if "GGUF" in name}
+
+
+@synchronous
+async def test_the_picker_does_not_offer_to_chat_with_an_embedding_model(script, cached, tmp_path):
+    folder = tmp_path / "hub" / "models--acme--two" / "snapshots" / "abc"
+    shutil.rmtree(folder)
+    write_encoder(folder)
+    async with chatting(None, until="not for chat") as user:
+        await user.press("down")
+        await user.sees("acme/two makes embeddings")
 
 
 @synchronous

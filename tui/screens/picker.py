@@ -23,7 +23,7 @@ from ...engine.units import format_size
 from .. import background
 from ..entry import short_name
 from ..history.attachments import typed_path
-from ..model_manager import ModelChoice, ModelManager, PlanPreview
+from ..model_manager import ModelChoice, ModelManager, NotForChat, PlanPreview
 from ..text import one_line, printable
 from ..widgets.plan import PlanView
 from ..widgets.stepper import Stepper
@@ -135,8 +135,11 @@ class Picker(ListDialog[ModelChoice]):
         found, size, verdict = self._longest.get(name), "", ("…" * (name in self._known), "dim")
         where = self._stores.get(name, "cached") if name in self._cached else _place(name)
         if isinstance(found, PlanPreview):
-            size, longest = format_size(found.plan.weights_bytes), f"{found.plan.max_model_len:,} tokens"
+            size, longest = format_size(found.plan.weights_bytes), f"{found.max_model_len:,} tokens"
             verdict = (longest, "") if found.fits else ("does not fit", "italic")
+            where = "server" if found.served else where
+        elif isinstance(found, NotForChat):
+            verdict = ("not for chat", "dim")
         elif found:
             is_missing = isinstance(found, HubFailure | ModelNotFound)
             verdict = ("unavailable" if is_missing else "cannot run", "dim")
@@ -155,10 +158,10 @@ class Picker(ListDialog[ModelChoice]):
     def _highlighted(self) -> ModelChoice:
         return self._choice(self._names[self._list.highlighted or 0])
 
-    async def _preview(self, choice: ModelChoice, *, with_remedies: bool) -> PlanPreview | Error:
+    async def _preview(self, choice: ModelChoice, *, longest: bool) -> PlanPreview | Error:
         try:
             folder = self._cached.get(choice.model)
-            preview = partial(self._models.preview, choice, folder, with_remedies=with_remedies)
+            preview = partial(self._models.preview, choice, folder, longest=longest)
             return await background.run(preview)
         except Error as error:
             return error
@@ -166,8 +169,7 @@ class Picker(ListDialog[ModelChoice]):
     @work(group="survey")
     async def _survey(self, name: str) -> None:
         choice = self._choice(name)
-        longest = ModelChoice(name, {**choice.options, "max_model_len": "auto"})
-        found = await self._preview(longest, with_remedies=False)
+        found = await self._preview(choice, longest=True)
         if choice == self._choice(name):
             self._longest[name] = found
             self._relabel()
@@ -205,7 +207,7 @@ class Picker(ListDialog[ModelChoice]):
             self._shown = None
             self._show(choice, None)
             await asyncio.sleep(_TYPING_SECONDS * (choice.model not in self._known))
-        self._shown = choice, await self._preview(choice, with_remedies=True)
+        self._shown = choice, await self._preview(choice, longest=False)
         self._show(*self._shown)
         if isinstance(self._shown[1], PlanPreview):
             self._survey(choice.model)
@@ -217,7 +219,7 @@ class Picker(ListDialog[ModelChoice]):
         preview = found if isinstance(found, PlanPreview) else None
         view, remedies = self.query_one(PlanView), preview.remedies if preview else ()
         view.visible = preview is not None
-        view.display = not isinstance(found, Error)
+        view.display = not isinstance(found, Error) and not (preview and preview.served)
         if preview:
             view.show(preview.problem, preview.plan)
         self._offer(choice.settings, preview)
@@ -239,6 +241,10 @@ class Picker(ListDialog[ModelChoice]):
             return Content.assemble((printable(refusal.message), "$text-error"), " ", printable(fix))
         if self._failure and choice == self._first:
             return Content.styled(printable(str(self._failure)), "$text-error")
+        if served := found.served:
+            has = "has it loaded" if served.noted.loaded else "loads it on demand"
+            context = f", with {served.max_model_len:,} tokens of context. Enter uses it."
+            return Content.assemble((f"✓ The server at {served.server.url} {has}", "$text-success"), context)
         download = f"downloads {format_size(found.download_bytes)} and " * bool(found.download_bytes)
         notices = "".join(f" {notice.message}" for notice in found.problem.notices)
         action = f" Enter {download}loads it."

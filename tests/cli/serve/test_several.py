@@ -26,6 +26,7 @@ from snugllm.engine.service.multiplexer import Multiplexer
 from snugllm.engine.service.remote import RemoteService, find_remote
 from snugllm.engine.service.startup import Listener
 from snugllm.engine.text.chat.request import Chat
+from snugllm.tui.model_manager import ModelChoice
 from support import LLM, llm, refused, serving
 
 GUIDE = (Path(__file__).parents[3] / "docs/guides/several-models.md").read_text()
@@ -134,6 +135,19 @@ class TestARunningServer:
             await person.say("Hi")
             assert person.app.conversation.record.branch()[-1].details["reply_tokens"] == 5
             assert isinstance(person.app.models.service, RemoteService)
+
+    @synchronous
+    async def test_the_picker_offers_the_servers_model_where_a_copy_would_not_fit(
+        self, running, folders, monkeypatch
+    ):
+        monkeypatch.setattr("snugllm.tui.model_manager.SCREEN_BYTES", 1 << 50)
+        async with chatting(folders[0], saves=False) as person:
+            await person.sees("Using the server")
+            person.app.action_pick_model()
+            await person.sees("has it loaded, with 256 tokens of context")
+            for options, fits in (({}, True), ({"max_model_len": 128}, False)):
+                choice = ModelChoice(str(folders[1]), options)
+                assert person.app.models.preview(choice, None, longest=True).fits == fits
 
     def test_it_is_known_only_while_it_runs(self, running, folders):
         assert server_notes.loaded_models() == set(map(str, folders))
