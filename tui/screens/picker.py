@@ -220,7 +220,7 @@ class Picker(ListDialog[ModelChoice]):
         view, remedies = self.query_one(PlanView), preview.remedies if preview else ()
         view.visible = preview is not None
         view.display = not isinstance(found, Error) and not (preview and preview.served)
-        if preview:
+        if preview and view.display:
             view.show(preview.problem, preview.plan)
         self._offer(choice.settings, preview)
         self.query_one("#verdict", Static).update(self._verdict(choice, found))

@@ -138,13 +138,16 @@ class TestARunningServer:
 
     @synchronous
     async def test_the_picker_offers_the_servers_model_where_a_copy_would_not_fit(
-        self, running, folders, monkeypatch
+        self, running, folders, monkeypatch, tmp_path
     ):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         monkeypatch.setattr("snugllm.tui.model_manager.SCREEN_BYTES", 1 << 50)
         async with chatting(folders[0], saves=False) as person:
             await person.sees("Using the server")
             person.app.action_pick_model()
-            await person.sees("has it loaded, with 256 tokens of context")
+            await person.sees("has it loaded", "256 tokens        server")
+            assert "KV cache 96 KiB" not in person.screen  # of a copy that would not be made
             for options, fits in (({}, True), ({"max_model_len": 128}, False)):
                 choice = ModelChoice(str(folders[1]), options)
                 assert person.app.models.preview(choice, None, longest=True).fits == fits
