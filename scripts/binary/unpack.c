@@ -6,8 +6,13 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+/* Linux may cache a file in blocks as large as its writes, and counts a mapped block as resident whole.
+   Writes of 1 MiB made LLVM's library take 30 MiB more of the plan. */
+#define MOST_WRITE_BYTES (64 << 10)
 
 static char buffer[1 << 20];
 static uint64_t done_bytes, total_bytes;
@@ -25,7 +30,7 @@ static int fill(int file, int out, uint64_t left_bytes) {
         size_t size_bytes = left_bytes < sizeof buffer ? left_bytes : sizeof buffer;
         if (!decompress(file, buffer, size_bytes)) return EBADMSG;
         for (ssize_t at = 0, written; at < size_bytes; at += written)
-            if ((written = write(out, buffer + at, size_bytes - at)) < 0) return errno;
+            if ((written = write(out, buffer + at, MIN(size_bytes - at, MOST_WRITE_BYTES))) < 0) return errno;
         /* The disk works while we do, which leaves little for the sync at the end. */
         if (size_bytes == sizeof buffer) sync_file_range(out, 0, 0, SYNC_FILE_RANGE_WRITE);
         left_bytes -= size_bytes;
