@@ -209,14 +209,14 @@ def as_typed(settings: Settings, name: str) -> list[str]:
 
 @cache
 def _checks() -> dict[str, Callable[[object], object]]:
-    switches: tuple[str, ...] = (
+    switches = (
+        "language_model_only",
         "enforce_eager",
         "trust_remote_code",
         "enable_prefix_caching",
         "speculation",
         "offload",
     )
-    switches += ("language_model_only",)
     most = {
         "max_num_seqs": 4096,
         "max_num_batched_tokens": 1 << 20,

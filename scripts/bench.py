@@ -19,6 +19,7 @@ TASKS = {
     "launch": "speed_vs_transformers",
     "bandwidth": "bandwidth_share",
     "pictures": "picture_speed",
+    "picture_memory": "picture_speed",
     "prefill": "prefill_scaling",
     "speculation": "speculation_gain",
     "http": "http_overhead",

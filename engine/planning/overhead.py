@@ -31,7 +31,7 @@ GRAMMARS_BYTES = 64 * MIB  # compiled grammars and their matchers; a reply waits
 _TOKENISING_BYTES_PER_BYTE = 96
 _BOOKKEEPING_BYTES_PER_PAGE = 400
 _NGRAM_BYTES_PER_TOKEN = 8
-_PICTURES_BYTES = 384 * MIB  # to parse a body of pictures, decode the largest, and keep the latest scaled
+PICTURES_BYTES = 384 * MIB  # to parse a body of pictures, decode the largest, and keep the latest scaled
 AUDIO_DECODER_BYTES = 128 * MIB  # a child process's limit. One checks a file while another feeds the model
 _UPLOAD_COPIES_BYTES = 96 * MIB  # the holes that audio uploads leave in the heap, and parsing one
 
@@ -94,7 +94,7 @@ class OverheadEstimator:
             + most_prompt_bytes(capacity.context_tokens) * _TOKENISING_BYTES_PER_BYTE
             + (capacity.pages + capacity.window_pages) * _BOOKKEEPING_BYTES_PER_PAGE
             + ngram_index_bytes(capacity)
-            + _PICTURES_BYTES * bool(capacity.pictures)
+            + PICTURES_BYTES * bool(capacity.pictures)
             + (2 * AUDIO_DECODER_BYTES + _UPLOAD_COPIES_BYTES) * (self.model.task == "transcribe")
         )
         return in_ram * self.device.in_ram + _LATE_CUBLAS_BYTES * (self.device.kind != "cpu")

@@ -85,7 +85,7 @@ def gaps(engine: Engine, *, beside_picture: bool) -> list[float]:
     return [1000 * (later - earlier) for earlier, later in pairwise(times)]
 
 
-def peak(model: str) -> None:
+def picture_memory(model: str = MODEL) -> None:
     """Every sequence at once, each with the most pictures allowed, which have the most pixels allowed."""
     words = [model, "--max-num-seqs=4", '--limit-mm-per-prompt={"image": 2}', "--max-model-len=2560"]
     planned = json.loads(output_of(*LLM, "doctor", *words, "--json"))["plan"]["total_bytes"]
@@ -100,7 +100,7 @@ def peak(model: str) -> None:
     with serving(*words) as (pid, url), ThreadPoolExecutor(4) as clients:
         list(clients.map(ask, [url] * 4))
         found = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
-    print(f"\nThe server's peak was {found / MIB:,.0f} MiB, of a planned {planned / MIB:,.0f}.")
+    print(f"The server's peak was {found / MIB:,.0f} MiB, of a planned {planned / MIB:,.0f}.")
     sys.exit(None if found <= planned else "The peak passed the plan.")
 
 
@@ -124,4 +124,3 @@ def pictures(model: str = MODEL, llama_cpp: str | None = None, rounds: int = 3) 
         for name, is_beside in (("Alone", False), ("Beside a picture", True)):
             between = gaps(engine, beside_picture=is_beside)
             row(name, f"{statistics.median(between):.0f}", f"{max(between):.0f}")
-    peak(model)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from snugllm import Engine, Settings
-from snugllm.engine.hardware.bandwidth import measure_host
 from snugllm.engine.hardware.device import find_host
 
 from . import workload
@@ -27,7 +26,7 @@ ROWS = (*workload.RATES, f"Decode, {STREAMS} streams in total", f"Decode at {DEP
 
 class Theirs:
     def __init__(self, checkout: Path, file: Path, threads: int) -> None:
-        self._checkout, self._shared, self.read_bytes = checkout, ("-m", file, "-t", threads), 0
+        self._checkout, self._shared = checkout, ("-m", file, "-t", threads)
 
     def _record(self, name: str, *flags: object) -> dict[str, Any]:
         lines = output_of(tool(self._checkout, name), *self._shared, *flags).splitlines()
@@ -35,9 +34,7 @@ class Theirs:
         return record
 
     def _bench(self, *flags: object) -> list[float]:
-        record = self._record("llama-bench", "-o", "jsonl", *flags)
-        self.read_bytes = record["model_size"]
-        return record["samples_ts"]
+        return self._record("llama-bench", "-o", "jsonl", *flags)["samples_ts"]
 
     def short(self) -> list[float]:
         flags = ("-npp", SHORT_PROMPT_TOKENS, "-ntg", FEW_TOKENS, "-npl", STREAMS, "-c", 2048)
@@ -55,7 +52,6 @@ class Theirs:
 class Ours:
     def __init__(self, engine: Engine) -> None:
         self._generate, self._long = workload.generator(engine), random_prompt(DEPTH)
-        self.read_bytes = engine.plan.read_bytes_per_token
 
     def _decode(self, prompts: list[list[int]]) -> float:
         """While all of the streams are running."""
@@ -81,13 +77,12 @@ def llama_cpp(
     shallow: bool = False,
     layers: int = 12,
 ) -> None:
-    threads, probes, read = threads or find_host().cores, [], {}
+    threads = threads or find_host().cores
     shared = {"dtype": "bfloat16", "threads": threads, "speculation": False}
     shared |= {"max_model_len": DEPTH + 2 * FEW_TOKENS, "max_num_seqs": STREAMS}
     print(f"{model}, {threads} threads: tokens/s, median (range) of {rounds}\n")
     heading("", "Weights", "snugllm", "llama.cpp", "Ratio")
     for kind in [SHAPES[model].quantisation] if model in SHAPES else formats:
-        probes.append(measure_host(find_host()) or 0)
         if model in SHAPES:
             file = random_file(Path(llama_cpp), model, layers)
         else:
@@ -108,8 +103,3 @@ def llama_cpp(
                 they,
                 f"{we.median / they.median:.2f}",
             )
-        read[kind] = [Runs(rate * side.read_bytes for rate in found[side][0]) for side in sides]
-    limit = max(*probes, *(max(rates) for both in read.values() for rates in both))
-    print(f"\nThe limit is {limit / 1e9:.1f} GB/s (the probe read {max(probes) / 1e9:.1f}). One stream uses:")
-    for kind, (we, they) in read.items():
-        print(f"{kind}: snugllm {we.median / limit:.0%}, llama.cpp {they.median / limit:.0%}")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...events import Notice
 from ...units import format_size
+from ..overhead import PICTURES_BYTES
 from ..plan import Plan
 from ..problem import Problem
 from ..solver import best_capacity, tiers
@@ -49,7 +50,10 @@ def vision_note(problem: Problem, plan: Plan) -> str:
     """For a plan that has the vision tower."""
     assert problem.model.tower
     size, tokens = format_size(plan.vision_bytes), problem.model.tower.most_tokens
-    return f"That includes {size} to see pictures of up to {tokens:,} tokens; --language-model-only saves it."
+    return (
+        f"That includes {size} to see pictures of up to {tokens:,} tokens. Decoding them is allowed "
+        f"{format_size(PICTURES_BYTES)} of RAM. --language-model-only saves both."
+    )
 
 
 def why_left_out(problem: Problem) -> tuple[str, str]:

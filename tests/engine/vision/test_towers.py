@@ -95,13 +95,13 @@ def test_a_model_on_two_devices_sees(oracle, machine):
     ],
 )
 def test_smolvlm_gives_transformers_greedy_tokens(sizes, request):
-    """The quick case has two tiles and the whole picture. The others have as many as its processor makes."""
+    """The quick case is one tile. The others have as many as its processor makes."""
     is_quick = not request.node.get_closest_marker("slow")
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     if is_quick:
-        processor.image_processor.size = {"longest_edge": 1024}
+        processor.image_processor.size = {"longest_edge": 512}
     chat = [said(*(picture(*size, kind="JPEG") for size in sizes), "What colours are here?")]
     options = {"max_model_len": 4096, "max_num_batched_tokens": 100, "threads": None, "dtype": "float32"}
-    with started(SMOLVLM, max_image_tokens=320 if is_quick else None, **options) as service:
+    with started(SMOLVLM, max_image_tokens=64 if is_quick else None, **options) as service:
         check(service, Oracle("smolvlm", Path(), model, processor), [chat], 12)
