@@ -25,6 +25,7 @@ from .slab import Slab
 
 _Weights = Panel | BlockPanel | Slab
 _BAND_ROWS = 300  # at most this many share a slab
+_UNROLLED_ROWS = 4  # up to this many wait for memory. For more, unrolling would only lengthen the code
 
 
 def integer_inputs(quant: QuantFormat, isa: Isa, byte_inputs: bool = False) -> dict[str, Any]:
@@ -179,6 +180,8 @@ def _tile_of_blocks(k: Tracer, rows: int, work: _Work, weights: _Weights, quant:
 def _add_block(
     k: Tracer, sums: list[Variable], weights: _Weights, block: Value, inputs: Tiles, first: Value
 ) -> None:
+    if isinstance(weights, Panel) and weights.per_word > 1 and len(sums) <= _UNROLLED_ROWS:
+        weights = replace(weights, unrolled=True)
     with k.loop(0, BLOCK_COLUMNS, weights.stride) as within:
         for index, held in enumerate(weights.words(block, within)):
             _add_word(sums, held, inputs, first, within // inputs.per_word + index)

@@ -40,11 +40,12 @@ class Panel:
     per_word: int
     lanes: int
     row: Value | int = 0
+    unrolled: bool = False  # each plane then has loads of its own, whose strides a prefetcher can learn
 
     @property
     def stride(self) -> int:
         """The columns that `words` covers. With bytes for inputs a block is too short to be worth a loop."""
-        return BLOCK_COLUMNS if self.per_word == 4 else PLANE_COLUMNS
+        return BLOCK_COLUMNS if self.per_word == 4 or self.unrolled else PLANE_COLUMNS
 
     @property
     def sides(self) -> tuple[Pointer | None, Pointer | None]:
